@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: the operations of a decoder and of its decode tail."""

@@ -1,0 +1,138 @@
+"""Running kernels on several threads, a whole step to one wake-up.
+
+A launch is a kernel, its arguments and a number of independent tasks. A program is a list of
+launches, which threads walk together without the GIL. They claim tasks as they go and wait only for
+claimed tasks, never for each other, so a thread that the system has put aside holds up no one.
+"""
+
+import functools
+import queue
+import struct
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numba import types
+
+from dovetail_kernels.cpu import native
+from dovetail_kernels.cpu.native import address, fetch_and_increment, load_acquire
+
+_POINTERS = {
+    torch.float32: types.float32,
+    torch.float64: types.float64,
+    torch.bfloat16: native.BF16,
+    torch.float16: native.FP16,
+    torch.int32: types.int32,
+    torch.int64: types.int64,
+}
+_WORDS = 32  # of a program's row: the code's address, the task count, then the arguments
+_LINE = 16  # counters are this many words apart, so that no two share a cache line
+_SPINS = 4000  # about 100 µs
+
+
+@dataclass(frozen=True)
+class Absent:
+    """An optional tensor that is not there: a null pointer to `dtype`."""
+
+    dtype: torch.dtype = torch.float32
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`kernel(pointer_to_arguments, task)`, for each task below `tasks`.
+
+    `arguments` is a named tuple of tensors, ints and floats. The kernel sees tensors as pointers.
+    """
+
+    kernel: Callable[..., None]
+    tasks: int
+    arguments: Any
+
+
+@functools.cache
+def _compile(kernel: Callable[..., None], layout: type, kinds: tuple[Any, ...]) -> Any:
+    scalars = {int: types.int64, float: types.float64}
+    fields = [scalars.get(kind) or types.CPointer(_POINTERS[kind]) for kind in kinds]
+    signature = types.void(types.CPointer(types.NamedTuple(fields, layout)), types.int64)
+    return numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
+
+
+def _encode(launch: Launch) -> bytes:
+    kinds: list[Any] = []
+    words: list[float] = []
+    for value in launch.arguments:
+        if isinstance(value, torch.Tensor | Absent):
+            kinds.append(value.dtype)
+            words.append(0 if isinstance(value, Absent) else value.data_ptr())
+        else:
+            kinds.append(type(value))
+            words.append(value)
+    code = _compile(launch.kernel, type(launch.arguments), tuple(kinds))
+    layout = "qq" + "".join("d" if kind is float else "q" for kind in kinds)
+    return struct.pack(layout, code.address, launch.tasks, *words).ljust(8 * _WORDS, b"\0")
+
+
+class Program:
+    """Launches, compiled and laid out for the threads. It keeps their tensors' memory alive."""
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        table = bytearray().join(_encode(launch) for launch in launches)
+        self.table = np.frombuffer(table, np.int64).reshape(-1, _WORDS)
+        self.width = max((launch.tasks for launch in launches), default=0)
+        self._memory = {
+            value.untyped_storage()
+            for launch in launches
+            for value in launch.arguments
+            if isinstance(value, torch.Tensor)
+        }
+
+
+@numba.njit(nogil=True, cache=True)
+@native.entry_point
+def _walk(table: Any, counters: Any) -> None:
+    for index in range(len(table)):
+        launch = address(table) + index * _WORDS
+        claimed = address(counters) + index * 2 * _LINE
+        finished = claimed + _LINE
+        tasks = launch[1]
+        task = fetch_and_increment(claimed)
+        while task < tasks:
+            native.call_task(launch[0], launch + 2, task)
+            fetch_and_increment(finished)
+            task = fetch_and_increment(claimed)
+        spins = 0
+        while load_acquire(finished) < tasks:
+            spins += 1
+            if spins < _SPINS:
+                native.pause()
+            else:
+                # The last task's thread has probably lost its core. Offer it this one.
+                native.sleep_microseconds(20)
+
+
+def _help(inbox: queue.SimpleQueue[tuple[Any, Any] | None]) -> None:
+    while work := inbox.get():
+        _walk(*work)
+
+
+class Team:
+    """The calling thread, and `threads - 1` helpers that sleep between programs."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._inbox: queue.SimpleQueue[tuple[Any, Any] | None] = queue.SimpleQueue()
+        for _ in range(threads - 1):
+            threading.Thread(target=_help, args=(self._inbox,), name="kernels", daemon=True).start()
+            weakref.finalize(self, self._inbox.put, None).atexit = False
+
+    def run(self, program: Program) -> None:
+        # Counters are new for each run: a helper that wakes after the end finds every task claimed.
+        counters = np.zeros(len(program.table) * 2 * _LINE, np.int64)
+        for _ in range(min(self.threads, program.width) - 1):
+            self._inbox.put((program.table, counters))
+        _walk(program.table, counters)

@@ -1,0 +1,1 @@
+"""Each operation in plain torch: the tests' oracle, never a serving path."""

@@ -1,0 +1,49 @@
+"""The decoder's operations, in float64 and on dense tensors."""
+
+import torch
+from torch import Tensor
+
+from dovetail_kernels.interface import Heads, Norm, Rotary
+
+
+def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    out = x.double() @ matrix.double().T
+    return out if bias is None else out + bias.double()
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    x = x.double()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight.double()
+
+
+def silu_gate(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.double().chunk(2, dim=-1)
+    return gate * torch.sigmoid(gate) * up
+
+
+def rope(qkv: Tensor, heads: Heads, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
+    """Split one whole sequence into queries, keys and values, each `[tokens, heads, dim]`."""
+    by_head = qkv.double().unflatten(1, (-1, heads.dim))
+    queries, keys, values = by_head.split([heads.query, heads.kv, heads.kv], dim=1)
+
+    def turn(x: Tensor, norm: Norm | None) -> Tensor:
+        if norm is not None:
+            x = rms_norm(x, norm)
+        if rotary.table is None:
+            return x
+        cos, sin = rotary.table[: len(x), None].double().chunk(2, dim=-1)
+        low, high = x.chunk(2, dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+    return turn(queries, rotary.query_norm), turn(keys, rotary.key_norm), values
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+    """Causal attention over one whole sequence, to `[tokens, heads * dim]`."""
+    tokens, heads, dim = queries.shape
+    keys, values = (x.double().repeat_interleave(heads // x.shape[1], 1) for x in (keys, values))
+    scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) / dim**0.5
+    position = torch.arange(tokens, device=queries.device)
+    age = position[:, None] - position[None, :]
+    scores = scores.masked_fill((age < 0) | (age >= (window or tokens)), -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1)

@@ -1,0 +1,61 @@
+"""The draw, by a full sort in float64."""
+
+import torch
+from torch import Tensor
+
+from dovetail_kernels.draw import GOLDEN, GREEDY_BELOW, MIX32, MIX64, DrawSettings
+
+
+def _mix64(x: int) -> int:
+    a, first, b, second, c = MIX64
+    x %= 2**64
+    x = (x ^ x >> a) * first % 2**64
+    x = (x ^ x >> b) * second % 2**64
+    return x ^ x >> c
+
+
+def _mix32(x: Tensor) -> Tensor:
+    a, first, b, second, c = MIX32
+    x = x & 0xFFFFFFFF
+    x = (x ^ x >> a) * first & 0xFFFFFFFF
+    x = (x ^ x >> b) * second & 0xFFFFFFFF
+    return x ^ x >> c
+
+
+def noise(seed: int, counter: int, ids: Tensor) -> Tensor:
+    """The Gumbel noise of some int64 token ids."""
+    key = _mix64(_mix64(seed + GOLDEN) + counter * GOLDEN)
+    bits = _mix32(_mix32(ids ^ key % 2**32) + (key >> 32))
+    return -torch.log(-torch.log1p(-(bits.double() + 0.5) / 2**32))
+
+
+def clean(logits: Tensor) -> Tensor:
+    """Float64 logits, with NaN as -inf and +inf as the largest fp32."""
+    return logits.double().nan_to_num(-torch.inf, torch.finfo(torch.float32).max, -torch.inf)
+
+
+def kept(row: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
+    """The ids that may be drawn from one row, best first."""
+    values, ids = clean(row).sort(descending=True, stable=True)
+    ids = ids[values > -torch.inf]
+    if temperature < GREEDY_BELOW or top_p <= 0 or len(ids) == 0:
+        return ids[:1]
+    if top_k > 0:
+        ids = ids[:top_k]
+    mass = ((values[: len(ids)] - values[0]) / temperature).exp()
+    ids, mass = ids[mass >= min_p], mass[mass >= min_p]
+    return ids if top_p >= 1 else ids[mass.cumsum(0) - mass <= top_p * mass.sum()]
+
+
+def sample(logits: Tensor, settings: DrawSettings) -> Tensor:
+    tokens = torch.full((len(logits),), -1)
+    for r, row in enumerate(logits):
+        temperature = float(settings.temperature[r])
+        top_p, min_p = float(settings.top_p[r]), float(settings.min_p[r])
+        ids = kept(row, temperature, int(settings.top_k[r]), top_p, min_p)
+        if len(ids):
+            values = clean(row)[ids]
+            scores = (values - values[0]) / max(temperature, GREEDY_BELOW)
+            scores += noise(int(settings.seed[r]), int(settings.counter[r]), ids)
+            tokens[r] = ids[scores.argmax()]
+    return tokens

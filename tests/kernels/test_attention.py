@@ -1,0 +1,78 @@
+"""Rotary, the cache write and paged attention together, against dense float64 attention."""
+
+import pytest
+import torch
+
+from dovetail_kernels.cpu.backend import CpuKernels
+from dovetail_kernels.interface import Heads, Norm, PagedBatch, Rotary
+from dovetail_kernels.reference import decoder as reference
+from tests.kernels.tensors import activations, assert_matches, blank
+
+# Each step gives how many tokens each of three sequences advances by.
+MIXED_STEPS = [(1, 131, 17), (1, 1, 50), (0, 35, 1), (1, 1, 1)]
+LENGTHS = [sum(counts) for counts in zip(*MIXED_STEPS, strict=True)]
+
+
+def rotary_for(kernels, heads, rope=True, norms=False):
+    angles = torch.rand(1024, heads.dim // 2, device=kernels.device) * 6
+    table = torch.cat([angles.cos(), angles.sin()], dim=1) if rope else None
+    pair = [Norm(torch.rand(heads.dim, device=kernels.device) + 0.5, 1e-6) for _ in range(2)]
+    return Rotary(table, *(pair if norms else []))
+
+
+def attend_in_steps(kernels, dtype, heads, rotary, window, sequences, steps):
+    """Feed whole sequences through shuffled pages, full of NaN to begin with."""
+    needed = [-(-len(qkv) // kernels.page_size) for qkv in sequences]
+    cache = kernels.new_cache(sum(needed), heads, dtype)
+    cache.keys.fill_(torch.nan)
+    cache.values.fill_(torch.nan)
+    pages = torch.randperm(sum(needed)).tolist()
+    done, outputs = [0] * len(sequences), [[] for _ in sequences]
+    for counts in steps:
+        rows = [(s, done[s] + i) for s, count in enumerate(counts) for i in range(count)]
+        columns = [[p for _, p in rows], [sum(needed[:s]) for s, _ in rows], pages]
+        batch = PagedBatch(
+            *(torch.tensor(c, dtype=torch.int32, device=kernels.device) for c in columns)
+        )
+        qkv = torch.stack([sequences[s][p] for s, p in rows])
+        out = blank(qkv, len(rows), heads.query * heads.dim)
+        kernels.rope_and_cache(qkv, rotary, batch, cache)
+        kernels.attention(qkv, batch, cache, window, out)
+        for (s, _), row in zip(rows, out, strict=True):
+            outputs[s].append(row)
+            done[s] += 1
+    return [torch.stack(rows) for rows in outputs]
+
+
+@pytest.mark.parametrize(
+    ("heads", "window", "options"),
+    [
+        (Heads(3, 1, 64), None, {}),
+        (Heads(2, 2, 24), 5, {"norms": True}),
+        (Heads(14, 2, 6), 40, {"rope": False}),
+        (Heads(50, 1, 8), 1, {}),
+        (Heads(1, 1, 256), 130, {}),
+    ],
+    ids=str,
+)
+def test_mixed_chunks_and_single_tokens_match_dense_attention(
+    kernels, dtype, heads, window, options
+):
+    rotary = rotary_for(kernels, heads, **options)
+    sequences = [activations(kernels, dtype, n, heads.fused_width) for n in LENGTHS]
+    outputs = attend_in_steps(kernels, dtype, heads, rotary, window, sequences, MIXED_STEPS)
+    for qkv, out in zip(sequences, outputs, strict=True):
+        expected = reference.attention(*reference.rope(qkv, heads, rotary), window)
+        assert_matches(out, expected, precision=dtype)
+
+
+@pytest.mark.parametrize("window", [None, 37])
+def test_cpu_attention_is_bit_identical_however_it_is_chunked(dtype, window):
+    heads = Heads(6, 2, 40)
+    one, three = CpuKernels(threads=1), CpuKernels(threads=3)
+    rotary = rotary_for(one, heads, norms=True)
+    sequences = [torch.randn(300, heads.fused_width)]
+    whole = attend_in_steps(one, dtype, heads, rotary, window, sequences, [(300,)])
+    for steps in ([(1,)] * 300, [(7,), (129,), (164,)]):
+        parts = attend_in_steps(three, dtype, heads, rotary, window, sequences, steps)
+        assert torch.equal(parts[0], whole[0])
