@@ -1,0 +1,27 @@
+"""Requests in, token events out. Usable alone, without Ray."""
+
+from typing import TYPE_CHECKING, Any
+
+from dovetail_engine.errors import ModelError, RequestError
+from dovetail_engine.request import SamplingParams
+
+if TYPE_CHECKING:
+    from dovetail_engine.llm import LLM, CompletionOutput, RequestOutput
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "ModelError",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on demand, so that a process that only handles requests need not import the kernels.
+    if name in __all__:
+        from dovetail_engine import llm
+
+        return getattr(llm, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,9 +6,11 @@ claimed tasks, never for each other, so a thread that the system has put aside h
 """
 
 import functools
+import logging
 import queue
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,6 +23,8 @@ from numba import types
 
 from dovetail_kernels.cpu import native
 from dovetail_kernels.cpu.native import address, fetch_and_increment, load_acquire
+
+log = logging.getLogger(__name__)
 
 _POINTERS = {
     torch.float32: types.float32,
@@ -59,7 +63,12 @@ def _compile(kernel: Callable[..., None], layout: type, kinds: tuple[Any, ...]) 
     scalars = {int: types.int64, float: types.float64}
     fields = [scalars.get(kind) or types.CPointer(_POINTERS[kind]) for kind in kinds]
     signature = types.void(types.CPointer(types.NamedTuple(fields, layout)), types.int64)
-    return numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
+    started = time.monotonic()
+    code = numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
+    if not code.cache_hits:
+        name, seconds = kernel.__name__.strip("_"), time.monotonic() - started
+        log.info("Compiled the %s kernel in %.1f s. Later starts reuse it.", name, seconds)
+    return code
 
 
 def _encode(launch: Launch) -> bytes:

@@ -1,0 +1,65 @@
+"""The one definition of the engine's metrics."""
+
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+PATHS = ("device", "host", "pool")
+
+_STEP_BUCKETS = [m * 10.0**e for e in range(-5, 1) for m in (1, 2.5, 5)]
+_REQUEST_BUCKETS = [m * 10.0**e for e in range(-3, 3) for m in (1, 2, 3, 5, 7.5)]
+
+
+class MetricSet:
+    """Metrics in a registry of their own, each labelled with its model and replica."""
+
+    def __init__(self, model_name: str, replica: str) -> None:
+        self.registry = CollectorRegistry()
+        self._labels = {"model_name": model_name, "replica": replica}
+
+    def _add(self, kind: type, name: str, text: str, **options: Any) -> Any:
+        metric = kind(f"dovetail_{name}", text, self._labels, registry=self.registry, **options)
+        return metric.labels(**self._labels)
+
+    def _add_by(
+        self, label: str, values: tuple[str, ...], kind: type, name: str, text: str, **options: Any
+    ) -> dict[str, Any]:
+        labels = [*self._labels, label]
+        metric = kind(f"dovetail_{name}", text, labels, registry=self.registry, **options)
+        return {value: metric.labels(*self._labels.values(), value) for value in values}
+
+
+class EngineMetrics(MetricSet):
+    def __init__(self, model_name: str = "", replica: str = "") -> None:
+        super().__init__(model_name, replica)
+        add, add_by = self._add, self._add_by
+
+        def latency(name: str, text: str) -> Any:
+            return add(Histogram, name, text, buckets=_REQUEST_BUCKETS)
+
+        def by_path(kind: type, name: str, text: str) -> dict[str, Any]:
+            options = {"buckets": _STEP_BUCKETS} if kind is Histogram else {}
+            return add_by("path", PATHS, kind, name, text, **options)
+
+        self.forward = add(
+            Histogram, "forward_seconds", "A step's pass through the layers.", buckets=_STEP_BUCKETS
+        )
+        self.sample = by_path(Histogram, "sample_seconds", "A step's head, rules and draw.")
+        self.copy = by_path(Histogram, "copy_seconds", "A step's copy from device to host.")
+        self.copy_bytes = by_path(Counter, "copy_bytes", "Bytes copied from device to host.")
+        self.sampled_rows = by_path(Counter, "sampled_rows", "Rows drawn from.")
+
+        self.waiting = add(Gauge, "num_requests_waiting", "Sequences waiting for the batch.")
+        self.running = add(Gauge, "num_requests_running", "Sequences in the batch.")
+        self.kv_usage = add(Gauge, "kv_cache_usage_perc", "Share of KV pages in use, 0 to 1.")
+        self.preemptions = add(Counter, "num_preemptions", "Sequences that lost their pages.")
+
+        self.first_token = latency("time_to_first_token_seconds", "Arrival to first token.")
+        self.inter_token = latency("inter_token_latency_seconds", "One token to the next.")
+        self.queue_time = latency("request_queue_time_seconds", "Arrival to first step.")
+        self.end_to_end = latency("e2e_request_latency_seconds", "Arrival to last token.")
+        self.prompt_tokens = add(Counter, "prompt_tokens", "Tokens in prompts.")
+        self.generation_tokens = add(Counter, "generation_tokens", "Tokens generated.")
+        self.success = add_by(
+            "finished_reason", ("stop", "length"), Counter, "request_success", "Sequences finished."
+        )

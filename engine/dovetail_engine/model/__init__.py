@@ -1,0 +1,1 @@
+"""The model: its files, its shape, its layers and their execution."""

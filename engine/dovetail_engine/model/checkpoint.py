@@ -1,0 +1,22 @@
+"""Everything about a model but its weights."""
+
+from dovetail_engine.model.config import parse_config
+from dovetail_engine.model.files import ModelFiles
+from dovetail_engine.text.tokenizer import Tokenizer
+
+_SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p")
+
+
+class Checkpoint:
+    """A model's config, tokenizer and sampling defaults. None of its code is ever run."""
+
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self.files = files = ModelFiles(model, revision)
+        self.config = parse_config(files.config)
+        generation = files.generation_config
+        self.sampling_defaults = {
+            name: generation[name] for name in _SAMPLING_FIELDS if generation.get(name) is not None
+        }
+        ends = [source.get("eos_token_id") for source in (files.config, generation)]
+        end_tokens = [t for end in ends for t in (end if isinstance(end, list) else [end])]
+        self.tokenizer = Tokenizer(files.folder, self.config.vocab_size, end_tokens)

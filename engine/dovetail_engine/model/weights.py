@@ -1,0 +1,62 @@
+"""Reading weights from safetensors, so that each is checked and none goes unused."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from dovetail_engine.errors import ModelError
+from dovetail_engine.model.files import read_json
+
+
+class TensorSource(Protocol):
+    """Tensors under their names in transformers."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, *shape: int) -> Tensor: ...
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"Cannot read {path}; it may be cut short: {error}") from error
+
+
+class Safetensors:
+    def __init__(self, folder: Path) -> None:
+        index = folder / "model.safetensors.index.json"
+        if index.exists():
+            files = sorted(set(read_json(index).get("weight_map", {}).values()))
+        elif (folder / "model.safetensors").exists():
+            files = ["model.safetensors"]
+        else:
+            raise ModelError(f"{folder} has no model.safetensors. Pickled weights are not read.")
+        self._unread: dict[str, Path] = {}
+        for file in files:
+            self._unread |= dict.fromkeys(_open(folder / file).keys(), folder / file)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name not in self._unread:
+            raise ModelError(f"The checkpoint lacks the tensor {name}.")
+        # Mapped anew for each tensor, so that the file's pages leave memory as loading goes.
+        tensor = _open(self._unread.pop(name)).get_tensor(name)
+        if tensor.shape != shape:
+            raise ModelError(f"{name} is {tuple(tensor.shape)}, but config.json implies {shape}.")
+        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
+            raise ModelError(f"{name} is {tensor.dtype}: FP8 and integer weights are not read.")
+        return tensor
+
+    def check_all_taken(self) -> None:
+        # Older checkpoints stored the rotary frequencies, which follow from the config.
+        left = sorted(name for name in self._unread if not name.endswith("rotary_emb.inv_freq"))
+        if left:
+            raise ModelError(
+                f"The checkpoint has {len(left)} tensors that config.json has no place for, "
+                f"such as {left[0]}."
+            )

@@ -1,0 +1,33 @@
+"""The engine's settings, which are also `LLM`'s keyword arguments."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+Device = Literal["auto", "cpu", "cuda"]
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """Each field is the server setting of the same name. None picks a value for the machine."""
+
+    revision: str | None = None
+    device: Device = "auto"
+    dtype: Dtype = "auto"
+    max_model_len: int | None = None
+    chat_template: str | None = None
+    threads: int | None = None
+    max_batch_size: int | None = None
+    max_batch_tokens: int | None = None
+    kv_cache_gb: float | None = None
+    max_replicas: int = 1
+    """How many engines may share this machine's memory."""
+
+    def __post_init__(self) -> None:
+        for name, kind in [("device", Device), ("dtype", Dtype)]:
+            if getattr(self, name) not in get_args(kind):
+                raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}.")
+        sizes = ["max_model_len", "threads", "max_batch_size", "max_batch_tokens", "kv_cache_gb"]
+        for name in [*sizes, "max_replicas"]:
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ValueError(f"{name} must be positive, not {value}.")

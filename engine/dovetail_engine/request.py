@@ -1,0 +1,141 @@
+"""What goes into the engine and what comes out: plain data, fit to cross a process boundary."""
+
+import math
+import secrets
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from dovetail_engine.errors import RequestError, context_too_long
+
+MAX_SEQUENCES = 1024
+MAX_STOP_STRINGS = 64
+
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "n": (int, 1, MAX_SEQUENCES),
+    "max_tokens": (int, 0, math.inf),
+    "temperature": (float, 0, math.inf),
+    "top_k": (int, -1, math.inf),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "seed": (int, -(2**63), 2**64 - 1),
+}
+
+
+def _check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
+    if not (isinstance(value, int | kind) and low <= value <= high and value != math.inf):
+        noun = "an integer" if kind is int else "a finite number"
+        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise RequestError(f"{name} must be {noun} {span}, not {value!r:.40}.", name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose tokens and when to stop.
+
+    A sampling field left as None takes the model's value from `generation_config.json`.
+    `max_tokens=None` runs to the end of the context window.
+    """
+
+    n: int = 1
+    max_tokens: int | None = 16
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Collection[int] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        for name, bounds in _RANGES.items():
+            if (value := getattr(self, name)) is not None:
+                _check_number(name, value, *bounds)
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
+        if len(stop) > MAX_STOP_STRINGS:
+            raise RequestError(f"stop can hold at most {MAX_STOP_STRINGS} strings.", "stop")
+        object.__setattr__(self, "stop", tuple(text for text in stop if text))
+        object.__setattr__(self, "stop_token_ids", frozenset(self.stop_token_ids or ()))
+
+
+class TokenEvent(NamedTuple):
+    """One chosen token. A sequence's state is a pure fold over its events."""
+
+    token: int
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sequence to generate: one choice of one prompt."""
+
+    id: str
+    """Shared by the sequences of one answer, which are aborted together."""
+    index: int
+    """The sequence's place in the answer: `prompt * n + choice`."""
+    prompt: Sequence[int]
+    params: SamplingParams
+    seed: int
+    continues_text: bool = False
+    """Whether the answer is read straight after the prompt, and so keeps a leading space."""
+    events: Sequence[TokenEvent] = ()
+    """Events already produced. The engine folds them and decodes on."""
+    delivered: int = 0
+    """How many of `events` the client has had."""
+
+    @property
+    def choice(self) -> int:
+        return self.index % self.params.n
+
+    def check(self, vocab_size: int, max_model_len: int) -> None:
+        """Refuse what a model of this size cannot run."""
+        if not self.prompt:
+            raise RequestError("The prompt is empty.", "prompt")
+        if len(self.prompt) + (self.params.max_tokens != 0) > max_model_len:
+            raise context_too_long(max_model_len, len(self.prompt))
+        for name, ids in [("prompt", self.prompt), ("stop_token_ids", self.params.stop_token_ids)]:
+            for token in (min(ids, default=0), max(ids, default=0)):
+                if not 0 <= token < vocab_size:
+                    raise RequestError(
+                        f"{name} holds the token id {token!r:.40}, but this model's ids run from "
+                        f"0 to {vocab_size - 1}.",
+                        name,
+                    )
+
+
+def check_sequence_count(prompts: int, n: int) -> None:
+    if prompts * n > MAX_SEQUENCES:
+        raise RequestError(
+            f"A request can hold at most {MAX_SEQUENCES} sequences (prompts × n), "
+            f"not {prompts * n}.",
+            "n" if n > 1 else "prompt",
+        )
+
+
+def fan_out(
+    request_id: str, prompts: Sequence[Sequence[int]], params: SamplingParams, continues_text: bool
+) -> list[Request]:
+    """A request for each choice of each prompt, all under one seed."""
+    # Below 2⁵³, so that JavaScript can hand it back.
+    seed = secrets.randbits(53) if params.seed is None else params.seed
+    return [
+        Request(request_id, number * params.n + choice, prompt, params, seed, continues_text)
+        for number, prompt in enumerate(prompts)
+        for choice in range(params.n)
+    ]
+
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Output(NamedTuple):
+    """One step of one sequence's answer. Only a last output can lack an event."""
+
+    request_id: str
+    sequence: int
+    """The request's `index`."""
+    event: TokenEvent | None
+    text: str = ""
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    """The stop string or the caller's stop token that ended it, or what the error was."""

@@ -1,0 +1,1 @@
+"""Which tokens are computed in each step, and which pages hold them."""

@@ -1,0 +1,68 @@
+"""An engine stepping on a thread of its own."""
+
+import functools
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from dovetail_engine.engine import Engine
+from dovetail_engine.request import Output
+from dovetail_engine.scheduling.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+
+class Stepper:
+    """Any thread may add and abort. The callbacks are called on the stepping thread."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        deliver: Callable[[list[Output]], object],
+        on_failure: Callable[[Exception], object],
+    ) -> None:
+        self.failure: Exception | None = None
+        self._engine, self._deliver, self._on_failure = engine, deliver, on_failure
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._busy_since: float | None = None
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def stalled_for(self) -> float:
+        """How many seconds the current step has taken so far."""
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def add(self, sequences: list[Sequence]) -> None:
+        self._commands.put(functools.partial(self._engine.add, sequences))
+
+    def abort(self, request_id: str) -> None:
+        self._commands.put(functools.partial(self._engine.abort, request_id))
+
+    def close(self) -> None:
+        self._commands.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while self._obey_commands():
+                self._busy_since = time.monotonic()
+                if outputs := self._engine.step():
+                    self._deliver(outputs)
+                self._busy_since = None
+        except Exception as error:
+            log.exception("The step loop failed.")
+            self.failure = error
+            self._on_failure(error)
+
+    def _obey_commands(self) -> bool:
+        """Carry out what has been asked, waiting while there is nothing to step. False on close."""
+        while not (self._engine.load and self._commands.empty()):
+            command = self._commands.get()
+            if command is None:
+                return False
+            command()
+        return True

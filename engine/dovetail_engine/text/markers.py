@@ -1,0 +1,56 @@
+"""Keeping the spelling of a marker as text when it comes from a user or a tool.
+
+Such spellings are hidden behind secret names while the template renders. Then the two swap: the
+template's own markers take the secret names, which a copy of the tokenizer knows as its markers,
+and the hidden spellings come back as ordinary text. One pass tokenises the result, so text merges
+with its neighbours just as it would anywhere else.
+"""
+
+import functools
+import json
+import re
+import secrets
+from typing import Any
+
+import tokenizers
+
+from dovetail_engine.text.tokenizer import Tokenizer, encode_with
+
+# Several tokenizers do not flag these as special.
+_STRUCTURAL = re.compile(r"</?(think|tool_call|tool_response)>|\[/?(TOOL_\w+|THINK)\]|<\|.+\|>")
+
+
+class Markers:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._backend = tokenizer.backend
+        self._ids = {
+            added.content: token
+            for token, added in tokenizer.added.items()
+            if added.special or _STRUCTURAL.fullmatch(added.content)
+        }
+        self._secret = secrets.token_hex(8)
+        self._hidden = {spelling: f"{self._secret}{t}z" for spelling, t in self._ids.items()}
+        self._swapped = self._hidden | {name: text for text, name in self._hidden.items()}
+        spellings = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
+        self._spelling = re.compile(spellings)
+        self._either = re.compile(rf"{spellings}|{self._secret}\d+z")
+
+    def hide(self, text: str) -> str:
+        return self._spelling.sub(lambda found: self._hidden[found[0]], text)
+
+    def encode(self, rendered: str) -> list[int]:
+        """Tokenise a rendered template, in which some spellings may be hidden."""
+        if self._secret not in rendered:
+            return encode_with(self._backend, rendered)
+        backend, real_ids = self._renamed
+        swapped = self._either.sub(lambda found: self._swapped[found[0]], rendered)
+        return [real_ids.get(token, token) for token in encode_with(backend, swapped)]
+
+    @functools.cached_property
+    def _renamed(self) -> tuple[Any, dict[int, int]]:
+        """The tokenizer with its markers under their secret names, and the way back to real ids."""
+        state = json.loads(self._backend.to_str())
+        for added in state["added_tokens"]:
+            added["content"] = self._hidden.get(added["content"], added["content"])
+        backend = tokenizers.Tokenizer.from_str(json.dumps(state))
+        return backend, {backend.token_to_id(a["content"]): a["id"] for a in state["added_tokens"]}

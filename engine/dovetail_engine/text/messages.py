@@ -1,0 +1,85 @@
+"""Chat messages, from the many shapes that clients send to the one that templates read."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dovetail_engine.errors import RequestError
+
+Message = dict[str, Any]
+
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+
+
+def _refuse(where: str, problem: str) -> RequestError:
+    return RequestError(f"{where} {problem}.", where)
+
+
+def _text(content: object, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise _refuse(where, "must be a string or a list of text parts")
+    texts = []
+    for number, part in enumerate(content):
+        kind = part.get("type", "text") if isinstance(part, Mapping) else "text"
+        if not isinstance(kind, str) or kind not in _TEXT_PARTS:
+            raise _refuse(f"{where}[{number}]", f"is {kind!r:.40}, but only text is supported")
+        text = part.get(_TEXT_PARTS[kind]) if isinstance(part, Mapping) else part
+        if not isinstance(text, str):
+            raise _refuse(f"{where}[{number}].text", "must be a string")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _tool_call(call: object, where: str) -> Message:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise _refuse(f"{where}.function", "must be an object with a name")
+    assert isinstance(call, Mapping)
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+            json.dumps(arguments, ensure_ascii=False).encode()
+        except (ValueError, RecursionError):
+            arguments = function["arguments"]  # A call that was cut off stays as it was written.
+    return {
+        "id": str(call.get("id") or ""),
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments},
+    }
+
+
+def _message(given: object, where: str) -> Message:
+    if not isinstance(given, Mapping):
+        raise _refuse(where, "must be an object")
+    role = _ROLES.get(str(given.get("role")))
+    if role is None:
+        raise _refuse(f"{where}.role", f"must be one of {', '.join(_ROLES)}")
+    for field in ("audio", "function_call"):
+        if given.get(field) is not None:
+            raise _refuse(f"{where}.{field}", "is not supported")
+    content = given.get("content")
+    if content is None and role == "assistant":
+        content = ""
+    message: Message = {"role": role, "content": _text(content, f"{where}.content")}
+    message |= {k: given[k] for k in ("name", "tool_call_id") if isinstance(given.get(k), str)}
+    if role == "assistant":
+        thought = given.get("reasoning") or given.get("reasoning_content")
+        if isinstance(thought, str):
+            message |= {"reasoning": thought, "reasoning_content": thought}
+        if calls := given.get("tool_calls"):
+            if not isinstance(calls, list):
+                raise _refuse(f"{where}.tool_calls", "must be a list")
+            message["tool_calls"] = [
+                _tool_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)
+            ]
+    return message
+
+
+def normalise(messages: Sequence[object]) -> list[Message]:
+    if not messages:
+        raise _refuse("messages", "must hold at least one message")
+    return [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]

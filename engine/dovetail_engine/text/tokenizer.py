@@ -1,0 +1,89 @@
+"""A model's tokenizer, as transformers builds it."""
+
+import functools
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from dovetail_engine.errors import ModelError, context_too_long
+from dovetail_engine.text.vocabulary import Vocabulary
+
+_ALWAYS_COUNTED = 1 << 20  # characters
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level BPE spells a printable byte as itself, and the others as letters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = dict(enumerate(sorted(set(range(256)) - set(_PRINTABLE)), start=0x100))
+
+
+def _byte_level_bytes(piece: str) -> bytes:
+    try:
+        return piece.translate(_UNPRINTABLE).encode("latin-1")
+    except UnicodeEncodeError:
+        return piece.encode()
+
+
+def _sentencepiece_bytes(piece: str) -> bytes:
+    if byte := _BYTE_TOKEN.fullmatch(piece):
+        return bytes.fromhex(byte[1])
+    return piece.replace("▁", " ").encode()
+
+
+def encode_with(backend: Any, text: str, add_special_tokens: bool = False) -> list[int]:
+    # Only the batch call releases the GIL.
+    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, vocab_size: int, end_tokens: Iterable[int | None]) -> None:
+        try:
+            self.wrapped = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.backend = self.wrapped.backend_tokenizer
+        except Exception as error:  # Its loaders raise several kinds.
+            reason = " ".join(str(error).split())
+            raise ModelError(f"Cannot load the tokenizer in {folder}: {reason}") from error
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.added = self.backend.get_added_tokens_decoder()
+        pieces = self.backend.get_vocab()
+        if len(pieces) <= len(self.added):
+            raise ModelError(f"{folder} has no tokenizer.json.")
+        self._longest_piece = max(map(len, pieces))
+
+        decoder = json.loads(self.backend.decoder.__getstate__()) if self.backend.decoder else {}
+        steps = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
+        if "ByteLevel" in steps:
+            self._piece_bytes, spaced = _byte_level_bytes, False
+        elif steps.keys() & {"Metaspace", "ByteFallback"}:
+            prefix = steps.get("Metaspace", {}).get("prepend_scheme", "never")
+            self._piece_bytes, spaced = _sentencepiece_bytes, "Strip" in steps or prefix != "never"
+        else:
+            raise ModelError("The tokenizer is neither byte-level BPE nor SentencePiece.")
+
+        size = min(vocab_size, max(pieces.values()) + 1)
+        ends = [*end_tokens, self.wrapped.eos_token_id]
+        known_ends = frozenset(token for token in ends if token is not None and 0 <= token < size)
+        self.vocabulary = Vocabulary(size, known_ends, functools.cache(self._bytes_of), spaced)
+
+    def encode(self, text: str, max_model_len: int) -> list[int]:
+        """Tokenise a raw prompt, adding BOS if the tokenizer does and the text has none."""
+        self.refuse_if_hopeless(len(text), max_model_len)
+        ids = encode_with(self.backend, text, add_special_tokens=True)
+        bos = self.wrapped.bos_token
+        doubled = ids[:2] == [self.wrapped.bos_token_id] * 2 and not text.startswith(2 * bos)
+        return ids[doubled:]
+
+    def refuse_if_hopeless(self, characters: int, max_model_len: int) -> None:
+        """Spare a huge text that cannot fit the seconds that counting its tokens would take."""
+        fewest = characters // self._longest_piece
+        if characters > _ALWAYS_COUNTED and fewest > max_model_len:
+            raise context_too_long(max_model_len, f"at least {fewest}")
+
+    def _bytes_of(self, token: int) -> bytes:
+        if added := self.added.get(token):
+            return b"" if added.special else added.content.encode()
+        return self._piece_bytes(self.backend.id_to_token(token) or "")

@@ -1,0 +1,40 @@
+"""Tokens as bytes, and bytes as text that arrives in whole characters."""
+
+import codecs
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """All that the engine needs of a tokenizer."""
+
+    size: int
+    """Ids from here on are padding in the model's head, and are never drawn."""
+    end_tokens: frozenset[int]
+    bytes_of: Callable[[int], bytes]
+    """What a token adds to the text: nothing, if it is special."""
+    adds_leading_space: bool = False
+    """Whether encoding puts a space before the text, as SentencePiece does."""
+
+
+class Detokenizer:
+    def __init__(self, vocabulary: Vocabulary, continues_text: bool) -> None:
+        self._bytes_of = vocabulary.bytes_of
+        self._strip_space = vocabulary.adds_leading_space and not continues_text
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def feed(self, token: int) -> str:
+        data = self._bytes_of(token)
+        if self._strip_space and data:
+            data, self._strip_space = data.removeprefix(b" "), False
+        return self._decoder.decode(data)
+
+    def flush(self) -> str:
+        """A replacement character, if the text ends in the middle of one."""
+        return self._decoder.decode(b"", final=True)
+
+
+def decode(vocabulary: Vocabulary, tokens: Iterable[int]) -> str:
+    detokenizer = Detokenizer(vocabulary, continues_text=False)
+    return "".join(map(detokenizer.feed, tokens)) + detokenizer.flush()
