@@ -1,0 +1,3 @@
+from dovetail_serve.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""`dovetail bench`: load against OpenAI-compatible servers."""

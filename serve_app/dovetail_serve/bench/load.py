@@ -1,0 +1,126 @@
+"""Sending the load: a fixed number of streams at once, each with a prompt of its own."""
+
+import asyncio
+import json
+import random
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+_PROMPT_IDS = range(1000, 30000)  # Ordinary tokens in any vocabulary of 32,000 or more.
+
+
+class BenchError(Exception):
+    """The load could not be sent, or a server did not do the work that was asked."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    input_tokens: int
+    output_tokens: int
+    top_k: int
+    requests: int | None = None
+    api_key: str | None = None
+
+    def body(self, model: str) -> dict[str, Any]:
+        return {
+            "model": model,
+            "prompt": random.choices(_PROMPT_IDS, k=self.input_tokens),
+            "max_tokens": self.output_tokens,
+            "temperature": 0.8,
+            "top_k": self.top_k,
+            "top_p": 0.95,
+            "min_p": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One request, in seconds."""
+
+    first_token: float
+    per_token: float
+
+
+@dataclass(frozen=True)
+class Run:
+    url: str
+    concurrency: int
+    tokens_per_second: float
+    timings: list[Timing]
+
+
+class _Server:
+    def __init__(self, session: aiohttp.ClientSession, url: str, workload: Workload) -> None:
+        self._session, self._url, self._workload = session, url, workload
+        self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._model = ""
+
+    async def warm_up(self) -> None:
+        async with self._session.get(f"{self._base}/models") as response:
+            await self._check(response)
+            self._model = (await response.json())["data"][0]["id"]
+        await self._request()
+
+    async def run(self, concurrency: int) -> Run:
+        turns = iter(range(self._workload.requests or max(4, 2 * concurrency)))
+
+        async def client() -> list[Timing]:
+            return [await self._request() for _ in turns]
+
+        started = time.perf_counter()
+        clients = await asyncio.gather(*(client() for _ in range(concurrency)))
+        timings = [timing for own in clients for timing in own]
+        rate = len(timings) * self._workload.output_tokens / (time.perf_counter() - started)
+        return Run(self._url, concurrency, rate, timings)
+
+    async def _request(self) -> Timing:
+        body, wanted = self._workload.body(self._model), self._workload.output_tokens
+        arrivals, tokens, started = [], None, time.perf_counter()
+        async with self._session.post(f"{self._base}/completions", json=body) as response:
+            await self._check(response)
+            async for line in response.content:
+                if line.startswith(b"data:") and b"{" in line:
+                    chunk = json.loads(line[5:])
+                    if "error" in chunk:
+                        raise BenchError(f"{self._url} failed in mid-stream: {chunk['error']}")
+                    if chunk.get("choices"):
+                        arrivals.append(time.perf_counter())
+                    tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+        if tokens != wanted or not arrivals:
+            raise BenchError(
+                f"{self._url} reported {tokens} tokens, not {wanted}. It must honour ignore_eos "
+                "and include_usage, and have room for the prompt and the answer."
+            )
+        return Timing(arrivals[0] - started, (arrivals[-1] - arrivals[0]) / (tokens - 1))
+
+    async def _check(self, response: aiohttp.ClientResponse) -> None:
+        if not response.ok:
+            raise BenchError(f"{response.url} answered {response.status}: {await response.text()}")
+
+
+async def measure(urls: list[str], levels: list[int], runs: int, workload: Workload) -> list[Run]:
+    """Servers take turns within each level, so that a machine's drift falls on all alike."""
+    results = []
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=600),
+        headers={"Authorization": f"Bearer {workload.api_key}"} if workload.api_key else None,
+    ) as session:
+        servers = [_Server(session, url, workload) for url in urls]
+        try:
+            for server in servers:
+                await server.warm_up()
+            for level in levels:
+                for server in servers * runs:
+                    results.append(run := await server.run(level))
+                    print(f"{run.url} × {level}: {run.tokens_per_second:.1f} tok/s", file=sys.stderr)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise BenchError(f"A request failed: {type(error).__name__}: {error}") from None
+    return results

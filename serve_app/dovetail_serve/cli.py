@@ -1,0 +1,105 @@
+"""The `dovetail` command."""
+
+import asyncio
+import inspect
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dovetail_engine.errors import ModelError
+from dovetail_serve.bench.load import BenchError, Workload
+from dovetail_serve.settings import Settings, SettingsError, load_settings, unknown_name
+
+cli = typer.Typer(
+    help="An LLM inference server on Ray Serve.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
+)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def serve(
+    context: typer.Context,
+    model: Annotated[str | None, typer.Argument(help="A hub id or a folder.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A YAML file of settings.")] = None,
+    address: Annotated[
+        str | None, typer.Option(help="A Ray cluster to join. Default: start one here.")
+    ] = None,
+    **flags: Any,
+) -> None:
+    """Serve a model behind the OpenAI API."""
+    from dovetail_serve.launch import serve_until_stopped
+
+    for word in [model or "", *context.args]:
+        if word.startswith("-"):
+            known = map(_flag, [*Settings.model_fields, "config", "address"])
+            raise unknown_name(word.partition("=")[0], known)
+    if context.args:
+        raise SettingsError(f"Unexpected argument {context.args[0]}. Settings are --name value.")
+    given = {name.removesuffix("_flag"): value for name, value in flags.items() if value != []}
+    serve_until_stopped(load_settings(given | ({"model": model} if model else {}), config), address)
+
+
+def _add_setting_flags(command: Any) -> Any:
+    """Give a command one flag for each setting. Values stay text: the settings model reads them."""
+    signature = inspect.signature(command)
+    parameters = list(signature.parameters.values())[:-1]
+    for name, field in Settings.model_fields.items():
+        kind: Any = list[str] if field.default == () else str
+        spelling, text = _flag(name), field.description or ""
+        if field.annotation is bool:
+            kind, spelling = bool, f"{spelling}/--no-{spelling[2:]}"
+        if not field.is_required() and field.default not in (None, ()):
+            text += f" Default: {field.default}."
+        option = typer.Option(None, spelling, help=text, metavar="", rich_help_panel="Settings")
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        parameters.append(inspect.Parameter(f"{name}_flag", keyword, default=option, annotation=kind))
+        command.__annotations__[f"{name}_flag"] = kind
+    command.__signature__ = signature.replace(parameters=parameters)
+    return command
+
+
+cli.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
+    _add_setting_flags(serve)
+)
+
+
+@cli.command()
+def bench(
+    urls: Annotated[list[str], typer.Argument(help="Servers. Ratios are the first's to each.")],
+    concurrency: Annotated[str, typer.Option(help="Levels, with commas between.")] = "1,4,16",
+    input_tokens: Annotated[int, typer.Option(min=1, help="Tokens in each prompt.")] = 128,
+    output_tokens: Annotated[int, typer.Option(min=2, help="Tokens in each answer.")] = 64,
+    runs: Annotated[int, typer.Option(min=1, help="Runs for each server and level.")] = 3,
+    requests: Annotated[
+        int | None, typer.Option(min=1, help="In a run. Default: 2 × concurrency, at least 4.")
+    ] = None,
+    top_k: Annotated[int, typer.Option(min=0, help="0 turns top-k off.")] = 40,
+    api_key: Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY")] = None,
+    json: Annotated[Path | None, typer.Option(help="Also write the figures to this file.")] = None,
+) -> None:
+    """Measure OpenAI-compatible servers, taking them in turn."""
+    from dovetail_serve.bench import load, report
+
+    levels = [int(word) if word.strip().isdecimal() else 0 for word in concurrency.split(",")]
+    if min(levels) < 1:
+        raise BenchError(f"--concurrency must be positive integers with commas, not {concurrency}.")
+    workload = Workload(input_tokens, output_tokens, top_k, requests, api_key)
+    rows = report.summarise(asyncio.run(load.measure(urls, levels, runs, workload)))
+    report.show(rows)
+    if json:
+        report.save(rows, json)
+
+
+def main() -> None:
+    try:
+        cli(prog_name="dovetail")
+    except (SettingsError, ModelError, BenchError) as error:
+        sys.exit(f"dovetail: {error}")

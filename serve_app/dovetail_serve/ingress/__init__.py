@@ -1,0 +1,1 @@
+"""HTTP: each wire protocol becomes the engine's requests, and reads one stream of outputs."""

@@ -1,0 +1,128 @@
+"""Answering in OpenAI's shape. The whole answer is the fold of the streamed one's deltas."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, ClassVar
+
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
+
+from dovetail_engine.request import Output, Request
+from dovetail_serve.ingress import sse
+from dovetail_serve.ingress.answer import Answer
+from dovetail_serve.ingress.body import read_body
+from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.ingress.fields import GenerationBody
+from dovetail_serve.ingress.service import Service
+
+Json = dict[str, Any]
+
+PIECE = 4096
+"""Characters or ids in a delta: even at 12 bytes each, an SSE line stays under 64 KiB."""
+
+
+def pieces(whole: Any) -> list[Any]:
+    return [whole[start : start + PIECE] for start in range(0, len(whole), PIECE)]
+
+
+def _fold(whole: Json, delta: Json) -> None:
+    for key, value in delta.items():
+        if isinstance(value, dict):
+            whole[key] = whole.get(key) or {}
+            _fold(whole[key], value)
+        elif isinstance(value, str | list) and whole.get(key) is not None:
+            whole[key] += value
+        elif value is not None or key not in whole:
+            whole[key] = value
+
+
+class Generation(ABC):
+    """One call of a generation route. It is constructed off the event loop."""
+
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, service: Service, body: GenerationBody) -> None:
+        self.body = body
+        self._model = service.model_name(body.model)
+        self.requests = self.make_requests(service)
+        service.check(self.requests)
+        self._created = int(time.time())
+        self._begun: set[int] = set()
+
+    @abstractmethod
+    def make_requests(self, service: Service) -> list[Request]: ...
+
+    @abstractmethod
+    def text_delta(self, text: str, first: bool) -> Json:
+        """A choice's fields for some of its text."""
+
+    def opening(self, request: Request) -> Iterator[Json]:
+        """Deltas that go before a choice's first token."""
+        if self.body.return_token_ids:
+            for ids in pieces(request.prompt):
+                yield self.text_delta("", False) | {"prompt_token_ids": ids}
+
+    def finish(self, choice: Json) -> Json:
+        """A choice of the whole answer, from its folded deltas."""
+        return choice
+
+    def _deltas(self, output: Output) -> Iterator[Json]:
+        first = output.sequence not in self._begun
+        self._begun.add(output.sequence)
+        if not (first or output.text or output.finish_reason or self.body.return_token_ids):
+            return
+        deltas = list(self.opening(self.requests[output.sequence])) if first else []
+        for number, text in enumerate(pieces(output.text) or [""]):
+            deltas.append(self.text_delta(text, first and number == 0))
+        if self.body.return_token_ids:
+            deltas[-1]["token_ids"] = [output.event.token] if output.event else []
+        if output.finish_reason:
+            cause = output.stop_reason
+            deltas[-1]["finish_reason"] = output.finish_reason
+            deltas[-1]["stop_reason"] = cause[:PIECE] if isinstance(cause, str) else cause
+        for delta in deltas:
+            yield {"index": output.sequence, "logprobs": None, "finish_reason": None} | delta
+
+    def _envelope(self, kind: str, choices: list[Json], answer: Answer | None = None) -> Json:
+        head = {"id": self.requests[0].id, "object": kind, "created": self._created}
+        envelope = head | {"model": self._model, "choices": choices}
+        if answer:
+            envelope["usage"] = {
+                "prompt_tokens": answer.prompt_tokens,
+                "completion_tokens": answer.completion_tokens,
+                "total_tokens": answer.prompt_tokens + answer.completion_tokens,
+            }
+        return envelope
+
+    async def events(self, answer: Answer) -> AsyncIterator[str]:
+        try:
+            async for outputs in answer:
+                deltas = [delta for output in outputs for delta in self._deltas(output)]
+                yield "".join(sse.event(self._envelope(self.chunk_object, [d])) for d in deltas)
+        except Exception as error:
+            yield sse.event(ApiError.of(error).body())
+        else:
+            if self.body.stream_options.include_usage:
+                yield sse.event(self._envelope(self.chunk_object, [], answer))
+        yield "data: [DONE]\n\n"
+
+    async def whole(self, answer: Answer) -> Json:
+        choices: list[Json] = [{} for _ in self.requests]
+        async for outputs in answer:
+            for output in outputs:
+                for delta in self._deltas(output):
+                    _fold(choices[output.sequence], delta)
+        return self._envelope(self.whole_object, [self.finish(c) for c in choices], answer)
+
+
+async def respond(http: HttpRequest, prepare: Callable[[Service, bytes], Generation]) -> Response:
+    service: Service = http.app.state.service
+    generation = await asyncio.to_thread(prepare, service, await read_body(http))
+    answer = await service.start(http, generation.requests, generation.body.stream)
+    headers = {"X-Seed": str(generation.requests[0].seed)}
+    if generation.body.stream:
+        return sse.stream(generation.events(answer), headers)
+    return JSONResponse(await generation.whole(answer), headers=headers)

@@ -1,0 +1,27 @@
+"""The HTTP application, put together from its routes."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from dovetail_serve.ingress import chat, completions, operations
+from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.ingress.exchange import Exchange
+from dovetail_serve.ingress.service import Service
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    return ApiError.of(error).response()
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(title="Dovetail", version=version("dovetail-serve"), openapi_url=None)
+    app.state.service = service
+    for module in (chat, completions, operations):
+        app.include_router(module.router)
+    app.add_exception_handler(HTTPException, _no_such_route)
+    app.add_middleware(Exchange)
+    return app

@@ -1,0 +1,132 @@
+"""The one definition of the server's settings."""
+
+import dataclasses
+import difflib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from dovetail_engine.options import Device, Dtype, EngineOptions
+
+PREFIX = "DOVETAIL_"
+_OTHER_VARIABLES = re.compile(r"KERNELS|CPU_LANES|TEST_\w+|(\w+_)?(SERVICE_\w+|PORT_\d+_\w+)")
+
+
+class SettingsError(ValueError):
+    """A setting is unknown or has a bad value. The message is one line."""
+
+
+def _split(value: object) -> object:
+    if isinstance(value, str | int | float):
+        value = [str(value)]
+    if isinstance(value, list | tuple):
+        return [part.strip() for item in value for part in str(item).split(",") if part.strip()]
+    return value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
+
+
+def _setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Settings(BaseModel):
+    """A name is the same as a flag, a YAML key, a `serve run` argument and a variable."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    model: str = _setting(..., "A hub id or a folder.", min_length=1)
+    served_model_name: Names = _setting((), "Names that the API answers to. Default: `model`.")
+    revision: str | None = _setting(None, "A branch, tag or commit on the hub.")
+    device: Device = _setting("auto", "auto, cpu or cuda.")
+    dtype: Dtype = _setting("auto", "Of weights and KV cache: auto, bfloat16, float16 or float32.")
+    max_model_len: int | None = _setting(
+        None, "Prompt and answer together, in tokens. Default: the model's, if it fits.", gt=1
+    )
+    chat_template: str | None = _setting(None, "A Jinja template, or a file that holds one.")
+
+    host: str = _setting("127.0.0.1", "The address to listen on.", min_length=1)
+    port: int = _setting(8000, "The port to listen on.", gt=0, lt=65536)
+
+    threads: int | None = _setting(
+        None, "Kernel threads for each replica. Default: the cores, shared out.", gt=0, le=1024
+    )
+    max_batch_size: int | None = _setting(None, "Sequences in a step. Default: 32.", gt=0)
+    max_batch_tokens: int | None = _setting(None, "Tokens in a step. Default: 288.", gt=0)
+    kv_cache_gb: float | None = _setting(
+        None, "GiB of KV cache for each replica. Default: a full batch's, if it fits.", gt=0
+    )
+
+    max_replicas: int = _setting(1, "Engine replicas.", gt=0)
+    max_queued_requests: int = _setting(
+        256, "Sequences that may wait at a replica before it answers 429.", ge=0
+    )
+    drain_timeout_s: float = _setting(
+        120, "How long a stopping replica may take to finish its requests.", ge=0
+    )
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)
+
+    def engine_options(self) -> EngineOptions:
+        fields = dataclasses.fields(EngineOptions)
+        return EngineOptions(**{field.name: getattr(self, field.name) for field in fields})
+
+
+def unknown_name(name: str, known: Iterable[str]) -> SettingsError:
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+    return SettingsError(f"Unknown setting {name}. Did you mean {nearest}?")
+
+
+def _by_field(given: Mapping[Any, Any]) -> dict[str, Any]:
+    values = {str(name).replace("-", "_"): value for name, value in given.items()}
+    for name in values.keys() - Settings.model_fields.keys():
+        raise unknown_name(name, Settings.model_fields)
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _from_environment() -> dict[str, str]:
+    known = {PREFIX + name.upper(): name for name in Settings.model_fields}
+    values = {}
+    for variable, value in os.environ.items():
+        # Kubernetes sets variables under this prefix for any Service that is named after us.
+        foreign = value.startswith("tcp://") or _OTHER_VARIABLES.fullmatch(variable[len(PREFIX) :])
+        if variable.startswith(PREFIX) and value and not foreign:
+            if variable not in known:
+                raise unknown_name(variable, known)
+            values[known[variable]] = value
+    return values
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise SettingsError(f"Cannot read {path}: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict | None):
+        raise SettingsError(f"{path} must hold `name: value` lines.")
+    return _by_field(content or {})
+
+
+def load_settings(given: Mapping[str, Any], file: Path | None = None) -> Settings:
+    """What is given outranks `DOVETAIL_*` variables, which outrank the file."""
+    values = (_from_file(file) if file else {}) | _from_environment() | _by_field(given)
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["type"] == "missing":
+            raise SettingsError("No model is given. Name a hub id or a folder.") from None
+        problem = first["msg"].removeprefix("Value error, ")
+        if first["loc"]:
+            problem = f"Bad value {first['input']!r:.60} for {first['loc'][0]}: {problem}."
+        raise SettingsError(problem) from None
