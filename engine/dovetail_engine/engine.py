@@ -14,7 +14,7 @@ from dovetail_engine.scheduling.scheduler import Scheduler, Slice
 from dovetail_engine.scheduling.sequence import Sequence
 from dovetail_engine.text.vocabulary import Vocabulary
 
-_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+_NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
 
 class Engine:

@@ -45,7 +45,7 @@ class RequestOutput:
 
 
 class LLM:
-    """A model, by hub id or folder. Keyword arguments are the server's model and engine settings."""
+    """A model, by hub id or folder. Keywords are the server's model and engine settings."""
 
     def __init__(self, model: str | Path, **settings: Any) -> None:
         options = EngineOptions(**settings)
@@ -89,9 +89,11 @@ class LLM:
         if not isinstance(params, Sequence):
             params = [params or SamplingParams()] * len(prompts)
         if len(params) != len(prompts):
-            raise RequestError(f"There are {len(prompts)} prompts but {len(params)} SamplingParams.")
+            raise RequestError(
+                f"There are {len(prompts)} prompts but {len(params)} SamplingParams."
+            )
         results: dict[str, RequestOutput] = {}
-        prepared = []
+        prepared: list[tuple[Any, list[Output]]] = []
         for number, ((text, ids), settings) in enumerate(zip(prompts, params, strict=True)):
             requests = fan_out(str(number), [ids], settings, continues_text)
             choices = [CompletionOutput(request.index) for request in requests]

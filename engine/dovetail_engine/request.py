@@ -1,7 +1,7 @@
 """What goes into the engine and what comes out: plain data, fit to cross a process boundary."""
 
-import math
 import secrets
+import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -11,11 +11,12 @@ from dovetail_engine.errors import RequestError, context_too_long
 MAX_SEQUENCES = 1024
 MAX_STOP_STRINGS = 64
 
+_ANY = sys.float_info.max
 _RANGES: dict[str, tuple[type, float, float]] = {
     "n": (int, 1, MAX_SEQUENCES),
-    "max_tokens": (int, 0, math.inf),
-    "temperature": (float, 0, math.inf),
-    "top_k": (int, -1, math.inf),
+    "max_tokens": (int, 0, _ANY),
+    "temperature": (float, 0, _ANY),
+    "top_k": (int, -1, _ANY),
     "top_p": (float, 0, 1),
     "min_p": (float, 0, 1),
     "seed": (int, -(2**63), 2**64 - 1),
@@ -23,9 +24,10 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 
 
 def _check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
-    if not (isinstance(value, int | kind) and low <= value <= high and value != math.inf):
+    numeric = isinstance(value, int | kind)
+    if not (numeric and low <= value <= high):
         noun = "an integer" if kind is int else "a finite number"
-        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        span = f"of at least {low}" if high == _ANY else f"from {low} to {high}"
         raise RequestError(f"{name} must be {noun} {span}, not {value!r:.40}.", name)
 
 

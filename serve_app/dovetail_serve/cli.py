@@ -60,7 +60,9 @@ def _add_setting_flags(command: Any) -> Any:
             text += f" Default: {field.default}."
         option = typer.Option(None, spelling, help=text, metavar="", rich_help_panel="Settings")
         keyword = inspect.Parameter.KEYWORD_ONLY
-        parameters.append(inspect.Parameter(f"{name}_flag", keyword, default=option, annotation=kind))
+        parameters.append(
+            inspect.Parameter(f"{name}_flag", keyword, default=option, annotation=kind)
+        )
         command.__annotations__[f"{name}_flag"] = kind
     command.__signature__ = signature.replace(parameters=parameters)
     return command

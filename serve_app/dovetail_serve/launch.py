@@ -35,17 +35,15 @@ def serve_until_stopped(settings: Settings, address: str | None) -> None:
     with _joined_cluster(settings, address) if address else _own_cluster(settings):
         try:
             _deploy(settings)
-        except BaseException:
-            if address:
-                _drain(0)
-            raise
-        try:
             _announce(settings)
             while True:
                 time.sleep(3600)
         except KeyboardInterrupt:
             console.print("Finishing the requests in progress. Interrupt again to stop at once.")
             _drain(settings.drain_timeout_s + 10)
+        except ModelError:
+            _drain(0)
+            raise
 
 
 def _stop_on_signals() -> None:
@@ -117,8 +115,11 @@ def _deploy(settings: Settings) -> None:
             serve.run(build(settings, start_attempts=1), name=APPLICATION)
     except RuntimeError as error:
         # Serve hands a replica's failure over as the text of a traceback.
-        causes = re.findall(r"\b(?:ModelError|SettingsError): (.+)", str(error))
-        raise ModelError(causes[-1] if causes else str(error)) from None
+        status = serve.status().applications.get(APPLICATION)
+        deployments = status.deployments.values() if status else []
+        report = "\n".join([str(error), *(deployment.message for deployment in deployments)])
+        causes = re.findall(r"\b(?:ModelError|SettingsError): (.+)", report)
+        raise ModelError(causes[-1] if causes else report) from None
 
 
 def _announce(settings: Settings) -> None:

@@ -121,7 +121,7 @@ def load_settings(given: Mapping[str, Any], file: Path | None = None) -> Setting
     """What is given outranks `DOVETAIL_*` variables, which outrank the file."""
     values = (_from_file(file) if file else {}) | _from_environment() | _by_field(given)
     try:
-        return Settings(**values)
+        return Settings.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
         if first["type"] == "missing":

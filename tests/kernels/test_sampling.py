@@ -75,8 +75,8 @@ def test_a_token_exactly_on_the_line_is_kept(kernels, top_k, given, expected):
 
 def test_a_row_with_nothing_to_draw_gives_minus_one_and_spares_the_rest(kernels):
     logits = torch.tensor([[-math.inf] * 3, [math.nan] * 3, [math.nan, 0.0, -math.inf]])
-    for given in ({}, {"temperature": 0.0}, {"top_k": 2}, {"top_p": 0.5, "min_p": 0.1}):
-        assert draw(kernels, logits, **given).tolist() == [-1, -1, 1]
+    for filters in ({}, {"temperature": 0.0}, {"top_k": 2}, {"top_p": 0.5, "min_p": 0.1}):
+        assert draw(kernels, logits, **filters).tolist() == [-1, -1, 1]
 
 
 def test_neighbouring_seeds_and_positions_share_no_noise():

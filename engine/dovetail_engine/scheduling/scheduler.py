@@ -64,7 +64,7 @@ class Scheduler:
         return self._capacity.pages_for(len(sequence.tokens)) - len(sequence.pages)
 
     def _admit(self) -> bool:
-        """Start the next sequence if all its known tokens fit, so that no prompt is begun in vain."""
+        """Start the next sequence if all its known tokens fit, so that none is begun in vain."""
         if not self.waiting or len(self.running) >= self._capacity.max_batch_size:
             return False
         if self._missing_pages(self.waiting[0]) > self.pool.free:

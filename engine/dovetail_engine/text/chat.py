@@ -35,7 +35,7 @@ def _calls_as_text(message: Message) -> Message:
 
 
 class ChatTemplate:
-    """A model's template, probed at load. What it would drop is written into the content instead."""
+    """A model's template, probed at load. What it would drop is written into the content."""
 
     def __init__(self, tokenizer: Tokenizer, override: str | None = None) -> None:
         self._tokenizer = tokenizer
@@ -115,7 +115,10 @@ class ChatTemplate:
             if "tool_calls" in message and not self._keeps_calls:
                 message = _calls_as_text(message)
             elif role == "tool" and not self._keeps_results:
-                message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+                message = {
+                    "role": "user",
+                    "content": f"<tool_response>\n{content}\n</tool_response>",
+                }
             elif role == "system" and not keeps_system:
                 message = {"role": "user", "content": content}
             # A message recast as the user's joins its neighbours: some templates insist on turns.

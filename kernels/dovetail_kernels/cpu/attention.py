@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from dovetail_kernels.cpu.paging import PAGE
 from dovetail_kernels.cpu.native import Pointer, entry_point, function, inline, stack
+from dovetail_kernels.cpu.paging import PAGE
 from dovetail_kernels.cpu.panels import PANEL, multiply
 from dovetail_kernels.cpu.simd import (
     WIDTH,
@@ -113,8 +113,8 @@ def _attend(a: _Attention, head: int, first: int, count: int) -> None:
             here = pages[index] * a.kv_heads + head
             following = pages[min(index + 1, last_page)] * a.kv_heads + head
             keys, upcoming = a.keys + here * a.dim * PAGE, a.keys + following * a.dim * PAGE
-            target = (scores + offset, np.int64(_SPAN))
-            multiply(count, a.dim, keys, (queries, padded), (zeros, np.int64(0)), target, upcoming)
+            scored = (scores + offset, _SPAN)
+            multiply(count, a.dim, keys, (queries, padded), (zeros, 0), scored, upcoming)
         for q in range(count):
             seen = (ends[q] - a.window - start, ends[q] - start)
             _advance_softmax(
@@ -126,7 +126,7 @@ def _attend(a: _Attention, head: int, first: int, count: int) -> None:
             following = pages[min(index + 1, last_page)] * a.kv_heads + head
             # Only written slots are read: the rest may hold another sequence's infinities.
             depth = min(PAGE, width - offset)
-            weights = (scores + offset, np.int64(_SPAN))
+            weights = (scores + offset, _SPAN)
             for d in range(0, padded, PANEL):
                 values = a.values + (here * padded + d) * PAGE
                 upcoming = a.values + (following * padded + d) * PAGE

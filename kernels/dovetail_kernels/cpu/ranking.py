@@ -29,7 +29,7 @@ _ID_BITS = 0xFFFFFFFF
 
 
 @inline
-def rank_of(logit: float, token: int) -> int:
+def rank_of(logit: float, token: int) -> Any:
     bits = np.int64(np.float32(np.float32(logit) + np.float32(0.0)).view(np.int32))  # -0 is 0
     return (bits ^ (bits >> 31 & 0x7FFFFFFF)) << 32 | _ID_BITS - token
 

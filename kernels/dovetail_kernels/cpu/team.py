@@ -81,7 +81,7 @@ def _encode(launch: Launch) -> bytes:
         else:
             kinds.append(type(value))
             words.append(value)
-    code = _compile(launch.kernel, type(launch.arguments), tuple(kinds))
+    code = _compile(launch.kernel, launch.arguments.__class__, tuple(kinds))
     layout = "qq" + "".join("d" if kind is float else "q" for kind in kinds)
     return struct.pack(layout, code.address, launch.tasks, *words).ljust(8 * _WORDS, b"\0")
 

@@ -120,7 +120,9 @@ async def measure(urls: list[str], levels: list[int], runs: int, workload: Workl
             for level in levels:
                 for server in servers * runs:
                     results.append(run := await server.run(level))
-                    print(f"{run.url} × {level}: {run.tokens_per_second:.1f} tok/s", file=sys.stderr)
+                    print(
+                        f"{run.url} × {level}: {run.tokens_per_second:.1f} tok/s", file=sys.stderr
+                    )
         except (aiohttp.ClientError, TimeoutError) as error:
             raise BenchError(f"A request failed: {type(error).__name__}: {error}") from None
     return results

@@ -47,7 +47,7 @@ class EngineReplica:
     async def generate(
         self, requests: list[Request], streamed: bool
     ) -> AsyncIterator[Admitted | QueueFull | RequestError | list[Output]]:
-        """The verdict on one answer's sequences, then their outputs: all that are ready at a time."""
+        """The verdict on one answer's sequences, then their outputs, all that are ready."""
         self.check_health()
         if self._unfinished >= self._limit:
             yield QueueFull()

@@ -1,0 +1,71 @@
+"""How long a second start takes, and how much memory the server needs beyond Ray's own.
+
+python benchmarks/startup.py HuggingFaceTB/SmolLM2-135M-Instruct
+"""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from dovetail_engine.model.checkpoint import Checkpoint
+
+DOVETAIL = str(Path(sys.executable).with_name("dovetail"))
+GB = 1e9
+
+
+@contextlib.contextmanager
+def serving(model: str) -> Iterator[tuple[str, psutil.Process]]:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    server = subprocess.Popen([DOVETAIL, "serve", model, "--port", str(port)])
+    try:
+        while not answers(url):
+            if server.poll() is not None:
+                sys.exit("The server did not start.")
+            time.sleep(0.2)
+        yield url, psutil.Process(server.pid)
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def answers(url: str) -> bool:
+    try:
+        urllib.request.urlopen(f"{url}/v1/completions", b'{"prompt": "a", "max_tokens": 1}').close()
+    except OSError:
+        return False
+    return True
+
+
+def main(model: str) -> None:
+    with serving(model):
+        pass  # The first start fills the caches.
+    started = time.perf_counter()
+    with serving(model) as (url, command):
+        seconds = time.perf_counter() - started
+        subprocess.run([DOVETAIL, "bench", url, "--concurrency", "16", "--runs", "1"], check=True)
+        children = command.children(recursive=True)
+        ours = [command, *(p for p in children if "ServeReplica" in " ".join(p.cmdline()))]
+        # Resident sizes count shared libraries once for each process, so their sum errs high.
+        resident = sum(process.memory_info().rss for process in ours)
+        rays = sum(p.memory_full_info().pss for p in children if p not in ours)
+
+    config = Checkpoint(model).config
+    weights = config.parameters * config.dtype.itemsize
+    pages = 16 * (128 + 64) * config.kv_values_per_token * config.dtype.itemsize
+    print(f"Second start to first answer: {seconds:.1f} s")
+    print(f"Command, ingress and engine, resident: {resident / GB:.2f} GB")
+    print(f"1.3 × weights + KV pages in use + 1.5 GB: {(1.3 * weights + pages) / GB + 1.5:.2f} GB")
+    print(f"Ray's own processes, proportional: {rays / GB:.2f} GB")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,11 @@
+# serve run examples/serve.yaml, or serve deploy examples/serve.yaml on a running cluster.
+http_options:
+  host: 127.0.0.1 # Without this, a Serve YAML listens on all interfaces.
+  port: 8000
+
+applications:
+  - name: dovetail
+    import_path: dovetail_serve:app
+    args: # Any setting of docs/settings.md, but host and port.
+      model: HuggingFaceTB/SmolLM2-360M-Instruct
+      max_model_len: 4096

@@ -1,0 +1,72 @@
+"""Running an engine by hand, and seeing the logits that it draws from."""
+
+import random
+from collections import defaultdict
+from dataclasses import dataclass, field
+from unittest import mock
+
+from dovetail_engine import SamplingParams
+from dovetail_engine.loading import load_engine
+from dovetail_engine.model.checkpoint import Checkpoint
+from dovetail_engine.options import EngineOptions
+from dovetail_engine.request import Request
+
+
+def engine_for(folder, **options):
+    return load_engine(Checkpoint(str(folder)), EngineOptions(**{"device": "cpu"} | options))
+
+
+def random_prompt(length, seed=0, vocab=290):
+    return random.Random(seed).choices(range(2, vocab), k=length)
+
+
+def request(name, prompt, seed=0, index=0, **params):
+    return Request(name, index, prompt, SamplingParams(**{"ignore_eos": True} | params), seed)
+
+
+@dataclass
+class Result:
+    outputs: list = field(default_factory=list)
+    logits: list = field(default_factory=list)
+
+    @property
+    def events(self):
+        return [output.event for output in self.outputs if output.event]
+
+    @property
+    def tokens(self):
+        return [event.token for event in self.events]
+
+    @property
+    def text(self):
+        return "".join(output.text for output in self.outputs)
+
+
+def submit(engine, *requests):
+    prepared = [engine.prepare(r) for r in requests]
+    engine.add(sequence for sequence, _ in prepared)
+    return [output for _, outputs in prepared for output in outputs]
+
+
+def run(engine, *requests):
+    """Each request's result, by its id."""
+    results = defaultdict(Result)
+    pick = engine.tail.pick
+
+    def spy(hidden, sequences):
+        for sequence, row in zip(sequences, engine.tail.logits(hidden), strict=True):
+            results[sequence.request.id].logits.append(row.cpu().clone())
+        return pick(hidden, sequences)
+
+    outputs = submit(engine, *requests)
+    with mock.patch.object(engine.tail, "pick", spy):
+        while engine.load:
+            outputs += engine.step()
+    for output in outputs:
+        results[output.request_id].outputs.append(output)
+    return results
+
+
+def metric(engine, name, **labels):
+    labels = {"model_name": "", "replica": ""} | labels
+    return engine.metrics.registry.get_sample_value(f"dovetail_{name}", labels)

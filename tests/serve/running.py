@@ -1,0 +1,112 @@
+"""Real servers for tests: private, on loopback, and ended by their process ids."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from dovetail_serve.cluster import local
+
+BIN = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
+        time.sleep(0.1)
+    return result
+
+
+def plain_ray_environment(home):
+    """Loopback only, with Serve's own defaults: what `serve run` gets on a user's machine."""
+    private = local.private_environment(home)
+    return os.environ | {k: v for k, v in private.items() if not k.startswith("RAY_SERVE_")}
+
+
+class Server:
+    def __init__(self, port, process=None, log=None):
+        self.port, self.process, self.log = port, process, log
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=180)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def healthy(self):
+        assert not self.process or self.process.poll() is None, self.log.read_text()
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get("/health").status_code == 200
+
+    def samples(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return [
+            sample
+            for family in families
+            for sample in family.samples
+            if sample.name == f"dovetail_{name}" and labels.items() <= sample.labels.items()
+        ]
+
+    def metric(self, name, **labels):
+        samples = self.samples(name, **labels)
+        assert samples, f"no metric {name} with {labels}"
+        return sum(sample.value for sample in samples)
+
+    def idle(self):
+        names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        return not any(self.metric(name) for name in names)
+
+    def processes(self, title=""):
+        found = []
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if title in " ".join(child.cmdline()):
+                    found.append(child)
+        return found
+
+    def post(self, path, **body):
+        return self.http.post(path, content=json.dumps(body))
+
+
+@contextlib.contextmanager
+def launched(command, port, folder, env=None, wait=True):
+    log = folder / "server.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=output, stderr=output, env=env, cwd=folder
+        )
+    server = Server(port, process, log)
+    try:
+        if wait:
+            wait_until(server.healthy, 240)
+        yield server
+    finally:
+        if process.poll() is None:
+            family = [psutil.Process(process.pid), *server.processes()]
+            process.send_signal(signal.SIGINT)
+            for straggler in psutil.wait_procs(family, timeout=20)[1]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    straggler.kill()
+
+
+def dovetail_serve(folder, *arguments, before=(), **options):
+    port = free_port()
+    command = [*before, BIN / "dovetail", "serve", *arguments, "--port", port]
+    return launched(command, port, folder, **options)
+
+
+def sse_events(text):
+    return [line.removeprefix("data: ") for line in text.split("\n\n") if line]

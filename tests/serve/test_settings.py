@@ -1,0 +1,61 @@
+"""One name for a setting everywhere, and reference pages that agree with the code."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from dovetail_serve.settings import Settings, SettingsError, load_settings
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def first_column(page):
+    return set(re.findall(r"^\| `(\w+)`", (DOCS / page).read_text(), re.MULTILINE))
+
+
+def test_arguments_outrank_variables_which_outrank_the_file(tmp_path, monkeypatch):
+    file = tmp_path / "settings.yaml"
+    file.write_text("model: m\nthreads: 1\nport: 1\nmax-model-len: 100\n")
+    monkeypatch.setenv("DOVETAIL_THREADS", "2")
+    monkeypatch.setenv("DOVETAIL_PORT", "2")
+    settings = load_settings({"port": "3", "served_model_name": "a, b"}, file)
+    assert (settings.max_model_len, settings.threads, settings.port) == (100, 2, 3)
+    assert settings.model_names == ("a", "b")
+
+
+def test_a_misspelt_variable_is_refused_but_those_of_kubernetes_pass(monkeypatch):
+    monkeypatch.setenv("DOVETAIL_PORT", "tcp://127.0.0.1:8000")
+    monkeypatch.setenv("DOVETAIL_SERVE_SVC_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("DOVETAIL_SERVE_SVC_PORT_8000_TCP_PROTO", "tcp")
+    assert load_settings({"model": "m"}).port == 8000
+    monkeypatch.setenv("DOVETAIL_THREDS", "2")
+    with pytest.raises(SettingsError, match="Did you mean DOVETAIL_THREADS"):
+        load_settings({"model": "m"})
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("modle: m", "Unknown setting modle. Did you mean model?"),
+        ("model: m\ndtype: int8", "'int8' for dtype"),
+        ("model: m\nkv_cache_gb: .nan", "for kv_cache_gb"),
+        ("- model", "name: value"),
+        ("model: [", "Cannot read"),
+    ],
+)
+def test_a_bad_file_is_refused_in_one_line(tmp_path, text, words):
+    (tmp_path / "settings.yaml").write_text(text)
+    with pytest.raises(SettingsError, match=re.escape(words)) as caught:
+        load_settings({}, tmp_path / "settings.yaml")
+    assert "\n" not in str(caught.value)
+
+
+def test_the_settings_page_lists_every_setting():
+    listed = {name for name in first_column("settings.md") if name.islower()}
+    assert listed == set(Settings.model_fields)
+
+
+def test_the_metrics_page_lists_every_metric(server):
+    served = re.findall(r"^# TYPE dovetail_(\w+)", server.http.get("/metrics").text, re.MULTILINE)
+    assert first_column("metrics.md") == set(served)

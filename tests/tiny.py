@@ -1,0 +1,81 @@
+"""Tiny random checkpoints, saved by transformers, that need no network."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "<|start|>assistant\n"
+)
+
+SHAPE = {
+    "vocab_size": 307,
+    "hidden_size": 48,
+    "intermediate_size": 70,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": 1,
+}
+STRETCHED = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3 = STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = STRETCHED | {"rope_type": "yarn"}
+LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}
+SLIDING = {"use_sliding_window": True, "sliding_window": 9}
+
+VARIANTS = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama-biased": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3},
+    ),
+    "mistral": ("mistral", {"sliding_window": 11, "head_dim": 20, "rope_parameters": LINEAR}),
+    "qwen2": ("qwen2", SLIDING | {"max_window_layers": 1, "rope_parameters": YARN}),
+    "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True, "num_key_value_heads": 1}),
+    "smollm3": ("smollm3", SLIDING | {"no_rope_layer_interval": 2, "num_key_value_heads": 4}),
+}
+
+
+def save_tokenizer(folder):
+    """Byte-level BPE with 300 ids, so the model's last seven are padding."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=298,
+        special_tokens=["<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    text = "the quick brown fox jumps over the lazy dog while the assistant and user think aloud"
+    backend.train_from_iterator([text], trainer)
+    backend.add_tokens(["<think>", "</think>"])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|end|>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+
+
+def save_model(folder, variant, **saving):
+    kind, options = VARIANTS[variant]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SHAPE | options)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # Norms start at one and biases at zero, which would hide them.
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    model.save_pretrained(folder, **saving)
+    save_tokenizer(folder)
+    return folder
+
+
+def transformers_logits(folder, tokens):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0]
