@@ -1,8 +1,12 @@
 import functools
+import os
 
 import pytest
 
-from tests import tiny
+from tests import backends
+
+if not backends.ON_CARD:
+    os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -18,9 +22,25 @@ else:
     settings.load_profile("dovetail")
 
 
+def pytest_generate_tests(metafunc):
+    """A test that takes `backend` runs on each, and with `dtype` in each type that suits it."""
+    if {"backend", "dtype"} <= set(metafunc.fixturenames):
+        pairs = [(name, dtype) for name in backends.NAMES for dtype in backends.DTYPES[name]]
+        metafunc.parametrize(("backend", "dtype"), pairs, ids=str)
+    elif "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", backends.NAMES)
+
+
+@pytest.fixture
+def device(backend, monkeypatch):
+    return backends.select(backend, monkeypatch)
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a tiny checkpoint, by its name in `tiny.VARIANTS`."""
+    from tests import tiny
+
     return functools.cache(
         lambda variant="llama": tiny.save_model(tmp_path_factory.mktemp(variant), variant)
     )

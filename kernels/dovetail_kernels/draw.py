@@ -8,11 +8,23 @@ The noise is a function of (seed, counter, token id) and of nothing else:
     noise = -log(-log1p(-(bits + 1/2) / 2³²))
 
 Small `bits` give large noise, so the winning end is where floats are finest.
+
+A token's rank is one int64: its logit's bits, made monotonic, above its inverted id. A larger rank
+is a larger logit or, among equal logits, a lower id.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
+
+MAX_CANDIDATES = 64
+
+FLOAT_MAX = torch.finfo(torch.float32).max
+"""What a logit of +inf counts as."""
+
+NOTHING = (-0x7F800001 << 32) + 0xFFFFFFFF
+"""The rank of token 0 at -inf. Every token that can be drawn ranks above it."""
 
 GREEDY_BELOW = 1e-5
 """A row with a lower temperature is greedy."""
@@ -32,8 +44,7 @@ def noise_counter(choice: int, position: int) -> int:
     return choice << 32 | position
 
 
-@dataclass(frozen=True)
-class DrawSettings:
+class DrawSettings(NamedTuple):
     """How to draw from each row. Every field is a contiguous `[rows]` tensor."""
 
     temperature: Tensor  # float64
@@ -42,3 +53,43 @@ class DrawSettings:
     top_k: Tensor  # int64; off unless between 1 and the vocabulary's size, exclusive
     seed: Tensor  # int64
     counter: Tensor  # int64
+
+
+class Masks(NamedTuple):
+    """Allowed sets. Token `t` is allowed if bit `t % 32` of word `t // 32` is set."""
+
+    bits: Tensor  # int32 [masks, words]
+    of_row: Tensor  # int32 [rows]: which mask a row has, or -1 for none
+
+
+class Changes(NamedTuple):
+    """Sparse edits: `x = (x / penalty if x > 0 else x * penalty) + shift`. No place comes twice."""
+
+    rows: Tensor  # int32
+    ids: Tensor  # int32
+    penalties: Tensor  # fp32
+    shifts: Tensor  # fp32
+
+
+class Candidates(NamedTuple):
+    """Each row's best tokens, best first. Unfilled places hold -inf and -1."""
+
+    values: Tensor  # fp32 [rows, k]
+    ids: Tensor  # int64 [rows, k]
+
+    @classmethod
+    def empty(cls, rows: int, k: int, device: torch.device) -> Self:
+        kinds = torch.float32, torch.int64
+        return cls(*(torch.empty(rows, k, dtype=kind, device=device) for kind in kinds))
+
+
+class Summary(NamedTuple):
+    """Of each raw row, at temperature 1. The top-1 probability is `exp(peak - logsumexp)`."""
+
+    peak: Tensor  # fp32 [rows]
+    logsumexp: Tensor
+    entropy: Tensor  # in nats
+
+    @classmethod
+    def empty(cls, rows: int, device: torch.device) -> Self:
+        return cls(*(torch.empty(rows, dtype=torch.float32, device=device) for _ in cls._fields))

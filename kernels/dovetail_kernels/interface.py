@@ -1,13 +1,14 @@
 """The operations that every back end provides, and the values that they exchange."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dovetail_kernels.draw import DrawSettings
+from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, Summary
 
 MAX_HEAD_DIM = 256
 
@@ -70,12 +71,14 @@ class PagedBatch:
     """Where each row of a step stands in its sequence, and where that sequence's pages are.
 
     Position `p` of row `r`'s sequence is in page `pages[first_page[r] + p // page_size]`.
-    A sequence's rows are adjacent and ascending.
+    A sequence's rows are adjacent and ascending. The first `singles` rows are each the only one of
+    their sequence; where the back end pads, those at position -1 are padding.
     """
 
     positions: Tensor  # int32 [rows]
     first_page: Tensor  # int32 [rows]
     pages: Tensor  # int32: the page lists of all the step's sequences, end to end
+    singles: int = 0
 
 
 class Kernels(Protocol):
@@ -86,6 +89,8 @@ class Kernels(Protocol):
 
     device: torch.device
     page_size: int
+    pads_decode_steps: bool
+    """Whether captures are too dear to make for every shape, so steps are padded to a few."""
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type of activations, for weights of `dtype`."""
@@ -118,8 +123,46 @@ class Kernels(Protocol):
     def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
         """`out = silu(gate) * up`, where a row holds `gate` and then `up`."""
 
-    def sample(self, logits: Tensor, settings: DrawSettings) -> Tensor:
-        """One int64 token per row of fp32 logits, or -1 where there is nothing to draw."""
+    def head_topk(
+        self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None
+    ) -> tuple[Candidates, Summary]:
+        """`linear` onto the first `size` ids, `summarise`, `mask` and `top_k`, with no logits kept."""
 
-    def capture(self, operations: Callable[[], object]) -> Callable[[], None]:
-        """Record the operations that a function calls, to replay them on the same tensors."""
+    # Logits are fp32 `[rows, size]`, with any distance between rows. NaN counts as -inf.
+
+    def summarise(self, logits: Tensor) -> Summary: ...
+
+    def top_k(self, logits: Tensor, k: int) -> Candidates:
+        """The `k` best of each row, for k up to `MAX_CANDIDATES`. The lower id wins a tie."""
+
+    def mask(self, logits: Tensor, masks: Masks) -> None:
+        """Set what is not allowed to -inf."""
+
+    def change(self, logits: Tensor, changes: Changes) -> None: ...
+
+    def sample(self, logits: Tensor, settings: DrawSettings, probs: bool = False) -> Tensor:
+        """One int64 token for each row, or -1 where there is nothing to draw.
+
+        With `probs` the rows are weights, not logits, and only top-p and the noise apply.
+        """
+
+    def sample_candidates(self, candidates: Candidates, settings: DrawSettings) -> Tensor:
+        """What `sample` gives for the whole rows, if each is greedy or has its top-k here."""
+
+    def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
+        """Contiguous arrays on the device, in one copy that does not wait for it."""
+
+    def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
+        """Small tensors on the host, in one copy."""
+
+    def mark(self) -> Any:
+        """The moment at which the device finishes what it has been given so far."""
+
+    def seconds(self, start: Any, end: Any) -> float:
+        """The time between two marks. Waits for the second."""
+
+    def capture(self, operations: Callable[[], object]) -> Callable[[], object]:
+        """Record the decoder's operations that a function calls, to replay on the same tensors.
+
+        The function may also be run.
+        """

@@ -1,17 +1,12 @@
 import pytest
 import torch
 
-from dovetail_kernels.cpu.backend import CpuKernels
+from dovetail_kernels.backends import new_kernels
 
 
-@pytest.fixture(scope="session")
-def kernels():
-    return CpuKernels(threads=2)
-
-
-@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
-def dtype(request):
-    return request.param
+@pytest.fixture
+def kernels(device):
+    return new_kernels(torch.device(device), threads=2)
 
 
 @pytest.fixture(autouse=True)

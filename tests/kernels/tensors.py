@@ -35,3 +35,8 @@ def settings(rows, device="cpu", **given):
             for name, default in defaults.items()
         }
     )
+
+
+def draw(kernels, logits, **given):
+    on_device = logits.to(kernels.device)
+    return kernels.sample(on_device, settings(len(logits), kernels.device, **given)).cpu()

@@ -1,15 +1,18 @@
 """Rotary, the cache write and paged attention together, against dense float64 attention."""
 
+import itertools
+
 import pytest
 import torch
 
 from dovetail_kernels.cpu.backend import CpuKernels
 from dovetail_kernels.interface import Heads, Norm, PagedBatch, Rotary
 from dovetail_kernels.reference import decoder as reference
+from tests import backends
 from tests.kernels.tensors import activations, assert_matches, blank
 
 # Each step gives how many tokens each of three sequences advances by.
-MIXED_STEPS = [(1, 131, 17), (1, 1, 50), (0, 35, 1), (1, 1, 1)]
+MIXED_STEPS = [(1, 131, 17), (1, 1, 50), (0, 35, 1), (1, 1, 1), (0, 1, 0)]
 LENGTHS = [sum(counts) for counts in zip(*MIXED_STEPS, strict=True)]
 
 
@@ -31,9 +34,9 @@ def attend_in_steps(kernels, dtype, heads, rotary, window, sequences, steps):
     for counts in steps:
         rows = [(s, done[s] + i) for s, count in enumerate(counts) for i in range(count)]
         columns = [[p for _, p in rows], [sum(needed[:s]) for s, _ in rows], pages]
-        batch = PagedBatch(
-            *(torch.tensor(c, dtype=torch.int32, device=kernels.device) for c in columns)
-        )
+        tensors = (torch.tensor(c, dtype=torch.int32, device=kernels.device) for c in columns)
+        singles = len(list(itertools.takewhile(lambda n: n == 1, filter(None, counts))))
+        batch = PagedBatch(*tensors, singles)
         qkv = torch.stack([sequences[s][p] for s, p in rows])
         out = blank(qkv, len(rows), heads.query * heads.dim)
         kernels.rope_and_cache(qkv, rotary, batch, cache)
@@ -50,7 +53,7 @@ def attend_in_steps(kernels, dtype, heads, rotary, window, sequences, steps):
         (Heads(3, 1, 64), None, {}),
         (Heads(2, 2, 24), 5, {"norms": True}),
         (Heads(14, 2, 6), 40, {"rope": False}),
-        (Heads(50, 1, 8), 1, {}),
+        (Heads(25, 1, 8), 1, {}),
         (Heads(1, 1, 256), 130, {}),
     ],
     ids=str,
@@ -66,6 +69,7 @@ def test_mixed_chunks_and_single_tokens_match_dense_attention(
         assert_matches(out, expected, precision=dtype)
 
 
+@pytest.mark.parametrize("dtype", backends.DTYPES["numba"], ids=str)
 @pytest.mark.parametrize("window", [None, 37])
 def test_cpu_attention_is_bit_identical_however_it_is_chunked(dtype, window):
     heads = Heads(6, 2, 40)

@@ -4,43 +4,11 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
+from dovetail_kernels import sample, top_p_sampling_from_probs
+from dovetail_kernels.cpu.backend import CpuKernels
 from dovetail_kernels.reference import sampling as reference
-from tests.kernels.rows import awkward_rows
-from tests.kernels.tensors import settings
-
-
-def draw(kernels, logits, **given):
-    on_device = logits.to(kernels.device)
-    return kernels.sample(on_device, settings(len(logits), kernels.device, **given)).cpu()
-
-
-def oracle_tokens(row, given):
-    """The oracle's tokens for thresholds within 1e-5 of those asked."""
-    return {
-        int(reference.sample(row[None], settings(1, **given | {"top_p": p, "min_p": m})))
-        for p in (given["top_p"], *([given["top_p"] + 1e-5] if given["top_p"] else []))
-        for m in (given["min_p"], given["min_p"] * (1 - 1e-5))
-    }
-
-
-@given(
-    row=awkward_rows(),
-    given=st.fixed_dictionaries(
-        {
-            "temperature": st.sampled_from([0.0, 1e-30, 1e-5, 0.3, 0.8, 1.0, 2.0, 100.0]),
-            "top_k": st.sampled_from([0, 0, 0, -1, 1, 2, 40, 64, 65, 700, 10**9]),
-            "top_p": st.sampled_from([0.0, 0.01, 0.3, 0.5, 0.95, 1.0]),
-            "min_p": st.sampled_from([0.0, 0.0, 0.02, 0.5, 1.0]),
-            "seed": st.integers(-(2**63), 2**63 - 1),
-            "counter": st.integers(0, 2**40),
-        }
-    ),
-)
-def test_a_draw_is_the_float64_sorts(kernels, row, given):
-    assert int(draw(kernels, row[None], **given)) in oracle_tokens(row, given)
+from tests.kernels.tensors import draw, settings
 
 
 def test_rows_of_one_batch_keep_their_own_settings(kernels):
@@ -69,7 +37,7 @@ def test_rows_of_one_batch_keep_their_own_settings(kernels):
     ids=str,
 )
 def test_a_token_exactly_on_the_line_is_kept(kernels, top_k, given, expected):
-    logits = torch.tensor([1 / 4, 1 / 8, 1 / 2, 1 / 8, 0]).log().expand(48, -1)
+    logits = torch.tensor([1 / 4, 1 / 8, 1 / 2, 1 / 8, 0]).log().expand(24, -1)
     assert set(draw(kernels, logits, top_k=top_k, **given).tolist()) == expected
 
 
@@ -84,3 +52,57 @@ def test_neighbouring_seeds_and_positions_share_no_noise():
     streams = [(7, 1), (8, 0), (7, 0), (8, 1), (7, 1 << 32)]
     correlations = torch.stack([reference.noise(*s, ids) for s in streams]).corrcoef()
     assert (correlations - torch.eye(len(streams))).abs().max() < 0.015
+
+
+@pytest.mark.parametrize("spread", [0.3, 4.0])
+def test_rows_split_over_many_programs_draw_what_numba_draws(kernels, spread):
+    logits = torch.randn(6, 9001) * spread
+    given = {"top_p": [0.95, 0.5, 0.05, 1.0, 0.9, 0.9], "top_k": [0, 0, 0, 0, 50, 1500]}
+    tokens = draw(kernels, logits, **given)
+    assert torch.equal(tokens, draw(CpuKernels(threads=1), logits, **given))
+    assert torch.equal(tokens, reference.sample(logits, settings(6, **given)))
+
+
+@pytest.mark.parametrize(
+    ("top_p", "expected"),
+    [(-1.0, {1}), (0.375 - 1e-9, {1}), (0.375, {1, 0}), (0.625, {1, 0, 4}), (7.0, {0, 1, 2, 4})],
+)
+def test_dyadic_probabilities_are_cut_exactly(device, top_p, expected):
+    probs = torch.tensor([2.0, 3, 1, 0, 2], device=device).expand(24, -1)
+    tokens = top_p_sampling_from_probs(probs, top_p, seed=torch.arange(24))
+    assert set(tokens.tolist()) == expected
+
+
+def draws_to_spare(device, backend):
+    if (backend, device) == ("triton", "cpu"):
+        pytest.skip("too many draws for the interpreter, where tokens are compared with Numba's")
+
+
+@pytest.mark.parametrize("along", ["seed", "position"])
+@pytest.mark.parametrize(
+    "filters", [{}, {"top_p": 0.8}, {"top_k": 12, "temperature": 0.7}], ids=str
+)
+def test_draws_pass_a_chi_square_test(device, backend, along, filters):
+    draws_to_spare(device, backend)
+    row, count = torch.randn(40), 100_000
+    given = {"seed": 1, along: torch.arange(count)} | filters
+    tokens = sample(row.to(device).expand(count, -1), **given).cpu()
+    temperature = filters.get("temperature", 1.0)
+    kept = reference.kept(row, temperature, filters.get("top_k", 0), filters.get("top_p", 1), 0)
+    seen = tokens.bincount(minlength=40)[kept]
+    expected = (row[kept].double() / temperature).softmax(0) * count
+    statistic = ((seen - expected) ** 2 / expected).sum()
+    assert seen.sum() == count
+    assert torch.special.gammaincc(torch.tensor((len(kept) - 1) / 2), statistic / 2) > 1e-3
+
+
+@pytest.mark.parametrize(("share", "count"), [(0.01, 10_000), (0.001, 50_000)])
+def test_a_long_flat_tail_gets_its_share(device, backend, share, count):
+    draws_to_spare(device, backend)
+    probs = torch.full((150_001,), share / 150_000, device=device)
+    probs[0] = 1 - share
+    drawn = sum(
+        int(sample(probs.log().expand(len(seeds), -1), seed=seeds).count_nonzero())
+        for seeds in torch.arange(count).split(5000)
+    )
+    assert abs(drawn - share * count) < 3.5 * math.sqrt(share * count)

@@ -1,15 +1,27 @@
 """The CPU kernels behind the shared interface."""
 
 import functools
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dovetail_kernels.cpu import attention, linear, paging, rowwise, sampling
+from dovetail_kernels.cpu import (
+    attention,
+    edits,
+    head,
+    linear,
+    paging,
+    ranking,
+    rowwise,
+    sampling,
+    summary,
+)
 from dovetail_kernels.cpu.memory import Arena
 from dovetail_kernels.cpu.team import Launch, Program, Team
-from dovetail_kernels.draw import DrawSettings
+from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, Summary
 from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, Weight
 
 
@@ -18,6 +30,7 @@ class CpuKernels:
 
     device = torch.device("cpu")
     page_size = paging.PAGE
+    pads_decode_steps = False
 
     def __init__(self, threads: int) -> None:
         self._team = Team(threads)
@@ -28,7 +41,9 @@ class CpuKernels:
         return torch.float32
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        return linear.pack(self._arena, matrix, bias)
+        weight = linear.new_weight(self._arena, matrix, bias)
+        self._run(linear.pack(matrix.contiguous(), weight))
+        return weight
 
     def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
         return paging.new_cache(self._arena, pages, heads, dtype)
@@ -55,12 +70,53 @@ class CpuKernels:
     def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
         self._run(rowwise.silu_gate(gate_up, out))
 
-    def sample(self, logits: Tensor, settings: DrawSettings) -> Tensor:
+    def head_topk(
+        self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None
+    ) -> tuple[Candidates, Summary]:
+        best = Candidates.empty(len(hidden), k, self.device)
+        figures = Summary.empty(len(hidden), self.device)
+        self._run(*head.head_topk(hidden, weight, size, masks, best, figures, self._team.threads))
+        return best, figures
+
+    def summarise(self, logits: Tensor) -> Summary:
+        figures = Summary.empty(len(logits), self.device)
+        self._run(summary.summarise(logits, figures))
+        return figures
+
+    def top_k(self, logits: Tensor, k: int) -> Candidates:
+        best = Candidates.empty(len(logits), k, self.device)
+        self._run(ranking.top_k(logits, best))
+        return best
+
+    def mask(self, logits: Tensor, masks: Masks) -> None:
+        self._run(edits.mask(logits, masks))
+
+    def change(self, logits: Tensor, changes: Changes) -> None:
+        self._run(edits.change(logits, changes))
+
+    def sample(self, logits: Tensor, settings: DrawSettings, probs: bool = False) -> Tensor:
         tokens = torch.empty(len(logits), dtype=torch.int64)
-        self._run(sampling.sample(logits, settings, tokens))
+        self._run(sampling.sample(logits, settings, probs, tokens))
         return tokens
 
-    def capture(self, operations: Callable[[], object]) -> Callable[[], None]:
+    def sample_candidates(self, candidates: Candidates, settings: DrawSettings) -> Tensor:
+        tokens = torch.empty(len(candidates.ids), dtype=torch.int64)
+        self._run(sampling.sample_candidates(candidates, settings, tokens))
+        return tokens
+
+    def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
+        return [torch.from_numpy(array) for array in arrays]
+
+    def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
+        return [tensor.numpy() for tensor in tensors]
+
+    def mark(self) -> float:
+        return time.perf_counter()
+
+    def seconds(self, start: float, end: float) -> float:
+        return end - start
+
+    def capture(self, operations: Callable[[], object]) -> Callable[[], object]:
         self._captured = []
         try:
             operations()
@@ -68,8 +124,8 @@ class CpuKernels:
         finally:
             self._captured = None
 
-    def _run(self, launch: Launch) -> None:
+    def _run(self, *launches: Launch) -> None:
         if self._captured is None:
-            self._team.run(Program([launch]))
+            self._team.run(Program(launches))
         else:
-            self._captured.append(launch)
+            self._captured += launches

@@ -7,8 +7,15 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels.cpu.memory import Arena
-from dovetail_kernels.cpu.native import Pointer, entry_point, stack
-from dovetail_kernels.cpu.panels import PANEL, count_panels, multiply, pack_panels, read_column
+from dovetail_kernels.cpu.native import Pointer, entry_point, inline, stack
+from dovetail_kernels.cpu.panels import (
+    PANEL,
+    TILE_ROWS,
+    count_panels,
+    fill_panel,
+    multiply,
+    read_column,
+)
 from dovetail_kernels.cpu.team import Launch
 from dovetail_kernels.interface import Weight
 
@@ -21,14 +28,38 @@ _TASK_WORK = 1 << 24  # multiply-adds; about a third of a millisecond
 _NEAR = 1024  # values
 
 
-def pack(arena: Arena, matrix: Tensor, bias: Tensor | None) -> Weight:
+def new_weight(arena: Arena, matrix: Tensor, bias: Tensor | None) -> Weight:
+    """Room for a matrix's panels, and its bias, which is zeros if it has none."""
     columns, depth = matrix.shape
     data = arena.zeros((count_panels(columns), depth, PANEL), matrix.dtype)
-    pack_panels(matrix, data)
     initial = arena.zeros((len(data) * PANEL,), torch.float32)
     if bias is not None:
         initial[:columns] = bias
     return Weight(data, initial, columns, depth)
+
+
+class _Pack(NamedTuple):
+    matrix: Pointer
+    panels: Pointer
+    columns: int
+    depth: int
+
+
+@entry_point
+def _pack(arguments: Pointer, index: int) -> None:
+    a = arguments[0]
+    start = index * PANEL * a.depth
+    fill_panel(a.matrix + start, a.depth, a.columns - index * PANEL, a.depth, a.panels + start)
+
+
+def pack(matrix: Tensor, weight: Weight) -> Launch:
+    return Launch(_pack, len(weight.data), _Pack(matrix, weight.data, *matrix.shape))
+
+
+@inline
+def upcoming(panel: Pointer, rows: int, depth: int) -> Pointer:
+    """What to fetch meanwhile: one tile streams just ahead of itself, several the next panel."""
+    return panel + (_NEAR if rows <= TILE_ROWS else PANEL * depth)
 
 
 class _Linear(NamedTuple):
@@ -55,11 +86,11 @@ def _linear(arguments: Pointer, task: int) -> None:
     for index in range(strip * panels // a.strips, (strip + 1) * panels // a.strips):
         column = index * PANEL
         panel = a.weight + column * a.depth
-        upcoming = panel + (_NEAR if rows <= 6 else PANEL * a.depth)
+        ahead = upcoming(panel, rows, a.depth)
         out = a.out + (first * a.columns + column)
         width = a.columns - column
         target = (out, a.columns) if width >= PANEL else (ragged, np.int64(PANEL))
-        multiply(rows, a.depth, panel, inputs, (a.bias + column, 0), target, upcoming)
+        multiply(rows, a.depth, panel, inputs, (a.bias + column, 0), target, ahead)
         if width < PANEL:
             for r in range(rows):
                 for c in range(width):

@@ -99,7 +99,7 @@ def address(_: Any, array: Any) -> Signed:
 
 @intrinsic(prefer_literal=True)
 def stack(_: Any, count: Any, dtype: Any) -> Signed:
-    """Room on the stack for a constant number of values."""
+    """Room on the stack for a constant number of values, of a NumPy type or a pointer's."""
     if not isinstance(count, types.IntegerLiteral):
         return None
 

@@ -9,12 +9,10 @@ a shift gives a panel's first half and a mask its second.
 
 from typing import Any
 
-import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
-from torch import Tensor
 
 from dovetail_kernels.cpu.native import (
     BF16,
@@ -42,19 +40,6 @@ _UNROLL = 4
 
 def count_panels(columns: int) -> int:
     return -(-columns // PANEL)
-
-
-def pack_panels(matrix: Tensor, out: Tensor) -> None:
-    """Lay `[columns, depth]` out as `[panels, depth, PANEL]`, in zeroed memory."""
-    whole, rest = divmod(len(matrix), PANEL)
-    halves = matrix[: whole * PANEL].unflatten(0, (whole, 2, LANES))
-    if matrix.dtype == torch.bfloat16:
-        out[:whole].unflatten(2, (LANES, 2)).copy_(halves.permute(0, 3, 2, 1))
-    else:
-        out[:whole].unflatten(2, (2, LANES)).copy_(halves.permute(0, 3, 1, 2))
-    if rest:
-        last = torch.nn.functional.pad(matrix[-rest:], (0, 0, 0, PANEL - rest))
-        pack_panels(last, out[whole:])
 
 
 def _emit_place(builder: Any, stored: Any, row: Any, column: Any) -> Any:
@@ -95,6 +80,43 @@ def write_column(_: Any, row: Any, column: Any, value: Any) -> Signed:
         builder.store(stored, _emit_place(builder, row.dtype, *args[:2]))
 
     return types.void(row, types.int64, types.float32), emit
+
+
+@intrinsic
+def _transpose(_: Any, source: Any, stride: Any, panel: Any) -> Signed:
+    """Turn a square of `PANEL` columns, given one after another, into `PANEL` rows of a panel."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line = ir.VectorType(args[0].type.pointee, PANEL)
+
+        def line_at(start: Any, offset: Any) -> Any:
+            return builder.bitcast(builder.gep(start, [offset]), line.as_pointer())
+
+        zipped = [lane + side * PANEL for lane in range(PANEL) for side in range(2)]
+        halves = [ir.VectorType(I32, PANEL)(lanes) for lanes in (zipped[:PANEL], zipped[PANEL:])]
+        order = [i // 2 + i % 2 * LANES if source.dtype == BF16 else i for i in range(PANEL)]
+        starts = [line_at(args[0], builder.mul(args[1], I64(column))) for column in order]
+        lines = [builder.load(start, align=2) for start in starts]
+        # Zipping the first half of the lines with the second, log₂ times over, transposes them.
+        for _ in range(PANEL.bit_length() - 1):
+            pairs = zip(lines[:LANES], lines[LANES:], strict=True)
+            lines = [builder.shuffle_vector(a, b, half) for a, b in pairs for half in halves]
+        for k, row in enumerate(lines):
+            builder.store(row, line_at(args[2], I64(k * PANEL)), align=2)
+
+    return types.void(source, types.int64, panel), emit
+
+
+@function
+def fill_panel(source: Pointer, stride: int, columns: int, depth: int, panel: Pointer) -> None:
+    """Pack the first of `columns` columns that are `stride` apart, with zeros for any missing."""
+    square = depth // PANEL * PANEL if columns >= PANEL else 0
+    for k in range(0, square, PANEL):
+        _transpose(source + k, stride, panel + k * PANEL)
+    for k in range(square, depth):
+        for column in range(PANEL):
+            value = read_column(source + (column * stride + k), 0) if column < columns else 0.0
+            write_column(panel + k * PANEL, column, value)
 
 
 def _emit_load(builder: Any, pointer: Any, lane: Any) -> Any:

@@ -1,14 +1,13 @@
-"""Finding a row's best tokens without sorting it.
+"""Finding a row's best tokens without sorting it, by the ranks of `dovetail_kernels.draw`."""
 
-A token's rank is one int64: its logit's bits, made monotonic, above its inverted id. A larger rank
-is a larger logit or, among equal logits, a lower id.
-"""
-
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from dovetail_kernels.cpu.native import Pointer, function, inline
+from dovetail_kernels.cpu.native import Pointer, entry_point, function, inline, stack
+from dovetail_kernels.cpu.team import Launch
+from dovetail_kernels.draw import FLOAT_MAX, MAX_CANDIDATES, NOTHING, Candidates
 from dovetail_kernels.cpu.simd import (
     WIDTH,
     Vector,
@@ -24,7 +23,6 @@ from dovetail_kernels.cpu.simd import (
 BLOCK = 128
 """Tokens that share one maximum, and are skipped together."""
 
-FLOAT_MAX = float(np.finfo(np.float32).max)
 _ID_BITS = 0xFFFFFFFF
 
 
@@ -79,31 +77,80 @@ def _sift_down(heap: Pointer, size: int, rank: int) -> None:
     heap[parent] = rank
 
 
+@inline
+def clear_heap(heap: Pointer, k: int) -> None:
+    for i in range(k):
+        heap[i] = NOTHING
+
+
+@function
+def offer(heap: Pointer, k: int, rank: int) -> None:
+    """Keep a rank if it is among the `k` best so far."""
+    if rank > heap[0]:
+        _sift_down(heap, k, rank)
+
+
+@function
+def offer_logits(heap: Pointer, k: int, logits: Pointer, size: int, first_token: int) -> None:
+    """Offer adjacent tokens, whose ids are above all those offered before."""
+    for i in range(0, size, WIDTH):
+        # A later token loses a tie, so only a strictly larger logit displaces the worst so far.
+        better = lane_bits(load(logits + i, size - i, -np.inf) > logit_of(heap[0]))
+        while better:
+            place = i + lowest_bit(better)
+            better &= better - 1
+            offer(heap, k, rank_of(min(logits[place], FLOAT_MAX), first_token + place))
+
+
+@function
+def sort_heap(heap: Pointer, k: int) -> int:
+    """Put the ranks best first, and count those of real tokens."""
+    found = k
+    for last in range(k - 1, -1, -1):
+        least = heap[0]
+        _sift_down(heap, last, heap[last])
+        heap[last] = least
+        if least == NOTHING:
+            found = last
+    return found
+
+
 @function
 def best_ranks(row: Pointer, size: int, maxima: Pointer, k: int, ranks: Pointer) -> int:
     """Write the ranks of the `k` best tokens above -inf, best first, and return how many."""
-    nothing = rank_of(-np.inf, 0)
-    for i in range(k):
-        ranks[i] = nothing
-    # Ids ascend, so only a strictly larger logit displaces the worst so far.
-    worst = np.float32(-np.inf)
+    clear_heap(ranks, k)
     for start in range(0, size, BLOCK):
-        if maxima[start // BLOCK] <= worst:
-            continue
-        for i in range(start, start + BLOCK, WIDTH):
-            better = lane_bits(load_clean(row, i, size) > worst)
-            while better:
-                token = i + lowest_bit(better)
-                better &= better - 1
-                rank = rank_of(min(row[token], FLOAT_MAX), token)
-                if rank > ranks[0]:
-                    _sift_down(ranks, k, rank)
-            worst = logit_of(ranks[0])
-    found = k
-    for last in range(k - 1, -1, -1):
-        least = ranks[0]
-        _sift_down(ranks, last, ranks[last])
-        ranks[last] = least
-        if least == nothing:
-            found = last
-    return found
+        if maxima[start // BLOCK] > logit_of(ranks[0]):
+            offer_logits(ranks, k, row + start, min(BLOCK, size - start), start)
+    return sort_heap(ranks, k)
+
+
+@function
+def write_candidates(heap: Pointer, k: int, values: Pointer, ids: Pointer) -> None:
+    found = sort_heap(heap, k)
+    for i in range(k):
+        values[i] = logit_of(heap[i])
+        ids[i] = token_of(heap[i]) if i < found else -1
+
+
+class _TopK(NamedTuple):
+    logits: Pointer
+    stride: int
+    size: int
+    values: Pointer
+    ids: Pointer
+    k: int
+
+
+@entry_point
+def _top_k(arguments: Pointer, row: int) -> None:
+    a = arguments[0]
+    heap = stack(MAX_CANDIDATES, np.int64)
+    clear_heap(heap, a.k)
+    offer_logits(heap, a.k, a.logits + row * a.stride, a.size, 0)
+    write_candidates(heap, a.k, a.values + row * a.k, a.ids + row * a.k)
+
+
+def top_k(logits: Tensor, best: Candidates) -> Launch:
+    arguments = _TopK(logits, logits.stride(0), logits.shape[1], *best, best.ids.shape[1])
+    return Launch(_top_k, len(logits), arguments)

@@ -3,13 +3,21 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from dovetail_kernels.cpu.native import Pointer, address, entry_point, function, inline
+from dovetail_kernels.cpu.native import (
+    Pointer,
+    address,
+    entry_point,
+    function,
+    inline,
+    present,
+    stack,
+)
 from dovetail_kernels.cpu.noise import bits_from, bits_needed, noise, noise_key
 from dovetail_kernels.cpu.ranking import (
     BLOCK,
-    FLOAT_MAX,
     best_ranks,
     block_maxima,
     load_clean,
@@ -28,14 +36,22 @@ from dovetail_kernels.cpu.simd import (
     total,
     where,
 )
-from dovetail_kernels.cpu.team import Launch
-from dovetail_kernels.draw import GREEDY_BELOW, SLACK, DrawSettings
+from dovetail_kernels.cpu.team import Absent, Launch
+from dovetail_kernels.draw import (
+    FLOAT_MAX,
+    GREEDY_BELOW,
+    MAX_CANDIDATES,
+    SLACK,
+    Candidates,
+    DrawSettings,
+)
 
+_HOTTEST = 1e37  # Its inverse is still an fp32 number.
 _NEGLIGIBLE = -32.0  # A million tokens this far down hold a 10⁻⁸ share of the mass.
 _UNREACHABLE = -27.0  # Noise spans less than this, so such a token cannot beat the best one.
 
 
-class Draw(NamedTuple):
+class _Draw(NamedTuple):
     """One row's settings."""
 
     temperature: float
@@ -50,7 +66,13 @@ class _Row(NamedTuple):
     size: int
     maxima: Pointer
     peak: float
-    scale: float  # 1 / temperature
+    scale: float  # 1 / temperature; for probabilities, a power of two that brings the peak near 1
+    probs: bool
+
+
+@inline
+def _log_weight(row: _Row, logit: float) -> float:
+    return np.log(max(logit, 0.0) * row.scale) if row.probs else (logit - row.peak) * row.scale
 
 
 @inline
@@ -61,15 +83,15 @@ def _ranked_above(values: Vector, first_token: int, cut: int) -> Vector:
 
 @function
 def _mass_above(row: _Row, cut: int) -> float:
-    """The mass of the tokens ranked above `cut`, where the best token's is 1."""
-    floor = max(logit_of(cut), row.peak + _NEGLIGIBLE / row.scale)
+    """The mass of the tokens ranked above `cut`, where the best token's is about 1."""
+    floor = max(logit_of(cut), 0.0 if row.probs else row.peak + _NEGLIGIBLE / row.scale)
     mass = 0.0
     for start in range(0, row.size, BLOCK):
         if row.maxima[start // BLOCK] >= floor:
             sums = splat(0.0)
             for i in range(start, start + BLOCK, WIDTH):
                 values = load_clean(row.logits, i, row.size)
-                weights = exp((values - row.peak) * row.scale)
+                weights = values * row.scale if row.probs else exp((values - row.peak) * row.scale)
                 sums = sums + where(_ranked_above(values, i, cut), weights, 0.0)
             mass += total(sums)
     return mass
@@ -78,11 +100,14 @@ def _mass_above(row: _Row, cut: int) -> float:
 @function
 def _noisy_argmax(row: _Row, cut: int, key: int, best: int) -> int:
     """The rank of the winner among the tokens ranked above `cut`, of which `best` is the first."""
-    winner, winning = best, noise(key, token_of(best))
+    top = _log_weight(row, row.peak)
+    winner, winning = best, top + noise(key, token_of(best))
     for start in range(0, row.size, BLOCK):
         peak = row.maxima[start // BLOCK]
-        ceiling = (peak - row.peak) * row.scale
-        if peak < logit_of(cut) or ceiling < _UNREACHABLE:
+        if peak < logit_of(cut):
+            continue
+        ceiling = _log_weight(row, peak)
+        if ceiling - top < _UNREACHABLE:
             continue
         limit = bits_needed(winning - ceiling)
         for i in range(start, min(start + BLOCK, row.size), WIDTH):
@@ -93,30 +118,30 @@ def _noisy_argmax(row: _Row, cut: int, key: int, best: int) -> int:
                 token = i + lowest_bit(lucky)
                 lucky &= lucky - 1
                 logit = min(row.logits[token], FLOAT_MAX)
-                score = (logit - row.peak) * row.scale + noise(key, token)
+                score = _log_weight(row, logit) + noise(key, token)
                 if score > winning:
                     winner, winning = rank_of(logit, token), score
     return winner
 
 
 @function
-def _draw_from_row(row: _Row, draw: Draw, best: int) -> int:
+def _draw_from_row(row: _Row, draw: _Draw, best: int) -> int:
     """Draw with top-k off. A winner outside the top-p set rules out all that rank below it."""
-    cut = rank_of(-np.inf, 0)
+    cut = rank_of(0.0 if row.probs else -np.inf, 0)
     if draw.min_p > 0.0:
         lowest = row.peak + (np.log(min(draw.min_p, 1.0)) - SLACK) / row.scale
         rounded = np.float32(max(lowest, -FLOAT_MAX))
         cut = rank_of(rounded, 0 if rounded < lowest else row.size)
     winner = _noisy_argmax(row, cut, draw.key, best)
     if draw.top_p < 1.0 and winner != best:
-        allowed = (draw.top_p + SLACK) * _mass_above(row, cut)
+        allowed = (draw.top_p + (0.0 if row.probs else SLACK)) * _mass_above(row, cut)
         while winner != best and _mass_above(row, winner) > allowed:
             winner = _noisy_argmax(row, winner, draw.key, best)
     return token_of(winner)
 
 
 @function
-def draw_from_ranks(ranks: Pointer, count: int, draw: Draw) -> int:
+def _draw_from_ranks(ranks: Pointer, count: int, draw: _Draw) -> int:
     """Draw from the top-k set, given best first."""
     if count == 0:
         return -1
@@ -143,41 +168,63 @@ def draw_from_ranks(ranks: Pointer, count: int, draw: Draw) -> int:
 
 
 @function
-def draw_token(logits: Pointer, size: int, draw: Draw, maxima: Any, ranks: Any) -> int:
+def _draw_token(
+    logits: Pointer, size: int, probs: bool, draw: _Draw, maxima: Any, ranks: Any
+) -> int:
     """Draw from a whole row. `maxima` has room for its blocks, and `ranks` for its top-k."""
-    peak = block_maxima(logits, size, address(maxima))
+    peak = np.float64(block_maxima(logits, size, address(maxima)))
+    if peak <= (0.0 if probs else -np.inf):
+        return -1
     count = best_ranks(logits, size, address(maxima), len(ranks), address(ranks))
-    if draw.top_k > 0 or count == 0:
-        return draw_from_ranks(address(ranks), count, draw)
-    row = _Row(logits, size, address(maxima), np.float64(peak), 1.0 / draw.temperature)
-    return _draw_from_row(row, draw, ranks[0])
+    if draw.top_k > 0:
+        return _draw_from_ranks(address(ranks), count, draw)
+    scale = 2.0 ** min(max(-np.floor(np.log2(peak)), -126), 127) if probs else 1 / draw.temperature
+    return _draw_from_row(_Row(logits, size, address(maxima), peak, scale, probs), draw, ranks[0])
 
 
 class _Sample(NamedTuple):
     logits: Pointer
+    ids: Pointer
     stride: int
     size: int
+    probs: int
+    tokens: Pointer
     temperature: Pointer
     top_p: Pointer
     min_p: Pointer
     top_k: Pointer
     seed: Pointer
     counter: Pointer
-    tokens: Pointer
 
 
 @entry_point
 def _sample(arguments: Pointer, r: int) -> None:
+    """With `ids`, a row is a list of candidates, best first."""
     a = arguments[0]
-    top_k = a.top_k[r] if 0 < a.top_k[r] < a.size else 0
+    logits, top_k = a.logits + r * a.stride, max(a.top_k[r], 0)
     if not (a.temperature[r] >= GREEDY_BELOW and a.top_p[r] > 0.0):
         top_k = 1
-    draw = Draw(a.temperature[r], top_k, a.top_p[r], a.min_p[r], noise_key(a.seed[r], a.counter[r]))
-    maxima = np.empty((a.size + BLOCK - 1) // BLOCK, np.float32)
-    ranks = np.empty(max(top_k, 1), np.int64)
-    a.tokens[r] = draw_token(a.logits + r * a.stride, a.size, draw, maxima, ranks)
+    elif top_k >= a.size:
+        top_k = a.size if present(a.ids) else 0
+    temperature = min(a.temperature[r], _HOTTEST)
+    draw = _Draw(temperature, top_k, a.top_p[r], a.min_p[r], noise_key(a.seed[r], a.counter[r]))
+    if present(a.ids):
+        ids, listed, count = a.ids + r * a.stride, stack(MAX_CANDIDATES, np.int64), 0
+        while count < top_k and ids[count] >= 0:
+            listed[count] = rank_of(logits[count], ids[count])
+            count += 1
+        a.tokens[r] = _draw_from_ranks(listed, count, draw)
+    else:
+        maxima = np.empty((a.size + BLOCK - 1) // BLOCK, np.float32)
+        ranks = np.empty(max(top_k, 1), np.int64)
+        a.tokens[r] = _draw_token(logits, a.size, a.probs != 0, draw, maxima, ranks)
 
 
-def sample(logits: Tensor, settings: DrawSettings, tokens: Tensor) -> Launch:
-    arguments = _Sample(logits, logits.stride(0), logits.shape[1], tokens=tokens, **vars(settings))
-    return Launch(_sample, len(logits), arguments)
+def sample(logits: Tensor, settings: DrawSettings, probs: bool, tokens: Tensor) -> Launch:
+    rows = logits, Absent(torch.int64), logits.stride(0), logits.shape[1]
+    return Launch(_sample, len(logits), _Sample(*rows, int(probs), tokens, *settings))
+
+
+def sample_candidates(candidates: Candidates, settings: DrawSettings, tokens: Tensor) -> Launch:
+    rows, k = candidates.ids.shape
+    return Launch(_sample, rows, _Sample(*candidates, k, k, 0, tokens, *settings))

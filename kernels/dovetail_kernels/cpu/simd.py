@@ -213,6 +213,16 @@ def lowest_bit(_: Any, bits: Any) -> Signed:
 
 
 @intrinsic
+def flags_of(_: Any, bits: Any) -> Signed:
+    """The inverse of `lane_bits`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(builder.trunc(args[0], I16), ir.VectorType(ir.IntType(1), WIDTH))
+
+    return FLAGS(types.int64), emit
+
+
+@intrinsic
 def reinterpret(_: Any, vector: Any) -> Signed:
     """The bits of floats as words, or of words as floats."""
     result, kind = (WORDS, _WORDS) if vector == FLOATS else (FLOATS, _FLOATS)

@@ -1,9 +1,20 @@
-"""The draw, by a full sort in float64."""
+"""The decode tail's operations, by full sorts in float64."""
 
 import torch
 from torch import Tensor
 
-from dovetail_kernels.draw import GOLDEN, GREEDY_BELOW, MIX32, MIX64, DrawSettings
+from dovetail_kernels.draw import (
+    FLOAT_MAX,
+    GOLDEN,
+    GREEDY_BELOW,
+    MIX32,
+    MIX64,
+    Candidates,
+    Changes,
+    DrawSettings,
+    Masks,
+    Summary,
+)
 
 
 def _mix64(x: int) -> int:
@@ -31,7 +42,7 @@ def noise(seed: int, counter: int, ids: Tensor) -> Tensor:
 
 def clean(logits: Tensor) -> Tensor:
     """Float64 logits, with NaN as -inf and +inf as the largest fp32."""
-    return logits.double().nan_to_num(-torch.inf, torch.finfo(torch.float32).max, -torch.inf)
+    return logits.double().nan_to_num(-torch.inf, FLOAT_MAX, -torch.inf)
 
 
 def kept(row: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
@@ -45,6 +56,36 @@ def kept(row: Tensor, temperature: float, top_k: int, top_p: float, min_p: float
     mass = ((values[: len(ids)] - values[0]) / temperature).exp()
     ids, mass = ids[mass >= min_p], mass[mass >= min_p]
     return ids if top_p >= 1 else ids[mass.cumsum(0) - mass <= top_p * mass.sum()]
+
+
+def top_p_from_probs(row: Tensor, top_p: float, seed: int) -> int:
+    weights, ids = clean(row).sort(descending=True, stable=True)
+    weights, ids = weights[weights > 0], ids[weights > 0]
+    if top_p <= 0 or len(ids) == 0:
+        return int(ids[0]) if len(ids) else -1
+    count = int((weights.cumsum(0) - weights <= top_p * weights.sum()).sum()) if top_p < 1 else None
+    return int(ids[(weights[:count].log() + noise(seed, 0, ids[:count])).argmax()])
+
+
+def top_k(logits: Tensor, k: int) -> Candidates:
+    padded = torch.nn.functional.pad(clean(logits), (0, k), value=-torch.inf)
+    values, ids = (x[:, :k] for x in padded.sort(descending=True, stable=True))
+    return Candidates(values, ids.masked_fill(values == -torch.inf, -1))
+
+
+def summarise(logits: Tensor) -> Summary:
+    values = clean(logits)
+    entropy = torch.special.entr(values.softmax(-1)).sum(-1).nan_to_num(0.0)
+    return Summary(values.amax(-1), values.logsumexp(-1), entropy)
+
+
+def edit(logits: Tensor, masks: Masks, changes: Changes) -> Tensor:
+    tokens = torch.arange(logits.shape[1])
+    allowed = masks.bits[masks.of_row][:, tokens // 32] >> tokens % 32 & 1 == 1
+    edited = logits.masked_fill(~allowed & (masks.of_row >= 0)[:, None], -torch.inf)
+    old = edited[changes.rows, changes.ids]
+    penalised = torch.where(old > 0, old / changes.penalties, old * changes.penalties)
+    return edited.index_put((changes.rows, changes.ids), penalised + changes.shifts)
 
 
 def sample(logits: Tensor, settings: DrawSettings) -> Tensor:

@@ -1,0 +1,30 @@
+"""Which back end serves which device."""
+
+import os
+
+import torch
+
+from dovetail_kernels.interface import Kernels
+
+
+def interpreting() -> bool:
+    """Whether CPU tensors go to the Triton kernels, under Triton's interpreter."""
+    choice = os.environ.get("DOVETAIL_KERNELS") or "numba"
+    if choice not in ("numba", "triton"):
+        raise ValueError(f"DOVETAIL_KERNELS must be numba or triton, not {choice}.")
+    if choice == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise ValueError("DOVETAIL_KERNELS=triton runs on a CPU only with TRITON_INTERPRET=1.")
+    return choice == "triton"
+
+
+def new_kernels(device: torch.device, threads: int) -> Kernels:
+    """A back end's compiler is imported only if it is chosen."""
+    if device.type == "cuda" or (device.type == "cpu" and interpreting()):
+        from dovetail_kernels.gpu.backend import TritonKernels
+
+        return TritonKernels(device)
+    if device.type != "cpu":
+        raise ValueError(f"There are kernels for cpu and cuda tensors, not for {device.type}.")
+    from dovetail_kernels.cpu.backend import CpuKernels
+
+    return CpuKernels(threads)

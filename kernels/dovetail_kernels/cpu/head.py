@@ -1,0 +1,131 @@
+"""The fused head: the projection, reduced to candidates and a summary while it is still in cache.
+
+A task walks a strip of the vocabulary, chunk by chunk, with a heap of the best ranks for each row.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dovetail_kernels.cpu.edits import apply_mask
+from dovetail_kernels.cpu.linear import upcoming
+from dovetail_kernels.cpu.native import Pointer, entry_point, inline, present, stack
+from dovetail_kernels.cpu.panels import PANEL, fill_panel, multiply
+from dovetail_kernels.cpu.ranking import clear_heap, offer, offer_logits, write_candidates
+from dovetail_kernels.cpu.summary import CHUNK, NO_PART, add_part, summarise_chunk, write_summary
+from dovetail_kernels.cpu.team import Absent, Launch
+from dovetail_kernels.draw import MAX_CANDIDATES, Candidates, Masks, Summary
+from dovetail_kernels.interface import Weight
+
+_ROW_BLOCK = 48
+_PITCH = CHUNK + 16  # A power of two would put every row in the same few cache sets.
+_LOGITS = _ROW_BLOCK * _PITCH
+_SLAB = 256  # Rows of a panel that are packed at a time, from a matrix that came unpacked.
+_SLAB_VALUES = _SLAB * PANEL
+
+
+class _Head(NamedTuple):
+    hidden: Pointer
+    weight: Pointer
+    weight_stride: int  # 0 if the weight is packed
+    bits: Pointer
+    mask_of_row: Pointer
+    words: int
+    heaps: Pointer  # [rows, strips, k]
+    parts: Pointer  # [rows, chunks, 3]
+    values: Pointer
+    ids: Pointer
+    peak: Pointer
+    logsumexp: Pointer
+    entropy: Pointer
+    rows: int
+    depth: int
+    size: int
+    k: int
+    strips: int
+    chunks: int
+
+
+@inline
+def _project(a: _Head, first: int, rows: int, column: int, zeros: Pointer, logits: Pointer) -> None:
+    """One panel's logits, summed in the order of `linear`."""
+    hidden, out = a.hidden + first * a.depth, (logits, _PITCH)
+    if a.weight_stride == 0:
+        panel = a.weight + column * a.depth
+        ahead = upcoming(panel, rows, a.depth)
+        multiply(rows, a.depth, panel, (hidden, a.depth), (zeros, 0), out, ahead)
+        return
+    slab, source = stack(_SLAB_VALUES, a.weight), a.weight + column * a.weight_stride
+    for k in range(0, a.depth, _SLAB):
+        depth = min(_SLAB, a.depth - k)
+        fill_panel(source + k, a.weight_stride, a.size - column, depth, slab)
+        ahead = source + (a.weight_stride + k) * PANEL
+        initial = (logits, np.int64(_PITCH)) if k else (zeros, np.int64(0))
+        multiply(rows, depth, slab, (hidden + k, a.depth), initial, out, ahead)
+
+
+@entry_point
+def _head(arguments: Pointer, task: int) -> None:
+    a = arguments[0]
+    block, strip = divmod(task, a.strips)
+    first = block * _ROW_BLOCK
+    rows = min(_ROW_BLOCK, a.rows - first)
+    logits, zeros = stack(_LOGITS, np.float32), stack(PANEL, np.float32)
+    for i in range(PANEL):
+        zeros[i] = 0.0
+    for row in range(first, first + rows):
+        clear_heap(a.heaps + (row * a.strips + strip) * a.k, a.k)
+    for chunk in range(strip * a.chunks // a.strips, (strip + 1) * a.chunks // a.strips):
+        start = chunk * CHUNK
+        width = min(CHUNK, a.size - start)
+        for offset in range(0, width, PANEL):
+            _project(a, first, rows, start + offset, zeros, logits + offset)
+        for row in range(first, first + rows):
+            own = logits + (row - first) * _PITCH
+            summarise_chunk(own, width, a.parts + (row * a.chunks + chunk) * 3)
+            if present(a.bits) and a.mask_of_row[row] >= 0:
+                apply_mask(own, width, a.bits + (a.mask_of_row[row] * a.words + start // 32))
+            offer_logits(a.heaps + (row * a.strips + strip) * a.k, a.k, own, width, start)
+
+
+@entry_point
+def _merge_strips(arguments: Pointer, row: int) -> None:
+    a = arguments[0]
+    heap, whole = stack(MAX_CANDIDATES, np.int64), NO_PART
+    clear_heap(heap, a.k)
+    for i in range(a.strips * a.k):
+        offer(heap, a.k, a.heaps[row * a.strips * a.k + i])
+    write_candidates(heap, a.k, a.values + row * a.k, a.ids + row * a.k)
+    for chunk in range(a.chunks):
+        whole = add_part(whole, a.parts + (row * a.chunks + chunk) * 3)
+    write_summary(whole, a.peak + row, a.logsumexp + row, a.entropy + row)
+
+
+def head_topk(
+    hidden: Tensor,
+    weight: Weight | Tensor,
+    size: int,
+    masks: Masks | None,
+    best: Candidates,
+    summary: Summary,
+    threads: int,
+) -> list[Launch]:
+    (rows, depth), k = hidden.shape, best.ids.shape[1]
+    chunks = -(-size // CHUNK)
+    strips = min(chunks, 6 * threads)
+    matrix = (weight.data, 0) if isinstance(weight, Weight) else (weight, weight.stride(0))
+    unmasked = Absent(torch.int32), Absent(torch.int32), 0
+    arguments = _Head(
+        hidden,
+        *matrix,
+        *((*masks, masks.bits.stride(0)) if masks else unmasked),
+        torch.empty(rows, strips, k, dtype=torch.int64),
+        torch.empty(rows, chunks, 3, dtype=torch.float32),
+        *best,
+        *summary,
+        *(rows, depth, size, k, strips, chunks),
+    )
+    tasks = -(-rows // _ROW_BLOCK) * strips
+    return [Launch(_head, tasks, arguments), Launch(_merge_strips, rows, arguments)]

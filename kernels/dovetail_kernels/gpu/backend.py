@@ -1,0 +1,141 @@
+"""The GPU kernels behind the shared interface."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, Summary
+from dovetail_kernels.gpu import attention, edits, head, paging, ranking, rowwise, sampling, summary
+from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, Weight
+
+_ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer that is aligned to less.
+
+
+class TritonKernels:
+    """Activations have the weights' type. On a CPU device, Triton's interpreter runs the kernels."""
+
+    page_size = paging.PAGE.value
+    pads_decode_steps = True
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._on_card = device.type == "cuda"
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
+
+    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        data = matrix.to(self.device, memory_format=torch.contiguous_format, copy=True)
+        return Weight(data, None if bias is None else bias.to(data, copy=True), *matrix.shape)
+
+    def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
+        return paging.new_cache(pages, heads, dtype, self.device)
+
+    def embed(self, ids: Tensor, table: Weight, out: Tensor) -> None:
+        torch.index_select(table.data, 0, ids, out=out)
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
+        if weight.bias is not None:
+            torch.addmm(weight.bias, x, weight.data.T, out=out)
+        elif out.dtype == x.dtype:
+            torch.mm(x, weight.data.T, out=out)
+        elif self._on_card:
+            torch.mm(x, weight.data.T, out_dtype=out.dtype, out=out)
+        else:  # torch widens a product's result on CUDA only.
+            torch.mm(x.float(), weight.data.T.float(), out=out)
+
+    def rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None) -> None:
+        rowwise.rms_norm(x, norm, out, add)
+
+    def rope_and_cache(
+        self, qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache
+    ) -> None:
+        paging.rope_and_cache(qkv, rotary, batch, cache)
+
+    def attention(
+        self, qkv: Tensor, batch: PagedBatch, cache: KVCache, window: int | None, out: Tensor
+    ) -> None:
+        attention.attention(qkv, batch, cache, window, out)
+
+    def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
+        rowwise.silu_gate(gate_up, out)
+
+    def head_topk(
+        self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None
+    ) -> tuple[Candidates, Summary]:
+        matrix = weight.data if isinstance(weight, Weight) else weight
+        return head.head_topk(hidden, matrix, size, k, masks)
+
+    def summarise(self, logits: Tensor) -> Summary:
+        return summary.summarise(logits)
+
+    def top_k(self, logits: Tensor, k: int) -> Candidates:
+        return ranking.top_k(logits, k)
+
+    def mask(self, logits: Tensor, masks: Masks) -> None:
+        edits.mask(logits, masks)
+
+    def change(self, logits: Tensor, changes: Changes) -> None:
+        edits.change(logits, changes)
+
+    def sample(self, logits: Tensor, settings: DrawSettings, probs: bool = False) -> Tensor:
+        return sampling.sample(logits, settings, probs)
+
+    def sample_candidates(self, candidates: Candidates, settings: DrawSettings) -> Tensor:
+        return sampling.sample_candidates(candidates, settings)
+
+    def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
+        sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays]
+        starts = [0, *itertools.accumulate(sizes)]
+        # torch reuses a pinned block only once the copy that reads it has finished.
+        staged = torch.empty(starts.pop(), dtype=torch.uint8, pin_memory=self._on_card)
+        for array, start in zip(arrays, starts, strict=True):
+            staged.numpy()[start : start + array.nbytes] = array.ravel().view(np.uint8)
+        moved = staged.to(self.device, non_blocking=True)
+        return [
+            moved[start : start + a.nbytes].view(getattr(torch, a.dtype.name)).view(a.shape)
+            for a, start in zip(arrays, starts, strict=True)
+        ]
+
+    def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
+        joined = torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors]).cpu().numpy()
+        parts = np.split(joined, np.cumsum([tensor.nbytes for tensor in tensors])[:-1])
+        return [
+            part.view(str(tensor.dtype).removeprefix("torch.")).reshape(tensor.shape)
+            for part, tensor in zip(parts, tensors, strict=True)
+        ]
+
+    def mark(self) -> Any:
+        if not self._on_card:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds(self, start: Any, end: Any) -> float:
+        if not self._on_card:
+            return end - start
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    def capture(self, operations: Callable[[], object]) -> Callable[[], object]:
+        if not self._on_card:
+            return operations
+        # A first run compiles the kernels and lets cuBLAS set itself up: neither can be captured.
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            operations()
+        torch.cuda.current_stream().wait_stream(side)
+        # Graphs never run at once and leave nothing in their scratch memory, so they share it.
+        graph, pool = torch.cuda.CUDAGraph(), self._graph.pool() if self._graph else None
+        with torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
+            operations()
+        self._graph = graph
+        return graph.replay

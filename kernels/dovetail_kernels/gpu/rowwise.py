@@ -1,0 +1,58 @@
+"""Operations on one row at a time: fused residual and RMSNorm, and the gated activation."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dovetail_kernels.interface import Norm
+
+_GATE_BLOCK = 1024
+
+
+@triton.jit
+def _rms_norm(
+    x: tl.tensor,
+    add: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    values = tl.load(x + places, inside, 0.0)
+    if add is not None:
+        summed = values.to(tl.float32) + tl.load(add + places, inside, 0.0).to(tl.float32)
+        values = summed.to(x.dtype.element_ty)
+        tl.store(x + places, values, inside)
+    wide = values.to(tl.float32)
+    scale = 1.0 / tl.sqrt(tl.sum(wide * wide) / WIDTH + eps)
+    normed = wide * scale * tl.load(weight + columns, inside, 0.0)
+    tl.store(out + places, normed.to(out.dtype.element_ty), inside)
+
+
+def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None) -> None:
+    rows, width = x.shape
+    block = triton.next_power_of_2(width)
+    warps = min(max(block // 512, 1), 16)
+    _rms_norm[(rows,)](x, add, norm.weight, out, norm.eps, width, block, num_warps=warps)
+
+
+@triton.jit
+def _silu_gate(
+    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(gate_up + 2 * row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
+    gated = gate / (1.0 + tl.exp(-gate)) * up
+    tl.store(out + row * WIDTH + columns, gated.to(out.dtype.element_ty), inside)
+
+
+def silu_gate(gate_up: Tensor, out: Tensor) -> None:
+    rows, width = out.shape
+    _silu_gate[(rows, triton.cdiv(width, _GATE_BLOCK))](gate_up, out, width, _GATE_BLOCK)

@@ -1,0 +1,169 @@
+"""The decode tail's kernels as plain functions, for CPU and CUDA tensors.
+
+Inputs are never changed, and may have any strides. On a GPU nothing waits for the device.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from dovetail_kernels.backends import interpreting, new_kernels
+from dovetail_kernels.draw import MAX_CANDIDATES, DrawSettings, Masks
+from dovetail_kernels.interface import Kernels, Norm, Weight
+
+_WEIGHT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+@functools.lru_cache(16)
+def _shared_kernels(device: torch.device, threads: int, interpreted: bool) -> Kernels:
+    return new_kernels(device, threads)
+
+
+@contextlib.contextmanager
+def _kernels_for(tensor: Tensor) -> Iterator[Kernels]:
+    with torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext():
+        interpreted = tensor.is_cpu and interpreting()
+        yield _shared_kernels(tensor.device, torch.get_num_threads(), interpreted)
+
+
+def _matrix(name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A matrix whose rows are each contiguous, copied only if they are not."""
+    if tensor.ndim != 2 or tensor.shape[1] == 0 or not tensor.is_floating_point():
+        found = f"{tensor.dtype} {list(tensor.shape)}"
+        raise ValueError(f"{name} must be a floating-point matrix with columns, not {found}.")
+    tensor = tensor.detach().to(dtype or tensor.dtype)
+    return tensor if tensor.stride(1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _column(name: str, value: float | Tensor, dtype: torch.dtype, rows: Tensor) -> Tensor:
+    is_float = value.is_floating_point() if isinstance(value, Tensor) else isinstance(value, float)
+    if is_float and not dtype.is_floating_point:
+        raise ValueError(f"{name} must be an integer, or a tensor of integers.")
+    if not isinstance(value, Tensor):
+        wrapped = value if dtype.is_floating_point else (value + 2**63) % 2**64 - 2**63
+        return torch.full((len(rows),), wrapped, dtype=dtype, device=rows.device)
+    if value.shape not in ((), (len(rows),)):
+        raise ValueError(f"{name} must be a scalar or [{len(rows)}], not {list(value.shape)}.")
+    column = value.detach().to(rows.device, dtype, non_blocking=rows.is_cuda)
+    return column.expand(len(rows)).contiguous()
+
+
+def _draw(rows: Tensor, probs: bool, **given: float | Tensor | None) -> Tensor:
+    if given["seed"] is None:
+        given["seed"] = torch.randint(2**62, (len(rows),), device=rows.device)
+    floats = {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0}
+    integers = {"top_k": 0, "seed": 0, "position": 0}
+    columns = [
+        _column(name, default if (value := given.get(name)) is None else value, dtype, rows)
+        for defaults, dtype in [(floats, torch.float64), (integers, torch.int64)]
+        for name, default in defaults.items()
+    ]
+    if len(rows) == 0:
+        return rows.new_empty(0, dtype=torch.int64)
+    with _kernels_for(rows) as kernels:
+        return kernels.sample(rows, DrawSettings(*columns), probs)
+
+
+def top_p_sampling_from_probs(
+    probs: Tensor, top_p: float | Tensor, *, seed: int | Tensor | None = None
+) -> Tensor:
+    """Draw one token from the nucleus of each row of `[B, V]` weights, which need not sum to 1.
+
+    A token is kept if the mass ranked strictly before it is at most `top_p` of the row's. `top_p`
+    and `seed` are scalars or `[B]`. Returns int64 `[B]`, with -1 for a row with no positive weight.
+    """
+    return _draw(_matrix("probs", probs, torch.float32), True, top_p=top_p, seed=seed)
+
+
+def sample(
+    logits: Tensor,
+    *,
+    temperature: float | Tensor | None = None,
+    top_k: int | Tensor | None = None,
+    top_p: float | Tensor | None = None,
+    min_p: float | Tensor | None = None,
+    seed: int | Tensor | None = None,
+    position: int | Tensor | None = None,
+) -> Tensor:
+    """Draw one token from each row of `[B, V]` logits: temperature, top-k, min-p, then top-p.
+
+    Each setting is a scalar or `[B]`. A token is a function of its row, its settings, its seed and
+    its position. Returns int64 `[B]`, with -1 for a row that is all -inf or NaN.
+    """
+    filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    rows = _matrix("logits", logits, torch.float32)
+    return _draw(rows, False, seed=seed, position=position, **filters)
+
+
+def _head_matrix(weight: Tensor) -> Tensor:
+    if weight.dtype not in _WEIGHT_TYPES or weight.numel() == 0:
+        raise ValueError(f"weight must hold bf16, fp16 or fp32 values, not {weight.dtype}.")
+    matrix = _matrix("weight", weight)
+    return matrix if matrix.stride(0) else matrix.contiguous()
+
+
+def pack_head(weight: Tensor) -> Weight:
+    """A copy of a `[V, D]` head in the layout that `head_topk` reads fastest on its device."""
+    with _kernels_for(weight) as kernels:
+        return kernels.pack(_head_matrix(weight))
+
+
+def _masks(allowed: Tensor, rows: int, size: int, device: torch.device) -> Masks:
+    words = -(-size // 32)
+    if allowed.dtype == torch.bool and allowed.shape == (rows, size):
+        flags = torch.nn.functional.pad(allowed.to(device), (0, 32 * words - size))
+        places = torch.arange(8, dtype=torch.uint8, device=device)
+        octets = (flags.reshape(rows, -1, 8).to(torch.uint8) << places).sum(-1, dtype=torch.uint8)
+        allowed = octets.view(torch.int32)
+    if allowed.dtype != torch.int32 or allowed.shape != (rows, words):
+        raise ValueError(
+            f"allowed must be bool [{rows}, {size}] or an int32 bitmask [{rows}, {words}], "
+            f"not {allowed.dtype} {list(allowed.shape)}."
+        )
+    return Masks(allowed.to(device).contiguous(), torch.arange(rows, device=device).int())
+
+
+def head_topk(
+    hidden: Tensor,
+    weight: Tensor | Weight,
+    k: int,
+    *,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    allowed: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The `k` best logits of `rms_norm(hidden) @ weight.T`, without making the `[B, V]` logits.
+
+    The norm is skipped without `norm_weight`. Returns fp32 values and int64 ids, `[B, k]` and best
+    first, with -inf and -1 where `allowed` leaves too few; and the unmasked rows' logsumexp, `[B]`.
+    """
+    if isinstance(weight, Weight):
+        data, (size, depth) = weight.data, (weight.out_features, weight.in_features)
+    else:
+        data = weight = _head_matrix(weight)
+        size, depth = data.shape
+    if not 1 <= k <= MAX_CANDIDATES:
+        raise ValueError(f"k must be from 1 to {MAX_CANDIDATES}, not {k}.")
+    if _matrix("hidden", hidden).shape[1] != depth or hidden.device != data.device:
+        found = f"{list(hidden.shape)} on {hidden.device}"
+        raise ValueError(f"hidden must be [B, {depth}] on {data.device}, not {found}.")
+    if norm_weight is not None and norm_weight.shape != (depth,):
+        raise ValueError(f"norm_weight must be [{depth}], not {list(norm_weight.shape)}.")
+    if len(hidden) == 0:
+        empty = hidden.new_empty(0, k, dtype=torch.float32)
+        return empty, empty.long(), empty[:, 0]
+    masks = None if allowed is None else _masks(allowed, len(hidden), size, data.device)
+    with _kernels_for(data) as kernels:
+        x = hidden.detach().contiguous()
+        dtype = kernels.activation_dtype(data.dtype)
+        if norm_weight is None:
+            normed = x.to(dtype)
+        else:
+            norm = Norm(norm_weight.detach().to(x.device, torch.float32).contiguous(), float(eps))
+            normed = torch.empty_like(x, dtype=dtype)
+            kernels.rms_norm(x.float(), norm, normed)
+        best, summary = kernels.head_topk(normed, weight, size, int(k), masks)
+    return best.values, best.ids, summary.logsumexp
