@@ -31,6 +31,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", backends.NAMES)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under xdist one worker takes every test that needs a server, so that they share it."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            group = "servers" if item.path.parent.name == "serve" else item.path.stem
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture
 def device(backend, monkeypatch):
     return backends.select(backend, monkeypatch)

@@ -4,13 +4,15 @@ from typing import TYPE_CHECKING, Any
 
 from dovetail_engine.errors import ModelError, RequestError
 from dovetail_engine.request import SamplingParams
+from dovetail_engine.results import CompletionOutput, Logprob, RequestOutput
 
 if TYPE_CHECKING:
-    from dovetail_engine.llm import LLM, CompletionOutput, RequestOutput
+    from dovetail_engine.llm import LLM
 
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "Logprob",
     "ModelError",
     "RequestError",
     "RequestOutput",
@@ -20,8 +22,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Loaded on demand, so that a process that only handles requests need not import the kernels.
-    if name in __all__:
-        from dovetail_engine import llm
+    if name == "LLM":
+        from dovetail_engine.llm import LLM
 
-        return getattr(llm, name)
+        return LLM
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

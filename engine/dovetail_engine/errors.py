@@ -1,5 +1,10 @@
 """The failures that a user can mend. Each message names its cause."""
 
+OUT_OF_DEVICE_MEMORY = (
+    "The GPU ran out of memory. Lower gpu_memory_utilization, kv_cache_gb, max_batch_tokens or "
+    "max_batch_size, or stop what else is using the card."
+)
+
 
 class ModelError(Exception):
     """A model cannot be served as asked."""

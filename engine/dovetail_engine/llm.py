@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,37 +10,11 @@ from dovetail_engine.loading import load_engine
 from dovetail_engine.model.checkpoint import Checkpoint
 from dovetail_engine.options import EngineOptions
 from dovetail_engine.request import Output, SamplingParams, fan_out
+from dovetail_engine.results import CompletionOutput, RequestOutput, fold_output
 from dovetail_engine.text.chat import ChatTemplate
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-
-@dataclass
-class CompletionOutput:
-    """One choice. If `finish_reason` is "error", `stop_reason` says what went wrong."""
-
-    index: int
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    finish_reason: str | None = None
-    stop_reason: str | int | None = None
-
-    def _fold(self, output: Output) -> None:
-        self.text += output.text
-        self.finish_reason, self.stop_reason = output.finish_reason, output.stop_reason
-        if output.event:
-            self.token_ids.append(output.event.token)
-
-
-@dataclass
-class RequestOutput:
-    """The choices for one prompt, and the seed that gives them again."""
-
-    prompt: str | None
-    prompt_token_ids: list[int]
-    seed: int
-    outputs: list[CompletionOutput]
 
 
 class LLM:
@@ -102,7 +75,7 @@ class LLM:
 
         def fold(outputs: list[Output]) -> None:
             for output in outputs:
-                results[output.request_id].outputs[output.sequence]._fold(output)
+                fold_output(results[output.request_id], output)
 
         with self._lock:
             try:

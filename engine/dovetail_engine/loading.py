@@ -1,101 +1,115 @@
-"""Building an engine: choosing its kernels, sizing it for the machine, and warming it up."""
+"""Building an engine: choosing its kernels, loading its weights, sizing it and warming it up."""
 
+import os
+from array import array
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from dovetail_engine import machine
+from dovetail_engine import machine, sizing
+from dovetail_engine.decoding.host import SamplerPool
 from dovetail_engine.decoding.tail import Tail
 from dovetail_engine.engine import Engine
-from dovetail_engine.errors import ModelError
+from dovetail_engine.errors import OUT_OF_DEVICE_MEMORY, ModelError
 from dovetail_engine.metrics import EngineMetrics
 from dovetail_engine.model.checkpoint import Checkpoint
 from dovetail_engine.model.config import ModelConfig
 from dovetail_engine.model.decoder import Decoder
-from dovetail_engine.model.runner import ModelRunner
+from dovetail_engine.model.runner import Chunk, ModelRunner
 from dovetail_engine.model.weights import Safetensors, TensorSource
 from dovetail_engine.options import EngineOptions
-from dovetail_engine.request import Request, SamplingParams
 from dovetail_engine.scheduling.capacity import GIB, Capacity
 from dovetail_engine.text.vocabulary import Vocabulary
-from dovetail_kernels.cpu.backend import CpuKernels
-from dovetail_kernels.interface import Kernels
+from dovetail_kernels.backends import interpreting, new_kernels
+
+
+@dataclass(frozen=True)
+class Model:
+    config: ModelConfig
+    weights: TensorSource
+    vocabulary: Vocabulary
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
 def load_engine(
-    checkpoint: Checkpoint, options: EngineOptions, metrics: EngineMetrics | None = None
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    metrics: EngineMetrics | None = None,
+    pool: SamplerPool | None = None,
 ) -> Engine:
+    choose_device(options)  # A missing GPU is reported before the weights are downloaded.
     weights = Safetensors(checkpoint.files.fetch_weights())
     vocabulary, defaults = checkpoint.tokenizer.vocabulary, checkpoint.sampling_defaults
-    engine = build_engine(checkpoint.config, weights, vocabulary, options, defaults, metrics)
-    weights.check_all_taken()
-    return engine
+    model = Model(checkpoint.config, weights, vocabulary, defaults)
+    return build_engine(model, options, metrics, pool)
 
 
 def build_engine(
-    config: ModelConfig,
-    weights: TensorSource,
-    vocabulary: Vocabulary,
+    model: Model,
     options: EngineOptions,
-    sampling_defaults: Mapping[str, Any] | None = None,
     metrics: EngineMetrics | None = None,
+    pool: SamplerPool | None = None,
 ) -> Engine:
-    if options.dtype != "auto":
-        config = replace(config, dtype=getattr(torch, options.dtype))
-    kernels = _choose_kernels(options)
-    capacity = _fit_host_memory(_wanted_capacity(config, options, kernels), config, options)
-    decoder = Decoder(config, weights, kernels, capacity.max_model_len)
-    runner = ModelRunner(decoder, capacity)
-
-    def assemble(metrics: EngineMetrics) -> Engine:
-        tail = Tail(kernels, decoder.head, vocabulary.size, capacity.max_batch_size, metrics)
-        return Engine(runner, tail, capacity, vocabulary, sampling_defaults or {}, metrics)
-
-    _warm_up(assemble(EngineMetrics()))
-    return assemble(metrics or EngineMetrics())
+    try:
+        return _build(model, options, metrics or EngineMetrics(), pool)
+    except torch.OutOfMemoryError as error:
+        raise ModelError(OUT_OF_DEVICE_MEMORY) from error
 
 
-def _choose_kernels(options: EngineOptions) -> Kernels:
-    if options.device == "cuda":
-        raise ModelError("device=cuda is not supported.")
-    return CpuKernels(options.threads or machine.available_cores())
-
-
-def _wanted_capacity(config: ModelConfig, options: EngineOptions, kernels: Kernels) -> Capacity:
-    if (options.max_model_len or 0) > config.max_positions:
+def choose_device(options: EngineOptions) -> torch.device:
+    if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        reason = "no card or driver is visible" if torch.version.cuda else "it is a CPU-only build"
         raise ModelError(
-            f"max_model_len is {options.max_model_len}, but this model has only "
-            f"{config.max_positions} positions."
+            f"The device is cuda, but torch {torch.__version__} finds no GPU: {reason} "
+            f"(CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES', 'unset')}). "
+            "Set device=cpu to run on the processor."
         )
-    return Capacity(
-        max_model_len=options.max_model_len or config.max_positions,
-        max_batch_size=options.max_batch_size or 32,
-        max_batch_tokens=options.max_batch_tokens or 288,
-        page_size=kernels.page_size,
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise ModelError(f"{torch.cuda.get_device_name()} is too old: sm_80 or later is needed.")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _build(
+    model: Model, options: EngineOptions, metrics: EngineMetrics, pool: SamplerPool | None
+) -> Engine:
+    device = choose_device(options)
+    options = replace(options, threads=options.threads or machine.available_cores())
+    kernels = new_kernels(device, options.threads or 1)
+    interpreted = device.type == "cpu" and interpreting()
+    dtype = model.config.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
+    if interpreted and dtype == torch.bfloat16:
+        dtype = torch.float32  # Triton's interpreter multiplies bf16 wrongly.
+    config = replace(model.config, dtype=dtype)
+
+    wanted, free = sizing.wanted_capacity(config, options, kernels), sizing.free_memory(device)
+    sizing.check_fit(config, options, free)
+    decoder = Decoder(config, model.weights, kernels, wanted.max_model_len)
+    model.weights.check_all_taken()
+    tail = Tail(kernels, decoder.head, model.vocabulary.size, wanted, options, metrics, pool)
+
+    def rehearse(capacity: Capacity, rows: int) -> ModelRunner:
+        """Run each kernel, so that no request waits for the compiler."""
+        runner = ModelRunner(decoder, capacity)
+        if not interpreted:
+            pages = array("i", range(capacity.pages_for(rows)))
+            tail.warm_up(runner.forward([Chunk([0] * rows, 0, pages)]))
+        return runner
+
+    rows = min(wanted.max_batch_tokens, wanted.max_model_len)
+    if options.kv_cache_gb is not None:
+        kv_bytes = int(options.kv_cache_gb * GIB)
+    elif device.type == "cuda":
+        kv_bytes = sizing.card_cache_bytes(
+            wanted, config, options, free, lambda small: rehearse(small, rows)
+        )
+    else:
+        kv_bytes = sizing.host_cache_bytes(wanted, config, options, free)
+    capacity = wanted.within(kv_bytes, config.kv_bytes_per_token, options.max_model_len is not None)
+    runner = rehearse(capacity, min(rows, 2))
+    return Engine(
+        runner, tail, capacity, model.vocabulary, model.sampling_defaults, options, metrics
     )
-
-
-def _fit_host_memory(wanted: Capacity, config: ModelConfig, options: EngineOptions) -> Capacity:
-    available, weights = machine.available_memory(), config.parameters * config.dtype.itemsize
-    token_bytes = config.kv_values_per_token * config.dtype.itemsize
-    kv_bytes = int((options.kv_cache_gb or 0) * GIB)
-    if weights + kv_bytes > available:
-        cache = f" and kv_cache_gb is {options.kv_cache_gb:g}" if kv_bytes else ""
-        raise ModelError(
-            f"Not enough memory: the weights take {weights / GIB:.1f} GiB{cache}, "
-            f"but only {available / GIB:.1f} GiB is available."
-        )
-    if options.kv_cache_gb is None:
-        slots = wanted.max_batch_size * wanted.pages_for(wanted.max_model_len) * wanted.page_size
-        kv_bytes = min(slots * token_bytes, (available - weights) // 2 // options.max_replicas)
-    return wanted.within(kv_bytes, token_bytes, options.max_model_len is not None)
-
-
-def _warm_up(engine: Engine) -> None:
-    """Run each kernel once, so that no request waits for the compiler."""
-    sequence, _ = engine.prepare(Request("warm-up", 0, [0], SamplingParams(max_tokens=1), seed=0))
-    engine.add([sequence])
-    while engine.load:
-        engine.step()

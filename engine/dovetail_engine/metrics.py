@@ -49,6 +49,8 @@ class EngineMetrics(MetricSet):
         self.copy_bytes = by_path(Counter, "copy_bytes", "Bytes copied from device to host.")
         self.sampled_rows = by_path(Counter, "sampled_rows", "Rows drawn from.")
 
+        self.sampler_restarts = add(Counter, "sampler_restarts", "Pool actors replaced.")
+
         self.waiting = add(Gauge, "num_requests_waiting", "Sequences waiting for the batch.")
         self.running = add(Gauge, "num_requests_running", "Sequences in the batch.")
         self.kv_usage = add(Gauge, "kv_cache_usage_perc", "Share of KV pages in use, 0 to 1.")

@@ -1,10 +1,12 @@
 """The engine's settings, which are also `LLM`'s keyword arguments."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+SamplingPath = Literal["auto", "host", "pool"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,14 +22,23 @@ class EngineOptions:
     max_batch_size: int | None = None
     max_batch_tokens: int | None = None
     kv_cache_gb: float | None = None
+    gpu_memory_utilization: float = 0.9
+    sampling_path: SamplingPath = "auto"
+    logits_processors: Sequence[str] = ()
+    trace_file: str | None = None
+    dump_logits: bool = False
     max_replicas: int = 1
     """How many engines may share this machine's memory."""
 
     def __post_init__(self) -> None:
-        for name, kind in [("device", Device), ("dtype", Dtype)]:
+        for name, kind in [("device", Device), ("dtype", Dtype), ("sampling_path", SamplingPath)]:
             if getattr(self, name) not in get_args(kind):
                 raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}.")
         sizes = ["max_model_len", "threads", "max_batch_size", "max_batch_tokens", "kv_cache_gb"]
         for name in [*sizes, "max_replicas"]:
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ValueError(f"{name} must be positive, not {value}.")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise ValueError("gpu_memory_utilization must be above 0 and at most 1.")
+        if self.dump_logits and not self.trace_file:
+            raise ValueError("dump_logits needs trace_file, which it writes to.")

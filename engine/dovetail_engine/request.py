@@ -1,8 +1,9 @@
 """What goes into the engine and what comes out: plain data, fit to cross a process boundary."""
 
+import numbers
 import secrets
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +11,16 @@ from dovetail_engine.errors import RequestError, context_too_long
 
 MAX_SEQUENCES = 1024
 MAX_STOP_STRINGS = 64
+MAX_TOP_LOGPROBS = 20
+
+SAMPLING_DEFAULTS: dict[str, Any] = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
+"""The fields that `generation_config.json` can set, and their values if it does not."""
 
 _ANY = sys.float_info.max
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -20,6 +31,12 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "top_p": (float, 0, 1),
     "min_p": (float, 0, 1),
     "seed": (int, -(2**63), 2**64 - 1),
+    "min_tokens": (int, 0, _ANY),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "repetition_penalty": (float, 0, _ANY),
+    "logprobs": (int, 0, MAX_TOP_LOGPROBS),
+    "prompt_logprobs": (int, 0, MAX_TOP_LOGPROBS),
 }
 
 
@@ -49,6 +66,15 @@ class SamplingParams:
     stop: str | Sequence[str] = ()
     stop_token_ids: Collection[int] = ()
     ignore_eos: bool = False
+    min_tokens: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Collection[int] | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logits_processor_args: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name, bounds in _RANGES.items():
@@ -59,12 +85,27 @@ class SamplingParams:
             raise RequestError(f"stop can hold at most {MAX_STOP_STRINGS} strings.", "stop")
         object.__setattr__(self, "stop", tuple(text for text in stop if text))
         object.__setattr__(self, "stop_token_ids", frozenset(self.stop_token_ids or ()))
+        if self.repetition_penalty == 0:
+            raise RequestError("repetition_penalty must be above 0.", "repetition_penalty")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens is over max_tokens, {self.max_tokens}.", "min_tokens")
+        for bias in (self.logit_bias or {}).values():
+            _check_number("logit_bias", bias, float, -100, 100)
+        if self.allowed_token_ids is not None:
+            if len(self.allowed_token_ids) == 0:
+                raise RequestError("allowed_token_ids is empty.", "allowed_token_ids")
+            object.__setattr__(self, "allowed_token_ids", frozenset(self.allowed_token_ids))
 
 
 class TokenEvent(NamedTuple):
     """One chosen token. A sequence's state is a pure fold over its events."""
 
     token: int
+    # With logprobs, these describe the raw row: at temperature 1, before any rule.
+    top1_probability: float | None = None
+    entropy: float | None = None
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -95,9 +136,10 @@ class Request:
             raise RequestError("The prompt is empty.", "prompt")
         if len(self.prompt) + (self.params.max_tokens != 0) > max_model_len:
             raise context_too_long(max_model_len, len(self.prompt))
-        for name, ids in [("prompt", self.prompt), ("stop_token_ids", self.params.stop_token_ids)]:
+        for name in ("prompt", "stop_token_ids", "allowed_token_ids", "logit_bias"):
+            ids = getattr(self if name == "prompt" else self.params, name) or ()
             for token in (min(ids, default=0), max(ids, default=0)):
-                if not 0 <= token < vocab_size:
+                if not (isinstance(token, numbers.Integral) and 0 <= int(token) < vocab_size):
                     raise RequestError(
                         f"{name} holds the token id {token!r:.40}, but this model's ids run from "
                         f"0 to {vocab_size - 1}.",
@@ -141,3 +183,5 @@ class Output(NamedTuple):
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     """The stop string or the caller's stop token that ended it, or what the error was."""
+    prompt_scores: Sequence[TokenEvent] | None = None
+    """On the first output, if asked for: the prompt's tokens from its second on."""

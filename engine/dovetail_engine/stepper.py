@@ -39,8 +39,11 @@ class Stepper:
     def add(self, sequences: list[Sequence]) -> None:
         self._commands.put(functools.partial(self._engine.add, sequences))
 
-    def abort(self, request_id: str) -> None:
-        self._commands.put(functools.partial(self._engine.abort, request_id))
+    def abort(self, sequences: list[Sequence]) -> None:
+        """Give up on one answer's sequences."""
+        for sequence in sequences:
+            sequence.aborted = True
+        self._commands.put(functools.partial(self._engine.abort, sequences[0].request.id))
 
     def close(self) -> None:
         self._commands.put(None)

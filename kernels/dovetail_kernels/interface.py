@@ -126,7 +126,7 @@ class Kernels(Protocol):
     def head_topk(
         self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None
     ) -> tuple[Candidates, Summary]:
-        """`linear` onto the first `size` ids, `summarise`, `mask` and `top_k`, with no logits kept."""
+        """`linear` onto the first `size` ids, `summarise`, `mask` and `top_k`, in one pass."""
 
     # Logits are fp32 `[rows, size]`, with any distance between rows. NaN counts as -inf.
 
@@ -154,6 +154,11 @@ class Kernels(Protocol):
 
     def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
         """Small tensors on the host, in one copy."""
+
+    def pin(self, host: Tensor) -> None:
+        """Make a host tensor quick to copy to, for as long as it lives."""
+
+    def copy_to_host(self, rows: Tensor, host: Tensor) -> None: ...
 
     def mark(self) -> Any:
         """The moment at which the device finishes what it has been given so far."""

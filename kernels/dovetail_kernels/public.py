@@ -16,6 +16,16 @@ from dovetail_kernels.interface import Kernels, Norm, Weight
 
 _WEIGHT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
+# In the order of `DrawSettings`, each with the value that turns it off.
+_SETTINGS: list[tuple[str, float, torch.dtype]] = [
+    ("temperature", 1.0, torch.float64),
+    ("top_p", 1.0, torch.float64),
+    ("min_p", 0.0, torch.float64),
+    ("top_k", 0, torch.int64),
+    ("seed", 0, torch.int64),
+    ("position", 0, torch.int64),
+]
+
 
 @functools.lru_cache(16)
 def _shared_kernels(device: torch.device, threads: int, interpreted: bool) -> Kernels:
@@ -54,12 +64,9 @@ def _column(name: str, value: float | Tensor, dtype: torch.dtype, rows: Tensor) 
 def _draw(rows: Tensor, probs: bool, **given: float | Tensor | None) -> Tensor:
     if given["seed"] is None:
         given["seed"] = torch.randint(2**62, (len(rows),), device=rows.device)
-    floats = {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0}
-    integers = {"top_k": 0, "seed": 0, "position": 0}
     columns = [
         _column(name, default if (value := given.get(name)) is None else value, dtype, rows)
-        for defaults, dtype in [(floats, torch.float64), (integers, torch.int64)]
-        for name, default in defaults.items()
+        for name, default, dtype in _SETTINGS
     ]
     if len(rows) == 0:
         return rows.new_empty(0, dtype=torch.int64)

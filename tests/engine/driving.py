@@ -12,8 +12,9 @@ from dovetail_engine.options import EngineOptions
 from dovetail_engine.request import Request
 
 
-def engine_for(folder, **options):
-    return load_engine(Checkpoint(str(folder)), EngineOptions(**{"device": "cpu"} | options))
+def engine_for(folder, pool=None, **options):
+    options = EngineOptions(**{"device": "cpu"} | options)
+    return load_engine(Checkpoint(str(folder)), options, pool=pool)
 
 
 def random_prompt(length, seed=0, vocab=290):
@@ -53,10 +54,11 @@ def run(engine, *requests):
     results = defaultdict(Result)
     pick = engine.tail.pick
 
-    def spy(hidden, sequences):
-        for sequence, row in zip(sequences, engine.tail.logits(hidden), strict=True):
+    def spy(hidden, states, sequences):
+        rows = engine.tail.logits(hidden[states]) if states else []
+        for sequence, row in zip(sequences, rows, strict=True):
             results[sequence.request.id].logits.append(row.cpu().clone())
-        return pick(hidden, sequences)
+        return pick(hidden, states, sequences)
 
     outputs = submit(engine, *requests)
     with mock.patch.object(engine.tail, "pick", spy):

@@ -121,7 +121,7 @@ def test_a_default_length_is_lowered_to_fit_and_an_explicit_one_refused(folder, 
 
 
 def test_the_default_cache_takes_half_the_memory_shared_among_replicas(folder, monkeypatch):
-    weights = 4 * Checkpoint(str(folder)).config.parameters
+    weights = Checkpoint(str(folder)).config.weight_bytes
     monkeypatch.setattr(machine, "available_memory", lambda: weights + 6 * 1024 * 384)
     capacity = engine_for(folder, max_replicas=3).capacity
     assert capacity.pages * capacity.page_size == 1024

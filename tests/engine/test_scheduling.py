@@ -73,7 +73,7 @@ def test_a_stop_token_ends_the_answer_and_is_not_text(engines):
     stop = free.tokens[6]
     result = run(engines(), request("a", [5], max_tokens=12, stop_token_ids=[stop]))["a"]
     assert result.tokens == free.tokens[: free.tokens.index(stop) + 1]
-    assert result.outputs[-1][-2:] == ("stop", stop)
+    assert (result.outputs[-1].finish_reason, result.outputs[-1].stop_reason) == ("stop", stop)
     assert result.text == run(engines(), request("a", [5], max_tokens=6))["a"].text
 
 

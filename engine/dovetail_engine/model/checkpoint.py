@@ -2,9 +2,8 @@
 
 from dovetail_engine.model.config import parse_config
 from dovetail_engine.model.files import ModelFiles
+from dovetail_engine.request import SAMPLING_DEFAULTS
 from dovetail_engine.text.tokenizer import Tokenizer
-
-_SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p")
 
 
 class Checkpoint:
@@ -15,7 +14,7 @@ class Checkpoint:
         self.config = parse_config(files.config)
         generation = files.generation_config
         self.sampling_defaults = {
-            name: generation[name] for name in _SAMPLING_FIELDS if generation.get(name) is not None
+            name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None
         }
         ends = [source.get("eos_token_id") for source in (files.config, generation)]
         end_tokens = [t for end in ends for t in (end if isinstance(end, list) else [end])]

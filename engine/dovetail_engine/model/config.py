@@ -35,15 +35,15 @@ class ModelConfig:
     qk_norm: bool = False
 
     @property
-    def parameters(self) -> int:
-        """How many weights the matrices hold."""
+    def weight_bytes(self) -> int:
         attention = self.heads.fused_width + self.heads.query * self.heads.dim
         layers = len(self.layers) * (attention + 3 * self.intermediate_size)
-        return self.hidden_size * (layers + self.vocab_size * (1 if self.tied_head else 2))
+        rows = layers + self.vocab_size * (1 if self.tied_head else 2)
+        return rows * self.hidden_size * self.dtype.itemsize
 
     @property
-    def kv_values_per_token(self) -> int:
-        return 2 * len(self.layers) * self.heads.kv * self.heads.dim
+    def kv_bytes_per_token(self) -> int:
+        return 2 * len(self.layers) * self.heads.kv * self.heads.dim * self.dtype.itemsize
 
 
 def _layers(config: Any) -> tuple[LayerConfig, ...]:

@@ -17,6 +17,8 @@ class TensorSource(Protocol):
 
     def take(self, name: str, *shape: int) -> Tensor: ...
 
+    def check_all_taken(self) -> None: ...
+
 
 def _open(path: Path) -> Any:
     try:

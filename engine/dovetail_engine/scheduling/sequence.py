@@ -3,6 +3,7 @@
 import time
 from array import array
 
+from dovetail_engine.decoding.rulebook import rules_for
 from dovetail_engine.request import FinishReason, Output, Request, TokenEvent
 from dovetail_engine.text.stops import StopScanner
 from dovetail_engine.text.vocabulary import Detokenizer, Vocabulary
@@ -17,7 +18,12 @@ class Sequence:
         self.tokens = list(request.prompt)
         room = max_model_len - len(self.tokens)
         self.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        self.rules = rules_for(request, vocabulary)
         self.finished = False
+        self.aborted = False
+        """Any thread may set this, to spare the step in flight this sequence's draw."""
+        scored = params.prompt_logprobs is not None and request.delivered == 0
+        self.prompt_scores: list[TokenEvent] | None = [] if scored else None
 
         self.computed = 0
         self.pages = array("i")
@@ -39,18 +45,22 @@ class Sequence:
         """Fold in one event, whether just drawn or given with the request."""
         token = event.token
         self.tokens.append(token)
+        for rule in self.rules:
+            rule.observe(event)
         if token in self.params.stop_token_ids:
             return self._end(event, "", "stop", token)
         if token in self._end_tokens:
             return self._end(event, "", "stop")
-        text = self._stops.feed(self._detokenizer.feed(token))
+        text = self._detokenizer.feed(token)
+        if self.generated > self.params.min_tokens:
+            text = self._stops.feed(text)
         if self._stops.matched or self.generated >= self.max_tokens:
             return self._end(event, text, "length")
-        return Output(self.request.id, self.request.index, event, text)
+        return self._output(event, text)
 
     def end_without_token(self, reason: FinishReason, detail: str | None = None) -> Output:
         self.finished = True
-        return Output(self.request.id, self.request.index, None, "", reason, detail)
+        return self._output(None, "", reason, detail)
 
     def _end(
         self, event: TokenEvent, text: str, reason: FinishReason, cause: str | int | None = None
@@ -60,4 +70,14 @@ class Sequence:
             text += self._stops.feed(self._detokenizer.flush()) + self._stops.flush()
         if self._stops.matched:
             reason, cause = "stop", self._stops.matched
-        return Output(self.request.id, self.request.index, event, text, reason, cause)
+        return self._output(event, text, reason, cause)
+
+    def _output(
+        self,
+        event: TokenEvent | None,
+        text: str,
+        reason: FinishReason | None = None,
+        cause: str | int | None = None,
+    ) -> Output:
+        scores, self.prompt_scores = self.prompt_scores, None
+        return Output(self.request.id, self.request.index, event, text, reason, cause, scores)

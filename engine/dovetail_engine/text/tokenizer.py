@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,8 @@ class Tokenizer:
         ends = [*end_tokens, self.wrapped.eos_token_id]
         known_ends = frozenset(token for token in ends if token is not None and 0 <= token < size)
         self.vocabulary = Vocabulary(size, known_ends, functools.cache(self._bytes_of), spaced)
+        self.spelled_vocabulary = replace(self.vocabulary, bytes_of=functools.cache(self._spelling))
+        """The same, but special tokens are spelled out."""
 
     def encode(self, text: str, max_model_len: int) -> list[int]:
         """Tokenise a raw prompt, adding BOS if the tokenizer does and the text has none."""
@@ -84,6 +87,9 @@ class Tokenizer:
             raise context_too_long(max_model_len, f"at least {fewest}")
 
     def _bytes_of(self, token: int) -> bytes:
+        return b"" if token in self.added and self.added[token].special else self._spelling(token)
+
+    def _spelling(self, token: int) -> bytes:
         if added := self.added.get(token):
-            return b"" if added.special else added.content.encode()
+            return added.content.encode()
         return self._piece_bytes(self.backend.id_to_token(token) or "")

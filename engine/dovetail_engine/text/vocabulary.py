@@ -24,10 +24,22 @@ class Detokenizer:
         self._strip_space = vocabulary.adds_leading_space and not continues_text
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
+    @property
+    def pending_bytes(self) -> int:
+        """How many bytes wait for the rest of their character."""
+        return len(self._decoder.getstate()[0])
+
     def feed(self, token: int) -> str:
+        return self.feed_bytes(self.bytes_for(token))
+
+    def bytes_for(self, token: int) -> bytes:
+        """What the next token adds to this text."""
         data = self._bytes_of(token)
         if self._strip_space and data:
             data, self._strip_space = data.removeprefix(b" "), False
+        return data
+
+    def feed_bytes(self, data: bytes) -> str:
         return self._decoder.decode(data)
 
     def flush(self) -> str:

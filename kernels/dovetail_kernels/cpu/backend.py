@@ -110,6 +110,13 @@ class CpuKernels:
     def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
         return [tensor.numpy() for tensor in tensors]
 
+    def pin(self, host: Tensor) -> None:
+        pass
+
+    def copy_to_host(self, rows: Tensor, host: Tensor) -> None:
+        # Through NumPy, since torch's threads would go on spinning on the kernels' cores.
+        np.copyto(host.numpy(), rows.numpy())
+
     def mark(self) -> float:
         return time.perf_counter()
 

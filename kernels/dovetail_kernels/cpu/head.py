@@ -3,7 +3,7 @@
 A task walks a strip of the vocabulary, chunk by chunk, with a heap of the best ranks for each row.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -117,7 +117,7 @@ def head_topk(
     strips = min(chunks, 6 * threads)
     matrix = (weight.data, 0) if isinstance(weight, Weight) else (weight, weight.stride(0))
     unmasked = Absent(torch.int32), Absent(torch.int32), 0
-    arguments = _Head(
+    fields: list[Any] = [
         hidden,
         *matrix,
         *((*masks, masks.bits.stride(0)) if masks else unmasked),
@@ -126,6 +126,7 @@ def head_topk(
         *best,
         *summary,
         *(rows, depth, size, k, strips, chunks),
-    )
+    ]
+    arguments = _Head(*fields)
     tasks = -(-rows // _ROW_BLOCK) * strips
     return [Launch(_head, tasks, arguments), Launch(_merge_strips, rows, arguments)]

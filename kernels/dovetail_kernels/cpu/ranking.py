@@ -6,8 +6,6 @@ import numpy as np
 from torch import Tensor
 
 from dovetail_kernels.cpu.native import Pointer, entry_point, function, inline, stack
-from dovetail_kernels.cpu.team import Launch
-from dovetail_kernels.draw import FLOAT_MAX, MAX_CANDIDATES, NOTHING, Candidates
 from dovetail_kernels.cpu.simd import (
     WIDTH,
     Vector,
@@ -19,6 +17,8 @@ from dovetail_kernels.cpu.simd import (
     minimum,
     splat,
 )
+from dovetail_kernels.cpu.team import Launch
+from dovetail_kernels.draw import FLOAT_MAX, MAX_CANDIDATES, NOTHING, Candidates
 
 BLOCK = 128
 """Tokens that share one maximum, and are skipped together."""

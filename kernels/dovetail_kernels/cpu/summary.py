@@ -1,6 +1,6 @@
 """A raw row's peak, logsumexp and entropy.
 
-They are summed chunk by chunk, and the fused head uses the same chunks, so the two agree to the bit.
+They are summed by chunks, the same that the fused head uses, so the two agree to the bit.
 """
 
 from typing import NamedTuple

@@ -1,11 +1,9 @@
 """Paged grouped-query attention.
 
-The query heads that share a KV head are rows of one tile, so each page is read once for all of them.
+The query heads that share a KV head are rows of one tile, so each page is read once for them all.
 Prompt chunks are tiled along their tokens. A single token has too little work for that, so its
 context is split over programs, and a second kernel merges their parts.
 """
-
-from typing import Any
 
 import torch
 import triton
@@ -26,7 +24,7 @@ _SPAN_STEP = tl.constexpr(128)
 def _attend(
     q: tl.tensor,
     positions: tl.tensor,
-    cache: Any,
+    cache: tl.tuple,
     head: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
@@ -35,7 +33,7 @@ def _attend(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
-) -> Any:
+) -> tl.tuple:
     """A running softmax over positions `start` to `stop`: weighted values, peak and total weight.
 
     Slots from `stop` on are never loaded: they may hold another sequence's infinities.
@@ -115,7 +113,7 @@ def _attend_chunks(
 
 
 @triton.jit
-def _split(position: tl.tensor, window: int, splits: int) -> Any:
+def _split(position: tl.tensor, window: int, splits: int) -> tl.tuple:
     """Where a row's context starts, and how much of it goes to each program."""
     start = tl.maximum(position + 1 - window, 0) // PAGE * PAGE
     steps = tl.cdiv(position + 1 - start, splits * _SPAN_STEP)

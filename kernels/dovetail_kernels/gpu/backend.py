@@ -1,7 +1,10 @@
 """The GPU kernels behind the shared interface."""
 
+import contextlib
 import itertools
+import logging
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,11 +16,13 @@ from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, Summ
 from dovetail_kernels.gpu import attention, edits, head, paging, ranking, rowwise, sampling, summary
 from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, Weight
 
+log = logging.getLogger(__name__)
+
 _ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer that is aligned to less.
 
 
 class TritonKernels:
-    """Activations have the weights' type. On a CPU device, Triton's interpreter runs the kernels."""
+    """Activations have the weights' type. On a CPU, Triton's interpreter runs the kernels."""
 
     page_size = paging.PAGE.value
     pads_decode_steps = True
@@ -25,7 +30,8 @@ class TritonKernels:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._on_card = device.type == "cuda"
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._side = torch.cuda.Stream(device) if self._on_card else None
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
@@ -111,6 +117,20 @@ class TritonKernels:
             for part, tensor in zip(parts, tensors, strict=True)
         ]
 
+    def pin(self, host: Tensor) -> None:
+        if self._on_card:
+            runtime = torch.cuda.cudart()
+            if int(runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0)) == 0:
+                weakref.finalize(host, runtime.cudaHostUnregister, host.data_ptr()).atexit = False
+                return
+            # The failure stays pending until a launch reports it, so spend one on that.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=self.device)
+            log.warning("The staging buffer could not be pinned, so copies to it will be slower.")
+
+    def copy_to_host(self, rows: Tensor, host: Tensor) -> None:
+        host.copy_(rows)
+
     def mark(self) -> Any:
         if not self._on_card:
             return time.perf_counter()
@@ -125,17 +145,17 @@ class TritonKernels:
         return start.elapsed_time(end) / 1000
 
     def capture(self, operations: Callable[[], object]) -> Callable[[], object]:
-        if not self._on_card:
+        if (side := self._side) is None:
             return operations
         # A first run compiles the kernels and lets cuBLAS set itself up: neither can be captured.
-        side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             operations()
         torch.cuda.current_stream().wait_stream(side)
         # Graphs never run at once and leave nothing in their scratch memory, so they share it.
-        graph, pool = torch.cuda.CUDAGraph(), self._graph.pool() if self._graph else None
+        graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
+        pool = sibling.pool() if sibling else None
         with torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
             operations()
-        self._graph = graph
+        self._graphs.add(graph)
         return graph.replay

@@ -18,7 +18,7 @@ _STRIPS = 512  # About four for each multiprocessor, so that some load while oth
 _UNUSED = tl.constexpr(2**63 - 1)
 
 
-@triton.jit(do_not_specialize=["row_count", "k"])
+@triton.jit(do_not_specialize=["words", "row_count", "k"])
 def _head(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -69,7 +69,7 @@ def _head(
         tl.store(part + 1, mass, present)
         tl.store(part + 2, moment, present)
 
-        if bits is not None:
+        if words > 0:
             mask = tl.load(mask_of_row + rows, present, -1).to(tl.int64)[:, None]
             allowed = is_allowed(bits + mask * words, tokens, inside & (mask >= 0))
             logits = tl.where(allowed, logits, float("-inf"))
@@ -98,7 +98,10 @@ def head_topk(
     strips = triton.cdiv(tiles, tiles_per_strip)
     ranks = hidden.new_empty((rows, strips * kept), dtype=torch.int64)
     parts = hidden.new_empty((rows, tiles, 3), dtype=torch.float32)
-    mask_arguments = (masks.bits, masks.bits.stride(0), masks.of_row) if masks else (None, 0, None)
+    unread = ranks.view(torch.int32)
+    mask_arguments = (
+        (masks.bits, masks.bits.shape[1], masks.of_row) if masks else (unread, 0, unread)
+    )
     _head[(triton.cdiv(rows, row_block), strips)](
         *(hidden, matrix, matrix.stride(0), *mask_arguments, ranks, parts),
         *(rows, size, tiles_per_strip, k),

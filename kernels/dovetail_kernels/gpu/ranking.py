@@ -1,7 +1,6 @@
 """Finding a row's best tokens without sorting it, by the ranks of `dovetail_kernels.draw`."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
@@ -111,7 +110,9 @@ def load_bests(
 
 
 @triton.jit
-def take_best(row: tl.tensor, size: int, leaders: Any, k: int, BLOCK: tl.constexpr) -> tl.tensor:
+def take_best(
+    row: tl.tensor, size: int, leaders: tl.tensor, k: int, BLOCK: tl.constexpr
+) -> tl.tensor:
     """The `k` best ranks in order, by a tournament: each winner's block sends up its next best."""
     blocks = tl.arange(0, leaders.shape[0])
     taken = tl.full([MAX_K], NOTHING, tl.int64)

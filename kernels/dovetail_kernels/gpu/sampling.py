@@ -6,8 +6,6 @@ kept, and the search repeats above it. The first two passes, which nearly always
 split over many programs; one program finishes the rest.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -39,7 +37,7 @@ _SWEEP = tl.constexpr(4096)  # Tokens at a time, when one program reads a whole 
 
 
 @triton.jit
-def _load_settings(settings: Any, row: tl.tensor, size: int) -> Any:
+def _load_settings(settings: tl.tuple, row: tl.tensor, size: int) -> tl.tuple:
     """1 / temperature, top-k (0 if off, 1 if greedy), top-p, min-p and the noise key."""
     temperatures, top_ps, min_ps, top_ks, seeds, counters = settings
     temperature = tl.load(temperatures + row)
@@ -88,7 +86,7 @@ def _open(
     logits: tl.tensor,
     stride: int,
     size: int,
-    settings: Any,
+    settings: tl.tuple,
     bests: tl.tensor,
     cuts: tl.tensor,
     peaks: tl.tensor,
@@ -127,7 +125,7 @@ def _open(
 
 
 @triton.jit
-def _weigh(ranks: tl.tensor, cut: tl.tensor, row: Any, PROBS: tl.constexpr) -> Any:
+def _weigh(ranks: tl.tensor, cut: tl.tensor, row: tl.tuple, PROBS: tl.constexpr) -> tl.tuple:
     """The mass of the tokens above `cut`, and the score and rank of their noisy argmax."""
     peak, scale, key = row
     above = ranks > cut
@@ -147,8 +145,8 @@ def _weigh(ranks: tl.tensor, cut: tl.tensor, row: Any, PROBS: tl.constexpr) -> A
 
 @triton.jit
 def _gather(
-    partials: Any, at: tl.tensor, size: int, BLOCK: tl.constexpr, CHUNKS: tl.constexpr
-) -> Any:
+    partials: tl.tuple, at: tl.tensor, size: int, BLOCK: tl.constexpr, CHUNKS: tl.constexpr
+) -> tl.tuple:
     """The mass and the winner of one pass over a row, from its chunks'."""
     masses, scores, winners = partials
     chunks = tl.arange(0, CHUNKS)
@@ -164,11 +162,11 @@ def _pass(
     logits: tl.tensor,
     stride: int,
     size: int,
-    settings: Any,
+    settings: tl.tuple,
     bests: tl.tensor,
     cuts: tl.tensor,
     peaks: tl.tensor,
-    partials: Any,
+    partials: tl.tuple,
     SECOND: tl.constexpr,
     PROBS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -204,10 +202,10 @@ def _close(
     logits: tl.tensor,
     stride: int,
     size: int,
-    settings: Any,
+    settings: tl.tuple,
     cuts: tl.tensor,
     peaks: tl.tensor,
-    partials: Any,
+    partials: tl.tuple,
     tokens: tl.tensor,
     PROBS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -257,7 +255,7 @@ def sample(logits: Tensor, settings: DrawSettings, probs: bool) -> Tensor:
 
 @triton.jit(do_not_specialize=["k"])
 def _sample_candidates(
-    values: tl.tensor, ids: tl.tensor, k: int, settings: Any, tokens: tl.tensor
+    values: tl.tensor, ids: tl.tensor, k: int, settings: tl.tuple, tokens: tl.tensor
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     scale, top_k, top_p, min_p, key = _load_settings(settings, row, MAX_K + 1)

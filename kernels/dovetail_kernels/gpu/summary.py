@@ -1,7 +1,5 @@
 """A raw row's peak, logsumexp and entropy, from the parts that its chunks give."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,7 +11,7 @@ _CHUNK = 2048
 
 
 @triton.jit
-def summarise_chunk(logits: tl.tensor, AXIS: tl.constexpr) -> Any:
+def summarise_chunk(logits: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
     """For clean logits x with peak m: m, Σ exp(x - m), and Σ (x - m) exp(x - m)."""
     peak = tl.maximum(tl.max(logits, AXIS), -FLOAT_MAX)
     shifted = tl.maximum(logits - tl.expand_dims(peak, AXIS), -200.0)
@@ -36,7 +34,7 @@ def _summarise_chunks(
 
 
 @triton.jit
-def _merge_parts(parts: tl.tensor, count: int, summary: Any, PARTS: tl.constexpr) -> None:
+def _merge_parts(parts: tl.tensor, count: int, summary: tl.tuple, PARTS: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     inside = tl.arange(0, PARTS) < count
     part = parts + (row * count + tl.arange(0, PARTS)) * 3

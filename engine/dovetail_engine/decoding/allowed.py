@@ -1,0 +1,21 @@
+"""`allowed_token_ids`."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from dovetail_engine.decoding.plan import RowPlan
+from dovetail_engine.decoding.rules import Rule
+
+
+class AllowedTokens(Rule):
+    def __init__(self, ids: Collection[int], vocab_size: int) -> None:
+        self._only = next(iter(ids)) if len(ids) == 1 else None
+        flags = np.zeros(-(-vocab_size // 32) * 32, bool)
+        flags[list(ids)] = True
+        self._mask = np.packbits(flags, bitorder="little").view(np.int32)
+
+    def edit(self, plan: RowPlan) -> None:
+        plan.allow_only(self._mask)
+        if self._only is not None and plan.forced is None and "bans" not in plan.changes:
+            plan.forced = self._only

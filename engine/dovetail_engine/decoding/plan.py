@@ -1,0 +1,86 @@
+"""What the rules ask for one row, and what comes of it: plain data, fit to send to a pool actor."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dovetail_engine.request import TokenEvent
+from dovetail_kernels.draw import GREEDY_BELOW, MAX_CANDIDATES
+
+STAGES = ("bans", "penalties", "bias")
+"""Sparse changes apply in this order, after the mask. Plug-ins and then the draw follow."""
+
+
+class Change(NamedTuple):
+    """`x = (x / penalty if x > 0 else x * penalty) + shift`, once for each id."""
+
+    ids: np.ndarray  # int32
+    penalty: float = 1.0
+    shift: float | np.ndarray = 0.0
+
+
+class Tokens(NamedTuple):
+    """A sequence's tokens so far, as a plug-in sees them."""
+
+    prompt: list[int]
+    output: list[int]
+
+
+@dataclass(slots=True)
+class RowPlan:
+    temperature: float
+    top_p: float
+    min_p: float
+    top_k: int
+    seed: int
+    counter: int
+    logprobs: int | None = None
+    """How many alternatives to report, if the raw row is to be described at all."""
+
+    forced: int | None = None
+    """Wins over everything else."""
+    mask: np.ndarray | None = None
+    changes: dict[str, Change] = field(default_factory=dict)
+
+    plugins: dict[str, Any] | None = None
+    """Arguments, by the name of each plug-in that is to run."""
+    tokens: Tokens | None = None
+    dump: bool = False
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < GREEDY_BELOW or self.top_p == 0 or self.top_k == 1
+
+    @property
+    def candidates(self) -> int | None:
+        """How many of the row's best tokens are all that its draw needs, if so few will do."""
+        if self.changes or self.logprobs is not None:
+            return None
+        return 1 if self.greedy else self.top_k if 0 < self.top_k <= MAX_CANDIDATES else None
+
+    def allow_only(self, mask: np.ndarray) -> None:
+        self.mask = mask if self.mask is None else self.mask & mask
+
+    def ban(self, ids: np.ndarray) -> None:
+        if "bans" in self.changes:
+            ids = np.union1d(self.changes["bans"].ids, ids)
+        self.changes["bans"] = Change(ids, shift=-np.inf)
+
+
+class Pick(NamedTuple):
+    """A row's token, or why it has none."""
+
+    event: TokenEvent | None
+    error: str | None = None
+    path: str = "device"
+    origin: str = "decoded"
+    dump: dict[str, Any] | None = None
+
+
+class Timing(NamedTuple):
+    """One path's share of a step."""
+
+    sample_seconds: float = 0.0
+    copy_seconds: float = 0.0
+    copy_bytes: int = 0

@@ -1,0 +1,13 @@
+"""Rules decide, kernels do: a rule states edits from its own state, and never sees logits."""
+
+from dovetail_engine.decoding.plan import RowPlan
+from dovetail_engine.request import TokenEvent
+
+
+class Rule:
+    def edit(self, plan: RowPlan) -> None:
+        """State this rule's edits for the next position."""
+        raise NotImplementedError
+
+    def observe(self, event: TokenEvent) -> None:
+        """Move on by one token. A rule's state never moves back."""

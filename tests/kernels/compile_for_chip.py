@@ -1,0 +1,101 @@
+"""Compile every Triton kernel for a chip that is not here: `python -m` this with 80, 90 or 100.
+
+The back end is called just as the engine calls it, on tensors without memory, and each launch is
+turned into a compilation. So constants, types and alignments are those of production. Prints the
+most shared memory that each kernel needs, as JSON.
+"""
+
+import importlib
+import inspect
+import itertools
+import json
+import pkgutil
+import sys
+from dataclasses import replace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.shapes import SHAPES, RandomWeights
+from dovetail_engine.model.config import parse_config
+from dovetail_engine.model.decoder import Decoder
+from dovetail_kernels import gpu
+from dovetail_kernels.draw import Changes, DrawSettings, Masks
+from dovetail_kernels.gpu.backend import TritonKernels
+from dovetail_kernels.interface import Heads, PagedBatch
+
+META = torch.device("meta")
+
+
+class AbsentChip:
+    def __init__(self, capability):
+        self._target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self):
+        return self._target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def empty(*shape, dtype=torch.int32):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def call_everything(config, fused_variants):
+    kernels, rows, size = TritonKernels(META), 48, config.vocab_size
+    config = replace(config, layers=config.layers[:2])
+    decoder = Decoder(config, RandomWeights(META, config.dtype), kernels, 64)
+    batch = PagedBatch(empty(rows), empty(rows), empty(64), singles=8)
+    activations = decoder.new_activations(rows)
+    decoder.forward(empty(rows), batch, decoder.new_caches(64), activations)
+
+    logits = empty(rows, size, dtype=torch.float32)
+    masks = Masks(empty(2, size // 32), empty(rows))
+    kinds = [torch.float64] * 3 + [torch.int64] * 3
+    settings = DrawSettings(*(empty(rows, dtype=kind) for kind in kinds))
+    kernels.mask(logits, masks)
+    kernels.change(logits, Changes(empty(9), empty(9), logits[0, :9], logits[0, :9]))
+    kernels.summarise(logits)
+    kernels.sample_candidates(kernels.top_k(logits, 20), settings)
+    for probs in (False, True):
+        kernels.sample(logits, settings, probs)
+    for count, k in fused_variants:
+        kernels.head_topk(activations.hidden[:count], decoder.head, size, k, masks)
+
+
+def main(capability, everything):
+    triton.runtime.driver.set_active(AbsentChip(capability))
+    shared, run = {}, triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, **options):
+        compiled = run(kernel, *arguments, **options | {"warmup": True})
+        assert compiled.asm["cubin"]
+        shared[kernel.__name__] = max(shared.get(kernel.__name__, 0), compiled.metadata.shared)
+
+    triton.JITFunction.run = compile_only
+    large, small = (parse_config(SHAPES[name]) for name in ("Qwen3-8B", "Qwen3-0.6B"))
+    large = replace(large, tied_head=True)  # Tensors without memory cannot be compared.
+    call_everything(large, itertools.product((1, 32), (1, 32, 64)) if everything else [(32, 64)])
+    call_everything(replace(small, dtype=torch.float16), [(1, 1)])
+    if everything:
+        call_everything(replace(small, dtype=torch.float32), [(32, 64)])
+        for heads in (Heads(9, 3, 64), Heads(28, 4, 128), Heads(8, 8, 256), Heads(32, 8, 80)):
+            call_everything(replace(large, heads=heads, qk_norm=False), [])
+
+    # Every kernel that a wrapper launches is written `name[grid](...)`.
+    for module in pkgutil.iter_modules(gpu.__path__):
+        loaded = importlib.import_module(f"{gpu.__name__}.{module.name}")
+        source = inspect.getsource(loaded)
+        for name, value in vars(loaded).items():
+            if isinstance(value, triton.JITFunction) and f" {name}[" in source:
+                assert name in shared, f"{name} was never launched"
+    print(json.dumps(shared))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), "--everything" in sys.argv)
