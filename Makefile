@@ -2,17 +2,22 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 READY := .venv/.installed
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: run test test-full lint
+.PHONY: run test test-full gpu-report lint
 
 run: $(READY)
 	$(BIN)/dovetail serve $(MODEL) $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-full: $(READY)
-	$(BIN)/pytest -m '' $(ARGS)
+	$(PYTEST) -m '' $(ARGS)
+
+# Uses $(PYTHON) as it is: no network, no Ray and no install step.
+gpu-report:
+	PYTHONPATH=kernels:engine $(PYTHON) -m benchmarks.gpu_report $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

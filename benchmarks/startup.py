@@ -1,6 +1,6 @@
 """How long a second start takes, and how much memory the server needs beyond Ray's own.
 
-python benchmarks/startup.py HuggingFaceTB/SmolLM2-135M-Instruct
+python -m benchmarks.startup HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import contextlib
@@ -59,8 +59,7 @@ def main(model: str) -> None:
         rays = sum(p.memory_full_info().pss for p in children if p not in ours)
 
     config = Checkpoint(model).config
-    weights = config.parameters * config.dtype.itemsize
-    pages = 16 * (128 + 64) * config.kv_values_per_token * config.dtype.itemsize
+    weights, pages = config.weight_bytes, 16 * (128 + 64) * config.kv_bytes_per_token
     print(f"Second start to first answer: {seconds:.1f} s")
     print(f"Command, ingress and engine, resident: {resident / GB:.2f} GB")
     print(f"1.3 × weights + KV pages in use + 1.5 GB: {(1.3 * weights + pages) / GB + 1.5:.2f} GB")

@@ -1,0 +1,112 @@
+"""The decoder's kernels, each beside torch on the same shapes."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from benchmarks import options
+from benchmarks.options import Run
+from benchmarks.shapes import SHAPES
+from benchmarks.timing import ms, print_table
+from dovetail_engine.model.config import ModelConfig, parse_config
+from dovetail_kernels.backends import new_kernels
+from dovetail_kernels.interface import Kernels, Norm, PagedBatch, Rotary
+
+Contest = tuple[str, Callable[[], object], Callable[[], object], int]
+"""A name, our call, torch's, and the bytes that must move."""
+
+
+def dense(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]:
+    like = {"device": kernels.device, "dtype": kernels.activation_dtype(config.dtype)}
+    width, inner = config.hidden_size, config.intermediate_size
+    x, add, normed = (torch.randn(rows, width, **like) for _ in range(3))
+    gate_up, gated = torch.randn(rows, 2 * inner, **like), torch.empty(rows, inner, **like)
+    matrix = torch.randn(2 * inner, width, device=kernels.device, dtype=config.dtype)
+    norm, scale = Norm(torch.ones(width, device=kernels.device), 1e-6), torch.ones(width, **like)
+    yield (
+        "linear",
+        partial(kernels.linear, x, kernels.pack(matrix), torch.empty_like(gate_up)),
+        partial(functional.linear, x.to(config.dtype), matrix),
+        matrix.nbytes,
+    )
+    yield (
+        "rms_norm",
+        partial(kernels.rms_norm, x, norm, normed, add),
+        lambda: torch.rms_norm(x + add, (width,), scale, 1e-6),
+        4 * x.nbytes,
+    )
+    yield (
+        "silu_gate",
+        partial(kernels.silu_gate, gate_up, gated),
+        lambda: functional.silu(gate_up[:, :inner]) * gate_up[:, inner:],
+        3 * gated.nbytes,
+    )
+
+
+def paged(
+    kernels: Kernels, config: ModelConfig, sequences: int, chunk: int, context: int
+) -> Iterator[Contest]:
+    """Each sequence's last `chunk` tokens of `context`. torch's are contiguous, not paged."""
+    heads, device, rows = config.heads, kernels.device, sequences * chunk
+    pages_each = -(-context // kernels.page_size)
+    cache = kernels.new_cache(sequences * pages_each, heads, config.dtype)
+    cache.keys.normal_()
+    cache.values.normal_()
+    positions = torch.arange(context - chunk, context, device=device).repeat(sequences)
+    first_page = torch.arange(sequences, device=device).repeat_interleave(chunk) * pages_each
+    pages = torch.randperm(len(cache.keys), device=device)
+    batch = PagedBatch(positions.int(), first_page.int(), pages.int(), rows * (chunk == 1))
+    qkv = torch.randn(rows, heads.fused_width, device=device)
+    qkv = qkv.to(kernels.activation_dtype(config.dtype))
+    table = config.rope.table(context, heads.dim).to(device)
+    q, k, v = (
+        torch.randn(sequences, count, length, heads.dim, device=device, dtype=config.dtype)
+        for count, length in [(heads.query, chunk), (heads.kv, context), (heads.kv, context)]
+    )
+
+    def rope_in_torch() -> Tensor:
+        cos, sin = table[positions, None].to(qkv.dtype).chunk(2, -1)
+        low, high = qkv.view(rows, -1, heads.dim)[:, : -heads.kv].chunk(2, -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+    if chunk == 1:
+        ours = partial(kernels.rope_and_cache, qkv, Rotary(table), batch, cache)
+        yield "rope_and_cache", ours, rope_in_torch, 2 * qkv.nbytes
+    out = qkv.new_empty(rows, heads.query * heads.dim)
+    yield (
+        f"attention, {'decode at' if chunk == 1 else 'prompt of'} {context}",
+        partial(kernels.attention, qkv, batch, cache, None, out),
+        partial(
+            functional.scaled_dot_product_attention, q, k, v, is_causal=chunk > 1, enable_gqa=True
+        ),
+        k.nbytes + v.nbytes,
+    )
+
+
+def measure(run: Run, config: ModelConfig) -> Iterator[list[object]]:
+    kernels, context = new_kernels(run.device, torch.get_num_threads()), 20 if run.toy else 1024
+    groups = [(n, dense(kernels, config, n)) for n in run.batches]
+    groups += [(n, paged(kernels, config, n, 1, context)) for n in run.batches]
+    groups += [(1, paged(kernels, config, 1, 1, 16 * context))]
+    groups += [(context, paged(kernels, config, 1, context, context))]
+    for rows, contests in groups:
+        for name, *calls, moved in contests:
+            ours, theirs = map(run.seconds, calls)
+            speed = f"{moved / ours / 1e9:.0f}"
+            yield [name, rows, ms(ours), ms(theirs), f"{theirs / ours:.1f}×", speed]
+
+
+def main() -> None:
+    run = options.parse(__doc__, batches=[1, 32, 256], shapes=["Qwen3-0.6B"])
+    for shape in run.shapes:
+        columns = ["kernel", "rows", "ms", "torch ms", "speed-up", "GB/s"]
+        print_table(
+            f"Kernels at {shape}'s sizes", columns, measure(run, parse_config(SHAPES[shape]))
+        )
+
+
+if __name__ == "__main__":
+    main()

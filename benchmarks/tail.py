@@ -1,0 +1,124 @@
+"""The decode tail's kernels, beside torch and beside one read of their input."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks import options
+from benchmarks.options import Run
+from benchmarks.shapes import SHAPES
+from benchmarks.timing import ms, print_table, read_once
+from dovetail_kernels import head_topk, pack_head, sample, top_p_sampling_from_probs
+from dovetail_kernels.backends import new_kernels
+from dovetail_kernels.draw import Changes, Masks
+
+TEMPERATURE, TOP_P, TOP_K = 0.8, 0.95, 40
+
+
+def make_rows(kind: str, batch: int, size: int, device: torch.device) -> Tensor:
+    if kind == "flat":
+        return torch.randn(batch, size, device=device)
+    ranks = torch.stack([torch.randperm(size, device=device) for _ in range(batch)]) + 1
+    return -2 * ranks.float().log()
+
+
+def sorted_top_p(probs: Tensor) -> Tensor:
+    """The usual sampler: sort, scan, cut, then draw by exponential races."""
+    ranked, ids = probs.sort(descending=True)
+    ranked.masked_fill_(ranked.cumsum(-1) - ranked > TOP_P, 0)
+    return ids.gather(1, (ranked / torch.empty_like(ranked).exponential_()).argmax(-1, True))
+
+
+def sorted_sample(logits: Tensor) -> Tensor:
+    return sorted_top_p((logits / TEMPERATURE).softmax(-1))
+
+
+def torch_top_k_sample(logits: Tensor) -> Tensor:
+    values, ids = logits.topk(TOP_K)
+    return ids.gather(1, sorted_sample(values))
+
+
+def samplers(run: Run, size: int) -> Iterator[list[object]]:
+    for kind in ("peaked", "flat"):
+        for batch in run.batches:
+            logits = make_rows(kind, batch, size, run.device)
+            probs = (logits / TEMPERATURE).softmax(-1)
+            floor = run.seconds(read_once(logits))
+            # Seeds are left to the kernels, so the times cover lucky and unlucky draws.
+            draw = partial(sample, logits, temperature=TEMPERATURE, top_p=TOP_P)
+            contests = {
+                "top_p_sampling_from_probs": (
+                    partial(top_p_sampling_from_probs, probs, TOP_P),
+                    partial(sorted_top_p, probs),
+                ),
+                "sample, top-p": (draw, partial(sorted_sample, logits)),
+                "sample, top-k and top-p": (
+                    partial(draw, top_k=TOP_K),
+                    partial(torch_top_k_sample, logits),
+                ),
+            }
+            for name, calls in contests.items():
+                ours, theirs = map(run.seconds, calls)
+                yield [name, kind, batch, ms(ours), ms(theirs), f"{theirs / ours:.1f}×", ms(floor)]
+
+
+def heads(run: Run) -> Iterator[list[object]]:
+    for shape in run.shapes:
+        config = SHAPES[shape]
+        size, depth = config["vocab_size"], config["hidden_size"]
+        like = {"device": run.device, "dtype": getattr(torch, config["dtype"])}
+        weight, norm = torch.randn(size, depth, **like), torch.ones(depth, **like)
+        packed, floor = pack_head(weight), run.seconds(read_once(weight))
+
+        def in_torch(hidden: Tensor, weight: Tensor = weight, norm: Tensor = norm) -> object:
+            return (torch.rms_norm(hidden, norm.shape, norm, 1e-6) @ weight.T).topk(TOP_K)
+
+        for batch in run.batches:
+            hidden = torch.randn(batch, depth, **like)
+            theirs = run.seconds(partial(in_torch, hidden))
+            for form, head in [("as given", weight), ("packed", packed)]:
+                ours = run.seconds(partial(head_topk, hidden, head, TOP_K, norm_weight=norm))
+                yield [shape, form, batch, ms(ours), ms(theirs), f"{theirs / ours:.1f}×", ms(floor)]
+
+
+def rules(run: Run, size: int) -> Iterator[list[object]]:
+    kernels = new_kernels(run.device, torch.get_num_threads())
+    for batch in run.batches:
+        logits = make_rows("flat", batch, size, run.device)
+        scratch, floor = logits.clone(), run.seconds(read_once(logits))
+        every_row = torch.arange(batch, dtype=torch.int32, device=run.device)
+        bits = torch.full((batch, -(-size // 32)), 0x55555555, device=run.device).int()
+        odd = (torch.arange(size, device=run.device) % 2 == 1).expand(batch, -1).contiguous()
+        ids = torch.arange(0, size, 100, device=run.device).int()
+        ones = torch.ones(batch * len(ids), device=run.device)
+        changes = Changes(every_row.repeat_interleave(len(ids)), ids.repeat(batch), ones, ones)
+        contests = {
+            "summarise": (partial(kernels.summarise, logits), partial(logits.logsumexp, -1)),
+            "top_k, 20": (partial(kernels.top_k, logits, 20), partial(logits.topk, 20)),
+            "mask": (
+                partial(kernels.mask, scratch, Masks(bits, every_row)),
+                partial(scratch.masked_fill_, odd, -torch.inf),
+            ),
+            "change, 1% of ids": (
+                partial(kernels.change, scratch, changes),
+                partial(scratch.index_put_, changes[:2], ones, True),
+            ),
+        }
+        for name, calls in contests.items():
+            ours, theirs = map(run.seconds, calls)
+            yield [name, batch, ms(ours), ms(theirs), f"{theirs / ours:.1f}×", ms(floor)]
+
+
+def main() -> None:
+    run = options.parse(__doc__, batches=[1, 8, 32, 256], shapes=["Qwen3-0.6B"])
+    size = SHAPES[run.shapes[0]]["vocab_size"]
+    figures = ["batch", "ms", "torch ms", "speed-up", "one read ms"]
+    print_table(f"Sampling from {size} tokens", ["kernel", "rows", *figures], samplers(run, size))
+    print_table(f"head_topk, k = {TOP_K}", ["head", "weight", *figures], heads(run))
+    print_table("Rules and logprobs", ["kernel", *figures], rules(run, size))
+
+
+if __name__ == "__main__":
+    main()
