@@ -27,23 +27,59 @@ def app(args: dict[str, Any]) -> "Application":
     joining.connect()
     if args.keys() & {"host", "port"}:
         joining.listen_on(settings.host, settings.port)
-    return build(settings)
+    return build(settings, private_cluster=False)
 
 
-def build(settings: Settings, start_attempts: int = 3) -> "Application":
+def build(settings: Settings, private_cluster: bool) -> "Application":
+    """On a private cluster, nothing that is missing at the start will turn up later."""
     from ray import serve
 
+    from dovetail_serve.cluster import placement
     from dovetail_serve.cluster.replica import EngineReplica
     from dovetail_serve.ingress.deployment import Ingress
 
+    settings = placement.resolve_device(settings, cluster_can_grow=not private_cluster)
     shared: dict[str, Any] = {
         "max_ongoing_requests": _UNLIMITED,
-        "max_constructor_retry_count": start_attempts,
+        "max_constructor_retry_count": 1 if private_cluster else 3,
         "graceful_shutdown_timeout_s": settings.drain_timeout_s,
         "graceful_shutdown_wait_loop_s": 0.5,
-        "ray_actor_options": {"num_cpus": 0},
         "logging_config": {"enable_access_log": False},
     }
-    engine = serve.deployment(name="Engine", num_replicas=settings.max_replicas, **shared)
-    ingress = serve.deployment(name="Ingress", **shared)
+    engine = serve.deployment(
+        name="Engine",
+        ray_actor_options=placement.engine_resources(settings),
+        health_check_period_s=2,
+        **shared | _scaling(settings),
+    )
+    ingress = serve.deployment(
+        name="Ingress",
+        ray_actor_options=placement.INGRESS,
+        num_replicas=settings.ingress_replicas,
+        **shared,
+    )
     return ingress(serve.ingress()(Ingress)).bind(settings, engine(EngineReplica).bind(settings))
+
+
+def _scaling(settings: Settings) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if settings.max_replicas > 1:
+        options["request_router_config"] = {
+            "request_router_class": "dovetail_serve.cluster.routing:PrefixRouter",
+            "request_routing_stats_period_s": 1,
+        }
+    if settings.min_replicas == settings.max_replicas:
+        return options | {"num_replicas": settings.max_replicas}
+    options["autoscaling_config"] = {
+        "policy": {"policy_function": "dovetail_serve.cluster.autoscaling:follow_queue_depth"},
+        "min_replicas": settings.min_replicas,
+        "max_replicas": settings.max_replicas,
+        # One starts even if none need stay, so that a model that cannot load is seen at once.
+        "initial_replicas": max(settings.min_replicas, 1),
+        "target_ongoing_requests": settings.target_queue_depth,
+        "upscale_delay_s": settings.upscale_delay_s,
+        "downscale_delay_s": settings.downscale_delay_s,
+        "metrics_interval_s": 1,
+        "look_back_period_s": 3,
+    }
+    return options

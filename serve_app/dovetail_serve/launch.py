@@ -34,7 +34,7 @@ def serve_until_stopped(settings: Settings, address: str | None) -> None:
         ModelFiles(settings.model, settings.revision).fetch_weights()
     with _joined_cluster(settings, address) if address else _own_cluster(settings):
         try:
-            _deploy(settings)
+            _deploy(settings, private_cluster=address is None)
             _announce(settings)
             while True:
                 time.sleep(3600)
@@ -64,15 +64,16 @@ def _check_port(host: str, port: int) -> None:
 def _own_cluster(settings: Settings) -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="dovetail-") as home:
         os.environ.update(local.private_environment(Path(home)))
-        os.environ.update(local.direct_ingress_environment(settings.port))
+        direct = settings.ingress_replicas == 1
+        os.environ.update(local.direct_ingress_environment(settings.port) if direct else {})
         import ray
 
         try:
             with console.status("Starting Ray"):
                 ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
                 _stop_on_signals()  # Ray has put in its own handler.
-                # Serve insists on a proxy. The ingress has the real port, so this one idles.
-                _start_serve(settings.host, 0)
+                # Serve insists on a proxy, which idles if the ingress has the real port.
+                _start_serve(settings.host, 0 if direct else settings.port)
             yield
         finally:
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -104,15 +105,15 @@ def _start_serve(host: str, port: int) -> None:
     from ray import serve
 
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    serve.start(http_options={"host": host, "port": port})
+    serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
 
 
-def _deploy(settings: Settings) -> None:
+def _deploy(settings: Settings, private_cluster: bool) -> None:
     from ray import serve
 
     try:
         with console.status(f"Loading {settings.model}"):
-            serve.run(build(settings, start_attempts=1), name=APPLICATION)
+            serve.run(build(settings, private_cluster), name=APPLICATION)
     except RuntimeError as error:
         # Serve hands a replica's failure over as the text of a traceback.
         status = serve.status().applications.get(APPLICATION)
@@ -127,7 +128,8 @@ def _announce(settings: Settings) -> None:
     url = f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
     body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
     print(f"Dovetail is serving {settings.model_names[0]} at {url}")
-    print(f"  curl {url}/v1/chat/completions -d {shlex.quote(body)}", flush=True)
+    key = ' -H "Authorization: Bearer $DOVETAIL_API_KEY"' if settings.api_key else ""
+    print(f"  curl {url}/v1/chat/completions{key} -d {shlex.quote(body)}", flush=True)
 
 
 def _drain(seconds: float) -> None:

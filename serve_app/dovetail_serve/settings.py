@@ -6,12 +6,20 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
 
-from dovetail_engine.options import Device, Dtype, EngineOptions
+from dovetail_engine.options import Device, Dtype, EngineOptions, SamplingPath
 
 PREFIX = "DOVETAIL_"
 _OTHER_VARIABLES = re.compile(r"KERNELS|CPU_LANES|TEST_\w+|(\w+_)?(SERVICE_\w+|PORT_\d+_\w+)")
@@ -55,23 +63,62 @@ class Settings(BaseModel):
 
     host: str = _setting("127.0.0.1", "The address to listen on.", min_length=1)
     port: int = _setting(8000, "The port to listen on.", gt=0, lt=65536)
+    api_key: SecretStr | None = _setting(None, "The key that clients must send.", min_length=1)
+    cors_origins: Names = _setting((), "Origins whose pages may call the API, or *.")
 
     threads: int | None = _setting(
         None, "Kernel threads for each replica. Default: the cores, shared out.", gt=0, le=1024
     )
-    max_batch_size: int | None = _setting(None, "Sequences in a step. Default: 32.", gt=0)
-    max_batch_tokens: int | None = _setting(None, "Tokens in a step. Default: 288.", gt=0)
+    max_batch_size: int | None = _setting(
+        None, "Sequences in a step. Default: 32, or 256 on a GPU.", gt=0
+    )
+    max_batch_tokens: int | None = _setting(
+        None, "Tokens in a step. Default: 288, or 4096 on a GPU.", gt=0
+    )
     kv_cache_gb: float | None = _setting(
         None, "GiB of KV cache for each replica. Default: a full batch's, if it fits.", gt=0
     )
+    gpu_memory_utilization: float = _setting(
+        0.9, "The share of a GPU that a replica fills.", gt=0, le=1
+    )
 
-    max_replicas: int = _setting(1, "Engine replicas.", gt=0)
+    sampling_path: SamplingPath = _setting("auto", "auto (by row), host or pool.")
+    sampler_workers: int = _setting(2, "Pool actors for each replica.", gt=0, le=256)
+    logits_processors: Names = _setting((), "Plug-ins, each as module:function.")
+    plugin_timeout_s: float = _setting(
+        2, "How long a pool actor may take over a row.", gt=0, le=3600
+    )
+    trace_file: str | None = _setting(None, "A file that gets a JSON line for each token.")
+    dump_logits: bool = _setting(False, "Add the best logits to each line of the trace.")
+
+    num_cpus: float = _setting(0, "Ray CPUs that each engine replica asks for.", ge=0)
+    num_gpus: float | None = _setting(None, "Ray GPUs for each. Default: 1 on cuda.", ge=0, le=1)
+    ingress_replicas: int = _setting(1, "Ingress replicas.", gt=0)
+    min_replicas: int = _setting(1, "The fewest engine replicas; may be 0.", ge=0)
+    max_replicas: int = _setting(1, "The most engine replicas.", gt=0)
+    target_queue_depth: float = _setting(
+        16, "Sequences, running and waiting, to aim for at each replica.", gt=0
+    )
+    upscale_delay_s: float = _setting(5, "How long load must last to add a replica.", ge=0)
+    downscale_delay_s: float = _setting(300, "How long a lull must last to remove one.", ge=0)
     max_queued_requests: int = _setting(
         256, "Sequences that may wait at a replica before it answers 429.", ge=0
     )
     drain_timeout_s: float = _setting(
         120, "How long a stopping replica may take to finish its requests.", ge=0
     )
+    step_timeout_s: float = _setting(
+        120, "How long one step may take before its replica counts as frozen.", gt=0
+    )
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.min_replicas > self.max_replicas:
+            raise ValueError(f"min_replicas is over max_replicas, which is {self.max_replicas}.")
+        if self.device == "cuda" and self.num_gpus == 0:
+            raise ValueError("device=cuda needs num_gpus above 0.")
+        self.engine_options()
+        return self
 
     @property
     def model_names(self) -> tuple[str, ...]:
@@ -128,5 +175,6 @@ def load_settings(given: Mapping[str, Any], file: Path | None = None) -> Setting
             raise SettingsError("No model is given. Name a hub id or a folder.") from None
         problem = first["msg"].removeprefix("Value error, ")
         if first["loc"]:
-            problem = f"Bad value {first['input']!r:.60} for {first['loc'][0]}: {problem}."
+            shown = "" if first["loc"][0] == "api_key" else f"{first['input']!r:.60} "
+            problem = f"Bad value {shown}for {first['loc'][0]}: {problem}."
         raise SettingsError(problem) from None

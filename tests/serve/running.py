@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from dovetail_serve.cluster import local
 
 BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parents[2]
 
 
 def free_port():
@@ -79,6 +80,33 @@ class Server:
 
     def post(self, path, **body):
         return self.http.post(path, content=json.dumps(body))
+
+    def stream(self, on_chunk=lambda: None, **body):
+        """A streamed completion, as each choice's text and finish reason, and the usage."""
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        choices, usage = {}, None
+        with self.http.stream("POST", "/v1/completions", json=body) as response:
+            assert response.status_code == 200, response.read()
+            for chunk in (json.loads(line[6:]) for line in response.iter_lines() if "{" in line):
+                assert "error" not in chunk, chunk
+                usage = chunk.get("usage")
+                for choice in chunk["choices"]:
+                    text = choices.get(choice["index"], [""])[0] + choice["text"]
+                    choices[choice["index"]] = text, choice["finish_reason"]
+                on_chunk()
+        return choices, usage
+
+    @contextlib.contextmanager
+    def unread_request(self, **body):
+        payload = json.dumps(body).encode()
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(payload)}\r\n\r\n"
+        with socket.create_connection(("127.0.0.1", self.port)) as connection:
+            connection.sendall(head.encode() + payload)
+            yield
+
+    def logged_requests(self):
+        lines = self.log.read_text().splitlines()
+        return [json.loads(line[line.index("{") :]) for line in lines if '{"time"' in line]
 
 
 @contextlib.contextmanager

@@ -1,11 +1,13 @@
 """Clients that leave, a queue that fills, and the metrics that show it."""
 
 import asyncio
-import contextlib
 import json
-import socket
+import random
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from dovetail_engine.request import Output, SamplingParams, TokenEvent, fan_out
@@ -17,20 +19,11 @@ from tests.serve.running import BIN, wait_until
 ENDLESS = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
 
 
-@contextlib.contextmanager
-def unread_request(server, **body):
-    payload = json.dumps(body).encode()
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(payload)}\r\n\r\n"
-    with socket.create_connection(("127.0.0.1", server.port)) as connection:
-        connection.sendall(head.encode() + payload)
-        yield
-
-
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("prompt", ["a", " a" * 1900], ids=["decoding", "in the prompt"])
 def test_a_client_that_leaves_frees_its_slots_and_pages(server, stream, prompt):
     finished = server.metric("request_success_total")
-    with unread_request(server, **ENDLESS | {"prompt": prompt, "n": 20, "stream": stream}):
+    with server.unread_request(**ENDLESS | {"prompt": prompt, "n": 20, "stream": stream}):
         wait_until(lambda: server.metric("num_requests_waiting") > 0)
         assert server.metric("kv_cache_usage_perc") > 0
     wait_until(server.idle)
@@ -39,7 +32,7 @@ def test_a_client_that_leaves_frees_its_slots_and_pages(server, stream, prompt):
 
 def test_a_full_queue_is_a_429_with_retry_after(server):
     rejected = server.metric("requests_rejected_total", reason="queue_full")
-    with unread_request(server, **ENDLESS, n=24):
+    with server.unread_request(**ENDLESS, n=24):
         wait_until(lambda: server.metric("num_requests_running") == 16)
         response = server.post("/v1/completions", prompt="a", stream=True)
         assert (response.status_code, response.headers["retry-after"]) == (429, "1")
@@ -47,6 +40,57 @@ def test_a_full_queue_is_a_429_with_retry_after(server):
     wait_until(server.idle)
     assert server.metric("requests_rejected_total", reason="queue_full") == rejected + 1
     assert server.post("/v1/completions", prompt="a", max_tokens=1).status_code == 200
+
+
+def test_at_ten_times_capacity_each_request_gets_an_answer_or_a_429(server):
+    async def flood():
+        limits = httpx.Limits(max_connections=None)
+        async with httpx.AsyncClient(base_url=server.url, timeout=120, limits=limits) as http:
+            bodies = [ENDLESS | {"max_tokens": 12, "stream": i % 2 == 0} for i in range(240)]
+            return await asyncio.gather(*(http.post("/v1/completions", json=b) for b in bodies))
+
+    responses = asyncio.run(flood())
+    answered = [r for r in responses if r.status_code == 200]
+    assert {r.status_code for r in responses} == {200, 429}
+    assert len(answered) >= 24
+    assert all('"finish_reason":"length"' in r.text for r in answered)
+    assert server.idle()
+
+
+@pytest.mark.slow
+def test_a_soak_with_random_disconnects_leaves_memory_flat(server):
+    def visit(number):
+        dice = random.Random(number)
+        body = {"prompt": [dice.randrange(9000)] * dice.randint(1, 8), "n": dice.randint(1, 2)}
+        body |= {"max_tokens": 6, "stream": dice.random() < 0.7, "logprobs": 2}
+        if dice.random() < 0.5:
+            with server.unread_request(**body | {"max_tokens": 500}):
+                time.sleep(dice.random() / 5)
+        else:
+            assert server.post("/v1/completions", **body).status_code in (200, 429)
+
+    def memory_after(numbers):
+        with ThreadPoolExecutor(10) as threads:
+            list(threads.map(visit, numbers))
+        wait_until(server.idle)
+        return sum(p.memory_full_info().uss for p in server.processes("ServeReplica"))
+
+    warm, later = memory_after(range(600)), memory_after(range(600, 2100))
+    print(f"Replicas' own memory: {warm / 1e6:.1f} MB, then {later / 1e6:.1f} MB")
+    assert later - warm < 25e6
+
+
+def test_each_request_is_one_json_line_in_the_log(server):
+    def logged(name):
+        return [line for line in server.logged_requests() if line["x_request_id"] == name]
+
+    body = {"prompt": [5, 6], "max_tokens": 3, "ignore_eos": True}
+    answer = server.http.post("/v1/completions", json=body, headers={"X-Request-Id": "good"})
+    server.http.post("/v1/completions", json={}, headers={"X-Request-Id": "bad"})
+    ((good,), (bad,)) = (wait_until(lambda n=n: logged(n)) for n in ("good", "bad"))
+    fields = ("status", "id", "prompt_tokens", "completion_tokens")
+    assert [good[field] for field in fields] == [200, answer.json()["id"], 2, 3]
+    assert (bad["status"], bad["path"]) == (400, "/v1/completions")
 
 
 def test_metrics_count_what_was_served(server):
@@ -97,7 +141,9 @@ class Flood:
 def test_a_client_that_never_reads_holds_a_bounded_backlog():
     async def scenario():
         replica, held = Flood(), []
-        async with Answer(replica, fan_out("a", [[5]], SamplingParams(), True), True) as answer:
+        async with Answer(
+            replica, fan_out("a", [[5]], SamplingParams(), True), True, print
+        ) as answer:
             while not replica.cancelled:
                 await asyncio.sleep(0.01)
             with pytest.raises(ApiError, match="behind in reading"):

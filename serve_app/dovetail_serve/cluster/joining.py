@@ -38,4 +38,4 @@ def connect() -> None:
 def listen_on(host: str, port: int) -> None:
     if ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
         raise SettingsError("In a Serve YAML, host and port go under http_options, not under args.")
-    serve.start(http_options={"host": host, "port": port})
+    serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})

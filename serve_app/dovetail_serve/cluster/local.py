@@ -18,6 +18,7 @@ _LOOPBACK_ONLY = {
 _TUNING = {
     "RAY_worker_niceness": "0",
     "RAY_DEDUP_LOGS": "0",
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # A frozen replica has nothing to drain.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     # The parts of RAY_SERVE_THROUGHPUT_OPTIMIZED that need no other port.
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",

@@ -1,6 +1,17 @@
-"""What an engine replica tells the ingress, besides outputs."""
+"""What the ingress and an engine replica tell each other, besides outputs."""
 
 from typing import NamedTuple
+
+from dovetail_engine.request import Request
+
+
+class Job(NamedTuple):
+    """The unfinished sequences of one answer."""
+
+    requests: list[Request]
+    streamed: bool
+    failed_on: frozenset[str] = frozenset()
+    """The replicas that lost this answer. It was admitted once, so no queue limit applies again."""
 
 
 class Admitted(NamedTuple):

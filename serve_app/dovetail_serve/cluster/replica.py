@@ -2,7 +2,9 @@
 
 import asyncio
 import dataclasses
+import logging
 from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
 
 from prometheus_client import Metric
 from ray import serve
@@ -10,89 +12,123 @@ from ray import serve
 from dovetail_engine import machine
 from dovetail_engine.errors import RequestError
 from dovetail_engine.metrics import EngineMetrics
-from dovetail_engine.request import Output, Request
+from dovetail_engine.request import Output
+from dovetail_serve.cluster.autoscaling import DEPTH
 from dovetail_serve.cluster.mailbox import Mailbox
-from dovetail_serve.cluster.messages import Admitted, QueueFull, Status
+from dovetail_serve.cluster.messages import Admitted, Job, QueueFull, Status
 from dovetail_serve.logs import log_to_stderr
 from dovetail_serve.settings import Settings
+
+if TYPE_CHECKING:
+    from dovetail_engine.engine import Engine
+
+log = logging.getLogger(__name__)
 
 _UNSTREAMED_INTERVAL_S = 0.5
 
 
+def _load(settings: Settings, replica: str) -> "Engine":
+    # Imported here, so that the process that builds the application needs no torch.
+    from dovetail_engine.loading import load_engine
+    from dovetail_engine.model.checkpoint import Checkpoint
+    from dovetail_serve.cluster.sampler_pool import ActorPool
+
+    cores = int(settings.num_cpus) or machine.available_cores() // settings.max_replicas
+    options = settings.engine_options()
+    options = dataclasses.replace(options, threads=options.threads or max(1, cores))
+    metrics = EngineMetrics(settings.model_names[0], replica)
+    checkpoint = Checkpoint(settings.model, settings.revision)
+    return load_engine(checkpoint, options, metrics, ActorPool(settings, metrics))
+
+
 class EngineReplica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
-        # Imported here, so that the process that builds the application needs no torch.
-        from dovetail_engine.loading import load_engine
-        from dovetail_engine.model.checkpoint import Checkpoint
         from dovetail_engine.stepper import Stepper
 
         log_to_stderr()
         self._name = serve.get_replica_context().replica_id.unique_id
-        threads = settings.threads or max(1, machine.available_cores() // settings.max_replicas)
-        options = dataclasses.replace(settings.engine_options(), threads=threads)
-        metrics = EngineMetrics(settings.model_names[0], self._name)
-        self._engine = await asyncio.to_thread(
-            lambda: load_engine(Checkpoint(settings.model, settings.revision), options, metrics)
-        )
+        self._engine = await asyncio.to_thread(_load, settings, self._name)
         self._limit = self._engine.capacity.max_batch_size + settings.max_queued_requests
-        self._unfinished = 0
+        self._step_timeout_s = settings.step_timeout_s
+        self._depth = 0
+        self._failure: str | None = None
         self._mailboxes: dict[str, Mailbox[Output]] = {}
         loop = asyncio.get_running_loop()
         self._stepper = Stepper(
             self._engine,
             deliver=lambda outputs: loop.call_soon_threadsafe(self._sort, outputs),
-            on_failure=lambda error: loop.call_soon_threadsafe(self._fail_all, error),
+            on_failure=lambda error: loop.call_soon_threadsafe(self._fail, f"raised {error!r}"),
         )
 
     async def generate(
-        self, requests: list[Request], streamed: bool
+        self, job: Job
     ) -> AsyncIterator[Admitted | QueueFull | RequestError | list[Output]]:
         """The verdict on one answer's sequences, then their outputs, all that are ready."""
-        self.check_health()
-        if self._unfinished >= self._limit:
+        self._check_progress()
+        request_id, left = job.requests[0].id, len(job.requests)
+        if request_id in self._mailboxes:
+            raise RuntimeError("An earlier call for this answer has not been cancelled yet.")
+        if self._depth >= self._limit and not job.failed_on:
             yield QueueFull()
             return
-        request_id, left = requests[0].id, len(requests)
         mailbox = self._mailboxes[request_id] = Mailbox[Output]()
-        self._unfinished += left
+        self._depth += left
+        sequences = []
         try:
             try:
-                prepared = await asyncio.to_thread(lambda: [*map(self._engine.prepare, requests)])
+                prepared = await asyncio.to_thread(list, map(self._engine.prepare, job.requests))
             except RequestError as error:
                 yield error
                 return
-            self._sort([output for _, folded in prepared for output in folded])
-            self._stepper.add([sequence for sequence, _ in prepared])
+            # Said before any of it runs, so that a request which kills the replica is charged.
             yield Admitted(self._name)
+            sequences = [sequence for sequence, _ in prepared]
+            self._sort([output for _, folded in prepared for output in folded])
+            self._stepper.add(sequences)
             while left:
-                if not streamed:
+                if not job.streamed:
                     await mailbox.wait_for_urgent(_UNSTREAMED_INTERVAL_S)
                 outputs = await mailbox.collect()
                 finished = sum(output.finish_reason is not None for output in outputs)
-                left, self._unfinished = left - finished, self._unfinished - finished
+                left, self._depth = left - finished, self._depth - finished
                 yield outputs
         finally:
             del self._mailboxes[request_id]
-            self._unfinished -= left
-            if left:
-                self._stepper.abort(request_id)
+            self._depth -= left
+            if left and sequences:
+                self._stepper.abort(sequences)
 
     async def status(self) -> Status:
-        self.check_health()
+        self._check_progress()
         return Status(self._engine.capacity.max_model_len)
 
     async def metrics(self) -> list[Metric]:
         return list(self._engine.metrics.registry.collect())
 
-    def check_health(self) -> None:
-        if self._stepper.failure:
-            raise RuntimeError("The step loop failed.") from self._stepper.failure
+    async def record_autoscaling_stats(self) -> dict[str, int]:
+        return {DEPTH: self._depth}
+
+    async def record_routing_stats(self) -> dict[str, int]:
+        return {DEPTH: self._depth}
+
+    async def check_health(self) -> None:
+        self._check_progress()
+
+    def _check_progress(self) -> None:
+        if self._stepper.stalled_for > self._step_timeout_s:
+            self._fail(f"has been in one step for over {self._step_timeout_s:g} s")
+        if self._failure:
+            raise RuntimeError(self._failure)
 
     def _sort(self, outputs: list[Output]) -> None:
         for output in outputs:
             if (mailbox := self._mailboxes.get(output.request_id)) is not None:
                 mailbox.post(output, urgent=output.finish_reason is not None)
 
-    def _fail_all(self, error: Exception) -> None:
+    def _fail(self, cause: str) -> None:
+        """End every call now, so that the answers move on before Serve replaces this replica."""
+        if self._failure is None:
+            self._failure = f"The step loop {cause}."
+            log.error(self._failure)
         for mailbox in self._mailboxes.values():
-            mailbox.fail(RuntimeError(f"The step loop failed: {error!r}"))
+            mailbox.fail(RuntimeError(self._failure))

@@ -1,17 +1,22 @@
-"""One answer in the making: its requests at an engine replica, and the outputs that come back."""
+"""One answer in the making. It outlives its replica: the events so far are all the state it has."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from typing import Any, Self
 
-from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from ray.serve.exceptions import (
+    BackPressureError,
+    DeploymentUnavailableError,
+    RequestCancelledError,
+)
 from ray.serve.handle import DeploymentHandle
 
 from dovetail_engine.errors import RequestError
-from dovetail_engine.request import Output, Request
+from dovetail_engine.request import Output, Request, TokenEvent
 from dovetail_serve.cluster.mailbox import Mailbox
-from dovetail_serve.cluster.messages import QueueFull
+from dovetail_serve.cluster.messages import Job, QueueFull
 from dovetail_serve.ingress.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -19,17 +24,32 @@ log = logging.getLogger(__name__)
 MAX_BACKLOG = 1 << 16
 """Outputs that a client may leave unread before its stream is ended."""
 
-REPLICA_WAIT_S = 120
+MAX_RESUMES = 4
+MAX_BARREN_TRIES = 2
+"""Replicas in a row that may die with no token to show. The request may be what kills them."""
+
+REPLICA_WAIT_S = 300
+_RETRY_PAUSE_S = 0.2
 
 
 class Answer:
     """Entering waits for admission, so that a refusal comes before any header. Leaving aborts."""
 
-    def __init__(self, engines: DeploymentHandle, requests: list[Request], streamed: bool) -> None:
+    def __init__(
+        self,
+        engines: DeploymentHandle,
+        requests: list[Request],
+        streamed: bool,
+        on_resume: Callable[[], None],
+    ) -> None:
         self.requests = requests
         self.completion_tokens = 0
-        self._engines, self._streamed = engines, streamed
+        self.resumes = 0
+        self._engines, self._streamed, self._on_resume = engines, streamed, on_resume
+        self._unfinished: dict[int, list[TokenEvent]] = {r.index: [] for r in requests}
         self._mailbox = Mailbox[Output]()
+        self._failed_on: frozenset[str] = frozenset()
+        self._replica = ""
         self._call: Any = None
 
     @property
@@ -47,6 +67,8 @@ class Answer:
 
     async def __aexit__(self, *_: object) -> None:
         self._reader.cancel()
+        if self._unfinished:
+            self._call.cancel()
 
     async def __aiter__(self) -> AsyncIterator[list[Output]]:
         """All the outputs that are ready, each time that the reader asks."""
@@ -57,33 +79,79 @@ class Answer:
             yield outputs
 
     async def _submit(self) -> None:
-        self._call = self._engines.generate.remote(self.requests, self._streamed)
+        """Have a replica admit what is unfinished, waiting for one to start if need be."""
+        requests = [
+            replace(self.requests[index], events=tuple(events), delivered=len(events))
+            for index, events in self._unfinished.items()
+        ]
         try:
             async with asyncio.timeout(REPLICA_WAIT_S):
-                verdict = await anext(self._call)
+                verdict = await self._ask(Job(requests, self._streamed, self._failed_on))
         except (TimeoutError, DeploymentUnavailableError):
             raise ApiError(503, "No engine replica is available.", code="no_replica") from None
-        except BackPressureError:
-            verdict = QueueFull()
         if isinstance(verdict, QueueFull):
             raise ApiError(429, "The server's queue is full. Try again.", code="queue_full")
         if isinstance(verdict, RequestError):
             raise verdict
+        self._replica = verdict.replica
+
+    async def _ask(self, job: Job) -> Any:
+        while True:
+            self._call = self._engines.generate.remote(job)
+            try:
+                return await self._next_message()
+            except BackPressureError:
+                return QueueFull()
+            except DeploymentUnavailableError:
+                raise
+            except Exception as error:  # Serve has not yet heard that this replica has failed.
+                log.debug("A replica did not take a request: %r", error)
+                await asyncio.sleep(_RETRY_PAUSE_S)
 
     async def _read(self) -> None:
         """Take outputs as fast as they come, so that a slow client never holds up a replica."""
+        barren = 0
         try:
-            async for outputs in self._call:
-                self._accept(outputs)
-        except asyncio.CancelledError:
-            self._call.cancel()
-            raise
-        except ApiError as error:
+            while True:
+                before = self.completion_tokens
+                await self._read_call()
+                if not self._unfinished:
+                    return
+                barren = barren + 1 if self.completion_tokens == before else 0
+                if barren >= MAX_BARREN_TRIES or self.resumes >= MAX_RESUMES:
+                    message = f"{self.resumes + 1} replicas failed while working on this request."
+                    raise ApiError(500, message, code="replica_lost")
+                self._failed_on |= {self._replica}
+                await self._submit()
+                self.resumes += 1
+                self._on_resume()
+        except Exception as error:
             self._call.cancel()
             self._mailbox.fail(error)
-        except Exception as error:
-            log.warning("An engine replica failed: %s", type(error).__name__)
-            self._mailbox.fail(ApiError(503, "The engine replica failed.", code="replica_lost"))
+
+    async def _read_call(self) -> None:
+        """Read until the answer is finished, or its replica is lost."""
+        while True:
+            try:
+                outputs = await self._next_message()
+            except StopAsyncIteration:
+                return
+            except Exception as error:
+                log.warning("Replica %s lost a request: %s", self._replica, type(error).__name__)
+                return
+            self._accept(outputs)
+
+    async def _next_message(self) -> Any:
+        try:
+            return await anext(self._call)
+        except RequestCancelledError:
+            # Serve reports this task's own cancellation so, and also cancels the call of a client
+            # that has left just before it cancels us. Neither may pass for a lost replica.
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise asyncio.CancelledError from None
+            await asyncio.sleep(_RETRY_PAUSE_S)
+            raise
 
     def _accept(self, outputs: list[Output]) -> None:
         if len(self._mailbox) > MAX_BACKLOG:
@@ -92,5 +160,9 @@ class Answer:
         for output in outputs:
             if output.finish_reason == "error":
                 raise ApiError(500, str(output.stop_reason), code="generation_failed")
-            self.completion_tokens += output.event is not None
+            if output.event:
+                self._unfinished[output.sequence].append(output.event)
+                self.completion_tokens += 1
+            if output.finish_reason:
+                del self._unfinished[output.sequence]
             self._mailbox.post(output)

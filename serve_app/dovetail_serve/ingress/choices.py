@@ -1,6 +1,7 @@
 """Answering in OpenAI's shape. The whole answer is the fold of the streamed one's deltas."""
 
 import asyncio
+import itertools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -14,17 +15,20 @@ from dovetail_serve.ingress import sse
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.body import read_body
 from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.ingress.exchange import EXCHANGE, Exchange
 from dovetail_serve.ingress.fields import GenerationBody
+from dovetail_serve.ingress.logprobs import Entry, Ledger, prompt_entries
 from dovetail_serve.ingress.service import Service
 
 Json = dict[str, Any]
 
-PIECE = 4096
-"""Characters or ids in a delta: even at 12 bytes each, an SSE line stays under 64 KiB."""
+# With at most this much in a delta, an SSE line stays under 64 KiB.
+PIECE = 1024  # characters or ids
+ENTRIES = 2  # of logprobs
 
 
-def pieces(whole: Any) -> list[Any]:
-    return [whole[start : start + PIECE] for start in range(0, len(whole), PIECE)]
+def pieces(whole: Any, size: int = PIECE) -> list[Any]:
+    return [whole[start : start + size] for start in range(0, len(whole), size)]
 
 
 def _fold(whole: Json, delta: Json) -> None:
@@ -46,11 +50,13 @@ class Generation(ABC):
 
     def __init__(self, service: Service, body: GenerationBody) -> None:
         self.body = body
+        self.tokenizer = service.tokenizer
         self._model = service.model_name(body.model)
         self.requests = self.make_requests(service)
         service.check(self.requests)
         self._created = int(time.time())
-        self._begun: set[int] = set()
+        self._ledgers: dict[int, Ledger | None] = {}
+        """Of the choices that have begun."""
 
     @abstractmethod
     def make_requests(self, service: Service) -> list[Request]: ...
@@ -59,24 +65,47 @@ class Generation(ABC):
     def text_delta(self, text: str, first: bool) -> Json:
         """A choice's fields for some of its text."""
 
-    def opening(self, request: Request) -> Iterator[Json]:
+    @abstractmethod
+    def logprobs(self, entries: list[Entry]) -> Json: ...
+
+    def echoed(self, request: Request) -> str:
+        """The text that goes before a choice's own."""
+        return ""
+
+    def _opening(self, request: Request, first: Output) -> Iterator[Json]:
         """Deltas that go before a choice's first token."""
         if self.body.return_token_ids:
             for ids in pieces(request.prompt):
                 yield self.text_delta("", False) | {"prompt_token_ids": ids}
+        echoed = self.echoed(request)
+        yield from (self.text_delta(text, False) for text in pieces(echoed))
+        if first.prompt_scores is not None:
+            entries = [*prompt_entries(self.tokenizer, request.prompt, first.prompt_scores)]
+            for some in pieces(entries, ENTRIES):
+                yield self.text_delta("", False) | {"logprobs": self.logprobs(some)}
+        plain = request.params.logprobs is None
+        self._ledgers[request.index] = (
+            None if plain else Ledger(self.tokenizer, request, len(echoed))
+        )
 
     def finish(self, choice: Json) -> Json:
         """A choice of the whole answer, from its folded deltas."""
         return choice
 
     def _deltas(self, output: Output) -> Iterator[Json]:
-        first = output.sequence not in self._begun
-        self._begun.add(output.sequence)
-        if not (first or output.text or output.finish_reason or self.body.return_token_ids):
+        first = output.sequence not in self._ledgers
+        deltas = list(self._opening(self.requests[output.sequence], output)) if first else []
+        ledger = self._ledgers[output.sequence]
+        entries = ledger.release(output) if ledger else []
+        if not (
+            first or output.text or entries or output.finish_reason or self.body.return_token_ids
+        ):
             return
-        deltas = list(self.opening(self.requests[output.sequence])) if first else []
-        for number, text in enumerate(pieces(output.text) or [""]):
-            deltas.append(self.text_delta(text, first and number == 0))
+        parts = itertools.zip_longest(pieces(output.text) or [""], pieces(entries, ENTRIES))
+        for number, (text, some) in enumerate(parts):
+            deltas.append(self.text_delta(text or "", first and number == 0))
+            if ledger:
+                deltas[-1]["logprobs"] = self.logprobs(some or [])
         if self.body.return_token_ids:
             deltas[-1]["token_ids"] = [output.event.token] if output.event else []
         if output.finish_reason:
@@ -97,13 +126,14 @@ class Generation(ABC):
             }
         return envelope
 
-    async def events(self, answer: Answer) -> AsyncIterator[str]:
+    async def events(self, answer: Answer, exchange: Exchange) -> AsyncIterator[str]:
         try:
             async for outputs in answer:
                 deltas = [delta for output in outputs for delta in self._deltas(output)]
                 yield "".join(sse.event(self._envelope(self.chunk_object, [d])) for d in deltas)
         except Exception as error:
-            yield sse.event(ApiError.of(error).body())
+            exchange.error = ApiError.of(error)
+            yield sse.event(exchange.error.body())
         else:
             if self.body.stream_options.include_usage:
                 yield sse.event(self._envelope(self.chunk_object, [], answer))
@@ -121,8 +151,9 @@ class Generation(ABC):
 async def respond(http: HttpRequest, prepare: Callable[[Service, bytes], Generation]) -> Response:
     service: Service = http.app.state.service
     generation = await asyncio.to_thread(prepare, service, await read_body(http))
-    answer = await service.start(http, generation.requests, generation.body.stream)
+    exchange: Exchange = http.scope[EXCHANGE]
+    answer = await service.start(exchange, generation.requests, generation.body.stream)
     headers = {"X-Seed": str(generation.requests[0].seed)}
     if generation.body.stream:
-        return sse.stream(generation.events(answer), headers)
+        return sse.stream(generation.events(answer, exchange), headers)
     return JSONResponse(await generation.whole(answer), headers=headers)

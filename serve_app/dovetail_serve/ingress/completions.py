@@ -1,29 +1,31 @@
 """`/v1/completions`."""
 
 import uuid
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
+from pydantic import Field
 
 from dovetail_engine.errors import RequestError
-from dovetail_engine.request import Request, check_sequence_count, fan_out
+from dovetail_engine.request import MAX_TOP_LOGPROBS, Request, check_sequence_count, fan_out
 from dovetail_engine.text.vocabulary import decode
 from dovetail_serve.ingress.body import parse_body
-from dovetail_serve.ingress.choices import Generation, Json, pieces, respond
+from dovetail_serve.ingress.choices import Generation, Json, respond
 from dovetail_serve.ingress.fields import GenerationBody
+from dovetail_serve.ingress.logprobs import Entry, completion_logprobs
 from dovetail_serve.ingress.service import Service
 
 router = APIRouter()
 
 
 class CompletionBody(GenerationBody):
-    unsupported: ClassVar = GenerationBody.unsupported | {"logprobs": (), "suffix": ("",)}
+    unsupported: ClassVar = GenerationBody.unsupported | {"suffix": ("",)}
 
     prompt: Any
     max_tokens: int | None = 16
     echo: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 
 
 def _is_prompt(value: object) -> bool:
@@ -45,8 +47,11 @@ class Completion(Generation):
     body: CompletionBody
 
     def make_requests(self, service: Service) -> list[Request]:
-        params, tokenizer = self.body.sampling_params(), service.tokenizer
-        self._prompts, self._vocabulary = _listed(self.body.prompt), tokenizer.vocabulary
+        top, tokenizer = self.body.logprobs, self.tokenizer
+        params = self.body.sampling_params(
+            logprobs=top, prompt_logprobs=top if self.body.echo else None
+        )
+        self._prompts = _listed(self.body.prompt)
         check_sequence_count(len(self._prompts), params.n)
         ids = [
             tokenizer.encode(prompt, service.max_model_len) if isinstance(prompt, str) else prompt
@@ -57,12 +62,17 @@ class Completion(Generation):
     def text_delta(self, text: str, first: bool) -> Json:
         return {"text": text}
 
-    def opening(self, request: Request) -> Iterator[Json]:
-        yield from super().opening(request)
-        if self.body.echo:
-            prompt = self._prompts[request.index // request.params.n]
-            text = prompt if isinstance(prompt, str) else decode(self._vocabulary, prompt)
-            yield from ({"text": piece} for piece in pieces(text))
+    def logprobs(self, entries: list[Entry]) -> Json:
+        return completion_logprobs(self.tokenizer, entries)
+
+    def echoed(self, request: Request) -> str:
+        if not self.body.echo:
+            return ""
+        prompt = self._prompts[request.index // request.params.n]
+        if isinstance(prompt, str) and self.body.logprobs is None:
+            return prompt
+        # Spelled from the tokens, so that `text_offset` points into it even past an added BOS.
+        return decode(self.tokenizer.spelled_vocabulary, request.prompt)
 
 
 @router.post("/v1/completions")

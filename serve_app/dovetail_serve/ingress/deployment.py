@@ -1,11 +1,30 @@
 """The ingress deployment."""
 
+import ipaddress
+import logging
 from typing import Any
 
+import ray
 from ray.serve.handle import DeploymentHandle
 
 from dovetail_serve.logs import log_to_stderr
 from dovetail_serve.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def _listening_host() -> str:
+    """Serve's own setting: a Serve YAML sets the host without our knowledge."""
+    controller: Any = ray.get_actor("SERVE_CONTROLLER_ACTOR", namespace="serve")
+    options: Any = ray.get(controller.get_http_config.remote())
+    return options.host or "localhost"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 class Ingress:
@@ -17,6 +36,13 @@ class Ingress:
         log_to_stderr()
         self._service = Service(settings, engines)
         self._app = create_app(self._service)
+        if settings.api_key is None and not _is_loopback(host := _listening_host()):
+            log.warning(
+                "Listening on %s with no api_key: anyone who can reach it can use it.", host
+            )
+
+    async def metrics(self) -> list[Any]:
+        return list(self._service.metrics.registry.collect())
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app

@@ -1,34 +1,92 @@
-"""What surrounds every HTTP exchange: errors in one shape, and clean-up however it ends."""
+"""What surrounds every HTTP exchange: errors in one shape, clean-up, and a line in the log."""
 
 import contextlib
+import json
+import logging
+import time
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.ingress.metrics import IngressMetrics
 
-CLEANUP = "dovetail.cleanup"
-"""The scope's key for an `AsyncExitStack` that closes once the response has ended or been left."""
+log = logging.getLogger("dovetail_serve.requests")
+
+EXCHANGE = "dovetail.exchange"
+"""The scope's key for its `Exchange`."""
+
+_UNLOGGED = ("/health", "/metrics")
+_CLIENT_LEFT = 499
 
 
+@dataclass
 class Exchange:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    cleanup: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
+    """Closes once the response has ended, or the client has left."""
+    answer: Answer | None = None
+    error: ApiError | None = None
+    """The failure that the client was told of, even in mid-stream."""
+    sent_status: int | None = None
+    complete: bool = False
+
+    @property
+    def status(self) -> int:
+        if self.error:
+            return self.error.status
+        return self.sent_status if self.complete and self.sent_status else _CLIENT_LEFT
+
+
+class ExchangeMiddleware:
+    def __init__(self, app: ASGIApp, metrics: IngressMetrics) -> None:
+        self._app, self._metrics = app, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        status = None
+        exchange, started = Exchange(), time.monotonic()
 
         async def watch(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
+            exchange.sent_status = message.get("status", exchange.sent_status)
+            exchange.complete = "body" in message["type"] and not message.get("more_body")
             await send(message)
 
         try:
-            async with contextlib.AsyncExitStack() as cleanup:
-                await self._app({**scope, CLEANUP: cleanup}, receive, watch)
+            async with exchange.cleanup:
+                await self._app({**scope, EXCHANGE: exchange}, receive, watch)
         except Exception as error:
-            if status is not None:
+            if exchange.sent_status is not None:
                 raise
-            await ApiError.of(error).response()(scope, receive, watch)
+            exchange.error = ApiError.of(error)
+            await exchange.error.response()(scope, receive, watch)
+        finally:
+            if scope["path"] not in _UNLOGGED:
+                self._report(scope, exchange, time.monotonic() - started)
+
+    def _report(self, scope: Scope, exchange: Exchange, seconds: float) -> None:
+        answer, code = exchange.answer, exchange.error.code if exchange.error else None
+        if scope["method"] == "POST":
+            self._metrics.responses[f"{exchange.status // 100}xx"].inc()
+        if code in self._metrics.rejected:
+            self._metrics.rejected[code].inc()
+        line = {
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "method": scope["method"],
+            "path": scope["path"][:100],
+            "status": exchange.status,
+            "code": code,
+            "seconds": round(seconds, 3),
+            "x_request_id": Headers(scope=scope).get("x-request-id", "")[:100],
+        }
+        if answer:
+            line |= {
+                "id": answer.requests[0].id,
+                "prompt_tokens": answer.prompt_tokens,
+                "completion_tokens": answer.completion_tokens,
+                "resumes": answer.resumes,
+            }
+        log.info(json.dumps(line))

@@ -20,24 +20,17 @@ class GenerationBody(BaseModel):
 
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
         "adaptive_sampling": (False,),
-        "allowed_token_ids": (),
         "bad_words": ([],),
         "best_of": (1,),
         "cache_salt": (),
         "confidence_stop": (False,),
-        "frequency_penalty": (0,),
         "guided_choice": (),
         "guided_grammar": (),
         "guided_json": (),
         "guided_regex": (),
         "include_stop_str_in_output": (False,),
-        "logit_bias": ({},),
-        "logits_processor_args": ({},),
         "loop_stop": (False,),
-        "min_tokens": (0,),
-        "presence_penalty": (0,),
         "prompt_logprobs": (),
-        "repetition_penalty": (1,),
         "response_format": ({"type": "text"},),
         "skip_special_tokens": (True,),
         "structured_outputs": (),
@@ -63,6 +56,13 @@ class GenerationBody(BaseModel):
     stop: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
     stop_token_ids: list[StrictInt] = []
     ignore_eos: bool = False
+    min_tokens: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[StrictInt] | None = None
+    logits_processor_args: dict[str, Any] | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -1,5 +1,6 @@
 """`/health`, `/metrics` and `/v1/models`."""
 
+import asyncio
 from collections.abc import Iterable
 from typing import Any
 
@@ -38,10 +39,12 @@ class _Merged(Collector):
 @router.get("/metrics")
 async def metrics(http: Request) -> Response:
     service: Service = http.app.state.service
-    engines = await service.ask_engines("metrics")
+    engines, ingresses = await asyncio.gather(
+        service.ask_engines("metrics"), service.ingress_metrics()
+    )
     replicas = GaugeMetricFamily("dovetail_replicas", "Engine replicas.", labels=["model_name"])
     replicas.add_metric([service.settings.model_names[0]], len(engines))
-    page = generate_latest(_Merged([*engines, service.metrics.registry.collect(), [replicas]]))
+    page = generate_latest(_Merged([*engines, *ingresses, [replicas]]))
     return Response(page, media_type="text/plain; version=0.0.4")
 
 

@@ -4,12 +4,14 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
 from dovetail_serve.ingress import chat, completions, operations
+from dovetail_serve.ingress.auth import RequireKey
 from dovetail_serve.ingress.errors import ApiError
-from dovetail_serve.ingress.exchange import Exchange
+from dovetail_serve.ingress.exchange import ExchangeMiddleware
 from dovetail_serve.ingress.service import Service
 
 
@@ -23,5 +25,16 @@ def create_app(service: Service) -> FastAPI:
     for module in (chat, completions, operations):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(Exchange)
+    # The last added is outermost: a preflight needs no key, and an error gets its CORS headers.
+    if key := service.settings.api_key:
+        app.add_middleware(RequireKey, key=key.get_secret_value())
+    app.add_middleware(ExchangeMiddleware, metrics=service.metrics)
+    if origins := service.settings.cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["X-Seed", "X-Request-Id", "Retry-After"],
+        )
     return app

@@ -1,36 +1,35 @@
 """What every route works with: the served model, and the way to its engines."""
 
+import asyncio
+import functools
 import time
 from typing import Any
 
-from prometheus_client import Counter
 from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
-from starlette.requests import Request as HttpRequest
 
-from dovetail_engine.metrics import MetricSet
 from dovetail_engine.model.checkpoint import Checkpoint
 from dovetail_engine.request import Request
 from dovetail_engine.text.chat import ChatTemplate
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.errors import ApiError
-from dovetail_serve.ingress.exchange import CLEANUP
+from dovetail_serve.ingress.exchange import Exchange
+from dovetail_serve.ingress.metrics import IngressMetrics
 from dovetail_serve.settings import Settings
 
 _POLL_TIMEOUT_S = 3.0
 
 
-class IngressMetrics(MetricSet):
-    def __init__(self, model_name: str, replica: str) -> None:
-        super().__init__(model_name, replica)
-        self.rejected = self._add_by(
-            "reason",
-            ("queue_full", "no_replica"),
-            Counter,
-            "requests_rejected",
-            "Requests turned away with 429 or 503.",
+async def _ask_all(replicas: DeploymentHandle, method: str) -> list[Any]:
+    """The replies of the replicas that answer in time. This wakes none that is scaled away."""
+    try:
+        replies = await replicas.broadcast(method).results_async(
+            timeout_s=_POLL_TIMEOUT_S, return_exceptions=True
         )
+    except (TimeoutError, DeploymentUnavailableError):
+        return []
+    return [reply for reply in replies if not isinstance(reply, BaseException)]
 
 
 class Service:
@@ -41,8 +40,8 @@ class Service:
         self.template = ChatTemplate(checkpoint.tokenizer, settings.chat_template)
         self.max_model_len = settings.max_model_len or checkpoint.config.max_positions
         self.started_at = int(time.time())
-        replica = serve.get_replica_context().replica_id.unique_id
-        self.metrics = IngressMetrics(settings.model_names[0], replica)
+        self._context = serve.get_replica_context()
+        self.metrics = IngressMetrics(settings.model_names[0], self._context.replica_id.unique_id)
         self._engines, self._streaming_engines = engines, engines.options(stream=True)
 
     def model_name(self, asked: str | None) -> str:
@@ -58,25 +57,25 @@ class Service:
             if request.choice == 0:
                 request.check(self.tokenizer.vocabulary.size, self.max_model_len)
 
-    async def start(self, http: HttpRequest, requests: list[Request], streamed: bool) -> Answer:
-        """An admitted answer, which is aborted when the HTTP exchange ends."""
-        answer = Answer(self._streaming_engines, requests, streamed)
-        try:
-            return await http.scope[CLEANUP].enter_async_context(answer)
-        except ApiError as error:
-            if error.code in self.metrics.rejected:
-                self.metrics.rejected[error.code].inc()
-            raise
+    async def start(self, exchange: Exchange, requests: list[Request], streamed: bool) -> Answer:
+        """An admitted answer, which is aborted when the exchange ends."""
+        exchange.answer = Answer(
+            self._streaming_engines, requests, streamed, self.metrics.resumed.inc
+        )
+        return await exchange.cleanup.enter_async_context(exchange.answer)
 
     async def ask_engines(self, method: str) -> list[Any]:
-        """The replies of the replicas that answer in time."""
-        try:
-            replies = await self._engines.broadcast(method).results_async(
-                timeout_s=_POLL_TIMEOUT_S, return_exceptions=True
-            )
-        except (TimeoutError, DeploymentUnavailableError):
-            return []
-        return [reply for reply in replies if not isinstance(reply, BaseException)]
+        return await _ask_all(self._engines, method)
+
+    async def ingress_metrics(self) -> list[Any]:
+        """Every ingress replica's, so that a scrape gives the same series wherever it lands."""
+        if self.settings.ingress_replicas == 1:
+            return [self.metrics.registry.collect()]
+        return await _ask_all(await asyncio.to_thread(lambda: self._ingresses), "metrics")
+
+    @functools.cached_property
+    def _ingresses(self) -> DeploymentHandle:
+        return serve.get_deployment_handle(self._context.deployment, self._context.app_name)
 
     async def count_healthy_engines(self) -> int:
         """Also learns the window, which a replica lowers if its memory is short."""

@@ -1,0 +1,39 @@
+"""Which replica a prompt should go to: the one that has its prefix, unless it is clearly busier."""
+
+import zlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+
+_SHORTEST_PREFIX = 32
+_REMEMBERED = 1 << 16
+
+
+def _prefix_keys(prompt: Sequence[int]) -> list[int]:
+    """Hashes of the first 32, 64, 128, ... tokens. A collision costs only a worse guess."""
+    tokens = memoryview(array("i", prompt))
+    doublings = max(1, (len(tokens) // _SHORTEST_PREFIX).bit_length())
+    return [zlib.crc32(tokens[: _SHORTEST_PREFIX << n]) for n in range(doublings)]
+
+
+class PrefixAffinity:
+    def __init__(self) -> None:
+        self._sent_to: OrderedDict[int, str] = OrderedDict()
+
+    def choose(self, prompt: Sequence[int], loads: Mapping[str, int]) -> str:
+        """`loads` gives each replica's sequences, running and waiting."""
+        keys = _prefix_keys(prompt)
+        bearable = 1.25 * min(loads.values()) + 2
+        # The longest prefix seen before comes first. A new one goes by rendezvous hashing, on which
+        # all ingress replicas agree.
+        known = [self._sent_to.get(key, "") for key in reversed(keys)]
+        hashed = sorted(loads, key=lambda name: hash((keys[0], zlib.crc32(name.encode()))))
+        chosen = next(r for r in [*known, *hashed] if r in loads and loads[r] <= bearable)
+        # A prefix keeps its first replica through a busy spell, since its pages are there.
+        for key in keys:
+            if self._sent_to.get(key) not in loads:
+                self._sent_to[key] = chosen
+            self._sent_to.move_to_end(key)
+        while len(self._sent_to) > _REMEMBERED:
+            self._sent_to.popitem(last=False)
+        return chosen

@@ -1,0 +1,17 @@
+"""Scaling on the engines' own queue depth. This runs in Serve's controller: keep imports light."""
+
+import math
+from typing import Any
+
+DEPTH = "queue_depth"
+
+
+def follow_queue_depth(context: Any) -> tuple[int, dict[str, Any]]:
+    """Enough replicas for the target depth. Serve applies the bounds and the delays.
+
+    Running sequences count too, or a full replica with an empty queue would be scaled away.
+    """
+    depths = (context.aggregated_metrics or {}).get(DEPTH, {})
+    total = sum(depths.get(replica, 0) for replica in context.running_replicas)
+    wanted = (total + context.total_queued_requests) / context.config.target_ongoing_requests
+    return math.ceil(wanted), {}

@@ -1,0 +1,35 @@
+"""What each deployment asks of the cluster."""
+
+import logging
+from typing import Any
+
+import ray
+
+from dovetail_serve.settings import Settings, SettingsError
+
+log = logging.getLogger(__name__)
+
+INGRESS = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+"""On the head node, so that losing an engine's node cuts no stream."""
+
+
+def resolve_device(settings: Settings, cluster_can_grow: bool) -> Settings:
+    """Settle `device` and `num_gpus` from what the cluster advertises, not from this node."""
+    advertised = ray.cluster_resources()
+    device = settings.device
+    if device == "auto":
+        has_gpu = advertised.get("GPU", 0) if settings.num_gpus is None else settings.num_gpus
+        device = "cuda" if has_gpu else "cpu"
+    gpus = float(device == "cuda") if settings.num_gpus is None else settings.num_gpus
+    for name, each in [("GPU", gpus), ("CPU", settings.num_cpus)]:
+        needed, there = each * max(settings.min_replicas, 1), advertised.get(name, 0)
+        if needed > there:
+            shortage = f"The replicas need {needed:g} {name}, but Ray finds {there:g}."
+            if not cluster_can_grow:
+                raise SettingsError(f"{shortage} See device, num_gpus, num_cpus and min_replicas.")
+            log.warning("%s They will wait for the cluster to grow.", shortage)
+    return settings.model_copy(update={"device": device, "num_gpus": gpus})
+
+
+def engine_resources(settings: Settings) -> dict[str, Any]:
+    return {"num_cpus": settings.num_cpus, "num_gpus": settings.num_gpus}

@@ -1,0 +1,45 @@
+"""The router that Serve runs in each ingress replica, to choose among the engines."""
+
+from collections import Counter
+from typing import Any
+
+from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+
+from dovetail_serve.cluster.affinity import PrefixAffinity
+from dovetail_serve.cluster.autoscaling import DEPTH
+
+
+class PrefixRouter(RequestRouter):
+    def initialize_state(self, **_: Any) -> None:
+        self._affinity = PrefixAffinity()
+        self._sent: dict[str, tuple[str, int]] = {}
+        """Each call in progress from here: its replica, and how many sequences it has."""
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        if pending_request is None:
+            return [candidate_replicas]
+        pending_request.routing_context.should_backoff = True
+        (job,), call = pending_request.args, pending_request.metadata.internal_request_id
+        replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+        self._sent.pop(call, None)
+        own = Counter[str]()
+        for name, sequences in self._sent.values():
+            own[name] += sequences
+        # A replica's report covers other ingresses but is a second old; our own count is current.
+        loads = {
+            name: max(own[name], replicas[name].routing_stats.get(DEPTH, 0))
+            for name in replicas.keys() - job.failed_on or replicas
+        }
+        chosen = self._affinity.choose(job.requests[0].prompt, loads)
+        self._sent[call] = chosen, len(job.requests)
+        pending_request.future.add_done_callback(
+            lambda routed: routed.cancelled() and self._sent.pop(call, None)
+        )
+        return [[replicas[chosen]], candidate_replicas]
+
+    def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
+        self._sent.pop(internal_request_id, None)

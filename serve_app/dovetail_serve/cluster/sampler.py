@@ -1,0 +1,34 @@
+"""A pool actor: it samples rows of its replica's staging buffer, as a Unix socket calls for them.
+
+An actor call for each step would cost about 2 ms; a message on the socket costs about 0.1 ms.
+"""
+
+import secrets
+from collections.abc import Sequence
+from multiprocessing import connection, reduction
+
+from dovetail_engine.decoding.host import HostSampler
+from dovetail_engine.decoding.plugins import Plugins
+from dovetail_engine.decoding.staging import Staging
+
+
+class Sampler:
+    def listen(self, plugins: Sequence[str]) -> tuple[str, bytes]:
+        """Get ready, and return the socket's address and key."""
+        self._sampler = HostSampler(Plugins(plugins), threads=1, path="pool")
+        self._sampler.warm_up()
+        key = secrets.token_bytes(32)
+        self._listener = connection.Listener(family="AF_UNIX", authkey=key)
+        return str(self._listener.address), key
+
+    def serve(self, rows: int, size: int) -> None:
+        """Answer each `(row, plan)` with its pick, until the replica hangs up."""
+        with self._listener:
+            replica = self._listener.accept()
+        staging = Staging(rows, size, reduction.recv_handle(replica))
+        while True:
+            try:
+                row, plan = replica.recv()
+            except EOFError:
+                return
+            replica.send(*self._sampler.sample(staging.logits[row : row + 1], [plan]))

@@ -1,0 +1,147 @@
+"""The sampling pool: Ray actors on the replica's node, which die with the replica."""
+
+import logging
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from multiprocessing import connection, reduction
+from typing import Any, NamedTuple
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from dovetail_engine.decoding.plan import Pick, RowPlan
+from dovetail_engine.decoding.staging import Staging
+from dovetail_engine.errors import ModelError
+from dovetail_engine.metrics import EngineMetrics
+from dovetail_serve.cluster.sampler import Sampler
+from dovetail_serve.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_START_S = 180  # The first start compiles kernels.
+_WAIT_S = 45
+_RESPAWN_PAUSE_S = 2
+
+
+class _Worker(NamedTuple):
+    actor: Any
+    socket: connection.Connection
+
+
+class _Job(NamedTuple):
+    worker: _Worker
+    row: int
+    deadline: float
+
+
+def _failure(message: str) -> Pick:
+    return Pick(None, message, "pool")
+
+
+class ActorPool:
+    """Each actor has one row at a time, so a crash or a hang is pinned on its cause."""
+
+    def __init__(self, settings: Settings, metrics: EngineMetrics) -> None:
+        self._settings, self._metrics = settings, metrics
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        self._staging: Staging | None = None
+
+    def start(self, staging: Staging, wait: bool) -> None:
+        if self._staging is not None:
+            return
+        self._staging = staging
+        threads = [self._spawn() for _ in range(self._settings.sampler_workers)]
+        deadline = time.monotonic() + _START_S
+        for thread in threads if wait else []:
+            thread.join(max(0, deadline - time.monotonic()))
+            if thread.is_alive():
+                raise ModelError("The sampling pool's actors did not start. The log has the cause.")
+
+    @property
+    def ready(self) -> bool:
+        return not self._idle.empty()
+
+    def sample(
+        self, plans: dict[int, RowPlan], wanted: Callable[[int], bool]
+    ) -> Iterator[tuple[int, Pick]]:
+        todo, retried = deque(plans), set[int]()
+        jobs: dict[Any, _Job] = {}
+        while todo or jobs:
+            if todo and not wanted(todo[0]):
+                todo.popleft()
+            elif todo and (self.ready or not jobs):
+                try:
+                    worker = self._idle.get(timeout=_WAIT_S)
+                except queue.Empty:
+                    yield from ((row, _failure("No pool actor is running.")) for row in todo)
+                    return
+                if job := self._send(worker, todo[0], plans[todo[0]]):
+                    jobs[worker.socket] = job
+                    todo.popleft()
+            else:
+                for job, pick in self._collect(jobs):
+                    if pick is None and job.row not in retried:
+                        retried.add(job.row)
+                        todo.appendleft(job.row)
+                    else:
+                        yield job.row, pick or _failure("Two pool actors died on this request.")
+
+    def _send(self, worker: _Worker, row: int, plan: RowPlan) -> _Job | None:
+        try:
+            worker.socket.send((row, plan))
+        except OSError:  # It died while idle, which is no fault of this row.
+            self._replace(worker, "had died")
+            return None
+        return _Job(worker, row, time.monotonic() + self._settings.plugin_timeout_s)
+
+    def _collect(self, jobs: dict[Any, _Job]) -> Iterator[tuple[_Job, Pick | None]]:
+        """Wait for a reply or a deadline, and take out the jobs that ended. None is a death."""
+        soonest = min(job.deadline for job in jobs.values())
+        answered = connection.wait(list(jobs), max(0, soonest - time.monotonic()))
+        for socket in answered:
+            job = jobs.pop(socket)
+            try:
+                pick = job.worker.socket.recv()
+            except (EOFError, OSError):
+                self._replace(job.worker, "died")
+                pick = None
+            else:
+                self._idle.put(job.worker)
+            yield job, pick
+        for socket in [s for s, job in jobs.items() if not answered and job.deadline <= soonest]:
+            job, limit = jobs.pop(socket), self._settings.plugin_timeout_s
+            self._replace(job.worker, "hung")
+            yield job, _failure(f"A plug-in took longer than plugin_timeout_s, {limit:g} s.")
+
+    def _replace(self, worker: _Worker, fate: str) -> None:
+        log.warning("A pool actor %s, and is being replaced.", fate)
+        self._metrics.sampler_restarts.inc()
+        worker.socket.close()
+        ray.kill(worker.actor)
+        self._spawn()
+
+    def _spawn(self) -> threading.Thread:
+        def keep_trying() -> None:
+            while True:
+                try:
+                    return self._idle.put(self._new_worker())
+                except (ray.exceptions.RayError, OSError, EOFError) as error:
+                    log.warning("A pool actor failed to start: %s", error)
+                    time.sleep(_RESPAWN_PAUSE_S)
+
+        thread = threading.Thread(target=keep_trying, name="sampler-start", daemon=True)
+        thread.start()
+        return thread
+
+    def _new_worker(self) -> _Worker:
+        assert self._staging is not None
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        actor: Any = ray.remote(Sampler).options(num_cpus=0, scheduling_strategy=here).remote()
+        address, key = ray.get(actor.listen.remote(self._settings.logits_processors))
+        actor.serve.remote(*self._staging.logits.shape)
+        socket = connection.Client(address, authkey=key)
+        reduction.send_handle(socket, self._staging.descriptor, None)
+        return _Worker(actor, socket)

@@ -1,0 +1,79 @@
+"""Replicas follow the engines' queue depth, on real Ray and under real load."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.serve.running import dovetail_serve, wait_until
+
+STREAM = {"prompt": "Once upon a time", "seed": 1, "max_tokens": 60, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def scaling(smollm2, tmp_path_factory):
+    with dovetail_serve(
+        tmp_path_factory.mktemp("scaling"),
+        smollm2,
+        *("--min-replicas", 0, "--max-replicas", 2, "--target-queue-depth", 4, "--device", "cpu"),
+        *("--upscale-delay-s", 1, "--downscale-delay-s", 4, "--drain-timeout-s", 1),
+    ) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def clients(server, count, answers):
+    """Stream back to back until the block ends, or at most 200 times each."""
+    done = threading.Event()
+
+    def client():
+        answers.extend(server.stream(**STREAM) for _ in range(200) if not done.is_set())
+
+    with ThreadPoolExecutor(count) as threads:
+        running = [threads.submit(client) for _ in range(count)]
+        try:
+            yield
+        finally:
+            done.set()
+    for future in running:
+        future.result()
+
+
+def reach(server, replicas):
+    wait_until(lambda: server.metric("replicas") == replicas, 120)
+
+
+def test_replicas_go_from_one_to_two_and_back_and_no_request_fails(scaling):
+    answers = []
+    with clients(scaling, 2, answers):
+        reach(scaling, 1)
+        with clients(scaling, 8, answers):
+            reach(scaling, 2)
+            wait_until(lambda: all(s.value for s in scaling.samples("generation_tokens_total")))
+        reach(scaling, 1)
+    assert len(answers) > 12
+    assert all(answer == answers[0] for answer in answers)
+    assert scaling.metric("http_responses_total", status="5xx") == 0
+
+
+def test_aborted_streams_hold_no_replica_and_a_request_wakes_one_from_zero(scaling):
+    expected = scaling.stream(**STREAM)
+    with scaling.unread_request(**STREAM | {"max_tokens": 8000, "n": 3, "stream": True}):
+        wait_until(lambda: scaling.metric("num_requests_running") == 3)
+    reach(scaling, 0)
+    assert not scaling.healthy()
+    assert scaling.stream(**STREAM) == expected
+
+
+@pytest.mark.slow
+def test_streams_that_outlast_a_drain_are_resumed(scaling):
+    long = STREAM | {"max_tokens": 500}
+    answers, resumed = [], scaling.metric("streams_resumed_total")
+    with ThreadPoolExecutor(4) as threads:
+        with clients(scaling, 8, answers):
+            reach(scaling, 2)
+        # Four streams want one replica. Routing gives one of them to the replica that is to go.
+        streams = list(threads.map(lambda _: scaling.stream(**long), range(4)))
+    assert scaling.metric("streams_resumed_total") > resumed
+    assert streams == [scaling.stream(**long)] * 4

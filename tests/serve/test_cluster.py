@@ -1,0 +1,185 @@
+"""Several replicas: routing, failover, the API key, and several nodes."""
+
+import asyncio
+import os
+import random
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from dovetail_engine.request import Output, SamplingParams, TokenEvent, fan_out
+from dovetail_serve.cluster.affinity import PrefixAffinity
+from dovetail_serve.cluster.messages import Admitted
+from dovetail_serve.ingress.answer import Answer
+from dovetail_serve.ingress.errors import ApiError
+from tests import plugins
+from tests.serve.failover import assert_streams_survive
+from tests.serve.nodes import kill_all, ray_cluster
+from tests.serve.running import ROOT, dovetail_serve, wait_until
+
+ENGINE = "ServeReplica:dovetail:Engine"
+KEY = "open-sesame"
+
+
+@pytest.fixture(scope="module")
+def pair(smollm2, tmp_path_factory):
+    """Two engines behind two ingresses. Plug-ins run inline, where they can harm a replica."""
+    with dovetail_serve(
+        tmp_path_factory.mktemp("pair"),
+        smollm2,
+        *("--min-replicas", 2, "--max-replicas", 2, "--ingress-replicas", 2, "--device", "cpu"),
+        *("--sampling-path", "host", "--logits-processors", ",".join(plugins.PATHS)),
+        *("--step-timeout-s", 10, "--cors-origins", "https://app.example"),
+        env=os.environ | {"PYTHONPATH": str(ROOT), "DOVETAIL_API_KEY": KEY},
+    ) as server:
+        server.http.headers["x-api-key"] = KEY
+        yield server
+
+
+def whole(server):
+    wait_until(lambda: server.metric("replicas") == 2, 120)
+    return server
+
+
+def test_the_key_guards_all_but_health_and_metrics(pair):
+    def status(path, **headers):
+        return httpx.get(pair.url + path, headers=headers).status_code
+
+    with pytest.raises(openai.AuthenticationError):
+        pair.client.completions.create(model="", prompt="a")
+    assert pair.client.with_options(api_key=KEY).models.list().data
+    assert [status(path) for path in ("/health", "/metrics", "/v1/models", "/x")] == [
+        200,
+        200,
+        401,
+        401,
+    ]
+    assert status("/v1/models", authorization=f"Basic {KEY}") == 401
+    assert status("/v1/models", **{"x-api-key": KEY[:-1]}) == 401
+    assert KEY not in pair.log.read_text()
+
+
+def test_cors_admits_the_listed_origin_without_a_key(pair):
+    def allowed(origin):
+        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        response = httpx.options(f"{pair.url}/v1/chat/completions", headers=headers)
+        return response.status_code, response.headers.get("access-control-allow-origin")
+
+    assert allowed("https://app.example") == (200, "https://app.example")
+    assert allowed("https://other.example") == (400, None)
+
+
+def test_any_ingress_reports_the_counters_of_both(pair):
+    wait_until(lambda: len(pair.samples("streams_resumed_total")) == 2)
+    before = pair.metric("http_responses_total", status="2xx")
+    for _ in range(10):
+        pair.post("/v1/completions", prompt="a", max_tokens=1)
+    assert {pair.metric("http_responses_total", status="2xx") for _ in range(6)} == {before + 10}
+
+
+def test_a_shared_prefix_goes_to_one_replica_and_different_ones_spread(pair):
+    def replicas_used(prompts):
+        before = {s.labels["replica"]: s.value for s in pair.samples("prompt_tokens_total")}
+        for prompt in prompts:
+            assert pair.post("/v1/completions", prompt=prompt, max_tokens=1).status_code == 200
+        return sum(
+            s.value > before[s.labels["replica"]] for s in pair.samples("prompt_tokens_total")
+        )
+
+    whole(pair)
+    assert replicas_used([[7] * 32 + [i] for i in range(12)]) == 1
+    assert replicas_used([[i] for i in range(24)]) == 2
+
+
+def test_a_prefix_leaves_a_clearly_busier_replica_and_a_conversation_follows():
+    affinity, system = PrefixAffinity(), random.Random(0).choices(range(999), k=70)
+    home = affinity.choose(system, {"a": 0, "b": 0})
+    (away,) = {"a", "b"} - {home}
+    assert affinity.choose(system + [1] * 60, {home: 12, away: 8}) == home
+    assert affinity.choose(system + [2] * 60, {home: 13, away: 8}) == away
+    assert affinity.choose(system + [2] * 200, {home: 0, away: 0}) == away
+    assert affinity.choose(system + [3] * 60, {home: 0, away: 0}) == home
+
+
+def test_streams_survive_sigkill_of_a_replica(pair):
+    assert_streams_survive(whole(pair), pair.processes(ENGINE)[0].kill)
+
+
+def test_with_one_replica_streams_finish_once_it_is_replaced(server):
+    (engine,) = server.processes(ENGINE)
+    samplers = server.processes("ray::Sampler")
+    assert_streams_survive(server, engine.kill)
+    assert len(samplers) == 2
+    assert psutil.wait_procs(samplers, timeout=30)[1] == []
+
+
+def test_a_frozen_step_loop_is_noticed_and_its_stream_moves_on(pair, tmp_path):
+    body = {"prompt": "Once upon a time", "seed": 3, "ignore_eos": True}
+    engines = whole(pair).processes(ENGINE)
+    freeze = {"misbehave": {"how": "hang", "once": str(tmp_path / "hung")}}
+    assert pair.stream(**body, logits_processor_args=freeze) == pair.stream(**body)
+    wait_until(lambda: sum(engine.is_running() for engine in engines) == 1)
+    assert "in one step for over 10 s" in pair.log.read_text()
+
+
+class Doomed:
+    """Replicas that each admit a request, give some tokens and die."""
+
+    def __init__(self, tokens_each):
+        self.generate, self.jobs, self._tokens_each = self, [], tokens_each
+
+    def remote(self, job):
+        self.jobs.append(job)
+        outputs = [[Output("a", 0, TokenEvent(5))]] * self._tokens_each
+        self._messages = iter([Admitted(str(len(self.jobs))), *outputs])
+        return self
+
+    async def __anext__(self):
+        return next(self._messages, None) or 1 / 0
+
+    def cancel(self):
+        pass
+
+
+@pytest.mark.parametrize(("tokens_each", "tries"), [(0, 2), (3, 5)])
+def test_a_request_that_kills_replicas_gets_a_bounded_number_of_tries(tokens_each, tries):
+    async def scenario():
+        async with Answer(
+            replicas, fan_out("a", [[5]], SamplingParams(), True), True, print
+        ) as answer:
+            return [outputs async for outputs in answer]
+
+    replicas = Doomed(tokens_each)
+    with pytest.raises(ApiError, match=f"{tries} replicas failed"):
+        asyncio.run(scenario())
+    assert [len(job.failed_on) for job in replicas.jobs] == list(range(tries))
+    assert replicas.jobs[-1].requests[0].delivered == tokens_each * (tries - 1)
+
+
+@pytest.mark.slow
+def test_a_real_killer_request_is_given_up_and_the_server_recovers(pair):
+    killer = {"prompt": "a", "logits_processor_args": {"misbehave": {"how": "die"}}}
+    assert whole(pair).post("/v1/completions", **killer).json()["error"]["code"] == "replica_lost"
+    assert pair.post("/v1/completions", prompt="a").status_code == 200
+
+
+@pytest.mark.slow
+def test_pools_sit_with_their_replicas_and_streams_survive_a_whole_node(smollm2, tmp_path):
+    def titles(raylet):
+        commands = [" ".join(p.cmdline()) for p in raylet.children(recursive=True)]
+        parts = ("Proxy", ":Ingress", ENGINE, "ray::Sampler")
+        return [sum(part in command for command in commands) for part in parts]
+
+    options = ["--min-replicas", 2, "--max-replicas", 2, "--num-cpus", 1, "--sampling-path", "pool"]
+    with (
+        ray_cluster(tmp_path, {"num_cpus": 0}, {"num_cpus": 1}, {"num_cpus": 1}) as cluster,
+        dovetail_serve(
+            tmp_path, smollm2, "--address", cluster.address, *options, env=cluster.environment
+        ) as server,
+    ):
+        whole(server)
+        assert [titles(node) for node in cluster.raylets] == [[1, 1, 0, 0], *[[0, 0, 1, 2]] * 2]
+        lost = cluster.raylets[2]
+        assert_streams_survive(server, lambda: kill_all([lost, *lost.children(recursive=True)]))
