@@ -48,13 +48,21 @@ def _matrix(name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tens
     return tensor if tensor.stride(1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
+@functools.lru_cache(256)
+def _filled(value: float, dtype: torch.dtype, rows: int, device: torch.device) -> Tensor:
+    wrapped = value if dtype.is_floating_point else (int(value) + 2**63) % 2**64 - 2**63
+    return torch.full((rows,), wrapped, dtype=dtype, device=device)
+
+
 def _column(name: str, value: float | Tensor, dtype: torch.dtype, rows: Tensor) -> Tensor:
     is_float = value.is_floating_point() if isinstance(value, Tensor) else isinstance(value, float)
     if is_float and not dtype.is_floating_point:
         raise ValueError(f"{name} must be an integer, or a tensor of integers.")
     if not isinstance(value, Tensor):
-        wrapped = value if dtype.is_floating_point else (value + 2**63) % 2**64 - 2**63
-        return torch.full((len(rows),), wrapped, dtype=dtype, device=rows.device)
+        # A GPU's are not kept: one made on another stream, or inside a capture, may not be filled.
+        return (_filled if rows.is_cpu else _filled.__wrapped__)(
+            value, dtype, rows.shape[0], rows.device
+        )
     if value.shape not in ((), (len(rows),)):
         raise ValueError(f"{name} must be a scalar or [{len(rows)}], not {list(value.shape)}.")
     column = value.detach().to(rows.device, dtype, non_blocking=rows.is_cuda)
@@ -62,16 +70,16 @@ def _column(name: str, value: float | Tensor, dtype: torch.dtype, rows: Tensor) 
 
 
 def _draw(rows: Tensor, probs: bool, **given: float | Tensor | None) -> Tensor:
-    if given["seed"] is None:
-        given["seed"] = torch.randint(2**62, (len(rows),), device=rows.device)
-    columns = [
-        _column(name, default if (value := given.get(name)) is None else value, dtype, rows)
+    settings = {
+        name: _column(name, default if (value := given.get(name)) is None else value, dtype, rows)
         for name, default, dtype in _SETTINGS
-    ]
+    }
+    if given["seed"] is None:
+        settings["seed"] = torch.randint(2**62, rows.shape[:1], device=rows.device)
     if len(rows) == 0:
         return rows.new_empty(0, dtype=torch.int64)
     with _kernels_for(rows) as kernels:
-        return kernels.sample(rows, DrawSettings(*columns), probs)
+        return kernels.sample(rows, DrawSettings(*settings.values()), probs)
 
 
 def top_p_sampling_from_probs(

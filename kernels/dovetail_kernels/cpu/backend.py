@@ -127,7 +127,9 @@ class CpuKernels:
         self._captured = []
         try:
             operations()
-            return functools.partial(self._team.run, Program(self._captured))
+            return functools.partial(
+                self._team.run, Program(self._captured).keep_alive(self._captured)
+            )
         finally:
             self._captured = None
 

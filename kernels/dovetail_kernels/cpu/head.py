@@ -22,7 +22,7 @@ from dovetail_kernels.interface import Weight
 _ROW_BLOCK = 48
 _PITCH = CHUNK + 16  # A power of two would put every row in the same few cache sets.
 _LOGITS = _ROW_BLOCK * _PITCH
-_SLAB = 256  # Rows of a panel that are packed at a time, from a matrix that came unpacked.
+_SLAB = 64  # Rows of a panel that are packed at a time, from a matrix that came unpacked.
 _SLAB_VALUES = _SLAB * PANEL
 
 

@@ -55,8 +55,12 @@ def block_maxima(row: Pointer, size: int, maxima: Pointer) -> Any:
     peak = np.float32(-np.inf)
     for start in range(0, size, BLOCK):
         peaks = splat(-np.inf)
-        for i in range(start, start + BLOCK, WIDTH):
-            peaks = maximum(load(row + i, size - i, -np.inf), peaks)
+        if start + BLOCK <= size:  # With a constant count, the loads need no test.
+            for i in range(0, BLOCK, WIDTH):
+                peaks = maximum(load(row + (start + i), WIDTH, 0.0), peaks)
+        else:
+            for i in range(start, size, WIDTH):
+                peaks = maximum(load(row + i, size - i, -np.inf), peaks)
         maxima[start // BLOCK] = min(largest(peaks), FLOAT_MAX)
         peak = max(peak, maxima[start // BLOCK])
     return peak

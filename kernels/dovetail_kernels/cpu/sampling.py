@@ -48,6 +48,7 @@ from dovetail_kernels.draw import (
 
 _HOTTEST = 1e37  # Its inverse is still an fp32 number.
 _NEGLIGIBLE = -32.0  # A million tokens this far down hold a 10⁻⁸ share of the mass.
+_FAINT = -9.0  # Blocks this far down share one bound, which spares each a logarithm.
 _UNREACHABLE = -27.0  # Noise spans less than this, so such a token cannot beat the best one.
 
 
@@ -76,15 +77,21 @@ def _log_weight(row: _Row, logit: float) -> float:
 
 
 @inline
+def _at_level(row: _Row, level: float) -> float:
+    """The value in the row whose log weight is this far from the best token's."""
+    return row.peak * np.exp(level) if row.probs else row.peak + level / row.scale
+
+
+@inline
 def _ranked_above(values: Vector, first_token: int, cut: int) -> Vector:
     logit = logit_of(cut)
     return (values > logit) | ((values == logit) & (count_from(first_token) < token_of(cut)))
 
 
 @function
-def _mass_above(row: _Row, cut: int) -> float:
-    """The mass of the tokens ranked above `cut`, where the best token's is about 1."""
-    floor = max(logit_of(cut), 0.0 if row.probs else row.peak + _NEGLIGIBLE / row.scale)
+def _mass_above(row: _Row, cut: int, level: float) -> float:
+    """The mass ranked above `cut`, in blocks that reach `level`. The best token's is about 1."""
+    floor = max(logit_of(cut), _at_level(row, level))
     mass = 0.0
     for start in range(0, row.size, BLOCK):
         if row.maxima[start // BLOCK] >= floor:
@@ -100,16 +107,19 @@ def _mass_above(row: _Row, cut: int) -> float:
 @function
 def _noisy_argmax(row: _Row, cut: int, key: int, best: int) -> int:
     """The rank of the winner among the tokens ranked above `cut`, of which `best` is the first."""
-    top = _log_weight(row, row.peak)
-    winner, winning = best, top + noise(key, token_of(best))
+    winner, winning = best, _log_weight(row, row.peak) + noise(key, token_of(best))
+    floor, faint = max(logit_of(cut), _at_level(row, _UNREACHABLE)), _at_level(row, _FAINT)
+    faint_limit = bits_needed(winning - _log_weight(row, faint))
     for start in range(0, row.size, BLOCK):
         peak = row.maxima[start // BLOCK]
-        if peak < logit_of(cut):
+        if peak < floor:
             continue
-        ceiling = _log_weight(row, peak)
-        if ceiling - top < _UNREACHABLE:
+        limit = faint_limit if peak <= faint else bits_needed(winning - _log_weight(row, peak))
+        any_lucky = bits_from(key, start) <= limit
+        for i in range(WIDTH, BLOCK, WIDTH):
+            any_lucky = any_lucky | (bits_from(key, start + i) <= limit)
+        if not lane_bits(any_lucky):
             continue
-        limit = bits_needed(winning - ceiling)
         for i in range(start, min(start + BLOCK, row.size), WIDTH):
             lucky = lane_bits(bits_from(key, i) <= limit)
             if lucky:
@@ -133,10 +143,18 @@ def _draw_from_row(row: _Row, draw: _Draw, best: int) -> int:
         rounded = np.float32(max(lowest, -FLOAT_MAX))
         cut = rank_of(rounded, 0 if rounded < lowest else row.size)
     winner = _noisy_argmax(row, cut, draw.key, best)
-    if draw.top_p < 1.0 and winner != best:
-        allowed = (draw.top_p + (0.0 if row.probs else SLACK)) * _mass_above(row, cut)
-        while winner != best and _mass_above(row, winner) > allowed:
+    if draw.top_p >= 1.0 or winner == best:
+        return token_of(winner)
+    share, before = (
+        draw.top_p + (0.0 if row.probs else SLACK),
+        _mass_above(row, winner, _NEGLIGIBLE),
+    )
+    # In a peaked row the few bright blocks nearly always hold enough mass to settle it.
+    if before > share * _mass_above(row, cut, _FAINT):
+        allowed = share * _mass_above(row, cut, _NEGLIGIBLE)
+        while before > allowed:
             winner = _noisy_argmax(row, winner, draw.key, best)
+            before = _mass_above(row, winner, _NEGLIGIBLE)
     return token_of(winner)
 
 

@@ -14,7 +14,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numba
 import numpy as np
@@ -44,6 +44,9 @@ class Absent:
     """An optional tensor that is not there: a null pointer to `dtype`."""
 
     dtype: torch.dtype = torch.float32
+
+    def data_ptr(self) -> int:
+        return 0
 
 
 @dataclass(frozen=True)
@@ -75,30 +78,28 @@ def _encode(launch: Launch) -> bytes:
     kinds: list[Any] = []
     words: list[float] = []
     for value in launch.arguments:
-        if isinstance(value, torch.Tensor | Absent):
-            kinds.append(value.dtype)
-            words.append(0 if isinstance(value, Absent) else value.data_ptr())
-        else:
-            kinds.append(type(value))
-            words.append(value)
+        kind = type(value)
+        scalar = kind is int or kind is float
+        kinds.append(kind if scalar else value.dtype)
+        words.append(value if scalar else value.data_ptr())
     code = _compile(launch.kernel, launch.arguments.__class__, tuple(kinds))
-    layout = "qq" + "".join("d" if kind is float else "q" for kind in kinds)
+    layout = "qq" + "".join(["d" if kind is float else "q" for kind in kinds])
     return struct.pack(layout, code.address, launch.tasks, *words).ljust(8 * _WORDS, b"\0")
 
 
 class Program:
-    """Launches, compiled and laid out for the threads. It keeps their tensors' memory alive."""
+    """Launches, compiled and laid out for the threads. Their tensors must outlive it."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
         table = bytearray().join(_encode(launch) for launch in launches)
         self.table = np.frombuffer(table, np.int64).reshape(-1, _WORDS)
         self.width = max((launch.tasks for launch in launches), default=0)
-        self._memory = {
-            value.untyped_storage()
-            for launch in launches
-            for value in launch.arguments
-            if isinstance(value, torch.Tensor)
-        }
+
+    def keep_alive(self, launches: Sequence[Launch]) -> Self:
+        """Hold on to the launches' memory, though not to their many views of it."""
+        values = (value for launch in launches for value in launch.arguments)
+        self._memory = {v.untyped_storage() for v in values if isinstance(v, torch.Tensor)}
+        return self
 
 
 @numba.njit(nogil=True, cache=True)
