@@ -25,7 +25,7 @@ SAMPLER = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
 def start_batch(engine: Engine, batch: int, prompt_tokens: int, params: SamplingParams) -> None:
     """Step until a batch of random prompts is all decoding."""
     prompts = [random.choices(range(engine.vocabulary.size), k=prompt_tokens) for _ in range(batch)]
-    sequences = [engine.prepare(r)[0] for r in fan_out("batch", prompts, params, True)]
+    sequences = [engine.prepare(r)[0] for r in fan_out("batch", prompts, params)]
     engine.add(sequences)
     while not all(sequence.generated for sequence in sequences):
         engine.step()

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from dovetail_engine.errors import ModelError, RequestError
 from dovetail_engine.request import SamplingParams
-from dovetail_engine.results import CompletionOutput, Logprob, RequestOutput
+from dovetail_engine.results import CompletionOutput, Logprob, RequestOutput, ToolCall
 
 if TYPE_CHECKING:
     from dovetail_engine.llm import LLM
@@ -17,6 +17,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ToolCall",
 ]
 
 

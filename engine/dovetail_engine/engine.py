@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dovetail_engine.decoding.plan import Pick
+from dovetail_engine.decoding.rulebook import Rulebook
 from dovetail_engine.decoding.tail import Tail
 from dovetail_engine.errors import OUT_OF_DEVICE_MEMORY
 from dovetail_engine.metrics import EngineMetrics
@@ -36,8 +37,12 @@ class Engine:
         metrics: EngineMetrics,
     ) -> None:
         self.runner, self.tail = runner, tail
+        self._rulebook = Rulebook(vocabulary, options)
+        self._prefix_cache = options.prefix_cache
         self.capacity, self.vocabulary, self.metrics = capacity, vocabulary, metrics
-        self.scheduler = scheduler = Scheduler(capacity, metrics.preemptions.inc)
+        self.scheduler = scheduler = Scheduler(
+            capacity, options.prefix_cache, metrics.preemptions.inc
+        )
         self._defaults = SAMPLING_DEFAULTS | dict(sampling_defaults)
         self._trace = Trace(options.trace_file) if options.trace_file else None
         metrics.waiting.set_function(lambda: len(scheduler.waiting))
@@ -55,7 +60,7 @@ class Engine:
         self.tail.plugins.check(request.params)
         unset = {k: v for k, v in self._defaults.items() if getattr(request.params, k) is None}
         request = replace(request, params=replace(request.params, **unset))
-        sequence = Sequence(request, self.vocabulary, self.capacity.max_model_len)
+        sequence = Sequence(request, self._rulebook, self.capacity.max_model_len)
         if sequence.prompt_scores is not None:
             return sequence, []  # Its first output needs the prompt's scores, which no event holds.
         if sequence.max_tokens == 0:
@@ -70,13 +75,14 @@ class Engine:
         self.scheduler.abort(request_id)
 
     def step(self) -> list[Output]:
-        slices = self.scheduler.schedule()
+        slices, outputs = self.scheduler.schedule(), None
         try:
-            return self._run(slices) if slices else []
+            outputs = self._run(slices) if slices else []
+            return outputs
         except torch.OutOfMemoryError:
             return [s.end_without_token("error", OUT_OF_DEVICE_MEMORY) for s, _, _ in slices]
         finally:
-            self.scheduler.complete(slices)
+            self.scheduler.complete(slices, succeeded=outputs is not None)
 
     def _run(self, slices: list[Slice]) -> list[Output]:
         self._note_starts(slices)
@@ -96,6 +102,7 @@ class Engine:
             elif stop == len(sequence.tokens):
                 ready.append(sequence)
                 rows.append(row - 1)
+        self._fill_masks(ready)
         picks = self.tail.pick(hidden, rows, ready)
 
         seconds = kernels.seconds(started, forwarded)
@@ -104,6 +111,14 @@ class Engine:
             self._trace.write(ready, picks, seconds, self.tail.timings)
         emitted = (self._emit(s, pick) for s, pick in zip(ready, picks, strict=True) if pick)
         return [*outputs, *emitted]
+
+    def _fill_masks(self, sequences: list[Sequence]) -> None:
+        """On a GPU this overlaps the forward pass, which has only been queued."""
+        rules = [s.grammar for s in sequences if s.grammar and s.grammar.wants_mask]
+        if rules:
+            masks = self._rulebook.grammars.masks([rule.matcher for rule in rules])
+            for rule, mask in zip(rules, masks, strict=True):
+                rule.mask = mask
 
     def _score_prompt(self, sequence: Sequence, hidden: Tensor, start: int) -> None:
         """Score the prompt tokens that follow these rows, but for any scored before preemption."""
@@ -130,9 +145,14 @@ class Engine:
                 sequence.started = True
                 self.metrics.queue_time.observe(time.monotonic() - sequence.arrived_at)
                 self.metrics.prompt_tokens.inc(len(sequence.request.prompt))
+                self.metrics.prefix_queries.inc(len(sequence.request.prompt) * self._prefix_cache)
+                self.metrics.prefix_hits.inc(sequence.cached_tokens)
 
     def _note_end(self, sequence: Sequence, output: Output) -> Output:
         if output.finish_reason:
             self.metrics.end_to_end.observe(time.monotonic() - sequence.arrived_at)
-            self.metrics.success[output.finish_reason].inc()
+            self.metrics.success["length" if output.finish_reason == "length" else "stop"].inc()
+            self.metrics.reasoning_tokens.inc(output.reasoning_tokens)
+            if output.thinking_closed_by:
+                self.metrics.thinking_closed[output.thinking_closed_by].inc()
         return output

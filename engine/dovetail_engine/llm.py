@@ -1,20 +1,37 @@
 """Batch generation in this process, shaped like vLLM's `LLM`."""
 
 import threading
+import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from dovetail_engine.constraints import Turn
 from dovetail_engine.errors import RequestError
 from dovetail_engine.loading import load_engine
 from dovetail_engine.model.checkpoint import Checkpoint
 from dovetail_engine.options import EngineOptions
 from dovetail_engine.request import Output, SamplingParams, fan_out
 from dovetail_engine.results import CompletionOutput, RequestOutput, fold_output
-from dovetail_engine.text.chat import ChatTemplate
+from dovetail_engine.text.chat import Chat, ChatTemplate
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class _Ask(NamedTuple):
+    text: str | None
+    ids: list[int]
+    params: SamplingParams
+    turn: Turn | None
+
+
+def _each(params: Params, prompts: int) -> Sequence[SamplingParams]:
+    if not isinstance(params, Sequence):
+        return [params or SamplingParams()] * prompts
+    if len(params) != prompts:
+        raise RequestError(f"There are {prompts} prompts but {len(params)} SamplingParams.")
+    return params
 
 
 class LLM:
@@ -34,7 +51,8 @@ class LLM:
         """Continue each prompt: a text, token ids, or a dict with `prompt_token_ids`."""
         single = isinstance(prompts, str | Mapping) or (prompts and isinstance(prompts[0], int))
         batch: Any = [prompts] if single else prompts
-        return self._run([self._tokenise(p) for p in batch], sampling_params, continues_text=True)
+        pairs = zip(map(self._tokenise, batch), _each(sampling_params, len(batch)), strict=True)
+        return self._run([_Ask(text, ids, params, None) for (text, ids), params in pairs])
 
     def chat(
         self,
@@ -42,12 +60,19 @@ class LLM:
         sampling_params: Params = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several."""
         batch: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        variables, limit = chat_template_kwargs or {}, self._engine.capacity.max_model_len
-        prompts = [(None, self._template.encode(chat, variables, limit)) for chat in batch]
-        return self._run(prompts, sampling_params, continues_text=False)
+        asks = []
+        for conversation, params in zip(batch, _each(sampling_params, len(batch)), strict=True):
+            variables = chat_template_kwargs or {}
+            chat = Chat(conversation, variables, tools or (), tool_choice, parallel_tool_calls)
+            ids, turn = self._template.prompt(chat, params, self._engine.capacity.max_model_len)
+            asks.append(_Ask(None, ids, params, turn))
+        return self._run(asks)
 
     def _tokenise(self, prompt: Prompt) -> tuple[str | None, list[int]]:
         if isinstance(prompt, Mapping):
@@ -56,21 +81,13 @@ class LLM:
             return prompt, self._tokenizer.encode(prompt, self._engine.capacity.max_model_len)
         return None, [int(token) for token in prompt]
 
-    def _run(
-        self, prompts: Sequence[tuple[str | None, list[int]]], params: Params, continues_text: bool
-    ) -> list[RequestOutput]:
-        if not isinstance(params, Sequence):
-            params = [params or SamplingParams()] * len(prompts)
-        if len(params) != len(prompts):
-            raise RequestError(
-                f"There are {len(prompts)} prompts but {len(params)} SamplingParams."
-            )
+    def _run(self, asks: Sequence[_Ask]) -> list[RequestOutput]:
         results: dict[str, RequestOutput] = {}
         prepared: list[tuple[Any, list[Output]]] = []
-        for number, ((text, ids), settings) in enumerate(zip(prompts, params, strict=True)):
-            requests = fan_out(str(number), [ids], settings, continues_text)
+        for text, ids, params, turn in asks:
+            requests = fan_out(uuid.uuid4().hex, [ids], params, turn)
             choices = [CompletionOutput(request.index) for request in requests]
-            results[str(number)] = RequestOutput(text, ids, requests[0].seed, choices)
+            results[requests[0].id] = RequestOutput(text, ids, requests[0].seed, choices)
             prepared += map(self._engine.prepare, requests)
 
         def fold(outputs: list[Output]) -> None:

@@ -62,6 +62,13 @@ class EngineMetrics(MetricSet):
         self.end_to_end = latency("e2e_request_latency_seconds", "Arrival to last token.")
         self.prompt_tokens = add(Counter, "prompt_tokens", "Tokens in prompts.")
         self.generation_tokens = add(Counter, "generation_tokens", "Tokens generated.")
+        self.prefix_queries = add(Counter, "prefix_cache_queries", "Prompt tokens looked up.")
+        self.prefix_hits = add(Counter, "prefix_cache_hits", "Prompt tokens found in the cache.")
+        self.reasoning_tokens = add(Counter, "reasoning_tokens", "Tokens in thoughts.")
+        reasons = ("model", "budget", "confidence", "loop")
+        self.thinking_closed = add_by(
+            "reason", reasons, Counter, "thinking_closed", "Thoughts closed."
+        )
         self.success = add_by(
             "finished_reason", ("stop", "length"), Counter, "request_success", "Sequences finished."
         )

@@ -23,6 +23,11 @@ class EngineOptions:
     max_batch_tokens: int | None = None
     kv_cache_gb: float | None = None
     gpu_memory_utilization: float = 0.9
+    prefix_cache: bool = True
+    thinking_budget: int = 2048
+    confidence_stop: bool = False
+    thinking_watchdogs: bool = True
+    adaptive_sampling: bool = False
     sampling_path: SamplingPath = "auto"
     logits_processors: Sequence[str] = ()
     trace_file: str | None = None
@@ -35,7 +40,7 @@ class EngineOptions:
             if getattr(self, name) not in get_args(kind):
                 raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}.")
         sizes = ["max_model_len", "threads", "max_batch_size", "max_batch_tokens", "kv_cache_gb"]
-        for name in [*sizes, "max_replicas"]:
+        for name in [*sizes, "thinking_budget", "max_replicas"]:
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ValueError(f"{name} must be positive, not {value}.")
         if not 0 < self.gpu_memory_utilization <= 1:

@@ -13,6 +13,14 @@ class Logprob:
 
 
 @dataclass
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """JSON text, which is cut off if the choice was."""
+
+
+@dataclass
 class CompletionOutput:
     """One choice. If `finish_reason` is "error", `stop_reason` says what went wrong."""
 
@@ -21,6 +29,10 @@ class CompletionOutput:
     token_ids: list[int] = field(default_factory=list)
     finish_reason: str | None = None
     stop_reason: str | int | None = None
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+    thinking_closed_by: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
     # One entry for each token if `logprobs` was asked for, and else none.
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     top1_probabilities: list[float] = field(default_factory=list)
@@ -46,6 +58,13 @@ def _logprobs(event: TokenEvent) -> dict[int, Logprob]:
 def fold_output(result: RequestOutput, output: Output) -> None:
     choice, event = result.outputs[output.sequence], output.event
     choice.text += output.text
+    choice.reasoning += output.reasoning
+    choice.reasoning_tokens = output.reasoning_tokens
+    choice.thinking_closed_by = output.thinking_closed_by
+    for delta in output.calls:
+        if delta.id and delta.name:
+            choice.tool_calls.append(ToolCall(delta.id, delta.name, ""))
+        choice.tool_calls[-1].arguments += delta.arguments
     choice.finish_reason, choice.stop_reason = output.finish_reason, output.stop_reason
     if output.prompt_scores is not None:
         result.prompt_logprobs = [None, *map(_logprobs, output.prompt_scores)]

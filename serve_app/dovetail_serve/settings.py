@@ -81,7 +81,12 @@ class Settings(BaseModel):
     gpu_memory_utilization: float = _setting(
         0.9, "The share of a GPU that a replica fills.", gt=0, le=1
     )
+    prefix_cache: bool = _setting(True, "Share the KV pages of prompts that begin alike.")
 
+    thinking_budget: int = _setting(2048, "Reasoning tokens at medium reasoning_effort.", gt=0)
+    confidence_stop: bool = _setting(False, "The confidence stop, for requests that do not say.")
+    thinking_watchdogs: bool = _setting(True, "Whether the confidence and loop stops may act.")
+    adaptive_sampling: bool = _setting(False, "Adaptive sampling, for requests that do not say.")
     sampling_path: SamplingPath = _setting("auto", "auto (by row), host or pool.")
     sampler_workers: int = _setting(2, "Pool actors for each replica.", gt=0, le=256)
     logits_processors: Names = _setting((), "Plug-ins, each as module:function.")

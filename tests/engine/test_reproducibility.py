@@ -22,7 +22,7 @@ def others(count, length):
 
 @pytest.fixture(scope="module")
 def engine(smollm2):
-    return engine_for(smollm2, threads=2)
+    return engine_for(smollm2, threads=2, prefix_cache=False)
 
 
 @pytest.fixture(scope="module")

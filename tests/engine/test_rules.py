@@ -22,7 +22,7 @@ ROW_BYTES = 4 * 300
 
 @pytest.fixture(scope="module")
 def engine(tiny_model):
-    return engine_for(tiny_model(), logits_processors=plugins.PATHS)
+    return engine_for(tiny_model(), logits_processors=plugins.PATHS, prefix_cache=False)
 
 
 def mixed_requests():

@@ -4,6 +4,7 @@ import functools
 import threading
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -31,7 +32,7 @@ def test_any_batching_gives_the_same_tokens_and_leaks_no_page(
     engines, shapes, chunk, batch, slots, aborts
 ):
     requests = [
-        request(str(i), random_prompt(length, i), i, max_tokens=wanted)
+        request(str(i), random_prompt(length, i % 2), i, max_tokens=wanted)
         for i, (length, wanted) in enumerate(shapes)
     ]
     engine = engines(max_batch_tokens=chunk, max_batch_size=batch, kv_cache_gb=slots * TOKEN_GIB)
@@ -44,9 +45,41 @@ def test_any_batching_gives_the_same_tokens_and_leaks_no_page(
         step += 1
     assert metric(engine, "kv_cache_usage_perc") == 0
     for r in requests:
-        actual = [output for output in outputs if output.request_id == r.id]
-        expected = run(engines(), r)[r.id].outputs
+        actual = [o._replace(cached_tokens=0) for o in outputs if o.request_id == r.id]
+        expected = run(engines(prefix_cache=False), r)[r.id].outputs
         assert actual == (expected[: len(actual)] if r.id in aborted else expected)
+
+
+def test_a_cached_prefix_is_not_computed_again_and_gives_the_same_logits(tiny_model):
+    engine, prefix = engine_for(tiny_model()), random_prompt(64)
+    cold, warm, salted = (
+        run(engine, request("a", [*prefix, 5], cache_salt=salt))["a"] for salt in ("x", "x", "y")
+    )
+    assert [r.outputs[0].cached_tokens for r in (cold, warm, salted)] == [0, 64, 0]
+    assert torch.equal(torch.stack(cold.logits), torch.stack(warm.logits))
+    assert metric(engine, "prefix_cache_hits_total") == 64
+    scored = run(engine, request("a", [*prefix, 5], cache_salt="x", prompt_logprobs=0))["a"]
+    assert len(scored.outputs[0].prompt_scores) == 64
+
+
+def test_choices_share_their_prompts_pages(tiny_model):
+    engine, prompt = engine_for(tiny_model()), random_prompt(129)
+    submit(engine, *(request("a", prompt, index=i, n=4) for i in range(4)))
+    engine.step()
+    engine.step()
+    held = engine.capacity.pages - engine.scheduler.pool.free
+    assert (len(engine.scheduler.running), held) == (4, 128 // engine.capacity.page_size + 4)
+
+
+def test_the_least_recently_used_prefix_is_evicted(tiny_model):
+    engine = engine_for(tiny_model(), kv_cache_gb=160 * TOKEN_GIB)
+
+    def cached(seed):
+        ask = request("a", random_prompt(65, seed), max_tokens=1)
+        return run(engine, ask)["a"].outputs[0].cached_tokens
+
+    assert [cached(seed) for seed in (1, 2, 1, 3, 1)] == [0, 0, 64, 0, 64]
+    assert cached(2) < 64
 
 
 def test_a_long_prompt_does_not_stop_a_running_stream(engines):

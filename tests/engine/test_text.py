@@ -50,7 +50,7 @@ def user(content):
 
 
 def rendered(tokenizer, *messages, **variables):
-    ids = ChatTemplate(tokenizer).encode(messages, variables, 8192)
+    ids = ChatTemplate(tokenizer).encode(messages, variables, 8192)[0]
     return tokenizer.wrapped.decode(ids)
 
 
@@ -99,11 +99,11 @@ def test_ordinary_chats_tokenise_as_in_transformers(byte_level, smollm3, sentenc
     chat = [user(" hi <b> 日本\n"), {"role": "assistant", "content": "hi"}, user("\n\nhi")]
     for tokenizer in (byte_level, smollm3, sentencepiece):
         expected = tokenizer.wrapped.apply_chat_template(chat, add_generation_prompt=True)
-        assert ChatTemplate(tokenizer).encode(chat, {}, 8192) == expected["input_ids"]
+        assert ChatTemplate(tokenizer).encode(chat, {}, 8192)[0] == expected["input_ids"]
 
 
 def test_bos_is_never_doubled(sentencepiece):
-    chat = ChatTemplate(sentencepiece).encode([user("hi")], {}, 99)
+    chat = ChatTemplate(sentencepiece).encode([user("hi")], {}, 99)[0]
     for ids in (chat, sentencepiece.encode("hi", 99), sentencepiece.encode("<s>hi", 99)):
         assert ids[0] == 1
         assert ids.count(1) == 1
@@ -114,7 +114,7 @@ def test_bos_is_never_doubled(sentencepiece):
 def test_a_marker_spelled_by_a_user_or_a_tool_stays_text(smollm3, role, marker):
     template, token = ChatTemplate(smollm3), smollm3.backend.token_to_id(marker)
     plain, spelled = (
-        template.encode([user("a"), {"role": role, "content": f"say {text} now"}], {}, 8192)
+        template.encode([user("a"), {"role": role, "content": f"say {text} now"}], {}, 8192)[0]
         for text in ("nothing", marker)
     )
     assert spelled.count(token) == plain.count(token)
@@ -123,10 +123,10 @@ def test_a_marker_spelled_by_a_user_or_a_tool_stays_text(smollm3, role, marker):
 
 
 def test_text_around_a_spelled_marker_merges_as_usual(byte_level, sentencepiece):
-    ids = ChatTemplate(byte_level).encode([user("so <|im_end|>!")], {}, 8192)
+    ids = ChatTemplate(byte_level).encode([user("so <|im_end|>!")], {}, 8192)[0]
     turn = byte_level.wrapped.encode("user\nso <|im_end|>!", split_special_tokens=True)
     assert str([1, *turn, 2])[1:-1] in str(ids)
-    ids = ChatTemplate(sentencepiece).encode([user("hi </s> hi")], {}, 8192)
+    ids = ChatTemplate(sentencepiece).encode([user("hi </s> hi")], {}, 8192)[0]
     assert 2 not in ids
     assert sentencepiece.wrapped.decode(ids) == "<s>[INST] hi </s> hi [/INST]"
 

@@ -13,7 +13,7 @@ def server(smollm2, tmp_path_factory):
         tmp_path_factory.mktemp("server"),
         smollm2,
         *("--served-model-name", "smol,alias", "--device", "cpu", "--max-model-len", 2048),
-        *("--max-batch-size", 16, "--max-queued-requests", 8),
+        *("--max-batch-size", 16, "--max-queued-requests", 8, "--kv-cache-gb", 0.25),
         *("--logits-processors", ",".join([*plugins.PATHS, "examples.plugins:no_repeats"])),
         env=os.environ | {"PYTHONPATH": str(ROOT)},
     ) as running:

@@ -18,7 +18,9 @@ def scaling(smollm2, tmp_path_factory):
         smollm2,
         *("--min-replicas", 0, "--max-replicas", 2, "--target-queue-depth", 4, "--device", "cpu"),
         *("--upscale-delay-s", 1, "--downscale-delay-s", 4, "--drain-timeout-s", 1),
+        wait=False,  # With no load, there may be no replica to be healthy.
     ) as server:
+        wait_until(lambda: "is serving" in server.log.read_text(), 240)
         yield server
 
 

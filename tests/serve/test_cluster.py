@@ -1,8 +1,10 @@
 """Several replicas: routing, failover, the API key, and several nodes."""
 
 import asyncio
+import json
 import os
 import random
+import re
 
 import httpx
 import openai
@@ -15,12 +17,17 @@ from dovetail_serve.cluster.messages import Admitted
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.errors import ApiError
 from tests import plugins
+from tests.schemas import tool
 from tests.serve.failover import assert_streams_survive
 from tests.serve.nodes import kill_all, ray_cluster
 from tests.serve.running import ROOT, dovetail_serve, wait_until
 
 ENGINE = "ServeReplica:dovetail:Engine"
 KEY = "open-sesame"
+CAN_THINK = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think>' if think }}{% endif %}"
+)
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +38,14 @@ def pair(smollm2, tmp_path_factory):
         smollm2,
         *("--min-replicas", 2, "--max-replicas", 2, "--ingress-replicas", 2, "--device", "cpu"),
         *("--sampling-path", "host", "--logits-processors", ",".join(plugins.PATHS)),
-        *("--step-timeout-s", 10, "--cors-origins", "https://app.example"),
+        *(
+            "--chat-template",
+            CAN_THINK,
+            "--step-timeout-s",
+            10,
+            "--cors-origins",
+            "https://app.example",
+        ),
         env=os.environ | {"PYTHONPATH": str(ROOT), "DOVETAIL_API_KEY": KEY},
     ) as server:
         server.http.headers["x-api-key"] = KEY
@@ -107,6 +121,50 @@ def test_streams_survive_sigkill_of_a_replica(pair):
     assert_streams_survive(whole(pair), pair.processes(ENGINE)[0].kill)
 
 
+def test_a_thought_and_a_half_sent_tool_call_survive_sigkill(pair):
+    body = {
+        "messages": [{"role": "user", "content": "Adopt a pet."}],
+        "chat_template_kwargs": {"think": True},
+        "thinking_token_budget": 60,
+        "tools": [
+            tool(
+                "note",
+                {
+                    "properties": {"text": {"type": "string", "minLength": 300}},
+                    "required": ["text"],
+                },
+            )
+        ],
+        "tool_choice": "required",
+        "max_tokens": 150,
+        "seed": 1,
+        "stream": True,
+    }
+
+    def choices(kill_at, **more):
+        """The stream's replica dies once it has sent some of `kill_at`."""
+        seen = []
+        with pair.http.stream("POST", "/v1/chat/completions", json=body | more) as response:
+            for line in (line for line in response.iter_lines() if "{" in line):
+                seen.append(json.loads(re.sub(r"call_[0-9a-f]{24}", "call", line[6:]))["choices"])
+                if sum(kill_at in chunk[0]["delta"] for chunk in seen) == 3:
+                    busy, kill_at = pair.samples("num_requests_running"), None
+                    (name,) = (sample.labels["replica"] for sample in busy if sample.value)
+                    (victim,) = (
+                        p
+                        for p in pair.processes(ENGINE)
+                        if any(name in f.path for f in p.open_files())
+                    )
+                    victim.kill()
+        return seen
+
+    cases = [("reasoning", {}), ("tool_calls", {"chat_template_kwargs": {}})]
+    expected = [choices(None, **more) for _, more in cases]
+    resumed = pair.metric("streams_resumed_total")
+    assert [choices(kill_at, **more) for kill_at, more in cases] == expected
+    assert pair.metric("streams_resumed_total") - resumed >= 2
+
+
 def test_with_one_replica_streams_finish_once_it_is_replaced(server):
     (engine,) = server.processes(ENGINE)
     samplers = server.processes("ray::Sampler")
@@ -146,9 +204,7 @@ class Doomed:
 @pytest.mark.parametrize(("tokens_each", "tries"), [(0, 2), (3, 5)])
 def test_a_request_that_kills_replicas_gets_a_bounded_number_of_tries(tokens_each, tries):
     async def scenario():
-        async with Answer(
-            replicas, fan_out("a", [[5]], SamplingParams(), True), True, print
-        ) as answer:
+        async with Answer(replicas, fan_out("a", [[5]], SamplingParams()), True, print) as answer:
             return [outputs async for outputs in answer]
 
     replicas = Doomed(tokens_each)

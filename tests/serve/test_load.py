@@ -141,9 +141,7 @@ class Flood:
 def test_a_client_that_never_reads_holds_a_bounded_backlog():
     async def scenario():
         replica, held = Flood(), []
-        async with Answer(
-            replica, fan_out("a", [[5]], SamplingParams(), True), True, print
-        ) as answer:
+        async with Answer(replica, fan_out("a", [[5]], SamplingParams()), True, print) as answer:
             while not replica.cancelled:
                 await asyncio.sleep(0.01)
             with pytest.raises(ApiError, match="behind in reading"):

@@ -44,7 +44,7 @@ def test_device_host_and_pool_give_identical_tokens_for_every_rule(server, smoll
 
 
 def test_only_the_plugin_row_is_copied_and_the_example_plugin_works(server):
-    before = server.metric("copy_bytes_total", path="pool")
+    before = {path: server.metric("copy_bytes_total", path=path) for path in ("host", "pool")}
     looping = {"prompt": "a b a b a b a b", "temperature": 0, "max_tokens": 20}
     plain, guarded = at_once(
         lambda: complete(server, **looping),
@@ -53,9 +53,9 @@ def test_only_the_plugin_row_is_copied_and_the_example_plugin_works(server):
     for choice, repeats in [(plain, True), (guarded, False)]:
         pairs = list(zip(choice["token_ids"], choice["token_ids"][1:], strict=False))
         assert (len(set(pairs)) < len(pairs)) == repeats
-    copied = server.metric("copy_bytes_total", path="pool") - before
+    copied = server.metric("copy_bytes_total", path="pool") - before["pool"]
     assert copied == len(guarded["token_ids"]) * ROW_BYTES
-    assert server.metric("copy_bytes_total", path="host") == 0
+    assert server.metric("copy_bytes_total", path="host") == before["host"]
 
 
 def test_killing_an_actor_in_mid_run_changes_no_token(server):

@@ -16,6 +16,6 @@ class AllowedTokens(Rule):
         self._mask = np.packbits(flags, bitorder="little").view(np.int32)
 
     def edit(self, plan: RowPlan) -> None:
-        plan.allow_only(self._mask)
-        if self._only is not None and plan.forced is None and "bans" not in plan.changes:
+        if plan.forced is None and plan.mask is None and "bans" not in plan.changes:
             plan.forced = self._only
+        plan.allow_only(self._mask)

@@ -51,7 +51,7 @@ def apply_edits(kernels: Kernels, logits: Tensor, plans: Sequence[RowPlan]) -> N
 def with_edits(kernels: Kernels, raw: Tensor, plans: Sequence[RowPlan]) -> Tensor:
     """The edited logits: `raw` itself, unless it is still to be described."""
     edited = any(plan.mask is not None or plan.changes for plan in plans)
-    logits = raw.clone() if edited and any(p.logprobs is not None for p in plans) else raw
+    logits = raw.clone() if edited and any(plan.described for plan in plans) else raw
     apply_edits(kernels, logits, plans)
     return logits
 
@@ -72,7 +72,7 @@ def describe(kernels: Kernels, raw: Tensor, tokens: Tensor, alternatives: int) -
 def draw(kernels: Kernels, raw: Tensor, edited: Tensor, plans: Sequence[RowPlan]) -> list[Tensor]:
     """The tokens, then their descriptions if any row wants one. All are still on the device."""
     tokens = _with_forced(kernels, kernels.sample(edited, _settings(kernels, plans)), plans)
-    wanted = [plan.logprobs for plan in plans if plan.logprobs is not None]
+    wanted = [plan.logprobs or 0 for plan in plans if plan.described]
     return [tokens, *describe(kernels, raw, tokens, max(wanted))] if wanted else [tokens]
 
 
@@ -118,7 +118,10 @@ def picks_from(arrays: Sequence[np.ndarray], plans: Sequence[RowPlan], path: str
         if token < 0:
             picks.append(Pick(None, NOTHING_LEFT, path))
             continue
-        plain = plan.logprobs is None
-        event = TokenEvent(token) if plain else described[row].event(token, plan.logprobs or 0)
+        event = (
+            described[row].event(token, plan.logprobs or 0) if plan.described else TokenEvent(token)
+        )
+        if plan.logprobs is None:
+            event = event._replace(logprob=None)
         picks.append(Pick(event, None, path, "decoded" if plan.forced is None else "forced"))
     return picks

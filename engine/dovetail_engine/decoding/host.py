@@ -54,6 +54,13 @@ class HostSampler:
         if any(plan.mask is not None or plan.changes or plan.plugins for plan in plans):
             edited = torch.from_numpy(raw.numpy().copy())
             drawing.apply_edits(kernels, edited, plans)
+        if any(plan.greedy_from for plan in plans):
+            summary = kernels.summarise(raw)
+            top1 = np.exp(summary.peak.numpy().astype(float) - summary.logsumexp.numpy())
+            sure = [
+                p.greedy_from and best >= p.greedy_from for p, best in zip(plans, top1, strict=True)
+            ]
+            plans = [replace(p, top_k=1) if yes else p for p, yes in zip(plans, sure, strict=True)]
         for row, plan in enumerate(plans):
             if plan.plugins and plan.forced is None:
                 try:

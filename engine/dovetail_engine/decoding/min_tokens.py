@@ -15,7 +15,7 @@ class MinTokens(Rule):
         self._end_tokens = np.array(sorted(end_tokens), np.int32)
 
     def edit(self, plan: RowPlan) -> None:
-        if self._left > 0 and len(self._end_tokens):
+        if self._left > 0:
             plan.ban(self._end_tokens)
 
     def observe(self, event: TokenEvent) -> None:

@@ -36,7 +36,11 @@ class RowPlan:
     seed: int
     counter: int
     logprobs: int | None = None
-    """How many alternatives to report, if the raw row is to be described at all."""
+    """How many alternatives to report, if logprobs are wanted."""
+    figures: bool = False
+    """Whether a rule wants the raw row's top-1 probability and entropy."""
+    greedy_from: float | None = None
+    """The top-1 probability from which the row is greedy. Only the host can act on this."""
 
     forced: int | None = None
     """Wins over everything else."""
@@ -53,9 +57,13 @@ class RowPlan:
         return self.temperature < GREEDY_BELOW or self.top_p == 0 or self.top_k == 1
 
     @property
+    def described(self) -> bool:
+        return self.figures or self.logprobs is not None
+
+    @property
     def candidates(self) -> int | None:
         """How many of the row's best tokens are all that its draw needs, if so few will do."""
-        if self.changes or self.logprobs is not None:
+        if self.changes or self.described:
             return None
         return 1 if self.greedy else self.top_k if 0 < self.top_k <= MAX_CANDIDATES else None
 
@@ -63,6 +71,8 @@ class RowPlan:
         self.mask = mask if self.mask is None else self.mask & mask
 
     def ban(self, ids: np.ndarray) -> None:
+        if len(ids) == 0:
+            return
         if "bans" in self.changes:
             ids = np.union1d(self.changes["bans"].ids, ids)
         self.changes["bans"] = Change(ids, shift=-np.inf)

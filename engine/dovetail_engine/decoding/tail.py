@@ -76,13 +76,10 @@ class Tail:
         self._logits = torch.empty(rows, head.out_features, device=kernels.device)
         self._host = HostSampler(self.plugins, options.threads or 1, "host")
         self._staging = Staging(capacity.max_batch_size, vocab_size)
-        self._expects_host_rows = bool(
-            options.sampling_path != "auto" or options.logits_processors or options.dump_logits
-        )
-        if self._expects_host_rows:
-            kernels.pin(self._staging.logits)
+        kernels.pin(self._staging.logits)
         path = options.sampling_path
-        if pool and (path == "pool" or (path == "auto" and options.logits_processors)):
+        expected = options.logits_processors or options.adaptive_sampling
+        if pool and (path == "pool" or (path == "auto" and expected)):
             pool.start(self._staging, wait=True)
 
     def warm_up(self, hidden: Tensor) -> None:
@@ -96,8 +93,7 @@ class Tail:
         for rows, k in itertools.product((1, 32), (1, 32, 64)) if hidden.is_cuda else [(1, 1)]:
             few = [RowPlan(1.0, 1.0, 0.0, k, 0, 0)] * rows
             drawing.draw_fused(kernels, hidden[[0] * rows], self._head, self._size, few)
-        if self._expects_host_rows:
-            self._host.warm_up()
+        self._host.warm_up()
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The raw logits of the tokenizer's ids. They are valid until the next call."""
@@ -125,7 +121,9 @@ class Tail:
         rows = []
         for sequence, state in zip(sequences, states, strict=True):
             plan = self._plan(sequence)
-            if plan.forced is not None and plan.logprobs is None and not plan.dump:
+            if sequence.grammar and (error := sequence.grammar.error):
+                picks[sequence] = Pick(None, f"The grammar failed: {error}")
+            elif plan.forced is not None and plan.logprobs is None and not plan.dump:
                 picks[sequence] = Pick(TokenEvent(plan.forced), origin="forced")
             elif not sequence.aborted:
                 rows.append(_Row(sequence, plan, state))
@@ -160,7 +158,8 @@ class Tail:
             if row.plan.plugins:
                 paths["pool" if pool and setting != "host" else "host"].append(row)
             else:
-                paths["host" if setting != "auto" or row.plan.dump else "device"].append(row)
+                on_host = setting != "auto" or row.plan.dump or row.plan.greedy_from
+                paths["host" if on_host else "device"].append(row)
         many = setting == "auto" and len(paths["host"]) > 1 and not self._options.dump_logits
         if pool and (setting == "pool" or many):
             # Rows without plug-ins need no protection, so they run inline until an actor is up.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dovetail_engine.scheduling.capacity import Capacity
-from dovetail_engine.scheduling.pages import PagePool
+from dovetail_engine.scheduling.pages import PagePool, extend_hashes
 from dovetail_engine.scheduling.sequence import Sequence
 
 
@@ -24,7 +24,10 @@ class Slice(NamedTuple):
 class Scheduler:
     """First come, first served: `running` and then `waiting` are in order of arrival."""
 
-    def __init__(self, capacity: Capacity, on_preempt: Callable[[], None]) -> None:
+    def __init__(
+        self, capacity: Capacity, prefix_cache: bool, on_preempt: Callable[[], None]
+    ) -> None:
+        self._prefix_cache = prefix_cache
         self.pool = PagePool(capacity.pages)
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
@@ -49,9 +52,13 @@ class Scheduler:
             budget -= stop - sequence.computed
         return slices
 
-    def complete(self, slices: list[Slice]) -> None:
-        for sequence, _, stop in slices:
-            sequence.computed, sequence.in_flight = stop, False
+    def complete(self, slices: list[Slice], succeeded: bool) -> None:
+        size = self._capacity.page_size
+        for sequence, start, stop in slices:
+            sequence.computed, sequence.in_flight = stop if succeeded else start, False
+            if self._prefix_cache:
+                for index in range(start // size, sequence.computed // size):
+                    self.pool.publish(sequence.pages[index], self._hashes(sequence)[index])
         self._drop_finished()
 
     def abort(self, request_id: str) -> None:
@@ -67,10 +74,35 @@ class Scheduler:
         """Start the next sequence if all its known tokens fit, so that none is begun in vain."""
         if not self.waiting or len(self.running) >= self._capacity.max_batch_size:
             return False
-        if self._missing_pages(self.waiting[0]) > self.pool.free:
+        sequence, size = self.waiting[0], self._capacity.page_size
+        # The last token is always computed, for its logits, and scoring needs every row.
+        reads_cache = self._prefix_cache and sequence.prompt_scores is None
+        hashes = self._hashes(sequence)[: (len(sequence.tokens) - 1) // size] if reads_cache else []
+        found = self.pool.find(hashes)
+        if len(found) < len(hashes) and self._is_coming(len(found), hashes[len(found)]):
             return False
+        if self._missing_pages(sequence) - len(found) > self.pool.free_beside(found):
+            return False
+        self.pool.hold(found)
+        sequence.pages.extend(found)
+        sequence.computed = len(found) * size
+        if not sequence.started:
+            sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt))
         self.running.append(self.waiting.popleft())
         return True
+
+    def _hashes(self, sequence: Sequence) -> list[bytes]:
+        salt = sequence.params.cache_salt or ""
+        extend_hashes(sequence.page_hashes, sequence.tokens, self._capacity.page_size, salt)
+        return sequence.page_hashes
+
+    def _is_coming(self, index: int, digest: bytes) -> bool:
+        """Whether a running sequence is about to fill this page. So `n` choices share a prompt."""
+        end = (index + 1) * self._capacity.page_size
+        return any(
+            other.computed < end and other.page_hashes[index : index + 1] == [digest]
+            for other in self.running
+        )
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Give a sequence pages for its known tokens, at the cost of the newest sequences."""

@@ -3,22 +3,21 @@
 import time
 from array import array
 
-from dovetail_engine.decoding.rulebook import rules_for
+from dovetail_engine.decoding.rulebook import Rulebook
 from dovetail_engine.request import FinishReason, Output, Request, TokenEvent
-from dovetail_engine.text.stops import StopScanner
-from dovetail_engine.text.vocabulary import Detokenizer, Vocabulary
+from dovetail_engine.text.reader import Reading
 
 
 class Sequence:
     """`computed` tokens, whose keys and values are in `pages`, catch up with the known `tokens`."""
 
-    def __init__(self, request: Request, vocabulary: Vocabulary, max_model_len: int) -> None:
+    def __init__(self, request: Request, rulebook: Rulebook, max_model_len: int) -> None:
         self.request = request
         self.params = params = request.params
         self.tokens = list(request.prompt)
         room = max_model_len - len(self.tokens)
         self.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
-        self.rules = rules_for(request, vocabulary)
+        self.reader, self.rules, self.grammar = rulebook.kit(request, self.max_tokens)
         self.finished = False
         self.aborted = False
         """Any thread may set this, to spare the step in flight this sequence's draw."""
@@ -27,15 +26,16 @@ class Sequence:
 
         self.computed = 0
         self.pages = array("i")
+        self.page_hashes: list[bytes] = []
+        self.cached_tokens = 0
+        """Of the prompt, that were found in the prefix cache when it was first admitted."""
         self.in_flight = False
 
         self.arrived_at = time.monotonic()
         self.started = False
         self.last_token_at: float | None = None
 
-        self._end_tokens = frozenset() if params.ignore_eos else vocabulary.end_tokens
-        self._detokenizer = Detokenizer(vocabulary, request.continues_text)
-        self._stops = StopScanner(tuple(params.stop))
+        self._end_tokens = frozenset() if params.ignore_eos else rulebook.vocabulary.end_tokens
 
     @property
     def generated(self) -> int:
@@ -43,41 +43,55 @@ class Sequence:
 
     def advance(self, event: TokenEvent) -> Output:
         """Fold in one event, whether just drawn or given with the request."""
-        token = event.token
+        token, reader = event.token, self.reader
         self.tokens.append(token)
+        if token in self.params.stop_token_ids:
+            return self._end(event, Reading(), "stop", token)
+        if token in self._end_tokens:
+            return self._end(event, Reading(), "stop")
+        reading = reader.feed(token, may_stop=self.generated > self.params.min_tokens)
         for rule in self.rules:
             rule.observe(event)
-        if token in self.params.stop_token_ids:
-            return self._end(event, "", "stop", token)
-        if token in self._end_tokens:
-            return self._end(event, "", "stop")
-        text = self._detokenizer.feed(token)
-        if self.generated > self.params.min_tokens:
-            text = self._stops.feed(text)
-        if self._stops.matched or self.generated >= self.max_tokens:
-            return self._end(event, text, "length")
-        return self._output(event, text)
+        complete = (self.grammar and self.grammar.complete) or (reader.calls and reader.calls.done)
+        if complete or reader.stops.matched:
+            return self._end(event, reading, "stop")
+        if self.generated >= self.max_tokens:
+            return self._end(event, reading, "length")
+        return self._output(event, reading)
 
     def end_without_token(self, reason: FinishReason, detail: str | None = None) -> Output:
         self.finished = True
-        return self._output(None, "", reason, detail)
+        return self._output(None, Reading(), reason, detail)
 
     def _end(
-        self, event: TokenEvent, text: str, reason: FinishReason, cause: str | int | None = None
+        self, event: TokenEvent, reading: Reading, reason: FinishReason, cause: int | None = None
     ) -> Output:
         self.finished = True
-        if not self._stops.matched:
-            text += self._stops.feed(self._detokenizer.flush()) + self._stops.flush()
-        if self._stops.matched:
-            reason, cause = "stop", self._stops.matched
-        return self._output(event, text, reason, cause)
+        reading, calls = reading.then(self.reader.flush()), self.reader.calls
+        if matched := self.reader.stops.matched:
+            reason = "stop"
+        if reason == "stop" and calls and calls.complete and not calls.in_call:
+            reason = "tool_calls"
+        return self._output(event, reading, reason, matched or cause)
 
     def _output(
         self,
         event: TokenEvent | None,
-        text: str,
+        reading: Reading,
         reason: FinishReason | None = None,
         cause: str | int | None = None,
     ) -> Output:
         scores, self.prompt_scores = self.prompt_scores, None
-        return Output(self.request.id, self.request.index, event, text, reason, cause, scores)
+        return Output(
+            self.request.id,
+            self.request.index,
+            event,
+            *reading,
+            withheld=self.reader.stops.withheld,
+            finish_reason=reason,
+            stop_reason=cause,
+            reasoning_tokens=self.reader.thought.tokens,
+            thinking_closed_by=self.reader.thought.closed_by,
+            cached_tokens=self.cached_tokens,
+            prompt_scores=scores,
+        )

@@ -10,6 +10,8 @@ class StopScanner:
 
     def __init__(self, stops: tuple[str, ...]) -> None:
         self.matched: str | None = None
+        self.withheld = 0
+        """How many of the last characters fed have not been passed on."""
         self._stops = stops
         self._held = ""
 
@@ -20,9 +22,10 @@ class StopScanner:
         found = [(at + len(s), at, s) for s in self._stops if (at := text.find(s)) >= 0]
         if found:
             _, start, self.matched = min(found)
+            self.withheld = len(text) - start
             return text[:start]
-        safe = min(_open_prefix(text, stop) for stop in self._stops)
-        self._held = text[safe:]
+        safe = min(open_prefix(text, stop) for stop in self._stops)
+        self._held, self.withheld = text[safe:], len(text) - safe
         return text[:safe]
 
     def flush(self) -> str:
@@ -30,7 +33,7 @@ class StopScanner:
         return text
 
 
-def _open_prefix(text: str, stop: str) -> int:
+def open_prefix(text: str, stop: str) -> int:
     """Where the longest end of `text` that begins `stop` starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

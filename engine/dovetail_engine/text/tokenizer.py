@@ -14,6 +14,7 @@ from dovetail_engine.errors import ModelError, context_too_long
 from dovetail_engine.text.vocabulary import Vocabulary
 
 _ALWAYS_COUNTED = 1 << 20  # characters
+_PARSED_MARKER = re.compile(r"</?(think|tool_call)>|\[(TOOL_CALLS|CALL_ID|ARGS)\]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE spells a printable byte as itself, and the others as letters from U+0100 on.
@@ -68,7 +69,9 @@ class Tokenizer:
         size = min(vocab_size, max(pieces.values()) + 1)
         ends = [*end_tokens, self.wrapped.eos_token_id]
         known_ends = frozenset(token for token in ends if token is not None and 0 <= token < size)
-        self.vocabulary = Vocabulary(size, known_ends, functools.cache(self._bytes_of), spaced)
+        self.vocabulary = Vocabulary(
+            size, known_ends, functools.cache(self._bytes_of), spaced, self.backend.to_str
+        )
         self.spelled_vocabulary = replace(self.vocabulary, bytes_of=functools.cache(self._spelling))
         """The same, but special tokens are spelled out."""
 
@@ -87,7 +90,9 @@ class Tokenizer:
             raise context_too_long(max_model_len, f"at least {fewest}")
 
     def _bytes_of(self, token: int) -> bytes:
-        return b"" if token in self.added and self.added[token].special else self._spelling(token)
+        added = self.added.get(token)
+        hidden = added and added.special and not _PARSED_MARKER.fullmatch(added.content)
+        return b"" if hidden else self._spelling(token)
 
     def _spelling(self, token: int) -> bytes:
         if added := self.added.get(token):

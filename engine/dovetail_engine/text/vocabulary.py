@@ -16,6 +16,8 @@ class Vocabulary:
     """What a token adds to the text: nothing, if it is special."""
     adds_leading_space: bool = False
     """Whether encoding puts a space before the text, as SentencePiece does."""
+    serialise: Callable[[], str] = str
+    """The tokenizer as `tokenizer.json` would hold it, which grammars are compiled against."""
 
 
 class Detokenizer:

@@ -44,6 +44,8 @@ class Answer:
     ) -> None:
         self.requests = requests
         self.completion_tokens = 0
+        self.reasoning_tokens = 0
+        self.cached_tokens = 0
         self.resumes = 0
         self._engines, self._streamed, self._on_resume = engines, streamed, on_resume
         self._unfinished: dict[int, list[TokenEvent]] = {r.index: [] for r in requests}
@@ -160,9 +162,12 @@ class Answer:
         for output in outputs:
             if output.finish_reason == "error":
                 raise ApiError(500, str(output.stop_reason), code="generation_failed")
+            if not self._unfinished[output.sequence] and self.requests[output.sequence].choice == 0:
+                self.cached_tokens += output.cached_tokens
             if output.event:
                 self._unfinished[output.sequence].append(output.event)
                 self.completion_tokens += 1
             if output.finish_reason:
                 del self._unfinished[output.sequence]
+                self.reasoning_tokens += output.reasoning_tokens
             self._mailbox.post(output)

@@ -1,7 +1,6 @@
 """Answering in OpenAI's shape. The whole answer is the fold of the streamed one's deltas."""
 
 import asyncio
-import itertools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -31,11 +30,11 @@ def pieces(whole: Any, size: int = PIECE) -> list[Any]:
     return [whole[start : start + size] for start in range(0, len(whole), size)]
 
 
-def _fold(whole: Json, delta: Json) -> None:
+def fold(whole: Json, delta: Json) -> None:
     for key, value in delta.items():
         if isinstance(value, dict):
             whole[key] = whole.get(key) or {}
-            _fold(whole[key], value)
+            fold(whole[key], value)
         elif isinstance(value, str | list) and whole.get(key) is not None:
             whole[key] += value
         elif value is not None or key not in whole:
@@ -62,11 +61,22 @@ class Generation(ABC):
     def make_requests(self, service: Service) -> list[Request]: ...
 
     @abstractmethod
-    def text_delta(self, text: str, first: bool) -> Json:
+    def text_delta(self, text: str) -> Json:
         """A choice's fields for some of its text."""
 
     @abstractmethod
     def logprobs(self, entries: list[Entry]) -> Json: ...
+
+    def asides(self, output: Output) -> Iterator[Json]:
+        """Deltas for what an output holds besides text."""
+        return iter(())
+
+    def greet(self, delta: Json) -> None:  # noqa: B027
+        """Add to the delta of a choice's first token."""
+
+    def ending(self, output: Output) -> Json:
+        """More fields for the delta that finishes a choice."""
+        return {}
 
     def echoed(self, request: Request) -> str:
         """The text that goes before a choice's own."""
@@ -76,13 +86,13 @@ class Generation(ABC):
         """Deltas that go before a choice's first token."""
         if self.body.return_token_ids:
             for ids in pieces(request.prompt):
-                yield self.text_delta("", False) | {"prompt_token_ids": ids}
+                yield self.text_delta("") | {"prompt_token_ids": ids}
         echoed = self.echoed(request)
-        yield from (self.text_delta(text, False) for text in pieces(echoed))
+        yield from (self.text_delta(text) for text in pieces(echoed))
         if first.prompt_scores is not None:
             entries = [*prompt_entries(self.tokenizer, request.prompt, first.prompt_scores)]
             for some in pieces(entries, ENTRIES):
-                yield self.text_delta("", False) | {"logprobs": self.logprobs(some)}
+                yield self.text_delta("") | {"logprobs": self.logprobs(some)}
         plain = request.params.logprobs is None
         self._ledgers[request.index] = (
             None if plain else Ledger(self.tokenizer, request, len(echoed))
@@ -97,19 +107,21 @@ class Generation(ABC):
         deltas = list(self._opening(self.requests[output.sequence], output)) if first else []
         ledger = self._ledgers[output.sequence]
         entries = ledger.release(output) if ledger else []
-        if not (
-            first or output.text or entries or output.finish_reason or self.body.return_token_ids
-        ):
+        own = [*map(self.text_delta, pieces(output.text)), *self.asides(output)]
+        needed = first or output.finish_reason or self.body.return_token_ids
+        for number, some in enumerate(pieces(entries, ENTRIES) or [[]] * bool(own or needed)):
+            own += [self.text_delta("")] if number == len(own) else []
+            own[number]["logprobs"] = self.logprobs(some) if ledger else None
+        if not own:
             return
-        parts = itertools.zip_longest(pieces(output.text) or [""], pieces(entries, ENTRIES))
-        for number, (text, some) in enumerate(parts):
-            deltas.append(self.text_delta(text or "", first and number == 0))
-            if ledger:
-                deltas[-1]["logprobs"] = self.logprobs(some or [])
+        if first:
+            self.greet(own[0])
+        deltas += own
         if self.body.return_token_ids:
             deltas[-1]["token_ids"] = [output.event.token] if output.event else []
         if output.finish_reason:
             cause = output.stop_reason
+            deltas[-1] |= self.ending(output)
             deltas[-1]["finish_reason"] = output.finish_reason
             deltas[-1]["stop_reason"] = cause[:PIECE] if isinstance(cause, str) else cause
         for delta in deltas:
@@ -123,6 +135,8 @@ class Generation(ABC):
                 "prompt_tokens": answer.prompt_tokens,
                 "completion_tokens": answer.completion_tokens,
                 "total_tokens": answer.prompt_tokens + answer.completion_tokens,
+                "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
+                "completion_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
             }
         return envelope
 
@@ -144,7 +158,7 @@ class Generation(ABC):
         async for outputs in answer:
             for output in outputs:
                 for delta in self._deltas(output):
-                    _fold(choices[output.sequence], delta)
+                    fold(choices[output.sequence], delta)
         return self._envelope(self.whole_object, [self.finish(c) for c in choices], answer)
 
 

@@ -20,7 +20,12 @@ router = APIRouter()
 
 
 class CompletionBody(GenerationBody):
-    unsupported: ClassVar = GenerationBody.unsupported | {"suffix": ("",)}
+    unsupported: ClassVar = GenerationBody.unsupported | {
+        "confidence_stop": (False,),
+        "loop_stop": (False,),
+        "suffix": ("",),
+        "thinking_token_budget": (),
+    }
 
     prompt: Any
     max_tokens: int | None = 16
@@ -57,9 +62,9 @@ class Completion(Generation):
             tokenizer.encode(prompt, service.max_model_len) if isinstance(prompt, str) else prompt
             for prompt in self._prompts
         ]
-        return fan_out(f"cmpl-{uuid.uuid4().hex}", ids, params, continues_text=True)
+        return fan_out(f"cmpl-{uuid.uuid4().hex}", ids, params)
 
-    def text_delta(self, text: str, first: bool) -> Json:
+    def text_delta(self, text: str) -> Json:
         return {"text": text}
 
     def logprobs(self, entries: list[Entry]) -> Json:

@@ -1,10 +1,11 @@
 """The request fields that OpenAI's two generation routes share."""
 
 import dataclasses
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, StrictInt, model_validator
 
+from dovetail_engine.constraints import Structure
 from dovetail_engine.errors import RequestError
 from dovetail_engine.request import SamplingParams
 
@@ -13,28 +14,33 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: dict[str, Any] | None = None
+
+    def structure(self) -> Structure | None:
+        if self.type == "json_schema":
+            schema = (self.json_schema or {}).get("schema")
+            return Structure.of_schema(schema, "response_format.json_schema.schema")
+        as_object = Structure.of_schema({"type": "object"}, "response_format")
+        return as_object if self.type == "json_object" else None
+
+
 class GenerationBody(BaseModel):
     """Only types are checked here. Ranges are `SamplingParams`'s to check."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "adaptive_sampling": (False,),
         "bad_words": ([],),
         "best_of": (1,),
-        "cache_salt": (),
-        "confidence_stop": (False,),
         "guided_choice": (),
         "guided_grammar": (),
         "guided_json": (),
         "guided_regex": (),
         "include_stop_str_in_output": (False,),
-        "loop_stop": (False,),
         "prompt_logprobs": (),
-        "response_format": ({"type": "text"},),
         "skip_special_tokens": (True,),
-        "structured_outputs": (),
-        "thinking_token_budget": (),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
     }
@@ -63,6 +69,10 @@ class GenerationBody(BaseModel):
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[StrictInt] | None = None
     logits_processor_args: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    adaptive_sampling: bool | None = None
+    cache_salt: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -75,7 +85,12 @@ class GenerationBody(BaseModel):
     def sampling_params(self, **own: Any) -> SamplingParams:
         """`own` holds the fields that a route spells in its own way."""
         names = {field.name for field in dataclasses.fields(SamplingParams)}
-        shared = {name: getattr(self, name) for name in names & GenerationBody.model_fields.keys()}
+        shared = {name: getattr(self, name) for name in names & type(self).model_fields.keys()}
         if self.max_completion_tokens is not None:
             shared["max_tokens"] = self.max_completion_tokens
+        if structure := self.response_format.structure():
+            if self.structured_outputs is not None:
+                message = "response_format and structured_outputs cannot both be given."
+                raise RequestError(message, "response_format")
+            shared["structured_outputs"] = structure
         return SamplingParams(**shared | own)

@@ -26,9 +26,9 @@ class Ledger:
     """
 
     def __init__(self, tokenizer: Tokenizer, request: Request, offset: int = 0) -> None:
-        self._detokenizer = Detokenizer(tokenizer.vocabulary, request.continues_text)
+        self._detokenizer = Detokenizer(tokenizer.vocabulary, request.turn is None)
         self._held: deque[tuple[Entry, int]] = deque()
-        self._decoded = self._sent = offset
+        self._decoded = offset
         self._unsent = ""
 
     def release(self, output: Output) -> list[Entry]:
@@ -40,12 +40,13 @@ class Ledger:
             # A token that ends inside a character goes with that character.
             self._held.append((entry, self._decoded + bool(self._detokenizer.pending_bytes)))
             self._unsent += text
-        self._sent += len(output.text)
-        self._unsent = self._unsent[len(output.text) :]
+        self._unsent = self._unsent[max(0, len(self._unsent) - output.withheld) :]
         if isinstance(output.stop_reason, str):
             return self._without_last(len(self._unsent.encode()) + self._detokenizer.pending_bytes)
         released = []
-        while self._held and (output.finish_reason or self._held[0][1] <= self._sent):
+        while self._held and (
+            output.finish_reason or self._held[0][1] <= self._decoded - output.withheld
+        ):
             released.append(self._held.popleft()[0])
         return released
 

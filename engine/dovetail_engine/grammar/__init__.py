@@ -1,0 +1,1 @@
+"""Structured output on llguidance, which is imported only where it is used."""
