@@ -12,7 +12,9 @@ ASK = [{"role": "user", "content": "What is the weather in Oslo?"}]
 
 
 def test_parse_returns_the_pydantic_model(client):
-    answer = client.chat.completions.parse(model="smol", messages=ASK, response_format=Owner, seed=1)
+    answer = client.chat.completions.parse(
+        model="smol", messages=ASK, response_format=Owner, seed=1
+    )
     assert isinstance(answer.choices[0].message.parsed, Owner)
 
 
@@ -87,7 +89,10 @@ def test_a_tool_loop_of_two_turns(thinker):
     ask = {"model": "m", "tools": TOOLS[:1], "temperature": 0, "reasoning_effort": "none"}
     first = thinker.create(messages=ASK, max_tokens=60, **ask).choices[0]
     (call,) = first.message.tool_calls
-    assert (first.finish_reason, json.loads(call.function.arguments)["city"]) == ("tool_calls", "Oslo")
+    assert (first.finish_reason, json.loads(call.function.arguments)["city"]) == (
+        "tool_calls",
+        "Oslo",
+    )
     result = {"role": "tool", "tool_call_id": call.id, "content": "Snow, -17 C"}
     second = thinker.create(
         messages=[*ASK, first.message, result],
@@ -95,6 +100,8 @@ def test_a_tool_loop_of_two_turns(thinker):
         extra_body={"return_token_ids": True},
         **ask,
     ).choices[0]
-    prompt = Checkpoint("HuggingFaceTB/SmolLM3-3B").tokenizer.wrapped.decode(second.prompt_token_ids)
+    prompt = Checkpoint("HuggingFaceTB/SmolLM3-3B").tokenizer.wrapped.decode(
+        second.prompt_token_ids
+    )
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"' in prompt
     assert "17" in second.message.content

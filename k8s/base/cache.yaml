@@ -1,0 +1,10 @@
+# Every pod mounts this, so a new engine finds the weights and the compiled kernels ready.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: dovetail-cache
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests:
+      storage: 50Gi

@@ -1,0 +1,113 @@
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: dovetail
+spec:
+  # After an upgrade, the old cluster stays this long for its streams to finish.
+  rayClusterDeletionDelaySeconds: 150
+  rayClusterConfig:
+    rayVersion: 2.61.0
+    authOptions:
+      mode: token
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
+      idleTimeoutSeconds: 60
+      securityContext: &unprivileged
+        allowPrivilegeEscalation: false
+        capabilities:
+          drop: [ALL]
+
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0" # Engines ask for CPUs, so none lands beside the ingress.
+        object-store-memory: "268435456"
+      template:
+        metadata:
+          labels: &labels
+            app.kubernetes.io/part-of: dovetail
+          annotations:
+            # Losing the head cuts every stream.
+            cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+        spec:
+          terminationGracePeriodSeconds: &grace 180
+          enableServiceLinks: false
+          securityContext: &non-root
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
+          volumes: &volumes
+            - name: cache
+              persistentVolumeClaim:
+                claimName: dovetail-cache
+          containers:
+            - name: ray
+              image: dovetail
+              securityContext: *unprivileged
+              resources:
+                requests: {cpu: "2", memory: 6Gi}
+                limits: {memory: 6Gi}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+              volumeMounts: &mounts
+                - {name: cache, mountPath: /cache}
+              env: &env
+                # Serve may run the application builder on any pod, and the key is read there.
+                - name: DOVETAIL_API_KEY
+                  valueFrom:
+                    secretKeyRef: {name: dovetail-secrets, key: api-key}
+                - name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: dovetail-secrets, key: hub-token, optional: true}
+                # How long Ray outlives SIGTERM: above drain_timeout_s, below the grace period.
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "170"}
+                - {name: RAY_worker_niceness, value: "0"}
+                # A frozen replica has nothing to drain, and holds the pod that its successor needs.
+                - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
+              # Ray's own health. /health is 503 with no engine, which is no reason to restart a pod.
+              startupProbe: &startup
+                httpGet: &ray-health {path: /api/healthz, port: 52365}
+                periodSeconds: 5
+                timeoutSeconds: 5
+                failureThreshold: 60
+              livenessProbe: &liveness
+                httpGet: *ray-health
+                periodSeconds: 10
+                timeoutSeconds: 5
+                failureThreshold: 12
+              readinessProbe:
+                httpGet: *ray-health
+                periodSeconds: 5
+                timeoutSeconds: 5
+                failureThreshold: 6
+
+    workerGroupSpecs:
+      - groupName: engine
+        minReplicas: 0 # Pods follow the engine replicas, whose floor is min_replicas.
+        rayStartParams:
+          object-store-memory: "268435456"
+        template:
+          metadata:
+            labels: *labels
+          spec:
+            terminationGracePeriodSeconds: *grace
+            enableServiceLinks: false
+            automountServiceAccountToken: false
+            securityContext: *non-root
+            volumes: *volumes
+            containers:
+              - name: ray
+                image: dovetail
+                securityContext: *unprivileged
+                volumeMounts: *mounts
+                env: *env
+                startupProbe: *startup
+                livenessProbe: *liveness
+                # Set no readinessProbe. KubeRay's own asks for a proxy, which these pods lack, and
+                # its failing is all that keeps them out of dovetail-serve-svc.

@@ -1,0 +1,97 @@
+"""What an API server cannot see: the Serve config, and its agreement with the pods."""
+
+import re
+import tomllib
+
+import pytest
+import ray
+from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
+
+from dovetail_serve.settings import SettingsError, load_settings
+from tests.deploy.manifests import container, variables
+from tests.deploy.programs import ROOT
+
+
+def check_serve_config(config):
+    (application,) = config["applications"]
+    ServeDeploySchema.model_validate(config)
+    # Ray's schema ignores a name that it does not know.
+    for part, schema in [
+        (config, ServeDeploySchema),
+        (config["http_options"], HTTPOptionsSchema),
+        (application, ServeApplicationSchema),
+    ]:
+        assert not part.keys() - schema.model_fields.keys(), "unknown to Serve"
+    return load_settings(application["args"])
+
+
+def test_the_serve_config_passes_rays_schema_and_our_settings(overlay):
+    settings = check_serve_config(overlay.serve)
+    expected = {"cpu": ("cpu", "pool"), "gpu": ("cuda", "auto")}[overlay.name]
+    assert (settings.device, settings.sampling_path) == expected
+
+
+def test_a_bad_serve_config_is_refused(overlay):
+    with pytest.raises(ValueError, match="proxy_location"):
+        check_serve_config(overlay.serve | {"proxy_location": "Head"})
+    with pytest.raises(AssertionError, match="unknown to Serve"):
+        check_serve_config(overlay.serve | {"proxy_locations": "HeadOnly"})
+    overlay.application["args"] = {"model": "any", "max_replica": 2}
+    with pytest.raises(SettingsError, match="max_replicas"):
+        check_serve_config(overlay.serve)
+
+
+def test_only_the_head_takes_traffic_and_it_holds_no_engine(overlay):
+    assert overlay.serve["proxy_location"] == "HeadOnly"
+    assert overlay.head["rayStartParams"]["num-cpus"] == "0"
+    assert overlay.application["args"]["num_cpus"] > 0
+    ports = {p["name"]: p["containerPort"] for p in container(overlay.head["template"])["ports"]}
+    assert ports["serve"] == overlay.serve["http_options"]["port"]
+    # KubeRay's Service selects every worker that is ready, whether or not it has a proxy.
+    assert "readinessProbe" not in container(overlay.workers["template"])
+
+
+def test_each_engine_fills_one_pod_and_a_spare_pod_is_allowed(overlay):
+    args = overlay.application["args"]
+    limits = container(overlay.workers["template"])["resources"]["limits"]
+    assert int(limits["cpu"]) == args["num_cpus"] >= args["threads"]
+    assert int(limits.get("nvidia.com/gpu", 0)) == args.get("num_gpus", 0)
+    assert overlay.cluster["enableInTreeAutoscaling"]
+    assert overlay.workers["maxReplicas"] > args["max_replicas"]
+
+
+def test_a_drain_ends_before_ray_stops_and_ray_before_the_pod_is_killed(overlay):
+    drain = overlay.application["args"]["drain_timeout_s"]
+    assert drain < overlay.service["rayClusterDeletionDelaySeconds"]
+    for template in overlay.templates:
+        ray_stops = float(variables(template)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"]["value"])
+        assert drain < ray_stops < template["spec"]["terminationGracePeriodSeconds"]
+
+
+def test_no_pod_starts_without_the_api_key(overlay):
+    assert "api_key" not in overlay.application["args"]  # Serve logs the arguments.
+    for template in overlay.templates:
+        source = variables(template)["DOVETAIL_API_KEY"]["valueFrom"]["secretKeyRef"]
+        assert not source.get("optional")
+
+
+def test_ray_needs_its_token_and_only_the_api_is_open_to_all(overlay):
+    assert overlay.cluster["authOptions"]["mode"] == "token"
+    policy = overlay.only("NetworkPolicy")["spec"]
+    for template in overlay.templates:
+        assert (
+            policy["podSelector"]["matchLabels"].items() <= template["metadata"]["labels"].items()
+        )
+    public = [rule for rule in policy["ingress"] if "from" not in rule]
+    assert public == [{"ports": [{"port": overlay.serve["http_options"]["port"]}]}]
+
+
+def test_the_pods_agree_with_the_image(overlay):
+    dockerfile = (ROOT / "k8s/Dockerfile").read_text()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    caches = re.findall(r"(?:HF_HOME|_CACHE_DIR)=(/\w+)/", dockerfile)
+    assert overlay.cluster["rayVersion"] == ray.__version__
+    for template in overlay.templates:
+        assert container(template)["image"].endswith(f":{project['version']}")
+        assert f"USER {template['spec']['securityContext']['runAsUser']}:" in dockerfile
+        assert set(caches) == {mount["mountPath"] for mount in container(template)["volumeMounts"]}
