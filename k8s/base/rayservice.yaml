@@ -68,6 +68,8 @@ spec:
                 # How long Ray outlives SIGTERM: above drain_timeout_s, below the grace period.
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "170"}
                 - {name: RAY_worker_niceness, value: "0"}
+                # Serve's gRPC between deployments stays off: its keepalive takes minutes to notice
+                # a node that has vanished.
                 # A frozen replica has nothing to drain, and holds the pod that its successor needs.
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
               # Ray's own health. /health is 503 with no engine, which is no reason to restart a pod.
