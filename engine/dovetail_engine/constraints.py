@@ -26,12 +26,13 @@ def _bounded(source: str, param: str) -> str:
 def _schema_text(schema: object, param: str) -> str:
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
-        if isinstance(schema, Mapping | bool):
-            return _bounded(json.dumps({} if schema is True else schema, allow_nan=False), param)
-    except (ValueError, TypeError, RecursionError) as error:
-        if isinstance(error, RequestError):
-            raise
-    raise RequestError(f"{param} must be a JSON schema.", param)
+        schema = {} if schema is True else schema
+        text = json.dumps(schema, allow_nan=False) if isinstance(schema, Mapping) else None
+    except (ValueError, TypeError, RecursionError):
+        text = None
+    if text is None:
+        raise RequestError(f"{param} must be a JSON schema that some value can meet.", param)
+    return _bounded(text, param)
 
 
 class Structure(NamedTuple):

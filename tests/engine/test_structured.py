@@ -9,7 +9,10 @@ import jsonschema
 import pytest
 
 from dovetail_engine import LLM, RequestError, SamplingParams
+from dovetail_engine.constraints import parse_tool_use
 from dovetail_engine.grammar import compiler
+from dovetail_engine.model.checkpoint import Checkpoint
+from dovetail_engine.text.spelling import Speller
 from tests.engine.driving import metric
 from tests.schemas import SCHEMAS, TOOLS, WEATHER, tool
 
@@ -99,6 +102,23 @@ def test_strict_tools_leave_text_free_and_a_format_leaves_calls_possible(any_for
         0
     ].outputs:
         assert (choice.text, len(choice.tool_calls)) in [("no need", 0), ("", 1)]
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_model_with_marker_tokens_may_write_its_own_calls_and_no_bad_ones(choice):
+    tokenizer = Checkpoint("HuggingFaceTB/SmolLM3-3B").tokenizer
+    grammars = compiler.Grammars(tokenizer.vocabulary, Speller(tokenizer.vocabulary), 1)
+    use = parse_tool_use("tagged", [tool("weather", WEATHER, strict=True)], choice, True)
+
+    def admits(text):
+        matcher = grammars.matcher(None, use)
+        return matcher.consume_tokens(tokenizer.encode(text, 999)) and matcher.is_accepting()
+
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    assert admits(call)
+    assert admits(f"{call}\n{call}")
+    assert not admits(call.replace("city", "town"))
+    assert admits(f"Let me see.\n{call}") == admits("No need.") == (choice == "auto")
 
 
 def test_a_bad_schema_is_refused_with_its_path(llm):

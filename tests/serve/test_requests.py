@@ -72,6 +72,7 @@ def test_harmless_fields_are_accepted(server, fields):
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
         ({"structured_outputs": {"regex": "(a"}}, "structured_outputs.regex"),
         ({"structured_outputs": {"json": {"title": "a" * 2**20}}}, "structured_outputs.json"),
+        ({"structured_outputs": {"json": "false"}}, "structured_outputs.json"),
         ({"reasoning_effort": "huge"}, "reasoning_effort"),
         ({"confidence_stop": {"threshold": 2}}, "confidence_stop.threshold"),
     ],

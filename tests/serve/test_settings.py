@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from dovetail_serve.ingress.deployment import warn_if_exposed
 from dovetail_serve.settings import Settings, SettingsError, load_settings
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -49,6 +50,20 @@ def test_a_bad_file_is_refused_in_one_line(tmp_path, text, words):
     with pytest.raises(SettingsError, match=re.escape(words)) as caught:
         load_settings({}, tmp_path / "settings.yaml")
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "warned"),
+    [
+        ("0.0.0.0", None, True),
+        ("0.0.0.0", "k", False),
+        ("::1", None, False),
+        ("localhost", None, False),
+    ],
+)
+def test_listening_beyond_loopback_with_no_key_is_warned_of(caplog, host, key, warned):
+    warn_if_exposed(host, Settings(model="m", api_key=key))
+    assert ("no api_key" in caplog.text) == warned
 
 
 def test_the_settings_page_lists_every_setting():

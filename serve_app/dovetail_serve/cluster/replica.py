@@ -62,7 +62,7 @@ class EngineReplica:
 
     async def generate(
         self, job: Job
-    ) -> AsyncIterator[Admitted | QueueFull | RequestError | list[Output]]:
+    ) -> AsyncIterator[Admitted | QueueFull | Exception | list[Output]]:
         """The verdict on one answer's sequences, then their outputs, all that are ready."""
         self._check_progress()
         request_id, left = job.requests[0].id, len(job.requests)
@@ -77,8 +77,11 @@ class EngineReplica:
         try:
             try:
                 prepared = await asyncio.to_thread(list, map(self._engine.prepare, job.requests))
-            except RequestError as error:
-                yield error
+            except Exception as error:
+                # Handed over, not raised, or the ingress would take it for this replica's failure.
+                if not isinstance(error, RequestError):
+                    log.exception("A request could not be prepared.")
+                yield error if isinstance(error, RequestError) else RuntimeError(repr(error))
                 return
             # Said before any of it runs, so that a request which kills the replica is charged.
             yield Admitted(self._name)

@@ -13,7 +13,6 @@ from ray.serve.exceptions import (
 )
 from ray.serve.handle import DeploymentHandle
 
-from dovetail_engine.errors import RequestError
 from dovetail_engine.request import Output, Request, TokenEvent
 from dovetail_serve.cluster.mailbox import Mailbox
 from dovetail_serve.cluster.messages import Job, QueueFull
@@ -93,7 +92,7 @@ class Answer:
             raise ApiError(503, "No engine replica is available.", code="no_replica") from None
         if isinstance(verdict, QueueFull):
             raise ApiError(429, "The server's queue is full. Try again.", code="queue_full")
-        if isinstance(verdict, RequestError):
+        if isinstance(verdict, Exception):
             raise verdict
         self._replica = verdict.replica
 

@@ -20,11 +20,13 @@ def _listening_host() -> str:
     return options.host or "localhost"
 
 
-def _is_loopback(host: str) -> bool:
+def warn_if_exposed(host: str, settings: Settings) -> None:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        loopback = ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        loopback = host == "localhost"
+    if not loopback and settings.api_key is None:
+        log.warning("Listening on %s with no api_key: anyone who can reach it can use it.", host)
 
 
 class Ingress:
@@ -36,10 +38,7 @@ class Ingress:
         log_to_stderr()
         self._service = Service(settings, engines)
         self._app = create_app(self._service)
-        if settings.api_key is None and not _is_loopback(host := _listening_host()):
-            log.warning(
-                "Listening on %s with no api_key: anyone who can reach it can use it.", host
-            )
+        warn_if_exposed(_listening_host(), settings)
 
     async def metrics(self) -> list[Any]:
         return list(self._service.metrics.registry.collect())
