@@ -64,6 +64,7 @@ def main() -> None:
         else torch.cuda.get_device_name()
     )
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))
+    limit = 4 * LIMIT_S if flags.rehearse else LIMIT_S  # The interpreter is slow.
     failed = []
 
     with flags.output.open("w", buffering=1) as report:
@@ -74,13 +75,12 @@ def main() -> None:
 
         write(f"# {where}\n\n{versions}.")
         # The tests spend their time in Triton's compiler, so they run side by side.
-        allowed = 0.8 * LIMIT_S if flags.rehearse else LIMIT_S / 2
         write("\n## Tests")
-        for command, (passed, printed) in zip(TESTS, run_together(TESTS, allowed), strict=True):
+        for command, (passed, printed) in zip(TESTS, run_together(TESTS, limit / 2), strict=True):
             write(f"\n`{command[-1]}`\n\n```\n{printed}```")
             failed += [] if passed else [command[-1]]
         for title, command in BENCHMARKS.items():
-            left = LIMIT_S - (time.monotonic() - started)
+            left = limit - (time.monotonic() - started)
             ((passed, printed),) = run_together([command + ["--toy"] * flags.rehearse], left)
             write(f"\n## {title}\n\n{printed}")
             failed += [] if passed else [command[0]]
