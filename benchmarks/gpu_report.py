@@ -57,7 +57,7 @@ def main() -> None:
         sys.exit("torch finds no GPU. To try the report out without one, add ARGS=--rehearse.")
     os.environ["HF_HUB_OFFLINE"] = "1"
     if flags.rehearse:
-        os.environ.update(TRITON_INTERPRET="1", DOVETAIL_KERNELS="triton", CUDA_VISIBLE_DEVICES="")
+        os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     where = (
         "Rehearsal on no GPU: the figures mean nothing"
         if flags.rehearse
@@ -79,6 +79,8 @@ def main() -> None:
         for command, (passed, printed) in zip(TESTS, run_together(TESTS, limit / 2), strict=True):
             write(f"\n`{command[-1]}`\n\n```\n{printed}```")
             failed += [] if passed else [command[-1]]
+        if flags.rehearse:
+            os.environ["DOVETAIL_KERNELS"] = "triton"  # The tests choose for themselves.
         for title, command in BENCHMARKS.items():
             left = limit - (time.monotonic() - started)
             ((passed, printed),) = run_together([command + ["--toy"] * flags.rehearse], left)
