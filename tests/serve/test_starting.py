@@ -58,9 +58,18 @@ def whole_life(smollm2, tmp_path_factory):
         )
         next(stream)
         server.process.send_signal(signal.SIGTERM)
+        chunks, status = list(stream), server.process.wait(60)
+        # A connection that the server closed first lingers on its port.
+        server.http.close()
+        server.client.close()
         return SimpleNamespace(
-            folder=folder, family=family, chunks=list(stream), status=server.process.wait(60)
+            folder=folder, family=family, chunks=chunks, status=status, port=server.port
         )
+
+
+def test_the_port_is_free_again_at_once(whole_life):
+    with socket.create_server(("127.0.0.1", whole_life.port)) as listener:
+        assert listener.getsockname()[1] == whole_life.port
 
 
 def test_sigterm_finishes_the_streams_and_leaves_no_process(whole_life):
