@@ -25,10 +25,9 @@ class Stepper:
     ) -> None:
         self.failure: Exception | None = None
         self._engine, self._deliver, self._on_failure = engine, deliver, on_failure
-        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._busy_since: float | None = None
-        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._run, name="engine", daemon=True).start()
 
     @property
     def stalled_for(self) -> float:
@@ -45,13 +44,10 @@ class Stepper:
             sequence.aborted = True
         self._commands.put(functools.partial(self._engine.abort, sequences[0].request.id))
 
-    def close(self) -> None:
-        self._commands.put(None)
-        self._thread.join()
-
     def _run(self) -> None:
         try:
-            while self._obey_commands():
+            while True:
+                self._obey_commands()
                 self._busy_since = time.monotonic()
                 if outputs := self._engine.step():
                     self._deliver(outputs)
@@ -61,11 +57,7 @@ class Stepper:
             self.failure = error
             self._on_failure(error)
 
-    def _obey_commands(self) -> bool:
-        """Carry out what has been asked, waiting while there is nothing to step. False on close."""
+    def _obey_commands(self) -> None:
+        """Carry out what has been asked, waiting while there is nothing to step."""
         while not (self._engine.load and self._commands.empty()):
-            command = self._commands.get()
-            if command is None:
-                return False
-            command()
-        return True
+            self._commands.get()()

@@ -87,6 +87,7 @@ class Tail:
         kernels, hidden = self.kernels, hidden[: len(self._logits)]
         plans = [busy_plan(self._size)] * len(hidden)
         raw = self.logits(hidden)
+        # The edited copy has another row stride, for which Triton may compile another variant.
         for edited in (raw, drawing.with_edits(kernels, raw, plans)):
             kernels.download(drawing.draw(kernels, raw, edited, plans))
         # On a GPU the fused head is compiled for a few ranges of rows and of k.
@@ -148,6 +149,7 @@ class Tail:
             rule.edit(plan)
         if params.logits_processor_args and plan.forced is None:
             plan.plugins = self.plugins.due(params, plan.greedy)
+        if plan.plugins:
             plan.tokens = Tokens(list(request.prompt), sequence.tokens[len(request.prompt) :])
         return plan
 

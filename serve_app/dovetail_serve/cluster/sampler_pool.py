@@ -67,25 +67,25 @@ class ActorPool:
     def sample(
         self, plans: dict[int, RowPlan], wanted: Callable[[int], bool]
     ) -> Iterator[tuple[int, Pick]]:
-        todo, retried = deque(plans), set[int]()
+        unsent, retried = deque(plans), set[int]()
         jobs: dict[Any, _Job] = {}
-        while todo or jobs:
-            if todo and not wanted(todo[0]):
-                todo.popleft()
-            elif todo and (self.ready or not jobs):
+        while unsent or jobs:
+            if unsent and not wanted(unsent[0]):
+                unsent.popleft()
+            elif unsent and (self.ready or not jobs):
                 try:
                     worker = self._idle.get(timeout=_WAIT_S)
                 except queue.Empty:
-                    yield from ((row, _failure("No pool actor is running.")) for row in todo)
+                    yield from ((row, _failure("No pool actor is running.")) for row in unsent)
                     return
-                if job := self._send(worker, todo[0], plans[todo[0]]):
+                if job := self._send(worker, unsent[0], plans[unsent[0]]):
                     jobs[worker.socket] = job
-                    todo.popleft()
+                    unsent.popleft()
             else:
                 for job, pick in self._collect(jobs):
                     if pick is None and job.row not in retried:
                         retried.add(job.row)
-                        todo.appendleft(job.row)
+                        unsent.appendleft(job.row)
                     else:
                         yield job.row, pick or _failure("Two pool actors died on this request.")
 
