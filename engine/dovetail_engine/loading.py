@@ -18,7 +18,7 @@ from dovetail_engine.model.checkpoint import Checkpoint
 from dovetail_engine.model.config import ModelConfig
 from dovetail_engine.model.decoder import Decoder
 from dovetail_engine.model.runner import Chunk, ModelRunner
-from dovetail_engine.model.weights import Safetensors, TensorSource
+from dovetail_engine.model.weights import TensorSource
 from dovetail_engine.options import EngineOptions
 from dovetail_engine.scheduling.capacity import GIB, Capacity
 from dovetail_engine.text.vocabulary import Vocabulary
@@ -40,7 +40,7 @@ def load_engine(
     pool: SamplerPool | None = None,
 ) -> Engine:
     choose_device(options)  # A missing GPU is reported before the weights are downloaded.
-    weights = Safetensors(checkpoint.files.fetch_weights())
+    weights = checkpoint.open_weights(options.quantize)
     vocabulary, defaults = checkpoint.tokenizer.vocabulary, checkpoint.sampling_defaults
     model = Model(checkpoint.config, weights, vocabulary, defaults)
     return build_engine(model, options, metrics, pool)

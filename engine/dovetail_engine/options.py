@@ -6,6 +6,7 @@ from typing import Literal, get_args
 
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+Quantize = Literal["q8_0"]
 SamplingPath = Literal["auto", "host", "pool"]
 
 
@@ -16,6 +17,7 @@ class EngineOptions:
     revision: str | None = None
     device: Device = "auto"
     dtype: Dtype = "auto"
+    quantize: Quantize | None = None
     max_model_len: int | None = None
     chat_template: str | None = None
     threads: int | None = None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, Summary
+from dovetail_kernels.quantised import Quantised, Scheme
 
 MAX_HEAD_DIM = 256
 
@@ -21,6 +22,7 @@ class Weight:
     bias: Tensor | None
     out_features: int
     in_features: int
+    scheme: Scheme | None = None
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Kernels(Protocol):
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type of activations, for weights of `dtype`."""
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+    def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight:
         """Copy a `[out_features, in_features]` matrix to the device, in this back end's layout."""
 
     def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
@@ -105,7 +107,10 @@ class Kernels(Protocol):
         """`out[r] = table[ids[r]]`, for int32 ids."""
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        """`out = x @ weight.T + bias`. `out` may be fp32 whatever `x` is."""
+        """`out = x @ weight.T + bias`.
+
+        `out` may be fp32 whatever `x` is, and may be some of the columns of a wider tensor.
+        """
 
     def rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None) -> None:
         """`x += add`, then `out = norm(x)`. `out` may be `add`."""

@@ -2,6 +2,7 @@
 
 from dovetail_engine.model.config import parse_config
 from dovetail_engine.model.files import ModelFiles
+from dovetail_engine.model.weights import Safetensors, TensorSource
 from dovetail_engine.request import SAMPLING_DEFAULTS
 from dovetail_engine.text.tokenizer import Tokenizer
 
@@ -19,3 +20,7 @@ class Checkpoint:
         ends = [source.get("eos_token_id") for source in (files.config, generation)]
         end_tokens = [t for end in ends for t in (end if isinstance(end, list) else [end])]
         self.tokenizer = Tokenizer(files.folder, self.config.vocab_size, end_tokens)
+
+    def open_weights(self, quantize: str | None = None) -> TensorSource:
+        """The weights, downloaded if need be."""
+        return Safetensors(self.files.fetch_weights())

@@ -1,7 +1,8 @@
 """The decoder, written once over the kernels' interface."""
 
+import itertools
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -9,18 +10,30 @@ from torch import Tensor
 from dovetail_engine.model.config import ModelConfig
 from dovetail_engine.model.weights import TensorSource
 from dovetail_kernels.interface import Kernels, KVCache, Norm, PagedBatch, Rotary, Weight
+from dovetail_kernels.quantised import Quantised, Scheme
+
+Projection = tuple[Weight, ...]
+"""Matrices that share an input, side by side. They are one unless they are quantised unalike."""
+
+
+def _scheme(matrix: Tensor | Quantised) -> Scheme | None:
+    return matrix.scheme if isinstance(matrix, Quantised) else None
+
+
+def _same(a: Tensor | Quantised, b: Tensor | Quantised) -> bool:
+    return a is b or (isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b))
 
 
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Norm
-    qkv: Weight
+    qkv: Projection
     rotary: Rotary
     window: int | None
-    output: Weight
+    output: Projection
     mlp_norm: Norm
-    gate_up: Weight
-    down: Weight
+    gate_up: Projection
+    down: Projection
 
 
 @dataclass(frozen=True)
@@ -48,12 +61,12 @@ class Decoder:
         self._final_norm = self._load_norm(source, "model.norm", config.hidden_size)
 
         shape = config.vocab_size, config.hidden_size
-        embedding = head = source.take("model.embed_tokens.weight", *shape)
+        embedding = head = source.take_matrix("model.embed_tokens.weight", *shape)
         if not config.tied_head or "lm_head.weight" in source:
-            head = source.take("lm_head.weight", *shape)
-        self._embedding = self.head = kernels.pack(embedding.to(config.dtype))
-        if head is not embedding and not torch.equal(head, embedding):
-            self.head = kernels.pack(head.to(config.dtype))
+            head = source.take_matrix("lm_head.weight", *shape)
+        self._embedding = self.head = self._pack([embedding])
+        if not _same(head, embedding):
+            self.head = self._pack([head])
 
     def forward(
         self, tokens: Tensor, batch: PagedBatch, caches: list[KVCache], a: Activations
@@ -64,14 +77,14 @@ class Decoder:
         update = None
         for layer, cache in zip(self._layers, caches, strict=True):
             k.rms_norm(a.residual, layer.attention_norm, a.hidden, add=update)
-            k.linear(a.hidden, layer.qkv, a.qkv)
+            self._project(a.hidden, layer.qkv, a.qkv)
             k.rope_and_cache(a.qkv, layer.rotary, batch, cache)
             k.attention(a.qkv, batch, cache, layer.window, a.attended)
-            k.linear(a.attended, layer.output, a.hidden)
+            self._project(a.attended, layer.output, a.hidden)
             k.rms_norm(a.residual, layer.mlp_norm, a.hidden, add=a.hidden)
-            k.linear(a.hidden, layer.gate_up, a.gate_up)
+            self._project(a.hidden, layer.gate_up, a.gate_up)
             k.silu_gate(a.gate_up, a.gated)
-            k.linear(a.gated, layer.down, a.hidden)
+            self._project(a.gated, layer.down, a.hidden)
             update = a.hidden
         k.rms_norm(a.residual, self._final_norm, a.hidden, add=update)
 
@@ -86,6 +99,16 @@ class Decoder:
         c = self.config
         return [self.kernels.new_cache(pages, c.heads, c.dtype) for _ in self._layers]
 
+    def _project(self, x: Tensor, projection: Projection, out: Tensor) -> None:
+        parts = out.split([weight.out_features for weight in projection], dim=1)
+        for weight, part in zip(projection, parts, strict=True):
+            self.kernels.linear(x, weight, part)
+
+    def _pack(self, matrices: list[Any], bias: Tensor | None = None) -> Weight:
+        stack: Any = Quantised.stack if _scheme(matrices[0]) else torch.cat
+        matrix = stack(matrices) if len(matrices) > 1 else matrices[0]
+        return self.kernels.pack(matrix if _scheme(matrix) else matrix.to(self.config.dtype), bias)
+
     def _load_norm(self, source: TensorSource, name: str, width: int) -> Norm:
         weight = source.take(f"{name}.weight", width)
         return Norm(weight.to(self.kernels.device, torch.float32, copy=True), self.config.norm_eps)
@@ -98,12 +121,16 @@ class Decoder:
         def norm(name: str, width: int) -> Norm:
             return self._load_norm(source, f"{prefix}.{name}", width)
 
-        def fused(block: str, depth: int, biased: bool, **widths: int) -> Weight:
+        def fused(block: str, depth: int, biased: bool, **widths: int) -> Projection:
             names = {f"{prefix}.{block}.{part}_proj": width for part, width in widths.items()}
-            matrix = torch.cat([source.take(f"{n}.weight", w, depth) for n, w in names.items()])
-            biases = [source.take(f"{n}.bias", w) for n, w in names.items() if biased]
-            bias = torch.cat(biases).to(c.dtype) if biased else None
-            return self.kernels.pack(matrix.to(c.dtype), bias)
+            matrices = {n: source.take_matrix(f"{n}.weight", w, depth) for n, w in names.items()}
+            weights = []
+            for _, alike in itertools.groupby(names, lambda name: _scheme(matrices[name])):
+                run = list(alike)
+                biases = [source.take(f"{name}.bias", names[name]) for name in run if biased]
+                bias = torch.cat(biases).to(c.dtype) if biased else None
+                weights.append(self._pack([matrices[name] for name in run], bias))
+            return tuple(weights)
 
         head_norms = [norm(f"self_attn.{x}_norm", heads.dim) for x in "qk" if c.qk_norm]
         return Layer(

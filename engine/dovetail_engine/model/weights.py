@@ -1,13 +1,16 @@
 """Reading weights from safetensors, so that each is checked and none goes unused."""
 
+import math
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dovetail_engine.errors import ModelError
 from dovetail_engine.model.files import read_json
+from dovetail_kernels.quantised import Quantised
 
 
 class TensorSource(Protocol):
@@ -17,7 +20,14 @@ class TensorSource(Protocol):
 
     def take(self, name: str, *shape: int) -> Tensor: ...
 
-    def check_all_taken(self) -> None: ...
+    def take_matrix(self, name: str, rows: int, columns: int) -> Tensor | Quantised:
+        """A projection's or an embedding's weight, which may be quantised."""
+
+    def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
+        """What the tensors with this prefix take in memory, with float matrices in `dtype`."""
+
+    def check_all_taken(self, prefix: str = "") -> None:
+        """Refuse a checkpoint in which a tensor with this prefix was not taken."""
 
 
 def _open(path: Path) -> Any:
@@ -54,9 +64,18 @@ class Safetensors:
             raise ModelError(f"{name} is {tensor.dtype}: FP8 and integer weights are not read.")
         return tensor
 
-    def check_all_taken(self) -> None:
+    def take_matrix(self, name: str, rows: int, columns: int) -> Tensor | Quantised:
+        return self.take(name, rows, columns)
+
+    def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
+        named = {name: path for name, path in self._unread.items() if name.startswith(prefix)}
+        shapes = (_open(path).get_slice(name).get_shape() for name, path in named.items())
+        return sum(map(math.prod, shapes)) * dtype.itemsize
+
+    def check_all_taken(self, prefix: str = "") -> None:
         # Older checkpoints stored the rotary frequencies, which follow from the config.
-        left = sorted(name for name in self._unread if not name.endswith("rotary_emb.inv_freq"))
+        named = (name for name in self._unread if name.startswith(prefix))
+        left = sorted(name for name in named if not name.endswith("rotary_emb.inv_freq"))
         if left:
             raise ModelError(
                 f"The checkpoint has {len(left)} tensors that config.json has no place for, "

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels.interface import Heads, Norm, Rotary
+from dovetail_kernels.quantised import Quantised
 
 
 def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -47,3 +48,15 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, window: int | None)
     age = position[:, None] - position[None, :]
     scores = scores.masked_fill((age < 0) | (age >= (window or tokens)), -torch.inf)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1)
+
+
+def dequantise(matrix: Quantised) -> Tensor:
+    def spread(factors: Tensor | None) -> Tensor | int:
+        if factors is None:
+            return 1
+        return factors.float().repeat_interleave(matrix.shape[1] // factors.shape[1], dim=1)
+
+    weights = matrix.codes.float() * (spread(matrix.scales) * spread(matrix.steps))
+    if matrix.scheme.offset:
+        weights -= spread(matrix.minima) * spread(matrix.minimum_steps)
+    return weights

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dovetail_serve.ingress.errors import ApiError
 
-OPEN_PATHS = ("/health", "/metrics")
+OPEN_PATHS = ("/", "/health", "/metrics")
 
 
 class RequireKey:

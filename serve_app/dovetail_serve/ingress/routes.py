@@ -8,7 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
-from dovetail_serve.ingress import chat, completions, operations
+from dovetail_serve.ingress import chat, completions, operations, playground
 from dovetail_serve.ingress.auth import RequireKey
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.exchange import ExchangeMiddleware
@@ -22,7 +22,7 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Dovetail", version=version("dovetail-serve"), openapi_url=None)
     app.state.service = service
-    for module in (chat, completions, operations):
+    for module in (chat, completions, operations, playground):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _no_such_route)
     # The last added is outermost: a preflight needs no key, and an error gets its CORS headers.

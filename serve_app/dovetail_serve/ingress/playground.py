@@ -1,0 +1,5 @@
+"""The playground, at `/`."""
+
+from fastapi import APIRouter
+
+router = APIRouter()
