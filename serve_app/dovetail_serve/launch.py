@@ -17,7 +17,7 @@ import psutil
 from rich.console import Console
 
 from dovetail_engine.errors import ModelError
-from dovetail_engine.model.files import ModelFiles
+from dovetail_engine.model.files import find_files
 from dovetail_serve.app import build
 from dovetail_serve.cluster import local
 from dovetail_serve.settings import Settings, SettingsError
@@ -31,7 +31,7 @@ def serve_until_stopped(settings: Settings, address: str | None) -> None:
     _stop_on_signals()
     if address is None:
         _check_port(settings.host, settings.port)
-        ModelFiles(settings.model, settings.revision).fetch_weights()
+        find_files(settings.model, settings.revision).fetch_weights()
     with _joined_cluster(settings, address) if address else _own_cluster(settings):
         try:
             _deploy(settings, private_cluster=address is None)

@@ -46,6 +46,15 @@ class ModelConfig:
         return 2 * len(self.layers) * self.heads.kv * self.heads.dim * self.dtype.itemsize
 
 
+def checked_heads(query: int, kv: int, dim: int) -> Heads:
+    if dim % 2 or not 0 < dim <= MAX_HEAD_DIM or query % kv:
+        raise ModelError(
+            f"{query} query heads on {kv} KV heads of size {dim} are not supported: "
+            f"the counts must divide, and the size must be even and at most {MAX_HEAD_DIM}."
+        )
+    return Heads(query, kv, dim)
+
+
 def _layers(config: Any) -> tuple[LayerConfig, ...]:
     count = config.num_hidden_layers
     windows = [None] * count
@@ -65,12 +74,7 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
         raise ModelError(f"config.json is not valid: {' '.join(str(error).split())}") from error
     kind, query_heads = config.model_type, config.num_attention_heads
     dim = getattr(config, "head_dim", None) or config.hidden_size // query_heads
-    heads = Heads(query_heads, config.num_key_value_heads, dim)
-    if dim % 2 or dim > MAX_HEAD_DIM or heads.query % heads.kv:
-        raise ModelError(
-            f"{heads.query} query heads on {heads.kv} KV heads of size {dim} are not supported: "
-            f"the counts must divide, and the size must be even and at most {MAX_HEAD_DIM}."
-        )
+    heads = checked_heads(query_heads, config.num_key_value_heads, dim)
     rope = Rope.parse(config.rope_parameters, config.max_position_embeddings)
     biased = kind in ("llama", "qwen3", "smollm3") and config.attention_bias
     return ModelConfig(

@@ -5,11 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 
 from dovetail_engine.errors import ModelError
+from dovetail_engine.model import hub
+from dovetail_engine.model.gguf.files import GGUFFiles, fetch_tagged, tags
 
 _ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
@@ -30,30 +30,6 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ModelError(f"{path} does not hold a JSON object.")
     return content
-
-
-def _fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        return folder
-    if folder.exists():
-        raise ModelError(f"{model} is a file. Give the model's folder, or its id on the hub.")
-    if model.startswith(("/", ".", "~")):
-        raise ModelError(f"The model folder {model} does not exist.")
-    try:
-        found = snapshot_download(
-            model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
-        )
-    except GatedRepoError as error:
-        raise ModelError(f"{model} is gated: accept its terms and set HF_TOKEN.") from error
-    except RepositoryNotFoundError as error:
-        raise ModelError(
-            f"{model} is neither a folder nor a model on the hub. If it is private, set HF_TOKEN."
-        ) from error
-    except Exception as error:  # The hub's client lets its transport's errors through.
-        reason = " ".join(str(error.__cause__ or error).split())
-        raise ModelError(f"{model} is not a folder, and cannot be downloaded: {reason}") from error
-    return Path(found)
 
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
@@ -77,9 +53,12 @@ class ModelFiles:
     def __init__(self, model: str, revision: str | None = None) -> None:
         self._model, self._revision = model, revision
         with disable_progress_bars():
-            self.folder = _fetch(model, revision, _SMALL_FILES)
+            self.folder = hub.fetch(model, revision, _SMALL_FILES)
         if (self.folder / "adapter_config.json").exists():
             raise ModelError(f"{model} is a LoRA adapter. Merge it into its base model first.")
+        # Some GGUF repositories have a config.json, but few have a tokenizer.
+        if not all(any(self.folder.glob(name)) for name in ("config.json", "tokenizer*")):
+            self._refuse_untagged_gguf()
         if not (self.folder / "config.json").exists():
             raise ModelError(f"{model} has no config.json.")
         self.config = read_json(self.folder / "config.json")
@@ -91,4 +70,29 @@ class ModelFiles:
         """The folder that holds the weights. Progress is shown if they must be downloaded."""
         cached = any(self.folder.glob(_WEIGHT_FILES[0]))
         with disable_progress_bars() if cached else contextlib.nullcontext():
-            return _fetch(self._model, self._revision, _SMALL_FILES + _WEIGHT_FILES)
+            folder = hub.fetch(self._model, self._revision, _SMALL_FILES + _WEIGHT_FILES)
+        if not any(folder.glob(_WEIGHT_FILES[0])):
+            self._refuse_untagged_gguf()
+        return folder
+
+    def _refuse_untagged_gguf(self) -> None:
+        if choices := tags(hub.list_files(self._model, self._revision)):
+            raise ModelError(
+                f"{self._model} holds GGUF files. Name one, as in {self._model}:{choices[0]}. "
+                f"Choose from: {', '.join(choices)}."
+            )
+
+
+def find_files(model: str, revision: str | None = None) -> ModelFiles | GGUFFiles:
+    """`model` is a GGUF file, or else a folder or a hub id, where `:tag` chooses a GGUF file."""
+    path = Path(model).expanduser()
+    if path.is_file():
+        return GGUFFiles(path)
+    place, colon, tag = model.rpartition(":")
+    if not path.exists() and colon:
+        return GGUFFiles(fetch_tagged(place, tag, revision))
+    if not path.exists() and path.suffix == ".gguf":
+        raise ModelError(
+            f"The file {model} does not exist. For one on the hub, use owner/repo:TAG."
+        )
+    return ModelFiles(model, revision)

@@ -39,6 +39,8 @@ class Rope:
     fast_turns: float = 32.0
     whole_pairs: bool = True
     gain: float = 1.0
+    divisors: tuple[float, ...] = ()
+    """If given, each frequency is also slowed by its own."""
 
     @classmethod
     def parse(cls, settings: dict[str, Any], max_positions: int) -> Self:
@@ -70,6 +72,8 @@ class Rope:
         frequencies = 1.0 / self.theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
         slowed = self._slowed_share(frequencies)
         frequencies = frequencies * (1 - slowed) + frequencies / self.factor * slowed
+        if self.divisors:
+            frequencies /= torch.tensor(self.divisors)
         # The angles are rounded to fp32, as they were in training.
         angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies).double()
         return (torch.cat([angles.cos(), angles.sin()], dim=1) * self.gain).float()

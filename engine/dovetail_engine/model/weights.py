@@ -67,10 +67,12 @@ class Safetensors:
     def take_matrix(self, name: str, rows: int, columns: int) -> Tensor | Quantised:
         return self.take(name, rows, columns)
 
-    def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
+    def float_shapes(self, prefix: str) -> list[tuple[int, ...]]:
         named = {name: path for name, path in self._unread.items() if name.startswith(prefix)}
-        shapes = (_open(path).get_slice(name).get_shape() for name, path in named.items())
-        return sum(map(math.prod, shapes)) * dtype.itemsize
+        return [tuple(_open(path).get_slice(name).get_shape()) for name, path in named.items()]
+
+    def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
+        return sum(map(math.prod, self.float_shapes(prefix))) * dtype.itemsize
 
     def check_all_taken(self, prefix: str = "") -> None:
         # Older checkpoints stored the rotary frequencies, which follow from the config.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from dovetail_engine.errors import ModelError, context_too_long
 from dovetail_engine.text.vocabulary import Vocabulary
@@ -40,20 +40,31 @@ def encode_with(backend: Any, text: str, add_special_tokens: bool = False) -> li
     return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
 
+def _load(folder: Path) -> PreTrainedTokenizerFast:
+    try:
+        wrapped = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        backend = wrapped.backend_tokenizer
+    except Exception as error:  # Its loaders raise several kinds.
+        reason = " ".join(str(error).split())
+        raise ModelError(f"Cannot load the tokenizer in {folder}: {reason}") from error
+    if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
+        raise ModelError(f"{folder} has no tokenizer.json.")
+    return wrapped
+
+
 class Tokenizer:
-    def __init__(self, folder: Path, vocab_size: int, end_tokens: Iterable[int | None]) -> None:
-        try:
-            self.wrapped = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self.backend = self.wrapped.backend_tokenizer
-        except Exception as error:  # Its loaders raise several kinds.
-            reason = " ".join(str(error).split())
-            raise ModelError(f"Cannot load the tokenizer in {folder}: {reason}") from error
+    def __init__(
+        self,
+        source: Path | PreTrainedTokenizerFast,
+        vocab_size: int,
+        end_tokens: Iterable[int | None],
+    ) -> None:
+        self.wrapped = _load(source) if isinstance(source, Path) else source
+        self.backend = self.wrapped.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
         self.added = self.backend.get_added_tokens_decoder()
         pieces = self.backend.get_vocab()
-        if len(pieces) <= len(self.added):
-            raise ModelError(f"{folder} has no tokenizer.json.")
         self._longest_piece = max(map(len, pieces))
 
         decoder = json.loads(self.backend.decoder.__getstate__()) if self.backend.decoder else {}
