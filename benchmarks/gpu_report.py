@@ -14,7 +14,8 @@ LIMIT_S = 470
 BOTH_SHAPES = ["--shapes", "Qwen3-0.6B", "Qwen3-8B"]
 PYTEST = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", "triton"]
 KERNEL_TESTS = [
-    f"tests/kernels/test_{name}.py" for name in ("dense", "attention", "sampling", "tail")
+    f"tests/kernels/test_{name}.py"
+    for name in ("dense", "quantised", "attention", "sampling", "tail")
 ]
 
 TESTS = [[*PYTEST, file] for file in [*KERNEL_TESTS, "tests/engine/test_triton.py"]]

@@ -8,12 +8,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks import options
+from benchmarks.matrices import random_quantised
 from benchmarks.options import Run
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import ms, print_table
 from dovetail_engine.model.config import ModelConfig, parse_config
 from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.interface import Kernels, Norm, PagedBatch, Rotary
+from dovetail_kernels.quantised import SCHEMES
+from dovetail_kernels.reference.decoder import dequantise
 
 Contest = tuple[str, Callable[[], object], Callable[[], object], int]
 """A name, our call, torch's, and the bytes that must move."""
@@ -44,6 +47,24 @@ def dense(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]
         lambda: functional.silu(gate_up[:, :inner]) * gate_up[:, inner:],
         3 * gated.nbytes,
     )
+
+
+def quantised(kernels: Kernels, config: ModelConfig, name: str, rows: int) -> Iterator[Contest]:
+    """torch has the same weights as floats. The head is as wide as the gate and up projections."""
+    like = {"device": kernels.device, "dtype": kernels.activation_dtype(config.dtype)}
+    scheme, size = SCHEMES[name], 2 * config.intermediate_size
+    width = max(config.hidden_size, scheme.block)
+    matrix = random_quantised(scheme, size, width, kernels.device)
+    weight, floats = kernels.pack(matrix), dequantise(matrix).to(config.dtype)
+    x, out = torch.randn(rows, width, **like), torch.empty(rows, size, **like)
+    product = partial(functional.linear, x.to(config.dtype), floats)
+    yield f"linear, {name}", partial(kernels.linear, x, weight, out), product, weight.data.nbytes
+    if name == "Q6_K":  # The type of the embedding and the head in most K-quant files.
+        ids = torch.randint(size, (rows,), dtype=torch.int32, device=kernels.device)
+        ours = partial(kernels.embed, ids, weight, torch.empty_like(x))
+        yield f"embed, {name}", ours, partial(functional.embedding, ids, floats), x.nbytes
+        ours = partial(kernels.head_topk, x, weight, size, 20, None)
+        yield f"head_topk, {name}", ours, lambda: product().topk(20), weight.data.nbytes
 
 
 def paged(
@@ -89,6 +110,8 @@ def paged(
 def measure(run: Run, config: ModelConfig) -> Iterator[list[object]]:
     kernels, context = new_kernels(run.device, torch.get_num_threads()), 20 if run.toy else 1024
     groups = [(n, dense(kernels, config, n)) for n in run.batches]
+    schemes = ["Q6_K"] if run.toy else SCHEMES
+    groups += [(n, quantised(kernels, config, name, n)) for name in schemes for n in run.batches]
     groups += [(n, paged(kernels, config, n, 1, context)) for n in run.batches]
     groups += [(1, paged(kernels, config, 1, 1, 16 * context))]
     groups += [(context, paged(kernels, config, 1, context, context))]

@@ -17,6 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from benchmarks.matrices import random_quantised
 from benchmarks.shapes import SHAPES, RandomWeights
 from dovetail_engine.model.config import parse_config
 from dovetail_engine.model.decoder import Decoder
@@ -24,6 +25,7 @@ from dovetail_kernels import gpu
 from dovetail_kernels.draw import Changes, DrawSettings, Masks
 from dovetail_kernels.gpu.backend import TritonKernels
 from dovetail_kernels.interface import Heads, PagedBatch
+from dovetail_kernels.quantised import SCHEMES
 
 META = torch.device("meta")
 
@@ -68,6 +70,19 @@ def call_everything(config, fused_variants):
         kernels.head_topk(activations.hidden[:count], decoder.head, size, k, masks)
 
 
+def call_quantised(config, name, fused_variants, biases=(False,)):
+    kernels, size, depth = TritonKernels(META), config.vocab_size, config.hidden_size
+    matrix = random_quantised(SCHEMES[name], size, depth, META)
+    x, out = (empty(300, width, dtype=config.dtype) for width in (depth, size))
+    for biased in biases:
+        weight = kernels.pack(matrix, out[0] if biased else None)
+        kernels.linear(x[:8], weight, out[:8])
+    kernels.linear(x, weight, out)
+    kernels.embed(empty(300), weight, x)
+    for count, k in fused_variants:
+        kernels.head_topk(x[:count], weight, size, k, None)
+
+
 def main(capability, everything):
     triton.runtime.driver.set_active(AbsentChip(capability))
     shared, run = {}, triton.JITFunction.run
@@ -82,7 +97,12 @@ def main(capability, everything):
     large = replace(large, tied_head=True)  # Tensors without memory cannot be compared.
     call_everything(large, itertools.product((1, 32), (1, 32, 64)) if everything else [(32, 64)])
     call_everything(replace(small, dtype=torch.float16), [(1, 1)])
+    call_quantised(large, "Q5_K", [(1, 1)])  # It has high bits, steps and minima.
     if everything:
+        for name in SCHEMES:
+            call_quantised(large, name, [(1, 1), (32, 64)], biases=(False, True))
+        call_quantised(replace(small, dtype=torch.float16, hidden_size=576), "Q5_0", [(32, 64)])
+        call_quantised(replace(small, dtype=torch.float32), "Q6_K", [(32, 64)])
         call_everything(replace(small, dtype=torch.float32), [(32, 64)])
         for heads in (Heads(9, 3, 64), Heads(28, 4, 128), Heads(8, 8, 256), Heads(32, 8, 80)):
             call_everything(replace(large, heads=heads, qk_norm=False), [])

@@ -26,5 +26,5 @@ def test_kernels_compile_ahead_of_time(chip, flags):
         cwd=Path(__file__).parents[2],
     )
     shared = json.loads(printed)
-    assert min(shared["_attend_chunks"], shared["_head"]) > 0
+    assert min(shared["_attend_chunks"], shared["_head"], shared["_quantised_linear"]) > 0
     assert max(shared.values()) <= KIB_PER_BLOCK[chip] * 1024

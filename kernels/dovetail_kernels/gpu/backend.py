@@ -13,8 +13,20 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, Summary
-from dovetail_kernels.gpu import attention, edits, head, paging, ranking, rowwise, sampling, summary
+from dovetail_kernels.gpu import (
+    attention,
+    dense,
+    edits,
+    head,
+    paging,
+    quantised,
+    ranking,
+    rowwise,
+    sampling,
+    summary,
+)
 from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, Weight
+from dovetail_kernels.quantised import Quantised
 
 log = logging.getLogger(__name__)
 
@@ -36,25 +48,26 @@ class TritonKernels:
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+    def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight:
+        if isinstance(matrix, Quantised):
+            bias = None if bias is None else bias.to(self.device, copy=True)
+            rows, depth = matrix.shape
+            return Weight(quantised.pack(matrix, self.device), bias, rows, depth, matrix.scheme)
         data = matrix.to(self.device, memory_format=torch.contiguous_format, copy=True)
-        return Weight(data, None if bias is None else bias.to(data, copy=True), *matrix.shape)
+        bias = None if bias is None else bias.to(data, copy=True)
+        return Weight(data, bias, data.shape[0], data.shape[1])
 
     def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
         return paging.new_cache(pages, heads, dtype, self.device)
 
     def embed(self, ids: Tensor, table: Weight, out: Tensor) -> None:
-        torch.index_select(table.data, 0, ids, out=out)
+        if table.scheme:
+            quantised.widen(table.data, table.scheme, ids, out)
+        else:
+            torch.index_select(table.data, 0, ids, out=out)
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        if weight.bias is not None:
-            torch.addmm(weight.bias, x, weight.data.T, out=out)
-        elif out.dtype == x.dtype:
-            torch.mm(x, weight.data.T, out=out)
-        elif self._on_card:
-            torch.mm(x, weight.data.T, out_dtype=out.dtype, out=out)
-        else:  # torch widens a product's result on CUDA only.
-            torch.mm(x.float(), weight.data.T.float(), out=out)
+        dense.linear(x, weight, out)
 
     def rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None) -> None:
         rowwise.rms_norm(x, norm, out, add)
@@ -75,8 +88,9 @@ class TritonKernels:
     def head_topk(
         self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None
     ) -> tuple[Candidates, Summary]:
-        matrix = weight.data if isinstance(weight, Weight) else weight
-        return head.head_topk(hidden, matrix, size, k, masks)
+        if isinstance(weight, Weight):
+            return head.head_topk(hidden, weight.data, weight.scheme, size, k, masks)
+        return head.head_topk(hidden, weight, None, size, k, masks)
 
     def summarise(self, logits: Tensor) -> Summary:
         return summary.summarise(logits)

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from dovetail_kernels.draw import Candidates, Masks, Summary
 from dovetail_kernels.gpu.edits import is_allowed
+from dovetail_kernels.gpu.quantised import constants, load_weights
 from dovetail_kernels.gpu.ranking import NOTHING, clean, rank_of, top_k
 from dovetail_kernels.gpu.summary import merge_parts, summarise_chunk
+from dovetail_kernels.quantised import Scheme
 
 _COLUMNS = 128
 _STRIPS = 512  # About four for each multiprocessor, so that some load while others select.
@@ -37,6 +39,10 @@ def _head(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     KEPT: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OFFSET: tl.constexpr,
 ) -> None:
     # Row blocks vary fastest, so that those which read the same weights run together.
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
@@ -53,12 +59,18 @@ def _head(
         logits = tl.zeros([ROWS, COLUMNS], tl.float32)
         for first in range(0, DEPTH, STEP):
             across = first + tl.arange(0, STEP)[None, :]
-            down = first + tl.arange(0, STEP)[:, None]
             x = tl.load(
                 hidden + rows[:, None] * DEPTH + across, present[:, None] & (across < DEPTH), 0.0
             )
-            places = tokens.to(tl.int64) * weight_stride + down
-            w = tl.load(weight + places, (tokens < size) & (down < DEPTH), 0.0)
+            if BITS == 0:
+                down = first + tl.arange(0, STEP)[:, None]
+                places = tokens.to(tl.int64) * weight_stride + down
+                w = tl.load(weight + places, (tokens < size) & (down < DEPTH), 0.0)
+            else:
+                ids = (tile * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
+                starts = weight + ids * weight_stride
+                w = load_weights(starts, ids < size, first, DEPTH, STEP, BITS, GROUP, BLOCK, OFFSET)
+                w = tl.trans(w.to(x.dtype))
             logits = tl.dot(x, w, logits, input_precision="ieee")
         inside = present[:, None] & (tokens < size)
         logits = tl.where(inside, clean(logits), float("-inf"))
@@ -88,7 +100,7 @@ def _head(
 
 
 def head_topk(
-    hidden: Tensor, matrix: Tensor, size: int, k: int, masks: Masks | None
+    hidden: Tensor, matrix: Tensor, scheme: Scheme | None, size: int, k: int, masks: Masks | None
 ) -> tuple[Candidates, Summary]:
     rows, depth = hidden.shape
     row_block, kept = (16 if rows <= 16 else 32), (1 if k == 1 else 32 if k <= 32 else 64)
@@ -110,7 +122,8 @@ def head_topk(
         COLUMNS=_COLUMNS,
         STEP=128 // hidden.itemsize,
         KEPT=kept,
-        num_warps=4,
+        **constants(scheme),
+        num_warps=8 if scheme else 4,  # With four, widening a tile spills registers.
         num_stages=4,
     )
     return top_k(ranks, k), merge_parts(parts)

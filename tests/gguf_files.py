@@ -1,0 +1,144 @@
+"""Tiny GGUF files, written by the gguf package from the checkpoints of `tests.tiny`."""
+
+import json
+import shutil
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests import tiny
+
+Kind = gguf.GGMLQuantizationType
+
+# GGUF has no sliding windows for these architectures.
+VARIANTS = {
+    "llama": tiny.VARIANTS["llama"],
+    "llama-biased": tiny.VARIANTS["llama-biased"],
+    "mistral": (
+        "mistral",
+        {"sliding_window": None, "head_dim": 20, "rope_parameters": tiny.LINEAR},
+    ),
+    "qwen2": ("qwen2", {"rope_parameters": tiny.YARN}),
+    "qwen3": tiny.VARIANTS["qwen3"],
+    "smollm3": ("smollm3", {"num_hidden_layers": 5}),
+}
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+"""Every row holds a whole block of a K-quant."""
+
+_HALVES = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "Q3_K": (108,)}
+
+
+def random_blocks(kind, rows, depth, random, size=0.05):
+    """Random bytes, but for the fp16 scales, which give weights of about this size."""
+    block, block_bytes = gguf.GGML_QUANT_SIZES[Kind[kind]]
+    blocks = random.integers(0, 256, (rows * depth // block, block_bytes), np.uint8)
+    halves, places = blocks.view(np.float16), [place // 2 for place in _HALVES.get(kind, (0,))]
+    halves[:, places] = 1
+    size /= np.sqrt(np.square(gguf.dequantize(blocks, Kind[kind])).mean())
+    halves[:, places] = random.normal(0, size, (len(blocks), len(places)))
+    return blocks.reshape(rows, -1)
+
+
+def save_twin(folder, variant, **shape):
+    kind, options = VARIANTS[variant]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **tiny.SHAPE | options | shape)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    tiny.save_tokenizer(folder)
+    return folder
+
+
+def _metadata(folder, config, arch):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    ids = tokenizer["model"]["vocab"] | {a["content"]: a["id"] for a in tokenizer["added_tokens"]}
+    padding = [f"[PAD{token}]" for token in range(len(ids), config.vocab_size)]
+    kinds = {a["id"]: 3 if a["special"] else 4 for a in tokenizer["added_tokens"]}
+    rope = config.rope_parameters
+    keys = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": getattr(config, "head_dim", None),
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "rope.freq_base": float(rope["rope_theta"]),
+    }
+    if rope["rope_type"] in ("linear", "yarn"):
+        keys["rope.scaling.type"], keys["rope.scaling.factor"] = rope["rope_type"], rope["factor"]
+        keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+    return {f"{arch}.{key}": value for key, value in keys.items()} | {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": sorted(ids, key=ids.get) + padding,
+        "tokenizer.ggml.token_type": [kinds.get(t, 1) for t in range(len(ids))]
+        + [5] * len(padding),
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in tokenizer["model"]["merges"]],
+        "tokenizer.ggml.eos_token_id": 1,
+        "tokenizer.chat_template": tiny.TEMPLATE,
+    }
+
+
+def _llama3_divisors(config):
+    plain = config.rope_parameters["rope_theta"] ** -(
+        np.arange(0, config.head_dim, 2) / config.head_dim
+    )
+    slowed, _ = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS["llama3"](config)
+    return (plain / slowed.numpy()).astype(np.float32)
+
+
+def write_file(path, arch, metadata, tensors, **splitting):
+    """`tensors` maps a name to its array and type. A key or tensor that is None is left out."""
+    writer = gguf.GGUFWriter(path, arch, **splitting)
+    for key, value in metadata.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, stored in tensors.items():
+        if stored is not None:
+            writer.add_tensor(name, stored[0], raw_dtype=Kind[stored[1]])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def convert(twin, target, kinds="F32", metadata=(), tensors=(), arch=None, **splitting):
+    """Write `target/model.gguf`, and beside it a checkpoint of the weights that it holds.
+
+    `kinds` is the type of all matrices, or a type for each module, such as `attn_q`.
+    """
+    shutil.copytree(twin, target, dirs_exist_ok=True)
+    config, random = transformers.AutoConfig.from_pretrained(twin), np.random.default_rng(0)
+    family = "llama" if config.model_type == "mistral" else config.model_type
+    layout = gguf.MODEL_ARCH[family.upper()]
+    names = gguf.get_tensor_name_map(layout, config.num_hidden_layers)
+    heads = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}
+    weights, stored = load_file(twin / "model.safetensors"), {}
+    for name, weight in weights.items():
+        renamed = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        module, order = renamed.split(".")[-2], np.arange(len(weight))
+        if module in heads and not family.startswith("qwen"):
+            order = order.reshape(heads[module], 2, -1).swapaxes(1, 2).ravel()
+        kind = "F32" if weight.ndim == 1 else kinds if isinstance(kinds, str) else kinds[module]
+        if kind.endswith("_K"):  # The package decodes these, but cannot make them.
+            raw = random_blocks(kind, *weight.shape, random)
+        else:
+            raw = gguf.quantize(weight.numpy(), Kind[kind])
+        stored[renamed] = raw[order], kind
+        weights[name] = torch.tensor(gguf.dequantize(raw, Kind[kind]))
+    save_file(weights, target / "model.safetensors", {"format": "pt"})
+    if config.rope_parameters["rope_type"] == "llama3":
+        stored["rope_freqs.weight"] = _llama3_divisors(config), "F32"
+    keys = _metadata(twin, config, family) | dict(metadata)
+    return write_file(
+        target / "model.gguf", arch or family, keys, stored | dict(tensors), **splitting
+    )
