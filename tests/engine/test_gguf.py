@@ -8,6 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+import tokenizers
 import torch
 
 from dovetail_engine import LLM, SamplingParams
@@ -150,6 +151,11 @@ def test_bos_and_end_tokens_follow_the_file(twin, tmp_path, keys, start):
     tokenizer = Checkpoint(str(convert(twin("llama"), tmp_path, metadata=metadata))).tokenizer
     assert tokenizer.encode("a", 99) == [*start, tokenizer.backend.token_to_id("a")]
     assert (tokenizer.vocabulary.end_tokens, tokenizer.vocabulary.size) == ({1, 7, 8}, 300)
+
+
+def test_a_checkpoint_cuts_words_as_its_tokenizer_json_does_and_so_as_its_gguf(smollm2):
+    text, own = "a   1\n\n2 ½", tokenizers.Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
+    assert Checkpoint(str(smollm2)).tokenizer.encode(text, 99) == own.encode(text).ids
 
 
 def test_sentencepiece_merges_by_score_and_falls_back_to_bytes():

@@ -114,14 +114,20 @@ def test_published_vocabularies_give_the_ids_that_llama_cpp_expects(llama_cpp, n
 
 
 @pytest.mark.parametrize("variant", gguf_files.VARIANTS)
-def test_each_converted_architecture_gives_transformers_logits(convert, smollm2, tmp_path, variant):
+def test_each_converted_architecture_gives_transformers_logits(
+    llama_cpp, convert, smollm2, tmp_path, variant
+):
     # The converter takes only the tokenizers that it knows.
-    folder = gguf_files.save_twin(tmp_path, variant, vocab_size=49_160)
-    for file in smollm2.glob("tokenizer*"):
-        shutil.copy(file, folder)
+    qwen = variant == "qwen2"
+    folder = gguf_files.save_twin(tmp_path, variant, vocab_size=151_944 if qwen else 49_160)
+    if qwen:
+        tokenizer_in(llama_cpp / "models/ggml-vocab-qwen2.gguf").wrapped.save_pretrained(folder)
+    else:
+        for file in smollm2.glob("tokenizer*"):
+            shutil.copy(file, folder)
     prompt = random_prompt(150)
     actual = logits(convert(folder, "--outtype", "f32"), prompt)[0]
-    expected = tiny.transformers_logits(folder, prompt)[-1, :49_152]
+    expected = tiny.transformers_logits(folder, prompt)[-1, :-8]
     torch.testing.assert_close(actual, expected, rtol=2e-4, atol=2e-4)
 
 

@@ -1,4 +1,4 @@
-"""A model's tokenizer, as transformers builds it."""
+"""A model's tokenizer, in transformers' wrapper."""
 
 import functools
 import json
@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from dovetail_engine.errors import ModelError, context_too_long
@@ -40,10 +41,22 @@ def encode_with(backend: Any, text: str, add_special_tokens: bool = False) -> li
     return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
 
+def _restore_word_cuts(backend: Any, file: Path) -> None:
+    """A named class cuts words its own way: `GPT2Tokenizer` drops SmolLM2's split of digits."""
+    saved = json.loads(file.read_bytes())
+    if (saved.get("decoder") or {}).get("type") == "ByteLevel":
+        steps = {name: saved.get(name) for name in ("normalizer", "pre_tokenizer")}
+        empty = {"type": "BPE", "vocab": {}, "merges": []}
+        own = tokenizers.Tokenizer.from_str(json.dumps(steps | {"model": empty}))
+        backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer
+
+
 def _load(folder: Path) -> PreTrainedTokenizerFast:
     try:
         wrapped = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        backend = wrapped.backend_tokenizer
+        backend, file = wrapped.backend_tokenizer, folder / "tokenizer.json"
+        if type(wrapped) is not PreTrainedTokenizerFast and file.exists():
+            _restore_word_cuts(backend, file)
     except Exception as error:  # Its loaders raise several kinds.
         reason = " ".join(str(error).split())
         raise ModelError(f"Cannot load the tokenizer in {folder}: {reason}") from error
