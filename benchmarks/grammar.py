@@ -26,7 +26,7 @@ SCHEMA = {"type": "array", "items": PERSON, "minItems": 20}  # Too long to finis
 
 def main(model: str) -> None:
     checkpoint = Checkpoint(model)
-    engine = load_engine(checkpoint, EngineOptions())
+    engine = load_engine(checkpoint, EngineOptions(replay_cache_mb=0, speculation="off"))
     prompt = checkpoint.tokenizer.encode("Some people, as JSON:\n", 99)
     rates: dict[str, list[float]] = {"unconstrained": [], "JSON schema": []}
     for seed in range(RUNS):

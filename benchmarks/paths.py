@@ -52,7 +52,7 @@ def actor_pool() -> Iterator[Any]:
         ray.init(address="local", include_dashboard=False, logging_level="ERROR")
         try:
             settings = Settings(model="random", logits_processors=PLUGINS, sampler_workers=2)
-            yield ActorPool(settings, EngineMetrics())
+            yield ActorPool(settings, lambda: None)
         finally:
             ray.shutdown()
 
@@ -67,6 +67,7 @@ def engine_for(run: Run, path: str, pool: Any = None) -> Engine:
         max_batch_size=max(*run.batches, 0 if run.toy else PLUGIN_BATCH),
         max_model_len=64,
         kv_cache_gb=0.25,
+        speculation="off",
     )
     return build_engine(model, chosen, pool=pool)
 
@@ -85,7 +86,9 @@ def contest(
         for path, engine in engines.items():
             started = time.perf_counter()
             engine.step()
-            steps[path].append((time.perf_counter() - started, *engine.tail.timings[path]))
+            steps[path].append(
+                (time.perf_counter() - started, *engine.stage.tail.timings[path][:3])
+            )
     first = None
     for path, engine in engines.items():
         engine.abort("batch")

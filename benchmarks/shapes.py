@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dovetail_engine.loading import Model
-from dovetail_engine.model.config import parse_config
+from dovetail_engine.model.config import ModelConfig, parse_config
 from dovetail_engine.text.vocabulary import Vocabulary
 
 
@@ -35,8 +35,8 @@ SHAPES = {
 
 
 class RandomWeights:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self._dtype = device, dtype
+    def __init__(self, device: torch.device, config: ModelConfig) -> None:
+        self._device, self._dtype, self._config = device, config.dtype, config
 
     def __contains__(self, name: str) -> bool:
         return False
@@ -45,11 +45,18 @@ class RandomWeights:
         weights = torch.empty(shape, device=self._device, dtype=self._dtype)
         return weights.fill_(1) if "norm" in name else weights.normal_(std=0.02)
 
-    def check_all_taken(self) -> None:
+    def take_matrix(self, name: str, rows: int, columns: int) -> Tensor:
+        return self.take(name, rows, columns)
+
+    def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
+        config = self._config
+        return config.weight_bytes // len(config.layers) if "layers" in prefix else 0
+
+    def check_all_taken(self, prefix: str = "") -> None:
         pass
 
 
 def random_model(shape: str, device: torch.device) -> Model:
     config = parse_config(SHAPES[shape])
     vocabulary = Vocabulary(config.vocab_size, frozenset(), lambda token: b"x")
-    return Model(config, RandomWeights(device, config.dtype), vocabulary)
+    return Model(config, RandomWeights(device, config), vocabulary)

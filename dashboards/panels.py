@@ -116,6 +116,21 @@ SERVING = [
         {"looked up": rate("prefix_cache_queries_total"), "found": rate("prefix_cache_hits_total")},
     ),
     Panel(
+        "Replay cache",
+        "short",
+        "Tokens a second that were sent with no forward pass, beside all that were sent.",
+        {"replayed": rate("replayed_tokens_total"), "all": rate("generation_tokens_total")},
+    ),
+    Panel(
+        "Drafts",
+        "short",
+        "Guessed tokens a second that were run, and that were right.",
+        {
+            "drafted": rate("spec_decode_num_draft_tokens_total"),
+            "accepted": rate("spec_decode_num_accepted_tokens_total"),
+        },
+    ),
+    Panel(
         "Reasoning tokens a second",
         "short",
         "Counted when their sequence finishes.",
@@ -179,6 +194,12 @@ TAIL = [
         {"{{path}}": rate("sampled_rows_total", "path")},
     ),
     Panel(
+        "Steps a second",
+        "ops",
+        "Forward passes.",
+        {"{{replica}}": rate("forward_seconds_count", "replica")},
+    ),
+    Panel(
         "Sampler restarts",
         "ops",
         "Pool workers that were replaced.",
@@ -186,7 +207,37 @@ TAIL = [
     ),
 ]
 
-DASHBOARDS = {"serving": SERVING, "tail": TAIL}
+
+
+def _busy(*parts: str) -> dict[str, str]:
+    return {
+        "{{stage}} " + part.replace("_", " "): rate(f"stage_{part}_seconds_sum", "stage")
+        for part in parts
+    }
+
+
+STAGES = [
+    Panel(
+        "Stages at work",
+        "percentunit",
+        "The share of its time that each stage spends, summed over replicas. Needs stages > 1.",
+        _busy("compute", "encode", "send"),
+    ),
+    Panel(
+        "Steps waiting",
+        "short",
+        "Steps, on average, that wait for each stage, and that it has handed on to later ones.",
+        _busy("queue_wait", "downstream_wait"),
+    ),
+    Panel(
+        "Activations sent",
+        "Bps",
+        "From each stage to the next.",
+        {"{{stage}}": rate("stage_activation_bytes_total", "stage")},
+    ),
+]
+
+DASHBOARDS = {"serving": SERVING, "tail": [*TAIL, *STAGES]}
 
 
 def files() -> dict[Path, str]:

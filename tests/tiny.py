@@ -34,6 +34,7 @@ VARIANTS = {
         "llama",
         {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3},
     ),
+    "llama-deep": ("llama", {"num_hidden_layers": 5, "tie_word_embeddings": True}),
     "mistral": ("mistral", {"sliding_window": 11, "head_dim": 20, "rope_parameters": LINEAR}),
     "qwen2": ("qwen2", SLIDING | {"max_window_layers": 1, "rope_parameters": YARN}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True, "num_key_value_heads": 1}),

@@ -1,26 +1,28 @@
 """The step loop: schedule, run, pick, emit."""
 
-import time
+from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from dovetail_engine.decoding.plan import Pick
+from dovetail_engine.decoding.planner import Planner
 from dovetail_engine.decoding.rulebook import Rulebook
-from dovetail_engine.decoding.tail import Tail
 from dovetail_engine.errors import OUT_OF_DEVICE_MEMORY
+from dovetail_engine.ledger import Ledger
 from dovetail_engine.metrics import EngineMetrics
-from dovetail_engine.model.runner import Chunk, ModelRunner
 from dovetail_engine.options import EngineOptions
+from dovetail_engine.pipeline import LaterStages, Pipeline, Split, Unsplit
 from dovetail_engine.request import SAMPLING_DEFAULTS, Output, Request
 from dovetail_engine.scheduling.capacity import Capacity
-from dovetail_engine.scheduling.scheduler import Scheduler, Slice
+from dovetail_engine.scheduling.replay import ReplayCache, replay_key
+from dovetail_engine.scheduling.scheduler import Scheduler
 from dovetail_engine.scheduling.sequence import Sequence
+from dovetail_engine.stage import Stage
+from dovetail_engine.step import Step
 from dovetail_engine.text.vocabulary import Vocabulary
-from dovetail_engine.trace import Trace
 
 
 class Engine:
@@ -28,23 +30,27 @@ class Engine:
 
     def __init__(
         self,
-        runner: ModelRunner,
-        tail: Tail,
+        stage: Stage,
+        later: LaterStages | None,
         capacity: Capacity,
         vocabulary: Vocabulary,
         sampling_defaults: Mapping[str, Any],
         options: EngineOptions,
         metrics: EngineMetrics,
     ) -> None:
-        self.runner, self.tail = runner, tail
+        self.stage, self.capacity = stage, capacity
+        self.vocabulary, self.metrics = vocabulary, metrics
+        self._pipeline: Pipeline = Split(stage, later, options.stages) if later else Unsplit(stage)
+        self._in_flight: deque[Step] = deque()
         self._rulebook = Rulebook(vocabulary, options)
-        self._prefix_cache = options.prefix_cache
-        self.capacity, self.vocabulary, self.metrics = capacity, vocabulary, metrics
-        self.scheduler = scheduler = Scheduler(
-            capacity, options.prefix_cache, metrics.preemptions.inc
-        )
+        self._planner = Planner(self._rulebook, options)
         self._defaults = SAMPLING_DEFAULTS | dict(sampling_defaults)
-        self._trace = Trace(options.trace_file) if options.trace_file else None
+        self._ledger = Ledger(metrics, options)
+        replay_bytes = int(options.replay_cache_mb * 2**20)
+        self._replay = ReplayCache(replay_bytes) if replay_bytes else None
+        self.scheduler = scheduler = Scheduler(
+            capacity, options, on_preempt=metrics.preemptions.inc, on_leave=self._remember
+        )
         metrics.waiting.set_function(lambda: len(scheduler.waiting))
         metrics.running.set_function(lambda: len(scheduler.running))
         metrics.kv_usage.set_function(lambda: scheduler.pool.usage)
@@ -57,7 +63,7 @@ class Engine:
     def prepare(self, request: Request) -> tuple[Sequence, list[Output]]:
         """Check a request and fold its events, giving the outputs that its client has not had."""
         request.check(self.vocabulary.size, self.capacity.max_model_len)
-        self.tail.plugins.check(request.params)
+        self._planner.plugins.check(request.params)
         unset = {k: v for k, v in self._defaults.items() if getattr(request.params, k) is None}
         request = replace(request, params=replace(request.params, **unset))
         sequence = Sequence(request, self._rulebook, self.capacity.max_model_len)
@@ -65,8 +71,8 @@ class Engine:
             return sequence, []  # Its first output needs the prompt's scores, which no event holds.
         if sequence.max_tokens == 0:
             return sequence, [sequence.end_without_token("length")]
-        outputs = [sequence.advance(event) for event in request.events if not sequence.finished]
-        return sequence, outputs[request.delivered :]
+        outputs = sequence.fold(request.events)[request.delivered :]
+        return sequence, outputs + self._replay_rest(sequence)
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         self.scheduler.waiting.extend(s for s in sequences if not s.finished)
@@ -75,84 +81,65 @@ class Engine:
         self.scheduler.abort(request_id)
 
     def step(self) -> list[Output]:
-        slices, outputs = self.scheduler.schedule(), None
+        """Fill the pipeline, then see its oldest step through."""
+        while len(self._in_flight) < self._pipeline.depth and (slices := self.scheduler.schedule()):
+            self._ledger.scheduled(slices)
+            self._in_flight.append(Step(slices, self._planner))
+            self._pipeline.submit(self._in_flight[-1])
+        if not self._in_flight:
+            return []
+        step, outputs, succeeded = self._in_flight.popleft(), list[Output](), False
         try:
-            outputs = self._run(slices) if slices else []
-            return outputs
+            self._collect(step, outputs)
+            succeeded = True
         except torch.OutOfMemoryError:
-            return [s.end_without_token("error", OUT_OF_DEVICE_MEMORY) for s, _, _ in slices]
+            unfinished = [s for s, *_ in step.slices if not s.finished]
+            outputs += [s.end_without_token("error", OUT_OF_DEVICE_MEMORY) for s in unfinished]
         finally:
-            self.scheduler.complete(slices, succeeded=outputs is not None)
+            self.scheduler.complete(step.slices, succeeded)
+        return outputs
 
-    def _run(self, slices: list[Slice]) -> list[Output]:
-        self._note_starts(slices)
-        kernels = self.tail.kernels
-        started = kernels.mark()
-        hidden = self.runner.forward([Chunk(s.tokens[a:b], a, s.pages) for s, a, b in slices])
-        forwarded = kernels.mark()
+    def _collect(self, step: Step, outputs: list[Output]) -> None:
+        result = self._pipeline.collect()
+        step.keep_scores(result.drawn.scores)
+        for sequence, _, stop, _ in step.slices:
+            if sequence.max_tokens == 0 and stop == len(sequence.tokens):
+                outputs.append(sequence.end_without_token("length"))
+                self._ledger.ended(sequence, outputs[-1])
+        outputs += (self._commit(*standing) for standing in step.verify(result.drawn.picks))
+        if step.open_rows:
+            draw = self._pipeline.revisit(step.open_rows)
+            while draws := step.draws():
+                outputs += (self._commit(*standing) for standing in step.verify(draw(draws)))
+        self.scheduler.record_cost(step.rows, result.forward_seconds)
+        self._ledger.stepped(result)
 
-        # A sequence that has caught up draws its next token from its last row.
-        outputs, ready, rows, row = [], [], [], 0
-        for sequence, start, stop in slices:
-            if sequence.prompt_scores is not None:
-                self._score_prompt(sequence, hidden[row : row + stop - start], start)
-            row += stop - start
-            if stop == len(sequence.tokens) and sequence.max_tokens == 0:
-                outputs.append(self._note_end(sequence, sequence.end_without_token("length")))
-            elif stop == len(sequence.tokens):
-                ready.append(sequence)
-                rows.append(row - 1)
-        self._fill_masks(ready)
-        picks = self.tail.pick(hidden, rows, ready)
-
-        seconds = kernels.seconds(started, forwarded)
-        self.metrics.forward.observe(seconds)
-        if self._trace:
-            self._trace.write(ready, picks, seconds, self.tail.timings)
-        emitted = (self._emit(s, pick) for s, pick in zip(ready, picks, strict=True) if pick)
-        return [*outputs, *emitted]
-
-    def _fill_masks(self, sequences: list[Sequence]) -> None:
-        """On a GPU this overlaps the forward pass, which has only been queued."""
-        rules = [s.grammar for s in sequences if s.grammar and s.grammar.wants_mask]
-        if rules:
-            masks = self._rulebook.grammars.masks([rule.matcher for rule in rules])
-            for rule, mask in zip(rules, masks, strict=True):
-                rule.mask = mask
-
-    def _score_prompt(self, sequence: Sequence, hidden: Tensor, start: int) -> None:
-        """Score the prompt tokens that follow these rows, but for any scored before preemption."""
-        scores, wanted = sequence.prompt_scores, sequence.params.prompt_logprobs
-        assert scores is not None and wanted is not None
-        targets = sequence.request.prompt[len(scores) + 1 : start + len(hidden) + 1]
-        scores += self.tail.score(hidden[len(scores) - start :][: len(targets)], targets, wanted)
-
-    def _emit(self, sequence: Sequence, pick: Pick) -> Output:
+    def _commit(self, sequence: Sequence, pick: Pick) -> Output:
         if pick.event is None:
             return sequence.end_without_token("error", pick.error)
-        now = time.monotonic()
-        self.metrics.generation_tokens.inc()
-        if sequence.last_token_at is None:
-            self.metrics.first_token.observe(now - sequence.arrived_at)
-        else:
-            self.metrics.inter_token.observe(now - sequence.last_token_at)
-        sequence.last_token_at = now
-        return self._note_end(sequence, sequence.advance(pick.event))
-
-    def _note_starts(self, slices: list[Slice]) -> None:
-        for sequence, _, _ in slices:
-            if not sequence.started:
-                sequence.started = True
-                self.metrics.queue_time.observe(time.monotonic() - sequence.arrived_at)
-                self.metrics.prompt_tokens.inc(len(sequence.request.prompt))
-                self.metrics.prefix_queries.inc(len(sequence.request.prompt) * self._prefix_cache)
-                self.metrics.prefix_hits.inc(sequence.cached_tokens)
-
-    def _note_end(self, sequence: Sequence, output: Output) -> Output:
+        self._ledger.picked(sequence, pick)
+        output = sequence.advance(pick.event)
         if output.finish_reason:
-            self.metrics.end_to_end.observe(time.monotonic() - sequence.arrived_at)
-            self.metrics.success["length" if output.finish_reason == "length" else "stop"].inc()
-            self.metrics.reasoning_tokens.inc(output.reasoning_tokens)
-            if output.thinking_closed_by:
-                self.metrics.thinking_closed[output.thinking_closed_by].inc()
+            self._ledger.ended(sequence, output)
         return output
+
+    def _replay_rest(self, sequence: Sequence) -> list[Output]:
+        """Go on with the cache's events, just as with those that came with the request."""
+        if self._replay is None or sequence.finished:
+            return []
+        sequence.replay_key = key = replay_key(sequence.request, sequence.thinking_budget)
+        if key is None:
+            return []
+        cached, sequence.events = self._replay.find(key), list(sequence.request.events)
+        if cached[: sequence.generated] != sequence.events:
+            return []
+        if outputs := sequence.fold(cached[sequence.generated :]):
+            self._ledger.replayed(sequence, outputs)
+        if sequence.finished:
+            return [o._replace(cached_tokens=len(sequence.request.prompt)) for o in outputs]
+        return outputs
+
+    def _remember(self, sequence: Sequence) -> None:
+        """An answer that was cut off is kept too: its client is likely to ask again."""
+        if self._replay and sequence.replay_key and sequence.events:
+            self._replay.keep(sequence.replay_key, sequence.events)

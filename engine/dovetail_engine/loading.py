@@ -1,10 +1,10 @@
 """Building an engine: choosing its kernels, loading its weights, sizing it and warming it up."""
 
+import contextlib
 import os
-from array import array
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -17,10 +17,12 @@ from dovetail_engine.metrics import EngineMetrics
 from dovetail_engine.model.checkpoint import Checkpoint
 from dovetail_engine.model.config import ModelConfig
 from dovetail_engine.model.decoder import Decoder
-from dovetail_engine.model.runner import Chunk, ModelRunner
+from dovetail_engine.model.share import Share
 from dovetail_engine.model.weights import TensorSource
 from dovetail_engine.options import EngineOptions
+from dovetail_engine.pipeline import LaterStages
 from dovetail_engine.scheduling.capacity import GIB, Capacity
+from dovetail_engine.stage import Stage
 from dovetail_engine.text.vocabulary import Vocabulary
 from dovetail_kernels.backends import interpreting, new_kernels
 
@@ -32,18 +34,22 @@ class Model:
     vocabulary: Vocabulary
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
 
+    @classmethod
+    def open(cls, checkpoint: Checkpoint, options: EngineOptions) -> Self:
+        choose_device(options)  # A missing GPU is reported before the weights are downloaded.
+        weights = checkpoint.open_weights(options.quantize)
+        vocabulary = checkpoint.tokenizer.vocabulary
+        return cls(checkpoint.config, weights, vocabulary, checkpoint.sampling_defaults)
+
 
 def load_engine(
     checkpoint: Checkpoint,
     options: EngineOptions,
     metrics: EngineMetrics | None = None,
     pool: SamplerPool | None = None,
+    later: LaterStages | None = None,
 ) -> Engine:
-    choose_device(options)  # A missing GPU is reported before the weights are downloaded.
-    weights = checkpoint.open_weights(options.quantize)
-    vocabulary, defaults = checkpoint.tokenizer.vocabulary, checkpoint.sampling_defaults
-    model = Model(checkpoint.config, weights, vocabulary, defaults)
-    return build_engine(model, options, metrics, pool)
+    return build_engine(Model.open(checkpoint, options), options, metrics, pool, later)
 
 
 def build_engine(
@@ -51,11 +57,54 @@ def build_engine(
     options: EngineOptions,
     metrics: EngineMetrics | None = None,
     pool: SamplerPool | None = None,
+    later: LaterStages | None = None,
 ) -> Engine:
-    try:
-        return _build(model, options, metrics or EngineMetrics(), pool)
-    except torch.OutOfMemoryError as error:
-        raise ModelError(OUT_OF_DEVICE_MEMORY) from error
+    if options.stages > 1 and later is None:
+        raise ModelError("More than one stage needs Ray's actors. Use the server.")
+    options = replace(options, threads=options.threads or machine.available_cores())
+    stage, capacity = load_stage(model, options, 0, pool)
+    if later:
+        # A page has the same number in every stage, so all have as many as the poorest.
+        capacities = [capacity, *later.affordable()]
+        if len({each.page_size for each in capacities}) > 1:
+            raise ModelError("The stages' machines have processors of different vector widths.")
+        capacity = min(capacities, key=lambda each: each.pages)
+        later.start(capacity)
+    with _naming_exhaustion():
+        stage.start(capacity)
+    metrics, defaults = metrics or EngineMetrics(), model.sampling_defaults
+    return Engine(stage, later, capacity, model.vocabulary, defaults, options, metrics)
+
+
+def load_stage(
+    model: Model, options: EngineOptions, index: int, pool: SamplerPool | None
+) -> tuple[Stage, Capacity]:
+    """A stage with its weights but no pages yet, and what it has room for."""
+    device = choose_device(options)
+    kernels = new_kernels(device, options.threads or 1)
+    interpreted = device.type == "cpu" and interpreting()
+    dtype = model.config.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
+    if interpreted and dtype == torch.bfloat16:
+        dtype = torch.float32  # Triton's interpreter multiplies bf16 wrongly.
+    config = replace(model.config, dtype=dtype)
+    share = Share.of_stage(config, index, options.stages)
+    needs = sizing.Needs(share.weight_bytes(model.weights, config), share.token_bytes(config))
+    wanted, free = sizing.wanted_capacity(config, options, kernels), sizing.free_memory(device)
+    sizing.check_fit(needs, options, free)
+
+    with _naming_exhaustion():
+        decoder = Decoder(config, share, model.weights, kernels, wanted.max_model_len)
+        share.check_all_taken(model.weights)
+        head, size = decoder.head, model.vocabulary.size
+        tail = Tail(kernels, head, size, wanted, options, pool) if head else None
+        stage = Stage(decoder, tail, warms_up=not interpreted)
+        if options.kv_cache_gb is not None:
+            kv_bytes = int(options.kv_cache_gb * GIB)
+        elif device.type == "cuda":
+            kv_bytes = sizing.card_cache_bytes(wanted, needs, options, free, stage.rehearse)
+        else:
+            kv_bytes = sizing.host_cache_bytes(wanted, needs, options, free)
+    return stage, wanted.within(kv_bytes, needs.token_bytes, options.max_model_len is not None)
 
 
 def choose_device(options: EngineOptions) -> torch.device:
@@ -73,43 +122,9 @@ def choose_device(options: EngineOptions) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _build(
-    model: Model, options: EngineOptions, metrics: EngineMetrics, pool: SamplerPool | None
-) -> Engine:
-    device = choose_device(options)
-    options = replace(options, threads=options.threads or machine.available_cores())
-    kernels = new_kernels(device, options.threads or 1)
-    interpreted = device.type == "cpu" and interpreting()
-    dtype = model.config.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
-    if interpreted and dtype == torch.bfloat16:
-        dtype = torch.float32  # Triton's interpreter multiplies bf16 wrongly.
-    config = replace(model.config, dtype=dtype)
-
-    wanted, free = sizing.wanted_capacity(config, options, kernels), sizing.free_memory(device)
-    sizing.check_fit(config, options, free)
-    decoder = Decoder(config, model.weights, kernels, wanted.max_model_len)
-    model.weights.check_all_taken()
-    tail = Tail(kernels, decoder.head, model.vocabulary.size, wanted, options, metrics, pool)
-
-    def rehearse(capacity: Capacity, rows: int) -> ModelRunner:
-        """Run each kernel, so that no request waits for the compiler."""
-        runner = ModelRunner(decoder, capacity)
-        if not interpreted:
-            pages = array("i", range(capacity.pages_for(rows)))
-            tail.warm_up(runner.forward([Chunk([0] * rows, 0, pages)]))
-        return runner
-
-    rows = min(wanted.max_batch_tokens, wanted.max_model_len)
-    if options.kv_cache_gb is not None:
-        kv_bytes = int(options.kv_cache_gb * GIB)
-    elif device.type == "cuda":
-        kv_bytes = sizing.card_cache_bytes(
-            wanted, config, options, free, lambda small: rehearse(small, rows)
-        )
-    else:
-        kv_bytes = sizing.host_cache_bytes(wanted, config, options, free)
-    capacity = wanted.within(kv_bytes, config.kv_bytes_per_token, options.max_model_len is not None)
-    runner = rehearse(capacity, min(rows, 2))
-    return Engine(
-        runner, tail, capacity, model.vocabulary, model.sampling_defaults, options, metrics
-    )
+@contextlib.contextmanager
+def _naming_exhaustion() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ModelError(OUT_OF_DEVICE_MEMORY) from error

@@ -1,6 +1,6 @@
 """The one definition of the engine's metrics."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -8,6 +8,31 @@ PATHS = ("device", "host", "pool")
 
 _STEP_BUCKETS = [m * 10.0**e for e in range(-5, 1) for m in (1, 2.5, 5)]
 _REQUEST_BUCKETS = [m * 10.0**e for e in range(-3, 3) for m in (1, 2, 3, 5, 7.5)]
+
+
+class StageTiming(NamedTuple):
+    """One stage's share of a step."""
+
+    compute_seconds: float
+    queue_wait_seconds: float = 0.0
+    encode_seconds: float = 0.0
+    send_seconds: float = 0.0
+    downstream_wait_seconds: float = 0.0
+    activation_bytes: int = 0
+
+    @property
+    def own_seconds(self) -> float:
+        handing_on = self.encode_seconds + self.send_seconds
+        return self.queue_wait_seconds + self.compute_seconds + handing_on
+
+
+_STAGE_SECONDS = {
+    "compute_seconds": "A step's pass through a stage's layers.",
+    "queue_wait_seconds": "A step's wait for a stage, once it has arrived there.",
+    "encode_seconds": "Bringing a stage's activations to host memory.",
+    "send_seconds": "Handing them to the next stage.",
+    "downstream_wait_seconds": "From then until the later stages have drawn the tokens.",
+}
 
 
 class MetricSet:
@@ -30,7 +55,7 @@ class MetricSet:
 
 
 class EngineMetrics(MetricSet):
-    def __init__(self, model_name: str = "", replica: str = "") -> None:
+    def __init__(self, model_name: str = "", replica: str = "", stages: int = 1) -> None:
         super().__init__(model_name, replica)
         add, add_by = self._add, self._add_by
 
@@ -64,6 +89,9 @@ class EngineMetrics(MetricSet):
         self.generation_tokens = add(Counter, "generation_tokens", "Tokens generated.")
         self.prefix_queries = add(Counter, "prefix_cache_queries", "Prompt tokens looked up.")
         self.prefix_hits = add(Counter, "prefix_cache_hits", "Prompt tokens found in the cache.")
+        self.replayed_tokens = add(Counter, "replayed_tokens", "Tokens from the replay cache.")
+        self.draft_tokens = add(Counter, "spec_decode_num_draft_tokens", "Guesses that were run.")
+        self.accepted_tokens = add(Counter, "spec_decode_num_accepted_tokens", "Right guesses.")
         self.reasoning_tokens = add(Counter, "reasoning_tokens", "Tokens in thoughts.")
         reasons = ("model", "budget", "confidence", "loop")
         self.thinking_closed = add_by(
@@ -72,3 +100,17 @@ class EngineMetrics(MetricSet):
         self.success = add_by(
             "finished_reason", ("stop", "length"), Counter, "request_success", "Sequences finished."
         )
+
+        numbers = tuple(map(str, range(stages)))
+        self._stage_seconds = {
+            name: add_by("stage", numbers, Histogram, f"stage_{name}", text, buckets=_STEP_BUCKETS)
+            for name, text in _STAGE_SECONDS.items()
+        }
+        self._stage_bytes = add_by(
+            "stage", numbers, Counter, "stage_activation_bytes", "Activations that a stage sent."
+        )
+
+    def record_stage(self, stage: int, timing: StageTiming) -> None:
+        for name, histograms in self._stage_seconds.items():
+            histograms[str(stage)].observe(getattr(timing, name))
+        self._stage_bytes[str(stage)].inc(timing.activation_bytes)

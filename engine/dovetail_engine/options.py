@@ -7,6 +7,7 @@ from typing import Literal, get_args
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 Quantize = Literal["q8_0"]
+Speculation = Literal["off", "ngram"]
 SamplingPath = Literal["auto", "host", "pool"]
 
 
@@ -26,6 +27,9 @@ class EngineOptions:
     kv_cache_gb: float | None = None
     gpu_memory_utilization: float = 0.9
     prefix_cache: bool = True
+    replay_cache_mb: float = 64
+    speculation: Speculation = "ngram"
+    stages: int = 1
     thinking_budget: int = 2048
     confidence_stop: bool = False
     thinking_watchdogs: bool = True
@@ -38,13 +42,17 @@ class EngineOptions:
     """How many engines may share this machine's memory."""
 
     def __post_init__(self) -> None:
-        for name, kind in [("device", Device), ("dtype", Dtype), ("sampling_path", SamplingPath)]:
+        choices = {"device": Device, "dtype": Dtype, "sampling_path": SamplingPath}
+        choices |= {"speculation": Speculation} | ({"quantize": Quantize} if self.quantize else {})
+        for name, kind in choices.items():
             if getattr(self, name) not in get_args(kind):
                 raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}.")
         sizes = ["max_model_len", "threads", "max_batch_size", "max_batch_tokens", "kv_cache_gb"]
-        for name in [*sizes, "thinking_budget", "max_replicas"]:
+        for name in [*sizes, "thinking_budget", "stages", "max_replicas"]:
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ValueError(f"{name} must be positive, not {value}.")
+        if not 0 <= self.replay_cache_mb < float("inf"):
+            raise ValueError(f"replay_cache_mb must be 0 or more, not {self.replay_cache_mb}.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ValueError("gpu_memory_utilization must be above 0 and at most 1.")
         if self.dump_logits and not self.trace_file:

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +16,13 @@ from dovetail_kernels.interface import Kernels
 
 _BATCH_DEFAULTS = {"cpu": (32, 288), "cuda": (256, 4096)}  # sequences, tokens
 _CARD_MARGIN = 256 << 20  # For the allocator's rounding, and kernels that load later.
+
+
+class Needs(NamedTuple):
+    """One stage's memory: for its weights, and for each token in its KV cache."""
+
+    weight_bytes: int
+    token_bytes: int
 
 
 def wanted_capacity(config: ModelConfig, options: EngineOptions, kernels: Kernels) -> Capacity:
@@ -37,30 +45,28 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info()[0] if device.type == "cuda" else machine.available_memory()
 
 
-def check_fit(config: ModelConfig, options: EngineOptions, free: int) -> None:
-    if config.weight_bytes + (options.kv_cache_gb or 0) * GIB > free:
+def check_fit(needs: Needs, options: EngineOptions, free: int) -> None:
+    if needs.weight_bytes + (options.kv_cache_gb or 0) * GIB > free:
         cache = f" and kv_cache_gb is {options.kv_cache_gb:g}" if options.kv_cache_gb else ""
         raise ModelError(
-            f"Not enough memory: the weights take {config.weight_bytes / GIB:.1f} GiB{cache}, "
+            f"Not enough memory: the weights take {needs.weight_bytes / GIB:.1f} GiB{cache}, "
             f"but only {free / GIB:.1f} GiB is available."
         )
 
 
-def host_cache_bytes(
-    wanted: Capacity, config: ModelConfig, options: EngineOptions, free: int
-) -> int:
-    """What a full batch needs, within this replica's share of half the memory."""
+def host_cache_bytes(wanted: Capacity, needs: Needs, options: EngineOptions, free: int) -> int:
+    """What a full batch needs, within this stage's share of half the memory."""
     slots = wanted.max_batch_size * wanted.pages_for(wanted.max_model_len) * wanted.page_size
-    share = (free - config.weight_bytes) // 2 // options.max_replicas
-    return min(slots * config.kv_bytes_per_token, share)
+    share = (free - needs.weight_bytes) // 2 // (options.max_replicas * options.stages)
+    return min(slots * needs.token_bytes, share)
 
 
 def card_cache_bytes(
     wanted: Capacity,
-    config: ModelConfig,
+    needs: Needs,
     options: EngineOptions,
     free_at_first: int,
-    rehearse: Callable[[Capacity], object],
+    rehearse: Callable[[Capacity, int], object],
 ) -> int:
     """What is left of `gpu_memory_utilization` once everything else has been seen at its peak.
 
@@ -68,12 +74,12 @@ def card_cache_bytes(
     Graphs hold the cache's address, so that engine is dropped, and they are captured anew later.
     """
     small = replace(wanted, pages=wanted.max_batch_size + wanted.pages_for(wanted.max_batch_tokens))
-    engine = rehearse(small)
+    engine = rehearse(small, wanted.longest_chunk)
     free, total = torch.cuda.mem_get_info()
     del engine
     gc.collect()
     torch.cuda.empty_cache()
-    free += small.pages * small.page_size * config.kv_bytes_per_token
+    free += small.pages * small.page_size * needs.token_bytes
     taken, allowed = free_at_first - free, int(options.gpu_memory_utilization * total)
     room = min(allowed - taken, free - _CARD_MARGIN)
     if room <= 0:

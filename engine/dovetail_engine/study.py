@@ -49,7 +49,9 @@ class Study:
         template = ChatTemplate(checkpoint.tokenizer)
         if not template.thinks:
             raise ModelError(f"{model} does not think, so there is nothing to stop.")
-        self._engine, self._on_step = load_engine(checkpoint, EngineOptions()), on_step
+        # `prepare` is used to fold a thought's first events, so it must not replay the rest.
+        self._engine = load_engine(checkpoint, EngineOptions(replay_cache_mb=0))
+        self._on_step = on_step
         params, self._requests = replace(params, confidence_stop=_NEVER), []
         for index, messages in enumerate(chats):
             ids, turn = template.prompt(

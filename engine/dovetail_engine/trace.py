@@ -3,53 +3,63 @@
 import json
 import logging
 import weakref
-from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from dovetail_engine.decoding.plan import Pick, Timing
 from dovetail_engine.errors import ModelError
-from dovetail_engine.scheduling.sequence import Sequence
+from dovetail_engine.pipeline import Result
+from dovetail_engine.request import Request
 
 log = logging.getLogger(__name__)
 
 
+class Traced(NamedTuple):
+    request: Request
+    position: int
+    pick: Pick
+
+
+def _timings(result: Result | None, path: str) -> dict[str, Any]:
+    if result is None:
+        return {"forward_seconds": 0.0, **Timing()._asdict()}
+    timing = result.drawn.timings.get(path, Timing())
+    stages = {"stages": [stage._asdict() for stage in result.stages]} if result.stages else {}
+    return {"forward_seconds": result.forward_seconds, **timing._asdict(), **stages}
+
+
 class Trace:
-    """A step's lines are appended in one write, so replicas on a node can share a file."""
+    """A step's lines are appended in one write, so threads and replicas can share a file."""
 
     def __init__(self, path: str) -> None:
         try:
             self._file = Path(path).expanduser().open("ab", buffering=0)
         except OSError as error:
             raise ModelError(f"Cannot open trace_file: {error}") from error
+        self._stopped = False
         weakref.finalize(self, self._file.close)
 
-    def write(
-        self,
-        sequences: list[Sequence],
-        picks: list[Pick | None],
-        forward_seconds: float,
-        timings: Mapping[str, Timing],
-    ) -> None:
-        if self._file.closed:
+    def write(self, tokens: list[Traced], result: Result | None) -> None:
+        """`result` is the step that made the tokens, unless they were replayed."""
+        if self._stopped:
             return
         lines = [
             {
-                "request": sequence.request.id,
-                "index": sequence.request.index,
-                "position": sequence.generated,
+                "request": request.id,
+                "index": request.index,
+                "position": position,
                 "token": pick.event.token,
                 "path": pick.path,
                 "origin": pick.origin,
-                "verification": "none",
-                "forward_seconds": forward_seconds,
-                **timings.get(pick.path, Timing())._asdict(),
+                "verification": pick.verification,
+                **_timings(result, pick.path),
                 **(pick.dump or {}),
             }
-            for sequence, pick in zip(sequences, picks, strict=True)
-            if pick and pick.event
+            for request, position, pick in tokens
+            if pick.event
         ]
         try:
             self._file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
         except OSError as error:
             log.error("The trace has stopped: %s", error)
-            self._file.close()
+            self._stopped = True

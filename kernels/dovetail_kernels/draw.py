@@ -39,6 +39,15 @@ MIX64 = (30, 0xBF58476D1CE4E5B9, 27, 0x94D049BB133111EB, 31)
 MIX32 = (16, 0x7FEB352D, 15, 0x846CA68B, 16)
 
 
+def is_greedy(temperature: float, top_p: float, top_k: int) -> bool:
+    return temperature < GREEDY_BELOW or top_p == 0 or top_k == 1
+
+
+def signed_seed(seed: int) -> int:
+    """The int64 with a seed's 64 bits."""
+    return (seed + 2**63) % 2**64 - 2**63
+
+
 def noise_counter(choice: int, position: int) -> int:
     """The counter for one output position of one of a prompt's choices."""
     return choice << 32 | position

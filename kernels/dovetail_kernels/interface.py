@@ -73,8 +73,8 @@ class PagedBatch:
     """Where each row of a step stands in its sequence, and where that sequence's pages are.
 
     Position `p` of row `r`'s sequence is in page `pages[first_page[r] + p // page_size]`.
-    A sequence's rows are adjacent and ascending. The first `singles` rows are each the only one of
-    their sequence; where the back end pads, those at position -1 are padding.
+    A sequence's rows are adjacent and ascending. The first `singles` rows have too few neighbours
+    to be worth attending together; where the back end pads, those at position -1 are padding.
     """
 
     positions: Tensor  # int32 [rows]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels.backends import interpreting, new_kernels
-from dovetail_kernels.draw import MAX_CANDIDATES, DrawSettings, Masks
+from dovetail_kernels.draw import MAX_CANDIDATES, DrawSettings, Masks, signed_seed
 from dovetail_kernels.interface import Kernels, Norm, Weight
 
 _WEIGHT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -50,7 +50,7 @@ def _matrix(name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tens
 
 @functools.lru_cache(256)
 def _filled(value: float, dtype: torch.dtype, rows: int, device: torch.device) -> Tensor:
-    wrapped = value if dtype.is_floating_point else (int(value) + 2**63) % 2**64 - 2**63
+    wrapped = value if dtype.is_floating_point else signed_seed(int(value))
     return torch.full((rows,), wrapped, dtype=dtype, device=device)
 
 

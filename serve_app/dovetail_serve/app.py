@@ -50,7 +50,7 @@ def build(settings: Settings, private_cluster: bool) -> "Application":
         name="Engine",
         ray_actor_options=placement.engine_resources(settings),
         health_check_period_s=2,
-        **shared | _scaling(settings),
+        **shared | _scaling(settings) | placement.stage_bundles(settings),
     )
     ingress = serve.deployment(
         name="Ingress",

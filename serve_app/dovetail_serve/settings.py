@@ -19,7 +19,14 @@ from pydantic import (
     model_validator,
 )
 
-from dovetail_engine.options import Device, Dtype, EngineOptions, SamplingPath
+from dovetail_engine.options import (
+    Device,
+    Dtype,
+    EngineOptions,
+    Quantize,
+    SamplingPath,
+    Speculation,
+)
 
 PREFIX = "DOVETAIL_"
 _OTHER_VARIABLES = re.compile(r"KERNELS|CPU_LANES|TEST_\w+|(\w+_)?(SERVICE_\w+|PORT_\d+_\w+)")
@@ -39,6 +46,10 @@ def _split(value: object) -> object:
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
 
+# YAML reads a bare `off` as false, and llama.cpp writes its types in capitals.
+_OR_OFF = BeforeValidator(lambda value: "off" if value is False else value)
+_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
 
 def _setting(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
@@ -51,11 +62,16 @@ class Settings(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
-    model: str = _setting(..., "A hub id or a folder.", min_length=1)
+    model: str = _setting(
+        ..., "A hub id, a folder, a .gguf file, or owner/repo:Q4_K_M.", min_length=1
+    )
     served_model_name: Names = _setting((), "Names that the API answers to. Default: `model`.")
     revision: str | None = _setting(None, "A branch, tag or commit on the hub.")
     device: Device = _setting("auto", "auto, cpu or cuda.")
     dtype: Dtype = _setting("auto", "Of weights and KV cache: auto, bfloat16, float16 or float32.")
+    quantize: Annotated[Quantize | None, _ANY_CASE] = _setting(
+        None, "q8_0 quantises float weights as they load."
+    )
     max_model_len: int | None = _setting(
         None, "Prompt and answer together, in tokens. Default: the model's, if it fits.", gt=1
     )
@@ -82,6 +98,13 @@ class Settings(BaseModel):
         0.9, "The share of a GPU that a replica fills.", gt=0, le=1
     )
     prefix_cache: bool = _setting(True, "Share the KV pages of prompts that begin alike.")
+    replay_cache_mb: float = _setting(
+        64, "MiB of greedy and seeded answers to keep for repeats; 0 is off.", ge=0
+    )
+    speculation: Annotated[Speculation, _OR_OFF] = _setting(
+        "ngram", "ngram drafts from a sequence's own tokens, or off."
+    )
+    stages: int = _setting(1, "Actors that share each replica's layers.", gt=0, le=64)
 
     thinking_budget: int = _setting(2048, "Reasoning tokens at medium reasoning_effort.", gt=0)
     confidence_stop: bool = _setting(False, "The confidence stop, for requests that do not say.")
@@ -96,7 +119,7 @@ class Settings(BaseModel):
     trace_file: str | None = _setting(None, "A file that gets a JSON line for each token.")
     dump_logits: bool = _setting(False, "Add the best logits to each line of the trace.")
 
-    num_cpus: float = _setting(0, "Ray CPUs that each engine replica asks for.", ge=0)
+    num_cpus: float = _setting(0, "Ray CPUs that each replica, or each stage, asks for.", ge=0)
     num_gpus: float | None = _setting(None, "Ray GPUs for each. Default: 1 on cuda.", ge=0, le=1)
     ingress_replicas: int = _setting(1, "Ingress replicas.", gt=0)
     min_replicas: int = _setting(1, "The fewest engine replicas; may be 0.", ge=0)

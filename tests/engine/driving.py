@@ -11,9 +11,12 @@ from dovetail_engine.model.checkpoint import Checkpoint
 from dovetail_engine.options import EngineOptions
 from dovetail_engine.request import Request
 
+PLAIN = {"device": "cpu", "replay_cache_mb": 0, "speculation": "off"}
+"""An engine that computes every token, one at a time."""
+
 
 def engine_for(folder, pool=None, **options):
-    options = EngineOptions(**{"device": "cpu"} | options)
+    options = EngineOptions(**PLAIN | options)
     return load_engine(Checkpoint(str(folder)), options, pool=pool)
 
 
@@ -51,19 +54,27 @@ def submit(engine, *requests):
 
 def run(engine, *requests):
     """Each request's result, by its id."""
-    results = defaultdict(Result)
-    pick = engine.tail.pick
+    logits = defaultdict(list)
+    pick = engine.stage.tail.pick
 
-    def spy(hidden, states, sequences):
-        rows = engine.tail.logits(hidden[states]) if states else []
-        for sequence, row in zip(sequences, rows, strict=True):
-            results[sequence.request.id].logits.append(row.cpu().clone())
-        return pick(hidden, states, sequences)
+    def spy(hidden, draws, wanted):
+        rows = engine.stage.tail.logits(hidden[[draw.state for draw in draws]]) if draws else []
+        for draw, row in zip(draws, rows, strict=True):
+            logits[draw.request].append(row.cpu().clone())
+        return pick(hidden, draws, wanted)
 
-    outputs = submit(engine, *requests)
-    with mock.patch.object(engine.tail, "pick", spy):
-        while engine.load:
-            outputs += engine.step()
+    with mock.patch.object(engine.stage.tail, "pick", spy):
+        results = answers(engine, *requests)
+    for name, rows in logits.items():
+        results[name].logits = rows
+    return results
+
+
+def answers(engine, *requests):
+    """Each request's result, by its id, but without its logits."""
+    results, outputs = defaultdict(Result), submit(engine, *requests)
+    while engine.load:
+        outputs += engine.step()
     for output in outputs:
         results[output.request_id].outputs.append(output)
     return results

@@ -121,7 +121,7 @@ def test_a_default_length_is_lowered_to_fit_and_an_explicit_one_refused(folder, 
 
 
 def test_the_default_cache_takes_half_the_memory_shared_among_replicas(folder, monkeypatch):
-    weights = Checkpoint(str(folder)).config.weight_bytes
+    weights = Checkpoint(str(folder)).open_weights().bytes_of("", torch.float32)
     monkeypatch.setattr(machine, "available_memory", lambda: weights + 6 * 1024 * 384)
     capacity = engine_for(folder, max_replicas=3).capacity
     assert capacity.pages * capacity.page_size == 1024

@@ -118,7 +118,7 @@ def test_ids_past_the_tokenizer_are_never_drawn(engines):
 def test_a_row_of_nan_fails_alone(tiny_model):
     engine = engine_for(tiny_model("mistral"))
     expected = run(engine, request("good", [5], max_tokens=20))["good"].tokens
-    forward = engine.runner.forward
+    forward = engine.stage.runner.forward
 
     def poison_the_first_row(chunks):
         hidden = forward(chunks)
@@ -126,7 +126,7 @@ def test_a_row_of_nan_fails_alone(tiny_model):
             hidden[0] = float("nan")
         return hidden
 
-    engine.runner.forward = poison_the_first_row
+    engine.stage.runner.forward = poison_the_first_row
     results = run(engine, request("bad", [6]), request("good", [5], max_tokens=20))
     assert [output.finish_reason for output in results["bad"].outputs] == ["error"]
     assert results["good"].tokens == expected
@@ -134,7 +134,7 @@ def test_a_row_of_nan_fails_alone(tiny_model):
 
 def test_a_stepper_reports_a_failed_step(tiny_model):
     engine, failed = engine_for(tiny_model()), threading.Event()
-    engine.runner.forward = lambda chunks: 1 / 0
+    engine.stage.runner.forward = lambda chunks: 1 / 0
     stepper = Stepper(engine, deliver=print, on_failure=lambda error: failed.set())
     stepper.add([engine.prepare(request("a", [5]))[0]])
     assert failed.wait(30)

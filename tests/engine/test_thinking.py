@@ -11,7 +11,7 @@ from dovetail_engine.loading import load_engine
 from dovetail_engine.model.checkpoint import Checkpoint
 from dovetail_engine.options import EngineOptions
 from dovetail_engine.text.spelling import Speller
-from tests.engine.driving import metric, request, run
+from tests.engine.driving import PLAIN, metric, request, run
 
 SURE, UNSURE = 20.0, 3.0
 WORDS = "bcdfgijklmnpqsvwxy" * 12  # One token a letter, with no sentence end.
@@ -24,9 +24,9 @@ class Scripted:
         checkpoint = Checkpoint(str(folder))
         if not whole_markers:
             checkpoint.tokenizer.vocabulary = replace(checkpoint.tokenizer.vocabulary, size=298)
-        self.engine = load_engine(checkpoint, EngineOptions(device="cpu", **options))
+        self.engine = load_engine(checkpoint, EngineOptions(**PLAIN | options))
         self._spell = Speller(self.engine.vocabulary).spell
-        self.engine.tail.logits = self._logits
+        self.engine.stage.tail.logits = self._logits
 
     def _logits(self, hidden):
         row = torch.zeros(1, self.engine.vocabulary.size)
@@ -175,8 +175,10 @@ def test_a_grammar_starts_where_the_answer_starts(model):
 
 def test_adaptive_sampling_sets_each_zones_temperature_and_goes_by_the_host(tiny_model):
     model, seen = Scripted(tiny_model()), []
-    sample = model.engine.tail._host.sample
-    model.engine.tail._host.sample = lambda raw, plans: seen.extend(plans) or sample(raw, plans)
+    sample = model.engine.stage.tail._host.sample
+    model.engine.stage.tail._host.sample = lambda raw, plans: (
+        seen.extend(plans) or sample(raw, plans)
+    )
     # At this temperature only the switch to greedy can keep the model on its script.
     result = model("b.", ["</think>"], WORDS[:33], temperature=50, adaptive_sampling=True)
     assert result.text == WORDS[:33]

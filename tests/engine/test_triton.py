@@ -37,7 +37,7 @@ def assert_gives_transformers_logits(engine, folder, tolerance):
 @pytest.mark.parametrize("variant", [v for v in tiny.VARIANTS if v != "llama"])
 def test_each_architecture_gives_transformers_logits(triton_engine, tiny_model, variant):
     engine = triton_engine(variant, max_batch_tokens=19)
-    assert engine.runner.buckets == [1, 2, 4]
+    assert engine.stage.runner.buckets == [1, 2, 4]
     assert_gives_transformers_logits(engine, tiny_model(variant), 2e-4)
 
 
@@ -55,7 +55,7 @@ def test_a_graph_that_replays_wrongly_is_dropped_with_a_warning(
 ):
     monkeypatch.setattr(TritonKernels, "capture", lambda self, operations: lambda: None)
     engine = triton_engine()
-    assert engine.runner.buckets == []
+    assert engine.stage.runner.buckets == []
     assert "without CUDA graphs" in caplog.text
     assert_gives_transformers_logits(engine, tiny_model(), 2e-4)
 
@@ -81,7 +81,7 @@ def test_running_out_of_device_memory_is_a_clear_error(tiny_model, monkeypatch):
     engine = engine_for(tiny_model())
     with monkeypatch.context() as patch:
         patch.setattr("dovetail_engine.model.decoder.Decoder.new_caches", exhausted)
-        patch.setattr(engine.runner, "forward", exhausted)
+        patch.setattr(engine.stage.runner, "forward", exhausted)
         with pytest.raises(ModelError, match="GPU ran out of memory"):
             engine_for(tiny_model())
         assert "GPU ran out of memory" in run(engine, request("a", [5]))["a"].outputs[0].stop_reason
@@ -99,13 +99,14 @@ def test_the_cache_takes_what_the_rehearsal_leaves(
     config, free = Checkpoint(str(tiny_model())).config, []
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free[0], 80 * GIB))
 
-    def rehearse(small):
+    def rehearse(small, rows):
         own_cache = small.pages * small.page_size * config.kv_bytes_per_token
         free.append((free_at_first - 20) * GIB - own_cache)
 
     wanted = Capacity(max_model_len=512, max_batch_size=4, max_batch_tokens=64, page_size=16)
     options = EngineOptions(gpu_memory_utilization=utilization)
-    arguments = wanted, config, options, free_at_first * GIB, rehearse
+    needs = sizing.Needs(config.weight_bytes, config.kv_bytes_per_token)
+    arguments = wanted, needs, options, free_at_first * GIB, rehearse
     if cache is None:
         with pytest.raises(ModelError, match=r"take 20.0 GiB, of 16.0 GiB"):
             sizing.card_cache_bytes(*arguments)

@@ -132,7 +132,9 @@ def launched(command, port, folder, env=None, wait=True):
 
 def dovetail_serve(folder, *arguments, before=(), **options):
     port = free_port()
-    command = [*before, BIN / "dovetail", "serve", *arguments, "--port", port]
+    # Unless a test asks for replay, its repeats are computed anew, or they would prove nothing.
+    replay = [] if "--replay-cache-mb" in arguments else ["--replay-cache-mb", 0]
+    command = [*before, BIN / "dovetail", "serve", *arguments, *replay, "--port", port]
     return launched(command, port, folder, **options)
 
 

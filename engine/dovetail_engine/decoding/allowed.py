@@ -9,6 +9,8 @@ from dovetail_engine.decoding.rules import Rule
 
 
 class AllowedTokens(Rule):
+    stateful = False
+
     def __init__(self, ids: Collection[int], vocab_size: int) -> None:
         self._only = next(iter(ids)) if len(ids) == 1 else None
         flags = np.zeros(-(-vocab_size // 32) * 32, bool)

@@ -9,6 +9,8 @@ from dovetail_engine.decoding.rules import Rule
 
 
 class LogitBias(Rule):
+    stateful = False
+
     def __init__(self, bias: Mapping[int, float]) -> None:
         self._change = Change(np.array([*bias], np.int32), shift=np.array([*bias.values()]))
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dovetail_engine.request import TokenEvent
-from dovetail_kernels.draw import GREEDY_BELOW, MAX_CANDIDATES
+from dovetail_kernels.draw import MAX_CANDIDATES, is_greedy
 
 STAGES = ("bans", "penalties", "bias")
 """Sparse changes apply in this order, after the mask. Plug-ins and then the draw follow."""
@@ -42,6 +42,8 @@ class RowPlan:
     greedy_from: float | None = None
     """The top-1 probability from which the row is greedy. Only the host can act on this."""
 
+    error: str | None = None
+    """Why no token can be drawn."""
     forced: int | None = None
     """Wins over everything else."""
     mask: np.ndarray | None = None
@@ -54,7 +56,7 @@ class RowPlan:
 
     @property
     def greedy(self) -> bool:
-        return self.temperature < GREEDY_BELOW or self.top_p == 0 or self.top_k == 1
+        return is_greedy(self.temperature, self.top_p, self.top_k)
 
     @property
     def described(self) -> bool:
@@ -78,6 +80,13 @@ class RowPlan:
         self.changes["bans"] = Change(ids, shift=-np.inf)
 
 
+class Draw(NamedTuple):
+    plan: RowPlan
+    state: int
+    """Its row in the step's final states."""
+    request: str
+
+
 class Pick(NamedTuple):
     """A row's token, or why it has none."""
 
@@ -85,6 +94,8 @@ class Pick(NamedTuple):
     error: str | None = None
     path: str = "device"
     origin: str = "decoded"
+    verification: str = "none"
+    """What became of the guess at this position."""
     dump: dict[str, Any] | None = None
 
 
@@ -94,3 +105,4 @@ class Timing(NamedTuple):
     sample_seconds: float = 0.0
     copy_seconds: float = 0.0
     copy_bytes: int = 0
+    sampled_rows: int = 0

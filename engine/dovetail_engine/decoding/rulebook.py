@@ -27,6 +27,8 @@ class Kit(NamedTuple):
     reader: Reader
     rules: list[Rule]
     grammar: GrammarRule | None
+    thinking_budget: int | None
+    """As lowered to fit `max_tokens`."""
 
 
 class Rulebook:
@@ -46,8 +48,11 @@ class Rulebook:
         opener = SYNTAX[use.format if use else "tagged"].opener
 
         rules: list[Rule] = []
+        budget = None
         if thinking and (limits := Limits.of(params, self._options)):
-            rules.append(ThinkingControl(limits, reader, speller, max_tokens, request.id))
+            control = ThinkingControl(limits, reader, speller, max_tokens, request.id)
+            budget = control.budget
+            rules.append(control)
             rules += thinking_guards(opener or SYNTAX["tagged"].opener, reader, speller)
         if use and use.choice == "none" and opener:
             rules.append(Guard(opener, lambda _: True, reader, speller))
@@ -69,4 +74,4 @@ class Rulebook:
         adaptive = params.adaptive_sampling
         if self._options.adaptive_sampling if adaptive is None else adaptive:
             rules.append(AdaptiveSampling(reader, constrained))
-        return Kit(reader, rules, grammar)
+        return Kit(reader, rules, grammar, budget)

@@ -5,6 +5,9 @@ from dovetail_engine.request import TokenEvent
 
 
 class Rule:
+    stateful = True
+    """Whether its edits depend on the tokens so far."""
+
     def edit(self, plan: RowPlan) -> None:
         """State this rule's edits for the next position."""
         raise NotImplementedError

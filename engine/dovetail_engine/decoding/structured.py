@@ -20,7 +20,7 @@ def _allow(mask: np.ndarray, tokens: Iterable[int]) -> None:
 
 
 class GrammarRule(Rule):
-    """The tail fills `mask` before each step, for a whole batch's matchers at once."""
+    """The planner fills `mask` before each draw, for a whole batch's matchers at once."""
 
     def __init__(
         self, matcher: Any, reader: Reader, speller: Speller, vocabulary: Vocabulary

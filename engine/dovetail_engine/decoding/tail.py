@@ -2,9 +2,9 @@
 
 import itertools
 import logging
+import operator
 import time
-from collections import abc
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -12,45 +12,39 @@ from torch import Tensor
 
 from dovetail_engine.decoding import drawing
 from dovetail_engine.decoding.host import HostSampler, SamplerPool, busy_plan
-from dovetail_engine.decoding.plan import Pick, RowPlan, Timing, Tokens
+from dovetail_engine.decoding.plan import Draw, Pick, RowPlan, Timing
 from dovetail_engine.decoding.plugins import Plugins
 from dovetail_engine.decoding.race import HeadRace
 from dovetail_engine.decoding.staging import Staging
 from dovetail_engine.errors import ModelError
-from dovetail_engine.metrics import PATHS, EngineMetrics
+from dovetail_engine.metrics import PATHS
 from dovetail_engine.options import EngineOptions
 from dovetail_engine.request import TokenEvent
 from dovetail_engine.scheduling.capacity import Capacity
-from dovetail_engine.scheduling.sequence import Sequence
-from dovetail_kernels.draw import noise_counter
 from dovetail_kernels.interface import Kernels, Weight
 
 log = logging.getLogger(__name__)
 
-_LEAST_ROWS = 32  # Prompts are scored this many rows at a time, however small the batch.
+Wanted = Callable[[Draw], bool]
+"""Whether a row's client is still there."""
+
+Picks = dict[int, Pick]
+"""By `Draw.state`."""
 
 
-class _Row(NamedTuple):
-    sequence: Sequence
-    plan: RowPlan
-    state: int  # its row in the step's final states
-
-
-def _sample_in_pool(pool: SamplerPool, rows: dict[int, _Row]) -> dict[Sequence, Pick]:
+def _sample_in_pool(pool: SamplerPool, rows: dict[int, Draw], wanted: Wanted) -> Picks:
     """Once a row fails, the rest of its request share its fate, so that no more actors are lost."""
-    picks: dict[Sequence, Pick] = {}
+    picks: Picks = {}
     failures: dict[str, Pick] = {}
 
-    def wanted(index: int) -> bool:
-        sequence = rows[index].sequence
-        return not sequence.aborted and sequence.request.id not in failures
+    def still_wanted(index: int) -> bool:
+        return wanted(rows[index]) and rows[index].request not in failures
 
-    for index, pick in pool.sample({i: row.plan for i, row in rows.items()}, wanted):
-        picks[rows[index].sequence] = pick
+    for index, pick in pool.sample({i: row.plan for i, row in rows.items()}, still_wanted):
+        picks[rows[index].state] = pick
         if pick.error:
-            failures[rows[index].sequence.request.id] = pick
-    sequences = (row.sequence for row in rows.values())
-    return {s: failures[s.request.id] for s in sequences if s.request.id in failures} | picks
+            failures[rows[index].request] = pick
+    return {r.state: failures[r.request] for r in rows.values() if r.request in failures} | picks
 
 
 class Tail:
@@ -61,21 +55,19 @@ class Tail:
         vocab_size: int,
         capacity: Capacity,
         options: EngineOptions,
-        metrics: EngineMetrics,
         pool: SamplerPool | None,
     ) -> None:
         if options.sampling_path == "pool" and pool is None:
             raise ModelError("sampling_path=pool needs Ray's actors. Use host, or the server.")
-        self.kernels, self.plugins = kernels, Plugins(options.logits_processors)
+        self.kernels = kernels
         self.timings: dict[str, Timing] = {}
         """The last step's, by path."""
         self._head, self._size = head, vocab_size
-        self._options, self._metrics, self._pool = options, metrics, pool
+        self._options, self._pool = options, pool
         self._race = HeadRace()
-        rows = max(capacity.max_batch_size, _LEAST_ROWS)
-        self._logits = torch.empty(rows, head.out_features, device=kernels.device)
-        self._host = HostSampler(self.plugins, options.threads or 1, "host")
-        self._staging = Staging(capacity.max_batch_size, vocab_size)
+        self._logits = torch.empty(capacity.draws, head.out_features, device=kernels.device)
+        self._host = HostSampler(Plugins(options.logits_processors), options.threads or 1, "host")
+        self._staging = Staging(capacity.draws, vocab_size)
         kernels.pin(self._staging.logits)
         path = options.sampling_path
         expected = options.logits_processors or options.adaptive_sampling
@@ -102,7 +94,7 @@ class Tail:
         self.kernels.linear(hidden, self._head, logits)
         return logits[:, : self._size]
 
-    def score(self, hidden: Tensor, targets: abc.Sequence[int], top: int) -> list[TokenEvent]:
+    def score(self, hidden: Tensor, targets: Sequence[int], top: int) -> list[TokenEvent]:
         """Describe the given next token of each row, a slice of rows at a time."""
         events = []
         for start in range(0, len(targets), len(self._logits)):
@@ -113,49 +105,48 @@ class Tail:
             events += [row.event(token, top) for row, token in zip(rows, tokens, strict=True)]
         return events
 
-    def pick(
-        self, hidden: Tensor, states: list[int], sequences: list[Sequence]
-    ) -> list[Pick | None]:
-        """The next token of each sequence, from its row of `hidden`. None if it was aborted."""
+    def pick(self, hidden: Tensor, draws: list[Draw], wanted: Wanted) -> list[Pick | None]:
+        """A token for each draw that is still wanted, from its row of `hidden`."""
         self.timings = {}
-        picks: dict[Sequence, Pick] = {}
+        return self._pick(draws, wanted, lambda paths: self._draw(hidden, paths, wanted))
+
+    def revisit(
+        self, hidden: Tensor, states: list[int], wanted: Wanted
+    ) -> Callable[[list[Draw]], list[Pick | None]]:
+        """`pick` for later draws from these rows, in several calls but with one read of the head.
+
+        Their time is added to the step's `timings`.
+        """
+        kernels, started = self.kernels, self.kernels.mark()
+        kept = self.logits(self._select(hidden, states))
+        self._record("device", Timing(kernels.seconds(started, kernels.mark())))
+
+        def draw(paths: dict[str, list[Draw]]) -> Picks:
+            started = kernels.mark()
+            rows = [states.index(row.state) for path in PATHS for row in paths[path]]
+            return self._draw_dense(self._select(kept, rows), paths, wanted, started)
+
+        return lambda draws: self._pick(draws, wanted, draw)
+
+    def _pick(
+        self, draws: list[Draw], wanted: Wanted, draw: Callable[[dict[str, list[Draw]]], Picks]
+    ) -> list[Pick | None]:
+        picks: Picks = {}
         rows = []
-        for sequence, state in zip(sequences, states, strict=True):
-            plan = self._plan(sequence)
-            if sequence.grammar and (error := sequence.grammar.error):
-                picks[sequence] = Pick(None, f"The grammar failed: {error}")
+        for row in draws:
+            if (plan := row.plan).error:
+                picks[row.state] = Pick(None, plan.error)
             elif plan.forced is not None and plan.logprobs is None and not plan.dump:
-                picks[sequence] = Pick(TokenEvent(plan.forced), origin="forced")
-            elif not sequence.aborted:
-                rows.append(_Row(sequence, plan, state))
+                picks[row.state] = Pick(TokenEvent(int(plan.forced)), origin="forced")
+            elif wanted(row):
+                rows.append(row)
         if rows:
-            picks |= self._draw(hidden, self._choose_paths(rows))
-        return [picks.get(sequence) for sequence in sequences]
+            picks |= draw(self._choose_paths(rows))
+        return [picks.get(row.state) for row in draws]
 
-    def _plan(self, sequence: Sequence) -> RowPlan:
-        request, params = sequence.request, sequence.params
-        top_k = params.top_k or 0
-        plan = RowPlan(
-            temperature=params.temperature or 0.0,
-            top_p=params.top_p or 0.0,
-            min_p=params.min_p or 0.0,
-            top_k=top_k if 0 < top_k < self._size else 0,
-            seed=(request.seed + 2**63) % 2**64 - 2**63,
-            counter=noise_counter(request.choice, sequence.generated),
-            logprobs=params.logprobs,
-            dump=self._options.dump_logits,
-        )
-        for rule in sequence.rules:
-            rule.edit(plan)
-        if params.logits_processor_args and plan.forced is None:
-            plan.plugins = self.plugins.due(params, plan.greedy)
-        if plan.plugins:
-            plan.tokens = Tokens(list(request.prompt), sequence.tokens[len(request.prompt) :])
-        return plan
-
-    def _choose_paths(self, rows: list[_Row]) -> dict[str, list[_Row]]:
+    def _choose_paths(self, rows: list[Draw]) -> dict[str, list[Draw]]:
         setting, pool = self._options.sampling_path, self._pool
-        paths: dict[str, list[_Row]] = {path: [] for path in PATHS}
+        paths: dict[str, list[Draw]] = {path: [] for path in PATHS}
         for row in rows:
             if row.plan.plugins:
                 paths["pool" if pool and setting != "host" else "host"].append(row)
@@ -171,76 +162,78 @@ class Tail:
                 paths["host"] = []
         return paths
 
-    def _draw(self, hidden: Tensor, paths: dict[str, list[_Row]]) -> dict[Sequence, Pick]:
+    def _draw(self, hidden: Tensor, paths: dict[str, list[Draw]], wanted: Wanted) -> Picks:
         """Rows are put in the order of their paths, so each path's logits are one block."""
-        kernels = self.kernels
-        started = kernels.mark()
-        states = [row.state for path in PATHS for row in paths[path]]
-        if states != list(range(len(hidden))):
-            hidden = hidden.index_select(0, self._upload(states))
+        kernels, started = self.kernels, self.kernels.mark()
+        hidden = self._select(hidden, [row.state for path in PATHS for row in paths[path]])
         plans = [row.plan for row in paths["device"]]
         needs = [plan.candidates or 0 for plan in plans]
-        shape = (len(plans), max(needs)) if len(plans) == len(states) and all(needs) else None
+        shape = (len(plans), max(needs)) if len(plans) == len(hidden) and all(needs) else None
         fused = shape is not None and self._race.prefers_fused(shape)
         if fused:
             drawn = drawing.draw_fused(kernels, hidden, self._head, self._size, plans)
+            picks = self._read_back(drawn, paths["device"], started)
         else:
-            logits = self.logits(hidden)
-            raw = logits[: len(plans)]
-            edited = drawing.with_edits(kernels, raw, plans)
-            drawn = drawing.draw(kernels, raw, edited, plans) if plans else []
-        seconds = kernels.seconds(started, kernels.mark())
+            picks = self._draw_dense(self.logits(hidden), paths, wanted, started)
         if shape:
-            self._race.record(shape, fused, seconds)
+            self._race.record(shape, fused, self.timings["device"].sample_seconds)
+        return picks
 
-        picks = self._read_back(drawn, paths["device"], seconds)
-        first = 0
+    def _draw_dense(
+        self, logits: Tensor, paths: dict[str, list[Draw]], wanted: Wanted, started: object
+    ) -> Picks:
+        plans = [row.plan for row in paths["device"]]
+        raw = logits[: len(plans)]
+        edited = drawing.with_edits(self.kernels, raw, plans)
+        drawn = drawing.draw(self.kernels, raw, edited, plans) if plans else []
+        picks, first = self._read_back(drawn, paths["device"], started), 0
         for path in ("host", "pool"):
             if rows := paths[path]:
                 block = logits[len(plans) + first :][: len(rows)]
-                picks |= self._sample_on_host(path, block, rows, first)
+                picks |= self._sample_on_host(path, block, dict(enumerate(rows, first)), wanted)
                 first += len(rows)
         return picks
 
-    def _read_back(
-        self, drawn: list[Tensor], rows: list[_Row], seconds: float
-    ) -> dict[Sequence, Pick]:
+    def _read_back(self, drawn: list[Tensor], rows: list[Draw], started: object) -> Picks:
+        seconds = self.kernels.seconds(started, self.kernels.mark())
         if not rows:
-            self._metrics.sample["device"].observe(seconds)  # The head ran there all the same.
+            self._record("device", Timing(seconds))  # The head ran there all the same.
             return {}
-        started = time.perf_counter()
+        copying = time.perf_counter()
         arrays = self.kernels.download(drawn)
         copied = sum(array.nbytes for array in arrays)
-        self._record("device", len(rows), Timing(seconds, time.perf_counter() - started, copied))
+        self._record("device", Timing(seconds, time.perf_counter() - copying, copied, len(rows)))
         picks = drawing.picks_from(arrays, [row.plan for row in rows], "device")
-        return {row.sequence: pick for row, pick in zip(rows, picks, strict=True)}
+        return {row.state: pick for row, pick in zip(rows, picks, strict=True)}
 
     def _sample_on_host(
-        self, path: str, logits: Tensor, rows: list[_Row], first: int
-    ) -> dict[Sequence, Pick]:
-        staged, started = self._staging.logits[first : first + len(rows)], time.perf_counter()
+        self, path: str, logits: Tensor, rows: dict[int, Draw], wanted: Wanted
+    ) -> Picks:
+        """`rows` are numbered by their places in the staging buffer."""
+        staged, started = self._staging.logits[min(rows) : max(rows) + 1], time.perf_counter()
         try:
             self.kernels.copy_to_host(logits, staged)
         except (RuntimeError, OSError, MemoryError) as error:
             log.exception("Logits could not be copied to the host.")
             failure = Pick(None, f"The logits could not be copied to the host: {error}", path)
-            return {row.sequence: failure for row in rows}
+            return {row.state: failure for row in rows.values()}
         copied = time.perf_counter()
         if path == "pool" and self._pool:
-            picks = _sample_in_pool(self._pool, dict(enumerate(rows, first)))
+            picks = _sample_in_pool(self._pool, rows, wanted)
         else:
-            inline = self._host.sample(staged, [row.plan for row in rows])
-            picks = {row.sequence: pick for row, pick in zip(rows, inline, strict=True)}
-        timing = Timing(time.perf_counter() - copied, copied - started, staged.nbytes)
-        self._record(path, len(picks), timing)
+            inline = self._host.sample(staged, [row.plan for row in rows.values()])
+            picks = {row.state: pick for row, pick in zip(rows.values(), inline, strict=True)}
+        sampled = time.perf_counter() - copied
+        self._record(path, Timing(sampled, copied - started, staged.nbytes, len(picks)))
         return picks
 
-    def _record(self, path: str, rows: int, timing: Timing) -> None:
-        self.timings[path] = timing
-        self._metrics.sample[path].observe(timing.sample_seconds)
-        self._metrics.copy[path].observe(timing.copy_seconds)
-        self._metrics.copy_bytes[path].inc(timing.copy_bytes)
-        self._metrics.sampled_rows[path].inc(rows)
+    def _record(self, path: str, timing: Timing) -> None:
+        self.timings[path] = Timing(*map(operator.add, self.timings.get(path, Timing()), timing))
 
-    def _upload(self, numbers: abc.Sequence[int]) -> Tensor:
+    def _select(self, rows: Tensor, places: list[int]) -> Tensor:
+        if places == list(range(places[0], places[0] + len(places))):
+            return rows[places[0] : places[0] + len(places)]
+        return rows.index_select(0, self._upload(places))
+
+    def _upload(self, numbers: Sequence[int]) -> Tensor:
         return self.kernels.upload([np.array(numbers, np.int64)])[0]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dovetail_engine.model.config import ModelConfig
+from dovetail_engine.model.share import EMBEDDING, HEAD, Share
 from dovetail_engine.model.weights import TensorSource
 from dovetail_kernels.interface import Kernels, KVCache, Norm, PagedBatch, Rotary, Weight
 from dovetail_kernels.quantised import Quantised, Scheme
@@ -20,7 +21,7 @@ def _scheme(matrix: Tensor | Quantised) -> Scheme | None:
     return matrix.scheme if isinstance(matrix, Quantised) else None
 
 
-def _same(a: Tensor | Quantised, b: Tensor | Quantised) -> bool:
+def _same(a: object, b: object) -> bool:
     return a is b or (isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b))
 
 
@@ -53,27 +54,40 @@ class Activations:
 
 class Decoder:
     def __init__(
-        self, config: ModelConfig, source: TensorSource, kernels: Kernels, positions: int
+        self,
+        config: ModelConfig,
+        share: Share,
+        source: TensorSource,
+        kernels: Kernels,
+        positions: int,
     ) -> None:
-        self.config, self.kernels = config, kernels
+        self.config, self.share, self.kernels = config, share, kernels
         table = config.rope.table(positions, config.heads.dim).to(kernels.device)
-        self._layers = [self._load_layer(source, i, table) for i in range(len(config.layers))]
-        self._final_norm = self._load_norm(source, "model.norm", config.hidden_size)
+        self._layers = [self._load_layer(source, index, table) for index in share.layers]
 
         shape = config.vocab_size, config.hidden_size
-        embedding = head = source.take_matrix("model.embed_tokens.weight", *shape)
-        if not config.tied_head or "lm_head.weight" in source:
-            head = source.take_matrix("lm_head.weight", *shape)
-        self._embedding = self.head = self._pack([embedding])
-        if not _same(head, embedding):
-            self.head = self._pack([head])
+        embedding = source.take_matrix(EMBEDDING, *shape) if share.first else None
+        self._embedding = None if embedding is None else self._pack([embedding])
+        self.head: Weight | None = None
+        # Before the last stage, the closing norm is run only for its addition to the residual.
+        self._final_norm = self._layers[-1].mlp_norm
+        if share.last:
+            self._final_norm = self._load_norm(source, "model.norm", config.hidden_size)
+            name = EMBEDDING if config.tied_head and HEAD not in source else HEAD
+            tied = share.first and name == EMBEDDING
+            head = embedding if tied else source.take_matrix(name, *shape)
+            self.head = self._embedding if _same(head, embedding) else self._pack([head])
 
     def forward(
         self, tokens: Tensor, batch: PagedBatch, caches: list[KVCache], a: Activations
     ) -> None:
-        """Fill the rows' pages, and leave their normalised final states in `a.hidden`."""
+        """Fill the rows' pages, and leave their normalised final states in `a.hidden`.
+
+        Between stages, the rows leave and arrive in `a.residual`.
+        """
         k = self.kernels
-        k.embed(tokens, self._embedding, a.residual)
+        if self._embedding:
+            k.embed(tokens, self._embedding, a.residual)
         update = None
         for layer, cache in zip(self._layers, caches, strict=True):
             k.rms_norm(a.residual, layer.attention_norm, a.hidden, add=update)

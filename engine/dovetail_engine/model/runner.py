@@ -19,6 +19,9 @@ from dovetail_kernels.interface import PagedBatch
 log = logging.getLogger(__name__)
 
 _CAPTURED_SHAPES = 128
+_SHORT_CHUNK = (
+    32  # Up to this length a chunk is run as a decode step, as a token and its draft are.
+)
 
 
 class Chunk(NamedTuple):
@@ -57,20 +60,27 @@ class ModelRunner:
         if self._kernels.pads_decode_steps:
             self._capture_buckets(capacity)
 
-    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        """The final state of every token, in order. It is valid until the next call."""
-        rows = sum(len(chunk.tokens) for chunk in chunks)
+    def forward(self, chunks: Sequence[Chunk], incoming: Tensor | None = None) -> Tensor:
+        """Every token's state, in order, valid until the next call.
+
+        `incoming` holds the bytes of the states that the stage before gave.
+        """
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        rows = sum(lengths)
+        if incoming is not None:
+            self._activations.residual[:rows].view(torch.uint8).copy_(incoming)
         if not self._kernels.pads_decode_steps:
             self._upload(chunks, rows)
             self._captures(rows)()
-        elif self.buckets and rows == len(chunks):
+        elif self.buckets and rows <= self.buckets[-1] and max(lengths) <= _SHORT_CHUNK:
             bucket = self.buckets[bisect.bisect_left(self.buckets, rows)]
             self._upload(chunks, bucket)
             self._captures(bucket)()
         else:
             self._upload(chunks, rows)
             self._run(rows, len([*itertools.takewhile(lambda c: len(c.tokens) == 1, chunks)]))
-        return self._activations.hidden[:rows]
+        activations = self._activations
+        return (activations.hidden if self._decoder.share.last else activations.residual)[:rows]
 
     def _upload(self, chunks: Sequence[Chunk], rows: int) -> None:
         """Lay out tokens, positions and first pages, each padded to `rows`, then the page lists."""
@@ -118,6 +128,7 @@ class ModelRunner:
             tokens = [(position + 2 * row) % vocab_size for row in range(rows)]
             chunks = [Chunk([t], position, array("i", [row])) for row, t in enumerate(tokens)]
             self._upload(chunks, bucket)
+            self._activations.residual.fill_(position + 1)  # What a later stage starts from.
 
         upload(0)
         replay = self._captures(bucket)
@@ -126,6 +137,7 @@ class ModelRunner:
         replay()
         hidden = self._activations.hidden[:rows]
         replayed = hidden.clone()
+        upload(1)
         self._run(bucket, bucket)
         if not torch.allclose(replayed, hidden, rtol=2e-2, atol=2e-2):
             raise RuntimeError(f"a replay of {bucket} rows differs from the eager step.")

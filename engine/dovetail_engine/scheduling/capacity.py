@@ -19,6 +19,15 @@ class Capacity:
     page_size: int
     pages: int = 0
 
+    @property
+    def longest_chunk(self) -> int:
+        return min(self.max_batch_tokens, self.max_model_len)
+
+    @property
+    def draws(self) -> int:
+        """Rows that the tail takes at once: a batch and its drafts, or a slice of a prompt."""
+        return max(self.max_batch_size, 32)
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 

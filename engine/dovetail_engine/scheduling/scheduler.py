@@ -4,42 +4,54 @@ There is no prefill or decode phase. A prompt is a sequence that is far behind, 
 sequence one that has fallen back to the start.
 """
 
-from collections import deque
-from collections.abc import Callable
+from collections import abc, deque
 from typing import NamedTuple
 
+from dovetail_engine.options import EngineOptions
 from dovetail_engine.scheduling.capacity import Capacity
+from dovetail_engine.scheduling.drafts import DRAFTERS
 from dovetail_engine.scheduling.pages import PagePool, extend_hashes
 from dovetail_engine.scheduling.sequence import Sequence
+from dovetail_engine.scheduling.speculation import Speculation
 
 
 class Slice(NamedTuple):
-    """A sequence's share of a step: its tokens from `start` to `stop`."""
+    """A sequence's share of a step: its tokens from `start` to `stop`, then guesses at more."""
 
     sequence: Sequence
     start: int
     stop: int
+    draft: abc.Sequence[int] = ()
 
 
 class Scheduler:
     """First come, first served: `running` and then `waiting` are in order of arrival."""
 
     def __init__(
-        self, capacity: Capacity, prefix_cache: bool, on_preempt: Callable[[], None]
+        self,
+        capacity: Capacity,
+        options: EngineOptions,
+        on_preempt: abc.Callable[[], None],
+        on_leave: abc.Callable[[Sequence], None],
     ) -> None:
-        self._prefix_cache = prefix_cache
+        self._prefix_cache, self._stages = options.prefix_cache, options.stages
         self.pool = PagePool(capacity.pages)
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self._capacity = capacity
-        self._on_preempt = on_preempt
+        self._on_preempt, self._on_leave = on_preempt, on_leave
+        drafter = DRAFTERS.get(options.speculation)
+        self.speculation = drafter and Speculation(drafter, capacity.draws, options.stages == 1)
 
     def schedule(self) -> list[Slice]:
         """Choose the next step. Its sequences are in flight until `complete`."""
         budget = self._capacity.max_batch_tokens
+        # A step leaves sequences enough for one in each of the other stages.
+        batch = min(len(self.running) + len(self.waiting), self._capacity.max_batch_size)
+        seats = -(-batch // self._stages)
         slices: list[Slice] = []
         index = 0
-        while budget and (index < len(self.running) or self._admit()):
+        while budget and len(slices) < seats and (index < len(self.running) or self._admit()):
             sequence = self.running[index]
             index += 1
             if sequence.in_flight:
@@ -50,22 +62,41 @@ class Scheduler:
             slices.append(Slice(sequence, sequence.computed, stop))
             sequence.in_flight = True
             budget -= stop - sequence.computed
-        return slices
+        return self._with_drafts(slices, budget)
 
     def complete(self, slices: list[Slice], succeeded: bool) -> None:
         size = self._capacity.page_size
-        for sequence, start, stop in slices:
-            sequence.computed, sequence.in_flight = stop if succeeded else start, False
+        for sequence, start, stop, draft in slices:
+            # Guesses that came true are computed. The others' places are written again.
+            reached = min(stop + len(draft), max(stop, len(sequence.tokens) - 1))
+            sequence.computed, sequence.in_flight = reached if succeeded else start, False
             if self._prefix_cache:
                 for index in range(start // size, sequence.computed // size):
                     self.pool.publish(sequence.pages[index], self._hashes(sequence)[index])
         self._drop_finished()
+
+    def record_cost(self, rows: int, seconds: float) -> None:
+        if self.speculation:
+            self.speculation.cost.record(rows, seconds)
 
     def abort(self, request_id: str) -> None:
         for sequence in self.running:
             sequence.finished |= sequence.request.id == request_id
         self.waiting = deque(s for s in self.waiting if s.request.id != request_id)
         self._drop_finished()
+
+    def _with_drafts(self, slices: list[Slice], budget: int) -> list[Slice]:
+        """Drafts get what is left of the step and of the pages. They never push anything out."""
+        if not (self.speculation and slices):
+            return slices
+        ready = [s for s, _, stop, _ in slices if stop == len(s.tokens) and s.prompt_scores is None]
+        drafts = self.speculation.drafts(ready, self._capacity.max_batch_tokens - budget, budget)
+        for sequence, draft in drafts.items():
+            places = (len(sequence.pages) + self.pool.free) * self._capacity.page_size
+            del draft[places - len(sequence.tokens) :]
+            needed = self._capacity.pages_for(len(sequence.tokens) + len(draft))
+            sequence.pages.extend(self.pool.take(needed - len(sequence.pages)))
+        return [s._replace(draft=drafts[s.sequence]) if s.sequence in drafts else s for s in slices]
 
     def _missing_pages(self, sequence: Sequence) -> int:
         return self._capacity.pages_for(len(sequence.tokens)) - len(sequence.pages)
@@ -129,3 +160,4 @@ class Scheduler:
         for sequence in [s for s in self.running if s.finished and not s.in_flight]:
             self._release(sequence)
             self.running.remove(sequence)
+            self._on_leave(sequence)

@@ -2,9 +2,11 @@
 
 import time
 from array import array
+from collections.abc import Iterable
 
 from dovetail_engine.decoding.rulebook import Rulebook
 from dovetail_engine.request import FinishReason, Output, Request, TokenEvent
+from dovetail_engine.scheduling.drafts import Drafter
 from dovetail_engine.text.reader import Reading
 
 
@@ -17,7 +19,9 @@ class Sequence:
         self.tokens = list(request.prompt)
         room = max_model_len - len(self.tokens)
         self.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
-        self.reader, self.rules, self.grammar = rulebook.kit(request, self.max_tokens)
+        kit = rulebook.kit(request, self.max_tokens)
+        self.reader, self.rules, self.grammar, self.thinking_budget = kit
+        self.stateful = bool(params.logits_processor_args) or any(r.stateful for r in self.rules)
         self.finished = False
         self.aborted = False
         """Any thread may set this, to spare the step in flight this sequence's draw."""
@@ -30,6 +34,10 @@ class Sequence:
         self.cached_tokens = 0
         """Of the prompt, that were found in the prefix cache when it was first admitted."""
         self.in_flight = False
+        self.drafter: Drafter | None = None
+        self.replay_key: bytes | None = None
+        self.events: list[TokenEvent] | None = None
+        """Kept only for the replay cache."""
 
         self.arrived_at = time.monotonic()
         self.started = False
@@ -41,10 +49,16 @@ class Sequence:
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
+    def fold(self, events: Iterable[TokenEvent]) -> list[Output]:
+        """Take events that were drawn before, for as long as the answer goes on."""
+        return [self.advance(event) for event in events if not self.finished]
+
     def advance(self, event: TokenEvent) -> Output:
-        """Fold in one event, whether just drawn or given with the request."""
+        """Fold in one event, whether just drawn, replayed or given with the request."""
         token, reader = event.token, self.reader
         self.tokens.append(token)
+        if self.events is not None:
+            self.events.append(event)
         if token in self.params.stop_token_ids:
             return self._end(event, Reading(), "stop", token)
         if token in self._end_tokens:

@@ -1,10 +1,13 @@
 """What each deployment asks of the cluster."""
 
+import dataclasses
 import logging
 from typing import Any
 
 import ray
 
+from dovetail_engine import machine
+from dovetail_engine.options import EngineOptions
 from dovetail_serve.settings import Settings, SettingsError
 
 log = logging.getLogger(__name__)
@@ -22,14 +25,33 @@ def resolve_device(settings: Settings, cluster_can_grow: bool) -> Settings:
         device = "cuda" if has_gpu else "cpu"
     gpus = float(device == "cuda") if settings.num_gpus is None else settings.num_gpus
     for name, each in [("GPU", gpus), ("CPU", settings.num_cpus)]:
-        needed, there = each * max(settings.min_replicas, 1), advertised.get(name, 0)
+        needed = each * settings.stages * max(settings.min_replicas, 1)
+        there = advertised.get(name, 0)
         if needed > there:
             shortage = f"The replicas need {needed:g} {name}, but Ray finds {there:g}."
             if not cluster_can_grow:
-                raise SettingsError(f"{shortage} See device, num_gpus, num_cpus and min_replicas.")
+                raise SettingsError(f"{shortage} See num_gpus, num_cpus, stages and min_replicas.")
             log.warning("%s They will wait for the cluster to grow.", shortage)
     return settings.model_copy(update={"device": device, "num_gpus": gpus})
 
 
 def engine_resources(settings: Settings) -> dict[str, Any]:
     return {"num_cpus": settings.num_cpus, "num_gpus": settings.num_gpus}
+
+
+def stage_bundles(settings: Settings) -> dict[str, Any]:
+    """A bundle for each stage: GPUs close together, or else on as many nodes as there are."""
+    if settings.stages == 1:
+        return {}
+    bundle = {"CPU": settings.num_cpus or 0.001}  # A bundle must ask for something.
+    bundle |= {"GPU": settings.num_gpus} if settings.num_gpus else {}
+    return {
+        "placement_group_bundles": [dict(bundle) for _ in range(settings.stages)],
+        "placement_group_strategy": "PACK" if settings.num_gpus else "SPREAD",
+    }
+
+
+def engine_options(settings: Settings) -> EngineOptions:
+    """The options of a replica or stage on this node, with its share of the cores."""
+    cores = int(settings.num_cpus) or machine.available_cores() // settings.max_replicas
+    return dataclasses.replace(settings.engine_options(), threads=settings.threads or max(1, cores))

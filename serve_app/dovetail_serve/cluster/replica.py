@@ -1,7 +1,6 @@
 """The engine deployment: one engine, stepping on its own thread, behind Serve's event loop."""
 
 import asyncio
-import dataclasses
 import logging
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
@@ -9,10 +8,10 @@ from typing import TYPE_CHECKING
 from prometheus_client import Metric
 from ray import serve
 
-from dovetail_engine import machine
 from dovetail_engine.errors import RequestError
 from dovetail_engine.metrics import EngineMetrics
 from dovetail_engine.request import Output
+from dovetail_serve.cluster import placement
 from dovetail_serve.cluster.autoscaling import DEPTH
 from dovetail_serve.cluster.mailbox import Mailbox
 from dovetail_serve.cluster.messages import Admitted, Job, QueueFull, Status
@@ -21,24 +20,25 @@ from dovetail_serve.settings import Settings
 
 if TYPE_CHECKING:
     from dovetail_engine.engine import Engine
+    from dovetail_serve.cluster.stages import StageActors
 
 log = logging.getLogger(__name__)
 
 _UNSTREAMED_INTERVAL_S = 0.5
 
 
-def _load(settings: Settings, replica: str) -> "Engine":
+def _load(settings: Settings, replica: str) -> tuple["Engine", "StageActors | None"]:
     # Imported here, so that the process that builds the application needs no torch.
     from dovetail_engine.loading import load_engine
     from dovetail_engine.model.checkpoint import Checkpoint
     from dovetail_serve.cluster.sampler_pool import ActorPool
+    from dovetail_serve.cluster.stages import StageActors
 
-    cores = int(settings.num_cpus) or machine.available_cores() // settings.max_replicas
-    options = settings.engine_options()
-    options = dataclasses.replace(options, threads=options.threads or max(1, cores))
-    metrics = EngineMetrics(settings.model_names[0], replica)
+    metrics = EngineMetrics(settings.model_names[0], replica, settings.stages)
+    later = StageActors(settings, metrics) if settings.stages > 1 else None
     checkpoint = Checkpoint(settings.model, settings.revision)
-    return load_engine(checkpoint, options, metrics, ActorPool(settings, metrics))
+    pool = ActorPool(settings, metrics.sampler_restarts.inc)
+    return load_engine(checkpoint, placement.engine_options(settings), metrics, pool, later), later
 
 
 class EngineReplica:
@@ -47,7 +47,7 @@ class EngineReplica:
 
         log_to_stderr()
         self._name = serve.get_replica_context().replica_id.unique_id
-        self._engine = await asyncio.to_thread(_load, settings, self._name)
+        self._engine, later = await asyncio.to_thread(_load, settings, self._name)
         self._limit = self._engine.capacity.max_batch_size + settings.max_queued_requests
         self._step_timeout_s = settings.step_timeout_s
         self._depth = 0
@@ -59,6 +59,9 @@ class EngineReplica:
             deliver=lambda outputs: loop.call_soon_threadsafe(self._sort, outputs),
             on_failure=lambda error: loop.call_soon_threadsafe(self._fail, f"raised {error!r}"),
         )
+        if later:
+            self._watch = asyncio.create_task(later.first_death())
+            self._watch.add_done_callback(lambda _: self._fail("has lost one of its stages"))
 
     async def generate(
         self, job: Job

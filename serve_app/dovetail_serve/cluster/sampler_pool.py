@@ -15,7 +15,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from dovetail_engine.decoding.plan import Pick, RowPlan
 from dovetail_engine.decoding.staging import Staging
 from dovetail_engine.errors import ModelError
-from dovetail_engine.metrics import EngineMetrics
 from dovetail_serve.cluster.sampler import Sampler
 from dovetail_serve.settings import Settings
 
@@ -44,8 +43,8 @@ def _failure(message: str) -> Pick:
 class ActorPool:
     """Each actor has one row at a time, so a crash or a hang is pinned on its cause."""
 
-    def __init__(self, settings: Settings, metrics: EngineMetrics) -> None:
-        self._settings, self._metrics = settings, metrics
+    def __init__(self, settings: Settings, on_restart: Callable[[], object]) -> None:
+        self._settings, self._on_restart = settings, on_restart
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         self._staging: Staging | None = None
 
@@ -118,7 +117,7 @@ class ActorPool:
 
     def _replace(self, worker: _Worker, fate: str) -> None:
         log.warning("A pool actor %s, and is being replaced.", fate)
-        self._metrics.sampler_restarts.inc()
+        self._on_restart()
         worker.socket.close()
         ray.kill(worker.actor)
         self._spawn()

@@ -1,0 +1,64 @@
+"""A run of a model's layers, with their pages and, after the last layer, the tail."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from dovetail_engine.decoding.plan import Draw, Pick, Timing
+from dovetail_engine.decoding.tail import Tail
+from dovetail_engine.model.decoder import Decoder
+from dovetail_engine.model.runner import Chunk, ModelRunner
+from dovetail_engine.request import TokenEvent
+from dovetail_engine.scheduling.capacity import Capacity
+
+
+class Scoring(NamedTuple):
+    """Prompt tokens to describe, the first of which follows `row`."""
+
+    row: int
+    targets: Sequence[int]
+    top: int
+
+
+class Order(NamedTuple):
+    """What the tail is to do with a step's final states."""
+
+    draws: list[Draw]
+    scorings: list[Scoring]
+
+
+class Drawn(NamedTuple):
+    """The tail's answer to an order."""
+
+    picks: list[Pick | None]
+    scores: list[list[TokenEvent]]
+    timings: dict[str, Timing]
+
+
+class Stage:
+    def __init__(self, decoder: Decoder, tail: Tail | None, warms_up: bool) -> None:
+        self.decoder, self.kernels, self.tail = decoder, decoder.kernels, tail
+        self._warms_up = warms_up
+
+    def start(self, capacity: Capacity) -> None:
+        self.runner = self.rehearse(capacity, min(2, capacity.longest_chunk))
+
+    def rehearse(self, capacity: Capacity, rows: int) -> ModelRunner:
+        """Reserve pages and run each kernel, so that no request waits for the compiler."""
+        runner = ModelRunner(self.decoder, capacity)
+        if self._warms_up:
+            pages = array("i", range(capacity.pages_for(rows)))
+            hidden = runner.forward([Chunk([0] * rows, 0, pages)])
+            if self.tail:
+                self.tail.warm_up(hidden)
+        return runner
+
+    def finish(
+        self, hidden: Tensor, order: Order, wanted: Callable[[Draw], bool] = lambda _: True
+    ) -> Drawn:
+        tail = self.tail
+        assert tail is not None
+        scores = [tail.score(hidden[row:], targets, top) for row, targets, top in order.scorings]
+        return Drawn(tail.pick(hidden, order.draws, wanted), scores, tail.timings)

@@ -1,0 +1,130 @@
+"""Pipeline stages after the first, as Ray actors in their replica's placement group.
+
+Parcels go straight from each stage to the next. For every step the replica also holds one call open
+on each stage, which brings back its timing, the tokens from the last, and any failure at once.
+"""
+
+import asyncio
+import collections
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from dovetail_engine.errors import ModelError
+from dovetail_engine.loading import Model, load_stage
+from dovetail_engine.metrics import EngineMetrics, StageTiming
+from dovetail_engine.model.checkpoint import Checkpoint
+from dovetail_engine.pipeline import Parcel, pass_through
+from dovetail_engine.scheduling.capacity import Capacity
+from dovetail_engine.stage import Drawn
+from dovetail_serve.cluster import placement
+from dovetail_serve.cluster.sampler_pool import ActorPool
+from dovetail_serve.logs import log_to_stderr
+from dovetail_serve.settings import Settings
+
+
+class _Report(NamedTuple):
+    timing: StageTiming
+    drawn: Drawn | None
+    sampler_restarts: int
+    """So far."""
+
+
+class StageActor:
+    def __init__(self, settings: Settings, index: int, following: Any) -> None:
+        log_to_stderr()
+        self._settings, self._index, self._following = settings, index, following
+        self._thread = ThreadPoolExecutor(1, "stage")
+        self._arrivals: dict[int, asyncio.Future[tuple[Parcel, float]]] = collections.defaultdict(
+            asyncio.Future
+        )
+        self._restarts = 0
+
+    async def load(self) -> Capacity | ModelError:
+        settings, options = self._settings, placement.engine_options(self._settings)
+        try:
+            model = Model.open(Checkpoint(settings.model, settings.revision), options)
+            pool = ActorPool(settings, self._count_restart)
+            self._stage, capacity = await asyncio.to_thread(
+                load_stage, model, options, self._index, pool
+            )
+        except ModelError as error:
+            return ModelError(f"Stage {self._index}: {error}")  # Raised, Ray would add a traceback.
+        return capacity
+
+    async def start(self, capacity: Capacity) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._stage.start, capacity))
+
+    async def accept(self, step: int, parcel: Parcel) -> None:
+        self._arrivals[step].set_result((parcel, time.perf_counter()))
+
+    async def report(self, step: int) -> _Report:
+        arrival = await self._arrivals[step]
+        del self._arrivals[step]
+        return await asyncio.wrap_future(self._thread.submit(self._run, step, *arrival))
+
+    async def live(self) -> None:
+        await asyncio.Event().wait()
+
+    def _run(self, step: int, parcel: Parcel, arrived_at: float) -> _Report:
+        waited = time.perf_counter() - arrived_at
+        outcome, timing = pass_through(self._stage, parcel)
+        timing = timing._replace(queue_wait_seconds=waited)
+        if isinstance(outcome, Drawn):
+            return _Report(timing, outcome, self._restarts)
+        started = time.perf_counter()
+        ray.get(self._following.accept.remote(step, outcome))
+        return _Report(timing._replace(send_seconds=time.perf_counter() - started), None, 0)
+
+    def _count_restart(self) -> None:
+        self._restarts += 1
+
+
+class StageActors:
+    """The replica's end. The actors belong to it, so they die with it."""
+
+    def __init__(self, settings: Settings, metrics: EngineMetrics) -> None:
+        group, resources = (
+            ray.util.get_current_placement_group(),
+            placement.engine_resources(settings),
+        )
+        assert group is not None
+        self._actors: list[Any] = []
+        for index in reversed(range(1, settings.stages)):
+            bundle = PlacementGroupSchedulingStrategy(group, index)
+            actor = ray.remote(StageActor).options(scheduling_strategy=bundle, **resources)
+            self._actors.insert(0, actor.remote(settings, index, next(iter(self._actors), None)))
+        self._loading = [actor.load.remote() for actor in self._actors]
+        self._steps = itertools.count()
+        self._open: collections.deque[list[Any]] = collections.deque()
+        self._metrics, self._restarts = metrics, 0
+
+    def affordable(self) -> list[Capacity]:
+        loaded = ray.get(self._loading)
+        for error in (each for each in loaded if isinstance(each, ModelError)):
+            raise error
+        return loaded
+
+    def start(self, capacity: Capacity) -> None:
+        ray.get([actor.start.remote(capacity) for actor in self._actors])
+
+    def send(self, parcel: Parcel) -> None:
+        step = next(self._steps)
+        accepted = self._actors[0].accept.remote(step, parcel)
+        self._open.append([actor.report.remote(step) for actor in self._actors])
+        ray.get(accepted)
+
+    def receive(self) -> tuple[Drawn, list[StageTiming]]:
+        # In order, since a stage after one that has failed would never answer.
+        reports = [ray.get(call) for call in self._open.popleft()]
+        self._metrics.sampler_restarts.inc(reports[-1].sampler_restarts - self._restarts)
+        self._restarts = reports[-1].sampler_restarts
+        return reports[-1].drawn, [report.timing for report in reports]
+
+    async def first_death(self) -> None:
+        calls = [asyncio.wrap_future(actor.live.remote().future()) for actor in self._actors]
+        await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
