@@ -35,7 +35,9 @@ def our_steps(run: Run, shape: str, prompt: int, steps: int) -> Iterator[tuple[f
     """For each batch, the median step and the part of it that the tail takes."""
     settings = {"max_batch_size": max(run.batches), "max_model_len": 4 * prompt + steps}
     model = random_model(shape, run.device)
-    engine = build_engine(model, EngineOptions(device=run.device.type, speculation="off", **settings))
+    engine = build_engine(
+        model, EngineOptions(device=run.device.type, speculation="off", **settings)
+    )
     for batch in run.batches:
         start_batch(engine, batch, prompt, SamplingParams(max_tokens=None, **SAMPLER))
         wholes, tails = [], []

@@ -23,7 +23,6 @@ from benchmarks.shapes import random_model
 from benchmarks.timing import ms, print_table
 from dovetail_engine.engine import Engine
 from dovetail_engine.loading import build_engine
-from dovetail_engine.metrics import EngineMetrics
 from dovetail_engine.options import EngineOptions
 from dovetail_engine.request import SamplingParams
 

@@ -15,7 +15,7 @@ from dovetail_engine.options import EngineOptions
 from dovetail_engine.request import SamplingParams, fan_out
 from dovetail_engine.text.chat import Chat, ChatTemplate
 
-SOURCE = '''\
+SOURCE = """\
 import csv
 from collections import Counter
 
@@ -56,7 +56,7 @@ def report(path):
 
 if __name__ == "__main__":
     report("sales.csv")
-'''
+"""
 REWRITE = (
     f"```python\n{SOURCE}```\n\nRename the function `total` to `revenue` everywhere in this file. "
     "Reply with the whole file, and nothing else."
@@ -103,14 +103,14 @@ def caches(engine: Engine, runs: int) -> Iterator[list[object]]:
         trials.append([generate(engine, prompts, params) for prompts in (cold, warm, warm)])
     kinds = [*zip(*trials, strict=True)]
     times = [statistics.median(trial.first_token for trial in kind) for kind in kinds]
-    for name, kind, seconds in zip(("cold", "prefix cached", "replayed"), kinds, times, strict=True):
+    for name, kind, seconds in zip(
+        ("cold", "prefix cached", "replayed"), kinds, times, strict=True
+    ):
         passes = max(trial.steps for trial in kind)
         yield [name, f"{seconds * 1e3:.1f}", f"{times[0] / seconds:.0f}×", f"{passes:.0f}"]
 
 
-def drafts(
-    engine: Engine, prompts: list[list[int]], runs: int, **params: object
-) -> list[object]:
+def drafts(engine: Engine, prompts: list[list[int]], runs: int, **params: object) -> list[object]:
     """Runs with and without take turns, and must give the same tokens."""
     speculation, rates, whole = engine.scheduler.speculation, ([], []), []
     counters = [f"spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft")]

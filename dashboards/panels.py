@@ -208,7 +208,6 @@ TAIL = [
 ]
 
 
-
 def _busy(*parts: str) -> dict[str, str]:
     return {
         "{{stage}} " + part.replace("_", " "): rate(f"stage_{part}_seconds_sum", "stage")

@@ -20,7 +20,11 @@ def after_longest_matches(tokens):
     return set()
 
 
-@given(st.lists(st.lists(st.sampled_from([0, 1, 0xD800, 151_000]), min_size=1, max_size=3), max_size=10))
+@given(
+    st.lists(
+        st.lists(st.sampled_from([0, 1, 0xD800, 151_000]), min_size=1, max_size=3), max_size=10
+    )
+)
 def test_a_guess_follows_the_longest_suffix_match(pieces):
     drafter, tokens = SuffixDrafter(), []
     for piece in pieces:

@@ -62,7 +62,9 @@ def test_any_mix_of_requests_and_settings_gives_the_plain_engines_events(tiny_mo
     counts = ["prefix_cache_hits", "replayed_tokens", "num_preemptions"]
     seen = dict.fromkeys([*counts, "spec_decode_num_accepted_tokens"], 0)
 
-    @given(SETTINGS, st.lists(requests(), min_size=2, max_size=6), st.randoms(use_true_random=False))
+    @given(
+        SETTINGS, st.lists(requests(), min_size=2, max_size=6), st.randoms(use_true_random=False)
+    )
     @settings(max_examples=60)
     def check(options, first, random):
         folder = tiny_model("llama-deep")

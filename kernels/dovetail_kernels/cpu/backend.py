@@ -10,8 +10,10 @@ from torch import Tensor
 
 from dovetail_kernels.cpu import (
     attention,
+    codes,
     edits,
     head,
+    integers,
     linear,
     paging,
     ranking,
@@ -23,6 +25,7 @@ from dovetail_kernels.cpu.memory import Arena
 from dovetail_kernels.cpu.team import Launch, Program, Team
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, Summary
 from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, Weight
+from dovetail_kernels.quantised import Quantised
 
 
 class CpuKernels:
@@ -36,23 +39,29 @@ class CpuKernels:
         self._team = Team(threads)
         self._arena = Arena()
         self._captured: list[Launch] | None = None
+        self._rounded = torch.empty(0, dtype=torch.int16)
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+    def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight:
         weight = linear.new_weight(self._arena, matrix, bias)
-        self._run(linear.pack(matrix.contiguous(), weight))
+        if isinstance(matrix, Quantised):
+            self._run(codes.pack(matrix, weight))
+        else:
+            self._run(linear.pack(matrix.contiguous(), weight))
         return weight
 
     def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
         return paging.new_cache(self._arena, pages, heads, dtype)
 
     def embed(self, ids: Tensor, table: Weight, out: Tensor) -> None:
-        self._run(linear.embed(ids, table, out))
+        scheme = table.scheme
+        self._run(codes.embed(ids, table, scheme, out) if scheme else linear.embed(ids, table, out))
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        self._run(linear.linear(x, weight, out, self._team.threads))
+        rounding, inputs = self._inputs_for(x, weight)
+        self._run(*rounding, linear.linear(inputs, weight, out, self._team.threads))
 
     def rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None) -> None:
         self._run(rowwise.rms_norm(x, norm, out, add))
@@ -75,7 +84,9 @@ class CpuKernels:
     ) -> tuple[Candidates, Summary]:
         best = Candidates.empty(len(hidden), k, self.device)
         figures = Summary.empty(len(hidden), self.device)
-        self._run(*head.head_topk(hidden, weight, size, masks, best, figures, self._team.threads))
+        (rounding, inputs), threads = self._inputs_for(hidden, weight), self._team.threads
+        launches = head.head_topk(hidden, inputs, weight, size, masks, best, figures, threads)
+        self._run(*rounding, *launches)
         return best, figures
 
     def summarise(self, logits: Tensor) -> Summary:
@@ -132,6 +143,16 @@ class CpuKernels:
             )
         finally:
             self._captured = None
+
+    def _inputs_for(self, x: Tensor, weight: Weight | Tensor) -> tuple[list[Launch], Tensor]:
+        """What a weight multiplies: `x`, or for a quantised one `x` rounded by these launches."""
+        if not (isinstance(weight, Weight) and weight.scheme):
+            return [], x
+        rows, pitch = len(x), integers.row_pitch(x.shape[1])
+        if len(self._rounded) < rows * pitch:
+            self._rounded = torch.empty(2 * rows * pitch, dtype=torch.int16)
+        rounded = self._rounded[: rows * pitch].view(rows, pitch)
+        return [integers.round_rows(x, rounded)], rounded
 
     def _run(self, *launches: Launch) -> None:
         if self._captured is None:

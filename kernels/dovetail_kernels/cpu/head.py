@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels.cpu.edits import apply_mask
-from dovetail_kernels.cpu.linear import upcoming
+from dovetail_kernels.cpu.linear import panels_of, project
 from dovetail_kernels.cpu.native import Pointer, entry_point, inline, present, stack
 from dovetail_kernels.cpu.panels import PANEL, fill_panel, multiply
 from dovetail_kernels.cpu.ranking import clear_heap, offer, offer_logits, write_candidates
@@ -27,9 +27,13 @@ _SLAB_VALUES = _SLAB * PANEL
 
 
 class _Head(NamedTuple):
+    inputs: Pointer  # `hidden`, rounded if the weight is quantised
+    input_stride: int
+    panels: Pointer
+    panel_size: int
     hidden: Pointer
-    weight: Pointer
-    weight_stride: int  # 0 if the weight is packed
+    matrix: Pointer  # in place of panels, if the weight came unpacked
+    matrix_stride: int
     bits: Pointer
     mask_of_row: Pointer
     words: int
@@ -51,17 +55,17 @@ class _Head(NamedTuple):
 @inline
 def _project(a: _Head, first: int, rows: int, column: int, zeros: Pointer, logits: Pointer) -> None:
     """One panel's logits, summed in the order of `linear`."""
-    hidden, out = a.hidden + first * a.depth, (logits, _PITCH)
-    if a.weight_stride == 0:
-        panel = a.weight + column * a.depth
-        ahead = upcoming(panel, rows, a.depth)
-        multiply(rows, a.depth, panel, (hidden, a.depth), (zeros, 0), out, ahead)
+    hidden, out = a.hidden + first * a.depth, (logits, np.int64(_PITCH))
+    if present(a.panels):
+        panel = a.panels + column // PANEL * a.panel_size
+        inputs = (a.inputs + first * a.input_stride, a.input_stride)
+        project(rows, a.depth, panel, a.panel_size, inputs, (zeros, np.int64(0)), out)
         return
-    slab, source = stack(_SLAB_VALUES, a.weight), a.weight + column * a.weight_stride
+    slab, source = stack(_SLAB_VALUES, a.matrix), a.matrix + column * a.matrix_stride
     for k in range(0, a.depth, _SLAB):
         depth = min(_SLAB, a.depth - k)
-        fill_panel(source + k, a.weight_stride, a.size - column, depth, slab)
-        ahead = source + (a.weight_stride + k) * PANEL
+        fill_panel(source + k, a.matrix_stride, a.size - column, depth, slab)
+        ahead = source + (a.matrix_stride + k) * PANEL
         initial = (logits, np.int64(_PITCH)) if k else (zeros, np.int64(0))
         multiply(rows, depth, slab, (hidden + k, a.depth), initial, out, ahead)
 
@@ -105,6 +109,7 @@ def _merge_strips(arguments: Pointer, row: int) -> None:
 
 def head_topk(
     hidden: Tensor,
+    inputs: Tensor,
     weight: Weight | Tensor,
     size: int,
     masks: Masks | None,
@@ -115,11 +120,15 @@ def head_topk(
     (rows, depth), k = hidden.shape, best.ids.shape[1]
     chunks = -(-size // CHUNK)
     strips = min(chunks, 6 * threads)
-    matrix = (weight.data, 0) if isinstance(weight, Weight) else (weight, weight.stride(0))
+    source: list[Any] = [inputs, inputs.stride(0)]
+    if isinstance(weight, Weight):
+        stored = torch.float32 if weight.scheme else weight.data.dtype
+        source += [*panels_of(weight), hidden, Absent(stored), 0]
+    else:
+        source += [Absent(weight.dtype), 0, hidden, weight, weight.stride(0)]
     unmasked = Absent(torch.int32), Absent(torch.int32), 0
     fields: list[Any] = [
-        hidden,
-        *matrix,
+        *source,
         *((*masks, masks.bits.stride(0)) if masks else unmasked),
         torch.empty(rows, strips, k, dtype=torch.int64),
         torch.empty(rows, chunks, 3, dtype=torch.float32),

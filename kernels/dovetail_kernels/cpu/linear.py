@@ -1,23 +1,27 @@
 """Linear layers and the embedding look-up, on weights packed into panels."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numba.extending import overload
 from torch import Tensor
 
+from dovetail_kernels.cpu.integers import multiply_codes
 from dovetail_kernels.cpu.memory import Arena
-from dovetail_kernels.cpu.native import Pointer, entry_point, inline, stack
+from dovetail_kernels.cpu.native import CodeByte, Pointer, entry_point, stack
 from dovetail_kernels.cpu.panels import (
     PANEL,
     TILE_ROWS,
+    Strided,
     count_panels,
     fill_panel,
     multiply,
     read_column,
 )
-from dovetail_kernels.cpu.team import Launch
+from dovetail_kernels.cpu.team import Coded, Launch
 from dovetail_kernels.interface import Weight
+from dovetail_kernels.quantised import Quantised
 
 ROW_BLOCK = 96
 """Rows in a task: few enough that they stay in cache while panels stream past."""
@@ -28,14 +32,26 @@ _TASK_WORK = 1 << 24  # multiply-adds; about a third of a millisecond
 _NEAR = 1024  # values
 
 
-def new_weight(arena: Arena, matrix: Tensor, bias: Tensor | None) -> Weight:
+def new_weight(arena: Arena, matrix: Tensor | Quantised, bias: Tensor | None) -> Weight:
     """Room for a matrix's panels, and its bias, which is zeros if it has none."""
     columns, depth = matrix.shape
-    data = arena.zeros((count_panels(columns), depth, PANEL), matrix.dtype)
+    if isinstance(matrix, Quantised):
+        scheme, dtype = matrix.scheme, torch.int8
+        length = depth // scheme.block * scheme.block_bytes
+    else:
+        scheme, dtype, length = None, matrix.dtype, depth
+    data = arena.zeros((count_panels(columns), length, PANEL), dtype)
     initial = arena.zeros((len(data) * PANEL,), torch.float32)
     if bias is not None:
         initial[:columns] = bias
-    return Weight(data, initial, columns, depth)
+    return Weight(data, initial, columns, depth, scheme)
+
+
+def panels_of(weight: Weight) -> tuple[Tensor | Coded, int]:
+    """A weight as a kernel takes it: its first panel, and the distance to the next."""
+    return Coded(weight.data, weight.scheme) if weight.scheme else weight.data, weight.data.stride(
+        0
+    )
 
 
 class _Pack(NamedTuple):
@@ -56,17 +72,37 @@ def pack(matrix: Tensor, weight: Weight) -> Launch:
     return Launch(_pack, len(weight.data), _Pack(matrix, weight.data, *matrix.shape))
 
 
-@inline
-def upcoming(panel: Pointer, rows: int, depth: int) -> Pointer:
-    """What to fetch meanwhile: one tile streams just ahead of itself, several the next panel."""
-    return panel + (_NEAR if rows <= TILE_ROWS else PANEL * depth)
+def project(
+    rows: int,
+    depth: int,
+    panel: Pointer,
+    size: int,
+    inputs: Strided,
+    initial: Strided,
+    out: Strided,
+) -> None:
+    """`multiply` by one of a weight's panels, which are `size` apart and may be quantised."""
+    # One tile fetches just ahead of itself. Several share the fetching of the next panel.
+    multiply(
+        rows, depth, panel, inputs, initial, out, panel + (_NEAR if rows <= TILE_ROWS else size)
+    )
+
+
+@overload(project, strict=False, jit_options={"error_model": "numpy"})
+def _project_by_type(
+    rows: Any, depth: Any, panel: Any, size: Any, inputs: Any, initial: Any, out: Any
+) -> Any:
+    return multiply_codes if isinstance(panel.dtype, CodeByte) else project
 
 
 class _Linear(NamedTuple):
     x: Pointer
+    x_stride: int
     weight: Pointer
+    panel_size: int
     bias: Pointer
     out: Pointer
+    out_stride: int
     rows: int
     columns: int
     depth: int
@@ -80,30 +116,31 @@ def _linear(arguments: Pointer, task: int) -> None:
     block, strip = divmod(task, a.strips)
     first = block * a.row_block
     rows = min(a.row_block, a.rows - first)
-    inputs = (a.x + first * a.depth, a.depth)
+    inputs = (a.x + first * a.x_stride, a.x_stride)
     panels = (a.columns + PANEL - 1) // PANEL
     ragged = stack(_RAGGED, np.float32)
     for index in range(strip * panels // a.strips, (strip + 1) * panels // a.strips):
         column = index * PANEL
-        panel = a.weight + column * a.depth
-        ahead = upcoming(panel, rows, a.depth)
-        out = a.out + (first * a.columns + column)
+        panel = a.weight + index * a.panel_size
+        out = a.out + (first * a.out_stride + column)
         width = a.columns - column
-        target = (out, a.columns) if width >= PANEL else (ragged, np.int64(PANEL))
-        multiply(rows, a.depth, panel, inputs, (a.bias + column, 0), target, ahead)
+        target = (out, a.out_stride) if width >= PANEL else (ragged, np.int64(PANEL))
+        project(rows, a.depth, panel, a.panel_size, inputs, (a.bias + column, np.int64(0)), target)
         if width < PANEL:
             for r in range(rows):
                 for c in range(width):
-                    out[r * a.columns + c] = ragged[r * PANEL + c]
+                    out[r * a.out_stride + c] = ragged[r * PANEL + c]
 
 
 def linear(x: Tensor, weight: Weight, out: Tensor, threads: int) -> Launch:
+    """For a quantised weight, `x` holds rounded rows."""
     rows, columns, depth = len(x), weight.out_features, weight.in_features
     blocks = -(-rows // ROW_BLOCK)
     row_block = -(-rows // blocks)
     strips = max(_TASKS_PER_THREAD * threads, max(row_block, 8) * columns * depth // _TASK_WORK)
     strips = min(strips, count_panels(columns))
-    arguments = _Linear(x, weight.data, weight.bias, out, rows, columns, depth, row_block, strips)
+    tensors = x, x.stride(0), *panels_of(weight), weight.bias, out, out.stride(0)
+    arguments = _Linear(*tensors, rows, columns, depth, row_block, strips)
     return Launch(_linear, blocks * strips, arguments)
 
 

@@ -3,7 +3,8 @@
 import hashlib
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,7 +12,9 @@ import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, type_callable
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from dovetail_kernels.quantised import Scheme
 
 Pointer: TypeAlias = Any
 """A raw pointer. `p[i]` reads and writes, `p + i` moves, and an absent tensor is null."""
@@ -24,6 +27,17 @@ F32 = ir.FloatType()
 
 # Numba has no 16-bit floats, so two integer types stand for them in pointers.
 BF16, FP16 = types.uint16, types.int16
+
+
+class CodeByte(types.Integer):
+    """A byte of a quantised panel. The scheme is in the type, so each gets code of its own."""
+
+    def __init__(self, scheme: Scheme) -> None:
+        self.scheme = scheme
+        super().__init__("codes_" + "_".join(map(str, astuple(scheme))), 8, signed=True)
+
+
+register_model(CodeByte)(models.IntegerModel)
 
 LANES = int(
     os.environ.get("DOVETAIL_CPU_LANES")
@@ -38,7 +52,8 @@ function = numba.njit(error_model="numpy", no_cpython_wrapper=True)
 def _fingerprint() -> str:
     package = Path(__file__).parent
     digest = hashlib.sha256(str(LANES).encode())
-    for path in sorted([*package.glob("*.py"), package.parent / "draw.py"]):
+    shared = [package.parent / name for name in ("draw.py", "quantised.py")]
+    for path in sorted([*package.glob("*.py"), *shared]):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
 
@@ -67,6 +82,19 @@ def emit_prefetch(builder: Any, address: Any) -> None:
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
+def each_case(builder: Any, value: Any, most: int) -> Iterator[int]:
+    """Emit a switch on a value from 1 to `most`. The loop's body emits each case."""
+    done = builder.append_basic_block()
+    switch = builder.switch(value, done)
+    for case in range(1, most + 1):
+        block = builder.append_basic_block()
+        switch.add_case(I64(case), block)
+        builder.position_at_end(block)
+        yield case
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
 @type_callable(operator.add)
 def _type_move(_: Any) -> Callable[..., Any]:
     def typer(pointer: Any, count: Any) -> Any:
@@ -79,6 +107,15 @@ def _type_move(_: Any) -> Callable[..., Any]:
 @lower_builtin(operator.add, types.CPointer, types.Integer)
 def _move(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.gep(args[0], [context.cast(builder, args[1], signature.args[1], types.int64)])
+
+
+@intrinsic
+def cast(_: Any, pointer: Any, dtype: Any) -> Signed:
+    """The same address, as a pointer to another type."""
+    result = types.CPointer(dtype.dtype)
+    return result(pointer, dtype), lambda c, b, s, args: b.bitcast(
+        args[0], c.get_value_type(result)
+    )
 
 
 @intrinsic

@@ -25,6 +25,7 @@ from dovetail_kernels.cpu.native import (
     LANES,
     Pointer,
     Signed,
+    each_case,
     emit_prefetch,
     function,
 )
@@ -178,15 +179,8 @@ def _tile(
     _: Any, rows: Any, depth: Any, panel: Any, inputs: Any, initial: Any, out: Any, ahead: Any
 ) -> Signed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        done = builder.append_basic_block()
-        switch = builder.switch(args[0], done)
-        for count in range(1, TILE_ROWS + 1):
-            block = builder.append_basic_block()
-            switch.add_case(I64(count), block)
-            builder.position_at_end(block)
+        for count in each_case(builder, args[0], TILE_ROWS):
             _emit_tile(builder, panel[0].dtype, count, args[1:])
-            builder.branch(done)
-        builder.position_at_end(done)
 
     return types.void(types.int64, types.int64, panel, inputs, initial, out, ahead), emit
 

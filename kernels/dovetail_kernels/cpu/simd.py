@@ -241,7 +241,7 @@ def minimum(a: Vector, b: Any) -> Vector:
     return where(a < b, a, b)
 
 
-_ROUND = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's lowest bits.
+ROUND = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's lowest bits.
 _LN2_HIGH = 0.693359375  # Few enough bits that its product with an exponent is exact.
 _LN2_LOW = float(np.log(2) - _LN2_HIGH)
 _LOG2_E = float(np.log2(np.e))
@@ -250,8 +250,8 @@ _LOG2_E = float(np.log2(np.e))
 @inline
 def exp(x: Vector) -> Vector:
     """`eˣ` for x ≤ 0, to about one part in 10⁷. Exactly 1 at 0, and 0 below -87."""
-    shifted = fma(x, _LOG2_E, _ROUND)
-    n = shifted - _ROUND
+    shifted = fma(x, _LOG2_E, ROUND)
+    n = shifted - ROUND
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
     series = fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24)
     series = fma(fma(fma(fma(series, r, 1 / 6), r, 0.5), r, 1.0), r, 1.0)

@@ -23,16 +23,20 @@ from numba import types
 
 from dovetail_kernels.cpu import native
 from dovetail_kernels.cpu.native import address, fetch_and_increment, load_acquire
+from dovetail_kernels.quantised import SCHEMES, Scheme
 
 log = logging.getLogger(__name__)
 
-_POINTERS = {
+_POINTERS: dict[object, Any] = {
     torch.float32: types.float32,
     torch.float64: types.float64,
     torch.bfloat16: native.BF16,
     torch.float16: native.FP16,
+    torch.int8: types.int8,
+    torch.int16: types.int16,
     torch.int32: types.int32,
     torch.int64: types.int64,
+    **{scheme: native.CodeByte(scheme) for scheme in SCHEMES.values()},
 }
 _WORDS = 32  # of a program's row: the code's address, the task count, then the arguments
 _LINE = 16  # counters are this many words apart, so that no two share a cache line
@@ -47,6 +51,17 @@ class Absent:
 
     def data_ptr(self) -> int:
         return 0
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A quantised weight's bytes: a pointer whose type tells the kernel their scheme."""
+
+    data: torch.Tensor
+    dtype: Scheme
+
+    def data_ptr(self) -> int:
+        return self.data.data_ptr()
 
 
 @dataclass(frozen=True)
