@@ -4,9 +4,9 @@ A panel is one block after another, and takes about as many bytes as GGUF does. 
 for all `PANEL` columns: scales, minima, steps, minimum steps (those that the scheme has), and then
 the codes, `RUN` of a column at a time.
 
-A run is `bits` lines of 16-bit words, with two words for each column: one for its even codes and one
-for its odd ones. Read down the lines, a word's bits are its 16 codes, end to end. So two shifts turn
-a line into the pairs that a 16-bit dot product takes, whatever the number of bits.
+A run is `bits` lines of 16-bit words, with two words for each column: one for its even codes and
+one for its odd ones. Read down the lines, a word's bits are its 16 codes, end to end. So two shifts
+turn a line into the pairs that a 16-bit dot product takes, whatever the number of bits.
 """
 
 from typing import NamedTuple, Self
@@ -128,7 +128,7 @@ class _Embed(NamedTuple):
 
 
 @inline
-def _read_code(block: Pointer, at: BlockLayout, column: int, k: int) -> int:
+def _read_code(block: Pointer, at: BlockLayout, column: int, k: int) -> np.int64:
     run, place = divmod(k, RUN)
     line, shift = divmod(place // 2 * at.bits, 16)
     start = block + (at.codes + (run * at.bits + line) * LINE_BYTES)

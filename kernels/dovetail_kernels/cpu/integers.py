@@ -1,7 +1,7 @@
 """Multiplying by quantised panels, with integer dot products.
 
-Each row of inputs is rounded to 16 bits under a scale of its own, so rows stay independent. Within a
-group the products are summed exactly, and the groups are then added in order, as floats.
+Each row of inputs is rounded to 16 bits under a scale of its own, so rows stay independent. Within
+a group the products are summed exactly, and the groups are then added in order, as floats.
 """
 
 from typing import Any, NamedTuple

@@ -9,6 +9,7 @@ a shift gives a panel's first half and a mask its second.
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -185,7 +186,7 @@ def _tile(
     return types.void(types.int64, types.int64, panel, inputs, initial, out, ahead), emit
 
 
-Strided = tuple[Pointer, int]
+Strided = tuple[Pointer, int | np.int64]
 """The first of some rows, and the distance from each to the next."""
 
 
