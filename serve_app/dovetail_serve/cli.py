@@ -127,6 +127,23 @@ def study(
         early_stop.plot(arms, plot)
 
 
+@cli.command()
+def doctor(
+    device: Annotated[str | None, typer.Option(help="auto, cpu or cuda.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="Of the weights. Default: bfloat16.")] = None,
+    threads: Annotated[str | None, typer.Option(help="Default: the cores.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A YAML file of settings.")] = None,
+) -> None:
+    """Describe this machine, and check each kernel against its reference on it."""
+    from dovetail_serve.doctor import examine
+
+    flags = {"device": device, "dtype": dtype, "threads": threads}
+    given = {name: value for name, value in flags.items() if value is not None}
+    settings = load_settings(given | {"model": "unused"}, config)
+    if failed := examine(settings.engine_options()):
+        sys.exit(f"dovetail: These kernels fail on this machine: {', '.join(failed)}.")
+
+
 def main() -> None:
     try:
         cli(prog_name="dovetail")

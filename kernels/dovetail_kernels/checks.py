@@ -1,0 +1,259 @@
+"""A quick trial of each kernel against its reference, on the machine that is to run it."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks
+from dovetail_kernels.interface import Heads, Kernels, KVCache, Norm, PagedBatch, Rotary
+from dovetail_kernels.reference import decoder, sampling
+
+Pairs = Iterator[tuple[Tensor, Tensor]]
+"""What a kernel gave, and what it should have."""
+
+# No size is a multiple of a vector, a tile or a page.
+_ROWS, _WIDTH, _SIZE, _TOKENS = 7, 70, 1099, 37
+_HEADS = Heads(query=4, kv=2, dim=64)
+_ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A back end and the type of its weights. Inputs are made on the host, for the reference."""
+
+    kernels: Kernels
+    dtype: torch.dtype
+
+    def activations(self, *shape: int) -> Tensor:
+        return torch.randn(shape).to(self.kernels.activation_dtype(self.dtype))
+
+    def matrix(self, rows: int, columns: int) -> Tensor:
+        return (torch.randn(rows, columns) / columns**0.5).to(self.dtype)
+
+    def put(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.kernels.device, copy=True)
+
+    def blank(self, *shape: int) -> Tensor:
+        return self.put(self.activations(*shape).fill_(torch.nan))
+
+
+def _embed(t: Trial) -> Pairs:
+    table, out = t.matrix(_SIZE, _WIDTH), t.blank(_ROWS, _WIDTH)
+    ids = torch.randint(_SIZE, (_ROWS,), dtype=torch.int32)
+    t.kernels.embed(t.put(ids), t.kernels.pack(table), out)
+    yield out, table[ids]
+
+
+def _linear(t: Trial) -> Pairs:
+    matrix = t.matrix(_SIZE, _WIDTH)
+    for rows, bias in [(1, None), (_TOKENS, torch.randn(_SIZE).to(t.dtype))]:
+        x, out = t.activations(rows, _WIDTH), t.blank(rows, _SIZE)
+        t.kernels.linear(t.put(x), t.kernels.pack(matrix, bias), out)
+        yield out, decoder.linear(x, matrix, bias)
+
+
+def _rms_norm(t: Trial) -> Pairs:
+    x, add, weight = t.activations(_ROWS, _WIDTH), t.activations(_ROWS, _WIDTH), torch.randn(_WIDTH)
+    for added, total in [(None, x), (t.put(add), x + add)]:
+        residual, out = t.put(x), t.blank(_ROWS, _WIDTH)
+        t.kernels.rms_norm(residual, Norm(t.put(weight), 0.01), out, added)
+        yield residual, total
+        yield out, decoder.rms_norm(total, Norm(weight, 0.01))
+
+
+def _silu_gate(t: Trial) -> Pairs:
+    gate_up, out = t.activations(_ROWS, 2 * _WIDTH), t.blank(_ROWS, _WIDTH)
+    t.kernels.silu_gate(t.put(gate_up), out)
+    yield out, decoder.silu_gate(gate_up)
+
+
+def _cached_steps(t: Trial) -> Iterator[tuple[Tensor, PagedBatch, KVCache, tuple[Tensor, ...]]]:
+    """A prompt, then one more token, through `rope_and_cache`, with the reference's q, k and v."""
+    qkv, angles = t.activations(_TOKENS, _HEADS.fused_width), torch.rand(_TOKENS, _HEADS.dim // 2)
+    table, scale = torch.cat([angles.cos(), angles.sin()], dim=1), torch.rand(_HEADS.dim) + 0.5
+    norm, device_norm = Norm(scale, 1e-6), Norm(t.put(scale), 1e-6)
+    pages = torch.randperm(-(-_TOKENS // t.kernels.page_size), dtype=torch.int32)
+    cache = t.kernels.new_cache(len(pages), _HEADS, t.dtype)
+    for start, end in [(0, _TOKENS - 1), (_TOKENS - 1, _TOKENS)]:
+        positions, rows = torch.arange(start, end, dtype=torch.int32), t.put(qkv[start:end])
+        first_page, singles = torch.zeros_like(positions), int(len(positions) == 1)
+        batch = PagedBatch(t.put(positions), t.put(first_page), t.put(pages), singles)
+        t.kernels.rope_and_cache(rows, Rotary(t.put(table), device_norm, device_norm), batch, cache)
+        yield rows, batch, cache, decoder.rope(qkv[:end], _HEADS, Rotary(table, norm, norm))
+
+
+def _rope_and_cache(t: Trial) -> Pairs:
+    """Pages have a back end's own layout, so what they hold is checked through `attention`."""
+    for rows, _, _, (queries, _, _) in _cached_steps(t):
+        yield rows[:, : _HEADS.query * _HEADS.dim], queries[-len(rows) :].flatten(1)
+
+
+def _attention(t: Trial) -> Pairs:
+    for rows, batch, cache, (queries, keys, values) in _cached_steps(t):
+        for window in (None, 20):
+            out = t.blank(len(rows), _HEADS.query * _HEADS.dim)
+            t.kernels.attention(rows, batch, cache, window, out)
+            yield out, decoder.attention(queries, keys, values, window)[-len(rows) :]
+
+
+def _capture(t: Trial) -> Pairs:
+    gate_up, out = t.put(t.activations(_ROWS, 2 * _WIDTH)), t.blank(_ROWS, _WIDTH)
+    replay = t.kernels.capture(lambda: t.kernels.silu_gate(gate_up, out))
+    gate_up.copy_(t.activations(_ROWS, 2 * _WIDTH))
+    replay()
+    yield out, decoder.silu_gate(gate_up.cpu())
+
+
+def _logits() -> Tensor:
+    logits = torch.randn(_ROWS, _SIZE) * 3
+    logits[1, ::2] = -torch.inf
+    logits[2] = logits[2].round()  # ties
+    return logits
+
+
+def _masks() -> Masks:
+    bits = torch.randint(-(2**31), 2**31, (2, -(-_SIZE // 32)), dtype=torch.int32)
+    return Masks(bits, torch.arange(_ROWS, dtype=torch.int32) % 3 - 1)
+
+
+def _changes(count: int) -> Changes:
+    places = torch.randperm(_ROWS * _SIZE, dtype=torch.int32)[:count]
+    return Changes(places // _SIZE, places % _SIZE, torch.rand(count) + 0.5, torch.randn(count))
+
+
+def _settings(top_k: list[int]) -> DrawSettings:
+    temperature = [0.0, 1.0, 0.7, 2.0, 1.0, 1.5, 1.3]
+    top_p, min_p = [1.0, 0.9, 1.0, 0.5, 1.0, 0.95, 1.0], [0.0, 0.0, 0.0, 0.0, 0.1, 0.01, 0.0]
+    floats = [torch.tensor(values, dtype=torch.float64) for values in (temperature, top_p, min_p)]
+    integers = [torch.tensor(top_k), torch.randint(2**62, (_ROWS,)), torch.arange(_ROWS)]
+    return DrawSettings(*floats, *integers)
+
+
+def _head_topk(t: Trial) -> Pairs:
+    # Small integers make every product exact, so the ids cannot depend on rounding.
+    hidden = t.activations(_ROWS, _WIDTH).sign()
+    matrix, masks = t.matrix(_SIZE, _WIDTH).sign(), _masks()
+    best, summary = t.kernels.head_topk(
+        t.put(hidden), t.kernels.pack(matrix), _SIZE, 20, Masks(*map(t.put, masks))
+    )
+    logits = decoder.linear(hidden, matrix).float()
+    yield from zip(best, sampling.top_k(sampling.edit(logits, masks, _changes(0)), 20), strict=True)
+    yield from zip(summary, sampling.summarise(logits), strict=True)
+
+
+def _summarise(t: Trial) -> Pairs:
+    logits = _logits()
+    yield from zip(t.kernels.summarise(t.put(logits)), sampling.summarise(logits), strict=True)
+
+
+def _top_k(t: Trial) -> Pairs:
+    logits = _logits()
+    yield from zip(t.kernels.top_k(t.put(logits), 20), sampling.top_k(logits, 20), strict=True)
+
+
+def _mask(t: Trial) -> Pairs:
+    logits, masks = _logits(), _masks()
+    t.kernels.mask(edited := t.put(logits), Masks(*map(t.put, masks)))
+    yield edited, sampling.edit(logits, masks, _changes(0))
+
+
+def _change(t: Trial) -> Pairs:
+    logits, masks, changes = _logits(), _masks(), _changes(300)
+    t.kernels.change(edited := t.put(logits), Changes(*map(t.put, changes)))
+    yield edited, sampling.edit(logits, masks._replace(of_row=torch.full((_ROWS,), -1)), changes)
+
+
+def _sample(t: Trial) -> Pairs:
+    logits, settings = _logits(), _settings(top_k=[0, 0, 5, 300, 0, 40, 0])
+    tokens = t.kernels.sample(t.put(logits), DrawSettings(*map(t.put, settings)))
+    yield tokens, sampling.sample(logits, settings)
+
+
+def _sample_candidates(t: Trial) -> Pairs:
+    logits, settings = _logits(), _settings(top_k=[0, 20, 5, 20, 7, 20, 13])
+    values, ids = sampling.top_k(logits, 20)
+    best = Candidates(t.put(values.float().contiguous()), t.put(ids.contiguous()))
+    tokens = t.kernels.sample_candidates(best, DrawSettings(*map(t.put, settings)))
+    yield tokens, sampling.sample(logits, settings)
+
+
+def _copies(t: Trial) -> Pairs:
+    sent = [torch.arange(_ROWS, dtype=torch.int32), _logits()]
+    there = t.kernels.upload([tensor.clone().numpy() for tensor in sent])
+    yield from zip(map(torch.tensor, t.kernels.download(there)), sent, strict=True)
+    t.kernels.copy_to_host(there[1], host := torch.zeros(_ROWS, _SIZE))
+    yield host, sent[1]
+
+
+class Check(NamedTuple):
+    name: str
+    compare: Callable[[Trial], Pairs]
+    tolerance: Callable[[Trial], float]
+
+
+def _exact(_: Trial) -> float:
+    return 0.0
+
+
+def _fp32(_: Trial) -> float:
+    return _ROUNDING[torch.float32]
+
+
+def _as_activations(t: Trial) -> float:
+    return _ROUNDING[t.kernels.activation_dtype(t.dtype)]
+
+
+def _as_pages(t: Trial) -> float:
+    return _ROUNDING[t.dtype]
+
+
+CHECKS = (
+    Check("embed", _embed, _exact),
+    Check("linear", _linear, _as_activations),
+    Check("rms_norm", _rms_norm, _as_activations),
+    Check("rope_and_cache", _rope_and_cache, _as_activations),
+    Check("attention", _attention, _as_pages),
+    Check("silu_gate", _silu_gate, _as_activations),
+    Check("capture", _capture, _as_activations),
+    Check("head_topk", _head_topk, _fp32),
+    Check("summarise", _summarise, _fp32),
+    Check("top_k", _top_k, _exact),
+    Check("mask", _mask, _exact),
+    Check("change", _change, _fp32),
+    Check("sample", _sample, _exact),
+    Check("sample_candidates", _sample_candidates, _exact),
+    Check("copies", _copies, _exact),
+)
+
+
+class Outcome(NamedTuple):
+    passed: bool
+    detail: str
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    """The largest `|actual - expected| / (1 + |expected|)`. A wrong id or a NaN is infinite."""
+    actual = actual.cpu()
+    if actual.shape != expected.shape or not expected.is_floating_point():
+        return 0.0 if torch.equal(actual, expected) else math.inf
+    actual, expected = actual.double(), expected.double()
+    errors = ((actual - expected).abs() / (1 + expected.abs())).nan_to_num(math.inf, math.inf)
+    return float(errors.masked_fill(actual == expected, 0).max())
+
+
+def run(check: Check, trial: Trial) -> Outcome:
+    """The inputs are the same on every run."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            error = max(_error(*pair) for pair in check.compare(trial))
+    except Exception as failure:  # A compiler or a driver can raise anything.
+        return Outcome(False, f"{type(failure).__name__}: {' '.join(str(failure).split()):.300}")
+    limit = check.tolerance(trial)
+    if error == math.inf:
+        return Outcome(False, "wrong ids, or values that are not finite")
+    return Outcome(error <= limit, f"error {error:.1e}, limit {limit:.1e}" if error else "exact")

@@ -1,0 +1,97 @@
+"""`dovetail doctor`: what this machine is, what will run on it, and whether that is right."""
+
+import platform
+from importlib import metadata
+
+import torch
+from llvmlite import binding
+
+from dovetail_engine import machine
+from dovetail_engine.errors import ModelError
+from dovetail_engine.loading import choose_device
+from dovetail_engine.options import EngineOptions
+from dovetail_engine.scheduling.capacity import GIB
+from dovetail_kernels import checks
+from dovetail_kernels.backends import interpreting, new_kernels
+from dovetail_kernels.cpu.native import LANES
+
+_PACKAGES = ("dovetail-serve", "torch", "numba", "triton", "transformers", "ray")
+_VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2", "avx": "AVX", "neon": "NEON", "sse2": "SSE2"}
+_SAMPLING = {
+    "auto": "on the device; plug-ins and adaptive sampling on the host or in the pool",
+    "host": "on the host",
+    "pool": "in the pool of Ray actors",
+}
+
+
+def examine(options: EngineOptions) -> list[str]:
+    """Print the report, each line as soon as it is known. Returns the checks that failed."""
+    _say("versions", ", ".join([f"python {platform.python_version()}", *map(_version, _PACKAGES)]))
+    device, cores = choose_device(options), machine.available_cores()
+    threads = options.threads or max(1, cores // options.max_replicas)
+    try:
+        interpreted = device.type == "cpu" and interpreting()
+        kernels = new_kernels(device, threads)
+    except (ValueError, ImportError) as error:
+        raise ModelError(f"The kernels cannot be loaded: {error}") from error
+    dtype = torch.bfloat16 if options.dtype == "auto" else getattr(torch, options.dtype)
+    if interpreted and dtype == torch.bfloat16:
+        dtype = torch.float32  # As the engine does.
+
+    _say("device", _card(device) if device.type == "cuda" else _processor())
+    _say("vectors", _vectors())
+    _say("threads", f"{threads} for each replica, of {cores} usable cores")
+    _say("path", _path(device, interpreted))
+    _say("sampling", _SAMPLING[options.sampling_path])
+    print(f"\nEach kernel against its reference, with {str(dtype).removeprefix('torch.')} weights.")
+    print("The first run compiles them, which may take a few minutes.", flush=True)
+
+    failed = []
+    trial = checks.Trial(kernels, dtype)
+    for check in checks.CHECKS:
+        passed, detail = checks.run(check, trial)
+        print(f"  {'ok' if passed else 'FAILED':<8}{check.name:<19}{detail}", flush=True)
+        if not passed:
+            failed.append(check.name)
+    if not failed:
+        print(f"All {len(checks.CHECKS)} checks pass.")
+    return failed
+
+
+def _say(label: str, text: str) -> None:
+    print(f"{label:<10}{text}", flush=True)
+
+
+def _version(package: str) -> str:
+    try:
+        return f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return f"no {package}"
+
+
+def _processor() -> str:
+    name, room = f"{platform.machine()} {binding.get_host_cpu_name()}", machine.available_memory()
+    return f"cpu: {name}, {room / GIB:.1f} GiB available"
+
+
+def _card(device: torch.device) -> str:
+    card = torch.cuda.get_device_properties(device)
+    kind = f"sm_{card.major}{card.minor}, CUDA {torch.version.cuda}"
+    return f"{device}: {card.name}, {kind}, {card.total_memory / GIB:.1f} GiB"
+
+
+def _vectors() -> str:
+    features = binding.get_host_cpu_features()
+    name = next((name for flag, name in _VECTORS.items() if features.get(flag)), "generic")
+    return f"{name}; the CPU kernels work on {LANES} floats at a time"
+
+
+def _path(device: torch.device, interpreted: bool) -> str:
+    if device.type == "cuda":
+        return "Triton kernels and cuBLAS, with decode steps replayed from CUDA graphs"
+    if interpreted:
+        return "Triton kernels in Triton's interpreter, which is slow and meant for tests"
+    if torch.cuda.is_available():
+        return "Numba kernels on the CPU, as asked, though there is a GPU"
+    why = "torch sees no GPU" if torch.version.cuda else "this torch is a CPU-only build"
+    return f"Numba kernels on the CPU ({why})"

@@ -1,0 +1,154 @@
+// The conversation, the composer and the settings.
+
+const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
+let turns = []; // { question, reply }
+let running = null; // the AbortController of the answer being streamed
+
+function showSettings(open) {
+  document.body.classList.toggle("settings-open", open);
+  ui.toggle.ariaExpanded = open;
+}
+
+function report(error) {
+  ui.problem.textContent = error.status === 401 ? "The API key is missing or wrong." : error.message;
+  const control = error.status === 401 ? ui.key : ui.settings.elements.namedItem(error.param ?? "");
+  if (control) {
+    showSettings(true);
+    control.focus();
+  }
+}
+
+async function showModel() {
+  try {
+    ui.model.textContent = await modelName(ui.key.value.trim());
+  } catch (error) {
+    report(error);
+  }
+}
+
+function requestFor(question) {
+  const messages = turns.flatMap((turn) => [
+    { role: "user", content: turn.question },
+    { role: "assistant", content: turn.reply.text },
+  ]);
+  if (ui.system.value.trim()) messages.unshift({ role: "system", content: ui.system.value });
+  const fields = { messages: [...messages, { role: "user", content: question }] };
+  for (const { name, type, value, checked } of ui.settings.querySelectorAll("[name]")) {
+    if (type === "checkbox") fields[name] = checked || undefined;
+    else if (value) fields[name] = type === "number" ? Number(value) : value;
+  }
+  return { fields, seed: ui.seed.value.trim() };
+}
+
+function setRunning(controller) {
+  const onButton = [ui.send, ui.stop].includes(document.activeElement);
+  running = controller;
+  ui.send.hidden = Boolean(running);
+  ui.stop.hidden = !running;
+  for (const button of ui.chat.querySelectorAll("button")) button.ariaDisabled = Boolean(running);
+  if (onButton) (running ? ui.stop : ui.send).focus();
+}
+
+/** Makes a change, and keeps the end of the conversation in view if it was. */
+function following(change) {
+  const { scrollHeight, scrollTop, clientHeight } = ui.scroller;
+  change();
+  if (scrollHeight - scrollTop - clientHeight < 24) ui.scroller.scrollTop = ui.scroller.scrollHeight;
+}
+
+/** Streams into a reply. Resolves to the error that ended it, if any. */
+async function stream(reply) {
+  let failure = null;
+  ui.problem.textContent = ui.announcer.textContent = "";
+  setRunning(new AbortController());
+  const { signal } = running;
+  try {
+    const { seed, choices } = await startChat(reply.request, ui.key.value.trim(), signal);
+    reply.request = { ...reply.request, seed };
+    if (!ui.model.textContent) showModel();
+    for await (const choice of choices) following(() => reply.add(choice));
+  } catch (error) {
+    if (!signal.aborted) failure = error;
+  }
+  setRunning(null);
+  following(() => reply.end(failure));
+  ui.announcer.textContent = reply.begun && failure ? failure.message : reply.text;
+  return failure;
+}
+
+async function ask(question) {
+  const reply = new Reply(requestFor(question));
+  const asked = element("p", "question text", question);
+  asked.dir = "auto";
+  reply.part("button").onclick = () => running || replay(reply);
+  ui.chat.append(asked, reply.node);
+  ui.scroller.scrollTop = ui.scroller.scrollHeight;
+  setPrompt("");
+  const failure = await stream(reply);
+  if (!asked.isConnected) return; // A new chat was begun meanwhile.
+  if (reply.begun) return turns.push({ question, reply });
+  // Nothing came of it, so the message goes back to where it can be sent again.
+  asked.remove();
+  reply.node.remove();
+  setPrompt([question, ui.prompt.value].filter(Boolean).join("\n"));
+  if (failure) report(failure);
+}
+
+/** A replay stands under its original, and is no part of the conversation. */
+async function replay(original) {
+  const reply = new Reply(original.request);
+  reply.node.classList.add("replay");
+  Object.assign(reply.part(".verdict"), { textContent: "Replay", hidden: false });
+  if (original.node.nextElementSibling?.matches(".replay")) original.node.nextElementSibling.remove();
+  original.node.after(reply.node);
+  reply.node.scrollIntoView({ block: "nearest" });
+  const failure = await stream(reply);
+  reply.part("button").remove();
+  reply.compareWith(original);
+  if (failure?.status === 401) report(failure);
+  else if (!failure) ui.announcer.textContent = reply.part(".verdict").textContent;
+}
+
+function setPrompt(text) {
+  ui.prompt.value = text;
+  fitPrompt();
+}
+
+function fitPrompt() {
+  ui.prompt.style.height = "auto";
+  ui.prompt.style.height = `${ui.prompt.scrollHeight}px`;
+}
+
+ui.composer.onsubmit = (event) => {
+  event.preventDefault();
+  if (running || !ui.prompt.value.trim()) return;
+  showSettings(!ui.settings.checkValidity());
+  if (ui.settings.reportValidity()) ask(ui.prompt.value);
+};
+ui.prompt.oninput = fitPrompt;
+ui.prompt.onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  ui.composer.requestSubmit();
+};
+ui.stop.onclick = () => running?.abort();
+ui.clear.onclick = () => {
+  running?.abort();
+  turns = [];
+  ui.chat.replaceChildren();
+  ui.problem.textContent = "";
+  showSettings(false);
+  ui.prompt.focus();
+};
+ui.toggle.onclick = () => showSettings(ui.toggle.ariaExpanded !== "true");
+ui.key.onchange = async () => {
+  ui.problem.textContent = "";
+  ui.model.textContent = await modelName(ui.key.value.trim()).catch(() => "");
+};
+document.addEventListener("keydown", ({ key }) => {
+  if (key !== "Escape") return;
+  if (inspected) inspect(null);
+  else running?.abort();
+});
+
+showModel();

@@ -1,0 +1,84 @@
+// One answer on the page: its thought, its text and its figures.
+
+const CLOSED_BY = { budget: "ended by the budget", confidence: "ended when confident", loop: "ended on a loop" };
+
+class Reply {
+  node = document.getElementById("reply").content.firstElementChild.cloneNode(true);
+  tokens = [];
+  finishReason = null;
+  #tinter = new Tinter();
+  #started = performance.now();
+  #firstAt = null;
+  #lastAt = null;
+
+  /** `request` is kept as it was sent, so that a replay does not depend on later settings. */
+  constructor(request) {
+    this.request = request;
+    this.node.ariaBusy = "true";
+  }
+
+  part(selector) {
+    return this.node.querySelector(selector);
+  }
+
+  get text() {
+    return this.part(".answer").textContent;
+  }
+
+  get begun() {
+    return this.#firstAt !== null;
+  }
+
+  add({ delta, logprobs, finish_reason, thinking_closed_by }) {
+    this.#lastAt = performance.now();
+    this.#firstAt ??= this.#lastAt;
+    if (delta.reasoning) {
+      this.part("details").hidden = false;
+      this.#tinter.addText(this.part(".thought"), delta.reasoning);
+    }
+    if (delta.content) {
+      const answer = this.part(".answer");
+      const reading = this.part(".thought").contains(document.activeElement);
+      if (!answer.hasChildNodes() && !reading) this.part("details").open = false;
+      this.#tinter.addText(answer, delta.content);
+    }
+    const entries = logprobs?.content ?? [];
+    this.#tinter.addEntries(entries);
+    this.tokens.push(...entries.map((entry) => entry.token));
+    if (CLOSED_BY[thinking_closed_by]) this.part("summary").append(`, ${CLOSED_BY[thinking_closed_by]}`);
+    this.finishReason = finish_reason ?? this.finishReason;
+    this.#showFigures();
+  }
+
+  /** With no error and no finish reason, it was stopped. */
+  end(error) {
+    this.node.ariaBusy = "false";
+    this.part("button").hidden = !this.begun;
+    if (error) Object.assign(this.part(".failure"), { textContent: error.message, hidden: false });
+    else if (!this.finishReason) this.#showFigures("stopped");
+    else if (this.finishReason === "length") this.#showFigures("cut at the token limit");
+  }
+
+  /** Says whether this replay drew the tokens of `original`, as far as both go. */
+  compareWith(original) {
+    const shared = Math.min(this.tokens.length, original.tokens.length);
+    const fork = this.tokens.slice(0, shared).findIndex((token, i) => token !== original.tokens[i]);
+    const whole = this.tokens.length === original.tokens.length;
+    let verdict = whole ? "identical" : `identical for the ${shared} tokens that both have`;
+    if (fork >= 0) verdict = `differs from token ${fork + 1} on`;
+    if (shared) this.part(".verdict").append(`: ${verdict}`);
+  }
+
+  #showFigures(...notes) {
+    const count = this.tokens.length;
+    const seconds = (this.#lastAt - this.#firstAt) / 1000;
+    const figures = [
+      this.begun && `first token ${Math.round(this.#firstAt - this.#started)} ms`,
+      count > 1 && seconds > 0 && `${((count - 1) / seconds).toFixed(1)} tok/s`,
+      `${count} ${count === 1 ? "token" : "tokens"}`,
+      this.request.seed && `seed ${this.request.seed}`,
+      ...notes,
+    ];
+    this.part(".figures").replaceChildren(...figures.filter(Boolean).map((text) => element("span", "", text)));
+  }
+}

@@ -1,0 +1,73 @@
+"""The doctor's checks pass on sound kernels, and each catches its own kernel when that is wrong."""
+
+import inspect
+
+import pytest
+import torch
+
+from dovetail_kernels import checks
+from dovetail_kernels.cpu.backend import CpuKernels
+from dovetail_kernels.interface import Kernels
+
+BY_NAME = {check.name: check for check in checks.CHECKS}
+COPIES = {"upload", "download", "copy_to_host"}
+NOT_KERNELS = {"activation_dtype", "pack", "new_cache", "pin", "mark", "seconds"}
+OPERATIONS = {name for name, _ in inspect.getmembers(Kernels, inspect.isfunction) if name[0] != "_"}
+
+# The place of the argument that an operation writes to. The others return their results.
+WRITES_TO = {
+    "embed": 2,
+    "linear": 2,
+    "rms_norm": 2,
+    "rope_and_cache": 0,
+    "attention": 4,
+    "silu_gate": 1,
+    "mask": 0,
+    "change": 0,
+    "copy_to_host": 1,
+}
+
+
+def spoiled(name, spoil):
+    """CPU kernels, with `spoil` applied to what one operation gives."""
+    kernels = CpuKernels(threads=1)
+    sound = getattr(kernels, name)
+
+    def operation(*arguments):
+        given = result = sound(*arguments)
+        given = arguments[WRITES_TO[name]] if name in WRITES_TO else given
+        while isinstance(given, tuple | list):
+            given = given[0]
+        spoil(torch.as_tensor(given))
+        return result
+
+    setattr(kernels, name, operation)
+    return checks.Trial(kernels, torch.bfloat16)
+
+
+def nudge_one_value(tensor):
+    first = tuple(tensor.isfinite().nonzero()[0])
+    tensor[first] += 0.1 if tensor.is_floating_point() else 1
+
+
+def test_sound_kernels_pass(kernels, dtype):
+    outcomes = {name: checks.run(c, checks.Trial(kernels, dtype)) for name, c in BY_NAME.items()}
+    assert {name: outcome for name, outcome in outcomes.items() if not outcome.passed} == {}
+
+
+@pytest.mark.parametrize("name", sorted(OPERATIONS - NOT_KERNELS - {"capture"}))
+def test_one_wrong_value_from_any_operation_is_caught(name):
+    check = BY_NAME["copies" if name in COPIES else name]
+    assert checks.run(check, spoiled(name, lambda _: None)).passed
+    assert not checks.run(check, spoiled(name, nudge_one_value)).passed
+
+
+def test_a_nan_is_caught():
+    trial = spoiled("linear", lambda out: out[-1, -1].fill_(torch.nan))
+    assert not checks.run(BY_NAME["linear"], trial).passed
+
+
+def test_a_replay_of_stale_inputs_is_caught():
+    kernels = CpuKernels(threads=1)
+    kernels.capture = lambda operations: operations() or (lambda: None)
+    assert not checks.run(BY_NAME["capture"], checks.Trial(kernels, torch.bfloat16)).passed

@@ -1,0 +1,58 @@
+"""`dovetail doctor`."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from dovetail_kernels.checks import CHECKS
+from dovetail_kernels.cpu.backend import CpuKernels
+from dovetail_serve.cli import main
+from tests.backends import ON_CARD
+
+
+def complaint(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["dovetail", "doctor", *arguments])
+    with pytest.raises(SystemExit) as ending:
+        main()
+    return ending.value.code
+
+
+def test_a_sound_machine_is_described_and_passes_without_ray():
+    without_ray = (
+        "import sys; sys.modules['ray'] = None; from dovetail_serve.cli import main; main()"
+    )
+    command = [sys.executable, "-c", without_ray, "doctor", "--device", "cpu"]
+    environment = os.environ | {"DOVETAIL_THREADS": "3", "DOVETAIL_CPU_LANES": ""}
+    report = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert report.returncode == 0, report.stdout + report.stderr
+    lines = {line.split()[0]: line for line in report.stdout.splitlines() if line}
+    lanes = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+    assert f"torch {torch.__version__.partition('+')[0]}" in lines["versions"]
+    assert "cpu: " in lines["device"] and f"{lanes} floats" in lines["vectors"]
+    assert "3 for each replica" in lines["threads"] and "Numba" in lines["path"]
+    assert report.stdout.count("  ok  ") == len(CHECKS)
+
+
+def test_a_wrong_kernel_and_one_that_raises_are_named_and_the_rest_still_run(monkeypatch, capsys):
+    def refuse(*_):
+        raise RuntimeError("no\ncompiler")
+
+    monkeypatch.setattr(CpuKernels, "rms_norm", lambda self, x, norm, out, add: out.copy_(x))
+    monkeypatch.setattr(CpuKernels, "top_k", refuse)
+    line = complaint(monkeypatch, "--device", "cpu")
+    assert line == "dovetail: These kernels fail on this machine: rms_norm, top_k."
+    report = capsys.readouterr().out
+    assert "RuntimeError: no compiler" in report and "checks pass" not in report
+    assert report.count("FAILED") == 2 and report.count("  ok  ") == len(CHECKS) - 2
+
+
+def test_bad_settings_are_one_line(monkeypatch):
+    assert "for threads" in complaint(monkeypatch, "--threads", "0")
+    assert "for dtype" in complaint(monkeypatch, "--dtype", "int3")
+    if not ON_CARD:
+        assert "finds no GPU" in complaint(monkeypatch, "--device", "cuda")
+    monkeypatch.setenv("DOVETAIL_KERNELS", "fortran")
+    assert "must be numba or triton" in complaint(monkeypatch, "--device", "cpu")
