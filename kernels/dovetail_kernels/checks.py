@@ -208,7 +208,7 @@ def _as_activations(t: Trial) -> float:
 
 
 def _as_pages(t: Trial) -> float:
-    return _ROUNDING[t.dtype]
+    return 2 * _ROUNDING[t.dtype]  # Keys are rounded, and a softmax magnifies that.
 
 
 CHECKS = (

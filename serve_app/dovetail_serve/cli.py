@@ -140,7 +140,7 @@ def doctor(
     flags = {"device": device, "dtype": dtype, "threads": threads}
     given = {name: value for name, value in flags.items() if value is not None}
     settings = load_settings(given | {"model": "unused"}, config)
-    if failed := examine(settings.engine_options()):
+    if failed := examine(settings):
         sys.exit(f"dovetail: These kernels fail on this machine: {', '.join(failed)}.")
 
 

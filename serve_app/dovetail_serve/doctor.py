@@ -9,11 +9,11 @@ from llvmlite import binding
 from dovetail_engine import machine
 from dovetail_engine.errors import ModelError
 from dovetail_engine.loading import choose_device
-from dovetail_engine.options import EngineOptions
 from dovetail_engine.scheduling.capacity import GIB
 from dovetail_kernels import checks
 from dovetail_kernels.backends import interpreting, new_kernels
 from dovetail_kernels.cpu.native import LANES
+from dovetail_serve.settings import Settings
 
 _PACKAGES = ("dovetail-serve", "torch", "numba", "triton", "transformers", "ray")
 _VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2", "avx": "AVX", "neon": "NEON", "sse2": "SSE2"}
@@ -24,11 +24,12 @@ _SAMPLING = {
 }
 
 
-def examine(options: EngineOptions) -> list[str]:
+def examine(settings: Settings) -> list[str]:
     """Print the report, each line as soon as it is known. Returns the checks that failed."""
     _say("versions", ", ".join([f"python {platform.python_version()}", *map(_version, _PACKAGES)]))
+    options = settings.engine_options()
     device, cores = choose_device(options), machine.available_cores()
-    threads = options.threads or max(1, cores // options.max_replicas)
+    threads = options.threads or int(settings.num_cpus) or max(1, cores // options.max_replicas)
     try:
         interpreted = device.type == "cpu" and interpreting()
         kernels = new_kernels(device, threads)

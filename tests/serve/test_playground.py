@@ -188,6 +188,10 @@ def test_it_fits_a_phone_and_follows_the_dark_scheme(page):
     assert page.locator("body").evaluate(red) < 64 < 192 < light
 
 
+def keep_talking(route):
+    route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
+
+
 @pytest.mark.slow
 def test_a_server_with_a_key_gives_the_page_and_answers_once_the_key_is_in(
     browser, smollm2, tmp_path
@@ -203,6 +207,7 @@ def test_a_server_with_a_key_gives_the_page_and_answers_once_the_key_is_in(
         expect(page.get_by_role("alert")).to_have_text("The API key is missing or wrong.")
         expect(page.get_by_label("API key")).to_be_focused()
         fill(page, API_key="sésame", Token_budget=12, Max_tokens=40, Temperature=0)
+        page.route("**/chat/completions", keep_talking)
         reply = ask(page, "Why is the sky blue?")
         assert text(reply.locator("summary")) == "Thinking, ended by the budget"
         for part in (reply.locator(".thought"), reply.locator(".answer")):

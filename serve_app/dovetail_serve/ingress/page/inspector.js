@@ -37,11 +37,12 @@ function inspect(target) {
 
 function placeInspector() {
   const gap = 6;
-  const token = inspected.getClientRects()[0];
+  const [token] = [...inspected.getClientRects()].sort((a, b) => b.width - a.width); // It may wrap.
   if (!token) return inspect(null);
   const { offsetWidth: width, offsetHeight: height } = inspector;
   const below = token.bottom + height + 2 * gap <= innerHeight;
-  inspector.style.left = `${Math.max(gap, Math.min(token.left, innerWidth - width - gap))}px`;
+  const { right } = inspected.parentNode.getBoundingClientRect();
+  inspector.style.left = `${Math.max(gap, Math.min(token.left, right - width))}px`;
   inspector.style.top = `${below ? token.bottom + gap : Math.max(gap, token.top - height - gap)}px`;
 }
 
