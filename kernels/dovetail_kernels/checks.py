@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks
 from dovetail_kernels.interface import Heads, Kernels, KVCache, Norm, PagedBatch, Rotary
+from dovetail_kernels.quantised import SCHEMES, Quantised, Scheme
 from dovetail_kernels.reference import decoder, sampling
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
@@ -189,6 +191,38 @@ def _copies(t: Trial) -> Pairs:
     yield host, sent[1]
 
 
+def _random_quantised(scheme: Scheme, rows: int, depth: int) -> Quantised:
+    """Codes and steps span their ranges, and a row's norm is near one."""
+    levels, groups = 2**scheme.bits, (rows, depth // scheme.group)
+    codes = torch.randint(levels, (rows, depth)) - (0 if scheme.offset else levels // 2)
+    unit = 2 / (levels * depth**0.5 * (32 if scheme.stepped else 1))
+    scales, minima = (torch.randn(2, rows, depth // scheme.block) * unit).half()
+    if scheme.offset:
+        steps, minimum_steps = torch.randint(64, (2, *groups), dtype=torch.int8)
+        return Quantised(scheme, codes.char(), scales, steps, minima * 8, minimum_steps)
+    signed = torch.randint(-128, 128, groups, dtype=torch.int8) if scheme.stepped else None
+    return Quantised(scheme, codes.char(), scales, signed)
+
+
+def _quantised(scheme: Scheme, t: Trial) -> Pairs:
+    """`embed`, `linear` and `head_topk`, on one matrix of a scheme."""
+    size, depth = 77, 3 * scheme.block
+    matrix = _random_quantised(scheme, size, depth)
+    weight, plain = t.kernels.pack(matrix), decoder.dequantise(matrix)
+    ids = torch.randint(size, (_ROWS,), dtype=torch.int32)
+    t.kernels.embed(t.put(ids), weight, out := t.blank(_ROWS, depth))
+    yield out, plain[ids]
+    for rows in (67, 1):
+        x, out = t.activations(rows, depth), t.blank(rows, size)
+        t.kernels.linear(t.put(x), weight, out)
+        yield out, (logits := decoder.linear(x, plain))
+    # Near ties may fall either way, so an id is judged by the logit that it points to.
+    best, summary = t.kernels.head_topk(t.put(x), weight, size, 4, None)
+    yield best.values, logits.topk(4).values
+    yield best.values, logits.gather(1, best.ids.cpu())
+    yield summary.logsumexp, logits.logsumexp(1)
+
+
 class Check(NamedTuple):
     name: str
     compare: Callable[[Trial], Pairs]
@@ -211,6 +245,11 @@ def _as_pages(t: Trial) -> float:
     return 2 * _ROUNDING[t.dtype]  # Keys are rounded, and a softmax magnifies that.
 
 
+def _as_quantised(t: Trial) -> float:
+    """A CPU rounds each row of activations to 16-bit integers, and a GPU rounds the weights."""
+    return max(1e-3, 2 * _as_activations(t))
+
+
 CHECKS = (
     Check("embed", _embed, _exact),
     Check("linear", _linear, _as_activations),
@@ -227,6 +266,10 @@ CHECKS = (
     Check("sample", _sample, _exact),
     Check("sample_candidates", _sample_candidates, _exact),
     Check("copies", _copies, _exact),
+    *(
+        Check(f"{name} weights", partial(_quantised, s), _as_quantised)
+        for name, s in SCHEMES.items()
+    ),
 )
 
 

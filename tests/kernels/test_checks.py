@@ -8,6 +8,7 @@ import torch
 from dovetail_kernels import checks
 from dovetail_kernels.cpu.backend import CpuKernels
 from dovetail_kernels.interface import Kernels
+from dovetail_kernels.quantised import SCHEMES
 
 BY_NAME = {check.name: check for check in checks.CHECKS}
 COPIES = {"upload", "download", "copy_to_host"}
@@ -58,6 +59,14 @@ def test_sound_kernels_pass(kernels, dtype):
 @pytest.mark.parametrize("name", sorted(OPERATIONS - NOT_KERNELS - {"capture"}))
 def test_one_wrong_value_from_any_operation_is_caught(name):
     check = BY_NAME["copies" if name in COPIES else name]
+    assert checks.run(check, spoiled(name, lambda _: None)).passed
+    assert not checks.run(check, spoiled(name, nudge_one_value)).passed
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("name", ["embed", "linear", "head_topk"])
+def test_a_wrong_value_from_quantised_weights_is_caught(scheme, name):
+    check = BY_NAME[f"{scheme} weights"]
     assert checks.run(check, spoiled(name, lambda _: None)).passed
     assert not checks.run(check, spoiled(name, nudge_one_value)).passed
 
