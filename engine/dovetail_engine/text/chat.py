@@ -112,6 +112,12 @@ class ChatTemplate:
         self._keeps_calls = self._keeps(exchange(_PROBE, "c"))
         self._keeps_results = self._keeps(exchange("c", _PROBE))
 
+    @property
+    def source(self) -> str | None:
+        """The Jinja text of the template that a chat without tools gets."""
+        source = self._source or self._tokenizer.wrapped.chat_template
+        return source.get("default") if isinstance(source, dict) else source
+
     def prompt(
         self, chat: Chat, params: SamplingParams, max_model_len: int
     ) -> tuple[list[int], Turn]:

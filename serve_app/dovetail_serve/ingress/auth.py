@@ -6,8 +6,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.ingress.openapi import page
 
-OPEN_PATHS = ("/", "/health", "/metrics")
+OPEN_PATHS = ("/", "/health", "/metrics", *page.PATHS)
 
 
 class RequireKey:

@@ -1,19 +1,24 @@
 """Reading a request's JSON body, within limits."""
 
 import codecs
+import re
 from typing import Any, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
 
 from dovetail_engine.errors import RequestError
 from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.ingress.shapes import UNSUPPORTED, Shape
 
 MAX_BODY_BYTES = 16 << 20
 MAX_DEPTH = 128
 
-Body = TypeVar("Body", bound=BaseModel)
+# How pydantic names a member of a union, in the path of a fault.
+_UNION_MEMBER = re.compile(r"str|[\w-]*\[.*\]")
+
+Body = TypeVar("Body", bound=Shape)
 
 
 async def read_body(request: Request) -> bytes:
@@ -37,7 +42,6 @@ def _too_deep(fields: dict[str, Any]) -> bool:
 
 
 def parse_body(body: bytes, shape: type[Body]) -> Body:
-    """Null means absent, and unknown fields are ignored."""
     too_deep = RequestError(f"The body's JSON is nested over the limit of {MAX_DEPTH} deep.")
     try:
         fields = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8))
@@ -49,10 +53,18 @@ def parse_body(body: bytes, shape: type[Body]) -> Body:
     if _too_deep(fields):
         raise too_deep
     try:
-        return shape.model_validate({k: v for k, v in fields.items() if v is not None})
+        return shape.model_validate(fields)
     except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"])[1:]
-        if isinstance(cause := first.get("ctx", {}).get("error"), RequestError):
-            raise cause from None
-        raise RequestError(f"{path}: {first['msg']}.", path) from None
+        raise _first_fault(error) from None
+
+
+def _first_fault(error: ValidationError) -> RequestError:
+    faults = error.errors(include_input=False)
+    # Each member of a union reports a fault. One that refuses a type by name says the most.
+    fault = next((f for f in faults if f["type"] == UNSUPPORTED), faults[0])
+    if isinstance(cause := fault.get("ctx", {}).get("error"), RequestError):
+        return cause
+    steps = (step for step in fault["loc"] if not _UNION_MEMBER.fullmatch(str(step)))
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]
+    code = UNSUPPORTED if fault["type"] == UNSUPPORTED else None
+    return RequestError(f"{path}: {fault['msg']}.", path, code)

@@ -9,19 +9,22 @@ from fastapi import Request as HttpRequest
 from pydantic import Field, PositiveInt
 
 from dovetail_engine.errors import RequestError
-from dovetail_engine.request import MAX_TOP_LOGPROBS, Output, Request, fan_out
+from dovetail_engine.request import EFFORTS, MAX_TOP_LOGPROBS, Output, Request
 from dovetail_engine.text.chat import Chat
-from dovetail_serve.ingress.body import parse_body
-from dovetail_serve.ingress.choices import PIECE, Generation, Json, fold, pieces, respond
-from dovetail_serve.ingress.fields import GenerationBody
+from dovetail_serve.ingress.choices import ChoiceGeneration, fold
+from dovetail_serve.ingress.conversation import ConversationBody
+from dovetail_serve.ingress.fields import ChoicesBody
+from dovetail_serve.ingress.generation import PIECE, pieces, respond
 from dovetail_serve.ingress.logprobs import Entry, chat_logprobs
+from dovetail_serve.ingress.openapi.chat_input import ChatMessage, ChatTool, ChatToolChoice
 from dovetail_serve.ingress.service import Service
+from dovetail_serve.ingress.shapes import DescribedAs, Json
 
 router = APIRouter()
 
 
-class ChatBody(GenerationBody):
-    unsupported: ClassVar = GenerationBody.unsupported | {
+class ChatBody(ConversationBody, ChoicesBody):
+    unsupported: ClassVar = ChoicesBody.unsupported | {
         "add_generation_prompt": (True,),
         "audio": (),
         "chat_template": (),
@@ -34,34 +37,36 @@ class ChatBody(GenerationBody):
         "web_search_options": (),
     }
 
-    messages: list[Any]
-    max_tokens: PositiveInt | None = None
+    messages: list[Annotated[Any, DescribedAs(ChatMessage)]]
     max_completion_tokens: PositiveInt | None = None
-    tools: list[Any] = []  # noqa: RUF012
-    tool_choice: Any = None
+    """Takes the place of max_tokens."""
+    tools: list[Annotated[Any, DescribedAs(ChatTool)]] = []
+    tool_choice: Annotated[Any, DescribedAs(ChatToolChoice)] = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    thinking_token_budget: int | None = None
-    confidence_stop: Any = None
-    loop_stop: bool = False
+    reasoning_effort: Annotated[str, Field(json_schema_extra={"enum": [*EFFORTS]})] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
-    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
+
+    def chat(self) -> Chat:
+        tool_use = self.tools, self.tool_choice, self.parallel_tool_calls
+        return Chat(self.messages, self.chat_template_kwargs, *tool_use)
+
+    def own_params(self) -> Json:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        return super().own_params() | {"logprobs": self.top_logprobs if self.logprobs else None}
+
+    def own_names(self) -> dict[str, str]:
+        return {"prompt": "messages"}
 
 
-class ChatCompletion(Generation):
+class ChatCompletion(ChoiceGeneration):
+    shape = ChatBody
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
     body: ChatBody
 
     def make_requests(self, service: Service) -> list[Request]:
-        if self.body.top_logprobs and not self.body.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        top = self.body.top_logprobs if self.body.logprobs else None
-        body, params = self.body, self.body.sampling_params(logprobs=top)
-        tool_use = body.tools, body.tool_choice, body.parallel_tool_calls
-        chat = Chat(body.messages, body.chat_template_kwargs, *tool_use)
-        prompt, turn = service.template.prompt(chat, params, service.max_model_len)
-        return fan_out(f"chatcmpl-{uuid.uuid4().hex}", [prompt], params, turn)
+        return self.body.requests(service, f"chatcmpl-{uuid.uuid4().hex}")
 
     def asides(self, output: Output) -> Iterator[Json]:
         for text in pieces(output.reasoning):
@@ -98,10 +103,4 @@ class ChatCompletion(Generation):
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(http: HttpRequest) -> Response:
-    try:
-        return await respond(
-            http, lambda service, raw: ChatCompletion(service, parse_body(raw, ChatBody))
-        )
-    except RequestError as error:
-        error.param = "messages" if error.param == "prompt" else error.param
-        raise
+    return await respond(http, ChatCompletion)

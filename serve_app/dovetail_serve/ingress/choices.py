@@ -1,33 +1,19 @@
-"""Answering in OpenAI's shape. The whole answer is the fold of the streamed one's deltas."""
+"""Answering in OpenAI's choices. The whole answer is the fold of the streamed one's deltas."""
 
-import asyncio
-import time
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any, ClassVar
-
-from starlette.requests import Request as HttpRequest
-from starlette.responses import JSONResponse, Response
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Iterator
+from typing import ClassVar
 
 from dovetail_engine.request import Output, Request
-from dovetail_serve.ingress import sse
-from dovetail_serve.ingress.answer import Answer
-from dovetail_serve.ingress.body import read_body
 from dovetail_serve.ingress.errors import ApiError
-from dovetail_serve.ingress.exchange import EXCHANGE, Exchange
-from dovetail_serve.ingress.fields import GenerationBody
+from dovetail_serve.ingress.fields import ChoicesBody
+from dovetail_serve.ingress.generation import PIECE, Generation, pieces
 from dovetail_serve.ingress.logprobs import Entry, Ledger, prompt_entries
 from dovetail_serve.ingress.service import Service
+from dovetail_serve.ingress.shapes import Json
 
-Json = dict[str, Any]
-
-# With at most this much in a delta, an SSE line stays under 64 KiB.
-PIECE = 1024  # characters or ids
-ENTRIES = 2  # of logprobs
-
-
-def pieces(whole: Any, size: int = PIECE) -> list[Any]:
-    return [whole[start : start + size] for start in range(0, len(whole), size)]
+ENTRIES = 2
+"""With at most this many logprobs in a delta, an SSE line stays under 64 KiB."""
 
 
 def fold(whole: Json, delta: Json) -> None:
@@ -41,24 +27,16 @@ def fold(whole: Json, delta: Json) -> None:
             whole[key] = value
 
 
-class Generation(ABC):
-    """One call of a generation route. It is constructed off the event loop."""
-
+class ChoiceGeneration(Generation):
+    named_events, last_line = False, "data: [DONE]\n\n"
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    body: ChoicesBody
 
-    def __init__(self, service: Service, body: GenerationBody) -> None:
-        self.body = body
-        self.tokenizer = service.tokenizer
-        self._model = service.model_name(body.model)
-        self.requests = self.make_requests(service)
-        service.check(self.requests)
-        self._created = int(time.time())
+    def __init__(self, service: Service, raw: bytes) -> None:
+        super().__init__(service, raw)
         self._ledgers: dict[int, Ledger | None] = {}
         """Of the choices that have begun."""
-
-    @abstractmethod
-    def make_requests(self, service: Service) -> list[Request]: ...
 
     @abstractmethod
     def text_delta(self, text: str) -> Json:
@@ -71,7 +49,7 @@ class Generation(ABC):
         """Deltas for what an output holds besides text."""
         return iter(())
 
-    def greet(self, delta: Json) -> None:  # noqa: B027
+    def greet(self, delta: Json) -> None:
         """Add to the delta of a choice's first token."""
 
     def ending(self, output: Output) -> Json:
@@ -82,7 +60,7 @@ class Generation(ABC):
         """The text that goes before a choice's own."""
         return ""
 
-    def _opening(self, request: Request, first: Output) -> Iterator[Json]:
+    def _preamble(self, request: Request, first: Output) -> Iterator[Json]:
         """Deltas that go before a choice's first token."""
         if self.body.return_token_ids:
             for ids in pieces(request.prompt):
@@ -104,7 +82,7 @@ class Generation(ABC):
 
     def _deltas(self, output: Output) -> Iterator[Json]:
         first = output.sequence not in self._ledgers
-        deltas = list(self._opening(self.requests[output.sequence], output)) if first else []
+        deltas = list(self._preamble(self.requests[output.sequence], output)) if first else []
         ledger = self._ledgers[output.sequence]
         entries = ledger.release(output) if ledger else []
         own = [*map(self.text_delta, pieces(output.text)), *self.asides(output)]
@@ -127,47 +105,34 @@ class Generation(ABC):
         for delta in deltas:
             yield {"index": output.sequence, "logprobs": None, "finish_reason": None} | delta
 
-    def _envelope(self, kind: str, choices: list[Json], answer: Answer | None = None) -> Json:
-        head = {"id": self.requests[0].id, "object": kind, "created": self._created}
-        envelope = head | {"model": self._model, "choices": choices}
-        if answer:
-            envelope["usage"] = {
-                "prompt_tokens": answer.prompt_tokens,
-                "completion_tokens": answer.completion_tokens,
-                "total_tokens": answer.prompt_tokens + answer.completion_tokens,
-                "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
-                "completion_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
-            }
-        return envelope
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        head = {"id": self.id, "object": kind, "created": self.created}
+        return head | {"model": self.model, "choices": choices}
 
-    async def events(self, answer: Answer, exchange: Exchange) -> AsyncIterator[str]:
-        try:
-            async for outputs in answer:
-                deltas = [delta for output in outputs for delta in self._deltas(output)]
-                yield "".join(sse.event(self._envelope(self.chunk_object, [d])) for d in deltas)
-        except Exception as error:
-            exchange.error = ApiError.of(error)
-            yield sse.event(exchange.error.body())
-        else:
-            if self.body.stream_options.include_usage:
-                yield sse.event(self._envelope(self.chunk_object, [], answer))
-        yield "data: [DONE]\n\n"
+    def _usage(self) -> Json:
+        answer = self.answer
+        return {
+            "prompt_tokens": answer.prompt_tokens,
+            "completion_tokens": answer.completion_tokens,
+            "total_tokens": answer.prompt_tokens + answer.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
+        }
 
-    async def whole(self, answer: Answer) -> Json:
+    def events(self, output: Output) -> Iterator[Json]:
+        return (self._envelope(self.chunk_object, [delta]) for delta in self._deltas(output))
+
+    def closing(self) -> Iterator[Json]:
+        if self.body.stream_options.include_usage:
+            yield self._envelope(self.chunk_object, []) | {"usage": self._usage()}
+
+    def failure(self, error: ApiError) -> Iterator[Json]:
+        yield error.body()
+
+    async def fold(self, events: AsyncIterator[Json]) -> Json:
         choices: list[Json] = [{} for _ in self.requests]
-        async for outputs in answer:
-            for output in outputs:
-                for delta in self._deltas(output):
-                    fold(choices[output.sequence], delta)
-        return self._envelope(self.whole_object, [self.finish(c) for c in choices], answer)
-
-
-async def respond(http: HttpRequest, prepare: Callable[[Service, bytes], Generation]) -> Response:
-    service: Service = http.app.state.service
-    generation = await asyncio.to_thread(prepare, service, await read_body(http))
-    exchange: Exchange = http.scope[EXCHANGE]
-    answer = await service.start(exchange, generation.requests, generation.body.stream)
-    headers = {"X-Seed": str(generation.requests[0].seed)}
-    if generation.body.stream:
-        return sse.stream(generation.events(answer, exchange), headers)
-    return JSONResponse(await generation.whole(answer), headers=headers)
+        async for chunk in events:
+            for delta in chunk["choices"]:
+                fold(choices[delta["index"]], delta)
+        whole = self._envelope(self.whole_object, [*map(self.finish, choices)])
+        return whole | {"usage": self._usage()}

@@ -10,27 +10,32 @@ from pydantic import Field
 from dovetail_engine.errors import RequestError
 from dovetail_engine.request import MAX_TOP_LOGPROBS, Request, check_sequence_count, fan_out
 from dovetail_engine.text.vocabulary import decode
-from dovetail_serve.ingress.body import parse_body
-from dovetail_serve.ingress.choices import Generation, Json, respond
-from dovetail_serve.ingress.fields import GenerationBody
+from dovetail_serve.ingress.choices import ChoiceGeneration
+from dovetail_serve.ingress.fields import ChoicesBody
+from dovetail_serve.ingress.generation import respond
 from dovetail_serve.ingress.logprobs import Entry, completion_logprobs
 from dovetail_serve.ingress.service import Service
+from dovetail_serve.ingress.shapes import DescribedAs, Json
 
 router = APIRouter()
 
 
-class CompletionBody(GenerationBody):
-    unsupported: ClassVar = GenerationBody.unsupported | {
+class CompletionBody(ChoicesBody):
+    unsupported: ClassVar = ChoicesBody.unsupported | {
         "confidence_stop": (False,),
         "loop_stop": (False,),
         "suffix": ("",),
         "thinking_token_budget": (),
     }
 
-    prompt: Any
+    prompt: Annotated[Any, DescribedAs(str | list[int] | list[str | list[int]])]
     max_tokens: int | None = 16
     echo: bool = False
+    """Put the prompt before the text. With logprobs it is scored too."""
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+
+    def own_params(self) -> Json:
+        return super().own_params() | {"prompt_logprobs": self.logprobs if self.echo else None}
 
 
 def _is_prompt(value: object) -> bool:
@@ -47,15 +52,13 @@ def _listed(prompt: Any) -> list[str | list[int]]:
     raise RequestError("prompt must be a string, token ids, or a list of either.", "prompt")
 
 
-class Completion(Generation):
+class Completion(ChoiceGeneration):
+    shape = CompletionBody
     whole_object = chunk_object = "text_completion"
     body: CompletionBody
 
     def make_requests(self, service: Service) -> list[Request]:
-        top, tokenizer = self.body.logprobs, self.tokenizer
-        params = self.body.sampling_params(
-            logprobs=top, prompt_logprobs=top if self.body.echo else None
-        )
+        params, tokenizer = self.body.sampling_params(), self.tokenizer
         self._prompts = _listed(self.body.prompt)
         check_sequence_count(len(self._prompts), params.n)
         ids = [
@@ -82,6 +85,4 @@ class Completion(Generation):
 
 @router.post("/v1/completions")
 async def create_completion(http: HttpRequest) -> Response:
-    return await respond(
-        http, lambda service, raw: Completion(service, parse_body(raw, CompletionBody))
-    )
+    return await respond(http, Completion)

@@ -1,4 +1,4 @@
-"""Every failure as an HTTP status and OpenAI's error object."""
+"""Every failure as an HTTP status and an error object: OpenAI's, or on its routes Anthropic's."""
 
 import logging
 from typing import Any
@@ -11,6 +11,16 @@ from dovetail_engine.errors import RequestError
 log = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    408: "timeout_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+def speaks_anthropic(path: str) -> bool:
+    return f"{path}/".startswith("/v1/messages/")
 
 
 class ApiError(Exception):
@@ -36,6 +46,11 @@ class ApiError(Exception):
         fields = {"type": _TYPES.get(self.status, kind), "param": self.param, "code": self.code}
         return {"error": {"message": self.message, **fields}}
 
-    def response(self) -> JSONResponse:
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+    def response(self, path: str) -> JSONResponse:
         headers = {"Retry-After": "1"} if self.status in (429, 503) else None
-        return JSONResponse(self.body(), self.status, headers)
+        body = self.anthropic_body() if speaks_anthropic(path) else self.body()
+        return JSONResponse(body, self.status, headers)

@@ -62,7 +62,7 @@ class ExchangeMiddleware:
             if exchange.sent_status is not None:
                 raise
             exchange.error = ApiError.of(error)
-            await exchange.error.response()(scope, receive, watch)
+            await exchange.error.response(scope["path"])(scope, receive, watch)
         finally:
             if scope["path"] not in _UNLOGGED:
                 self._report(scope, exchange, time.monotonic() - started)

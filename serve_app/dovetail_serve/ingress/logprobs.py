@@ -2,13 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dovetail_engine.request import Output, Request, TokenEvent
 from dovetail_engine.text.tokenizer import Tokenizer
 from dovetail_engine.text.vocabulary import Detokenizer
-
-Json = dict[str, Any]
+from dovetail_serve.ingress.shapes import Json
 
 
 class Entry(NamedTuple):

@@ -1,5 +1,6 @@
 """The HTTP application, put together from its routes."""
 
+import functools
 from importlib.metadata import version
 
 from fastapi import FastAPI
@@ -8,21 +9,36 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
-from dovetail_serve.ingress import chat, completions, operations, playground
+from dovetail_serve.ingress import (
+    chat,
+    completions,
+    messages,
+    operations,
+    playground,
+    responses,
+    tokens,
+)
 from dovetail_serve.ingress.auth import RequireKey
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.exchange import ExchangeMiddleware
+from dovetail_serve.ingress.openapi import page
+from dovetail_serve.ingress.openapi.description import describe
 from dovetail_serve.ingress.service import Service
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
-    return ApiError.of(error).response()
+    assert isinstance(error, HTTPException)
+    response = ApiError.of(error).response(request.scope["path"])
+    response.headers.update(error.headers or {})
+    return response
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Dovetail", version=version("dovetail-serve"), openapi_url=None)
     app.state.service = service
-    for module in (chat, completions, operations, playground):
+    keyed = bool(service.settings.api_key)
+    app.state.describe = functools.cache(lambda: describe(app.version, keyed))
+    for module in (chat, completions, responses, messages, tokens, operations, playground, page):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _no_such_route)
     # The last added is outermost: a preflight needs no key, and an error gets its CORS headers.

@@ -1,0 +1,75 @@
+"""What the routes that take a conversation share."""
+
+from abc import abstractmethod
+from typing import Annotated, Any
+
+from pydantic import PositiveInt
+
+from dovetail_engine.request import ConfidenceStop, Request, fan_out
+from dovetail_engine.text.chat import Chat
+from dovetail_serve.ingress.fields import GenerationBody
+from dovetail_serve.ingress.service import Service
+from dovetail_serve.ingress.shapes import DescribedAs, Json
+
+
+class ConversationBody(GenerationBody):
+    max_tokens: PositiveInt | None = None
+    """Cut to fit the context window, which is also the default."""
+    thinking_token_budget: int | None = None
+    """A cap on reasoning tokens."""
+    confidence_stop: Annotated[Any, DescribedAs(bool | ConfidenceStop | None)] = None
+    """Close a thought once the model has been sure of many tokens in a row."""
+    loop_stop: bool = False
+    """Close a thought that repeats itself."""
+    chat_template_kwargs: Json = {}
+    """Variables for the chat template."""
+
+    @abstractmethod
+    def chat(self) -> Chat: ...
+
+    def requests(self, service: Service, answer_id: str) -> list[Request]:
+        params = self.sampling_params()
+        prompt, turn = service.template.prompt(self.chat(), params, service.max_model_len)
+        return fan_out(answer_id, [prompt], params, turn)
+
+
+class Transcript:
+    """Chat messages, from a protocol's blocks or items. Neighbours of one role are one turn."""
+
+    def __init__(self) -> None:
+        self.messages: list[Json] = []
+
+    def say(self, role: str, *texts: str) -> None:
+        self._turn(role)["content"] += texts
+
+    def think(self, text: str) -> None:
+        turn = self._turn("assistant")
+        turn["reasoning"] = turn.get("reasoning", "") + text
+
+    def call(self, call_id: str, name: str, arguments: str | Json) -> None:
+        call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
+        self._turn("assistant").setdefault("tool_calls", []).append(call)
+
+    def result(self, call_id: str, *texts: str) -> None:
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": [*texts]})
+
+    def _turn(self, role: str) -> Json:
+        if not self.messages or self.messages[-1]["role"] != role:
+            self.messages.append({"role": role, "content": []})
+        return self.messages[-1]
+
+
+def function_tool(name: str, description: str, parameters: Json | None, strict: bool) -> Json:
+    """A tool as the chat route takes it."""
+    parameters = parameters or {"type": "object", "properties": {}, "additionalProperties": False}
+    function: Json = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+
+
+def named_tool(name: str) -> Json:
+    """The `tool_choice` that calls one tool, as the chat route takes it."""
+    return {"type": "function", "function": {"name": name}}
+
+
+def effort(level: str | None) -> str | None:
+    return "xhigh" if level == "max" else level

@@ -1,0 +1,1 @@
+"""The OpenAPI description. Request bodies come from the shapes that validate them."""
