@@ -2,9 +2,11 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 READY := .venv/.installed
+OUTSIDE := .venv/outside
+SITE := -c 'import site; print(site.getsitepackages()[0])'
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: run test test-full gpu-report lint
+.PHONY: run test test-full test-clients gpu-report lint
 
 run: $(READY)
 	$(BIN)/dovetail serve $(MODEL) $(ARGS)
@@ -14,6 +16,9 @@ test: $(READY)
 
 test-full: $(READY)
 	$(PYTEST) -m '' $(ARGS)
+
+test-clients: $(OUTSIDE)/.installed
+	DOVETAIL_TEST_CLIENTS=$(OUTSIDE)/bin $(BIN)/pytest -rP tests/serve/test_client_examples.py $(ARGS)
 
 # Uses $(PYTHON) as it is: no network, no Ray and no install step.
 gpu-report:
@@ -28,4 +33,11 @@ lint: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# It sees the packages of .venv, torch among them, and changes none.
+$(OUTSIDE)/.installed: $(READY) tests/serve/outside.txt
+	$(PYTHON) -m venv --without-pip $(OUTSIDE)
+	$(BIN)/python $(SITE) > "$$($(OUTSIDE)/bin/python $(SITE))/dovetail.pth"
+	$(OUTSIDE)/bin/python -m pip install --quiet --requirement tests/serve/outside.txt
 	touch $@

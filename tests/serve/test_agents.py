@@ -6,6 +6,7 @@ import pytest
 
 from dovetail_engine.model.checkpoint import Checkpoint
 from tests.schemas import TOOLS, Owner
+from tests.serve.protocols import anthropic_client, openai_client
 from tests.serve.running import dovetail_serve
 
 ASK = [{"role": "user", "content": "What is the weather in Oslo?"}]
@@ -42,10 +43,15 @@ def test_adaptive_rows_give_the_same_tokens_inline_and_in_the_pool(server):
 
 
 @pytest.fixture(scope="module")
-def thinker(tmp_path_factory):
+def thinking_server(tmp_path_factory):
     model = ["HuggingFaceTB/SmolLM3-3B", "--served-model-name", "m", "--max-model-len", 2048]
     with dovetail_serve(tmp_path_factory.mktemp("thinker"), *model) as server:
-        yield server.client.chat.completions
+        yield server
+
+
+@pytest.fixture
+def thinker(thinking_server):
+    return thinking_server.client.chat.completions
 
 
 def question(mode):
@@ -82,6 +88,33 @@ def test_a_budget_and_then_a_schema(thinker):
     assert json.loads(choice.message.content) == {"product": 42}
     assert (bool(choice.message.reasoning), choice.thinking_closed_by) == (True, "budget")
     assert 18 <= answer.usage.completion_tokens_details.reasoning_tokens <= 24
+
+
+@pytest.mark.slow
+def test_a_budget_on_the_messages_route(thinking_server):
+    with anthropic_client(thinking_server).messages.stream(
+        **question(""),
+        max_tokens=44,
+        thinking={"type": "enabled", "budget_tokens": 16},
+        extra_body={"temperature": 0},
+    ) as stream:
+        message = stream.get_final_message()
+    thought, answer = message.content
+    assert thought.thinking and "42" in answer.text
+    assert 12 <= message.usage.output_tokens_details.thinking_tokens <= 16
+
+
+@pytest.mark.slow
+def test_a_budget_on_the_responses_route(thinking_server):
+    answer = openai_client(thinking_server).responses.create(
+        model="m",
+        input=question("")["messages"],
+        max_output_tokens=44,
+        temperature=0,
+        extra_body={"thinking_token_budget": 16},
+    )
+    assert answer.output[0].type == "reasoning" and "42" in answer.output_text
+    assert 12 <= answer.usage.output_tokens_details.reasoning_tokens <= 16
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import anthropic
 import pytest
 import transformers
 
-from tests.schemas import WEATHER, Owner, tool
+from tests.schemas import WEATHER, Closed, Colour
 from tests.serve.protocols import (
     FAIL_IN_MID_STREAM,
     anthropic_client,
@@ -96,9 +96,11 @@ def test_usage_adds_up_to_the_count_and_a_billing_line_does_not_spoil_the_cache(
 
 
 def test_parse_returns_the_pydantic_model(messages):
-    tail = {"seed": 1, "temperature": 0}
-    message = messages.parse(**ASK | {"max_tokens": 300}, output_format=Owner, extra_body=tail)
-    assert isinstance(message.parsed_output, Owner)
+    class Flag(Closed):
+        colour: Colour
+        striped: bool
+
+    assert isinstance(messages.parse(output_format=Flag, **ASK).parsed_output, Flag)
 
 
 @pytest.mark.parametrize(
@@ -173,9 +175,9 @@ def test_an_agents_history_is_the_chat_that_it_stands_for(server):
         {"role": "user", "content": "Go on."},
         {"role": "system", "content": "Hurry."},
     ]
-    function = tool("weather")
-    function["function"] = {"name": "weather", "description": "Today's", "parameters": WEATHER}
-    assert same_prompt(server, PATH, body, messages=chat, tools=[function])
+    function = {"name": "weather", "description": "Today's", "parameters": WEATHER}
+    tools = [{"type": "function", "function": function}]
+    assert same_prompt(server, PATH, body, messages=chat, tools=tools)
 
 
 def said(*blocks):

@@ -25,6 +25,8 @@ from dovetail_serve.ingress.openapi import page
 from dovetail_serve.ingress.openapi.description import describe
 from dovetail_serve.ingress.service import Service
 
+API = (chat, completions, responses, messages, tokens, operations)
+
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
@@ -38,7 +40,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     keyed = bool(service.settings.api_key)
     app.state.describe = functools.cache(lambda: describe(app.version, keyed))
-    for module in (chat, completions, responses, messages, tokens, operations, playground, page):
+    for module in (*API, playground, page):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _no_such_route)
     # The last added is outermost: a preflight needs no key, and an error gets its CORS headers.

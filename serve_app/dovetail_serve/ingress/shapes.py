@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, FailFast, GetCoreSchemaHandler, model_validator
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_validator
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
 from dovetail_engine.errors import RequestError
@@ -11,7 +11,7 @@ from dovetail_engine.errors import RequestError
 Json = dict[str, Any]
 
 Member = TypeVar("Member")
-ListOf = Annotated[list[Member], FailFast()]
+ListOf = Annotated[list[Member], Field(fail_fast=True)]
 """Stops at its first bad member, so that a million of them cost no more than one."""
 
 UNSUPPORTED = "unsupported_parameter"
