@@ -3,13 +3,14 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.serve.running import ROOT
+from tests.serve.running import ROOT, dovetail_serve
 
 SECTIONS = re.split(r"^## ", (ROOT / "docs/clients.md").read_text(), flags=re.MULTILINE)[1:]
 EXAMPLES = {
@@ -61,10 +62,8 @@ def test_an_example_answers(server, name, tmp_path, capsys):
 
 
 @outside
-def test_an_agent_runs_its_tool_and_reads_the_result(server, tmp_path):
-    ran, answer = run(example("OpenAI Agents SDK", server), tmp_path, TOOLS).split("\n", 1)
-    assert ran == "The tool ran."
-    assert "Paris" in answer
+def test_an_agent_runs_its_tool(server, tmp_path):
+    assert run(example("OpenAI Agents SDK", server), tmp_path, TOOLS) == "Paris\n"
 
 
 def write_task(folder):
@@ -97,20 +96,28 @@ def scores(folder):
 
 
 @outside
-def test_the_harness_gets_the_log_likelihoods_of_its_transformers_back_end(
-    server, smollm2, tmp_path
-):
+def test_the_harness_gets_the_log_likelihoods_of_its_transformers_back_end(server, smollm2, tmp_path):
     write_task(tmp_path / "tasks")
-    run(example("lm-evaluation-harness", server), tmp_path, TOOLS)
     command = ["lm_eval", "run", "--model", "hf", "--device", "cpu", "--tasks", "capitals"]
     command += ["--model_args", f"pretrained={smollm2},dtype=float32", "--include_path", "tasks"]
     run([*command, "--log_samples", "--output_path", "own"], tmp_path, TOOLS)
-    pairs = [*zip(scores(tmp_path / "served"), scores(tmp_path / "own"), strict=True)]
-    largest = max(abs(served[0] - own[0]) for served, own in pairs)
-    print(f"Largest difference in {len(pairs)} log-likelihoods: {largest:.2g}")
-    assert len(pairs) == 32
-    assert largest < 0.1  # The server's KV cache is in bf16.
-    assert all(served[1] == own[1] for served, own in pairs)
+    own = scores(tmp_path / "own")
+    assert len(own) == 32
+
+    def largest_difference(server):
+        run(example("lm-evaluation-harness", server), tmp_path, TOOLS)
+        served = scores(tmp_path / "served")
+        shutil.rmtree(tmp_path / "served")
+        assert [greedy for _, greedy in served] == [greedy for _, greedy in own]
+        return max(abs(one[0] - other[0]) for one, other in zip(served, own, strict=True))
+
+    options = ["--served-model-name", "smol", "--device", "cpu", "--dtype", "float32"]
+    with dovetail_serve(tmp_path, smollm2, *options, "--max-model-len", 2048) as exact:
+        in_float32 = largest_difference(exact)
+    in_bfloat16 = largest_difference(server)
+    print(f"Largest differences: {in_float32:.2g} in float32, {in_bfloat16:.2g} in bfloat16")
+    assert in_float32 < 1e-3
+    assert in_bfloat16 < 0.2
 
 
 @outside

@@ -1,11 +1,13 @@
 """The OpenAPI description, against the routes and answers of the real server."""
 
 import collections
+import contextlib
 import shutil
 
 import hypothesis
 import pytest
 import schemathesis
+from hypothesis import strategies as st
 from playwright.sync_api import expect, sync_playwright
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
@@ -62,15 +64,29 @@ def test_choices_with_every_optional_part_are_as_described(server, stream):
     assert "generation_failed" in str(failed)
 
 
+SELDOM_VALID = (
+    *("model", "logit_bias", "logits_processor_args", "structured_outputs", "tool_choice"),
+    *("allowed_token_ids", "stop_token_ids", "response_format", "top_logprobs"),
+)
+
+
 def bound(body, limit):
-    """Keep a request cheap, and let most of them past the checks that random text always fails."""
+    """Keep a request cheap."""
     for name, most in [(limit, 3), ("max_completion_tokens", 3), ("min_tokens", 1), ("n", 2)]:
-        if isinstance(body.get(name), int) and body[name] > most:
-            body[name] = most
+        with contextlib.suppress(TypeError, ValueError):
+            if float(body.get(name)) > most:  # The server also takes 500.0 and "500".
+                body[name] = most
     if body.get(limit) is None:
         body[limit] = 3
-    if isinstance(body.get("model"), str) and len(body["model"]) % 8:
-        body["model"] = "smol"
+
+
+def ease(body):
+    """Let a request past the checks that random values nearly always fail."""
+    for name in SELDOM_VALID:
+        body.pop(name, None)
+    for name, filled in [("prompt", "a"), ("input", "a"), ("messages", HELLO)]:
+        if body.get(name) in ("", []):
+            body[name] = filled
 
 
 @pytest.mark.parametrize("examples", [8, pytest.param(300, marks=pytest.mark.slow)])
@@ -83,15 +99,17 @@ def test_schemathesis_finds_no_server_error_and_no_answer_unlike_its_description
     statuses = collections.Counter()
 
     @hypothesis.settings(max_examples=examples, suppress_health_check=list(hypothesis.HealthCheck))
-    @hypothesis.given(valid | invalid if operation.body else valid)
-    def send(case):
+    @hypothesis.given(valid | invalid if operation.body else valid, st.sampled_from([True, False]))
+    def send(case, eased):
         if isinstance(case.body, dict):
             bound(case.body, "max_output_tokens" if path == "/v1/responses" else "max_tokens")
+            if eased:
+                ease(case.body)
         statuses[case.call_and_validate(checks=CHECKS, timeout=120).status_code] += 1
 
     send()
     print(path, dict(statuses))
-    assert statuses[200] or "{" in path or examples < 100
+    assert statuses[200] or "{" in path
 
 
 @pytest.mark.slow
