@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from benchmarks.timing import print_table
+from benchmarks.timing import print_table, spread
 from dovetail_engine.engine import Engine
 from dovetail_engine.loading import load_engine
 from dovetail_engine.model.checkpoint import Checkpoint
@@ -126,7 +126,7 @@ def drafts(engine: Engine, prompts: list[list[int]], runs: int, **params: object
             raise RuntimeError("Drafts changed the answer.")
         whole.append(sum(pair[0][:2]) / sum(pair[1][:2]))
     right, run = (count(engine, name) - old for name, old in zip(counters, before, strict=True))
-    shown = [f"{statistics.median(r):.1f} ({min(r):.1f}–{max(r):.1f})" for r in rates]
+    shown = [*map(spread, rates)]
     ratios = [on / off for off, on in zip(*rates, strict=True)], whole
     medians = [f"{statistics.median(ratio):.2f}×" for ratio in ratios]
     return [len(prompts), *shown, *medians, f"{right:.0f} of {run:.0f}"]

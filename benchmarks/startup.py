@@ -3,53 +3,21 @@
 python -m benchmarks.startup HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
-import contextlib
-import socket
 import subprocess
 import sys
 import time
-import urllib.request
-from collections.abc import Iterator
-from pathlib import Path
 
-import psutil
-
+from benchmarks.servers import DOVETAIL, dovetail
 from dovetail_engine.model.checkpoint import Checkpoint
 
-DOVETAIL = str(Path(sys.executable).with_name("dovetail"))
 GB = 1e9
 
 
-@contextlib.contextmanager
-def serving(model: str) -> Iterator[tuple[str, psutil.Process]]:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    server = subprocess.Popen([DOVETAIL, "serve", model, "--port", str(port)])
-    try:
-        while not answers(url):
-            if server.poll() is not None:
-                sys.exit("The server did not start.")
-            time.sleep(0.2)
-        yield url, psutil.Process(server.pid)
-    finally:
-        server.terminate()
-        server.wait()
-
-
-def answers(url: str) -> bool:
-    try:
-        urllib.request.urlopen(f"{url}/v1/completions", b'{"prompt": "a", "max_tokens": 1}').close()
-    except OSError:
-        return False
-    return True
-
-
 def main(model: str) -> None:
-    with serving(model):
+    with dovetail(model):
         pass  # The first start fills the caches.
     started = time.perf_counter()
-    with serving(model) as (url, command):
+    with dovetail(model) as (url, command):
         seconds = time.perf_counter() - started
         subprocess.run([DOVETAIL, "bench", url, "--concurrency", "16", "--runs", "1"], check=True)
         children = command.children(recursive=True)

@@ -65,3 +65,8 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
     print(f"\n### {title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def spread(values: Sequence[float]) -> str:
+    """The median, and the range."""
+    return f"{statistics.median(values):.1f} ({min(values):.1f}–{max(values):.1f})"

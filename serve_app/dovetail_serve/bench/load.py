@@ -5,7 +5,7 @@ import json
 import random
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import aiohttp
@@ -66,13 +66,13 @@ class _Server:
         async with self._session.get(f"{self._base}/models") as response:
             await self._check(response)
             self._model = (await response.json())["data"][0]["id"]
-        await self._request()
+        await self._request(replace(self._workload, input_tokens=16, output_tokens=10))
 
     async def run(self, concurrency: int) -> Run:
         turns = iter(range(self._workload.requests or max(4, 2 * concurrency)))
 
         async def client() -> list[Timing]:
-            return [await self._request() for _ in turns]
+            return [await self._request(self._workload) for _ in turns]
 
         started = time.perf_counter()
         clients = await asyncio.gather(*(client() for _ in range(concurrency)))
@@ -80,8 +80,8 @@ class _Server:
         rate = len(timings) * self._workload.output_tokens / (time.perf_counter() - started)
         return Run(self._url, concurrency, rate, timings)
 
-    async def _request(self) -> Timing:
-        body, wanted = self._workload.body(self._model), self._workload.output_tokens
+    async def _request(self, workload: Workload) -> Timing:
+        body, wanted = workload.body(self._model), workload.output_tokens
         arrivals, tokens, started = [], None, time.perf_counter()
         async with self._session.post(f"{self._base}/completions", json=body) as response:
             await self._check(response)

@@ -1,0 +1,139 @@
+"""How near the engine is to the machine's limits, and how its costs grow with the work."""
+
+import argparse
+import random
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import psutil
+
+from benchmarks.servers import NO_SHORTCUTS, dovetail
+from benchmarks.timing import ms, print_table, spread
+from dovetail_engine.engine import Engine
+from dovetail_engine.loading import load_engine
+from dovetail_engine.machine import available_cores
+from dovetail_engine.model.checkpoint import Checkpoint
+from dovetail_engine.options import EngineOptions
+from dovetail_engine.request import SamplingParams, fan_out
+from dovetail_engine.scheduling.sequence import Sequence
+
+MB = 1e6
+PARAMS = SamplingParams(max_tokens=None, temperature=0.8, top_k=40, top_p=0.95, ignore_eos=True)
+
+
+def timed(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def read_prompt(engine: Engine, length: int) -> list[float]:
+    """Start a sequence, and give the time of each step up to its first token."""
+    (request,) = fan_out("run", [random.choices(range(1000, 30000), k=length)], PARAMS)
+    sequence: Sequence = engine.prepare(request)[0]
+    engine.add([sequence])
+    steps = []
+    while not sequence.generated:
+        steps.append(timed(engine.step))
+    return steps
+
+
+def decode_step(engine: Engine, steps: int = 12) -> float:
+    return statistics.median(timed(engine.step) for _ in range(steps))
+
+
+def bandwidth(engine: Engine) -> Iterator[list[object]]:
+    """The yardstick is every core finding the largest integer of its own gigabyte."""
+    arrays = [np.ones(1 << 28, np.int32) for _ in range(available_cores())]
+
+    def read() -> None:
+        threads = [threading.Thread(target=array.max) for array in arrays]
+        for act in (threading.Thread.start, threading.Thread.join):
+            for thread in threads:
+                act(thread)
+
+    config = engine.stage.decoder.config
+    unread = config.vocab_size * config.hidden_size * config.dtype.itemsize * (not config.tied_head)
+    read_prompt(engine, 16)
+    ours, limits = [], []
+    for _ in range(7):
+        ours.append((config.weight_bytes - unread) / decode_step(engine, 5) / 1e9)
+        limits.append(len(arrays) * 2**30 / min(timed(read) for _ in range(5)) / 1e9)
+    engine.abort("run")
+    yield [
+        spread(ours),
+        spread(limits),
+        f"{statistics.median(ours) / statistics.median(limits):.0%}",
+    ]
+
+
+def contexts(engine: Engine) -> Iterator[list[object]]:
+    """Work is multiply-adds for a prompt, and bytes read for a step."""
+    config, process = engine.stage.decoder.config, psutil.Process()
+    layer_weights = config.weight_bytes // config.dtype.itemsize
+    layer_weights -= config.vocab_size * config.hidden_size * (2 - config.tied_head)
+    attention = len(config.layers) * config.heads.query * config.heads.dim
+    read_prompt(engine, engine.capacity.max_batch_tokens)
+    engine.abort("run")
+    resident, rows = process.memory_info().rss, []
+    for length in (400, 4000):
+        trials = []
+        for _ in range(3):
+            trials.append((sum(read_prompt(engine, length)), decode_step(engine)))
+            engine.abort("run")
+        prompt, step = map(statistics.median, zip(*trials, strict=True))
+        pages = length * config.kv_bytes_per_token
+        work = length * (layer_weights + length * attention), config.weight_bytes + pages, pages
+        rows.append(((prompt, step, process.memory_info().rss - resident), work))
+    (small, small_work), (large, large_work) = rows
+    names = {"prompt ms": ms, "step ms": ms, "memory added, MB": lambda size: f"{size / MB:.0f}"}
+    for i, (name, show) in enumerate(names.items()):
+        growth = f"{large[i] / max(small[i], 1e-9):.1f}×", f"{large_work[i] / small_work[i]:.1f}×"
+        yield [name, show(small[i]), show(large[i]), *growth]
+
+
+def stall(engine: Engine) -> Iterator[list[object]]:
+    """Each step gives the stream a token, so the steps are its gaps."""
+    read_prompt(engine, 16)
+    stream = engine.scheduler.running[0]
+    usual, before = decode_step(engine), stream.generated
+    gaps = read_prompt(engine, 2000)
+    engine.abort("run")
+    yield [ms(usual), ms(sum(gaps)), len(gaps), stream.generated - before, ms(max(gaps))]
+
+
+def requests(model: str) -> Iterator[list[object]]:
+    with dovetail(model, *NO_SHORTCUTS, "--no-prefix-cache") as server:
+        family = [server.process, *server.process.children(recursive=True)]
+        for count in (16, 160):
+            seconds = count * 64 / server.run(count, count).tokens_per_second
+            memory = sum(process.memory_full_info().pss for process in family)
+            yield [count, f"{seconds:.1f}", ms(seconds / count), f"{memory / MB:.0f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="With float weights.")
+    parser.add_argument("parts", nargs="+", choices=["bandwidth", "context", "stall", "requests"])
+    given = parser.parse_args()
+    options = EngineOptions(prefix_cache=False, speculation="off", max_model_len=4096)
+    engine = load_engine(Checkpoint(given.model), options)
+    tables = {
+        "bandwidth": (bandwidth(engine), "a step's GB/s, a plain read's GB/s, share"),
+        "context": (contexts(engine), "cost, 400 tokens, 4000 tokens, growth, the work's growth"),
+        "stall": (
+            stall(engine),
+            "usual gap ms, prompt ms, chunks, tokens streamed, longest gap ms",
+        ),
+        "requests": (requests(given.model), "at once, seconds, ms each, the server's MB"),
+    }
+    for part in given.parts:
+        rows, columns = tables[part]
+        print_table(part, columns.split(", "), rows)
+
+
+if __name__ == "__main__":
+    main()

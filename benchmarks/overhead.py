@@ -1,0 +1,54 @@
+"""What the server costs: the same load through HTTP, on the bare engine, and split over stages."""
+
+import argparse
+import random
+import statistics
+import time
+
+from benchmarks.servers import NO_SHORTCUTS, dovetail
+from benchmarks.timing import print_table, spread
+from dovetail_engine.engine import Engine
+from dovetail_engine.loading import load_engine
+from dovetail_engine.model.checkpoint import Checkpoint
+from dovetail_engine.options import EngineOptions
+from dovetail_engine.request import SamplingParams, fan_out
+
+PARAMS = SamplingParams(max_tokens=64, temperature=0.8, top_k=40, top_p=0.95, ignore_eos=True)
+
+
+def bare_rate(engine: Engine, concurrency: int, requests: int) -> float:
+    started, tokens, left = time.perf_counter(), 0, requests
+    while left or engine.load:
+        while left and engine.load < concurrency:
+            prompt, left = random.choices(range(1000, 30000), k=128), left - 1
+            engine.add(engine.prepare(r)[0] for r in fan_out(str(left), [prompt], PARAMS))
+        tokens += len(engine.step())
+    return tokens / (time.perf_counter() - started)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--stages", nargs="+", default=["1"])
+    parser.add_argument("--runs", type=int, default=3)
+    given = parser.parse_args()
+    options = EngineOptions(replay_cache_mb=0, speculation="off")
+    engine = load_engine(Checkpoint(given.model), options)
+    bare_rate(engine, 1, 1)
+    rows = []
+    for stages in given.stages:
+        with dovetail(given.model, *NO_SHORTCUTS, "--stages", stages) as server:
+            for level in given.concurrency:
+                load = level, max(level, 2)
+                pairs = [
+                    (server.run(*load).tokens_per_second, bare_rate(engine, *load))
+                    for _ in range(given.runs)
+                ]
+                kept = statistics.median(served / bare for served, bare in pairs)
+                rows.append([stages, level, *map(spread, zip(*pairs, strict=True)), f"{kept:.0%}"])
+    print_table(given.model, ["stages", "concurrency", "tok/s", "bare tok/s", "kept"], rows)
+
+
+if __name__ == "__main__":
+    main()
