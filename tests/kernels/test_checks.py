@@ -9,6 +9,7 @@ from dovetail_kernels import checks
 from dovetail_kernels.cpu.backend import CpuKernels
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.quantised import SCHEMES
+from tests import backends
 
 BY_NAME = {check.name: check for check in checks.CHECKS}
 COPIES = {"upload", "download", "copy_to_host"}
@@ -51,9 +52,18 @@ def nudge_one_value(tensor):
     tensor[first] += 0.1 if tensor.is_floating_point() else 1
 
 
-def test_sound_kernels_pass(kernels, dtype):
+def failures(kernels, dtype):
     outcomes = {name: checks.run(c, checks.Trial(kernels, dtype)) for name, c in BY_NAME.items()}
-    assert {name: outcome for name, outcome in outcomes.items() if not outcome.passed} == {}
+    return {name: outcome for name, outcome in outcomes.items() if not outcome.passed}
+
+
+def test_sound_kernels_pass(kernels, backend):
+    assert failures(kernels, backends.DTYPES[backend][1]) == {}
+
+
+@pytest.mark.slow
+def test_sound_kernels_pass_in_every_type(kernels, dtype):
+    assert failures(kernels, dtype) == {}
 
 
 @pytest.mark.parametrize("name", sorted(OPERATIONS - NOT_KERNELS - {"capture"}))

@@ -63,14 +63,17 @@ def test_a_conversation_shows_the_apis_tokens_and_their_probabilities(page, clie
     assert (count, used) == (f"{len(choice.logprobs.content)} tokens", f"seed {seed}")
 
 
-def test_a_replay_draws_the_same_answer_whatever_the_settings_have_become(page):
+def test_a_replay_computes_the_same_answer_whatever_the_settings_have_become(page, server):
     fill(page, Temperature=2, Max_tokens=12)
     first = text(ask(page, "Invent a word.").locator(".answer"))
     fill(page, Temperature=0, Seed=5)
-    page.get_by_role("button", name="Replay").click()
-    replay = finished(page.locator(".replay"))
-    assert text(replay.locator(".answer")) == first
-    assert text(replay.locator(".verdict")) == "Replay: identical"
+    from_cache = server.metric("replayed_tokens_total")
+    for _ in range(2):
+        page.get_by_role("button", name="Replay").click()
+        replay = finished(page.locator(".replay"))
+        assert text(replay.locator(".answer")) == first
+        assert text(replay.locator(".verdict")) == "Replay: identical"
+    assert server.metric("replayed_tokens_total") == from_cache
 
     script(page, chunk(entry("<other>"), content="<other>", finish_reason="stop"))
     page.get_by_role("button", name="Replay").click()

@@ -96,7 +96,9 @@ async function ask(question) {
 
 /** A replay stands under its original, and is no part of the conversation. */
 async function replay(original) {
-  const reply = new Reply(original.request);
+  // Under a new salt the server computes the answer again, and takes nothing from its caches.
+  const fields = { ...original.request.fields, cache_salt: String(Math.random()) };
+  const reply = new Reply({ ...original.request, fields });
   reply.node.classList.add("replay");
   Object.assign(reply.part(".verdict"), { textContent: "Replay", hidden: false });
   if (original.node.nextElementSibling?.matches(".replay")) original.node.nextElementSibling.remove();
