@@ -22,6 +22,11 @@ from dovetail_engine.request import SamplingParams, fan_out
 SAMPLER = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
 
 
+def metric(engine: Engine, name: str) -> float:
+    labels = {"model_name": "", "replica": ""}
+    return engine.metrics.registry.get_sample_value(f"dovetail_{name}", labels) or 0
+
+
 def start_batch(engine: Engine, batch: int, prompt_tokens: int, params: SamplingParams) -> None:
     """Step until a batch of random prompts is all decoding."""
     prompts = [random.choices(range(engine.vocabulary.size), k=prompt_tokens) for _ in range(batch)]
@@ -31,8 +36,8 @@ def start_batch(engine: Engine, batch: int, prompt_tokens: int, params: Sampling
         engine.step()
 
 
-def our_steps(run: Run, shape: str, prompt: int, steps: int) -> Iterator[tuple[float, float]]:
-    """For each batch, the median step and the part of it that the tail takes."""
+def our_steps(run: Run, shape: str, prompt: int, steps: int) -> Iterator[list[float]]:
+    """For each batch, the median step, its tail, and the time that it leaves the device idle."""
     settings = {"max_batch_size": max(run.batches), "max_model_len": 4 * prompt + steps}
     model = random_model(shape, run.device)
     engine = build_engine(
@@ -40,15 +45,17 @@ def our_steps(run: Run, shape: str, prompt: int, steps: int) -> Iterator[tuple[f
     )
     for batch in run.batches:
         start_batch(engine, batch, prompt, SamplingParams(max_tokens=None, **SAMPLER))
-        wholes, tails = [], []
+        times = []
         for _ in range(steps):
-            started = time.perf_counter()
+            started, before = time.perf_counter(), metric(engine, "forward_seconds_sum")
             if len(engine.step()) != batch:
                 raise RuntimeError("The batch did not fit the KV cache.")
-            wholes.append(time.perf_counter() - started)
-            tails.append(engine.stage.tail.timings["device"].sample_seconds)
+            whole = time.perf_counter() - started
+            forward = metric(engine, "forward_seconds_sum") - before
+            tail = engine.stage.tail.timings["device"].sample_seconds
+            times.append((whole, tail, whole - forward - tail))
         engine.abort("batch")
-        yield statistics.median(wholes), statistics.median(tails)
+        yield [*map(statistics.median, zip(*times, strict=True))]
 
 
 class StepClock(transformers.StoppingCriteria):
@@ -89,13 +96,15 @@ def compare(run: Run, shape: str, bandwidth: float) -> Iterator[list[object]]:
     torch.cuda.empty_cache()
     theirs = their_steps(run, shape, prompt, steps)
     # An untied embedding is only looked up, not read.
-    unread = config.vocab_size * config.hidden_size * config.dtype.itemsize * (not config.tied_head)
-    for batch, (step, tail), peer in zip(run.batches, ours, theirs, strict=True):
+    head = config.vocab_size * config.hidden_size * config.dtype.itemsize
+    unread = head * (not config.tied_head)
+    for batch, (step, tail, idle), peer in zip(run.batches, ours, theirs, strict=True):
         pages = batch * (prompt + steps // 2) * config.kv_bytes_per_token
         achieved = (config.weight_bytes - unread + pages) / step
         rates = [f"{batch / step:.0f}", f"{batch / peer:.0f}", f"{peer / step:.1f}×"]
         reading = [f"{achieved / 1e9:.0f}", f"{achieved / bandwidth:.0%}"]
-        yield [batch, *rates, *reading, ms(step), ms(tail)]
+        beyond = f"{(tail - head / bandwidth) / step:.0%}"
+        yield [batch, *rates, *reading, ms(step), ms(tail), beyond, ms(idle)]
 
 
 def main() -> None:
@@ -103,8 +112,9 @@ def main() -> None:
     bandwidth = copy_bandwidth(run.device, 1 << (20 if run.toy else 30))
     print(f"A copy moves {bandwidth / 1e9:.0f} GB/s, counting reads and writes.")
     columns = ["batch", "tok/s", "transformers tok/s", "speed-up", "GB/s", "of copy", "step ms"]
+    columns += ["tail ms", "tail beyond the head's read, of a step", "waiting for the host, ms"]
     for shape in run.shapes:
-        print_table(f"Decoding {shape}", [*columns, "tail ms"], compare(run, shape, bandwidth))
+        print_table(f"Decoding {shape}", columns, compare(run, shape, bandwidth))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks import options
-from benchmarks.matrices import random_quantised
 from benchmarks.options import Run
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import ms, print_table
@@ -17,6 +16,7 @@ from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.interface import Kernels, Norm, PagedBatch, Rotary
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_kernels.reference.decoder import dequantise
+from dovetail_kernels.reference.matrices import random_quantised
 
 Contest = tuple[str, Callable[[], object], Callable[[], object], int]
 """A name, our call, torch's, and the bytes that must move."""

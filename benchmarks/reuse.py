@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from benchmarks.decoding import metric
 from benchmarks.timing import print_table, spread
 from dovetail_engine.engine import Engine
 from dovetail_engine.loading import load_engine
@@ -73,13 +74,8 @@ class Timed(NamedTuple):
     steps: float
 
 
-def count(engine: Engine, name: str) -> float:
-    labels = {"model_name": "", "replica": ""}
-    return engine.metrics.registry.get_sample_value(f"dovetail_{name}", labels) or 0
-
-
 def generate(engine: Engine, prompts: Sequence[list[int]], params: SamplingParams) -> Timed:
-    started, steps = time.perf_counter(), count(engine, "forward_seconds_count")
+    started, steps = time.perf_counter(), metric(engine, "forward_seconds_count")
     prepared = [engine.prepare(request) for request in fan_out("run", prompts, params)]
     engine.add(sequence for sequence, _ in prepared)
     while not any(sequence.generated for sequence, _ in prepared):
@@ -88,7 +84,7 @@ def generate(engine: Engine, prompts: Sequence[list[int]], params: SamplingParam
     while engine.load:
         engine.step()
     tokens = [t for s, _ in prepared for t in s.tokens[len(s.request.prompt) :]]
-    steps = count(engine, "forward_seconds_count") - steps
+    steps = metric(engine, "forward_seconds_count") - steps
     return Timed(first - started, time.perf_counter() - first, tokens, steps)
 
 
@@ -114,7 +110,7 @@ def drafts(engine: Engine, prompts: list[list[int]], runs: int, **params: object
     """Runs with and without take turns, and must give the same tokens."""
     speculation, rates, whole = engine.scheduler.speculation, ([], []), []
     counters = [f"spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft")]
-    before = [count(engine, name) for name in counters]
+    before = [metric(engine, name) for name in counters]
     for seed in range(runs):
         pair = []
         for arm, own in zip((None, speculation), rates, strict=True):
@@ -125,7 +121,7 @@ def drafts(engine: Engine, prompts: list[list[int]], runs: int, **params: object
         if pair[0].tokens != pair[1].tokens:
             raise RuntimeError("Drafts changed the answer.")
         whole.append(sum(pair[0][:2]) / sum(pair[1][:2]))
-    right, run = (count(engine, name) - old for name, old in zip(counters, before, strict=True))
+    right, run = (metric(engine, name) - old for name, old in zip(counters, before, strict=True))
     shown = [*map(spread, rates)]
     ratios = [on / off for off, on in zip(*rates, strict=True)], whole
     medians = [f"{statistics.median(ratio):.2f}×" for ratio in ratios]

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks
 from dovetail_kernels.interface import Heads, Kernels, KVCache, Norm, PagedBatch, Rotary
-from dovetail_kernels.quantised import SCHEMES, Quantised, Scheme
+from dovetail_kernels.quantised import SCHEMES, Scheme
 from dovetail_kernels.reference import decoder, sampling
+from dovetail_kernels.reference.matrices import random_quantised
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 """What a kernel gave, and what it should have."""
@@ -191,23 +192,10 @@ def _copies(t: Trial) -> Pairs:
     yield host, sent[1]
 
 
-def _random_quantised(scheme: Scheme, rows: int, depth: int) -> Quantised:
-    """Codes and steps span their ranges, and a row's norm is near one."""
-    levels, groups = 2**scheme.bits, (rows, depth // scheme.group)
-    codes = torch.randint(levels, (rows, depth)) - (0 if scheme.offset else levels // 2)
-    unit = 2 / (levels * depth**0.5 * (32 if scheme.stepped else 1))
-    scales, minima = (torch.randn(2, rows, depth // scheme.block) * unit).half()
-    if scheme.offset:
-        steps, minimum_steps = torch.randint(64, (2, *groups), dtype=torch.int8)
-        return Quantised(scheme, codes.char(), scales, steps, minima * 8, minimum_steps)
-    signed = torch.randint(-128, 128, groups, dtype=torch.int8) if scheme.stepped else None
-    return Quantised(scheme, codes.char(), scales, signed)
-
-
 def _quantised(scheme: Scheme, t: Trial) -> Pairs:
     """`embed`, `linear` and `head_topk`, on one matrix of a scheme."""
     size, depth = 77, 3 * scheme.block
-    matrix = _random_quantised(scheme, size, depth)
+    matrix = random_quantised(scheme, size, depth)
     weight, plain = t.kernels.pack(matrix), decoder.dequantise(matrix)
     ids = torch.randint(size, (_ROWS,), dtype=torch.int32)
     t.kernels.embed(t.put(ids), weight, out := t.blank(_ROWS, depth))

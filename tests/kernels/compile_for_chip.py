@@ -17,7 +17,6 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.matrices import random_quantised
 from benchmarks.shapes import SHAPES, RandomWeights
 from dovetail_engine.model.config import parse_config
 from dovetail_engine.model.decoder import Decoder
@@ -26,6 +25,7 @@ from dovetail_kernels.draw import Changes, DrawSettings, Masks
 from dovetail_kernels.gpu.backend import TritonKernels
 from dovetail_kernels.interface import Heads, PagedBatch
 from dovetail_kernels.quantised import SCHEMES
+from dovetail_kernels.reference.matrices import random_quantised
 
 META = torch.device("meta")
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.matrices import random_quantised
 from dovetail_engine.model.gguf.blocks import to_quantised
 from dovetail_kernels.cpu.backend import CpuKernels
 from dovetail_kernels.draw import Masks
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_kernels.reference import decoder as reference
+from dovetail_kernels.reference.matrices import random_quantised
 from tests.backends import ON_CARD
 from tests.kernels.tensors import TOLERANCE, activations, assert_matches, blank
 

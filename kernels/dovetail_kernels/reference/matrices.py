@@ -1,4 +1,4 @@
-"""Random quantised matrices, for machines that have no GGUF files."""
+"""Random quantised matrices, to check and time kernels with no GGUF file."""
 
 import torch
 from torch import Tensor
