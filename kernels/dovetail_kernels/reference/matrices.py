@@ -23,5 +23,5 @@ def random_quantised(
         codes = integers(0, levels, 1)
         steps, minimum_steps = (integers(0, 64, scheme.group) for _ in range(2))
         return Quantised(scheme, codes, halves(unit), steps, halves(unit * 8), minimum_steps)
-    steps = integers(-128, 128, scheme.group) if scheme.stepped else None
-    return Quantised(scheme, integers(-levels // 2, levels // 2, 1), halves(unit), steps)
+    signed = integers(-128, 128, scheme.group) if scheme.stepped else None
+    return Quantised(scheme, integers(-levels // 2, levels // 2, 1), halves(unit), signed)
