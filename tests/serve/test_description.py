@@ -2,19 +2,19 @@
 
 import collections
 import contextlib
-import shutil
 
 import hypothesis
 import pytest
 import schemathesis
 from hypothesis import strategies as st
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
 from dovetail_serve.ingress import routes
 from dovetail_serve.ingress.openapi.description import OPERATIONS
 from tests.schemas import TOOLS
+from tests.serve.browsing import CHROMIUM, chromium
 from tests.serve.protocols import FAIL_IN_MID_STREAM, call, described, script
 
 CHECKS = [
@@ -113,6 +113,7 @@ def test_schemathesis_finds_no_server_error_and_no_answer_unlike_its_description
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def test_the_page_shows_every_operation_and_loads_nothing_from_elsewhere(server):
     elsewhere = []
 
@@ -122,8 +123,8 @@ def test_the_page_shows_every_operation_and_loads_nothing_from_elsewhere(server)
         elsewhere.append(route.request.url)
         return route.abort()
 
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+    with chromium() as browser:
+        page = browser.new_page()
         page.route("**/*", guard)
         page.goto(f"{server.url}/docs")
         expect(page.locator(".opblock")).to_have_count(len(OPERATIONS), timeout=60_000)

@@ -9,12 +9,13 @@ _MAX_LINE = 65_000
 
 # ASCII only: some clients split lines at U+2028 and U+0085 too.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_encode_in_lines = json.JSONEncoder(separators=(",\n", ":")).encode
 
 
 def event(data: object, name: str | None = None) -> str:
     text = _encode(data)
     if len(text) > _MAX_LINE:  # A client joins an event's lines again.
-        text = json.dumps(data, indent=0).replace("\n", "\ndata: ")
+        text = _encode_in_lines(data).replace("\n", "\ndata: ")
     return f"event: {name}\ndata: {text}\n\n" if name else f"data: {text}\n\n"
 
 
