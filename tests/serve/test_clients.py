@@ -32,7 +32,7 @@ def thinker(tiny_model, tmp_path_factory):
         folder,
         *(config.parent, "--served-model-name", "smol", "--device", "cpu", "--api-key", KEY),
         *("--chat-template", TEMPLATE, "--thinking-budget", 8, "--sampling-path", "host"),
-        *("--logits-processors", "tests.plugins:spell"),
+        *("--logits-processors", "tests.plugins:spell", "--dtype", "bfloat16"),
         env=os.environ | {"PYTHONPATH": str(ROOT)},
     ) as server:
         server.http.headers["x-api-key"] = KEY
