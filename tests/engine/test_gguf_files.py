@@ -16,6 +16,7 @@ from dovetail_engine.model.checkpoint import Checkpoint
 from dovetail_engine.model.decoder import Decoder
 from dovetail_engine.model.files import find_files
 from dovetail_engine.model.gguf.header import read_header
+from dovetail_engine.model.share import Share
 from dovetail_kernels.cpu.backend import CpuKernels
 from tests.engine.driving import engine_for
 from tests.gguf_files import convert, save_twin
@@ -38,7 +39,8 @@ def header_size(good):
 
 def load(path):
     checkpoint = Checkpoint(str(path))
-    Decoder(checkpoint.config, checkpoint.open_weights(), CpuKernels(1), 8)
+    whole = Share.of_stage(checkpoint.config, 0, 1)
+    Decoder(checkpoint.config, whole, checkpoint.open_weights(), CpuKernels(1), 8)
 
 
 def zeros(*shape, kind="F32", dtype=np.float32):

@@ -21,6 +21,7 @@ from benchmarks.matrices import random_quantised
 from benchmarks.shapes import SHAPES, RandomWeights
 from dovetail_engine.model.config import parse_config
 from dovetail_engine.model.decoder import Decoder
+from dovetail_engine.model.share import Share
 from dovetail_kernels import gpu
 from dovetail_kernels.draw import Changes, DrawSettings, Masks
 from dovetail_kernels.gpu.backend import TritonKernels
@@ -51,7 +52,7 @@ def empty(*shape, dtype=torch.int32):
 def call_everything(config, fused_variants):
     kernels, rows, size = TritonKernels(META), 48, config.vocab_size
     config = replace(config, layers=config.layers[:2])
-    decoder = Decoder(config, RandomWeights(META, config.dtype), kernels, 64)
+    decoder = Decoder(config, Share.of_stage(config, 0, 1), RandomWeights(META, config), kernels, 64)
     batch = PagedBatch(empty(rows), empty(rows), empty(64), singles=8)
     activations = decoder.new_activations(rows)
     decoder.forward(empty(rows), batch, decoder.new_caches(64), activations)
