@@ -27,7 +27,7 @@ EFFORTS = {"none": 0, "minimal": 0.25, "low": 0.5, "medium": 1, "high": 2, "xhig
 """Each `reasoning_effort`, as a multiple of the `thinking_budget` setting."""
 
 _ANY = sys.float_info.max
-_RANGES: dict[str, tuple[type, float, float]] = {
+RANGES: dict[str, tuple[type, float, float]] = {
     "n": (int, 1, MAX_SEQUENCES),
     "max_tokens": (int, 0, _ANY),
     "temperature": (float, 0, _ANY),
@@ -108,7 +108,7 @@ class SamplingParams:
     cache_salt: str | None = None
 
     def __post_init__(self) -> None:
-        for name, bounds in _RANGES.items():
+        for name, bounds in RANGES.items():
             if (value := getattr(self, name)) is not None:
                 _check_number(name, value, *bounds)
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()

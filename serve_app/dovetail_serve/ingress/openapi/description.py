@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
-from dovetail_engine.request import _RANGES
+from dovetail_engine.request import RANGES
 from dovetail_serve.ingress import auth
 from dovetail_serve.ingress.chat import ChatBody
 from dovetail_serve.ingress.completions import CompletionBody
@@ -177,8 +177,8 @@ def _add_ranges(body: type[Shape], schema: Json) -> None:
     for name, field in body.model_fields.items():
         described = schema["properties"][field.alias or name]
         number = described.get("anyOf", [described])[0]
-        if name in _RANGES and number.get("type") in ("integer", "number"):
-            _, low, high = _RANGES[name]
+        if name in RANGES and number.get("type") in ("integer", "number"):
+            _, low, high = RANGES[name]
             number |= {"minimum": low} | ({"maximum": high} if high < sys.float_info.max else {})
 
 
