@@ -6,6 +6,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -105,6 +106,11 @@ def stall(engine: Engine) -> Iterator[list[object]]:
     yield [ms(usual), ms(sum(gaps)), len(gaps), stream.generated - before, ms(max(gaps))]
 
 
+def weights(model: str, loaded: int) -> Iterator[list[object]]:
+    size = Path(model).stat().st_size
+    yield [f"{size / MB:.0f}", f"{loaded / MB:.0f}", f"{loaded / size:.2f}×"]
+
+
 def requests(model: str) -> Iterator[list[object]]:
     with dovetail(model, *NO_SHORTCUTS, "--no-prefix-cache") as server:
         family = [server.process, *server.process.children(recursive=True)]
@@ -116,12 +122,16 @@ def requests(model: str) -> Iterator[list[object]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="With float weights.")
-    parser.add_argument("parts", nargs="+", choices=["bandwidth", "context", "stall", "requests"])
+    parser.add_argument("model", help="A GGUF file for `weights`, and floats for the rest.")
+    parts = ["weights", "bandwidth", "context", "stall", "requests"]
+    parser.add_argument("parts", nargs="+", choices=parts)
     given = parser.parse_args()
     options = EngineOptions(prefix_cache=False, speculation="off", max_model_len=4096)
-    engine = load_engine(Checkpoint(given.model), options)
+    checkpoint, before = Checkpoint(given.model), psutil.Process().memory_info().rss
+    engine = load_engine(checkpoint, options)
+    loaded = psutil.Process().memory_info().rss - before
     tables = {
+        "weights": (weights(given.model, loaded), "file MB, resident MB that loading added, ratio"),
         "bandwidth": (bandwidth(engine), "a step's GB/s, a plain read's GB/s, share"),
         "context": (contexts(engine), "cost, 400 tokens, 4000 tokens, growth, the work's growth"),
         "stall": (

@@ -13,6 +13,8 @@ from dovetail_engine.model.runner import Chunk, ModelRunner
 from dovetail_engine.request import TokenEvent
 from dovetail_engine.scheduling.capacity import Capacity
 
+_PROMPT_ROWS = 80  # Enough that a GPU takes the kernels that it has for prompts.
+
 
 class Scoring(NamedTuple):
     """Prompt tokens to describe, the first of which follows `row`."""
@@ -43,7 +45,8 @@ class Stage:
         self._warms_up = warms_up
 
     def start(self, capacity: Capacity) -> None:
-        self.runner = self.rehearse(capacity, min(2, capacity.longest_chunk))
+        rows = _PROMPT_ROWS if self.kernels.pads_decode_steps else 2
+        self.runner = self.rehearse(capacity, min(rows, capacity.longest_chunk))
 
     def rehearse(self, capacity: Capacity, rows: int) -> ModelRunner:
         """Reserve pages and run each kernel, so that no request waits for the compiler."""

@@ -45,7 +45,7 @@ class ModelRunner:
     """A step is replayed from a capture of its shape.
 
     Where captures are cheap, every row count gets one. On a GPU, decode steps are padded to a few
-    buckets, each with a CUDA graph, and steps that hold a prompt chunk run eagerly.
+    buckets, each with a CUDA graph, and steps that hold a long chunk run eagerly.
     """
 
     def __init__(self, decoder: Decoder, capacity: Capacity) -> None:

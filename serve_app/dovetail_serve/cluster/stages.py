@@ -119,8 +119,12 @@ class StageActors:
         ray.get(accepted)
 
     def receive(self) -> tuple[Drawn, list[StageTiming]]:
-        # In order, since a stage after one that has failed would never answer.
-        reports = [ray.get(call) for call in self._open.popleft()]
+        try:
+            # In order, since a stage after one that has failed would never answer.
+            reports = [ray.get(call) for call in self._open.popleft()]
+        except ray.exceptions.RayError as error:
+            # Ray's error also has the type of its cause, which the engine might take for its own.
+            raise RuntimeError(f"A stage failed: {error}") from None
         self._metrics.sampler_restarts.inc(reports[-1].sampler_restarts - self._restarts)
         self._restarts = reports[-1].sampler_restarts
         return reports[-1].drawn, [report.timing for report in reports]
