@@ -52,7 +52,9 @@ def empty(*shape, dtype=torch.int32):
 def call_everything(config, fused_variants):
     kernels, rows, size = TritonKernels(META), 48, config.vocab_size
     config = replace(config, layers=config.layers[:2])
-    decoder = Decoder(config, Share.of_stage(config, 0, 1), RandomWeights(META, config), kernels, 64)
+    decoder = Decoder(
+        config, Share.of_stage(config, 0, 1), RandomWeights(META, config), kernels, 64
+    )
     batch = PagedBatch(empty(rows), empty(rows), empty(64), singles=8)
     activations = decoder.new_activations(rows)
     decoder.forward(empty(rows), batch, decoder.new_caches(64), activations)

@@ -96,7 +96,9 @@ def scores(folder):
 
 
 @outside
-def test_the_harness_gets_the_log_likelihoods_of_its_transformers_back_end(server, smollm2, tmp_path):
+def test_the_harness_gets_the_log_likelihoods_of_its_transformers_back_end(
+    server, smollm2, tmp_path
+):
     write_task(tmp_path / "tasks")
     command = ["lm_eval", "run", "--model", "hf", "--device", "cpu", "--tasks", "capitals"]
     command += ["--model_args", f"pretrained={smollm2},dtype=float32", "--include_path", "tasks"]
