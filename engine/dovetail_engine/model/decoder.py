@@ -22,6 +22,8 @@ def _scheme(matrix: Tensor | Quantised) -> Scheme | None:
 
 
 def _same(a: object, b: object) -> bool:
+    if isinstance(a, Quantised) and isinstance(b, Quantised):
+        return a.scheme == b.scheme and all(map(_same, a.tensors, b.tensors))
     return a is b or (isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b))
 
 
