@@ -34,12 +34,14 @@ VARIANTS = {
         "llama",
         {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3},
     ),
-    "llama-deep": ("llama", {"num_hidden_layers": 5, "tie_word_embeddings": True}),
     "mistral": ("mistral", {"sliding_window": 11, "head_dim": 20, "rope_parameters": LINEAR}),
     "qwen2": ("qwen2", SLIDING | {"max_window_layers": 1, "rope_parameters": YARN}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True, "num_key_value_heads": 1}),
     "smollm3": ("smollm3", SLIDING | {"no_rope_layer_interval": 2, "num_key_value_heads": 4}),
 }
+
+DEEP = {"llama-deep": ("llama", {"num_hidden_layers": 5, "tie_word_embeddings": True})}
+"""Layers enough for three stages."""
 
 
 def save_tokenizer(folder):
@@ -62,7 +64,7 @@ def save_tokenizer(folder):
 
 
 def save_model(folder, variant, **saving):
-    kind, options = VARIANTS[variant]
+    kind, options = (VARIANTS | DEEP)[variant]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **SHAPE | options)
     model = transformers.AutoModelForCausalLM.from_config(config)

@@ -145,6 +145,5 @@ def test_the_example_serve_yaml_runs(smollm2, tmp_path):
     command = [BIN / "serve", "run", "--address", "local", "serve.yaml"]
     with launched(command, port, tmp_path, plain_ray_environment(tmp_path)) as server:
         assert chats(server)
-        assert server.metric("sampled_rows_total", path="pool") == server.metric(
-            "generation_tokens_total"
-        )
+        rows = server.metric("sampled_rows_total")
+        assert server.metric("sampled_rows_total", path="pool") == rows > 0

@@ -66,7 +66,9 @@ class _Server:
         async with self._session.get(f"{self._base}/models") as response:
             await self._check(response)
             self._model = (await response.json())["data"][0]["id"]
-        await self._request(replace(self._workload, input_tokens=16, output_tokens=10))
+        full = self._workload
+        tokens = min(full.input_tokens, 16), min(full.output_tokens, 10)
+        await self._request(replace(full, input_tokens=tokens[0], output_tokens=tokens[1]))
 
     async def run(self, concurrency: int) -> Run:
         turns = iter(range(self._workload.requests or max(4, 2 * concurrency)))
