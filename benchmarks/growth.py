@@ -72,28 +72,34 @@ def bandwidth(engine: Engine) -> Iterator[list[object]]:
 
 
 def contexts(engine: Engine) -> Iterator[list[object]]:
-    """Work is multiply-adds for a prompt, and bytes read for a step."""
+    """Work is counted as the products' multiply-adds, and as the bytes of weights and pages."""
     config, process = engine.stage.decoder.config, psutil.Process()
-    layer_weights = config.weight_bytes // config.dtype.itemsize
-    layer_weights -= config.vocab_size * config.hidden_size * (2 - config.tied_head)
+    head = config.vocab_size * config.hidden_size
+    layers = config.weight_bytes // config.dtype.itemsize - head * (2 - config.tied_head)
     attention = len(config.layers) * config.heads.query * config.heads.dim
-    read_prompt(engine, engine.capacity.max_batch_tokens)
-    engine.abort("run")
-    resident, rows = process.memory_info().rss, []
-    for length in (400, 4000):
-        trials = []
-        for _ in range(3):
-            trials.append((sum(read_prompt(engine, length)), decode_step(engine)))
-            engine.abort("run")
-        prompt, step = map(statistics.median, zip(*trials, strict=True))
-        pages = length * config.kv_bytes_per_token
-        work = length * (layer_weights + length * attention), config.weight_bytes + pages, pages
-        rows.append(((prompt, step, process.memory_info().rss - resident), work))
-    (small, small_work), (large, large_work) = rows
-    names = {"prompt ms": ms, "step ms": ms, "memory added, MB": lambda size: f"{size / MB:.0f}"}
-    for i, (name, show) in enumerate(names.items()):
-        growth = f"{large[i] / max(small[i], 1e-9):.1f}×", f"{large_work[i] / small_work[i]:.1f}×"
-        yield [name, show(small[i]), show(large[i]), *growth]
+    trials: dict[int, list[tuple[float, float, float]]] = {400: [], 4000: []}
+    for length in [*trials] * 3:
+        prompt, step = sum(read_prompt(engine, length)), decode_step(engine)
+        trials[length].append((prompt, step, process.memory_info().rss))
+        engine.abort("run")
+    costs = [
+        [statistics.median(prompts), statistics.median(steps), resident[0]]
+        for prompts, steps, resident in (zip(*own, strict=True) for own in trials.values())
+    ]
+
+    def growth(count: Callable[[int], int]) -> str:
+        return f"{count(4000) / count(400):.1f}×"
+
+    prompt_work = growth(lambda n: n * (layers + n * attention))
+    step_work = growth(lambda n: layers + head + 2 * n * attention)
+    size = growth(lambda n: config.weight_bytes + n * config.kv_bytes_per_token)
+    figures = [
+        ("prompt ms", ms, f"{prompt_work} in multiply-adds"),
+        ("step ms", ms, f"{step_work} in multiply-adds, {size} in bytes"),
+        ("resident MB", lambda resident: f"{resident / MB:.0f}", f"{size} in bytes"),
+    ]
+    for (name, show, expected), small, large in zip(figures, *costs, strict=True):
+        yield [name, show(small), show(large), f"{large / small:.1f}×", expected]
 
 
 def stall(engine: Engine) -> Iterator[list[object]]:

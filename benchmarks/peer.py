@@ -37,7 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_server")
     parser.add_argument("file", type=Path)
-    parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 4, 16])
+    parser.add_argument("--concurrency", type=int, nargs="*", default=[1, 4, 16])
     parser.add_argument("--requests", type=int, default=4, help="In a run, at the least.")
     parser.add_argument("--long-prompt", action="store_true")
     parser.add_argument("--runs", type=int, default=3)
@@ -59,7 +59,8 @@ def main() -> None:
     print_table(given.file.stem, ["figure", "Dovetail", "llama.cpp", "advantage"], rows)
     if given.json:
         kept = json.loads(given.json.read_text()) if given.json.exists() else {}
-        given.json.write_text(json.dumps(kept | {given.file.stem: figures}) + "\n")
+        kept.setdefault(given.file.stem, {}).update(figures)
+        given.json.write_text(json.dumps(kept) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Sixteen streams, and a blow struck while all of them are under way."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 STREAMS = [
@@ -13,6 +14,7 @@ STREAMS = [
 def assert_streams_survive(server, blow):
     with ThreadPoolExecutor(len(STREAMS)) as threads:
         expected = list(threads.map(lambda body: server.stream(**body), STREAMS))
+        time.sleep(2.5)  # Until routers hear that the replicas are idle, they may favour one.
         resumed, chunks = server.metric("streams_resumed_total"), threading.Semaphore(0)
         streams = [threads.submit(server.stream, chunks.release, **body) for body in STREAMS]
         for _ in range(8 * len(STREAMS)):
