@@ -1,6 +1,6 @@
 """Files that llama.cpp's own tools made.
 
-`DOVETAIL_LLAMA_CPP` names its source folder, with `llama-quantize` and `llama-perplexity` built in
+`DOVETAIL_TEST_LLAMA_CPP` names its source folder, with `llama-quantize` and `llama-perplexity` built in
 `build/bin`. Its converter runs in this Python, and needs the sentencepiece package.
 """
 
@@ -35,8 +35,8 @@ TEXTS = [
 
 @pytest.fixture(scope="module")
 def llama_cpp():
-    if not (folder := os.environ.get("DOVETAIL_LLAMA_CPP")):
-        pytest.skip("DOVETAIL_LLAMA_CPP does not name llama.cpp's folder")
+    if not (folder := os.environ.get("DOVETAIL_TEST_LLAMA_CPP")):
+        pytest.skip("DOVETAIL_TEST_LLAMA_CPP does not name llama.cpp's folder")
     return Path(folder)
 
 
