@@ -1,7 +1,7 @@
 """Files that llama.cpp's own tools made.
 
-`DOVETAIL_TEST_LLAMA_CPP` names its source folder, with `llama-quantize` and `llama-perplexity` built in
-`build/bin`. Its converter runs in this Python, and needs the sentencepiece package.
+`DOVETAIL_TEST_LLAMA_CPP` names its source folder, with `llama-quantize` and `llama-perplexity`
+built in `build/bin`. Its converter runs in this Python, and needs the sentencepiece package.
 """
 
 import os
