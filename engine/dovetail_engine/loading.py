@@ -83,10 +83,7 @@ def load_stage(
     device = choose_device(options)
     kernels = new_kernels(device, options.threads or 1)
     interpreted = device.type == "cpu" and interpreting()
-    dtype = model.config.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
-    if interpreted and dtype == torch.bfloat16:
-        dtype = torch.float32  # Triton's interpreter multiplies bf16 wrongly.
-    config = replace(model.config, dtype=dtype)
+    config = replace(model.config, dtype=choose_dtype(options, model.config.dtype, interpreted))
     share = Share.of_stage(config, index, options.stages)
     needs = sizing.Needs(share.weight_bytes(model.weights, config), share.token_bytes(config))
     wanted, free = sizing.wanted_capacity(config, options, kernels), sizing.free_memory(device)
@@ -105,6 +102,12 @@ def load_stage(
         else:
             kv_bytes = sizing.host_cache_bytes(wanted, needs, options, free)
     return stage, wanted.within(kv_bytes, needs.token_bytes, options.max_model_len is not None)
+
+
+def choose_dtype(options: EngineOptions, stored: torch.dtype, interpreted: bool) -> torch.dtype:
+    dtype = stored if options.dtype == "auto" else getattr(torch, options.dtype)
+    # Triton's interpreter multiplies bf16 wrongly.
+    return torch.float32 if interpreted and dtype == torch.bfloat16 else dtype
 
 
 def choose_device(options: EngineOptions) -> torch.device:

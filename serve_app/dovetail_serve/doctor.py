@@ -8,7 +8,7 @@ from llvmlite import binding
 
 from dovetail_engine import machine
 from dovetail_engine.errors import ModelError
-from dovetail_engine.loading import choose_device
+from dovetail_engine.loading import choose_device, choose_dtype
 from dovetail_engine.scheduling.capacity import GIB
 from dovetail_kernels import checks
 from dovetail_kernels.backends import interpreting, new_kernels
@@ -29,15 +29,13 @@ def examine(settings: Settings) -> list[str]:
     _say("versions", ", ".join([f"python {platform.python_version()}", *map(_version, _PACKAGES)]))
     options = settings.engine_options()
     device, cores = choose_device(options), machine.available_cores()
-    threads = options.threads or int(settings.num_cpus) or max(1, cores // options.max_replicas)
+    threads = settings.local_threads()
     try:
         interpreted = device.type == "cpu" and interpreting()
         kernels = new_kernels(device, threads)
     except (ValueError, ImportError) as error:
         raise ModelError(f"The kernels cannot be loaded: {error}") from error
-    dtype = torch.bfloat16 if options.dtype == "auto" else getattr(torch, options.dtype)
-    if interpreted and dtype == torch.bfloat16:
-        dtype = torch.float32  # As the engine does.
+    dtype = choose_dtype(options, torch.bfloat16, interpreted)
 
     _say("device", _card(device) if device.type == "cuda" else _processor())
     _say("vectors", _vectors())

@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from dovetail_engine import machine
 from dovetail_engine.options import (
     Device,
     Dtype,
@@ -151,6 +152,11 @@ class Settings(BaseModel):
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
+
+    def local_threads(self) -> int:
+        """Kernel threads for a replica or stage on this machine."""
+        cores = int(self.num_cpus) or machine.available_cores() // self.max_replicas
+        return self.threads or max(1, cores)
 
     def engine_options(self) -> EngineOptions:
         fields = dataclasses.fields(EngineOptions)

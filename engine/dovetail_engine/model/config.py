@@ -35,10 +35,14 @@ class ModelConfig:
     qk_norm: bool = False
 
     @property
-    def weight_bytes(self) -> int:
+    def layer_rows(self) -> int:
+        """A layer's weights, in rows of `hidden_size`."""
         attention = self.heads.fused_width + self.heads.query * self.heads.dim
-        layers = len(self.layers) * (attention + 3 * self.intermediate_size)
-        rows = layers + self.vocab_size * (1 if self.tied_head else 2)
+        return attention + 3 * self.intermediate_size
+
+    @property
+    def weight_bytes(self) -> int:
+        rows = len(self.layers) * self.layer_rows + self.vocab_size * (1 if self.tied_head else 2)
         return rows * self.hidden_size * self.dtype.itemsize
 
     @property

@@ -21,11 +21,10 @@ class Share:
     @classmethod
     def of_stage(cls, config: ModelConfig, index: int, stages: int) -> Self:
         """Layers are dealt out so that the stages hold about as many weights as each other."""
-        count, heads = len(config.layers), config.heads
+        count = len(config.layers)
         if stages > count:
             raise ModelError(f"stages is {stages}, but this model has only {count} layers.")
-        layer_rows = heads.fused_width + heads.query * heads.dim + 3 * config.intermediate_size
-        end = config.vocab_size / layer_rows  # The embedding or the head, counted in layers.
+        end = config.vocab_size / config.layer_rows  # The embedding or the head, counted in layers.
         cuts = [0]
         for stage in range(1, stages):
             even = round((count + 2 * end) * stage / stages - end)

@@ -6,7 +6,6 @@ from typing import Any
 
 import ray
 
-from dovetail_engine import machine
 from dovetail_engine.options import EngineOptions
 from dovetail_serve.settings import Settings, SettingsError
 
@@ -53,5 +52,4 @@ def stage_bundles(settings: Settings) -> dict[str, Any]:
 
 def engine_options(settings: Settings) -> EngineOptions:
     """The options of a replica or stage on this node, with its share of the cores."""
-    cores = int(settings.num_cpus) or machine.available_cores() // settings.max_replicas
-    return dataclasses.replace(settings.engine_options(), threads=settings.threads or max(1, cores))
+    return dataclasses.replace(settings.engine_options(), threads=settings.local_threads())
