@@ -13,11 +13,12 @@ from benchmarks import options
 from benchmarks.options import Run
 from benchmarks.shapes import SHAPES, random_model
 from benchmarks.timing import copy_bandwidth, ms, print_table
-from dovetail_engine.engine import Engine
-from dovetail_engine.loading import build_engine
-from dovetail_engine.model.config import parse_config
-from dovetail_engine.options import EngineOptions
-from dovetail_engine.request import SamplingParams, fan_out
+from dovetail_engine.builder import build_engine
+from dovetail_engine.core.engine import Engine
+from dovetail_engine.models.config import parse_config
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.params import SamplingParams
+from dovetail_engine.protocol.request import fan_out
 
 SAMPLER = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
 

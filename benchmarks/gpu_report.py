@@ -18,7 +18,7 @@ KERNEL_TESTS = [
     for name in ("dense", "quantised", "attention", "sampling", "tail")
 ]
 
-TESTS = [[*PYTEST, file] for file in [*KERNEL_TESTS, "tests/engine/test_triton.py"]]
+TESTS = [[*PYTEST, file] for file in [*KERNEL_TESTS, "tests/engine/worker/test_triton.py"]]
 BENCHMARKS = {
     "The engine": ["benchmarks.decoding", *BOTH_SHAPES],
     "The decoder's kernels": ["benchmarks.layers", *BOTH_SHAPES],

@@ -5,10 +5,11 @@ import sys
 import time
 
 from benchmarks.timing import print_table
-from dovetail_engine.loading import load_engine
-from dovetail_engine.model.checkpoint import Checkpoint
-from dovetail_engine.options import EngineOptions
-from dovetail_engine.request import SamplingParams, fan_out
+from dovetail_engine.builder import load_engine
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.params import SamplingParams
+from dovetail_engine.protocol.request import fan_out
 
 BATCH, STEPS, RUNS = 16, 96, 3
 PERSON = {

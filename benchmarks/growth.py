@@ -13,13 +13,14 @@ import psutil
 
 from benchmarks.servers import NO_SHORTCUTS, dovetail
 from benchmarks.timing import ms, print_table, spread
-from dovetail_engine.engine import Engine
-from dovetail_engine.loading import load_engine
+from dovetail_engine.builder import load_engine
+from dovetail_engine.core.engine import Engine
+from dovetail_engine.core.sequence import Sequence
+from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.machine import available_cores
-from dovetail_engine.model.checkpoint import Checkpoint
-from dovetail_engine.options import EngineOptions
-from dovetail_engine.request import SamplingParams, fan_out
-from dovetail_engine.scheduling.sequence import Sequence
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.params import SamplingParams
+from dovetail_engine.protocol.request import fan_out
 
 MB = 1e6
 PARAMS = SamplingParams(max_tokens=None, temperature=0.8, top_k=40, top_p=0.95, ignore_eos=True)

@@ -11,7 +11,7 @@ from benchmarks import options
 from benchmarks.options import Run
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import ms, print_table
-from dovetail_engine.model.config import ModelConfig, parse_config
+from dovetail_engine.models.config import ModelConfig, parse_config
 from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.interface import Kernels, Norm, PagedBatch, Rotary
 from dovetail_kernels.quantised import SCHEMES

@@ -7,11 +7,12 @@ import time
 
 from benchmarks.servers import NO_SHORTCUTS, dovetail
 from benchmarks.timing import print_table, spread
-from dovetail_engine.engine import Engine
-from dovetail_engine.loading import load_engine
-from dovetail_engine.model.checkpoint import Checkpoint
-from dovetail_engine.options import EngineOptions
-from dovetail_engine.request import SamplingParams, fan_out
+from dovetail_engine.builder import load_engine
+from dovetail_engine.core.engine import Engine
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.params import SamplingParams
+from dovetail_engine.protocol.request import fan_out
 
 PARAMS = SamplingParams(max_tokens=64, temperature=0.8, top_k=40, top_p=0.95, ignore_eos=True)
 

@@ -21,10 +21,10 @@ from benchmarks.decoding import start_batch
 from benchmarks.options import Run
 from benchmarks.shapes import random_model
 from benchmarks.timing import ms, print_table
-from dovetail_engine.engine import Engine
-from dovetail_engine.loading import build_engine
-from dovetail_engine.options import EngineOptions
-from dovetail_engine.request import SamplingParams
+from dovetail_engine.builder import build_engine
+from dovetail_engine.core.engine import Engine
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.params import SamplingParams
 
 PLUGINS = ["benchmarks.paths:busy"]
 PLUGIN_BATCH = 32

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.timing import print_table
 from dovetail_engine import LLM, SamplingParams
-from dovetail_engine.model.checkpoint import Checkpoint
+from dovetail_engine.loader.checkpoint import Checkpoint
 
 CONTEXT = 512
 DOCS = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from benchmarks.decoding import metric
 from benchmarks.timing import print_table, spread
-from dovetail_engine.engine import Engine
-from dovetail_engine.loading import load_engine
-from dovetail_engine.model.checkpoint import Checkpoint
-from dovetail_engine.options import EngineOptions
-from dovetail_engine.request import SamplingParams, fan_out
+from dovetail_engine.builder import load_engine
+from dovetail_engine.core.engine import Engine
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.params import SamplingParams
+from dovetail_engine.protocol.request import fan_out
 from dovetail_engine.text.chat import Chat, ChatTemplate
 
 SOURCE = """\

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dovetail_engine.loading import Model
-from dovetail_engine.model.config import ModelConfig, parse_config
+from dovetail_engine.builder import Model
+from dovetail_engine.models.config import ModelConfig, parse_config
 from dovetail_engine.text.vocabulary import Vocabulary
 
 

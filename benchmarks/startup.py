@@ -8,7 +8,7 @@ import sys
 import time
 
 from benchmarks.servers import DOVETAIL, dovetail
-from dovetail_engine.model.checkpoint import Checkpoint
+from dovetail_engine.loader.checkpoint import Checkpoint
 
 GB = 1e9
 

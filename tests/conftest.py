@@ -58,6 +58,6 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm2():
     """The folder of the real model."""
-    from dovetail_engine.model.files import ModelFiles
+    from dovetail_engine.loader.files import ModelFiles
 
     return ModelFiles(SMOLLM2).fetch_weights()

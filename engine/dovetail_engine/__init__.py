@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from dovetail_engine.errors import ModelError, RequestError
-from dovetail_engine.request import SamplingParams
-from dovetail_engine.results import CompletionOutput, Logprob, RequestOutput, ToolCall
+from dovetail_engine.protocol.errors import ModelError, RequestError
+from dovetail_engine.protocol.params import SamplingParams
+from dovetail_engine.protocol.results import CompletionOutput, Logprob, RequestOutput, ToolCall
 
 if TYPE_CHECKING:
     from dovetail_engine.llm import LLM

@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dovetail_engine.constraints import Turn
-from dovetail_engine.errors import RequestError
-from dovetail_engine.loading import load_engine
-from dovetail_engine.model.checkpoint import Checkpoint
-from dovetail_engine.options import EngineOptions
-from dovetail_engine.request import Output, SamplingParams, fan_out
-from dovetail_engine.results import CompletionOutput, RequestOutput, fold_output
+from dovetail_engine.builder import load_engine
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.constraints import Turn
+from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_engine.protocol.params import SamplingParams
+from dovetail_engine.protocol.request import fan_out
+from dovetail_engine.protocol.results import CompletionOutput, RequestOutput, fold_output
 from dovetail_engine.text.chat import Chat, ChatTemplate
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -83,14 +85,14 @@ class LLM:
 
     def _run(self, asks: Sequence[_Ask]) -> list[RequestOutput]:
         results: dict[str, RequestOutput] = {}
-        prepared: list[tuple[Any, list[Output]]] = []
+        prepared: list[tuple[Any, list[EngineOutput]]] = []
         for text, ids, params, turn in asks:
             requests = fan_out(uuid.uuid4().hex, [ids], params, turn)
             choices = [CompletionOutput(request.index) for request in requests]
             results[requests[0].id] = RequestOutput(text, ids, requests[0].seed, choices)
             prepared += map(self._engine.prepare, requests)
 
-        def fold(outputs: list[Output]) -> None:
+        def fold(outputs: list[EngineOutput]) -> None:
             for output in outputs:
                 fold_output(results[output.request_id], output)
 

@@ -9,11 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from dovetail_engine.errors import ModelError
-from dovetail_engine.loading import load_engine
-from dovetail_engine.model.checkpoint import Checkpoint
-from dovetail_engine.options import EngineOptions
-from dovetail_engine.request import ConfidenceStop, Output, Request, SamplingParams
+from dovetail_engine.builder import load_engine
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_engine.protocol.params import ConfidenceStop, SamplingParams
+from dovetail_engine.protocol.request import Request
 from dovetail_engine.text.chat import Chat, ChatTemplate
 
 _NEVER = ConfidenceStop(0, 1.0, 2**62)  # Turns on the guards and the figures, and stops nothing.
@@ -29,7 +31,7 @@ class Trial(NamedTuple):
     """Whether this arm cut the shared thought short."""
 
 
-def _trial(outputs: list[Output], stopped: bool) -> Trial:
+def _trial(outputs: list[EngineOutput], stopped: bool) -> Trial:
     last = outputs[-1]
     return Trial(
         "".join(o.text for o in outputs), last.reasoning_tokens, last.thinking_closed_by, stopped
@@ -103,7 +105,7 @@ class Study:
         events = [output.event for output in self._shared[request.id][:taken] if output.event]
         return replace(request, params=replace(request.params, **changes), events=events)
 
-    def _generate(self, requests: list[Request]) -> dict[str, list[Output]]:
+    def _generate(self, requests: list[Request]) -> dict[str, list[EngineOutput]]:
         prepared = [self._engine.prepare(request) for request in requests]
         results = {sequence.request.id: outputs for sequence, outputs in prepared}
         self._engine.add(sequence for sequence, _ in prepared)

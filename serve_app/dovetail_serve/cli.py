@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dovetail_engine.errors import ModelError, RequestError
+from dovetail_engine.protocol.errors import ModelError, RequestError
 from dovetail_serve.bench.load import BenchError, Workload
 from dovetail_serve.settings import Settings, SettingsError, load_settings, unknown_name
 

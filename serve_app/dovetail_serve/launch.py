@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 from rich.console import Console
 
-from dovetail_engine.errors import ModelError
-from dovetail_engine.model.files import find_files
+from dovetail_engine.loader.files import find_files
+from dovetail_engine.protocol.errors import ModelError
 from dovetail_serve.app import build
 from dovetail_serve.cluster import local
 from dovetail_serve.settings import Settings, SettingsError

@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from dovetail_engine import machine
-from dovetail_engine.options import (
+from dovetail_engine.protocol.options import (
     Device,
     Dtype,
     EngineOptions,

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 from dovetail_engine import SamplingParams
-from dovetail_engine.loading import load_engine
-from dovetail_engine.model.checkpoint import Checkpoint
-from dovetail_engine.options import EngineOptions
-from dovetail_engine.request import Request
+from dovetail_engine.builder import load_engine
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.request import Request
 
 PLAIN = {"device": "cpu", "replay_cache_mb": 0, "speculation": "off"}
 """An engine that computes every token, one at a time."""

@@ -3,11 +3,11 @@
 import pickle
 from collections import deque
 
-from dovetail_engine.loading import Model, load_engine, load_stage
-from dovetail_engine.metrics import EngineMetrics
-from dovetail_engine.model.checkpoint import Checkpoint
-from dovetail_engine.options import EngineOptions
-from dovetail_engine.pipeline import pass_through
+from dovetail_engine.builder import Model, load_engine, load_stage
+from dovetail_engine.executor.pipeline import pass_through
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.telemetry.metrics import EngineMetrics
 from tests.engine.driving import PLAIN
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from dovetail_engine import LLM, SamplingParams
-from dovetail_engine.request import ConfidenceStop
+from dovetail_engine.protocol.params import ConfidenceStop
 from dovetail_engine.study import Study
 from dovetail_serve.bench import early_stop
 from tests import tiny

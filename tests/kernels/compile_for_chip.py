@@ -18,9 +18,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.shapes import SHAPES, RandomWeights
-from dovetail_engine.model.config import parse_config
-from dovetail_engine.model.decoder import Decoder
-from dovetail_engine.model.share import Share
+from dovetail_engine.models.config import parse_config
+from dovetail_engine.models.decoder import Decoder
+from dovetail_engine.models.layer_range import LayerRange
 from dovetail_kernels import gpu
 from dovetail_kernels.draw import Changes, DrawSettings, Masks
 from dovetail_kernels.gpu.backend import TritonKernels
@@ -53,7 +53,7 @@ def call_everything(config, fused_variants):
     kernels, rows, size = TritonKernels(META), 48, config.vocab_size
     config = replace(config, layers=config.layers[:2])
     decoder = Decoder(
-        config, Share.of_stage(config, 0, 1), RandomWeights(META, config), kernels, 64
+        config, LayerRange.of_stage(config, 0, 1), RandomWeights(META, config), kernels, 64
     )
     batch = PagedBatch(empty(rows), empty(rows), empty(64), singles=8)
     activations = decoder.new_activations(rows)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from dovetail_engine.model.gguf.blocks import to_quantised
+from dovetail_engine.loader.gguf.blocks import to_quantised
 from dovetail_kernels.cpu.backend import CpuKernels
 from dovetail_kernels.draw import Masks
 from dovetail_kernels.quantised import SCHEMES

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dovetail_engine.model.checkpoint import Checkpoint
+from dovetail_engine.loader.checkpoint import Checkpoint
 from tests.schemas import TOOLS, Owner
 from tests.serve.protocols import anthropic_client, openai_client
 from tests.serve.running import dovetail_serve

@@ -11,7 +11,9 @@ import openai
 import psutil
 import pytest
 
-from dovetail_engine.request import Output, SamplingParams, TokenEvent, fan_out
+from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
+from dovetail_engine.protocol.params import SamplingParams
+from dovetail_engine.protocol.request import fan_out
 from dovetail_serve.cluster.affinity import PrefixAffinity
 from dovetail_serve.cluster.messages import Admitted
 from dovetail_serve.ingress.answer import Answer
@@ -190,7 +192,7 @@ class Doomed:
 
     def remote(self, job):
         self.jobs.append(job)
-        outputs = [[Output("a", 0, TokenEvent(5))]] * self._tokens_each
+        outputs = [[EngineOutput("a", 0, TokenEvent(5))]] * self._tokens_each
         self._messages = iter([Admitted(str(len(self.jobs))), *outputs])
         return self
 

@@ -10,7 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from dovetail_engine.request import Output, SamplingParams, TokenEvent, fan_out
+from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
+from dovetail_engine.protocol.params import SamplingParams
+from dovetail_engine.protocol.request import fan_out
 from dovetail_serve.cluster.messages import Admitted
 from dovetail_serve.ingress.answer import MAX_BACKLOG, Answer
 from dovetail_serve.ingress.errors import ApiError
@@ -132,7 +134,7 @@ class Flood:
 
     async def __anext__(self):
         await asyncio.sleep(0)
-        return next(self._messages, [Output("a", 0, TokenEvent(5), "x")] * 1000)
+        return next(self._messages, [EngineOutput("a", 0, TokenEvent(5), "x")] * 1000)
 
     def cancel(self):
         self.cancelled = True

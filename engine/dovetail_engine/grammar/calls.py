@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 
-from dovetail_engine.constraints import ToolUse
+from dovetail_engine.protocol.constraints import ToolUse
 from dovetail_engine.text.tool_calls import SYNTAX
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dovetail_engine.constraints import Structure, Tool, ToolUse
-from dovetail_engine.errors import RequestError
 from dovetail_engine.grammar import calls, schemas
+from dovetail_engine.protocol.constraints import StructuredOutput, Tool, ToolUse
+from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.text.spelling import Speller
 from dovetail_engine.text.vocabulary import Vocabulary
 
@@ -19,7 +19,7 @@ _CACHED = 128
 _ANY_OBJECT = '{"type": "object"}'
 
 
-def needs_grammar(structure: Structure | None, use: ToolUse | None) -> bool:
+def needs_grammar(structure: StructuredOutput | None, use: ToolUse | None) -> bool:
     if structure or use is None:
         return structure is not None
     return use.choice == "required" or (use.choice == "auto" and any(t.strict for t in use.tools))
@@ -31,13 +31,13 @@ def _reason(error: str) -> str:
     return " ".join(lines)[:300].rstrip(". ")
 
 
-class Grammars:
+class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary, speller: Speller, threads: int) -> None:
         self._vocabulary, self._speller, self._threads = vocabulary, speller, threads
         self._compilers = ThreadPoolExecutor(4, "grammar")
         self._cached = functools.lru_cache(_CACHED)(self._compile)
 
-    def matcher(self, structure: Structure | None, use: ToolUse | None) -> Any:
+    def matcher(self, structure: StructuredOutput | None, use: ToolUse | None) -> Any:
         """A new matcher, at the start of the answer."""
         self._tokenizer  # noqa: B018 Built once, outside the time limit.
         compiling = self._compilers.submit(self._cached, structure, use)
@@ -74,7 +74,7 @@ class Grammars:
 
         return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
 
-    def _compile(self, structure: Structure | None, use: ToolUse | None) -> Any:
+    def _compile(self, structure: StructuredOutput | None, use: ToolUse | None) -> Any:
         rules, starts = [], []
         if structure:
             rules, starts = [f"value: {self._rule(structure)}"], ["value"]
@@ -94,7 +94,7 @@ class Grammars:
             raise self._blame(structure, matcher.get_error())
         return matcher
 
-    def _rule(self, structure: Structure) -> str:
+    def _rule(self, structure: StructuredOutput) -> str:
         import llguidance
         from llguidance.gbnf_to_lark import any_to_lark
 
@@ -115,7 +115,7 @@ class Grammars:
         if not (error := self._try(f"start: {rule}").get_error()):
             return rule
         if tool.strict:
-            raise self._blame(Structure("json", tool.parameters, tool.param), error)
+            raise self._blame(StructuredOutput("json", tool.parameters, tool.param), error)
         return schemas.as_lark(_ANY_OBJECT)
 
     def _marker(self, text: str) -> str:
@@ -123,7 +123,7 @@ class Grammars:
         special = not others and self._tokenizer.is_special_token(first)
         return f"<[{first}]>" if special else json.dumps(text)
 
-    def _blame(self, structure: Structure | None, error: str) -> RequestError:
+    def _blame(self, structure: StructuredOutput | None, error: str) -> RequestError:
         param, place = structure.param if structure else "tools", ""
         if structure and structure.kind == "json":
             place = " at " + schemas.locate_fault(

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from dovetail_engine.constraints import Phase, ToolFormat, Turn, parse_tool_use
-from dovetail_engine.errors import ModelError, RequestError
-from dovetail_engine.request import SamplingParams
+from dovetail_engine.protocol.constraints import Phase, ToolFormat, Turn, parse_tool_use
+from dovetail_engine.protocol.errors import ModelError, RequestError
+from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.text.markers import Markers
 from dovetail_engine.text.messages import Message, normalise
-from dovetail_engine.text.thought import CLOSE, OPEN, phase_after
+from dovetail_engine.text.reasoning import CLOSE, OPEN, phase_after
 from dovetail_engine.text.tokenizer import Tokenizer
 
 _PROBE, _EARLIER = "DovetailProbe", "DovetailEarlier"

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dovetail_engine.errors import RequestError
+from dovetail_engine.protocol.errors import RequestError
 
 Message = dict[str, Any]
 

@@ -11,7 +11,7 @@ from typing import Any
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from dovetail_engine.errors import ModelError, context_too_long
+from dovetail_engine.protocol.errors import ModelError, context_too_long
 from dovetail_engine.text.vocabulary import Vocabulary
 
 _ALWAYS_COUNTED = 1 << 20  # characters

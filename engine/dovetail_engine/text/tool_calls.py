@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dovetail_engine.constraints import ToolFormat, ToolUse
-from dovetail_engine.request import CallDelta
+from dovetail_engine.protocol.constraints import ToolFormat, ToolUse
+from dovetail_engine.protocol.outputs import ToolCallDelta
 
 
 class Syntax(NamedTuple):
@@ -48,7 +48,7 @@ class _Nesting:
             self.depth += (char in "{[") - (char in "}]")
 
 
-class CallParser:
+class ToolCallParser:
     """Each state is a method that takes a character. What turns out to be no call is content."""
 
     def __init__(self, use: ToolUse, answer_id: str) -> None:
@@ -59,7 +59,7 @@ class CallParser:
         self._head = ""
         self._nesting, self._outer = _Nesting(), 0
         self._content = ""
-        self._deltas: list[CallDelta] = []
+        self._deltas: list[ToolCallDelta] = []
         self._begun = 0
 
     @property
@@ -70,7 +70,7 @@ class CallParser:
     def done(self) -> bool:
         return self.complete > 0 and not self._use.parallel and not self.in_call
 
-    def feed(self, text: str) -> tuple[str, tuple[CallDelta, ...]]:
+    def feed(self, text: str) -> tuple[str, tuple[ToolCallDelta, ...]]:
         for char in text:
             if not self.done:
                 self._state(char)
@@ -142,7 +142,7 @@ class CallParser:
 
     def _arguments(self, char: str) -> None:
         self._nesting.feed(char)
-        last = self._deltas.pop() if self._deltas else CallDelta(self._begun - 1, "")
+        last = self._deltas.pop() if self._deltas else ToolCallDelta(self._begun - 1, "")
         self._deltas.append(last._replace(arguments=last.arguments + char))
         if self._nesting.depth == self._outer:
             self._state = self._rest
@@ -176,7 +176,7 @@ class CallParser:
     def _begin(self, name: str, arguments: str) -> None:
         # Derived from the answer's id, so that it is the same after a move to another replica.
         digest = hashlib.sha256(f"{self._answer_id}/{self._begun}".encode()).hexdigest()
-        self._deltas.append(CallDelta(self._begun, arguments, f"call_{digest[:24]}", name))
+        self._deltas.append(ToolCallDelta(self._begun, arguments, f"call_{digest[:24]}", name))
         self._held, self._begun = "", self._begun + 1
 
     def _end(self) -> None:

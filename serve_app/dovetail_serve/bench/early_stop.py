@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
-from dovetail_engine.request import ConfidenceStop, SamplingParams
+from dovetail_engine.protocol.params import ConfidenceStop, SamplingParams
 from dovetail_engine.study import Study, Trial
 from dovetail_serve.bench.load import BenchError
 
@@ -74,7 +74,7 @@ def run(
     max_thinking: int,
     seed: int,
 ) -> list[Arm]:
-    logging.getLogger("dovetail_engine.decoding").setLevel(logging.WARNING)
+    logging.getLogger("dovetail_engine.sampling").setLevel(logging.WARNING)
     opening = [{"role": "system", "content": system}] if system else []
     chats = [[*opening, {"role": "user", "content": question}] for question, _ in questions]
     params = SamplingParams(

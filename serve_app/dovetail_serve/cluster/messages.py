@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dovetail_engine.request import Request
+from dovetail_engine.protocol.request import Request
 
 
 class Job(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 import ray
 
-from dovetail_engine.options import EngineOptions
+from dovetail_engine.protocol.options import EngineOptions
 from dovetail_serve.settings import Settings, SettingsError
 
 log = logging.getLogger(__name__)

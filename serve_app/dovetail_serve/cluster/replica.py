@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from prometheus_client import Metric
 from ray import serve
 
-from dovetail_engine.errors import RequestError
-from dovetail_engine.metrics import EngineMetrics
-from dovetail_engine.request import Output
+from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_serve.cluster import placement
 from dovetail_serve.cluster.autoscaling import DEPTH
 from dovetail_serve.cluster.mailbox import Mailbox
@@ -19,7 +19,7 @@ from dovetail_serve.logs import log_to_stderr
 from dovetail_serve.settings import Settings
 
 if TYPE_CHECKING:
-    from dovetail_engine.engine import Engine
+    from dovetail_engine.core.engine import Engine
     from dovetail_serve.cluster.stages import StageActors
 
 log = logging.getLogger(__name__)
@@ -29,8 +29,8 @@ _UNSTREAMED_INTERVAL_S = 0.5
 
 def _load(settings: Settings, replica: str) -> tuple["Engine", "StageActors | None"]:
     # Imported here, so that the process that builds the application needs no torch.
-    from dovetail_engine.loading import load_engine
-    from dovetail_engine.model.checkpoint import Checkpoint
+    from dovetail_engine.builder import load_engine
+    from dovetail_engine.loader.checkpoint import Checkpoint
     from dovetail_serve.cluster.sampler_pool import ActorPool
     from dovetail_serve.cluster.stages import StageActors
 
@@ -43,7 +43,7 @@ def _load(settings: Settings, replica: str) -> tuple["Engine", "StageActors | No
 
 class EngineReplica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
-        from dovetail_engine.stepper import Stepper
+        from dovetail_engine.core.engine_thread import EngineThread
 
         log_to_stderr()
         self._name = serve.get_replica_context().replica_id.unique_id
@@ -52,9 +52,9 @@ class EngineReplica:
         self._step_timeout_s = settings.step_timeout_s
         self._depth = 0
         self._failure: str | None = None
-        self._mailboxes: dict[str, Mailbox[Output]] = {}
+        self._mailboxes: dict[str, Mailbox[EngineOutput]] = {}
         loop = asyncio.get_running_loop()
-        self._stepper = Stepper(
+        self._stepper = EngineThread(
             self._engine,
             deliver=lambda outputs: loop.call_soon_threadsafe(self._sort, outputs),
             on_failure=lambda error: loop.call_soon_threadsafe(self._fail, f"raised {error!r}"),
@@ -65,7 +65,7 @@ class EngineReplica:
 
     async def generate(
         self, job: Job
-    ) -> AsyncIterator[Admitted | QueueFull | Exception | list[Output]]:
+    ) -> AsyncIterator[Admitted | QueueFull | Exception | list[EngineOutput]]:
         """The verdict on one answer's sequences, then their outputs, all that are ready."""
         self._check_progress()
         request_id, left = job.requests[0].id, len(job.requests)
@@ -74,7 +74,7 @@ class EngineReplica:
         if self._depth >= self._limit and not job.failed_on:
             yield QueueFull()
             return
-        mailbox = self._mailboxes[request_id] = Mailbox[Output]()
+        mailbox = self._mailboxes[request_id] = Mailbox[EngineOutput]()
         self._depth += left
         sequences = []
         try:
@@ -126,7 +126,7 @@ class EngineReplica:
         if self._failure:
             raise RuntimeError(self._failure)
 
-    def _sort(self, outputs: list[Output]) -> None:
+    def _sort(self, outputs: list[EngineOutput]) -> None:
         for output in outputs:
             if (mailbox := self._mailboxes.get(output.request_id)) is not None:
                 mailbox.post(output, urgent=output.finish_reason is not None)

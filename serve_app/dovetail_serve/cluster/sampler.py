@@ -7,12 +7,12 @@ import secrets
 from collections.abc import Sequence
 from multiprocessing import connection, reduction
 
-from dovetail_engine.decoding.host import HostSampler
-from dovetail_engine.decoding.plugins import Plugins
-from dovetail_engine.decoding.staging import Staging
+from dovetail_engine.sampling.host.plugins import Plugins
+from dovetail_engine.sampling.host.sampler import HostSampler
+from dovetail_engine.sampling.host.staging import StagingBuffer
 
 
-class Sampler:
+class SamplerActor:
     def listen(self, plugins: Sequence[str]) -> tuple[str, bytes]:
         """Get ready, and return the socket's address and key."""
         self._sampler = HostSampler(Plugins(plugins), threads=1, path="pool")
@@ -25,7 +25,7 @@ class Sampler:
         """Answer each `(row, plan)` with its pick, until the replica hangs up."""
         with self._listener:
             replica = self._listener.accept()
-        staging = Staging(rows, size, reduction.recv_handle(replica))
+        staging = StagingBuffer(rows, size, reduction.recv_handle(replica))
         while True:
             try:
                 row, plan = replica.recv()

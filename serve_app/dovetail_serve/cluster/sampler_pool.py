@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from dovetail_engine.decoding.plan import Pick, RowPlan
-from dovetail_engine.decoding.staging import Staging
-from dovetail_engine.errors import ModelError
-from dovetail_serve.cluster.sampler import Sampler
+from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.protocol.sampling import SampledToken, SamplingMetadata
+from dovetail_engine.sampling.host.staging import StagingBuffer
+from dovetail_serve.cluster.sampler import SamplerActor
 from dovetail_serve.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,8 @@ class _Job(NamedTuple):
     deadline: float
 
 
-def _failure(message: str) -> Pick:
-    return Pick(None, message, "pool")
+def _failure(message: str) -> SampledToken:
+    return SampledToken(None, message, "pool")
 
 
 class ActorPool:
@@ -46,9 +46,9 @@ class ActorPool:
     def __init__(self, settings: Settings, on_restart: Callable[[], object]) -> None:
         self._settings, self._on_restart = settings, on_restart
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-        self._staging: Staging | None = None
+        self._staging: StagingBuffer | None = None
 
-    def start(self, staging: Staging, wait: bool) -> None:
+    def start(self, staging: StagingBuffer, wait: bool) -> None:
         if self._staging is not None:
             return
         self._staging = staging
@@ -64,8 +64,8 @@ class ActorPool:
         return not self._idle.empty()
 
     def sample(
-        self, plans: dict[int, RowPlan], wanted: Callable[[int], bool]
-    ) -> Iterator[tuple[int, Pick]]:
+        self, plans: dict[int, SamplingMetadata], wanted: Callable[[int], bool]
+    ) -> Iterator[tuple[int, SampledToken]]:
         unsent, retried = deque(plans), set[int]()
         jobs: dict[Any, _Job] = {}
         while unsent or jobs:
@@ -88,7 +88,7 @@ class ActorPool:
                     else:
                         yield job.row, pick or _failure("Two pool actors died on this request.")
 
-    def _send(self, worker: _Worker, row: int, plan: RowPlan) -> _Job | None:
+    def _send(self, worker: _Worker, row: int, plan: SamplingMetadata) -> _Job | None:
         try:
             worker.socket.send((row, plan))
         except OSError:  # It died while idle, which is no fault of this row.
@@ -96,7 +96,7 @@ class ActorPool:
             return None
         return _Job(worker, row, time.monotonic() + self._settings.plugin_timeout_s)
 
-    def _collect(self, jobs: dict[Any, _Job]) -> Iterator[tuple[_Job, Pick | None]]:
+    def _collect(self, jobs: dict[Any, _Job]) -> Iterator[tuple[_Job, SampledToken | None]]:
         """Wait for a reply or a deadline, and take out the jobs that ended. None is a death."""
         soonest = min(job.deadline for job in jobs.values())
         answered = connection.wait(list(jobs), max(0, soonest - time.monotonic()))
@@ -138,7 +138,7 @@ class ActorPool:
     def _new_worker(self) -> _Worker:
         assert self._staging is not None
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        actor: Any = ray.remote(Sampler).options(num_cpus=0, scheduling_strategy=here).remote()
+        actor: Any = ray.remote(SamplerActor).options(num_cpus=0, scheduling_strategy=here).remote()
         address, key = ray.get(actor.listen.remote(self._settings.logits_processors))
         actor.serve.remote(*self._staging.logits.shape)
         socket = connection.Client(address, authkey=key)

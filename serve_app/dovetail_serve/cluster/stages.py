@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from dovetail_engine.errors import ModelError
-from dovetail_engine.loading import Model, load_stage
-from dovetail_engine.metrics import EngineMetrics, StageTiming
-from dovetail_engine.model.checkpoint import Checkpoint
-from dovetail_engine.pipeline import Parcel, pass_through
-from dovetail_engine.scheduling.capacity import Capacity
-from dovetail_engine.stage import Drawn
+from dovetail_engine.builder import Model, load_stage
+from dovetail_engine.cache.capacity import Capacity
+from dovetail_engine.executor.pipeline import Parcel, pass_through
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.telemetry.metrics import EngineMetrics, StageTiming
+from dovetail_engine.worker.worker import Drawn
 from dovetail_serve.cluster import placement
 from dovetail_serve.cluster.sampler_pool import ActorPool
 from dovetail_serve.logs import log_to_stderr

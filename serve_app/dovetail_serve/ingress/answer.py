@@ -13,7 +13,8 @@ from ray.serve.exceptions import (
 )
 from ray.serve.handle import DeploymentHandle
 
-from dovetail_engine.request import Output, Request, TokenEvent
+from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
+from dovetail_engine.protocol.request import Request
 from dovetail_serve.cluster.mailbox import Mailbox
 from dovetail_serve.cluster.messages import Job, QueueFull
 from dovetail_serve.ingress.errors import ApiError
@@ -48,7 +49,7 @@ class Answer:
         self.resumes = 0
         self._engines, self._streamed, self._on_resume = engines, streamed, on_resume
         self._unfinished: dict[int, list[TokenEvent]] = {r.index: [] for r in requests}
-        self._mailbox = Mailbox[Output]()
+        self._mailbox = Mailbox[EngineOutput]()
         self._failed_on: frozenset[str] = frozenset()
         self._replica = ""
         self._call: Any = None
@@ -71,7 +72,7 @@ class Answer:
         if self._unfinished:
             self._call.cancel()
 
-    async def __aiter__(self) -> AsyncIterator[list[Output]]:
+    async def __aiter__(self) -> AsyncIterator[list[EngineOutput]]:
         """All the outputs that are ready, each time that the reader asks."""
         left = len(self.requests)
         while left:
@@ -154,7 +155,7 @@ class Answer:
             await asyncio.sleep(_RETRY_PAUSE_S)
             raise
 
-    def _accept(self, outputs: list[Output]) -> None:
+    def _accept(self, outputs: list[EngineOutput]) -> None:
         if len(self._mailbox) > MAX_BACKLOG:
             message = f"The client fell over {MAX_BACKLOG} tokens behind in reading its stream."
             raise ApiError(408, message, code="slow_reader")

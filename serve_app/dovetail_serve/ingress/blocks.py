@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from dovetail_engine.request import CallDelta, Output
+from dovetail_engine.protocol.outputs import EngineOutput, ToolCallDelta
 from dovetail_serve.ingress.generation import Generation, pieces
 from dovetail_serve.ingress.service import Service
 from dovetail_serve.ingress.shapes import Json
@@ -32,7 +32,7 @@ class Block:
         return "".join(self.parts)
 
 
-def _in_order(output: Output) -> Iterator[tuple[Kind, str, CallDelta | None]]:
+def _in_order(output: EngineOutput) -> Iterator[tuple[Kind, str, ToolCallDelta | None]]:
     """One token can end a call, add text and begin another call. A call that begins is given."""
     if output.reasoning:
         yield "reasoning", output.reasoning, None
@@ -59,9 +59,9 @@ class BlockGeneration(Generation):
     def closed(self, block: Block) -> Iterator[Json]: ...
 
     @abstractmethod
-    def finished(self, last: Output) -> Iterator[Json]: ...
+    def finished(self, last: EngineOutput) -> Iterator[Json]: ...
 
-    def events(self, output: Output) -> Iterator[Json]:
+    def events(self, output: EngineOutput) -> Iterator[Json]:
         blocks = self.blocks
         for kind, text, call in _in_order(output):
             if call or not blocks or blocks[-1].kind != kind:

@@ -8,7 +8,7 @@ import pydantic_core
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
 
-from dovetail_engine.errors import RequestError
+from dovetail_engine.protocol.errors import RequestError
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.shapes import UNSUPPORTED, Shape
 

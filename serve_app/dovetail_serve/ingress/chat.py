@@ -8,8 +8,10 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from pydantic import Field, PositiveInt
 
-from dovetail_engine.errors import RequestError
-from dovetail_engine.request import EFFORTS, MAX_TOP_LOGPROBS, Output, Request
+from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_engine.protocol.params import EFFORTS, MAX_TOP_LOGPROBS
+from dovetail_engine.protocol.request import Request
 from dovetail_engine.text.chat import Chat
 from dovetail_serve.ingress.choices import ChoiceGeneration, fold
 from dovetail_serve.ingress.conversation import ConversationBody
@@ -68,7 +70,7 @@ class ChatCompletion(ChoiceGeneration):
     def make_requests(self, service: Service) -> list[Request]:
         return self.body.requests(service, f"chatcmpl-{uuid.uuid4().hex}")
 
-    def asides(self, output: Output) -> Iterator[Json]:
+    def asides(self, output: EngineOutput) -> Iterator[Json]:
         for text in pieces(output.reasoning):
             yield {"delta": {"reasoning": text, "reasoning_content": text}}
         for call in output.calls:
@@ -79,7 +81,7 @@ class ChatCompletion(ChoiceGeneration):
                     delta["function"]["name"] = call.name[:PIECE]
                 yield {"delta": {"tool_calls": [delta]}}
 
-    def ending(self, output: Output) -> Json:
+    def ending(self, output: EngineOutput) -> Json:
         return {"thinking_closed_by": output.thinking_closed_by}
 
     def text_delta(self, text: str) -> Json:

@@ -4,7 +4,8 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterator
 from typing import ClassVar
 
-from dovetail_engine.request import Output, Request
+from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_engine.protocol.request import Request
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.fields import ChoicesBody
 from dovetail_serve.ingress.generation import PIECE, Generation, pieces
@@ -45,14 +46,14 @@ class ChoiceGeneration(Generation):
     @abstractmethod
     def logprobs(self, entries: list[Entry]) -> Json: ...
 
-    def asides(self, output: Output) -> Iterator[Json]:
+    def asides(self, output: EngineOutput) -> Iterator[Json]:
         """Deltas for what an output holds besides text."""
         return iter(())
 
     def greet(self, delta: Json) -> None:
         """Add to the delta of a choice's first token."""
 
-    def ending(self, output: Output) -> Json:
+    def ending(self, output: EngineOutput) -> Json:
         """More fields for the delta that finishes a choice."""
         return {}
 
@@ -60,7 +61,7 @@ class ChoiceGeneration(Generation):
         """The text that goes before a choice's own."""
         return ""
 
-    def _preamble(self, request: Request, first: Output) -> Iterator[Json]:
+    def _preamble(self, request: Request, first: EngineOutput) -> Iterator[Json]:
         """Deltas that go before a choice's first token."""
         if self.body.return_token_ids:
             for ids in pieces(request.prompt):
@@ -80,7 +81,7 @@ class ChoiceGeneration(Generation):
         """A choice of the whole answer, from its folded deltas."""
         return choice
 
-    def _deltas(self, output: Output) -> Iterator[Json]:
+    def _deltas(self, output: EngineOutput) -> Iterator[Json]:
         first = output.sequence not in self._ledgers
         deltas = list(self._preamble(self.requests[output.sequence], output)) if first else []
         ledger = self._ledgers[output.sequence]
@@ -119,7 +120,7 @@ class ChoiceGeneration(Generation):
             "completion_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
         }
 
-    def events(self, output: Output) -> Iterator[Json]:
+    def events(self, output: EngineOutput) -> Iterator[Json]:
         return (self._envelope(self.chunk_object, [delta]) for delta in self._deltas(output))
 
     def closing(self) -> Iterator[Json]:

@@ -7,8 +7,9 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from pydantic import Field
 
-from dovetail_engine.errors import RequestError
-from dovetail_engine.request import MAX_TOP_LOGPROBS, Request, check_sequence_count, fan_out
+from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.params import MAX_TOP_LOGPROBS
+from dovetail_engine.protocol.request import Request, check_sequence_count, fan_out
 from dovetail_engine.text.vocabulary import decode
 from dovetail_serve.ingress.choices import ChoiceGeneration
 from dovetail_serve.ingress.fields import ChoicesBody

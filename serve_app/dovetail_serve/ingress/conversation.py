@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import PositiveInt
 
-from dovetail_engine.request import ConfidenceStop, Request, fan_out
+from dovetail_engine.protocol.params import ConfidenceStop
+from dovetail_engine.protocol.request import Request, fan_out
 from dovetail_engine.text.chat import Chat
 from dovetail_serve.ingress.fields import GenerationBody
 from dovetail_serve.ingress.service import Service

@@ -6,7 +6,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from dovetail_engine.errors import RequestError
+from dovetail_engine.protocol.errors import RequestError
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import StrictInt
 
-from dovetail_engine.constraints import Structure
-from dovetail_engine.errors import RequestError
-from dovetail_engine.request import SamplingParams
+from dovetail_engine.protocol.constraints import StructuredOutput
+from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.params import SamplingParams
 from dovetail_serve.ingress.shapes import Json, ListOf, OrString, Shape
 
 
@@ -61,7 +61,7 @@ class GenerationBody(Shape):
     cache_salt: str | None = None
     """Requests share cached pages only under the same salt."""
 
-    def structure(self) -> Structure | None:
+    def structure(self) -> StructuredOutput | None:
         """The form that the protocol's own field asks of the answer."""
         return None
 
@@ -102,11 +102,13 @@ class GenerationBody(Shape):
             raise self.reworded(error) from None
 
 
-def json_format(kind: str, schema: object, param: str, schema_param: str) -> Structure | None:
+def json_format(
+    kind: str, schema: object, param: str, schema_param: str
+) -> StructuredOutput | None:
     """One of OpenAI's three response formats."""
     if kind == "json_schema":
-        return Structure.of_schema(schema, schema_param)
-    return Structure.of_schema({"type": "object"}, param) if kind == "json_object" else None
+        return StructuredOutput.of_schema(schema, schema_param)
+    return StructuredOutput.of_schema({"type": "object"}, param) if kind == "json_object" else None
 
 
 class StreamOptions(Shape):
@@ -127,7 +129,7 @@ class ChoicesBody(GenerationBody):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
 
-    def structure(self) -> Structure | None:
+    def structure(self) -> StructuredOutput | None:
         form, param = self.response_format, "response_format"
         schema = form.json_schema.get("schema")
         return json_format(form.type, schema, param, f"{param}.json_schema.schema")

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 
-from dovetail_engine.request import Output, Request
+from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_engine.protocol.request import Request
 from dovetail_serve.ingress import sse
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.body import parse_body, read_body
@@ -58,7 +59,7 @@ class Generation(ABC):
         return iter(())
 
     @abstractmethod
-    def events(self, output: Output) -> Iterator[Json]: ...
+    def events(self, output: EngineOutput) -> Iterator[Json]: ...
 
     def closing(self) -> Iterator[Json]:
         return iter(())

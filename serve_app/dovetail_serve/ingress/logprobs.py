@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dovetail_engine.request import Output, Request, TokenEvent
+from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
+from dovetail_engine.protocol.request import Request
 from dovetail_engine.text.tokenizer import Tokenizer
 from dovetail_engine.text.vocabulary import Detokenizer
 from dovetail_serve.ingress.shapes import Json
@@ -30,7 +31,7 @@ class Ledger:
         self._decoded = offset
         self._unsent = ""
 
-    def release(self, output: Output) -> list[Entry]:
+    def release(self, output: EngineOutput) -> list[Entry]:
         if event := output.event:
             silent = output.stop_reason == event.token  # The caller's stop token adds no text.
             data = b"" if silent else self._detokenizer.bytes_for(event.token)

@@ -9,8 +9,9 @@ import pydantic_core
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
-from dovetail_engine.errors import RequestError
-from dovetail_engine.request import Output, Request
+from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_engine.protocol.request import Request
 from dovetail_serve.ingress.blocks import Block, BlockGeneration
 from dovetail_serve.ingress.body import parse_body, read_body
 from dovetail_serve.ingress.errors import ApiError
@@ -48,7 +49,7 @@ class Message(BlockGeneration):
             raise RequestError(message, "messages", UNSUPPORTED)
         return self.body.requests(service, f"msg_{uuid.uuid4().hex}")
 
-    def events(self, output: Output) -> Iterator[Json]:
+    def events(self, output: EngineOutput) -> Iterator[Json]:
         if not self._started:  # Only the first output tells how much of the prompt was cached.
             self._started = True
             message: Json = {"id": self.id, "type": "message", "role": "assistant", "content": []}
@@ -78,7 +79,7 @@ class Message(BlockGeneration):
                 yield _delta(block, "input_json_delta", partial_json=piece)
         yield {"type": "content_block_stop", "index": block.index}
 
-    def finished(self, last: Output) -> Iterator[Json]:
+    def finished(self, last: EngineOutput) -> Iterator[Json]:
         tokens, sequence = self.answer.completion_tokens, None
         if last.finish_reason == "length":
             at_limit = tokens == self.body.max_tokens

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from dovetail_engine.constraints import Structure
-from dovetail_engine.errors import RequestError
+from dovetail_engine.protocol.constraints import StructuredOutput
+from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.text.chat import Chat
 from dovetail_serve.ingress.blocks import ONE_CHOICE
 from dovetail_serve.ingress.conversation import (
@@ -129,11 +129,11 @@ class MessagesBody(ConversationBody):
         parallel = not choice.disable_parallel_tool_use
         return Chat(transcript.messages, variables, tools, as_chat, parallel)
 
-    def structure(self) -> Structure | None:
+    def structure(self) -> StructuredOutput | None:
         if form := self.output_config.format:
-            return Structure.of_schema(form.schema_, "output_config.format.schema")
+            return StructuredOutput.of_schema(form.schema_, "output_config.format.schema")
         form = self.output_format
-        return Structure.of_schema(form.schema_, "output_format.schema") if form else None
+        return StructuredOutput.of_schema(form.schema_, "output_format.schema") if form else None
 
     def own_params(self) -> Json:
         if not self._thinks:

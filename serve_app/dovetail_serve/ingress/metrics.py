@@ -2,7 +2,7 @@
 
 from prometheus_client import Counter
 
-from dovetail_engine.metrics import MetricSet
+from dovetail_engine.telemetry.metrics import MetricSet
 
 
 class IngressMetrics(MetricSet):

@@ -8,7 +8,8 @@ from typing import Any
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
-from dovetail_engine.request import Output, Request
+from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_engine.protocol.request import Request
 from dovetail_serve.ingress.blocks import Block, BlockGeneration
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.generation import respond
@@ -71,7 +72,7 @@ class ModelResponse(BlockGeneration):
         self._done.append(item)
         yield self._event("response.output_item.done", output_index=block.index, item=item)
 
-    def finished(self, last: Output) -> Iterator[Json]:
+    def finished(self, last: EngineOutput) -> Iterator[Json]:
         answer, status = self.answer, "completed"
         usage = {
             "input_tokens": answer.prompt_tokens,

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, PositiveInt, field_validator
 
-from dovetail_engine.constraints import Structure
-from dovetail_engine.errors import RequestError
+from dovetail_engine.protocol.constraints import StructuredOutput
+from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.text.chat import Chat
 from dovetail_serve.ingress.blocks import ONE_CHOICE
 from dovetail_serve.ingress.conversation import (
@@ -176,7 +176,7 @@ class ResponsesBody(ConversationBody):
         variables = self.chat_template_kwargs
         return Chat(transcript.messages, variables, tools, as_chat, self.parallel_tool_calls)
 
-    def structure(self) -> Structure | None:
+    def structure(self) -> StructuredOutput | None:
         form = self.text.format
         return json_format(form.type, form.schema_, "text.format", "text.format.schema")
 

@@ -9,8 +9,8 @@ from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from dovetail_engine.model.checkpoint import Checkpoint
-from dovetail_engine.request import Request
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.request import Request
 from dovetail_engine.text.chat import ChatTemplate
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.errors import ApiError

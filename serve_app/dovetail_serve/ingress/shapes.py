@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_validator
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
-from dovetail_engine.errors import RequestError
+from dovetail_engine.protocol.errors import RequestError
 
 Json = dict[str, Any]
 

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 from starlette.responses import JSONResponse
 
-from dovetail_engine.errors import RequestError
+from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.text.tokenizer import encode_with
 from dovetail_engine.text.vocabulary import decode
 from dovetail_serve.ingress.body import parse_body, read_body

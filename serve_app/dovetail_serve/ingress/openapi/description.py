@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
-from dovetail_engine.request import RANGES
+from dovetail_engine.protocol.params import RANGES
 from dovetail_serve.ingress import auth
 from dovetail_serve.ingress.chat import ChatBody
 from dovetail_serve.ingress.completions import CompletionBody

@@ -1,0 +1,1 @@
+"""The paged KV cache: what each layer keeps, who holds each page, and how many there are."""

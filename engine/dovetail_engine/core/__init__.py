@@ -1,0 +1,1 @@
+"""The step loop, the scheduler, and each request's state."""

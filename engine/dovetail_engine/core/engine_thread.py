@@ -1,0 +1,63 @@
+"""An engine stepping on a thread of its own."""
+
+import functools
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from dovetail_engine.core.engine import Engine
+from dovetail_engine.core.sequence import Sequence
+from dovetail_engine.protocol.outputs import EngineOutput
+
+log = logging.getLogger(__name__)
+
+
+class EngineThread:
+    """Any thread may add and abort. The callbacks are called on the stepping thread."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        deliver: Callable[[list[EngineOutput]], object],
+        on_failure: Callable[[Exception], object],
+    ) -> None:
+        self.failure: Exception | None = None
+        self._engine, self._deliver, self._on_failure = engine, deliver, on_failure
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._busy_since: float | None = None
+        threading.Thread(target=self._run, name="engine", daemon=True).start()
+
+    @property
+    def stalled_for(self) -> float:
+        """How many seconds the current step has taken so far."""
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def add(self, sequences: list[Sequence]) -> None:
+        self._commands.put(functools.partial(self._engine.add, sequences))
+
+    def abort(self, sequences: list[Sequence]) -> None:
+        """Give up on one answer's sequences."""
+        for sequence in sequences:
+            sequence.aborted = True
+        self._commands.put(functools.partial(self._engine.abort, sequences[0].request.id))
+
+    def _run(self) -> None:
+        try:
+            while True:
+                self._obey_commands()
+                self._busy_since = time.monotonic()
+                if outputs := self._engine.step():
+                    self._deliver(outputs)
+                self._busy_since = None
+        except Exception as error:
+            log.exception("The step loop failed.")
+            self.failure = error
+            self._on_failure(error)
+
+    def _obey_commands(self) -> None:
+        """Carry out what has been asked, waiting while there is nothing to step."""
+        while not (self._engine.load and self._commands.empty()):
+            self._commands.get()()

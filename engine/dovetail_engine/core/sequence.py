@@ -1,0 +1,112 @@
+"""A request's state inside the engine."""
+
+import time
+from array import array
+from collections.abc import Iterable
+
+from dovetail_engine.protocol.outputs import EngineOutput, FinishReason, TokenEvent
+from dovetail_engine.protocol.request import Request
+from dovetail_engine.sampling.rules.factory import RuleFactory
+from dovetail_engine.spec_decode.drafters import Drafter
+from dovetail_engine.text.output_parser import Reading
+
+
+class Sequence:
+    """`computed` tokens, whose keys and values are in `pages`, catch up with the known `tokens`."""
+
+    def __init__(self, request: Request, rulebook: RuleFactory, max_model_len: int) -> None:
+        self.request = request
+        self.params = params = request.params
+        self.tokens = list(request.prompt)
+        room = max_model_len - len(self.tokens)
+        self.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        kit = rulebook.kit(request, self.max_tokens)
+        self.reader, self.rules, self.grammar, self.thinking_budget = kit
+        self.stateful = bool(params.logits_processor_args) or any(r.stateful for r in self.rules)
+        self.finished = False
+        self.aborted = False
+        """Any thread may set this, to spare the step in flight this sequence's draw."""
+        scored = params.prompt_logprobs is not None and request.delivered == 0
+        self.prompt_scores: list[TokenEvent] | None = [] if scored else None
+
+        self.computed = 0
+        self.pages = array("i")
+        self.page_hashes: list[bytes] = []
+        self.cached_tokens = 0
+        """Of the prompt, that were found in the prefix cache when it was first admitted."""
+        self.in_flight = False
+        self.drafter: Drafter | None = None
+        self.replay_key: bytes | None = None
+        self.events: list[TokenEvent] | None = None
+        """Kept only for the replay cache."""
+
+        self.arrived_at = time.monotonic()
+        self.started = False
+        self.last_token_at: float | None = None
+
+        self._end_tokens = frozenset() if params.ignore_eos else rulebook.vocabulary.end_tokens
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    def fold(self, events: Iterable[TokenEvent]) -> list[EngineOutput]:
+        """Take events that were drawn before, for as long as the answer goes on."""
+        return [self.advance(event) for event in events if not self.finished]
+
+    def advance(self, event: TokenEvent) -> EngineOutput:
+        """Fold in one event, whether just drawn, replayed or given with the request."""
+        token, reader = event.token, self.reader
+        self.tokens.append(token)
+        if self.events is not None:
+            self.events.append(event)
+        if token in self.params.stop_token_ids:
+            return self._end(event, Reading(), "stop", token)
+        if token in self._end_tokens:
+            return self._end(event, Reading(), "stop")
+        reading = reader.feed(token, may_stop=self.generated > self.params.min_tokens)
+        for rule in self.rules:
+            rule.observe(event)
+        complete = (self.grammar and self.grammar.complete) or (reader.calls and reader.calls.done)
+        if complete or reader.stops.matched:
+            return self._end(event, reading, "stop")
+        if self.generated >= self.max_tokens:
+            return self._end(event, reading, "length")
+        return self._output(event, reading)
+
+    def end_without_token(self, reason: FinishReason, detail: str | None = None) -> EngineOutput:
+        self.finished = True
+        return self._output(None, Reading(), reason, detail)
+
+    def _end(
+        self, event: TokenEvent, reading: Reading, reason: FinishReason, cause: int | None = None
+    ) -> EngineOutput:
+        self.finished = True
+        reading, calls = reading.then(self.reader.flush()), self.reader.calls
+        if matched := self.reader.stops.matched:
+            reason = "stop"
+        if reason == "stop" and calls and calls.complete and not calls.in_call:
+            reason = "tool_calls"
+        return self._output(event, reading, reason, matched or cause)
+
+    def _output(
+        self,
+        event: TokenEvent | None,
+        reading: Reading,
+        reason: FinishReason | None = None,
+        cause: str | int | None = None,
+    ) -> EngineOutput:
+        scores, self.prompt_scores = self.prompt_scores, None
+        return EngineOutput(
+            self.request.id,
+            self.request.index,
+            event,
+            *reading,
+            withheld=self.reader.stops.withheld,
+            finish_reason=reason,
+            stop_reason=cause,
+            reasoning_tokens=self.reader.thought.tokens,
+            thinking_closed_by=self.reader.thought.closed_by,
+            cached_tokens=self.cached_tokens,
+            prompt_scores=scores,
+        )

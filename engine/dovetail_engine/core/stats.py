@@ -1,0 +1,86 @@
+"""What the engine has done, entered in its metrics and its trace."""
+
+import time
+
+from dovetail_engine.core.scheduler import Slice
+from dovetail_engine.core.sequence import Sequence
+from dovetail_engine.executor.pipeline import Result
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_engine.protocol.sampling import SampledToken
+from dovetail_engine.telemetry.metrics import EngineMetrics
+from dovetail_engine.telemetry.trace import Trace, TraceEntry
+
+
+class StatsRecorder:
+    def __init__(self, metrics: EngineMetrics, options: EngineOptions) -> None:
+        self._metrics, self._prefix_cache = metrics, options.prefix_cache
+        self._trace = Trace(options.trace_file) if options.trace_file else None
+        self._traced: list[TraceEntry] = []
+
+    def scheduled(self, slices: list[Slice]) -> None:
+        metrics = self._metrics
+        for sequence, _, _, draft in slices:
+            if draft:
+                metrics.draft_tokens.inc(len(draft))
+            if not sequence.started:
+                sequence.started = True
+                metrics.queue_time.observe(time.monotonic() - sequence.arrived_at)
+                metrics.prompt_tokens.inc(len(sequence.request.prompt))
+                metrics.prefix_queries.inc(len(sequence.request.prompt) * self._prefix_cache)
+                metrics.prefix_hits.inc(sequence.cached_tokens)
+
+    def picked(self, sequence: Sequence, pick: SampledToken) -> None:
+        """A token, just before its sequence takes it."""
+        self._time_token(sequence)
+        self._metrics.generation_tokens.inc()
+        if pick.verification == "accepted":
+            self._metrics.accepted_tokens.inc()
+        if self._trace:
+            self._traced.append(TraceEntry(sequence.request, sequence.generated, pick))
+
+    def replayed(self, sequence: Sequence, outputs: list[EngineOutput]) -> None:
+        """A sequence's newest tokens came from the replay cache. Any thread may call this."""
+        self._time_token(sequence)
+        self._metrics.generation_tokens.inc(len(outputs))
+        self._metrics.replayed_tokens.inc(len(outputs))
+        if sequence.finished:
+            self._metrics.prompt_tokens.inc(len(sequence.request.prompt))
+            self.ended(sequence, outputs[-1])
+        if self._trace:
+            picks = [
+                SampledToken(output.event, path="none", origin="replayed") for output in outputs
+            ]
+            numbered = enumerate(picks, sequence.generated - len(picks))
+            self._trace.write([TraceEntry(sequence.request, *entry) for entry in numbered], None)
+
+    def ended(self, sequence: Sequence, last: EngineOutput) -> None:
+        metrics = self._metrics
+        metrics.end_to_end.observe(time.monotonic() - sequence.arrived_at)
+        metrics.success["length" if last.finish_reason == "length" else "stop"].inc()
+        metrics.reasoning_tokens.inc(last.reasoning_tokens)
+        if last.thinking_closed_by:
+            metrics.thinking_closed[last.thinking_closed_by].inc()
+
+    def stepped(self, result: Result) -> None:
+        metrics = self._metrics
+        metrics.forward.observe(result.forward_seconds)
+        for path, timing in result.drawn.timings.items():
+            metrics.sample[path].observe(timing.sample_seconds)
+            if timing.sampled_rows:
+                metrics.copy[path].observe(timing.copy_seconds)
+                metrics.copy_bytes[path].inc(timing.copy_bytes)
+                metrics.sampled_rows[path].inc(timing.sampled_rows)
+        for index, stage in enumerate(result.stages):
+            metrics.record_stage(index, stage)
+        if self._trace:
+            self._trace.write(self._traced, result)
+            self._traced = []
+
+    def _time_token(self, sequence: Sequence) -> None:
+        now = time.monotonic()
+        if sequence.last_token_at is None:
+            self._metrics.first_token.observe(now - sequence.arrived_at)
+        else:
+            self._metrics.inter_token.observe(now - sequence.last_token_at)
+        sequence.last_token_at = now

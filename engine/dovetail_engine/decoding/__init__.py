@@ -1,1 +1,0 @@
-"""How a token is chosen."""

@@ -1,0 +1,1 @@
+"""Runs the scheduler's steps, in this process or on pipeline stages."""

@@ -1,0 +1,95 @@
+"""Rotary position tables: default, linear, llama3 and yarn."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from dovetail_engine.protocol.errors import ModelError
+
+_KINDS = ("default", "linear", "llama3", "yarn")
+
+
+def _yarn_gain(settings: dict[str, Any], factor: float) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if settings.get("attention_factor") is not None:
+        return settings["attention_factor"]
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        return gain(settings["mscale"]) / gain(settings["mscale_all_dim"])
+    return gain(1)
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Every kind slows some frequencies by `factor`; they differ in which.
+
+    llama3 and yarn judge a frequency by its turns in `trained_length` positions: below `slow_turns`
+    it is slowed in full, above `fast_turns` not at all, and in between in part.
+    """
+
+    theta: float
+    kind: str = "default"
+    factor: float = 1.0
+    trained_length: int = 0
+    slow_turns: float = 1.0
+    fast_turns: float = 32.0
+    whole_pairs: bool = True
+    gain: float = 1.0
+    divisors: tuple[float, ...] = ()
+    """If given, each frequency is also slowed by its own."""
+
+    @classmethod
+    def parse(cls, settings: dict[str, Any], max_positions: int) -> Self:
+        kind, theta = settings.get("rope_type", "default"), float(settings["rope_theta"])
+        if kind not in _KINDS:
+            raise ModelError(f"The rope kind {kind} is not supported. These are: {_KINDS}.")
+        if settings.get("partial_rotary_factor") not in (None, 1):
+            raise ModelError("A partial_rotary_factor other than 1 is not supported.")
+        if kind == "default":
+            return cls(theta)
+        trained = settings.get("original_max_position_embeddings") or max_positions
+        factor = settings.get("factor") or max_positions / trained
+        if kind == "linear":
+            return cls(theta, kind, factor)
+        if kind == "llama3":
+            turns = settings["low_freq_factor"], settings["high_freq_factor"]
+            return cls(theta, kind, factor, trained, *turns)
+        turns = settings.get("beta_slow") or 1, settings.get("beta_fast") or 32
+        whole_pairs, gain = settings.get("truncate", True), _yarn_gain(settings, factor)
+        return cls(theta, kind, factor, trained, *turns, whole_pairs, gain)
+
+    def reach(self, max_positions: int) -> int:
+        """The longest context. Users turn yarn on without raising `max_position_embeddings`."""
+        stretched = int(self.trained_length * self.factor) if self.kind == "yarn" else 0
+        return max(max_positions, stretched)
+
+    def table(self, positions: int, dim: int) -> Tensor:
+        """`[positions, dim]`: each position's cosines, then its sines."""
+        frequencies = 1.0 / self.theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+        slowed = self._slowed_share(frequencies)
+        frequencies = frequencies * (1 - slowed) + frequencies / self.factor * slowed
+        if self.divisors:
+            frequencies /= torch.tensor(self.divisors)
+        # The angles are rounded to fp32, as they were in training.
+        angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies).double()
+        return (torch.cat([angles.cos(), angles.sin()], dim=1) * self.gain).float()
+
+    def _slowed_share(self, frequencies: Tensor) -> Tensor:
+        pairs = len(frequencies)
+        if self.kind == "llama3":
+            turns = frequencies * self.trained_length / math.tau
+            return ((self.fast_turns - turns) / (self.fast_turns - self.slow_turns)).clamp(0, 1)
+        if self.kind == "yarn":
+            first, last = (
+                pairs * math.log(self.trained_length / (turns * math.tau), self.theta)
+                for turns in (self.fast_turns, self.slow_turns)
+            )
+            if self.whole_pairs:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, 2 * pairs - 1)
+            return ((torch.arange(pairs) - first) / (last - first or 1e-3)).clamp(0, 1)
+        return torch.full_like(frequencies, float(self.kind == "linear"))

@@ -1,0 +1,98 @@
+"""A model's files, in a folder or on the hub. Importing this does not import torch."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.utils import disable_progress_bars
+
+from dovetail_engine.loader import hub
+from dovetail_engine.loader.gguf.files import GGUFFiles, fetch_tagged, tags
+from dovetail_engine.protocol.errors import ModelError
+
+_ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "smollm3": "SmolLM3ForCausalLM",
+}
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_WEIGHT_FILES = ["model*.safetensors"]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} does not hold a JSON object.")
+    return content
+
+
+def _refuse_unsupported(raw: dict[str, Any]) -> None:
+    kind = raw.get("model_type")
+    named = (raw.get("architectures") or [_ARCHITECTURES.get(str(kind), kind)])[0]
+    if quantisation := raw.get("quantization_config"):
+        method = str(quantisation.get("quant_method", "quantised")).upper()
+        raise ModelError(f"{method} checkpoints are not supported. Use the unquantised weights.")
+    if any(raw.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts")):
+        raise ModelError(f"{named} is a mixture of experts (MoE), which is not supported.")
+    if kind not in _ARCHITECTURES or named not in _ARCHITECTURES.values():
+        supported = ", ".join(_ARCHITECTURES.values())
+        raise ModelError(f"The architecture {named} is not supported. These are: {supported}.")
+    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise ModelError(f"The activation {raw['hidden_act']} is not supported, only silu.")
+
+
+class ModelFiles:
+    """An unsupported model is refused from its config, before any weights are downloaded."""
+
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self._model, self._revision = model, revision
+        with disable_progress_bars():
+            self.folder = hub.fetch(model, revision, _SMALL_FILES)
+        if (self.folder / "adapter_config.json").exists():
+            raise ModelError(f"{model} is a LoRA adapter. Merge it into its base model first.")
+        # Some GGUF repositories have a config.json, but few have a tokenizer.
+        if not all(any(self.folder.glob(name)) for name in ("config.json", "tokenizer*")):
+            self._refuse_untagged_gguf()
+        if not (self.folder / "config.json").exists():
+            raise ModelError(f"{model} has no config.json.")
+        self.config = read_json(self.folder / "config.json")
+        _refuse_unsupported(self.config)
+        generation = self.folder / "generation_config.json"
+        self.generation_config = read_json(generation) if generation.exists() else {}
+
+    def fetch_weights(self) -> Path:
+        """The folder that holds the weights. Progress is shown if they must be downloaded."""
+        cached = any(self.folder.glob(_WEIGHT_FILES[0]))
+        with disable_progress_bars() if cached else contextlib.nullcontext():
+            folder = hub.fetch(self._model, self._revision, _SMALL_FILES + _WEIGHT_FILES)
+        if not any(folder.glob(_WEIGHT_FILES[0])):
+            self._refuse_untagged_gguf()
+        return folder
+
+    def _refuse_untagged_gguf(self) -> None:
+        if choices := tags(hub.list_files(self._model, self._revision)):
+            raise ModelError(
+                f"{self._model} holds GGUF files. Name one, as in {self._model}:{choices[0]}. "
+                f"Choose from: {', '.join(choices)}."
+            )
+
+
+def find_files(model: str, revision: str | None = None) -> ModelFiles | GGUFFiles:
+    """`model` is a GGUF file, or else a folder or a hub id, where `:tag` chooses a GGUF file."""
+    path = Path(model).expanduser()
+    if path.is_file():
+        return GGUFFiles(path)
+    place, colon, tag = model.rpartition(":")
+    if not path.exists() and colon:
+        return GGUFFiles(fetch_tagged(place, tag, revision))
+    if not path.exists() and path.suffix == ".gguf":
+        raise ModelError(
+            f"The file {model} does not exist. For one on the hub, use owner/repo:TAG."
+        )
+    return ModelFiles(model, revision)

@@ -1,0 +1,131 @@
+"""A decoder's shape and sampling defaults, read from a GGUF file's metadata."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dovetail_engine.layers.rope import Rope
+from dovetail_engine.loader.gguf.blocks import FLOATS, to_floats
+from dovetail_engine.loader.gguf.files import GGUFFiles
+from dovetail_engine.models.config import LayerConfig, ModelConfig, checked_heads
+from dovetail_engine.protocol.errors import ModelError, RequestError
+from dovetail_engine.protocol.params import SamplingParams
+
+_MAX_POSITIONS = 1 << 24  # Positions are fp32 in the rotary table.
+_SAMPLING_KEYS = {
+    "temperature": ("temp", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "repetition_penalty": ("penalty_repeat", float),
+}
+
+
+def sampling_defaults(files: GGUFFiles) -> dict[str, Any]:
+    found = {
+        name: files.metadata.get(f"general.sampling.{key}", kind, None)
+        for name, (key, kind) in _SAMPLING_KEYS.items()
+    }
+    defaults = {name: value for name, value in found.items() if value is not None}
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise ModelError(f"{files.path} has a bad sampling default: {error}") from error
+    return defaults
+
+
+def _rope(files: GGUFFiles, positions: int, dim: int) -> Rope:
+    metadata, prefix = files.metadata, f"{files.architecture}.rope"
+
+    def scaling(key: str, kind: type = float) -> Any:
+        # Zero is written for "unset".
+        key = f"{prefix}.scaling.{key}"
+        return metadata.positive(key, kind) if metadata.get(key, kind, 0) else None
+
+    factor = scaling("factor") or metadata.positive(f"{prefix}.scale_linear", float, None)
+    kind = metadata.get(f"{prefix}.scaling.type", str, "linear" if factor else "none")
+    if kind not in ("none", "linear", "yarn"):
+        metadata.refuse(f"{prefix}.scaling.type", "none, linear or yarn")
+    settings = {
+        "rope_type": "default" if kind == "none" else kind,
+        "rope_theta": metadata.positive(f"{prefix}.freq_base", float, 10_000.0),
+        "partial_rotary_factor": metadata.get(f"{prefix}.dimension_count", int, dim) / dim,
+        "factor": factor or 1.0,
+        "original_max_position_embeddings": scaling("original_context_length", int),
+        "attention_factor": scaling("yarn_attn_factor"),
+        "beta_fast": scaling("yarn_beta_fast"),
+        "beta_slow": scaling("yarn_beta_slow"),
+        "truncate": metadata.get(f"{prefix}.scaling.yarn_truncate", bool, True),
+    }
+    if settings["rope_theta"] <= 1:
+        metadata.refuse(f"{prefix}.freq_base", "above one")
+    rope = Rope.parse(settings, positions)
+    return replace(
+        rope, gain=rope.gain * (scaling("attn_factor") or 1), divisors=_divisors(files, dim)
+    )
+
+
+def _divisors(files: GGUFFiles, dim: int) -> tuple[float, ...]:
+    """Llama 3's scaling, which is stored as its result."""
+    if not (stored := files.tensors.get("rope_freqs.weight")):
+        return ()
+    if stored.kind in FLOATS and stored.shape == (dim // 2,):
+        divisors = tuple(to_floats(stored.kind, stored.map())[0].tolist())
+        if all(0 < divisor < math.inf for divisor in divisors):
+            return divisors
+    raise ModelError(f"In {files.path}, rope_freqs must be {dim // 2} floats above zero.")
+
+
+def _layers(files: GGUFFiles) -> tuple[LayerConfig, ...]:
+    metadata, kind = files.metadata, files.architecture
+    count = metadata.positive(f"{kind}.block_count", int)
+    if f"blk.{count - 1}.attn_norm.weight" not in files.tensors or count > len(files.tensors):
+        raise ModelError(f"{files.path} lacks the tensors of its {count} layers.")
+    if kind != "smollm3":
+        return (LayerConfig(),) * count
+    if (key := "smollm3.attention.rope_pattern") in metadata.values:
+        return tuple(map(LayerConfig, metadata.array(key, bool, count)))
+    return tuple(LayerConfig(rope=index % 4 != 3) for index in range(count))
+
+
+def _dtype(files: GGUFFiles) -> torch.dtype:
+    kinds = {stored.kind for stored in files.tensors.values() if len(stored.shape) > 1}
+    if len(kinds) > 1:
+        kinds.discard("F32")
+    return FLOATS.get(kinds.pop(), torch.bfloat16) if len(kinds) == 1 else torch.bfloat16
+
+
+def read_config(files: GGUFFiles) -> ModelConfig:
+    metadata, tensors, kind = files.metadata, files.tensors, files.architecture
+    hidden = metadata.positive(f"{kind}.embedding_length", int)
+    embedding = tensors.get("token_embd.weight")
+    if not embedding or embedding.shape[1:] != (hidden,):
+        raise ModelError(f"{files.path} lacks a token_embd.weight that is {hidden} wide.")
+    queries = metadata.positive(f"{kind}.attention.head_count", int)
+    heads = checked_heads(
+        queries,
+        metadata.positive(f"{kind}.attention.head_count_kv", int, queries),
+        metadata.positive(f"{kind}.attention.key_length", int, hidden // queries),
+    )
+    positions = metadata.positive(f"{kind}.context_length", int)
+    rope = _rope(files, positions, heads.dim)
+    if max(positions, rope.trained_length * rope.factor) > _MAX_POSITIONS:
+        raise ModelError(f"{files.path} claims a context of more than {_MAX_POSITIONS:,} tokens.")
+    return ModelConfig(
+        vocab_size=embedding.shape[0],
+        hidden_size=hidden,
+        intermediate_size=metadata.positive(f"{kind}.feed_forward_length", int),
+        heads=heads,
+        layers=_layers(files),
+        rope=rope,
+        max_positions=rope.reach(positions),
+        norm_eps=metadata.positive(f"{kind}.attention.layer_norm_rms_epsilon", float),
+        dtype=_dtype(files),
+        tied_head="output.weight" not in tensors,
+        qkv_bias="blk.0.attn_q.bias" in tensors,
+        output_bias="blk.0.attn_output.bias" in tensors,
+        mlp_bias="blk.0.ffn_up.bias" in tensors,
+        qk_norm=kind == "qwen3",
+    )

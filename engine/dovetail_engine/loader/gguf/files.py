@@ -1,0 +1,96 @@
+"""Finding a GGUF model's files, and reading their headers. Importing this does not import torch."""
+
+import glob
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from dovetail_engine.loader import hub
+from dovetail_engine.loader.gguf.header import read_header
+from dovetail_engine.protocol.errors import ModelError
+
+_ARCHITECTURES = ("llama", "qwen2", "qwen3", "smollm3")
+_PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+
+
+def _parts(name: str) -> list[str]:
+    """The names of all the files of a split model, from that of any."""
+    if not (part := _PART.search(name)):
+        return [name]
+    stem, count = name[: part.start()], part[2]
+    return [f"{stem}-{n:05}-of-{count}.gguf" for n in range(1, int(count) + 1)] or [name]
+
+
+def _by_stem(files: Iterable[str]) -> dict[str, str]:
+    """One file of each model. A vision projector is not a model."""
+    models = (name for name in sorted(files) if name.endswith(".gguf") and "mmproj" not in name)
+    return {_PART.sub("", name).removesuffix(".gguf"): name for name in models}
+
+
+def _matches(stems: Iterable[str], tag: str) -> list[str]:
+    ending = re.compile(rf"(^|[-_./]){re.escape(tag)}$", re.IGNORECASE)
+    return [tag] if tag in stems else [stem for stem in stems if ending.search(stem)]
+
+
+def tags(files: Iterable[str]) -> list[str]:
+    """What chooses each model among these files: the end of its name, or else all of it."""
+    stems = _by_stem(files)
+    endings = {stem: re.split(r"[-./]", stem)[-1] for stem in stems}
+    return [tag if _matches(stems, tag) == [stem] else stem for stem, tag in endings.items()]
+
+
+def fetch_tagged(model: str, tag: str, revision: str | None) -> Path:
+    """Download the model in a repository whose file's name ends in `tag`, and nothing else."""
+    files = hub.list_files(model, revision)
+    if not (stems := _by_stem(files)):
+        raise ModelError(f"{model} has no GGUF files. Leave out :{tag} to use its safetensors.")
+    found = _matches(stems, _PART.sub("", tag).removesuffix(".gguf"))
+    if len(found) != 1:
+        problem = "several GGUF files" if found else "no GGUF file"
+        raise ModelError(f"{model} has {problem} for {tag}. Choose from: {', '.join(tags(files))}.")
+    names = _parts(stems[found[0]])
+    return hub.fetch(model, revision, [*map(glob.escape, names)], nested=True) / names[0]
+
+
+class GGUFFiles:
+    """The metadata and tensors of one file, or of all the parts of a split one."""
+
+    def __init__(self, path: Path) -> None:
+        self.metadata, self.tensors = read_header(path)
+        count = self.metadata.get("split.count", int, 1)
+        if count > 1:
+            self._join_parts(path, count)
+        self.path = self.metadata.path
+        self.architecture: str = self.metadata.get("general.architecture", str)
+        self._refuse_unsupported()
+
+    def fetch_weights(self) -> Path:
+        """The weights came with the header."""
+        return self.path
+
+    def _join_parts(self, path: Path, count: int) -> None:
+        paths = [path.with_name(name) for name in _parts(path.name)]
+        if len(paths) != count:
+            raise ModelError(
+                f"{path} is one of {count} parts, so its name must end like "
+                f"-00001-of-{count:05}.gguf."
+            )
+        headers = [read_header(part) for part in paths]
+        self.metadata = headers[0][0]
+        self.tensors = {name: stored for _, part in headers for name, stored in part.items()}
+        if len(self.tensors) != self.metadata.get("split.tensors.count", int):
+            raise ModelError(f"The {count} parts of {path} do not belong together.")
+
+    def _refuse_unsupported(self) -> None:
+        kind = self.architecture
+        if self.metadata.get("general.type", str, "model") == "adapter":
+            raise ModelError(f"{self.path} is a LoRA adapter. Merge it into its base model first.")
+        if self.metadata.get(f"{kind}.expert_count", int, 0):
+            raise ModelError(f"{self.path} is a mixture of experts (MoE), which is not supported.")
+        if kind not in _ARCHITECTURES:
+            raise ModelError(
+                f"The architecture {kind[:60]!r} of {self.path} is not supported. "
+                f"These are: {', '.join(_ARCHITECTURES)}."
+            )
+        if not self.metadata.get(f"{kind}.attention.causal", bool, True):
+            raise ModelError(f"{self.path} is not a causal model, so it cannot generate text.")

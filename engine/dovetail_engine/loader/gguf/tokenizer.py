@@ -1,0 +1,147 @@
+"""A GGUF file's vocabulary, built back into the tokenizer that transformers would load."""
+
+from dataclasses import dataclass
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+from dovetail_engine.loader.gguf.header import GGUFMetadata
+from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.text.tokenizer import Tokenizer
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
+
+# A file names at most three end tokens, and often only one of those that its model writes.
+_END_MARKERS = {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"}
+_END_MARKERS |= {"</s>", "<|end|>", "<end_of_turn>", "<｜end▁of▁sentence｜>"}
+
+
+@dataclass(frozen=True)
+class _Family:
+    """How text is cut into words before byte-level BPE: by each pattern in turn."""
+
+    patterns: tuple[str, ...]
+    whole_words: bool = False
+    """Whether a word that is in the vocabulary is taken without merging."""
+    adds_bos: bool = False
+    composes: bool = False
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_LLAMA3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
+_QWEN2 = rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
+_TEKKEN = rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
+
+_FAMILIES = {
+    name: family
+    for names, family in {
+        ("gpt-2",): _Family((_GPT2,)),
+        ("smollm", "starcoder", "refact"): _Family((r"\p{N}", _GPT2)),
+        ("llama-bpe", "llama3", "llama-v3"): _Family((_LLAMA3,), whole_words=True, adds_bos=True),
+        ("smaug-bpe", "dbrx"): _Family((_LLAMA3,), whole_words=True),
+        ("qwen2", "deepseek-r1-qwen"): _Family((_QWEN2,), composes=True),
+        ("tekken",): _Family((_TEKKEN,), whole_words=True, adds_bos=True),
+    }.items()
+    for name in names
+}
+
+
+def _byte_level(metadata: GGUFMetadata, ids: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
+    name = metadata.get("tokenizer.ggml.pre", str)
+    if not (family := _FAMILIES.get(name)):
+        raise ModelError(
+            f"The pre-tokenizer {name[:60]!r} of {metadata.path} is not supported. "
+            f"These are: {', '.join(_FAMILIES)}."
+        )
+    pairs = (merge.partition(" ") for merge in metadata.array("tokenizer.ggml.merges", str))
+    merges = [(a, b) for a, _, b in pairs if a and b and a in ids and b in ids and a + b in ids]
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=family.whole_words))
+    if family.composes:
+        backend.normalizer = normalizers.NFC()
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in family.patterns]
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spell])
+    backend.decoder = decoders.ByteLevel()
+    return backend, family.adds_bos
+
+
+def _sentencepiece(
+    metadata: GGUFMetadata, ids: dict[str, int], kinds: list[int]
+) -> tuple[tokenizers.Tokenizer, bool]:
+    # Any two pieces that spell a third may merge, and the best-scored result goes first.
+    scores = metadata.array("tokenizer.ggml.scores", float, len(kinds))
+    normal = {piece: scores[token] for piece, token in ids.items() if kinds[token] == _NORMAL}
+    if max(map(len, normal), default=0) > 1024:
+        metadata.refuse("tokenizer.ggml.tokens", "pieces of at most 1024 characters")
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(normal, key=normal.__getitem__, reverse=True)
+        for cut in range(1, len(piece))
+        if piece[:cut] in normal and piece[cut:] in normal
+    ]
+    unknown = next((piece for piece, token in ids.items() if kinds[token] == _UNKNOWN), None)
+    model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    spaced = metadata.get("tokenizer.ggml.add_space_prefix", bool, True)
+    backend.pre_tokenizer = pre_tokenizers.Metaspace("▁", "first" if spaced else "never", False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * spaced)
+    return backend, True
+
+
+def _templates(metadata: GGUFMetadata) -> str | dict[str, str] | None:
+    default = metadata.get("tokenizer.chat_template", str, None)
+    for_tools = metadata.get("tokenizer.chat_template.tool_use", str, None)
+    return {"default": default, "tool_use": for_tools} if default and for_tools else default
+
+
+def read_tokenizer(metadata: GGUFMetadata, vocab_size: int) -> Tokenizer:
+    pieces = metadata.array("tokenizer.ggml.tokens", str, vocab_size)
+    kinds = metadata.array("tokenizer.ggml.token_type", int, vocab_size)
+    # The vocabulary is filled up to the embedding's rows, with tokens that must never be drawn.
+    size = next((n for n in range(vocab_size, 0, -1) if kinds[n - 1] != _UNUSED), 0)
+    if not (ids := {piece: token for token, piece in enumerate(pieces[:size]) if piece}):
+        raise ModelError(f"{metadata.path} has an empty vocabulary.")
+
+    def named(role: str, default: int | None = None) -> int | None:
+        key = f"tokenizer.ggml.{role}_token_id"
+        token = metadata.get(key, int, default)
+        if key in metadata.values and not (0 <= token < size and pieces[token]):
+            metadata.refuse(key, "a token of the vocabulary")
+        return token if token is not None and token < size else None
+
+    match metadata.get("tokenizer.ggml.model", str):
+        case "gpt2":
+            backend, adds_bos = _byte_level(metadata, ids)
+            bos, eos = named("bos"), named("eos")
+        case "llama":
+            backend, adds_bos = _sentencepiece(metadata, ids, kinds)
+            bos, eos = named("bos", 1), named("eos", 2)
+        case _:
+            metadata.refuse(
+                "tokenizer.ggml.model", "gpt2 (byte-level BPE) or llama (SentencePiece)"
+            )
+
+    added = {p: kinds[t] for p, t in ids.items() if kinds[t] in (_UNKNOWN, _CONTROL, _USER_DEFINED)}
+    backend.add_tokens(
+        [AddedToken(p, special=k != _USER_DEFINED, normalized=False) for p, k in added.items()]
+    )
+    if metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos) and bos is not None:
+        backend.post_processor = processors.TemplateProcessing(
+            single="BOS $A",
+            special_tokens=[{"id": "BOS", "ids": [bos], "tokens": [pieces[bos]]}],
+        )
+    roles = {"bos_token": bos, "eos_token": eos, "unk_token": named("unknown")}
+    wrapped = PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        chat_template=_templates(metadata),
+        **{role: pieces[token] for role, token in roles.items() if token is not None},
+    )
+    markers = (ids[marker] for marker in _END_MARKERS & added.keys())
+    return Tokenizer(wrapped, vocab_size, [eos, named("eot"), named("eom"), *markers])

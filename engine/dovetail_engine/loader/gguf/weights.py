@@ -1,0 +1,114 @@
+"""A GGUF file's tensors, under their names in transformers and with its order of rows."""
+
+import logging
+import math
+import re
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dovetail_engine.loader.gguf.blocks import FLOATS, can_widen, to_floats, to_quantised
+from dovetail_engine.loader.gguf.files import GGUFFiles
+from dovetail_engine.loader.gguf.header import GGUFTensor
+from dovetail_engine.protocol.errors import ModelError
+from dovetail_kernels.quantised import SCHEMES, Quantised
+
+log = logging.getLogger(__name__)
+
+_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_IN_LAYER = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+_ROTATED = re.compile(r"\.[qk]_proj\.")
+
+
+def _renamed(name: str) -> str:
+    if inner := re.fullmatch(r"blk\.(\d+)\.(\w+)(.*)", name):
+        index, module, rest = inner.groups()
+        return f"model.layers.{index}.{_IN_LAYER.get(module, module)}{rest}"
+    module, dot, rest = name.partition(".")
+    return f"{_OUTER.get(module, module)}{dot}{rest}"
+
+
+def _stays_quantised(stored: GGUFTensor) -> bool:
+    return stored.kind in SCHEMES and len(stored.shape) == 2
+
+
+class GGUFWeights:
+    def __init__(self, files: GGUFFiles, head_dim: int) -> None:
+        self._path, self._head_dim = files.path, head_dim
+        self._interleaved = files.architecture in ("llama", "smollm3")
+        self._unread = {_renamed(name): stored for name, stored in files.tensors.items()}
+        self._unread.pop("rope_freqs.weight", None)  # It is part of the config.
+        others = sorted({s.kind for s in self._unread.values()} - FLOATS.keys() - SCHEMES.keys())
+        if unreadable := [kind for kind in others if not can_widen(kind)]:
+            raise ModelError(f"{self._path} has {unreadable[0]} tensors, which cannot be decoded.")
+        if others:
+            log.warning(
+                "The %s tensors of %s are widened to floats, which take more memory than the file. "
+                "These types stay quantised: %s.",
+                *(", ".join(others), self._path.name, ", ".join(SCHEMES)),
+            )
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        stored = self._claim(name, shape)
+        return to_floats(stored.kind, self._rows(name, stored)).view(shape)
+
+    def take_matrix(self, name: str, rows: int, columns: int) -> Tensor | Quantised:
+        if name not in self or not _stays_quantised(self._unread[name]):
+            return self.take(name, rows, columns)
+        stored = self._claim(name, (rows, columns))
+        return to_quantised(stored.kind, self._rows(name, stored))
+
+    def float_shapes(self, prefix: str) -> list[tuple[int, ...]]:
+        return [s.shape for s in self._under(prefix).values() if not _stays_quantised(s)]
+
+    def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
+        total = sum(map(math.prod, self.float_shapes(prefix))) * dtype.itemsize
+        for stored in filter(_stays_quantised, self._under(prefix).values()):
+            scheme = SCHEMES[stored.kind]
+            total += math.prod(stored.shape) // scheme.block * scheme.block_bytes
+        return total
+
+    def check_all_taken(self, prefix: str = "") -> None:
+        if left := sorted(self._under(prefix)):
+            raise ModelError(
+                f"{self._path} has {len(left)} tensors that its architecture has no place for, "
+                f"such as {left[0]}."
+            )
+
+    def _under(self, prefix: str) -> dict[str, GGUFTensor]:
+        return {name: stored for name, stored in self._unread.items() if name.startswith(prefix)}
+
+    def _claim(self, name: str, shape: tuple[int, ...]) -> GGUFTensor:
+        if name not in self._unread:
+            raise ModelError(f"{self._path} lacks the tensor for {name}.")
+        if (stored := self._unread.pop(name)).shape != shape:
+            raise ModelError(
+                f"In {self._path}, {name} is {stored.shape}, but the metadata implies {shape}."
+            )
+        return stored
+
+    def _rows(self, name: str, stored: GGUFTensor) -> np.ndarray:
+        rows = stored.map()
+        if not (self._interleaved and _ROTATED.search(name)):
+            return rows
+        if len(stored.shape) == 1 and stored.kind not in FLOATS:
+            raise ModelError(f"In {self._path}, {name} is {stored.kind}, but it must be floats.")
+        # The outputs that rotate together are neighbours in the file, and half a head apart here.
+        pairs = rows.reshape(-1, self._head_dim // 2, 2, stored.size // stored.shape[0])
+        return pairs.swapaxes(1, 2).reshape(rows.shape)

@@ -1,0 +1,67 @@
+"""Listing and fetching files, from a folder or from a repository on the hub."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+from dovetail_engine.protocol.errors import ModelError
+
+
+def _local_folder(model: str) -> Path | None:
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists() or model.startswith(("/", ".", "~")):
+        raise ModelError(f"The model folder {model} does not exist.")
+    return None
+
+
+@contextlib.contextmanager
+def _explaining(model: str) -> Iterator[None]:
+    try:
+        yield
+    except GatedRepoError as error:
+        raise ModelError(f"{model} is gated: accept its terms and set HF_TOKEN.") from error
+    except RepositoryNotFoundError as error:
+        raise ModelError(
+            f"{model} is neither a folder nor a model on the hub. If it is private, set HF_TOKEN."
+        ) from error
+    except Exception as error:  # The hub's client lets its transport's errors through.
+        reason = " ".join(str(error.__cause__ or error).split())
+        raise ModelError(f"{model} is not a folder, and cannot be downloaded: {reason}") from error
+
+
+def _files_under(folder: Path) -> list[str]:
+    paths = [*folder.glob("*"), *folder.glob("*/*")]
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+
+
+def fetch(model: str, revision: str | None, patterns: list[str], nested: bool = False) -> Path:
+    """A folder that holds the files which match. Those in sub-folders count only if `nested`."""
+    if folder := _local_folder(model):
+        return folder
+    ignored = None if nested else ["*/*"]
+    with _explaining(model):
+        found = snapshot_download(
+            model, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
+        )
+    return Path(found)
+
+
+def list_files(model: str, revision: str | None) -> list[str]:
+    """If the hub is out of reach, these are the files that are cached."""
+    if folder := _local_folder(model):
+        return _files_under(folder)
+    with _explaining(model):
+        try:
+            return list_repo_files(model, revision=revision)
+        except Exception:
+            with contextlib.suppress(OSError):
+                cached = snapshot_download(
+                    model, revision=revision, allow_patterns=[], local_files_only=True
+                )
+                return _files_under(Path(cached))
+            raise

@@ -1,0 +1,85 @@
+"""Reading weights from safetensors, so that each is checked and none goes unused."""
+
+import math
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from dovetail_engine.loader.files import read_json
+from dovetail_engine.protocol.errors import ModelError
+from dovetail_kernels.quantised import Quantised
+
+
+class TensorSource(Protocol):
+    """Tensors under their names in transformers."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, *shape: int) -> Tensor: ...
+
+    def take_matrix(self, name: str, rows: int, columns: int) -> Tensor | Quantised:
+        """A projection's or an embedding's weight, which may be quantised."""
+
+    def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
+        """What the tensors with this prefix take in memory, with float matrices in `dtype`."""
+
+    def check_all_taken(self, prefix: str = "") -> None:
+        """Refuse a checkpoint in which a tensor with this prefix was not taken."""
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"Cannot read {path}; it may be cut short: {error}") from error
+
+
+class Safetensors:
+    def __init__(self, folder: Path) -> None:
+        index = folder / "model.safetensors.index.json"
+        if index.exists():
+            files = sorted(set(read_json(index).get("weight_map", {}).values()))
+        elif (folder / "model.safetensors").exists():
+            files = ["model.safetensors"]
+        else:
+            raise ModelError(f"{folder} has no model.safetensors. Pickled weights are not read.")
+        self._unread: dict[str, Path] = {}
+        for file in files:
+            self._unread |= dict.fromkeys(_open(folder / file).keys(), folder / file)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name not in self._unread:
+            raise ModelError(f"The checkpoint lacks the tensor {name}.")
+        # Mapped anew for each tensor, so that the file's pages leave memory as loading goes.
+        tensor = _open(self._unread.pop(name)).get_tensor(name)
+        if tensor.shape != shape:
+            raise ModelError(f"{name} is {tuple(tensor.shape)}, but config.json implies {shape}.")
+        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
+            raise ModelError(f"{name} is {tensor.dtype}: FP8 and integer weights are not read.")
+        return tensor
+
+    def take_matrix(self, name: str, rows: int, columns: int) -> Tensor | Quantised:
+        return self.take(name, rows, columns)
+
+    def float_shapes(self, prefix: str) -> list[tuple[int, ...]]:
+        named = {name: path for name, path in self._unread.items() if name.startswith(prefix)}
+        return [tuple(_open(path).get_slice(name).get_shape()) for name, path in named.items()]
+
+    def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
+        return sum(map(math.prod, self.float_shapes(prefix))) * dtype.itemsize
+
+    def check_all_taken(self, prefix: str = "") -> None:
+        # Older checkpoints stored the rotary frequencies, which follow from the config.
+        named = (name for name in self._unread if name.startswith(prefix))
+        left = sorted(name for name in named if not name.endswith("rotary_emb.inv_freq"))
+        if left:
+            raise ModelError(
+                f"The checkpoint has {len(left)} tensors that config.json has no place for, "
+                f"such as {left[0]}."
+            )

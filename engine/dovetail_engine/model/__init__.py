@@ -1,1 +1,0 @@
-"""The model: its files, its shape, its layers and their execution."""

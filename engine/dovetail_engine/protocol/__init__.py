@@ -1,0 +1,1 @@
+"""The plain data that crosses the borders between packages and processes."""

@@ -1,0 +1,123 @@
+"""What a request says about the form of its answer: plain, hashable data."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+from dovetail_engine.protocol.errors import RequestError
+
+MAX_SCHEMA_BYTES = 1 << 20
+
+Phase = Literal["before", "inside", "after"]
+"""Where a sequence stands with respect to its thought."""
+
+ToolFormat = Literal["tagged", "llama3", "mistral", "mistral_args"]
+
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+
+
+def _bounded(source: str, param: str) -> str:
+    if len(source.encode()) > MAX_SCHEMA_BYTES:
+        raise RequestError(f"{param} is over the limit of {MAX_SCHEMA_BYTES >> 20} MiB.", param)
+    return source
+
+
+def _schema_text(schema: object, param: str) -> str:
+    try:
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        schema = {} if schema is True else schema
+        text = json.dumps(schema, allow_nan=False) if isinstance(schema, Mapping) else None
+    except (ValueError, TypeError, RecursionError):
+        text = None
+    if text is None:
+        raise RequestError(f"{param} must be a JSON schema that some value can meet.", param)
+    return _bounded(text, param)
+
+
+class StructuredOutput(NamedTuple):
+    """A form that the answer must have. `param` is the field to blame if it cannot be compiled."""
+
+    kind: str
+    source: str
+    param: str
+
+    @classmethod
+    def of_schema(cls, schema: object, param: str) -> Self:
+        return cls("json", _schema_text(schema, param), param)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        """From `structured_outputs`."""
+        kinds = ("json", "json_object", "regex", "choice", "grammar")
+        chosen = [kind for kind in kinds if given.get(kind) not in (None, False)]
+        if len(chosen) != 1:
+            message = f"structured_outputs must hold exactly one of {', '.join(kinds)}."
+            raise RequestError(message, "structured_outputs")
+        (kind,) = chosen
+        value, param = given[kind], f"structured_outputs.{kind}"
+        if kind.startswith("json"):
+            return cls.of_schema(value if kind == "json" else {"type": "object"}, param)
+        if kind == "choice":
+            if not (isinstance(value, list | tuple) and {type(text) for text in value} == {str}):
+                raise RequestError(f"{param} must be a list of strings.", param)
+            value = json.dumps(value)
+        if not isinstance(value, str):
+            raise RequestError(f"{param} must be a string.", param)
+        return cls(kind, _bounded(value, param), param)
+
+
+class Tool(NamedTuple):
+    name: str
+    parameters: str
+    strict: bool
+    param: str
+
+
+class ToolUse(NamedTuple):
+    format: ToolFormat
+    tools: tuple[Tool, ...]
+    """Those that may be called."""
+    choice: Literal["auto", "required", "none"]
+    parallel: bool
+
+
+class Turn(NamedTuple):
+    """How to read a chat's answer. A plain completion has none."""
+
+    thinking: Phase | None = None
+    """At the end of the prompt. None for a model that does not think."""
+    tool_use: ToolUse | None = None
+
+
+def _tool(given: object, where: str) -> Tool:
+    if not isinstance(given, Mapping) or given.get("type", "function") != "function":
+        raise RequestError(f"{where} must be a tool of type function.", where)
+    function, where = given.get("function"), f"{where}.function"
+    name = function.get("name") if isinstance(function, Mapping) else None
+    if not (isinstance(function, Mapping) and isinstance(name, str) and _TOOL_NAME.fullmatch(name)):
+        raise RequestError(f"{where}.name must be a name without spaces.", f"{where}.name")
+    schema = function.get("parameters") or {"properties": {}, "additionalProperties": False}
+    schema = {"type": "object", **schema} if isinstance(schema, Mapping) else None
+    param = f"{where}.parameters"
+    return Tool(name, _schema_text(schema, param), bool(function.get("strict")), param)
+
+
+def parse_tool_use(
+    tool_format: ToolFormat, given: Sequence[object], choice: object, parallel: bool
+) -> ToolUse | None:
+    """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
+    tools = tuple(_tool(tool, f"tools[{i}]") for i, tool in enumerate(given))
+    if len({tool.name for tool in tools}) < len(tools):
+        raise RequestError("Two tools have the same name.", "tools")
+    if choice in (None, "auto", "none"):
+        kind: Any = choice or "auto"
+        return ToolUse(tool_format, tools, kind, parallel) if tools else None
+    if choice != "required":
+        function = choice.get("function") if isinstance(choice, Mapping) else None
+        name = function.get("name") if isinstance(function, Mapping) else None
+        tools, parallel = tuple(tool for tool in tools if tool.name == name), False
+    if not tools:
+        message = "tool_choice must be auto or none, or else require or name one of the tools."
+        raise RequestError(message, "tool_choice")
+    return ToolUse(tool_format, tools, "required", parallel)

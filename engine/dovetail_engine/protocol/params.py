@@ -1,0 +1,141 @@
+"""Sampling parameters, and the limits that they are checked against."""
+
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from dovetail_engine.protocol.constraints import StructuredOutput
+from dovetail_engine.protocol.errors import RequestError
+
+MAX_SEQUENCES = 1024
+MAX_STOP_STRINGS = 64
+MAX_TOP_LOGPROBS = 20
+
+SAMPLING_DEFAULTS: dict[str, Any] = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
+"""The fields that `generation_config.json` can set, and their values if it does not."""
+
+EFFORTS = {"none": 0, "minimal": 0.25, "low": 0.5, "medium": 1, "high": 2, "xhigh": 4}
+"""Each `reasoning_effort`, as a multiple of the `thinking_budget` setting."""
+
+_ANY = sys.float_info.max
+RANGES: dict[str, tuple[type, float, float]] = {
+    "n": (int, 1, MAX_SEQUENCES),
+    "max_tokens": (int, 0, _ANY),
+    "temperature": (float, 0, _ANY),
+    "top_k": (int, -1, _ANY),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "seed": (int, -(2**63), 2**64 - 1),
+    "min_tokens": (int, 0, _ANY),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "repetition_penalty": (float, 0, _ANY),
+    "thinking_token_budget": (int, 0, _ANY),
+    "logprobs": (int, 0, MAX_TOP_LOGPROBS),
+    "prompt_logprobs": (int, 0, MAX_TOP_LOGPROBS),
+}
+
+
+def _check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
+    numeric = isinstance(value, int | kind)
+    if not (numeric and low <= value <= high):
+        noun = "an integer" if kind is int else "a finite number"
+        span = f"of at least {low}" if high == _ANY else f"from {low} to {high}"
+        raise RequestError(f"{name} must be {noun} {span}, not {value!r:.40}.", name)
+
+
+@dataclass(frozen=True)
+class ConfidenceStop:
+    min_thinking_tokens: int = 400
+    threshold: float = 0.95
+    run_length: int = 30
+
+    def __post_init__(self) -> None:
+        _check_number("confidence_stop.min_thinking_tokens", self.min_thinking_tokens, int, 0, _ANY)
+        _check_number("confidence_stop.threshold", self.threshold, float, 0, 1)
+        _check_number("confidence_stop.run_length", self.run_length, int, 1, _ANY)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        known = [field.name for field in fields(cls)]
+        if given.keys() - known:
+            raise RequestError(f"confidence_stop takes only {', '.join(known)}.", "confidence_stop")
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose tokens and when to stop.
+
+    A sampling field left as None takes the model's value from `generation_config.json`.
+    `max_tokens=None` runs to the end of the context window.
+    """
+
+    n: int = 1
+    max_tokens: int | None = 16
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Collection[int] = ()
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Collection[int] | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logits_processor_args: Mapping[str, Any] | None = None
+    structured_outputs: Mapping[str, Any] | StructuredOutput | None = None
+    thinking_token_budget: int | None = None
+    reasoning_effort: str | None = None
+    confidence_stop: bool | Mapping[str, Any] | ConfidenceStop | None = None
+    loop_stop: bool = False
+    adaptive_sampling: bool | None = None
+    cache_salt: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, bounds in RANGES.items():
+            if (value := getattr(self, name)) is not None:
+                _check_number(name, value, *bounds)
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
+        if len(stop) > MAX_STOP_STRINGS:
+            raise RequestError(f"stop can hold at most {MAX_STOP_STRINGS} strings.", "stop")
+        object.__setattr__(self, "stop", tuple(text for text in stop if text))
+        object.__setattr__(self, "stop_token_ids", frozenset(self.stop_token_ids or ()))
+        if isinstance(self.structured_outputs, Mapping):
+            object.__setattr__(
+                self, "structured_outputs", StructuredOutput.parse(self.structured_outputs)
+            )
+        if isinstance(self.confidence_stop, Mapping):
+            object.__setattr__(self, "confidence_stop", ConfidenceStop.parse(self.confidence_stop))
+        for name, kind in [
+            ("structured_outputs", StructuredOutput),
+            ("confidence_stop", bool | ConfidenceStop),
+        ]:
+            if not isinstance(getattr(self, name), kind | None):
+                raise RequestError(f"{name} must be an object.", name)
+        if self.reasoning_effort not in (None, *EFFORTS):
+            message = f"reasoning_effort must be one of {', '.join(EFFORTS)}."
+            raise RequestError(message, "reasoning_effort")
+        if self.repetition_penalty == 0:
+            raise RequestError("repetition_penalty must be above 0.", "repetition_penalty")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens is over max_tokens, {self.max_tokens}.", "min_tokens")
+        for bias in (self.logit_bias or {}).values():
+            _check_number("logit_bias", bias, float, -100, 100)
+        if self.allowed_token_ids is not None:
+            if len(self.allowed_token_ids) == 0:
+                raise RequestError("allowed_token_ids is empty.", "allowed_token_ids")
+            object.__setattr__(self, "allowed_token_ids", frozenset(self.allowed_token_ids))

@@ -1,0 +1,74 @@
+"""One sequence to generate, as it is handed to the engine."""
+
+import numbers
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dovetail_engine.protocol.constraints import Turn
+from dovetail_engine.protocol.errors import RequestError, context_too_long
+from dovetail_engine.protocol.outputs import TokenEvent
+from dovetail_engine.protocol.params import MAX_SEQUENCES, SamplingParams
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sequence to generate: one choice of one prompt."""
+
+    id: str
+    """Shared by the sequences of one answer, which are aborted together."""
+    index: int
+    """The sequence's place in the answer: `prompt * n + choice`."""
+    prompt: Sequence[int]
+    params: SamplingParams
+    seed: int
+    turn: Turn | None = None
+    events: Sequence[TokenEvent] = ()
+    """Events already produced. The engine folds them and decodes on."""
+    delivered: int = 0
+    """How many of `events` the client has had."""
+
+    @property
+    def choice(self) -> int:
+        return self.index % self.params.n
+
+    def check(self, vocab_size: int, max_model_len: int) -> None:
+        """Refuse what a model of this size cannot run."""
+        if not self.prompt:
+            raise RequestError("The prompt is empty.", "prompt")
+        if len(self.prompt) + (self.params.max_tokens != 0) > max_model_len:
+            raise context_too_long(max_model_len, len(self.prompt))
+        for name in ("prompt", "stop_token_ids", "allowed_token_ids", "logit_bias"):
+            ids = getattr(self if name == "prompt" else self.params, name) or ()
+            for token in (min(ids, default=0), max(ids, default=0)):
+                if not (isinstance(token, numbers.Integral) and 0 <= int(token) < vocab_size):
+                    raise RequestError(
+                        f"{name} holds the token id {token!r:.40}, but this model's ids run from "
+                        f"0 to {vocab_size - 1}.",
+                        name,
+                    )
+
+
+def check_sequence_count(prompts: int, n: int) -> None:
+    if prompts * n > MAX_SEQUENCES:
+        raise RequestError(
+            f"A request can hold at most {MAX_SEQUENCES} sequences (prompts × n), "
+            f"not {prompts * n}.",
+            "n" if n > 1 else "prompt",
+        )
+
+
+def fan_out(
+    request_id: str,
+    prompts: Sequence[Sequence[int]],
+    params: SamplingParams,
+    turn: Turn | None = None,
+) -> list[Request]:
+    """A request for each choice of each prompt, all under one seed."""
+    # Below 2⁵³, so that JavaScript can hand it back.
+    seed = secrets.randbits(53) if params.seed is None else params.seed
+    return [
+        Request(request_id, number * params.n + choice, prompt, params, seed, turn)
+        for number, prompt in enumerate(prompts)
+        for choice in range(params.n)
+    ]

@@ -1,0 +1,77 @@
+"""What `LLM` returns, shaped like vLLM's results."""
+
+from dataclasses import dataclass, field
+
+from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int | None
+    """From 1. None for a chosen token that is not among the alternatives asked for."""
+
+
+@dataclass
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """JSON text, which is cut off if the choice was."""
+
+
+@dataclass
+class CompletionOutput:
+    """One choice. If `finish_reason` is "error", `stop_reason` says what went wrong."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+    thinking_closed_by: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    # One entry for each token if `logprobs` was asked for, and else none.
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    top1_probabilities: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
+
+
+@dataclass
+class RequestOutput:
+    """The choices for one prompt, and the seed that gives them again."""
+
+    prompt: str | None
+    prompt_token_ids: list[int]
+    seed: int
+    outputs: list[CompletionOutput]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+
+
+def _logprobs(event: TokenEvent) -> dict[int, Logprob]:
+    ranked = {t: Logprob(value, rank) for rank, (t, value) in enumerate(event.top_logprobs, 1)}
+    return {event.token: Logprob(event.logprob or 0.0, None)} | ranked
+
+
+def fold_output(result: RequestOutput, output: EngineOutput) -> None:
+    choice, event = result.outputs[output.sequence], output.event
+    choice.text += output.text
+    choice.reasoning += output.reasoning
+    choice.reasoning_tokens = output.reasoning_tokens
+    choice.thinking_closed_by = output.thinking_closed_by
+    for delta in output.calls:
+        if delta.id and delta.name:
+            choice.tool_calls.append(ToolCall(delta.id, delta.name, ""))
+        choice.tool_calls[-1].arguments += delta.arguments
+    choice.finish_reason, choice.stop_reason = output.finish_reason, output.stop_reason
+    if output.prompt_scores is not None:
+        result.prompt_logprobs = [None, *map(_logprobs, output.prompt_scores)]
+    if event is None:
+        return
+    choice.token_ids.append(event.token)
+    if event.logprob is not None:
+        choice.logprobs.append(_logprobs(event))
+        choice.top1_probabilities.append(event.top1_probability or 0.0)
+        choice.entropies.append(event.entropy or 0.0)

@@ -1,0 +1,1 @@
+"""Chooses each token: rules state edits, and kernels apply them and draw."""

@@ -1,0 +1,1 @@
+"""One file for each rule that edits a row before the draw."""

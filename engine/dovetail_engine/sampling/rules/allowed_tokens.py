@@ -1,0 +1,23 @@
+"""`allowed_token_ids`."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from dovetail_engine.protocol.sampling import SamplingMetadata
+from dovetail_engine.sampling.rules.base import Rule
+
+
+class AllowedTokens(Rule):
+    stateful = False
+
+    def __init__(self, ids: Collection[int], vocab_size: int) -> None:
+        self._only = next(iter(ids)) if len(ids) == 1 else None
+        flags = np.zeros(-(-vocab_size // 32) * 32, bool)
+        flags[list(ids)] = True
+        self._mask = np.packbits(flags, bitorder="little").view(np.int32)
+
+    def edit(self, plan: SamplingMetadata) -> None:
+        if plan.forced is None and plan.mask is None and "bans" not in plan.changes:
+            plan.forced = self._only
+        plan.allow_only(self._mask)

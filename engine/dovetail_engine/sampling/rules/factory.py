@@ -1,0 +1,77 @@
+"""Which rules a request calls for."""
+
+from typing import NamedTuple
+
+from dovetail_engine.grammar.compiler import GrammarCompiler, needs_grammar
+from dovetail_engine.protocol.constraints import StructuredOutput, Turn
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.request import Request
+from dovetail_engine.sampling.rules.adaptive import AdaptiveSampling
+from dovetail_engine.sampling.rules.allowed_tokens import AllowedTokens
+from dovetail_engine.sampling.rules.base import Rule
+from dovetail_engine.sampling.rules.grammar import GrammarRule
+from dovetail_engine.sampling.rules.guards import MarkerGuard, thinking_guards
+from dovetail_engine.sampling.rules.logit_bias import LogitBias
+from dovetail_engine.sampling.rules.min_tokens import MinTokens
+from dovetail_engine.sampling.rules.penalties import Penalties
+from dovetail_engine.sampling.rules.thinking import ThinkingControl, ThinkingLimits
+from dovetail_engine.text.output_parser import OutputParser
+from dovetail_engine.text.spelling import Speller
+from dovetail_engine.text.tool_calls import SYNTAX
+from dovetail_engine.text.vocabulary import Vocabulary
+
+
+class SequenceState(NamedTuple):
+    """One sequence's state, apart from its tokens. The reader sees a token before the rules do."""
+
+    reader: OutputParser
+    rules: list[Rule]
+    grammar: GrammarRule | None
+    thinking_budget: int | None
+    """As lowered to fit `max_tokens`."""
+
+
+class RuleFactory:
+    def __init__(self, vocabulary: Vocabulary, options: EngineOptions) -> None:
+        self.vocabulary, self._options = vocabulary, options
+        self._speller = Speller(vocabulary)
+        self.grammars = GrammarCompiler(vocabulary, self._speller, options.threads or 1)
+
+    def kit(self, request: Request, max_tokens: int) -> SequenceState:
+        """This may compile a grammar, so it is never called on the step thread."""
+        params, vocabulary, speller = request.params, self.vocabulary, self._speller
+        thinking, use = request.turn or Turn()
+        structure = params.structured_outputs
+        assert structure is None or isinstance(structure, StructuredOutput)
+        constrained = needs_grammar(structure, use)
+        reader, grammar = OutputParser(request, vocabulary, exact=constrained), None
+        opener = SYNTAX[use.format if use else "tagged"].opener
+
+        rules: list[Rule] = []
+        budget = None
+        if thinking and (limits := ThinkingLimits.of(params, self._options)):
+            control = ThinkingControl(limits, reader, speller, max_tokens, request.id)
+            budget = control.budget
+            rules.append(control)
+            rules += thinking_guards(opener or SYNTAX["tagged"].opener, reader, speller)
+        if use and use.choice == "none" and opener:
+            rules.append(MarkerGuard(opener, lambda _: True, reader, speller))
+        if params.min_tokens:
+            rules.append(
+                MinTokens(params.min_tokens, {*vocabulary.end_tokens, *params.stop_token_ids})
+            )
+        if constrained:
+            grammar = GrammarRule(
+                self.grammars.matcher(structure, use), reader, speller, vocabulary
+            )
+            rules.append(grammar)
+        if params.allowed_token_ids is not None:
+            rules.append(AllowedTokens(params.allowed_token_ids, vocabulary.size))
+        if params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1:
+            rules.append(Penalties(request))
+        if params.logit_bias:
+            rules.append(LogitBias(params.logit_bias))
+        adaptive = params.adaptive_sampling
+        if self._options.adaptive_sampling if adaptive is None else adaptive:
+            rules.append(AdaptiveSampling(reader, constrained))
+        return SequenceState(reader, rules, grammar, budget)

@@ -1,0 +1,73 @@
+"""Holding an answer to its grammar, which starts where the thought ends."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from dovetail_engine.protocol.outputs import TokenEvent
+from dovetail_engine.protocol.sampling import SamplingMetadata
+from dovetail_engine.sampling.rules.base import Rule
+from dovetail_engine.text.output_parser import OutputParser
+from dovetail_engine.text.reasoning import OPEN
+from dovetail_engine.text.spelling import Speller
+from dovetail_engine.text.vocabulary import Vocabulary
+
+
+def _allow(mask: np.ndarray, tokens: Iterable[int]) -> None:
+    for token in tokens:
+        mask.view(np.uint32)[token // 32] |= np.uint32(1 << token % 32)
+
+
+class GrammarRule(Rule):
+    """The planner fills `mask` before each draw, for a whole batch's matchers at once."""
+
+    def __init__(
+        self, matcher: Any, reader: OutputParser, speller: Speller, vocabulary: Vocabulary
+    ) -> None:
+        self.matcher = matcher
+        self.mask = np.zeros(-(-vocabulary.size // 32), np.int32)
+        self.complete = False
+        self._thought, self._ends = reader.thought, vocabulary.end_tokens
+        may_think = self._thought.phase != "after"
+        self._opener = speller.spell(OPEN) if self._thought.phase == "before" else ()
+        self._newlines = speller.newlines if may_think else []
+        self._phase, self._in_gap = self._thought.phase, False  # as of the token being drawn
+        self._strayed = False  # whether the output so far can only be the opener
+
+    @property
+    def wants_mask(self) -> bool:
+        return self._phase != "inside" and not self._strayed
+
+    @property
+    def error(self) -> str:
+        return self.matcher.get_error().partition("\n")[0]
+
+    def edit(self, plan: SamplingMetadata) -> None:
+        if self._phase == "inside":
+            plan.ban(np.array(sorted(self._ends), np.int32))  # The answer is still to come.
+            return
+        mask = self.mask if self.wants_mask else np.zeros_like(self.mask)
+        _allow(mask, self._newlines if self._in_gap else self._opener[:1])
+        words = np.flatnonzero(mask)
+        if 0 < len(words) <= max(len(self._ends), 1) and plan.forced is None:
+            bits = np.unpackbits(mask[words].view(np.uint8), bitorder="little").reshape(-1, 32)
+            allowed = [int(words[word]) * 32 + int(bit) for word, bit in np.argwhere(bits)]
+            if len(allowed) == 1 or self._ends.issuperset(allowed):
+                plan.forced = allowed[0]
+        plan.allow_only(mask)
+
+    def observe(self, event: TokenEvent) -> None:
+        token, was, was_in_gap = event.token, self._phase, self._in_gap
+        self._phase, self._in_gap = self._thought.phase, self._thought.in_gap
+        opening = self._opener[:1] == (token,)
+        self._opener = self._opener[1:] if opening else ()
+        if self._phase == "inside":
+            if was == "before":
+                self._strayed = False
+                self.matcher.reset()
+        elif opening and (self._strayed or not self.matcher.validate_tokens([token])):
+            self._strayed = True
+        elif was != "inside" and not (was_in_gap and token in self._newlines):
+            self.matcher.consume_token(token)
+            self.complete = self.matcher.is_stopped() and not self.matcher.is_error()

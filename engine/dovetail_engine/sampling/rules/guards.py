@@ -1,0 +1,43 @@
+"""Keeping markers out of places where they do not belong."""
+
+from collections.abc import Callable
+
+from dovetail_engine.protocol.outputs import TokenEvent
+from dovetail_engine.protocol.sampling import SamplingMetadata
+from dovetail_engine.sampling.rules.base import Rule
+from dovetail_engine.text.output_parser import OutputParser
+from dovetail_engine.text.reasoning import CLOSE, OPEN
+from dovetail_engine.text.spelling import Speller
+
+
+class MarkerGuard(Rule):
+    """Masks only the tokens that would complete a marker, so that its beginnings stay free.
+
+    `forbidden` is given the character before the place where the marker would start.
+    """
+
+    def __init__(
+        self, marker: str, forbidden: Callable[[str], bool], reader: OutputParser, speller: Speller
+    ) -> None:
+        self._marker, self._forbidden, self._reader = marker, forbidden, reader
+        self._completers = speller.completers(marker)
+        self._tail = ""
+
+    def edit(self, plan: SamplingMetadata) -> None:
+        for written, ids in enumerate(self._completers):
+            begun = len(ids) and self._tail.endswith(self._marker[:written])
+            if begun and self._forbidden(self._tail[: len(self._tail) - written][-1:]):
+                plan.ban(ids)
+
+    def observe(self, event: TokenEvent) -> None:
+        self._tail = (self._tail + self._reader.last_text)[-len(self._marker) :]
+
+
+def thinking_guards(call_opener: str, reader: OutputParser, speller: Speller) -> list[MarkerGuard]:
+    thought = reader.thought
+    rules: dict[str, Callable[[str], bool]] = {
+        CLOSE: lambda before: thought.phase == "after" or before.isalnum(),
+        OPEN: lambda _: thought.phase == "after",
+        call_opener: lambda _: thought.phase == "inside",
+    }
+    return [MarkerGuard(marker, forbidden, reader, speller) for marker, forbidden in rules.items()]

@@ -1,1 +1,0 @@
-"""Which tokens are computed in each step, and which pages hold them."""

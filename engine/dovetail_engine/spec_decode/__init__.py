@@ -1,0 +1,1 @@
+"""Speculative decoding: drafters, and the choice of how far to draft."""

@@ -1,0 +1,79 @@
+"""Guessing a sequence's next tokens. A guess never changes an answer, only how soon it comes."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+
+class DraftToken(NamedTuple):
+    token: int
+    chance: float
+    """That it is right, if the guesses before it are."""
+
+
+class Drafter(Protocol):
+    """One for each sequence."""
+
+    def propose(self, tokens: Sequence[int], limit: int) -> list[DraftToken]:
+        """Up to `limit` tokens to follow these, which begin with those of the last call."""
+
+
+_LONG = 32  # A match this long is as good as any.
+_PRIOR_WEIGHT = 2
+_MEMORY = 0.98
+
+
+class SuffixDrafter:
+    """What followed the longest earlier occurrence of the sequence's end will follow again.
+
+    Tokens are kept as the characters of a string, so `str.rfind` does the search, with no index.
+    Chances are learnt by length of match, from every guess, whether or not it was run.
+    """
+
+    def __init__(self) -> None:
+        self._text = ""
+        self._end = self._length = 0
+        """The match: the `_length` tokens before `_end` are also the last ones."""
+        self._hits = [0.0] * (_LONG.bit_length() + 1)
+        self._tries = self._hits.copy()
+
+    def propose(self, tokens: Sequence[int], limit: int) -> list[DraftToken]:
+        known = len(self._text)
+        self._text += "".join(map(chr, tokens[known:]))
+        for position in range(known, len(tokens)):
+            if not (self._length and self._follow(tokens[position])):
+                self._search()
+                break
+        if not self._length:
+            return []
+        # A match that overlaps the end is a cycle, which goes on.
+        cycle = tokens[self._end : self._end + limit]
+        return [
+            DraftToken(cycle[i % len(cycle)], self._chance(self._length + i)) for i in range(limit)
+        ]
+
+    def _follow(self, token: int) -> bool:
+        hit, kind = self._text[self._end] == chr(token), self._length.bit_length()
+        self._hits[kind] = self._hits[kind] * _MEMORY + hit
+        self._tries[kind] = self._tries[kind] * _MEMORY + 1
+        self._end, self._length = self._end + 1, min(self._length + 1, _LONG)
+        return hit
+
+    def _search(self) -> None:
+        """The latest of the longest matches."""
+        text, self._length = self._text, 0
+        before = len(text) - 1
+        while self._length < _LONG:
+            start = text.rfind(text[-self._length - 1 :], 0, before)
+            if start < 0:
+                return
+            self._length += 1
+            self._end = before = start + self._length
+
+    def _chance(self, length: int) -> float:
+        length = min(length, _LONG)
+        kind, prior = length.bit_length(), length / (length + 3)
+        return (self._hits[kind] + _PRIOR_WEIGHT * prior) / (self._tries[kind] + _PRIOR_WEIGHT)
+
+
+DRAFTERS: dict[str, Callable[[], Drafter]] = {"ngram": SuffixDrafter}
+"""By the value of the `speculation` setting."""

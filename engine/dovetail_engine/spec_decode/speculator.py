@@ -1,0 +1,76 @@
+"""Which guesses are worth a row in the next step."""
+
+from collections.abc import Callable
+
+from dovetail_engine.core.sequence import Sequence
+from dovetail_engine.spec_decode.drafters import Drafter
+
+MAX_DRAFT = 16
+
+_MARGIN = 0.05  # For what a row costs outside the layers.
+
+
+class StepCost:
+    """A step takes about `sqrt(knee² + rows²)`: reading weights, and arithmetic for each row.
+
+    Below the knee more rows are nearly free, and above it each has its full price. The knee is
+    fitted to the fastest steps seen, since other work on the machine only ever adds time.
+    """
+
+    def __init__(self) -> None:
+        self.knee = 4.0
+        self._fastest: dict[int, float] = {}
+
+    def record(self, rows: int, seconds: float) -> None:
+        fastest = self._fastest
+        if seconds >= fastest.get(rows, float("inf")):
+            return
+        fastest[rows] = seconds
+        few, many = min(fastest), min(fastest, key=lambda count: fastest[count] / count)
+        if many >= 4 * few and fastest[many] > fastest[few]:
+            row_squared = (fastest[many] ** 2 - fastest[few] ** 2) / (many**2 - few**2)
+            self.knee = max(fastest[few] ** 2 / row_squared - few**2, 0) ** 0.5
+
+    def of_next_row(self, rows: int) -> float:
+        """As a share of the whole step."""
+        return rows / (self.knee**2 + rows**2)
+
+
+class Speculator:
+    def __init__(self, new_drafter: Callable[[], Drafter], draws: int, revisits: bool) -> None:
+        self.cost = StepCost()
+        self._new_drafter, self._draws, self._revisits = new_drafter, draws, revisits
+
+    def drafts(self, ready: list[Sequence], rows: int, room: int) -> dict[Sequence, list[int]]:
+        """Add the likeliest guesses to a step of `rows` rows, while each raises its token rate."""
+        room, useful = min(room, self._draws - len(ready)), float(rows)
+
+        def break_even() -> float:
+            return useful * self.cost.of_next_row(rows) + _MARGIN
+
+        if room <= 0 or (least := break_even()) >= 1:
+            return {}
+        offers = [offer for sequence in ready for offer in self._offers(sequence, room, least)]
+        drafts: dict[Sequence, list[int]] = {}
+        # Chances only fall along a draft, and the sort is stable, so each is taken in order.
+        for chance, sequence, token in sorted(offers, key=lambda offer: -offer[0])[:room]:
+            if chance < break_even():
+                break
+            drafts.setdefault(sequence, []).append(token)
+            rows, useful = rows + 1, useful + chance
+        return drafts
+
+    def _offers(
+        self, sequence: Sequence, room: int, least: float
+    ) -> list[tuple[float, Sequence, int]]:
+        """Guesses, each with the chance that it and all before it are right."""
+        limit = min(MAX_DRAFT, room, sequence.max_tokens - sequence.generated - 1)
+        if limit <= 0 or (sequence.stateful and not self._revisits):
+            return []
+        sequence.drafter = sequence.drafter or self._new_drafter()
+        offers, chance = [], 1.0
+        for guess in sequence.drafter.propose(sequence.tokens, limit):
+            if (chance := chance * guess.chance) < least:
+                break
+            offers.append((chance, sequence, guess.token))
+        return offers

@@ -1,0 +1,1 @@
+"""Prometheus metrics, and the trace of each token."""

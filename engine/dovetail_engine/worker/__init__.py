@@ -1,0 +1,1 @@
+"""Everything on one device: request slots, the model runner and the sampler."""

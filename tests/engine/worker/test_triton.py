@@ -1,0 +1,130 @@
+"""The whole engine on the Triton kernels: on a GPU if there is one, and else in the interpreter."""
+
+import pytest
+import torch
+
+from dovetail_engine import ModelError
+from dovetail_engine.cache import sizing
+from dovetail_engine.cache.capacity import GIB, Capacity
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_kernels.gpu.backend import TritonKernels
+from tests import backends, tiny
+from tests.engine.driving import engine_for, metric, random_prompt, request, run
+
+
+@pytest.fixture
+def triton_engine(tiny_model, monkeypatch):
+    def build(variant="llama", **options):
+        device = backends.select("triton", monkeypatch)
+        defaults = {"device": device, "max_batch_size": 4, "kv_cache_gb": 0.01}
+        return engine_for(tiny_model(variant), **defaults | options)
+
+    return build
+
+
+def assert_gives_transformers_logits(engine, folder, tolerance):
+    # Three sequences are padded to the bucket of four, and the chunk cuts the long prompt.
+    prompts = {"a": random_prompt(1), "b": random_prompt(2), "c": random_prompt(21)}
+    results = run(engine, *(request(n, p, max_tokens=4, temperature=0) for n, p in prompts.items()))
+    for name, prompt in prompts.items():
+        expected = tiny.transformers_logits(folder, prompt + results[name].tokens[:-1])
+        actual = torch.stack(results[name].logits)
+        expected = expected[len(prompt) - 1 :, : engine.vocabulary.size]
+        torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
+        assert (actual.amax(1) - actual[range(4), results[name].tokens]).max() <= tolerance
+
+
+@pytest.mark.parametrize("variant", [v for v in tiny.VARIANTS if v != "llama"])
+def test_each_architecture_gives_transformers_logits(triton_engine, tiny_model, variant):
+    engine = triton_engine(variant, max_batch_tokens=19)
+    assert engine.stage.runner.buckets == [1, 2, 4]
+    assert_gives_transformers_logits(engine, tiny_model(variant), 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [("float16", 0.03), pytest.param("bfloat16", 0.25, marks=backends.needs_card)],
+)
+def test_half_precision_stays_close(triton_engine, tiny_model, dtype, tolerance):
+    engine = triton_engine(dtype=dtype, max_batch_tokens=19)
+    assert_gives_transformers_logits(engine, tiny_model(), tolerance)
+
+
+def test_a_graph_that_replays_wrongly_is_dropped_with_a_warning(
+    triton_engine, tiny_model, monkeypatch, caplog
+):
+    monkeypatch.setattr(TritonKernels, "capture", lambda self, operations: lambda: None)
+    engine = triton_engine()
+    assert engine.stage.runner.buckets == []
+    assert "without CUDA graphs" in caplog.text
+    assert_gives_transformers_logits(engine, tiny_model(), 2e-4)
+
+
+def test_every_rule_gives_numbas_tokens_on_the_device_and_on_the_host(triton_engine, tiny_model):
+    requests = [
+        request("a", [5, 6], max_tokens=4, repetition_penalty=1.7, logit_bias={9: 3}, logprobs=2),
+        request("b", [7], max_tokens=4, allowed_token_ids=range(90), min_tokens=3, top_p=0.8),
+        request("c", [8], max_tokens=6, top_k=5, allowed_token_ids=range(40, 200)),
+    ]
+    expected = run(engine_for(tiny_model()), *requests)
+    for path in ("auto", "host"):
+        results = run(triton_engine(sampling_path=path), *requests)
+        assert all(results[r.id].tokens == expected[r.id].tokens for r in requests)
+        for event, other in zip(results["a"].events, expected["a"].events, strict=True):
+            assert event[1:4] == pytest.approx(other[1:4], abs=1e-3)
+
+
+def test_running_out_of_device_memory_is_a_clear_error(tiny_model, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    engine = engine_for(tiny_model())
+    with monkeypatch.context() as patch:
+        patch.setattr("dovetail_engine.models.decoder.Decoder.new_caches", exhausted)
+        patch.setattr(engine.stage.runner, "forward", exhausted)
+        with pytest.raises(ModelError, match="GPU ran out of memory"):
+            engine_for(tiny_model())
+        assert "GPU ran out of memory" in run(engine, request("a", [5]))["a"].outputs[0].stop_reason
+    assert metric(engine, "kv_cache_usage_perc") == 0
+    assert len(run(engine, request("a", [5]))["a"].tokens) == 16
+
+
+@pytest.mark.parametrize(
+    ("utilization", "free_at_first", "cache"), [(0.75, 80, 40), (0.9, 50, 29.75), (0.2, 80, None)]
+)
+def test_the_cache_takes_what_the_rehearsal_leaves(
+    tiny_model, monkeypatch, utilization, free_at_first, cache
+):
+    """On a pretend card of 80 GiB, where weights, graphs and a full step take 20."""
+    config, free = Checkpoint(str(tiny_model())).config, []
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free[0], 80 * GIB))
+
+    def rehearse(small, rows):
+        own_cache = small.pages * small.page_size * config.kv_bytes_per_token
+        free.append((free_at_first - 20) * GIB - own_cache)
+
+    wanted = Capacity(max_model_len=512, max_batch_size=4, max_batch_tokens=64, page_size=16)
+    options = EngineOptions(gpu_memory_utilization=utilization)
+    needs = sizing.Needs(config.weight_bytes, config.kv_bytes_per_token)
+    arguments = wanted, needs, options, free_at_first * GIB, rehearse
+    if cache is None:
+        with pytest.raises(ModelError, match=r"take 20.0 GiB, of 16.0 GiB"):
+            sizing.card_cache_bytes(*arguments)
+    else:
+        assert sizing.card_cache_bytes(*arguments) == cache * GIB
+
+
+@backends.needs_card
+def test_a_real_card_is_filled_to_its_share(triton_engine):
+    torch.cuda.empty_cache()
+    before, total = torch.cuda.mem_get_info()
+    engine = triton_engine(kv_cache_gb=None, gpu_memory_utilization=0.2)
+    assert len(run(engine, request("a", random_prompt(400)))["a"].tokens) == 16
+    assert 0.15 < (before - torch.cuda.mem_get_info()[0]) / total < 0.22
+
+
+@pytest.mark.skipif(backends.ON_CARD, reason="needs a machine with no GPU")
+def test_cuda_without_a_card_is_an_error_and_never_a_cpu_run(tiny_model):
+    with pytest.raises(ModelError, match="finds no GPU"):
+        engine_for(tiny_model(), device="cuda")
