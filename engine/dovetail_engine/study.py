@@ -91,7 +91,7 @@ class Study:
         sequence, _ = self._engine.prepare(
             replace(request, params=replace(request.params, **changes))
         )
-        thought = sequence.reader.thought
+        thought = sequence.parser.thought
         for output in self._shared[request.id]:
             if thought.forcing or thought.phase == "after" or output.event is None:
                 break

@@ -8,7 +8,6 @@ from dovetail_engine.protocol.outputs import EngineOutput, FinishReason, TokenEv
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.sampling.rules.factory import RuleFactory
 from dovetail_engine.spec_decode.drafters import Drafter
-from dovetail_engine.text.output_parser import Reading
 
 
 class Sequence:
@@ -20,8 +19,8 @@ class Sequence:
         self.tokens = list(request.prompt)
         room = max_model_len - len(self.tokens)
         self.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
-        kit = rulebook.kit(request, self.max_tokens)
-        self.reader, self.rules, self.grammar, self.thinking_budget = kit
+        state = rulebook.create(request, self.max_tokens)
+        self.parser, self.rules, self.grammar, self.thinking_budget = state
         self.stateful = bool(params.logits_processor_args) or any(r.stateful for r in self.rules)
         self.finished = False
         self.aborted = False
@@ -56,43 +55,43 @@ class Sequence:
 
     def advance(self, event: TokenEvent) -> EngineOutput:
         """Fold in one event, whether just drawn, replayed or given with the request."""
-        token, reader = event.token, self.reader
+        token, parser = event.token, self.parser
         self.tokens.append(token)
         if self.events is not None:
             self.events.append(event)
         if token in self.params.stop_token_ids:
-            return self._end(event, Reading(), "stop", token)
+            return self._end(event, "stop", token)
         if token in self._end_tokens:
-            return self._end(event, Reading(), "stop")
-        reading = reader.feed(token, may_stop=self.generated > self.params.min_tokens)
+            return self._end(event, "stop")
+        parser.feed(token, may_stop=self.generated > self.params.min_tokens)
         for rule in self.rules:
             rule.observe(event)
-        complete = (self.grammar and self.grammar.complete) or (reader.calls and reader.calls.done)
-        if complete or reader.stops.matched:
-            return self._end(event, reading, "stop")
+        complete = (self.grammar and self.grammar.complete) or (parser.calls and parser.calls.done)
+        if complete or parser.stops.matched:
+            return self._end(event, "stop")
         if self.generated >= self.max_tokens:
-            return self._end(event, reading, "length")
-        return self._output(event, reading)
+            return self._end(event, "length")
+        return self._output(event)
 
     def end_without_token(self, reason: FinishReason, detail: str | None = None) -> EngineOutput:
         self.finished = True
-        return self._output(None, Reading(), reason, detail)
+        return self._output(None, reason, detail)
 
     def _end(
-        self, event: TokenEvent, reading: Reading, reason: FinishReason, cause: int | None = None
+        self, event: TokenEvent, reason: FinishReason, cause: int | None = None
     ) -> EngineOutput:
         self.finished = True
-        reading, calls = reading.then(self.reader.flush()), self.reader.calls
-        if matched := self.reader.stops.matched:
+        self.parser.flush()
+        calls = self.parser.calls
+        if matched := self.parser.stops.matched:
             reason = "stop"
         if reason == "stop" and calls and calls.complete and not calls.in_call:
             reason = "tool_calls"
-        return self._output(event, reading, reason, matched or cause)
+        return self._output(event, reason, matched or cause)
 
     def _output(
         self,
         event: TokenEvent | None,
-        reading: Reading,
         reason: FinishReason | None = None,
         cause: str | int | None = None,
     ) -> EngineOutput:
@@ -101,12 +100,12 @@ class Sequence:
             self.request.id,
             self.request.index,
             event,
-            *reading,
-            withheld=self.reader.stops.withheld,
+            *self.parser.take(),
+            withheld=self.parser.stops.withheld,
             finish_reason=reason,
             stop_reason=cause,
-            reasoning_tokens=self.reader.thought.tokens,
-            thinking_closed_by=self.reader.thought.closed_by,
+            reasoning_tokens=self.parser.thought.tokens,
+            thinking_closed_by=self.parser.thought.closed_by,
             cached_tokens=self.cached_tokens,
             prompt_scores=scores,
         )

@@ -1,24 +1,11 @@
 """From a sequence's tokens to what its client reads: reasoning, content and tool calls."""
 
-from typing import NamedTuple
-
 from dovetail_engine.protocol.outputs import ToolCallDelta
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.text.reasoning import ReasoningParser
 from dovetail_engine.text.stops import StopScanner
 from dovetail_engine.text.tool_calls import ToolCallParser
 from dovetail_engine.text.vocabulary import Detokenizer, Vocabulary
-
-
-class Reading(NamedTuple):
-    text: str = ""
-    reasoning: str = ""
-    calls: tuple[ToolCallDelta, ...] = ()
-
-    def then(self, more: "Reading") -> "Reading":
-        return Reading(
-            self.text + more.text, self.reasoning + more.reasoning, self.calls + more.calls
-        )
 
 
 class OutputParser:
@@ -35,14 +22,17 @@ class OutputParser:
         self.last_text = ""
         """All that the last token added, markers included."""
         self._detokenizer = Detokenizer(vocabulary, continues_text=turn is None)
+        self._text = self._reasoning = ""
+        self._deltas: tuple[ToolCallDelta, ...] = ()
 
-    def feed(self, token: int, may_stop: bool) -> Reading:
+    def feed(self, token: int, may_stop: bool) -> None:
+        """Parses one more token. Stop strings are sought in it only if `may_stop` is true."""
         self.last_text = self._detokenizer.feed(token)
         reasoning, answer = self.thought.feed(self.last_text)
-        return self._parse(reasoning, self.stops.feed(answer) if may_stop else answer)
+        self._gather(reasoning, self.stops.feed(answer) if may_stop else answer)
 
-    def flush(self) -> Reading:
-        reasoning = answer = ""
+    def flush(self) -> None:
+        """Releases the text that was held back, once the sequence has ended."""
         if not self.stops.matched:
             broken = self._detokenizer.flush()
             reasoning, answer = self.thought.flush()
@@ -50,9 +40,20 @@ class OutputParser:
                 reasoning += broken
             else:
                 answer = self.stops.feed(answer + broken) + self.stops.flush()
-        reading = self._parse(reasoning, answer)
-        return reading.then(Reading(self.calls.flush())) if self.calls else reading
+            self._gather(reasoning, answer)
+        if self.calls:
+            self._text += self.calls.flush()
 
-    def _parse(self, reasoning: str, answer: str) -> Reading:
-        text, calls = self.calls.feed(answer) if self.calls else (answer, ())
-        return Reading(text, reasoning, calls)
+    def take(self) -> tuple[str, str, tuple[ToolCallDelta, ...]]:
+        """Returns the text, the reasoning and the call deltas gathered since the last call."""
+        gathered = self._text, self._reasoning, self._deltas
+        self._text = self._reasoning = ""
+        self._deltas = ()
+        return gathered
+
+    def _gather(self, reasoning: str, answer: str) -> None:
+        if self.calls:
+            answer, deltas = self.calls.feed(answer)
+            self._deltas += deltas
+        self._text += answer
+        self._reasoning += reasoning

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from dovetail_engine.protocol.constraints import Tool, ToolUse, Turn
 from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.request import Request
-from dovetail_engine.text.output_parser import OutputParser, Reading
+from dovetail_engine.text.output_parser import OutputParser
 from dovetail_engine.text.reasoning import ReasoningParser
 from dovetail_engine.text.tool_calls import SYNTAX
 from dovetail_engine.text.vocabulary import Vocabulary
@@ -54,17 +54,18 @@ def test_a_thought_is_what_string_methods_find_in_the_whole_text(phase, text, da
 def read(turn, stop, pieces):
     """As a sequence does, with each piece for a token."""
     request = Request("id", 0, [0], SamplingParams(stop=stop), 0, turn)
-    reader = OutputParser(
+    parser = OutputParser(
         request, Vocabulary(len(pieces), frozenset(), pieces.__getitem__), exact=False
     )
-    reading, calls = Reading(), {}
     for token in range(len(pieces)):
-        if not reader.stops.matched:
-            reading = reading.then(reader.feed(token, may_stop=True))
-    reading = reading.then(reader.flush())
-    for delta in reading.calls:
+        if not parser.stops.matched:
+            parser.feed(token, may_stop=True)
+    parser.flush()
+    (text, reasoning, deltas), calls = parser.take(), {}
+    assert parser.take() == ("", "", ())
+    for delta in deltas:
         calls.setdefault(delta.call, [delta.id, delta.name, ""])[2] += delta.arguments
-    return reading.reasoning, reading.text, calls, reader.stops.matched
+    return reasoning, text, calls, parser.stops.matched
 
 
 @settings(max_examples=400)

@@ -10,24 +10,24 @@ _WARMING = {32: 0.3, 16: 0.2, 8: 0.1, 0: 0.0}  # by the run of steps with low en
 
 
 class AdaptiveSampling(Rule):
-    def __init__(self, reader: OutputParser, under_grammar: bool) -> None:
-        self._reader, self._under_grammar = reader, under_grammar
+    def __init__(self, parser: OutputParser, under_grammar: bool) -> None:
+        self._parser, self._under_grammar = parser, under_grammar
         self._run = 0
 
-    def edit(self, plan: SamplingMetadata) -> None:
-        if plan.greedy or plan.forced is not None:
+    def edit(self, metadata: SamplingMetadata) -> None:
+        if metadata.greedy or metadata.forced is not None:
             return
-        plan.figures = True
-        if self._reader.calls and self._reader.calls.in_call:
-            plan.temperature, plan.greedy_from = min(plan.temperature, 0.3), 0.80
+        metadata.figures = True
+        if self._parser.calls and self._parser.calls.in_call:
+            metadata.temperature, metadata.greedy_from = min(metadata.temperature, 0.3), 0.80
             return
-        if self._reader.thought.phase == "inside":
-            plan.greedy_from = 0.95
+        if self._parser.thought.phase == "inside":
+            metadata.greedy_from = 0.95
         elif self._under_grammar:
-            plan.temperature, plan.greedy_from = 0.6 * plan.temperature, 0.85
+            metadata.temperature, metadata.greedy_from = 0.6 * metadata.temperature, 0.85
         else:
-            plan.greedy_from = 0.90
-        plan.temperature += next(extra for run, extra in _WARMING.items() if self._run >= run)
+            metadata.greedy_from = 0.90
+        metadata.temperature += next(extra for run, extra in _WARMING.items() if self._run >= run)
 
     def observe(self, event: TokenEvent) -> None:
         if event.entropy is not None:

@@ -17,7 +17,7 @@ class AllowedTokens(Rule):
         flags[list(ids)] = True
         self._mask = np.packbits(flags, bitorder="little").view(np.int32)
 
-    def edit(self, plan: SamplingMetadata) -> None:
-        if plan.forced is None and plan.mask is None and "bans" not in plan.changes:
-            plan.forced = self._only
-        plan.allow_only(self._mask)
+    def edit(self, metadata: SamplingMetadata) -> None:
+        if metadata.forced is None and metadata.mask is None and "bans" not in metadata.changes:
+            metadata.forced = self._only
+        metadata.allow_only(self._mask)

@@ -8,7 +8,7 @@ class Rule:
     stateful = True
     """Whether its edits depend on the tokens so far."""
 
-    def edit(self, plan: SamplingMetadata) -> None:
+    def edit(self, metadata: SamplingMetadata) -> None:
         """State this rule's edits for the next position."""
         raise NotImplementedError
 

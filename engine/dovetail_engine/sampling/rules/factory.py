@@ -22,9 +22,9 @@ from dovetail_engine.text.vocabulary import Vocabulary
 
 
 class SequenceState(NamedTuple):
-    """One sequence's state, apart from its tokens. The reader sees a token before the rules do."""
+    """One sequence's state, apart from its tokens. The parser sees a token before the rules do."""
 
-    reader: OutputParser
+    parser: OutputParser
     rules: list[Rule]
     grammar: GrammarRule | None
     thinking_budget: int | None
@@ -37,32 +37,32 @@ class RuleFactory:
         self._speller = Speller(vocabulary)
         self.grammars = GrammarCompiler(vocabulary, self._speller, options.threads or 1)
 
-    def kit(self, request: Request, max_tokens: int) -> SequenceState:
+    def create(self, request: Request, max_tokens: int) -> SequenceState:
         """This may compile a grammar, so it is never called on the step thread."""
         params, vocabulary, speller = request.params, self.vocabulary, self._speller
         thinking, use = request.turn or Turn()
         structure = params.structured_outputs
         assert structure is None or isinstance(structure, StructuredOutput)
         constrained = needs_grammar(structure, use)
-        reader, grammar = OutputParser(request, vocabulary, exact=constrained), None
+        parser, grammar = OutputParser(request, vocabulary, exact=constrained), None
         opener = SYNTAX[use.format if use else "tagged"].opener
 
         rules: list[Rule] = []
         budget = None
         if thinking and (limits := ThinkingLimits.of(params, self._options)):
-            control = ThinkingControl(limits, reader, speller, max_tokens, request.id)
+            control = ThinkingControl(limits, parser, speller, max_tokens, request.id)
             budget = control.budget
             rules.append(control)
-            rules += thinking_guards(opener or SYNTAX["tagged"].opener, reader, speller)
+            rules += thinking_guards(opener or SYNTAX["tagged"].opener, parser, speller)
         if use and use.choice == "none" and opener:
-            rules.append(MarkerGuard(opener, lambda _: True, reader, speller))
+            rules.append(MarkerGuard(opener, lambda _: True, parser, speller))
         if params.min_tokens:
             rules.append(
                 MinTokens(params.min_tokens, {*vocabulary.end_tokens, *params.stop_token_ids})
             )
         if constrained:
             grammar = GrammarRule(
-                self.grammars.matcher(structure, use), reader, speller, vocabulary
+                self.grammars.matcher(structure, use), parser, speller, vocabulary
             )
             rules.append(grammar)
         if params.allowed_token_ids is not None:
@@ -73,5 +73,5 @@ class RuleFactory:
             rules.append(LogitBias(params.logit_bias))
         adaptive = params.adaptive_sampling
         if self._options.adaptive_sampling if adaptive is None else adaptive:
-            rules.append(AdaptiveSampling(reader, constrained))
-        return SequenceState(reader, rules, grammar, budget)
+            rules.append(AdaptiveSampling(parser, constrained))
+        return SequenceState(parser, rules, grammar, budget)

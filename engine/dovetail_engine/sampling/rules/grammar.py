@@ -23,12 +23,12 @@ class GrammarRule(Rule):
     """The planner fills `mask` before each draw, for a whole batch's matchers at once."""
 
     def __init__(
-        self, matcher: Any, reader: OutputParser, speller: Speller, vocabulary: Vocabulary
+        self, matcher: Any, parser: OutputParser, speller: Speller, vocabulary: Vocabulary
     ) -> None:
         self.matcher = matcher
         self.mask = np.zeros(-(-vocabulary.size // 32), np.int32)
         self.complete = False
-        self._thought, self._ends = reader.thought, vocabulary.end_tokens
+        self._thought, self._ends = parser.thought, vocabulary.end_tokens
         may_think = self._thought.phase != "after"
         self._opener = speller.spell(OPEN) if self._thought.phase == "before" else ()
         self._newlines = speller.newlines if may_think else []
@@ -43,19 +43,19 @@ class GrammarRule(Rule):
     def error(self) -> str:
         return self.matcher.get_error().partition("\n")[0]
 
-    def edit(self, plan: SamplingMetadata) -> None:
+    def edit(self, metadata: SamplingMetadata) -> None:
         if self._phase == "inside":
-            plan.ban(np.array(sorted(self._ends), np.int32))  # The answer is still to come.
+            metadata.ban(np.array(sorted(self._ends), np.int32))  # The answer is still to come.
             return
         mask = self.mask if self.wants_mask else np.zeros_like(self.mask)
         _allow(mask, self._newlines if self._in_gap else self._opener[:1])
         words = np.flatnonzero(mask)
-        if 0 < len(words) <= max(len(self._ends), 1) and plan.forced is None:
+        if 0 < len(words) <= max(len(self._ends), 1) and metadata.forced is None:
             bits = np.unpackbits(mask[words].view(np.uint8), bitorder="little").reshape(-1, 32)
             allowed = [int(words[word]) * 32 + int(bit) for word, bit in np.argwhere(bits)]
             if len(allowed) == 1 or self._ends.issuperset(allowed):
-                plan.forced = allowed[0]
-        plan.allow_only(mask)
+                metadata.forced = allowed[0]
+        metadata.allow_only(mask)
 
     def observe(self, event: TokenEvent) -> None:
         token, was, was_in_gap = event.token, self._phase, self._in_gap

@@ -17,27 +17,27 @@ class MarkerGuard(Rule):
     """
 
     def __init__(
-        self, marker: str, forbidden: Callable[[str], bool], reader: OutputParser, speller: Speller
+        self, marker: str, forbidden: Callable[[str], bool], parser: OutputParser, speller: Speller
     ) -> None:
-        self._marker, self._forbidden, self._reader = marker, forbidden, reader
+        self._marker, self._forbidden, self._parser = marker, forbidden, parser
         self._completers = speller.completers(marker)
         self._tail = ""
 
-    def edit(self, plan: SamplingMetadata) -> None:
+    def edit(self, metadata: SamplingMetadata) -> None:
         for written, ids in enumerate(self._completers):
             begun = len(ids) and self._tail.endswith(self._marker[:written])
             if begun and self._forbidden(self._tail[: len(self._tail) - written][-1:]):
-                plan.ban(ids)
+                metadata.ban(ids)
 
     def observe(self, event: TokenEvent) -> None:
-        self._tail = (self._tail + self._reader.last_text)[-len(self._marker) :]
+        self._tail = (self._tail + self._parser.last_text)[-len(self._marker) :]
 
 
-def thinking_guards(call_opener: str, reader: OutputParser, speller: Speller) -> list[MarkerGuard]:
-    thought = reader.thought
+def thinking_guards(call_opener: str, parser: OutputParser, speller: Speller) -> list[MarkerGuard]:
+    thought = parser.thought
     rules: dict[str, Callable[[str], bool]] = {
         CLOSE: lambda before: thought.phase == "after" or before.isalnum(),
         OPEN: lambda _: thought.phase == "after",
         call_opener: lambda _: thought.phase == "inside",
     }
-    return [MarkerGuard(marker, forbidden, reader, speller) for marker, forbidden in rules.items()]
+    return [MarkerGuard(marker, forbidden, parser, speller) for marker, forbidden in rules.items()]

@@ -14,5 +14,5 @@ class LogitBias(Rule):
     def __init__(self, bias: Mapping[int, float]) -> None:
         self._change = LogitChange(np.array([*bias], np.int32), shift=np.array([*bias.values()]))
 
-    def edit(self, plan: SamplingMetadata) -> None:
-        plan.changes["bias"] = self._change
+    def edit(self, metadata: SamplingMetadata) -> None:
+        metadata.changes["bias"] = self._change

@@ -14,9 +14,9 @@ class MinTokens(Rule):
         self._left = count
         self._end_tokens = np.array(sorted(end_tokens), np.int32)
 
-    def edit(self, plan: SamplingMetadata) -> None:
+    def edit(self, metadata: SamplingMetadata) -> None:
         if self._left > 0:
-            plan.ban(self._end_tokens)
+            metadata.ban(self._end_tokens)
 
     def observe(self, event: TokenEvent) -> None:
         self._left -= 1

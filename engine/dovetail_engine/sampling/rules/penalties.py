@@ -26,11 +26,11 @@ class Penalties(Rule):
         self._ids = np.array([*seen, 0], np.int32)
         self._counts = np.zeros_like(self._ids)
 
-    def edit(self, plan: SamplingMetadata) -> None:
+    def edit(self, metadata: SamplingMetadata) -> None:
         if used := len(self._slots):
             counts = self._counts[:used]
             shifts = -self._frequency * counts - self._presence * (counts > 0)
-            plan.changes["penalties"] = LogitChange(self._ids[:used], self._repetition, shifts)
+            metadata.changes["penalties"] = LogitChange(self._ids[:used], self._repetition, shifts)
 
     def observe(self, event: TokenEvent) -> None:
         slot = self._slots.setdefault(event.token, len(self._slots))

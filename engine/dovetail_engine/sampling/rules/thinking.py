@@ -51,12 +51,12 @@ class ThinkingControl(Rule):
     def __init__(
         self,
         limits: ThinkingLimits,
-        reader: OutputParser,
+        parser: OutputParser,
         speller: Speller,
         max_tokens: int,
         name: str,
     ) -> None:
-        self._limits, self._reader, self._thought, self._name = limits, reader, reader.thought, name
+        self._limits, self._parser, self._thought, self._name = limits, parser, parser.thought, name
         self._newline, self._close = speller.spell("\n"), speller.spell(CLOSE)
         self.budget = limits.budget
         if self.budget is not None:
@@ -71,17 +71,17 @@ class ThinkingControl(Rule):
         self._tail, self._ticks, self._in_fence = "", 0, False
         self._review()
 
-    def edit(self, plan: SamplingMetadata) -> None:
+    def edit(self, metadata: SamplingMetadata) -> None:
         if self._forced:
-            plan.forced = self._forced[0]
+            metadata.forced = self._forced[0]
         elif self._thought.phase == "inside" and self._limits.confidence and not self.armed:
-            plan.figures = True
+            metadata.figures = True
 
     def observe(self, event: TokenEvent) -> None:
         if self._forced:
             self._forced.popleft()
         elif self._thought.phase == "inside":
-            self._follow_text(self._reader.last_text)
+            self._follow_text(self._parser.last_text)
             if self._thought.tokens and not self.armed:
                 self._watch(event)
             self._review()
@@ -121,7 +121,7 @@ class ThinkingControl(Rule):
         if self.armed:
             reason, armed_at = self.armed
             overdue = count - armed_at >= PATIENCE or (budget is not None and count >= budget)
-            at_rest = self._reader.last_text and _BOUNDARY.search(self._tail) and not self._in_fence
+            at_rest = self._parser.last_text and _BOUNDARY.search(self._tail) and not self._in_fence
             if overdue or at_rest:
                 self._forced += self._newline * (not self._tail.endswith("\n")) + self._close
                 self._thought.forcing = reason
