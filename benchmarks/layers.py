@@ -41,6 +41,8 @@ def dense(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]
         lambda: torch.rms_norm(x + add, (width,), scale, 1e-6),
         4 * x.nbytes,
     )
+    # A factor of -1 keeps the values finite however often it is applied.
+    yield "scale", partial(kernels.scale, add, -1.0), partial(add.mul_, -1.0), 2 * add.nbytes
     yield (
         "silu_gate",
         partial(kernels.silu_gate, gate_up, gated),

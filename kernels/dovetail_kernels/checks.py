@@ -61,11 +61,18 @@ def _linear(t: Trial) -> Pairs:
 
 def _rms_norm(t: Trial) -> Pairs:
     x, add, weight = t.activations(_ROWS, _WIDTH), t.activations(_ROWS, _WIDTH), torch.randn(_WIDTH)
-    for added, total in [(None, x), (t.put(add), x + add)]:
+    for added, add_scale in [(None, 1.0), (t.put(add), 1.0), (t.put(add), 0.22)]:
+        total = x if added is None else decoder.add_residual(x, add, add_scale)
         residual, out = t.put(x), t.blank(_ROWS, _WIDTH)
-        t.kernels.rms_norm(residual, Norm(t.put(weight), 0.01), out, added)
+        t.kernels.rms_norm(residual, Norm(t.put(weight), 0.01), out, added, add_scale)
         yield residual, total
         yield out, decoder.rms_norm(total, Norm(weight, 0.01))
+
+
+def _scale(t: Trial) -> Pairs:
+    x = t.activations(_ROWS, _WIDTH)
+    t.kernels.scale(scaled := t.put(x), 11.3)
+    yield scaled, decoder.scale(x, 11.3)
 
 
 def _silu_gate(t: Trial) -> Pairs:
@@ -83,8 +90,8 @@ def _cached_steps(t: Trial) -> Iterator[tuple[Tensor, PagedBatch, KVCache, tuple
     cache = t.kernels.new_cache(len(pages), _HEADS, t.dtype)
     for start, end in [(0, _TOKENS - 1), (_TOKENS - 1, _TOKENS)]:
         positions, rows = torch.arange(start, end, dtype=torch.int32), t.put(qkv[start:end])
-        first_page, singles = torch.zeros_like(positions), int(len(positions) == 1)
-        batch = PagedBatch(t.put(positions), t.put(first_page), t.put(pages), singles)
+        first_page, decode_rows = torch.zeros_like(positions), int(len(positions) == 1)
+        batch = PagedBatch(t.put(positions), t.put(first_page), t.put(pages), decode_rows)
         t.kernels.rope_and_cache(rows, Rotary(t.put(table), device_norm, device_norm), batch, cache)
         yield rows, batch, cache, decoder.rope(qkv[:end], _HEADS, Rotary(table, norm, norm))
 
@@ -97,10 +104,10 @@ def _rope_and_cache(t: Trial) -> Pairs:
 
 def _attention(t: Trial) -> Pairs:
     for rows, batch, cache, (queries, keys, values) in _cached_steps(t):
-        for window in (None, 20):
+        for window, scale in [(None, None), (20, 0.2)]:
             out = t.blank(len(rows), _HEADS.query * _HEADS.dim)
-            t.kernels.attention(rows, batch, cache, window, out)
-            yield out, decoder.attention(queries, keys, values, window)[-len(rows) :]
+            t.kernels.attention(rows, batch, cache, window, out, scale)
+            yield out, decoder.attention(queries, keys, values, window, scale)[-len(rows) :]
 
 
 def _capture(t: Trial) -> Pairs:
@@ -242,6 +249,7 @@ CHECKS = (
     Check("embed", _embed, _exact),
     Check("linear", _linear, _as_activations),
     Check("rms_norm", _rms_norm, _as_activations),
+    Check("scale", _scale, _as_activations),
     Check("rope_and_cache", _rope_and_cache, _as_activations),
     Check("attention", _attention, _as_pages),
     Check("silu_gate", _silu_gate, _as_activations),

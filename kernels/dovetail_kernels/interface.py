@@ -73,14 +73,18 @@ class PagedBatch:
     """Where each row of a step stands in its sequence, and where that sequence's pages are.
 
     Position `p` of row `r`'s sequence is in page `pages[first_page[r] + p // page_size]`.
-    A sequence's rows are adjacent and ascending. The first `singles` rows have too few neighbours
-    to be worth attending together; where the back end pads, those at position -1 are padding.
+    A sequence's rows are adjacent, and their positions ascend. Each sequence has a `first_page` of
+    its own, but these need not ascend with the rows: `pages` may be a fixed table with a row for
+    each request slot. Entries past a sequence's last page are never read.
+
+    The first `num_decode_rows` rows are attended to one by one, which suits decode rows and short
+    drafts. If the back end pads its steps, those among them at position -1 are padding.
     """
 
     positions: Tensor  # int32 [rows]
     first_page: Tensor  # int32 [rows]
-    pages: Tensor  # int32: the page lists of all the step's sequences, end to end
-    singles: int = 0
+    pages: Tensor  # int32, one-dimensional: the page table
+    num_decode_rows: int = 0
 
 
 class Kernels(Protocol):
@@ -112,8 +116,13 @@ class Kernels(Protocol):
         `out` may be fp32 whatever `x` is, and may be some of the columns of a wider tensor.
         """
 
-    def rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None) -> None:
-        """`x += add`, then `out = norm(x)`. `out` may be `add`."""
+    def rms_norm(
+        self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, add_scale: float = 1.0
+    ) -> None:
+        """`x += add * add_scale`, then `out = norm(x)`. `out` may be `add`."""
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        """`x *= factor`, in place. The product is taken in fp32."""
 
     def rope_and_cache(
         self, qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache
@@ -121,9 +130,20 @@ class Kernels(Protocol):
         """Apply `rotary` to the queries in place, and write keys (rotated) and values to pages."""
 
     def attention(
-        self, qkv: Tensor, batch: PagedBatch, cache: KVCache, window: int | None, out: Tensor
+        self,
+        qkv: Tensor,
+        batch: PagedBatch,
+        cache: KVCache,
+        window: int | None,
+        out: Tensor,
+        scale: float | None = None,
     ) -> None:
-        """`softmax(q Kᵀ / sqrt(dim)) V` over the last `window` positions up to each row's own."""
+        """`softmax(scale · q Kᵀ) V` over the last `window` positions up to each row's own.
+
+        `scale` is `1 / sqrt(dim)` unless given. If a sequence's first row is at position `p`, its
+        pages that lie wholly before position `p + 1 - window` are never read, and neither are
+        their entries in the page table. The caller may give those pages to other sequences.
+        """
 
     def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
         """`out = silu(gate) * up`, where a row holds `gate` and then `up`."""

@@ -55,9 +55,10 @@ def call_everything(config, fused_variants):
     decoder = Decoder(
         config, LayerRange.of_stage(config, 0, 1), RandomWeights(META, config), kernels, 64
     )
-    batch = PagedBatch(empty(rows), empty(rows), empty(64), singles=8)
+    batch = PagedBatch(empty(rows), empty(rows), empty(64), num_decode_rows=8)
     activations = decoder.new_activations(rows)
     decoder.forward(empty(rows), batch, decoder.new_caches(64), activations)
+    kernels.scale(empty(rows, config.hidden_size, dtype=config.dtype), 12.0)
 
     logits = empty(rows, size, dtype=torch.float32)
     masks = Masks(empty(2, size // 32), empty(rows))

@@ -21,6 +21,7 @@ WRITES_TO = {
     "embed": 2,
     "linear": 2,
     "rms_norm": 2,
+    "scale": 0,
     "rope_and_cache": 0,
     "attention": 4,
     "silu_gate": 1,

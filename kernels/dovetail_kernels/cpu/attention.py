@@ -5,6 +5,7 @@ through its pages together, with a running softmax. That softmax advances in spa
 positions, and a masked key adds exactly zero, so a query's result does not depend on its company.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -50,6 +51,7 @@ class _Attention(NamedTuple):
     group: int
     dim: int
     window: int
+    scale: float
 
 
 @inline
@@ -91,14 +93,13 @@ def _attend(a: _Attention, head: int, first: int, count: int) -> None:
     scores, zeros = stack(_SCORES, np.float32), stack(PANEL, np.float32)
     states, ends = stack(_SPAN, np.float32), stack(_QUERIES, np.int64)
     padded = (a.dim + PANEL - 1) // PANEL * PANEL
-    scale = 1.0 / np.sqrt(a.dim)
     for i in range(PANEL):
         zeros[i] = 0.0
     for q in range(count):
         row, member = divmod(first + q, a.group)
         source = a.qkv + (row * (a.group + 2) * a.kv_heads + head * a.group + member) * a.dim
         for i in range(0, padded, WIDTH):
-            store(queries + (q * padded + i), WIDTH, load(source + i, a.dim - i, 0.0) * scale)
+            store(queries + (q * padded + i), WIDTH, load(source + i, a.dim - i, 0.0) * a.scale)
             store(sums + (q * padded + i), WIDTH, splat(0.0))
         states[2 * q], states[2 * q + 1] = _LOWEST, 0.0
         ends[q] = a.positions[row] + 1
@@ -106,9 +107,13 @@ def _attend(a: _Attention, head: int, first: int, count: int) -> None:
     pages = a.pages + a.first_page[first // a.group]
     end = ends[count - 1]
     last_page = (end - 1) // PAGE
-    for start in range(max(ends[0] - a.window, 0) // _SPAN * _SPAN, end, _SPAN):
+    oldest = max(ends[0] - a.window, 0)
+    for start in range(oldest // _SPAN * _SPAN, end, _SPAN):
         width = min(_SPAN, end - start)
-        for offset in range(0, width, PAGE):
+        # Pages behind the window may belong to other sequences by now, so they are skipped.
+        # Their scores stay unwritten, and `_advance_softmax` masks them.
+        skipped = max(oldest - start, 0) // PAGE * PAGE
+        for offset in range(skipped, width, PAGE):
             index = (start + offset) // PAGE
             here = pages[index] * a.kv_heads + head
             following = pages[min(index + 1, last_page)] * a.kv_heads + head
@@ -120,7 +125,7 @@ def _attend(a: _Attention, head: int, first: int, count: int) -> None:
             _advance_softmax(
                 scores + q * _SPAN, width, seen, states + 2 * q, sums + q * padded, padded
             )
-        for offset in range(0, width, PAGE):
+        for offset in range(skipped, width, PAGE):
             index = (start + offset) // PAGE
             here = pages[index] * a.kv_heads + head
             following = pages[min(index + 1, last_page)] * a.kv_heads + head
@@ -157,7 +162,13 @@ def _attention(arguments: Pointer, task: int) -> None:
 
 
 def attention(
-    qkv: Tensor, batch: PagedBatch, cache: KVCache, window: int | None, out: Tensor, threads: int
+    qkv: Tensor,
+    batch: PagedBatch,
+    cache: KVCache,
+    window: int | None,
+    out: Tensor,
+    scale: float | None,
+    threads: int,
 ) -> Launch:
     rows, heads = len(qkv), cache.heads
     row_block = max(1, min(_QUERIES // heads.group, rows * heads.kv // (8 * threads)))
@@ -175,5 +186,6 @@ def attention(
         group=heads.group,
         dim=heads.dim,
         window=min(window or _NO_WINDOW, _NO_WINDOW),
+        scale=1.0 / math.sqrt(heads.dim) if scale is None else float(scale),
     )
     return Launch(_attention, -(-rows // row_block) * heads.kv, arguments)

@@ -63,8 +63,13 @@ class CpuKernels:
         rounding, inputs = self._inputs_for(x, weight)
         self._run(*rounding, linear.linear(inputs, weight, out, self._team.threads))
 
-    def rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None) -> None:
-        self._run(rowwise.rms_norm(x, norm, out, add))
+    def rms_norm(
+        self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, add_scale: float = 1.0
+    ) -> None:
+        self._run(rowwise.rms_norm(x, norm, out, add, add_scale))
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        self._run(rowwise.scale(x, factor))
 
     def rope_and_cache(
         self, qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache
@@ -72,9 +77,15 @@ class CpuKernels:
         self._run(paging.rope_and_cache(qkv, rotary, batch, cache))
 
     def attention(
-        self, qkv: Tensor, batch: PagedBatch, cache: KVCache, window: int | None, out: Tensor
+        self,
+        qkv: Tensor,
+        batch: PagedBatch,
+        cache: KVCache,
+        window: int | None,
+        out: Tensor,
+        scale: float | None = None,
     ) -> None:
-        self._run(attention.attention(qkv, batch, cache, window, out, self._team.threads))
+        self._run(attention.attention(qkv, batch, cache, window, out, scale, self._team.threads))
 
     def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
         self._run(rowwise.silu_gate(gate_up, out))

@@ -1,4 +1,4 @@
-"""Operations on one row at a time: RMSNorm and the gated activation."""
+"""Operations on one row at a time: RMSNorm, scaling and the gated activation."""
 
 from typing import NamedTuple
 
@@ -17,10 +17,10 @@ def normalise(x: Pointer, weight: Pointer, eps: float, width: int, out: Pointer)
     for i in range(0, width, WIDTH):
         values = load(x + i, width - i, 0.0)
         squares = fma(values, values, squares)
-    scale = 1.0 / np.sqrt(total(squares) / width + eps)
+    inverse = 1.0 / np.sqrt(total(squares) / width + eps)
     for i in range(0, width, WIDTH):
         left = width - i
-        store(out + i, left, load(x + i, left, 0.0) * scale * load(weight + i, left, 0.0))
+        store(out + i, left, load(x + i, left, 0.0) * inverse * load(weight + i, left, 0.0))
 
 
 class _RmsNorm(NamedTuple):
@@ -30,6 +30,7 @@ class _RmsNorm(NamedTuple):
     out: Pointer
     width: int
     eps: float
+    add_scale: float
 
 
 @entry_point
@@ -40,13 +41,32 @@ def _rms_norm(arguments: Pointer, row: int) -> None:
         add = a.add + row * a.width
         for i in range(0, a.width, WIDTH):
             left = a.width - i
-            store(x + i, left, load(x + i, left, 0.0) + load(add + i, left, 0.0))
+            store(x + i, left, load(x + i, left, 0.0) + load(add + i, left, 0.0) * a.add_scale)
     normalise(x, a.weight, a.eps, a.width, a.out + row * a.width)
 
 
-def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None) -> Launch:
+def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None, add_scale: float) -> Launch:
     addend = Absent() if add is None else add
-    return Launch(_rms_norm, len(x), _RmsNorm(x, addend, norm.weight, out, x.shape[1], norm.eps))
+    arguments = _RmsNorm(x, addend, norm.weight, out, x.shape[1], norm.eps, float(add_scale))
+    return Launch(_rms_norm, len(x), arguments)
+
+
+class _Scale(NamedTuple):
+    x: Pointer
+    width: int
+    factor: float
+
+
+@entry_point
+def _scale(arguments: Pointer, row: int) -> None:
+    a = arguments[0]
+    x = a.x + row * a.width
+    for i in range(0, a.width, WIDTH):
+        store(x + i, a.width - i, load(x + i, a.width - i, 0.0) * a.factor)
+
+
+def scale(x: Tensor, factor: float) -> Launch:
+    return Launch(_scale, len(x), _Scale(x, x.shape[1], float(factor)))
 
 
 class _SiluGate(NamedTuple):

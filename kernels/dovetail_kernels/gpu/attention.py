@@ -121,7 +121,7 @@ def _split(position: tl.tensor, window: int, splits: int) -> tl.tuple:
 
 
 @triton.jit(do_not_specialize=["window", "splits"])
-def _attend_singles(
+def _attend_decode_rows(
     qkv: tl.tensor,
     positions: tl.tensor,
     first_page: tl.tensor,
@@ -191,9 +191,14 @@ def _merge_splits(
 
 
 def attention(
-    qkv: Tensor, batch: PagedBatch, cache: KVCache, window: int | None, out: Tensor
+    qkv: Tensor,
+    batch: PagedBatch,
+    cache: KVCache,
+    window: int | None,
+    out: Tensor,
+    scale: float | None,
 ) -> None:
-    heads, rows, singles = cache.heads, len(qkv), batch.singles
+    heads, rows, decode_rows = cache.heads, len(qkv), batch.num_decode_rows
     window = min(window or _NO_WINDOW, _NO_WINDOW)
     dim_block = max(16, triton.next_power_of_2(heads.dim))
     group_block = max(16, triton.next_power_of_2(heads.group))
@@ -202,7 +207,7 @@ def attention(
     inputs = qkv, batch.positions, batch.first_page, batch.pages, cache.keys, cache.values
     shared = {
         "window": window,
-        "scale": _LOG2_E / heads.dim**0.5,
+        "scale": _LOG2_E / heads.dim**0.5 if scale is None else _LOG2_E * scale,
         "KV_HEADS": heads.kv,
         "GROUP": heads.group,
         "DIM": heads.dim,
@@ -210,18 +215,18 @@ def attention(
         "KEYS": tile_rows,
         "num_stages": 2,
     }
-    if singles:
-        splits = min(max(_PROGRAMS // (singles * heads.kv), 4), _MAX_SPLITS.value)
-        log_totals = qkv.new_empty((singles, heads.query, splits), dtype=torch.float32)
+    if decode_rows:
+        splits = min(max(_PROGRAMS // (decode_rows * heads.kv), 4), _MAX_SPLITS.value)
+        log_totals = qkv.new_empty((decode_rows, heads.query, splits), dtype=torch.float32)
         parts = log_totals.new_empty((*log_totals.shape, heads.dim))
-        _attend_singles[(singles, heads.kv, splits)](
+        _attend_decode_rows[(decode_rows, heads.kv, splits)](
             *inputs, parts, log_totals, splits, QUERIES=group_block, num_warps=4, **shared
         )
-        _merge_splits[(singles, heads.query)](
+        _merge_splits[(decode_rows, heads.query)](
             parts, log_totals, batch.positions, out, splits, window, heads.dim, dim_block
         )
-    if rows > singles:
+    if rows > decode_rows:
         queries = max(2 * tile_rows, group_block)
-        _attend_chunks[(triton.cdiv(rows - singles, queries // heads.group), heads.kv)](
-            *inputs, out, singles, rows, QUERIES=queries, num_warps=8, **shared
+        _attend_chunks[(triton.cdiv(rows - decode_rows, queries // heads.group), heads.kv)](
+            *inputs, out, decode_rows, rows, QUERIES=queries, num_warps=8, **shared
         )

@@ -69,8 +69,13 @@ class TritonKernels:
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         dense.linear(x, weight, out)
 
-    def rms_norm(self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None) -> None:
-        rowwise.rms_norm(x, norm, out, add)
+    def rms_norm(
+        self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, add_scale: float = 1.0
+    ) -> None:
+        rowwise.rms_norm(x, norm, out, add, add_scale)
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        rowwise.scale(x, factor)
 
     def rope_and_cache(
         self, qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache
@@ -78,9 +83,15 @@ class TritonKernels:
         paging.rope_and_cache(qkv, rotary, batch, cache)
 
     def attention(
-        self, qkv: Tensor, batch: PagedBatch, cache: KVCache, window: int | None, out: Tensor
+        self,
+        qkv: Tensor,
+        batch: PagedBatch,
+        cache: KVCache,
+        window: int | None,
+        out: Tensor,
+        scale: float | None = None,
     ) -> None:
-        attention.attention(qkv, batch, cache, window, out)
+        attention.attention(qkv, batch, cache, window, out, scale)
 
     def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
         rowwise.silu_gate(gate_up, out)

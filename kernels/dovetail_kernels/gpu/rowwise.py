@@ -1,4 +1,4 @@
-"""Operations on one row at a time: fused residual and RMSNorm, and the gated activation."""
+"""Operations on one row at a time: RMSNorm with its residual, scaling and the gated activation."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from dovetail_kernels.interface import Norm
 
-_GATE_BLOCK = 1024
+_BLOCK = 1024
 
 
 @triton.jit
@@ -16,6 +16,7 @@ def _rms_norm(
     weight: tl.tensor,
     out: tl.tensor,
     eps: float,
+    add_scale: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -24,20 +25,36 @@ def _rms_norm(
     places = tl.program_id(0).to(tl.int64) * WIDTH + columns
     values = tl.load(x + places, inside, 0.0)
     if add is not None:
-        summed = values.to(tl.float32) + tl.load(add + places, inside, 0.0).to(tl.float32)
-        values = summed.to(x.dtype.element_ty)
+        addend = tl.load(add + places, inside, 0.0).to(tl.float32) * add_scale
+        values = (values.to(tl.float32) + addend).to(x.dtype.element_ty)
         tl.store(x + places, values, inside)
     wide = values.to(tl.float32)
-    scale = 1.0 / tl.sqrt(tl.sum(wide * wide) / WIDTH + eps)
-    normed = wide * scale * tl.load(weight + columns, inside, 0.0)
+    inverse = 1.0 / tl.sqrt(tl.sum(wide * wide) / WIDTH + eps)
+    normed = wide * inverse * tl.load(weight + columns, inside, 0.0)
     tl.store(out + places, normed.to(out.dtype.element_ty), inside)
 
 
-def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None) -> None:
+def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None, add_scale: float) -> None:
     rows, width = x.shape
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
-    _rms_norm[(rows,)](x, add, norm.weight, out, norm.eps, width, block, num_warps=warps)
+    _rms_norm[(rows,)](
+        x, add, norm.weight, out, norm.eps, float(add_scale), width, block, num_warps=warps
+    )
+
+
+@triton.jit
+def _scale(x: tl.tensor, factor: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    places = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    scaled = tl.load(places, inside, 0.0).to(tl.float32) * factor
+    tl.store(places, scaled.to(x.dtype.element_ty), inside)
+
+
+def scale(x: Tensor, factor: float) -> None:
+    rows, width = x.shape
+    _scale[(rows, triton.cdiv(width, _BLOCK))](x, float(factor), width, _BLOCK)
 
 
 @triton.jit
@@ -55,4 +72,4 @@ def _silu_gate(
 
 def silu_gate(gate_up: Tensor, out: Tensor) -> None:
     rows, width = out.shape
-    _silu_gate[(rows, triton.cdiv(width, _GATE_BLOCK))](gate_up, out, width, _GATE_BLOCK)
+    _silu_gate[(rows, triton.cdiv(width, _BLOCK))](gate_up, out, width, _BLOCK)

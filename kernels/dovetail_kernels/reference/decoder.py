@@ -17,6 +17,14 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight.double()
 
 
+def add_residual(x: Tensor, add: Tensor, add_scale: float = 1.0) -> Tensor:
+    return x.double() + add.double() * add_scale
+
+
+def scale(x: Tensor, factor: float) -> Tensor:
+    return x.double() * factor
+
+
 def silu_gate(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.double().chunk(2, dim=-1)
     return gate * torch.sigmoid(gate) * up
@@ -39,11 +47,14 @@ def rope(qkv: Tensor, heads: Heads, rotary: Rotary) -> tuple[Tensor, Tensor, Ten
     return turn(queries, rotary.query_norm), turn(keys, rotary.key_norm), values
 
 
-def attention(queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+def attention(
+    queries: Tensor, keys: Tensor, values: Tensor, window: int | None, scale: float | None = None
+) -> Tensor:
     """Causal attention over one whole sequence, to `[tokens, heads * dim]`."""
     tokens, heads, dim = queries.shape
     keys, values = (x.double().repeat_interleave(heads // x.shape[1], 1) for x in (keys, values))
-    scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) / dim**0.5
+    scores = torch.einsum("qhd,khd->hqk", queries.double(), keys)
+    scores = scores / dim**0.5 if scale is None else scores * scale
     position = torch.arange(tokens, device=queries.device)
     age = position[:, None] - position[None, :]
     scores = scores.masked_fill((age < 0) | (age >= (window or tokens)), -torch.inf)
