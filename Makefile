@@ -18,7 +18,7 @@ test-full: $(READY)
 	$(PYTEST) -m '' $(ARGS)
 
 test-clients: $(OUTSIDE)/.installed
-	DOVETAIL_TEST_CLIENTS=$(OUTSIDE)/bin $(BIN)/pytest -rP tests/serve/test_client_examples.py $(ARGS)
+	DOVETAIL_TEST_CLIENTS=$(OUTSIDE)/bin $(BIN)/pytest -rP tests/serve/ingress/test_client_examples.py $(ARGS)
 
 # Uses $(PYTHON) as it is: no network, no Ray and no install step.
 gpu-report:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import psutil
 
-from dovetail_serve.bench import load
+from dovetail_serve.cli.benchmarking import load
 
 DOVETAIL = str(Path(sys.executable).with_name("dovetail"))
 NO_SHORTCUTS = ("--replay-cache-mb", "0", "--speculation", "off")

@@ -1,5 +1,6 @@
 import functools
 import os
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests import backends
 if not backends.ON_CARD:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
 
+SERVE_TESTS = Path(__file__).parent / "serve"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 try:
@@ -36,7 +38,7 @@ def pytest_collection_modifyitems(config, items):
     """Under xdist one worker takes every test that needs a server, so that they share it."""
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
-            group = "servers" if item.path.parent.name == "serve" else item.path.stem
+            group = "servers" if item.path.is_relative_to(SERVE_TESTS) else item.path.stem
             item.add_marker(pytest.mark.xdist_group(group))
 
 

@@ -1,4 +1,4 @@
-"""Alert rules and dashboards as files. tests/serve/test_prometheus.py runs their queries."""
+"""Alert rules and dashboards as files. The tests in test_prometheus.py run their queries."""
 
 import re
 import shutil

@@ -9,7 +9,7 @@ import pytest
 from dovetail_engine import LLM, SamplingParams
 from dovetail_engine.protocol.params import ConfidenceStop
 from dovetail_engine.study import Study
-from dovetail_serve.bench import early_stop
+from dovetail_serve.cli.benchmarking import early_stop
 from tests import tiny
 
 

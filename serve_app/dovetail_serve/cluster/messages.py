@@ -5,7 +5,7 @@ from typing import NamedTuple
 from dovetail_engine.protocol.request import Request
 
 
-class Job(NamedTuple):
+class GenerateCall(NamedTuple):
     """The unfinished sequences of one answer."""
 
     requests: list[Request]
@@ -22,5 +22,5 @@ class QueueFull:
     pass
 
 
-class Status(NamedTuple):
+class ReplicaStatus(NamedTuple):
     max_model_len: int

@@ -14,7 +14,7 @@ from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_serve.cluster import placement
 from dovetail_serve.cluster.autoscaling import DEPTH
 from dovetail_serve.cluster.mailbox import Mailbox
-from dovetail_serve.cluster.messages import Admitted, Job, QueueFull, Status
+from dovetail_serve.cluster.messages import Admitted, GenerateCall, QueueFull, ReplicaStatus
 from dovetail_serve.logs import log_to_stderr
 from dovetail_serve.settings import Settings
 
@@ -64,7 +64,7 @@ class EngineReplica:
             self._watch.add_done_callback(lambda _: self._fail("has lost one of its stages"))
 
     async def generate(
-        self, job: Job
+        self, job: GenerateCall
     ) -> AsyncIterator[Admitted | QueueFull | Exception | list[EngineOutput]]:
         """The verdict on one answer's sequences, then their outputs, all that are ready."""
         self._check_progress()
@@ -104,9 +104,9 @@ class EngineReplica:
             if left and sequences:
                 self._stepper.abort(sequences)
 
-    async def status(self) -> Status:
+    async def status(self) -> ReplicaStatus:
         self._check_progress()
-        return Status(self._engine.capacity.max_model_len)
+        return ReplicaStatus(self._engine.capacity.max_model_len)
 
     async def metrics(self) -> list[Metric]:
         return list(self._engine.metrics.registry.collect())

@@ -16,7 +16,7 @@ from ray.serve.handle import DeploymentHandle
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
 from dovetail_engine.protocol.request import Request
 from dovetail_serve.cluster.mailbox import Mailbox
-from dovetail_serve.cluster.messages import Job, QueueFull
+from dovetail_serve.cluster.messages import GenerateCall, QueueFull
 from dovetail_serve.ingress.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ class Answer:
         ]
         try:
             async with asyncio.timeout(REPLICA_WAIT_S):
-                verdict = await self._ask(Job(requests, self._streamed, self._failed_on))
+                verdict = await self._ask(GenerateCall(requests, self._streamed, self._failed_on))
         except (TimeoutError, DeploymentUnavailableError):
             raise ApiError(503, "No engine replica is available.", code="no_replica") from None
         if isinstance(verdict, QueueFull):
@@ -97,7 +97,7 @@ class Answer:
             raise verdict
         self._replica = verdict.replica
 
-    async def _ask(self, job: Job) -> Any:
+    async def _ask(self, job: GenerateCall) -> Any:
         while True:
             self._call = self._engines.generate.remote(job)
             try:

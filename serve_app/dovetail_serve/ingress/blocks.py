@@ -7,8 +7,8 @@ from typing import Literal
 
 from dovetail_engine.protocol.outputs import EngineOutput, ToolCallDelta
 from dovetail_serve.ingress.generation import Generation, pieces
+from dovetail_serve.ingress.schema import Json
 from dovetail_serve.ingress.service import Service
-from dovetail_serve.ingress.shapes import Json
 
 Kind = Literal["reasoning", "text", "call"]
 

@@ -9,8 +9,8 @@ from dovetail_engine.protocol.params import ConfidenceStop
 from dovetail_engine.protocol.request import Request, fan_out
 from dovetail_engine.text.chat import Chat
 from dovetail_serve.ingress.fields import GenerationBody
+from dovetail_serve.ingress.schema import DescribedAs, Json
 from dovetail_serve.ingress.service import Service
-from dovetail_serve.ingress.shapes import DescribedAs, Json
 
 
 class ConversationBody(GenerationBody):

@@ -46,7 +46,7 @@ def _let_port_be_reused() -> None:
 class Ingress:
     def __init__(self, settings: Settings, engines: DeploymentHandle) -> None:
         # Imported here, so that the process that builds the application needs no transformers.
-        from dovetail_serve.ingress.routes import create_app
+        from dovetail_serve.ingress.application import create_app
         from dovetail_serve.ingress.service import Service
 
         log_to_stderr()

@@ -10,7 +10,7 @@ from pydantic import StrictInt
 from dovetail_engine.protocol.constraints import StructuredOutput
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.params import SamplingParams
-from dovetail_serve.ingress.shapes import Json, ListOf, OrString, Shape
+from dovetail_serve.ingress.schema import Json, ListOf, OrString, Shape
 
 
 class GenerationBody(Shape):

@@ -11,14 +11,14 @@ from starlette.responses import JSONResponse, Response
 
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.request import Request
-from dovetail_serve.ingress import sse
 from dovetail_serve.ingress.answer import Answer
-from dovetail_serve.ingress.body import parse_body, read_body
 from dovetail_serve.ingress.errors import ApiError
-from dovetail_serve.ingress.exchange import EXCHANGE, Exchange
 from dovetail_serve.ingress.fields import GenerationBody
+from dovetail_serve.ingress.http import sse
+from dovetail_serve.ingress.http.body import parse_body, read_body
+from dovetail_serve.ingress.http.exchange import EXCHANGE, Exchange
+from dovetail_serve.ingress.schema import Json
 from dovetail_serve.ingress.service import Service
-from dovetail_serve.ingress.shapes import Json
 
 PIECE = 1024
 """With at most this many characters or ids in a delta, an SSE line stays under 64 KiB."""

@@ -14,7 +14,7 @@ from dovetail_engine.protocol.request import Request
 from dovetail_engine.text.chat import ChatTemplate
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.errors import ApiError
-from dovetail_serve.ingress.exchange import Exchange
+from dovetail_serve.ingress.http.exchange import Exchange
 from dovetail_serve.ingress.metrics import IngressMetrics
 from dovetail_serve.settings import Settings
 

@@ -1,0 +1,35 @@
+"""The `dovetail` command, with one file for each subcommand.
+
+A subcommand imports torch or Ray only when it runs, so that `--help` and a bad flag answer quickly.
+"""
+
+import sys
+
+import typer
+
+from dovetail_engine.protocol.errors import ModelError, RequestError
+from dovetail_serve.cli import bench, doctor, serve, study
+from dovetail_serve.cli.benchmarking.load import BenchError
+from dovetail_serve.settings import SettingsError
+
+cli = typer.Typer(
+    help="An LLM inference server on Ray Serve.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
+)
+# `serve` takes unknown flags too, so that it can suggest the nearest setting.
+cli.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
+    serve.serve
+)
+cli.command()(bench.bench)
+cli.command()(study.study)
+cli.command()(doctor.doctor)
+
+
+def main() -> None:
+    try:
+        cli(prog_name="dovetail")
+    except (SettingsError, ModelError, RequestError, BenchError) as error:
+        sys.exit(f"dovetail: {error}")

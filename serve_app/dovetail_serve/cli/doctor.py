@@ -1,0 +1,25 @@
+"""`dovetail doctor`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dovetail_serve.settings import load_settings
+
+
+def doctor(
+    device: Annotated[str | None, typer.Option(help="auto, cpu or cuda.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="Of the weights. Default: bfloat16.")] = None,
+    threads: Annotated[str | None, typer.Option(help="Default: the cores.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A YAML file of settings.")] = None,
+) -> None:
+    """Describe this machine, and check each kernel against its reference on it."""
+    from dovetail_serve.cli.diagnostics import examine
+
+    flags = {"device": device, "dtype": dtype, "threads": threads}
+    given = {name: value for name, value in flags.items() if value is not None}
+    settings = load_settings(given | {"model": "unused"}, config)
+    if failed := examine(settings):
+        sys.exit(f"dovetail: These kernels fail on this machine: {', '.join(failed)}.")

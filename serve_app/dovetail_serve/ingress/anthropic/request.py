@@ -1,0 +1,174 @@
+"""A request in Anthropic's Messages protocol, and the chat that it stands for."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, NonNegativeInt
+
+from dovetail_engine.protocol.constraints import StructuredOutput
+from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.text.chat import Chat
+from dovetail_serve.ingress.blocks import ONE_CHOICE
+from dovetail_serve.ingress.conversation import (
+    ConversationBody,
+    Transcript,
+    effort,
+    function_tool,
+    named_tool,
+)
+from dovetail_serve.ingress.schema import ByType, Json, ListOf, OrString, Shape
+
+# Claude Code opens its system prompt with this line. It changes with each request, so keeping it
+# would leave the prefix cache nothing to share.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+
+
+class TextBlock(Shape):
+    type: Literal["text"]
+    text: str
+
+
+_AS_TEXT = OrString(lambda text: {"type": "text", "text": text})
+TextBlocks = Annotated[ListOf[Annotated[TextBlock, ByType()]], _AS_TEXT]
+
+
+class ThinkingBlock(Shape):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUseBlock(Shape):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json | str = {}
+
+
+class ToolResultBlock(Shape):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: TextBlocks = []
+    is_error: bool = False
+
+
+InputBlock = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, ByType()]
+
+
+class InputMessage(Shape):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[ListOf[InputBlock], _AS_TEXT]
+
+
+class ClientTool(Shape):
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str = ""
+    input_schema: Json | None = None
+    strict: bool = False
+
+
+class ToolChoice(Shape):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Shape):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: NonNegativeInt | None = None
+
+
+class OutputFormat(Shape):
+    type: Literal["json_schema"]
+    schema_: Json = Field(alias="schema")
+
+
+class OutputConfig(Shape):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesBody(ConversationBody):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        **ConversationBody.unsupported,
+        **ONE_CHOICE,
+        "container": (),
+        "mcp_servers": ([],),
+    }
+
+    messages: ListOf[InputMessage] = Field(min_length=1)
+    system: TextBlocks = []
+    stop: ListOf[str] = Field([], alias="stop_sequences")
+    tools: ListOf[Annotated[ClientTool, ByType()]] = []
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    thinking: Annotated[Thinking, ByType()] | None = None
+    """If absent, thinking is off, unless an extension that controls it is given."""
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None
+    """The earlier name of output_config.format."""
+
+    @property
+    def _thinks(self) -> bool:
+        if self.thinking:
+            return self.thinking.type != "disabled"
+        asked = self.chat_template_kwargs.get("enable_thinking")
+        controlled = self.thinking_token_budget is not None or self.confidence_stop
+        return bool(asked or controlled or self.loop_stop)
+
+    def chat(self) -> Chat:
+        transcript = Transcript()
+        if system := [*filter(None, (_BILLING_LINE.sub("", block.text) for block in self.system))]:
+            transcript.say("system", *system)
+        for message in self.messages:
+            for block in message.content:
+                _transcribe(transcript, message.role, block)
+        tools = [function_tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools]
+        choice = self.tool_choice
+        as_chat = {"any": "required", "tool": named_tool(choice.name)}.get(choice.type, choice.type)
+        variables = {"enable_thinking": self._thinks} | self.chat_template_kwargs
+        parallel = not choice.disable_parallel_tool_use
+        return Chat(transcript.messages, variables, tools, as_chat, parallel)
+
+    def structure(self) -> StructuredOutput | None:
+        if form := self.output_config.format:
+            return StructuredOutput.of_schema(form.schema_, "output_config.format.schema")
+        form = self.output_format
+        return StructuredOutput.of_schema(form.schema_, "output_format.schema") if form else None
+
+    def own_params(self) -> Json:
+        if not self._thinks:
+            return {"reasoning_effort": "none", "thinking_token_budget": None}
+        params: Json = {"reasoning_effort": effort(self.output_config.effort)}
+        if self.thinking and self.thinking.budget_tokens is not None:
+            params["thinking_token_budget"] = self.thinking.budget_tokens
+        return params
+
+    def own_names(self) -> dict[str, str]:
+        names = super().own_names() | {"prompt": "messages"}
+        for tool in (f"tools[{number}]" for number in range(len(self.tools))):
+            names[f"{tool}.function"] = tool
+            names[f"{tool}.function.parameters"] = f"{tool}.input_schema"
+        return names
+
+    def reworded(self, error: RequestError) -> RequestError:
+        if error.code != "context_length_exceeded":
+            return super().reworded(error)
+        # Agents look for these words before they shorten their history. The answer needs a token.
+        window, count = map(int, re.findall(r"\d+", error.message))
+        message = f"prompt is too long: {count} tokens > {min(window, count - 1)} maximum"
+        return RequestError(message, "messages", error.code)
+
+
+def _transcribe(transcript: Transcript, role: str, block: InputBlock) -> None:
+    match block:
+        case TextBlock():
+            transcript.say(role, block.text)
+        case ThinkingBlock() if role == "assistant":
+            transcript.think(block.thinking)
+        case ToolUseBlock() if role == "assistant":
+            transcript.call(block.id, block.name, block.input)
+        case ToolResultBlock() if role == "user":
+            heading = ["The call failed."] if block.is_error else []
+            transcript.result(block.tool_use_id, *heading, *(b.text for b in block.content))
+        case _:
+            raise RequestError(f"messages of the {role} cannot hold {block.type}.", "messages")

@@ -1,0 +1,1 @@
+"""What every protocol needs from HTTP: routing, bodies, streams, the API key and OpenAPI."""

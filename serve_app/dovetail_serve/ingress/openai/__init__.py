@@ -1,0 +1,1 @@
+"""OpenAI's protocols, with vLLM's extensions."""

@@ -1,1 +1,0 @@
-"""The OpenAPI description. Request bodies come from the shapes that validate them."""
