@@ -1,1 +1,1 @@
-"""Structured output on llguidance, which is imported only where it is used."""
+"""Structured output. It is built on llguidance, which is imported only when it is first used."""

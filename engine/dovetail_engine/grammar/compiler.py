@@ -1,4 +1,4 @@
-"""Compiling grammars, off the step thread and under a time limit, and filling their masks."""
+"""Compiles grammars off the step thread and under a time limit, and fills their token masks."""
 
 import functools
 import json
@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from dovetail_engine.grammar import calls, schemas
+from dovetail_engine.grammar import schemas
 from dovetail_engine.protocol.constraints import StructuredOutput, Tool, ToolUse
 from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.text.formats.registry import TOOL_FORMATS
 from dovetail_engine.text.spelling import Speller
 from dovetail_engine.text.vocabulary import Vocabulary
 
@@ -26,7 +27,7 @@ def needs_grammar(structure: StructuredOutput | None, use: ToolUse | None) -> bo
 
 
 def _reason(error: str) -> str:
-    """llguidance's message, without the grammar that it quotes."""
+    """Returns llguidance's message without the grammar that it quotes."""
     lines = [line.strip() for line in error.splitlines() if "|" not in line[:8]]
     return " ".join(lines)[:300].rstrip(". ")
 
@@ -38,8 +39,8 @@ class GrammarCompiler:
         self._cached = functools.lru_cache(_CACHED)(self._compile)
 
     def matcher(self, structure: StructuredOutput | None, use: ToolUse | None) -> Any:
-        """A new matcher, at the start of the answer."""
-        self._tokenizer  # noqa: B018 Built once, outside the time limit.
+        """Returns a new matcher, which stands at the start of the answer."""
+        self._tokenizer  # noqa: B018 It is built once, outside the time limit.
         compiling = self._compilers.submit(self._cached, structure, use)
         try:
             return compiling.result(COMPILE_LIMIT_S).deep_copy()
@@ -50,7 +51,7 @@ class GrammarCompiler:
             raise RequestError(message, param) from None
 
     def masks(self, matchers: Sequence[Any]) -> np.ndarray:
-        """Each matcher's allowed tokens, worked out in parallel."""
+        """Returns a bitmask of the allowed tokens for each matcher, computed in parallel."""
         masks = np.empty((len(matchers), -(-self._tokenizer.vocab_size // 32)), np.int32)
         rows = [(matcher, row) for row, matcher in enumerate(matchers)]
         self._executor.unsafe_compute_mask_ptr(rows, masks.ctypes.data, masks[0].nbytes, len(rows))
@@ -75,18 +76,15 @@ class GrammarCompiler:
         return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
 
     def _compile(self, structure: StructuredOutput | None, use: ToolUse | None) -> Any:
-        rules, starts = [], []
-        if structure:
-            rules, starts = [f"value: {self._rule(structure)}"], ["value"]
+        rules = [f"value: {self._rule(structure)}"] if structure else []
+        start = ["start: value"]
         if use and use.choice != "none":
-            rules += calls.call_rules(use, [self._arguments(t) for t in use.tools], self._marker)
-            starts = ["calls"] if use.choice == "required" else [*starts, "calls"]
-        free = use and use.choice == "auto" and not structure
-        start = (
-            calls.text_or_calls(use, self._marker)
-            if use and free
-            else [f"start: {' | '.join(starts)}"]
-        )
+            tool_format = TOOL_FORMATS[use.format]
+            rules += tool_format.grammar(use, self)
+            if use.choice == "required":
+                start = ["start: calls"]
+            else:
+                start = ["start: value | calls"] if structure else tool_format.text_or_calls(self)
         matcher = self._try("\n".join([*start, *rules]))
         if not matcher.is_error():
             matcher.compute_bitmask()
@@ -107,10 +105,14 @@ class GrammarCompiler:
             return llguidance.regex_to_lark(source, "").join("//")
         try:
             return f"%lark {{\n{any_to_lark(source)}\n}}"
-        except Exception as error:  # Its converter from GBNF raises several kinds.
+        except Exception as error:  # The converter from GBNF raises several kinds of error.
             raise self._blame(structure, str(error)) from None
 
-    def _arguments(self, tool: Tool) -> str:
+    def arguments(self, tool: Tool) -> str:
+        """Returns the body of a Lark rule for a tool's arguments.
+
+        A tool that is not strict takes any JSON object if its schema cannot be compiled.
+        """
         rule = schemas.as_lark(tool.parameters)
         if not (error := self._try(f"start: {rule}").get_error()):
             return rule
@@ -118,7 +120,8 @@ class GrammarCompiler:
             raise self._blame(StructuredOutput("json", tool.parameters, tool.param), error)
         return schemas.as_lark(_ANY_OBJECT)
 
-    def _marker(self, text: str) -> str:
+    def marker(self, text: str) -> str:
+        """Returns the Lark term for a marker: its special token if it has one, or its text."""
         first, *others = self._speller.spell(text)
         special = not others and self._tokenizer.is_special_token(first)
         return f"<[{first}]>" if special else json.dumps(text)

@@ -1,10 +1,10 @@
-"""JSON schemas, made ready for llguidance."""
+"""Prepares JSON schemas for llguidance."""
 
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# One layout of blanks, so that whitespace is bounded and most punctuation is forced.
+# Only one layout is allowed, so that whitespace is bounded and most punctuation is forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _FORMATS = {
     "date-time",
@@ -37,7 +37,7 @@ def _children(schema: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _drop_unknown_formats(schema: dict[str, Any]) -> None:
-    """To a validator too, a format that it does not know is only a remark."""
+    """Removes the formats that llguidance lacks. A validator also ignores an unknown format."""
     if isinstance(schema.get("format"), str) and schema["format"] not in _FORMATS:
         del schema["format"]
     for _, child in _children(schema):
@@ -45,7 +45,7 @@ def _drop_unknown_formats(schema: dict[str, Any]) -> None:
 
 
 def as_lark(source: str) -> str:
-    """The body of a Lark rule for a schema's values."""
+    """Returns the body of a Lark rule for a schema's values."""
     schema = json.loads(source)
     _drop_unknown_formats(schema)
     return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT})
@@ -61,7 +61,7 @@ def _without_local_refs(value: Any) -> Any:
 
 
 def locate_fault(source: str, compiles: Callable[[str], bool]) -> str:
-    """The JSON pointer of the innermost part of a bad schema that is bad by itself."""
+    """Returns the JSON pointer of the innermost part of a schema that fails to compile alone."""
     path, schema = "#", _without_local_refs(json.loads(source))
     while bad := next(
         (pair for pair in _children(schema) if not compiles(as_lark(json.dumps(pair[1])))), None

@@ -1,4 +1,4 @@
-"""What a request says about the form of its answer: plain, hashable data."""
+"""What a request says about the form of its answer, as plain, hashable data."""
 
 import json
 import re
@@ -12,7 +12,7 @@ MAX_SCHEMA_BYTES = 1 << 20
 Phase = Literal["before", "inside", "after"]
 """Where a sequence stands with respect to its thought."""
 
-ToolFormat = Literal["tagged", "llama3", "mistral", "mistral_args"]
+DEFAULT_THINKING_FORMAT = "think_tags"
 
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
@@ -48,7 +48,7 @@ class StructuredOutput(NamedTuple):
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
-        """From `structured_outputs`."""
+        """Parses a request's `structured_outputs`."""
         kinds = ("json", "json_object", "regex", "choice", "grammar")
         chosen = [kind for kind in kinds if given.get(kind) not in (None, False)]
         if len(chosen) != 1:
@@ -75,19 +75,22 @@ class Tool(NamedTuple):
 
 
 class ToolUse(NamedTuple):
-    format: ToolFormat
+    format: str
+    """The name of the model's tool-call format, in `text/formats/registry.py`."""
     tools: tuple[Tool, ...]
-    """Those that may be called."""
+    """The tools that may be called."""
     choice: Literal["auto", "required", "none"]
     parallel: bool
 
 
 class Turn(NamedTuple):
-    """How to read a chat's answer. A plain completion has none."""
+    """How to parse a chat's answer. A plain completion has no turn."""
 
     thinking: Phase | None = None
-    """At the end of the prompt. None for a model that does not think."""
+    """The phase at the end of the prompt, or None for a model that does not think."""
     tool_use: ToolUse | None = None
+    thinking_format: str = DEFAULT_THINKING_FORMAT
+    """The name of the model's thinking format, in `text/formats/registry.py`."""
 
 
 def _tool(given: object, where: str) -> Tool:
@@ -104,9 +107,9 @@ def _tool(given: object, where: str) -> Tool:
 
 
 def parse_tool_use(
-    tool_format: ToolFormat, given: Sequence[object], choice: object, parallel: bool
+    tool_format: str, given: Sequence[object], choice: object, parallel: bool
 ) -> ToolUse | None:
-    """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
+    """Parses OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
     tools = tuple(_tool(tool, f"tools[{i}]") for i, tool in enumerate(given))
     if len({tool.name for tool in tools}) < len(tools):
         raise RequestError("Two tools have the same name.", "tools")

@@ -1,1 +1,1 @@
-"""Between text and tokens: templates, tokenising, detokenising and stop strings."""
+"""Chat templates, tokenising, detokenising, and the parsing of stops, thoughts and tool calls."""

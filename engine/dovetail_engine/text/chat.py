@@ -1,8 +1,6 @@
-"""From chat messages to a prompt's token ids."""
+"""Renders chat messages with the model's template, and tokenises the prompt."""
 
-import hashlib
 import inspect
-import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,23 +8,27 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from dovetail_engine.protocol.constraints import Phase, ToolFormat, Turn, parse_tool_use
+from dovetail_engine.protocol.constraints import (
+    DEFAULT_THINKING_FORMAT,
+    Phase,
+    Turn,
+    parse_tool_use,
+)
 from dovetail_engine.protocol.errors import ModelError, RequestError
 from dovetail_engine.protocol.params import SamplingParams
+from dovetail_engine.text.formats.base import ToolWriter
+from dovetail_engine.text.formats.registry import (
+    DEFAULT_TOOL_FORMAT,
+    THINKING_FORMATS,
+    TOOL_FORMATS,
+    detect_thinking_format,
+    detect_tool_format,
+)
 from dovetail_engine.text.markers import Markers
 from dovetail_engine.text.messages import Message, normalise
-from dovetail_engine.text.reasoning import CLOSE, OPEN, phase_after
 from dovetail_engine.text.tokenizer import Tokenizer
 
 _PROBE, _EARLIER = "DovetailProbe", "DovetailEarlier"
-
-_DEFAULT_FORMAT: ToolFormat = "tagged"
-_FORMAT_SIGNS: list[tuple[str, ToolFormat]] = [
-    ("<tool_call>", "tagged"),
-    ("[ARGS]", "mistral_args"),
-    ("[TOOL_CALLS]", "mistral"),
-    ("ipython", "llama3"),
-]
 
 
 class Chat(NamedTuple):
@@ -49,40 +51,22 @@ def read_template(setting: str) -> str:
         raise ModelError(f"chat_template is neither Jinja nor a readable file: {error}") from error
 
 
-def _calls_as_text(message: Message) -> Message:
-    blocks = [
-        f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
-        for call in message["tool_calls"]
-    ]
+def _calls_as_text(message: Message, writer: ToolWriter) -> Message:
+    blocks = map(writer.write_call, message["tool_calls"])
     return {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *blocks]))}
 
 
-def _with_tools_as_text(messages: list[Message], tools: Sequence[Any]) -> list[Message]:
-    listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    text = (
-        f"You can call these functions:\n<tools>\n{listed}\n</tools>\n\nTo call one, write:\n"
-        '<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>'
-    )
+def _with_system_text(messages: list[Message], text: str) -> list[Message]:
     if messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
 
 
-def _with_short_ids(message: Message) -> Message:
-    """Mistral's templates refuse a call's id unless it is nine letters or digits."""
-
-    def short(name: str) -> str:
-        return hashlib.sha256(name.encode()).hexdigest()[:9]
-
-    if "tool_calls" in message:
-        return message | {"tool_calls": [c | {"id": short(c["id"])} for c in message["tool_calls"]]}
-    if message["role"] == "tool":
-        return message | {"tool_call_id": short(message.get("tool_call_id", ""))}
-    return message
-
-
 class ChatTemplate:
-    """A model's template, probed at load. What it would drop is written into the content."""
+    """A model's chat template, which is probed at load to find out what it drops.
+
+    Whatever it would drop is written into the content of a message instead.
+    """
 
     def __init__(self, tokenizer: Tokenizer, override: str | None = None) -> None:
         self._tokenizer = tokenizer
@@ -99,9 +83,12 @@ class ChatTemplate:
             answer = {"role": "tool", "tool_call_id": call["id"], "content": result}
             return [user, {"role": "assistant", "tool_calls": [call]}, answer]
 
-        source = json.dumps(self._source or tokenizer.wrapped.chat_template)
-        self.thinks = OPEN in source or any(a.content == OPEN for a in tokenizer.added.values())
-        self.tool_format = next((f for sign, f in _FORMAT_SIGNS if sign in source), _DEFAULT_FORMAT)
+        source = self._source or tokenizer.wrapped.chat_template or ""
+        text = "\n".join(source.values()) if isinstance(source, dict) else source
+        thinking = detect_thinking_format(text, {a.content for a in tokenizer.added.values()})
+        self.thinks = thinking is not None
+        self.thinking_format = thinking or DEFAULT_THINKING_FORMAT
+        self.tool_format = detect_tool_format(text)
         tool = {
             "type": "function",
             "function": {"name": _PROBE, "description": "", "parameters": {}},
@@ -121,15 +108,15 @@ class ChatTemplate:
     def prompt(
         self, chat: Chat, params: SamplingParams, max_model_len: int
     ) -> tuple[list[int], Turn]:
-        """The prompt for a conversation, and how its answer is to be read."""
+        """Returns the prompt for a conversation, and how its answer is to be parsed."""
         use = parse_tool_use(
             self.tool_format, chat.tools, chat.tool_choice, chat.parallel_tool_calls
         )
         variables = dict(chat.variables)
         if params.reasoning_effort == "none":
-            variables.setdefault("enable_thinking", False)
+            variables.setdefault(THINKING_FORMATS[self.thinking_format].switch, False)
         ids, phase = self.encode(chat.messages, variables, max_model_len, chat.tools)
-        return ids, Turn(phase, use)
+        return ids, Turn(phase, use, self.thinking_format)
 
     def encode(
         self,
@@ -138,7 +125,7 @@ class ChatTemplate:
         max_model_len: int,
         tools: Sequence[Any] = (),
     ) -> tuple[list[int], Phase | None]:
-        """The prompt, and how it leaves the thought. The template alone decides on BOS."""
+        """Returns the prompt and the thinking phase at its end. Only the template adds BOS."""
         if not self._exists:
             raise RequestError(
                 "This model has no chat template. Set chat_template, or send a plain prompt.",
@@ -152,7 +139,7 @@ class ChatTemplate:
         if tools and self._keeps_tools:
             variables = {**variables, "tools": list(tools)}
         elif tools:
-            chat = _with_tools_as_text(chat, tools)
+            chat = _with_system_text(chat, self._writer.write_tools(tools))
         adapted = self._adapt(chat)
         try:
             rendered = self._render(adapted, variables)
@@ -161,9 +148,15 @@ class ChatTemplate:
             raise RequestError(f"The chat template refused: {error}", "messages") from error
         self._tokenizer.refuse_if_hopeless(len(rendered), max_model_len)
         header = rendered[len(os.path.commonprefix([rendered, history])) :]  # noqa: RUF071
-        # A template that always writes its header leaves only the prompt's end to go by.
-        header = header or rendered.rstrip()[-len(CLOSE) :]
-        return self._markers.encode(rendered), phase_after(header) if self.thinks else None
+        thinking = THINKING_FORMATS[self.thinking_format]
+        # If a template always writes its header, only the end of the prompt can show the phase.
+        header = header or rendered.rstrip()[-len(thinking.closer) :]
+        return self._markers.encode(rendered), thinking.phase_after(header) if self.thinks else None
+
+    @property
+    def _writer(self) -> ToolWriter:
+        own = TOOL_FORMATS[self.tool_format]
+        return own if isinstance(own, ToolWriter) else DEFAULT_TOOL_FORMAT
 
     @property
     def _apply_template(self) -> Any:
@@ -181,7 +174,7 @@ class ChatTemplate:
         )
 
     def _keeps(self, messages: list[Message], **variables: Any) -> bool:
-        """Whether the probe's text is rendered, and in its place."""
+        """Whether the template renders the probe's text, and leaves it in its place."""
         try:
             rendered = self._render(normalise(messages), variables)
         except jinja2.TemplateSyntaxError as error:
@@ -201,18 +194,14 @@ class ChatTemplate:
         for index, message in enumerate(messages):
             role, content = message["role"], message["content"]
             keeps_system = self._keeps_late_system if index else self._keeps_first_system
-            if self.tool_format.startswith("mistral"):
-                message = _with_short_ids(message)
+            message = TOOL_FORMATS[self.tool_format].adapt_message(message)
             if "tool_calls" in message and not self._keeps_calls:
-                message = _calls_as_text(message)
+                message = _calls_as_text(message, self._writer)
             elif role == "tool" and not self._keeps_results:
-                message = {
-                    "role": "user",
-                    "content": f"<tool_response>\n{content}\n</tool_response>",
-                }
+                message = {"role": "user", "content": self._writer.write_result(content)}
             elif role == "system" and not keeps_system:
                 message = {"role": "user", "content": content}
-            # A message recast as the user's joins its neighbours: some templates insist on turns.
+            # Some templates need roles to alternate, so a recast message joins its neighbours.
             recast = message["role"] != role
             if (recast or joins_next) and adapted[-1:] and adapted[-1]["role"] == message["role"]:
                 adapted[-1]["content"] += "\n\n" + message["content"]

@@ -1,4 +1,4 @@
-"""Keeping the spelling of a marker as text when it comes from a user or a tool.
+"""Keeps the spelling of a marker as text when it comes from a user or a tool.
 
 Such spellings are hidden behind secret names while the template renders. Then the two swap: the
 template's own markers take the secret names, which a copy of the tokenizer knows as its markers,
@@ -14,19 +14,24 @@ from typing import Any
 
 import tokenizers
 
+from dovetail_engine.text.formats.registry import is_reserved
 from dovetail_engine.text.tokenizer import Tokenizer, encode_with
 
-# Several tokenizers do not flag these as special.
-_STRUCTURAL = re.compile(r"</?(think|tool_call|tool_response)>|\[/?(TOOL_\w+|THINK)\]|<\|.+\|>")
+_TURN_MARKER = re.compile(r"<\|.+\|>")
+
+
+def _is_marker(added: tokenizers.AddedToken) -> bool:
+    """Several tokenizers do not flag their markers as special, so the spelling counts too."""
+    return bool(
+        added.special or _TURN_MARKER.fullmatch(added.content) or is_reserved(added.content)
+    )
 
 
 class Markers:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._backend = tokenizer.backend
         self._ids = {
-            added.content: token
-            for token, added in tokenizer.added.items()
-            if added.special or _STRUCTURAL.fullmatch(added.content)
+            added.content: token for token, added in tokenizer.added.items() if _is_marker(added)
         }
         self._secret = secrets.token_hex(8)
         self._hidden = {spelling: f"{self._secret}{t}z" for spelling, t in self._ids.items()}
@@ -39,7 +44,7 @@ class Markers:
         return self._spelling.sub(lambda found: self._hidden[found[0]], text)
 
     def encode(self, rendered: str) -> list[int]:
-        """Tokenise a rendered template, in which some spellings may be hidden."""
+        """Tokenises a rendered template, in which some spellings may be hidden."""
         if self._secret not in rendered:
             return encode_with(self._backend, rendered)
         backend, real_ids = self._renamed
@@ -48,7 +53,7 @@ class Markers:
 
     @functools.cached_property
     def _renamed(self) -> tuple[Any, dict[int, int]]:
-        """The tokenizer with its markers under their secret names, and the way back to real ids."""
+        """The tokenizer with its markers under their secret names, and a map to the real ids."""
         state = json.loads(self._backend.to_str())
         for added in state["added_tokens"]:
             added["content"] = self._hidden.get(added["content"], added["content"])

@@ -1,4 +1,4 @@
-"""Chat messages, from the many shapes that clients send to the one that templates read."""
+"""Converts the many shapes of message that clients send into the one that templates read."""
 
 import json
 from collections.abc import Mapping, Sequence

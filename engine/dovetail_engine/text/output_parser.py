@@ -1,8 +1,9 @@
-"""From a sequence's tokens to what its client reads: reasoning, content and tool calls."""
+"""Turns a sequence's tokens into what its client reads: reasoning, content and tool calls."""
 
+from dovetail_engine.protocol.constraints import Turn
 from dovetail_engine.protocol.outputs import ToolCallDelta
 from dovetail_engine.protocol.request import Request
-from dovetail_engine.text.reasoning import ReasoningParser
+from dovetail_engine.text.formats.registry import THINKING_FORMATS, TOOL_FORMATS
 from dovetail_engine.text.stops import StopScanner
 from dovetail_engine.text.tool_calls import ToolCallParser
 from dovetail_engine.text.vocabulary import Detokenizer, Vocabulary
@@ -12,16 +13,18 @@ class OutputParser:
     """The thought is split off first, so stop strings and calls are sought in the answer alone."""
 
     def __init__(self, request: Request, vocabulary: Vocabulary, exact: bool) -> None:
-        turn = request.turn
-        use = turn.tool_use if turn else None
-        self.thought = ReasoningParser((turn and turn.thinking) or "after", exact)
+        turn = request.turn or Turn()
+        use = turn.tool_use
+        self.thought = THINKING_FORMATS[turn.thinking_format].parser(
+            turn.thinking or "after", exact
+        )
         self.stops = StopScanner(tuple(request.params.stop))
-        self.calls = None
+        self.calls: ToolCallParser | None = None
         if use and use.choice != "none":
-            self.calls = ToolCallParser(use, f"{request.id}/{request.index}")
+            self.calls = TOOL_FORMATS[use.format].parser(use, f"{request.id}/{request.index}")
         self.last_text = ""
-        """All that the last token added, markers included."""
-        self._detokenizer = Detokenizer(vocabulary, continues_text=turn is None)
+        """All the text that the last token added, including markers."""
+        self._detokenizer = Detokenizer(vocabulary, continues_text=request.turn is None)
         self._text = self._reasoning = ""
         self._deltas: tuple[ToolCallDelta, ...] = ()
 

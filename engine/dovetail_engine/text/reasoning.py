@@ -1,56 +1,50 @@
-"""Telling a thought from the answer. One state serves the rules, the grammar and the parser."""
+"""Separates a thought from the answer. The rules and the grammar read the same state."""
 
 from dovetail_engine.protocol.constraints import Phase
 from dovetail_engine.text.stops import open_prefix
 
-OPEN, CLOSE = "<think>", "</think>"
-
-
-def phase_after(header: str) -> Phase:
-    """From what the template wrote after the last message: earlier text may quote the markers."""
-    opened, closed = header.rfind(OPEN), header.rfind(CLOSE)
-    return "after" if closed > opened else "inside" if opened >= 0 else "before"
-
 
 class ReasoningParser:
-    """The newlines around a thought, and the blank before the answer, belong to neither.
+    """Splits text at the markers of a thinking format.
 
-    If the answer is `exact`, as under a grammar, only one token of newlines is that blank.
+    The newlines around a thought and the whitespace before the answer belong to neither of them.
+    If the answer is `exact`, as it is under a grammar, only one token of newlines is dropped there.
     """
 
-    def __init__(self, phase: Phase, exact: bool = False) -> None:
+    def __init__(self, opener: str, closer: str, phase: Phase, exact: bool = False) -> None:
+        self.opener, self.closer = opener, closer
         self.phase = phase
         self.tokens = 0
-        """Reasoning tokens: markers and a forced newline are not counted."""
+        """The number of reasoning tokens, without the markers and a forced newline."""
         self.closed_by: str | None = None
         self.forcing: str | None = None
-        """Why the close is being forced, while it is."""
+        """The reason for the close, while its tokens are being forced."""
         self.in_gap = False
-        """Whether the thought has closed and the answer is yet to begin."""
+        """Whether the thought has closed and the answer has not yet begun."""
         self.held = ""
         self._exact = exact
         self._begun = False
         self._marker_tokens = 0
 
     def feed(self, text: str) -> tuple[str, str]:
-        """Split one token's text into reasoning and answer."""
+        """Splits one token's text into reasoning and answer."""
         if self.phase == "after":
             return "", self._after_gap(text) if self.in_gap else text
         text, self.held = self.held + text, ""
         if self.phase == "inside":
             self.tokens += not self.forcing
             return self._think(text)
-        if text.lstrip().startswith(OPEN):
+        if text.lstrip().startswith(self.opener):
             self.phase = "inside"
-            return self._think(text.lstrip().removeprefix(OPEN))
-        if OPEN.startswith(text.lstrip()):
+            return self._think(text.lstrip().removeprefix(self.opener))
+        if self.opener.startswith(text.lstrip()):
             self.held = text
             return "", ""
         self.phase = "after"
         return "", text
 
     def flush(self) -> tuple[str, str]:
-        """A thought that is cut off stays reasoning."""
+        """Returns the text that was held back. A thought that is cut off stays reasoning."""
         text, self.held = self.held, ""
         if self.phase == "inside":
             return "" if self.forcing else text.rstrip("\n"), ""
@@ -58,14 +52,14 @@ class ReasoningParser:
 
     def _think(self, text: str) -> tuple[str, str]:
         text = text if self._begun else text.lstrip("\n")
-        thought, closed, rest = text.partition(CLOSE)
+        thought, closed, rest = text.partition(self.closer)
         if closed:
             if not self.forcing:
                 self.tokens = max(0, self.tokens - self._marker_tokens - 1)
             self.phase, self.in_gap = "after", True
             self.closed_by, self.forcing = self.forcing or "model", None
             return thought.rstrip("\n"), "" if self._exact else self._after_gap(rest)
-        marker = open_prefix(text, CLOSE)
+        marker = open_prefix(text, self.closer)
         self._marker_tokens = self._marker_tokens + 1 if marker < len(text) else 0
         thought = text[:marker].rstrip("\n")
         self.held, self._begun = text[len(thought) :], self._begun or bool(thought)

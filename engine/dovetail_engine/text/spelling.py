@@ -1,4 +1,4 @@
-"""Which tokens spell a marker, and which would complete one."""
+"""Finds the tokens that spell a marker, and those that would complete one."""
 
 import functools
 
@@ -8,7 +8,7 @@ from dovetail_engine.text.vocabulary import Vocabulary
 
 
 class Speller:
-    """Reads the whole vocabulary at first use, so that is done off the step thread."""
+    """Reads the whole vocabulary at first use, so the step thread must not be the first user."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -21,11 +21,11 @@ class Speller:
 
     @functools.cached_property
     def newlines(self) -> list[int]:
-        """The tokens that hold nothing else."""
+        """The tokens that consist only of newlines."""
         return [token for token, data in enumerate(self._tokens) if set(data) == {ord("\n")}]
 
     def _spell(self, text: str) -> tuple[int, ...]:
-        """The longest token first, with no space put before the text."""
+        """Spells a text by always taking the longest token, and puts no space before it."""
         data, spelled = text.encode(), []
         ids = {piece: token for token, piece in enumerate(self._tokens) if piece and piece in data}
         while data:
@@ -35,7 +35,7 @@ class Speller:
         return tuple(spelled)
 
     def _completers(self, marker: str) -> list[np.ndarray]:
-        """By how many of its characters are written already, the tokens that finish a marker."""
+        """Entry n holds the tokens that finish the marker once n of its characters are written."""
         data = marker.encode()
         near = [(token, piece) for token, piece in enumerate(self._tokens) if data[-1:] in piece]
         whole = [token for token, piece in near if data in piece]

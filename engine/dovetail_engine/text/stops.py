@@ -1,4 +1,4 @@
-"""Stop strings, found in text that arrives in pieces."""
+"""Finds stop strings in text that arrives in pieces."""
 
 
 class StopScanner:
@@ -34,7 +34,7 @@ class StopScanner:
 
 
 def open_prefix(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
+    """Returns the start of the longest suffix of `text` that is a proper prefix of `stop`."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

@@ -12,10 +12,10 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from dovetail_engine.protocol.errors import ModelError, context_too_long
+from dovetail_engine.text.formats.registry import PARSED_MARKERS
 from dovetail_engine.text.vocabulary import Vocabulary
 
-_ALWAYS_COUNTED = 1 << 20  # characters
-_PARSED_MARKER = re.compile(r"</?(think|tool_call)>|\[(TOOL_CALLS|CALL_ID|ARGS)\]")
+_ALWAYS_COUNTED = 1 << 20  # A text of up to this many characters is always tokenised.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE spells a printable byte as itself, and the others as letters from U+0100 on.
@@ -41,8 +41,11 @@ def encode_with(backend: Any, text: str, add_special_tokens: bool = False) -> li
     return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
 
-def _restore_word_cuts(backend: Any, file: Path) -> None:
-    """A named class cuts words its own way: `GPT2Tokenizer` drops SmolLM2's split of digits."""
+def _restore_pre_tokenizer(backend: Any, file: Path) -> None:
+    """Restores the saved normalizer and pre-tokenizer, which a named tokenizer class replaces.
+
+    For example, `GPT2Tokenizer` drops SmolLM2's splitting of digits.
+    """
     saved = json.loads(file.read_bytes())
     if (saved.get("decoder") or {}).get("type") == "ByteLevel":
         steps = {name: saved.get(name) for name in ("normalizer", "pre_tokenizer")}
@@ -56,8 +59,8 @@ def _load(folder: Path) -> PreTrainedTokenizerFast:
         wrapped = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         backend, file = wrapped.backend_tokenizer, folder / "tokenizer.json"
         if type(wrapped) is not PreTrainedTokenizerFast and file.exists():
-            _restore_word_cuts(backend, file)
-    except Exception as error:  # Its loaders raise several kinds.
+            _restore_pre_tokenizer(backend, file)
+    except Exception as error:  # The loaders of transformers raise several kinds of error.
         reason = " ".join(str(error).split())
         raise ModelError(f"Cannot load the tokenizer in {folder}: {reason}") from error
     if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
@@ -97,10 +100,10 @@ class Tokenizer:
             size, known_ends, functools.cache(self._bytes_of), spaced, self.backend.to_str
         )
         self.spelled_vocabulary = replace(self.vocabulary, bytes_of=functools.cache(self._spelling))
-        """The same, but special tokens are spelled out."""
+        """The same vocabulary, but with special tokens spelled out."""
 
     def encode(self, text: str, max_model_len: int) -> list[int]:
-        """Tokenise a raw prompt, adding BOS if the tokenizer does and the text has none."""
+        """Tokenises a raw prompt, adding BOS if the tokenizer does and the text has none."""
         self.refuse_if_hopeless(len(text), max_model_len)
         ids = encode_with(self.backend, text, add_special_tokens=True)
         bos = self.wrapped.bos_token
@@ -108,14 +111,14 @@ class Tokenizer:
         return ids[doubled:]
 
     def refuse_if_hopeless(self, characters: int, max_model_len: int) -> None:
-        """Spare a huge text that cannot fit the seconds that counting its tokens would take."""
+        """Refuses a huge text that cannot fit, without spending seconds on tokenising it."""
         fewest = characters // self._longest_piece
         if characters > _ALWAYS_COUNTED and fewest > max_model_len:
             raise context_too_long(max_model_len, f"at least {fewest}")
 
     def _bytes_of(self, token: int) -> bytes:
         added = self.added.get(token)
-        hidden = added and added.special and not _PARSED_MARKER.fullmatch(added.content)
+        hidden = added and added.special and added.content not in PARSED_MARKERS
         return b"" if hidden else self._spelling(token)
 
     def _spelling(self, token: int) -> bytes:

@@ -1,4 +1,4 @@
-"""Tokens as bytes, and bytes as text that arrives in whole characters."""
+"""The bytes of each token, and a detokenizer that streams them as whole characters."""
 
 import codecs
 from collections.abc import Callable, Iterable
@@ -13,11 +13,11 @@ class Vocabulary:
     """Ids from here on are padding in the model's head, and are never drawn."""
     end_tokens: frozenset[int]
     bytes_of: Callable[[int], bytes]
-    """What a token adds to the text: nothing, if it is special."""
+    """Returns what a token adds to the text. A special token adds nothing."""
     adds_leading_space: bool = False
     """Whether encoding puts a space before the text, as SentencePiece does."""
     serialise: Callable[[], str] = str
-    """The tokenizer as `tokenizer.json` would hold it, which grammars are compiled against."""
+    """Returns the tokenizer in the form of `tokenizer.json`. Grammars are compiled against it."""
 
 
 class Detokenizer:
@@ -35,7 +35,7 @@ class Detokenizer:
         return self.feed_bytes(self.bytes_for(token))
 
     def bytes_for(self, token: int) -> bytes:
-        """What the next token adds to this text."""
+        """Returns the bytes that the next token adds to this text."""
         data = self._bytes_of(token)
         if self._strip_space and data:
             data, self._strip_space = data.removeprefix(b" "), False
@@ -45,7 +45,7 @@ class Detokenizer:
         return self._decoder.decode(data)
 
     def flush(self) -> str:
-        """A replacement character, if the text ends in the middle of one."""
+        """Returns a replacement character if the text ends in the middle of one."""
         return self._decoder.decode(b"", final=True)
 
 

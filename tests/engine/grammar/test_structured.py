@@ -68,7 +68,7 @@ def test_forced_tokens_are_not_drawn(llm):
     assert metric(llm._engine, "sampled_rows_total", path="device") == before
 
 
-@pytest.fixture(params=["tagged", "llama3", "mistral", "mistral_args"])
+@pytest.fixture(params=["hermes", "llama3", "mistral", "mistral_args"])
 def any_format(llm, request, monkeypatch):
     monkeypatch.setattr(llm._template, "tool_format", request.param)
     return llm
@@ -107,8 +107,8 @@ def test_strict_tools_leave_text_free_and_a_format_leaves_calls_possible(any_for
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_a_model_with_marker_tokens_may_write_its_own_calls_and_no_bad_ones(choice):
     tokenizer = Checkpoint("HuggingFaceTB/SmolLM3-3B").tokenizer
-    grammars = compiler.Grammars(tokenizer.vocabulary, Speller(tokenizer.vocabulary), 1)
-    use = parse_tool_use("tagged", [tool("weather", WEATHER, strict=True)], choice, True)
+    grammars = compiler.GrammarCompiler(tokenizer.vocabulary, Speller(tokenizer.vocabulary), 1)
+    use = parse_tool_use("hermes", [tool("weather", WEATHER, strict=True)], choice, True)
 
     def admits(text):
         matcher = grammars.matcher(None, use)
@@ -145,7 +145,7 @@ def test_grammars_are_cached_and_compiled_under_a_limit(llm, monkeypatch):
     known = params(structured_outputs={"regex": "a{3}"})
     llm.generate("So", known)
     monkeypatch.setattr(compiler, "COMPILE_LIMIT_S", 0.5)
-    monkeypatch.setattr(compiler.Grammars, "_try", lambda *_: time.sleep(2))
+    monkeypatch.setattr(compiler.GrammarCompiler, "_try", lambda *_: time.sleep(2))
     assert llm.generate("So", known)[0].outputs[0].text == "aaa"
     with pytest.raises(RequestError, match="did not compile within"):
         llm.generate("So", params(structured_outputs={"regex": "b{3}"}))

@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from dovetail_engine.protocol.constraints import Tool, ToolUse, Turn
 from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.request import Request
+from dovetail_engine.text.formats.registry import THINKING_FORMATS, TOOL_FORMATS
 from dovetail_engine.text.output_parser import OutputParser
-from dovetail_engine.text.reasoning import ReasoningParser
-from dovetail_engine.text.tool_calls import SYNTAX
 from dovetail_engine.text.vocabulary import Vocabulary
 
 CALL = '{"name": "f", "arguments": {"a": "é}"}}'
@@ -33,7 +32,7 @@ def splits(whole):
 
 
 def split_thought(phase, pieces):
-    thought = ReasoningParser(phase)
+    thought = THINKING_FORMATS["think_tags"].parser(phase)
     reasoning, answer = zip(*map(thought.feed, pieces), thought.flush(), strict=True)
     return "".join(reasoning), "".join(answer)
 
@@ -71,7 +70,7 @@ def read(turn, stop, pieces):
 @settings(max_examples=400)
 @given(
     PHASES,
-    st.sampled_from(list(SYNTAX)),
+    st.sampled_from(list(TOOL_FORMATS)),
     st.booleans(),
     st.lists(st.sampled_from(["a\n", "é}", "</", "aa", " <"]), max_size=2),
     texts(THOUGHT_PARTS + CALL_PARTS).map(str.encode),

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dovetail_engine.protocol.constraints import Tool, ToolUse
-from dovetail_engine.text.tool_calls import SYNTAX, ToolCallParser
+from dovetail_engine.text.formats.registry import TOOL_FORMATS
 
 TRICKY = '{"a": "}\\" </tool_call>", "b": [{}]}'
 F, G = f'{{"name": "f", "arguments": {TRICKY}}}', '{"name":"g","arguments":{}}'
@@ -15,7 +15,7 @@ BOTH = [("f", TRICKY), ("g", "{}")]
 def parse(tool_format, *parts, parallel=True):
     tools = tuple(Tool(name, "{}", False, "") for name in "fg")
     parser, content, calls = (
-        ToolCallParser(ToolUse(tool_format, tools, "auto", parallel), "id"),
+        TOOL_FORMATS[tool_format].parser(ToolUse(tool_format, tools, "auto", parallel), "id"),
         "",
         {},
     )
@@ -33,21 +33,21 @@ def parse(tool_format, *parts, parallel=True):
     ("tool_format", "text", "content", "calls"),
     [
         (
-            "tagged",
+            "hermes",
             f"Hm <b>\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n",
             "Hm <b>",
             BOTH,
         ),
         (
-            "tagged",
+            "hermes",
             '<tool_call>{"arguments": {"x": 1}, "name": "f"}</tool_call>',
             "",
             [("f", '{"x": 1}')],
         ),
-        ("tagged", '<tool_call>{"name": "g"}</tool_call> Done.', " Done.", [("g", "{}")]),
-        ("tagged", '<tool_call>{"name": "f", "arguments": {"a": "cu', "", [("f", '{"a": "cu')]),
-        ("tagged", "<<tool_call> is a tag <tool_c", None, []),
-        ("tagged", "a <tool_call>{oops}</tool_call> \n", None, []),
+        ("hermes", '<tool_call>{"name": "g"}</tool_call> Done.', " Done.", [("g", "{}")]),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "cu', "", [("f", '{"a": "cu')]),
+        ("hermes", "<<tool_call> is a tag <tool_c", None, []),
+        ("hermes", "a <tool_call>{oops}</tool_call> \n", None, []),
         ("llama3", f"{F}; {G}".replace("arguments", "parameters"), "", BOTH),
         ("llama3", '{"name": "Ann", "parameters": {}} is JSON', None, []),
         ("llama3", f"Try {G}", None, []),
@@ -68,13 +68,13 @@ def test_calls_are_found_at_every_split(tool_format, text, content, calls):
 
 def test_without_parallel_calls_the_first_is_the_last():
     text = f"<tool_call>{F}</tool_call><tool_call>{G}</tool_call>"
-    assert parse("tagged", text, parallel=False) == ("", BOTH[:1])
+    assert parse("hermes", text, parallel=False) == ("", BOTH[:1])
 
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "f[ARGS]", G, F[:27], *'{}[]",;\\ \n<a']
 
 
-@given(st.sampled_from(list(SYNTAX)), st.lists(st.sampled_from(FRAGMENTS), max_size=12))
+@given(st.sampled_from(list(TOOL_FORMATS)), st.lists(st.sampled_from(FRAGMENTS), max_size=12))
 def test_split_and_whole_agree_and_text_without_a_call_is_kept(tool_format, parts):
     content, calls = parse(tool_format, "".join(parts))
     assert parse(tool_format, *parts) == (content, calls)

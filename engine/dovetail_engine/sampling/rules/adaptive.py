@@ -1,4 +1,7 @@
-"""Adaptive sampling: cooler where the answer must be exact, warmer where it has gone rote."""
+"""Adaptive sampling lowers the temperature where the answer must be exact.
+
+It raises the temperature after a run of predictable tokens.
+"""
 
 from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.sampling import SamplingMetadata
@@ -6,7 +9,8 @@ from dovetail_engine.sampling.rules.base import Rule
 from dovetail_engine.text.output_parser import OutputParser
 
 _LOW_ENTROPY = 0.5
-_WARMING = {32: 0.3, 16: 0.2, 8: 0.1, 0: 0.0}  # by the run of steps with low entropy
+# This maps the length of a run of low-entropy steps to the temperature that it adds.
+_WARMING = {32: 0.3, 16: 0.2, 8: 0.1, 0: 0.0}
 
 
 class AdaptiveSampling(Rule):

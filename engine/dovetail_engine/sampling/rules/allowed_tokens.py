@@ -1,4 +1,4 @@
-"""`allowed_token_ids`."""
+"""Limits the draw to a request's `allowed_token_ids`."""
 
 from collections.abc import Collection
 

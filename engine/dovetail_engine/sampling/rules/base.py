@@ -1,4 +1,4 @@
-"""Rules decide, kernels do: a rule states edits from its own state, and never sees logits."""
+"""A rule states edits from its own state and never sees logits. The kernels apply the edits."""
 
 from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.sampling import SamplingMetadata
@@ -9,8 +9,8 @@ class Rule:
     """Whether its edits depend on the tokens so far."""
 
     def edit(self, metadata: SamplingMetadata) -> None:
-        """State this rule's edits for the next position."""
+        """States this rule's edits for the next position."""
         raise NotImplementedError
 
     def observe(self, event: TokenEvent) -> None:
-        """Move on by one token. A rule's state never moves back."""
+        """Advances by one token. A rule's state is never rolled back."""

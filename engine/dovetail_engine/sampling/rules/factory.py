@@ -1,4 +1,4 @@
-"""Which rules a request calls for."""
+"""Builds the output parser and the rules that a request needs."""
 
 from typing import NamedTuple
 
@@ -15,20 +15,20 @@ from dovetail_engine.sampling.rules.logit_bias import LogitBias
 from dovetail_engine.sampling.rules.min_tokens import MinTokens
 from dovetail_engine.sampling.rules.penalties import Penalties
 from dovetail_engine.sampling.rules.thinking import ThinkingControl, ThinkingLimits
+from dovetail_engine.text.formats.registry import DEFAULT_TOOL_FORMAT, TOOL_FORMATS
 from dovetail_engine.text.output_parser import OutputParser
 from dovetail_engine.text.spelling import Speller
-from dovetail_engine.text.tool_calls import SYNTAX
 from dovetail_engine.text.vocabulary import Vocabulary
 
 
 class SequenceState(NamedTuple):
-    """One sequence's state, apart from its tokens. The parser sees a token before the rules do."""
+    """A sequence's state apart from its tokens. The parser must see a token before the rules."""
 
     parser: OutputParser
     rules: list[Rule]
     grammar: GrammarRule | None
     thinking_budget: int | None
-    """As lowered to fit `max_tokens`."""
+    """The budget after it has been lowered to fit `max_tokens`."""
 
 
 class RuleFactory:
@@ -40,20 +40,21 @@ class RuleFactory:
     def create(self, request: Request, max_tokens: int) -> SequenceState:
         """This may compile a grammar, so it is never called on the step thread."""
         params, vocabulary, speller = request.params, self.vocabulary, self._speller
-        thinking, use = request.turn or Turn()
+        turn = request.turn or Turn()
+        use = turn.tool_use
         structure = params.structured_outputs
         assert structure is None or isinstance(structure, StructuredOutput)
         constrained = needs_grammar(structure, use)
         parser, grammar = OutputParser(request, vocabulary, exact=constrained), None
-        opener = SYNTAX[use.format if use else "tagged"].opener
+        opener = (TOOL_FORMATS[use.format] if use else DEFAULT_TOOL_FORMAT).syntax.opener
 
         rules: list[Rule] = []
         budget = None
-        if thinking and (limits := ThinkingLimits.of(params, self._options)):
+        if turn.thinking and (limits := ThinkingLimits.of(params, self._options)):
             control = ThinkingControl(limits, parser, speller, max_tokens, request.id)
             budget = control.budget
             rules.append(control)
-            rules += thinking_guards(opener or SYNTAX["tagged"].opener, parser, speller)
+            rules += thinking_guards(opener or DEFAULT_TOOL_FORMAT.syntax.opener, parser, speller)
         if use and use.choice == "none" and opener:
             rules.append(MarkerGuard(opener, lambda _: True, parser, speller))
         if params.min_tokens:

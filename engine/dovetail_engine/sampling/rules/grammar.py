@@ -1,4 +1,4 @@
-"""Holding an answer to its grammar, which starts where the thought ends."""
+"""Holds an answer to its grammar, which starts where the thought ends."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +9,6 @@ from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.sampling import SamplingMetadata
 from dovetail_engine.sampling.rules.base import Rule
 from dovetail_engine.text.output_parser import OutputParser
-from dovetail_engine.text.reasoning import OPEN
 from dovetail_engine.text.spelling import Speller
 from dovetail_engine.text.vocabulary import Vocabulary
 
@@ -20,7 +19,7 @@ def _allow(mask: np.ndarray, tokens: Iterable[int]) -> None:
 
 
 class GrammarRule(Rule):
-    """The planner fills `mask` before each draw, for a whole batch's matchers at once."""
+    """The engine fills `mask` before each draw, for all the matchers of a batch at once."""
 
     def __init__(
         self, matcher: Any, parser: OutputParser, speller: Speller, vocabulary: Vocabulary
@@ -30,10 +29,12 @@ class GrammarRule(Rule):
         self.complete = False
         self._thought, self._ends = parser.thought, vocabulary.end_tokens
         may_think = self._thought.phase != "after"
-        self._opener = speller.spell(OPEN) if self._thought.phase == "before" else ()
+        may_open = self._thought.phase == "before"
+        self._opener = speller.spell(self._thought.opener) if may_open else ()
         self._newlines = speller.newlines if may_think else []
-        self._phase, self._in_gap = self._thought.phase, False  # as of the token being drawn
-        self._strayed = False  # whether the output so far can only be the opener
+        # The parser sees each token first, so these keep its state from before that token.
+        self._phase, self._in_gap = self._thought.phase, False
+        self._strayed = False  # True while the output so far can only be the thought's opener.
 
     @property
     def wants_mask(self) -> bool:

@@ -1,4 +1,4 @@
-"""Keeping markers out of places where they do not belong."""
+"""Keeps markers out of places where they do not belong."""
 
 from collections.abc import Callable
 
@@ -6,12 +6,11 @@ from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.sampling import SamplingMetadata
 from dovetail_engine.sampling.rules.base import Rule
 from dovetail_engine.text.output_parser import OutputParser
-from dovetail_engine.text.reasoning import CLOSE, OPEN
 from dovetail_engine.text.spelling import Speller
 
 
 class MarkerGuard(Rule):
-    """Masks only the tokens that would complete a marker, so that its beginnings stay free.
+    """Masks only the tokens that would complete a marker, so its prefixes stay allowed.
 
     `forbidden` is given the character before the place where the marker would start.
     """
@@ -34,10 +33,11 @@ class MarkerGuard(Rule):
 
 
 def thinking_guards(call_opener: str, parser: OutputParser, speller: Speller) -> list[MarkerGuard]:
+    """Forbids a close in mid-word, a call inside a thought, and either marker after it."""
     thought = parser.thought
     rules: dict[str, Callable[[str], bool]] = {
-        CLOSE: lambda before: thought.phase == "after" or before.isalnum(),
-        OPEN: lambda _: thought.phase == "after",
+        thought.closer: lambda before: thought.phase == "after" or before.isalnum(),
+        thought.opener: lambda _: thought.phase == "after",
         call_opener: lambda _: thought.phase == "inside",
     }
     return [MarkerGuard(marker, forbidden, parser, speller) for marker, forbidden in rules.items()]

@@ -1,4 +1,4 @@
-"""`logit_bias`."""
+"""Adds a request's `logit_bias` to the logits."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""`min_tokens`."""
+"""Bans the end tokens until `min_tokens` tokens have been generated."""
 
 from collections.abc import Iterable
 

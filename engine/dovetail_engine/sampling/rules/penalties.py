@@ -11,9 +11,9 @@ _FP32 = np.finfo(np.float32)
 
 
 class Penalties(Rule):
-    """Lists the distinct tokens seen, so a step costs as much as there are of those.
+    """Keeps a list of the distinct tokens seen, so the cost of a step grows with their number.
 
-    Repetition counts the prompt and the output; presence and frequency only the output.
+    The repetition penalty counts the prompt and the output. The other two count only the output.
     """
 
     def __init__(self, request: Request) -> None:

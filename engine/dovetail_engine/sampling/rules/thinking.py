@@ -1,4 +1,4 @@
-"""Ending a thought: by a budget, by the model's confidence, or because it loops."""
+"""Ends a thought when its budget runs out, when the model is confident, or when it loops."""
 
 import logging
 import re
@@ -11,13 +11,12 @@ from dovetail_engine.protocol.params import EFFORTS, ConfidenceStop, SamplingPar
 from dovetail_engine.protocol.sampling import SamplingMetadata
 from dovetail_engine.sampling.rules.base import Rule
 from dovetail_engine.text.output_parser import OutputParser
-from dovetail_engine.text.reasoning import CLOSE, OPEN
 from dovetail_engine.text.spelling import Speller
 
 log = logging.getLogger(__name__)
 
 PATIENCE = 64
-"""Tokens that an armed close waits for a sentence to end."""
+"""The number of tokens that an armed close waits for a sentence to end."""
 
 _LOOP_FROM, _LOOP_SIZES = 48, range(4, 21)
 _BOUNDARY = re.compile(r"(\n|(?<!\d)\.|[!?。！？])[\"'”’»)\]}）」』】]*\Z")
@@ -30,7 +29,7 @@ class ThinkingLimits(NamedTuple):
 
     @classmethod
     def of(cls, params: SamplingParams, options: EngineOptions) -> Self | None:
-        """None leaves the model its own distribution."""
+        """Returns None if no limit applies, which leaves the model's distribution unchanged."""
         budget = params.thinking_token_budget
         if budget is None and params.reasoning_effort:
             budget = int(EFFORTS[params.reasoning_effort] * options.thinking_budget)
@@ -46,7 +45,7 @@ class ThinkingLimits(NamedTuple):
 
 
 class ThinkingControl(Rule):
-    """A limit arms the close, which is then forced at the next sentence's end."""
+    """A limit arms the close, which is then forced at the end of the next sentence."""
 
     def __init__(
         self,
@@ -57,14 +56,16 @@ class ThinkingControl(Rule):
         name: str,
     ) -> None:
         self._limits, self._parser, self._thought, self._name = limits, parser, parser.thought, name
-        self._newline, self._close = speller.spell("\n"), speller.spell(CLOSE)
+        self._newline, self._close = speller.spell("\n"), speller.spell(self._thought.closer)
         self.budget = limits.budget
         if self.budget is not None:
-            opener = speller.spell(OPEN) if self._thought.phase == "before" else ()
+            opener = (
+                speller.spell(parser.thought.opener) if parser.thought.phase == "before" else ()
+            )
             room = max_tokens * 9 // 10 - len(opener + self._newline + self._close)
             self.budget = max(0, min(self.budget, room))
         self.armed: tuple[str, int] | None = None
-        """Why, and at which count."""
+        """The reason that the close was armed, and the count of reasoning tokens at that time."""
         self._forced: deque[int] = deque()
         self._recent: list[int] = []
         self._run = 0

@@ -1,0 +1,118 @@
+"""What a tool-call format or a thinking format must say about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Any, Protocol
+
+from dovetail_engine.protocol.constraints import Phase, Tool, ToolUse
+from dovetail_engine.text.messages import Message
+from dovetail_engine.text.reasoning import ReasoningParser
+from dovetail_engine.text.tool_calls import CallSyntax, ToolCallParser
+
+_ANY_TEXT = r"TEXT: /(?s:.*)/"
+
+
+class LarkTerms(Protocol):
+    """The parts of a Lark grammar that depend on the tokenizer, which the compiler supplies."""
+
+    def marker(self, text: str) -> str:
+        """Returns the term for a marker: its special token if it has one, or else its text."""
+
+    def arguments(self, tool: Tool) -> str:
+        """Returns the body of a rule that matches the tool's arguments as JSON."""
+
+
+class OutputFormat:
+    """A format holds no state, so one instance serves every request."""
+
+    name: str
+    markers: tuple[str, ...] = ()
+    """The parser must see these, so they are decoded even if they are special tokens."""
+
+    def reserves(self, spelling: str) -> bool:
+        """Whether an added token is a control token, even if it is not flagged as special.
+
+        A user or a tool that spells such a token gets plain text.
+        """
+        return spelling in self.markers
+
+
+class ThinkingFormat(OutputFormat):
+    """A thought that stands between two markers, before the answer."""
+
+    opener: str
+    closer: str
+    switch = "enable_thinking"
+    """The template variable that turns thinking on and off."""
+
+    def detect(self, template: str, added_tokens: Collection[str]) -> bool:
+        """Whether a model with this chat template and these added tokens thinks in this format."""
+        return self.opener in template or self.opener in added_tokens
+
+    def phase_after(self, header: str) -> Phase:
+        """Returns the phase in which the prompt leaves the model.
+
+        `header` is only what the template wrote after the last message, because earlier text may
+        quote the markers.
+        """
+        opened, closed = header.rfind(self.opener), header.rfind(self.closer)
+        return "after" if closed > opened else "inside" if opened >= 0 else "before"
+
+    def parser(self, phase: Phase, exact: bool = False) -> ReasoningParser:
+        return ReasoningParser(self.opener, self.closer, phase, exact)
+
+
+class ToolFormat(OutputFormat, ABC):
+    """How a model writes its tool calls."""
+
+    syntax: CallSyntax
+    parser_class: type[ToolCallParser]
+
+    @abstractmethod
+    def detect(self, template: str) -> bool:
+        """Whether a model with this chat template writes its calls in this format."""
+
+    @abstractmethod
+    def call_rules(self, use: ToolUse, terms: LarkTerms) -> list[str]:
+        """Returns the Lark rules that define `opened`, which is all that follows the first opener.
+
+        It matches one call, or several if `use.parallel` is true.
+        """
+
+    def grammar(self, use: ToolUse, terms: LarkTerms) -> list[str]:
+        """Returns the Lark rules that define `calls`, which is an answer that holds only calls."""
+        opener = terms.marker(self.syntax.opener) if self.syntax.opener else ""
+        return [f"calls: {opener} opened", *self.call_rules(use, terms)]
+
+    def text_or_calls(self, terms: LarkTerms) -> list[str]:
+        """Returns the start rule for an answer that is free text until it begins a call."""
+        opener = terms.marker(self.syntax.opener)
+        if opener.startswith("<"):  # This is a special token, which TEXT cannot match.
+            return ["start: TEXT calls?", _ANY_TEXT]
+        return ["start: TEXT | preamble opened", f"preamble[lazy]: TEXT {opener}", _ANY_TEXT]
+
+    def parser(self, use: ToolUse, answer_id: str) -> ToolCallParser:
+        return self.parser_class(self.syntax, use, answer_id)
+
+    def adapt_message(self, message: Message) -> Message:
+        """Returns a past message in the form that this format's templates accept."""
+        return message
+
+
+class ToolWriter(ABC):
+    """A format that can write into a message's content what a chat template would drop.
+
+    If a model's own format is not a `ToolWriter`, the default format does the writing.
+    """
+
+    @abstractmethod
+    def write_tools(self, tools: Sequence[Any]) -> str:
+        """Returns the system text that lists the tools and says how to call one."""
+
+    @abstractmethod
+    def write_call(self, call: Message) -> str:
+        """Returns a past call as the model would have written it."""
+
+    @abstractmethod
+    def write_result(self, content: str) -> str:
+        """Returns a tool's result as the text of a user's message."""

@@ -1,0 +1,59 @@
+"""The tool calls of Mistral's older models, which are a JSON list after one marker.
+
+[TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}, {"name": "g", "arguments": {}}]
+"""
+
+import hashlib
+import re
+
+from dovetail_engine.protocol.constraints import ToolUse
+from dovetail_engine.text.formats.base import LarkTerms, ToolFormat
+from dovetail_engine.text.formats.json_calls import (
+    JsonCallParser,
+    further_calls,
+    object_call_rules,
+)
+from dovetail_engine.text.messages import Message
+from dovetail_engine.text.tool_calls import CallSyntax
+
+TOOL_CALLS = "[TOOL_CALLS]"
+_CONTROL_TOKEN = re.compile(r"\[/?(TOOL_\w+|THINK)\]")
+
+
+def _short_id(call_id: str) -> str:
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+class MistralFamilyFormat(ToolFormat):
+    """The control tokens and the call ids that both of Mistral's formats have."""
+
+    def reserves(self, spelling: str) -> bool:
+        return bool(_CONTROL_TOKEN.fullmatch(spelling))
+
+    def adapt_message(self, message: Message) -> Message:
+        """Mistral's templates refuse a call's id unless it is nine letters or digits."""
+        if "tool_calls" in message:
+            calls = [call | {"id": _short_id(call["id"])} for call in message["tool_calls"]]
+            return message | {"tool_calls": calls}
+        if message["role"] == "tool":
+            return message | {"tool_call_id": _short_id(message.get("tool_call_id", ""))}
+        return message
+
+
+class MistralCallParser(JsonCallParser):
+    def _is_padding(self, char: str) -> bool:
+        return char.isspace() or char == "["
+
+
+class MistralFormat(MistralFamilyFormat):
+    name = "mistral"
+    markers = (TOOL_CALLS,)
+    syntax = CallSyntax(TOOL_CALLS, closer="]", separator=",")
+    parser_class = MistralCallParser
+
+    def detect(self, template: str) -> bool:
+        return TOOL_CALLS in template
+
+    def call_rules(self, use: ToolUse, terms: LarkTerms) -> list[str]:
+        others = further_calls(use, '", " call')
+        return [f'opened: " "? "[" call {others} "]"', *object_call_rules(use, terms)]

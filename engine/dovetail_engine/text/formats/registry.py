@@ -1,0 +1,42 @@
+"""The formats that Dovetail knows, by name. Detection takes the first one that matches."""
+
+from collections.abc import Collection
+
+from dovetail_engine.text.formats.base import OutputFormat, ThinkingFormat, ToolFormat
+from dovetail_engine.text.formats.hermes import HermesFormat
+from dovetail_engine.text.formats.llama3 import Llama3Format
+from dovetail_engine.text.formats.mistral import MistralFormat
+from dovetail_engine.text.formats.mistral_args import MistralArgsFormat
+from dovetail_engine.text.formats.think_tags import ThinkTagsFormat
+
+DEFAULT_TOOL_FORMAT = HermesFormat()
+
+TOOL_FORMATS: dict[str, ToolFormat] = {
+    each.name: each
+    for each in (
+        DEFAULT_TOOL_FORMAT,
+        MistralArgsFormat(),  # Its templates also match the older Mistral format.
+        MistralFormat(),
+        Llama3Format(),
+    )
+}
+THINKING_FORMATS: dict[str, ThinkingFormat] = {each.name: each for each in (ThinkTagsFormat(),)}
+
+_ALL: list[OutputFormat] = [*TOOL_FORMATS.values(), *THINKING_FORMATS.values()]
+PARSED_MARKERS = frozenset(marker for each in _ALL for marker in each.markers)
+
+
+def detect_tool_format(template: str) -> str:
+    found = (name for name, each in TOOL_FORMATS.items() if each.detect(template))
+    return next(found, DEFAULT_TOOL_FORMAT.name)
+
+
+def detect_thinking_format(template: str, added_tokens: Collection[str]) -> str | None:
+    """Returns None for a model that does not think."""
+    found = (name for name, each in THINKING_FORMATS.items() if each.detect(template, added_tokens))
+    return next(found, None)
+
+
+def is_reserved(spelling: str) -> bool:
+    """Whether any format uses an added token with this spelling as a control token."""
+    return any(each.reserves(spelling) for each in _ALL)
