@@ -1,0 +1,14 @@
+"""A seeded request gets the tokens and logprob bits that it got from the first release."""
+
+import pytest
+
+from tests.released import lost, recorded
+from tests.released.answers import answers
+
+RECORDED = recorded("answers")
+
+
+@pytest.mark.parametrize("case", RECORDED)
+def test_tokens_and_logprob_bits_are_those_of_the_release(case, tmp_path, request):
+    found = answers(case, tmp_path, lambda: request.getfixturevalue("smollm2"))
+    assert lost(RECORDED[case], found) == []
