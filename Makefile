@@ -1,5 +1,6 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+SEED ?= $(shell $(PYTHON) -c 'import secrets; print(secrets.randbits(32))')
 BIN := .venv/bin
 READY := .venv/.installed
 OUTSIDE := .venv/outside
@@ -14,8 +15,9 @@ run: $(READY)
 test: $(READY)
 	$(PYTEST) $(ARGS)
 
+# Property tests get a new seed in each run. SEED=N repeats one.
 test-full: $(READY)
-	$(PYTEST) -m '' $(ARGS)
+	$(PYTEST) -m '' --hypothesis-seed=$(SEED) $(ARGS)
 
 test-clients: $(OUTSIDE)/.installed
 	DOVETAIL_TEST_CLIENTS=$(OUTSIDE)/bin $(BIN)/pytest -rP tests/serve/ingress/test_client_examples.py $(ARGS)

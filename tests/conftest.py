@@ -12,16 +12,30 @@ if not backends.ON_CARD:
 SERVE_TESTS = Path(__file__).parent / "serve"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-try:
-    from hypothesis import HealthCheck, settings
-except ImportError:  # The GPU tests run without it.
-    pass
-else:
-    slow = [HealthCheck.too_slow, HealthCheck.function_scoped_fixture]
+
+def pytest_configure(config):
+    """Property tests draw the same examples in every run, unless `--hypothesis-seed` is given."""
+    try:
+        from hypothesis import HealthCheck, settings
+    except ImportError:  # The GPU tests run without it.
+        return
     settings.register_profile(
-        "dovetail", derandomize=True, deadline=None, database=None, suppress_health_check=slow
+        "dovetail",
+        derandomize=config.getoption("--hypothesis-seed", None) is None,
+        print_blob=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
     )
     settings.load_profile("dovetail")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    seed = config.getoption("--hypothesis-seed", None)
+    if seed is not None and terminalreporter.stats.get("failed"):
+        terminalreporter.write_line(
+            f"To draw the same examples again: make test-full SEED={seed} ARGS='-k TEST_NAME'"
+        )
 
 
 def pytest_generate_tests(metafunc):
