@@ -22,7 +22,7 @@ class LarkTerms(Protocol):
         """Returns the body of a rule that matches the tool's arguments as JSON."""
 
 
-class OutputFormat:
+class MarkerFormat:
     """A format holds no state, so one instance serves every request."""
 
     name: str
@@ -37,7 +37,7 @@ class OutputFormat:
         return spelling in self.markers
 
 
-class ThinkingFormat(OutputFormat):
+class ThinkingFormat(MarkerFormat):
     """A thought that stands between two markers, before the answer."""
 
     opener: str
@@ -62,7 +62,7 @@ class ThinkingFormat(OutputFormat):
         return ReasoningParser(self.opener, self.closer, phase, exact)
 
 
-class ToolFormat(OutputFormat, ABC):
+class ToolFormat(MarkerFormat, ABC):
     """How a model writes its tool calls."""
 
     syntax: CallSyntax

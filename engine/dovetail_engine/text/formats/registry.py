@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from dovetail_engine.text.formats.base import OutputFormat, ThinkingFormat, ToolFormat
+from dovetail_engine.text.formats.base import MarkerFormat, ThinkingFormat, ToolFormat
 from dovetail_engine.text.formats.hermes import HermesFormat
 from dovetail_engine.text.formats.llama3 import Llama3Format
 from dovetail_engine.text.formats.mistral import MistralFormat
@@ -22,7 +22,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
 }
 THINKING_FORMATS: dict[str, ThinkingFormat] = {each.name: each for each in (ThinkTagsFormat(),)}
 
-_ALL: list[OutputFormat] = [*TOOL_FORMATS.values(), *THINKING_FORMATS.values()]
+_ALL: list[MarkerFormat] = [*TOOL_FORMATS.values(), *THINKING_FORMATS.values()]
 PARSED_MARKERS = frozenset(marker for each in _ALL for marker in each.markers)
 
 
