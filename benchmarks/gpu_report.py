@@ -14,8 +14,12 @@ LIMIT_S = 470
 BOTH_SHAPES = ["--shapes", "Qwen3-0.6B", "Qwen3-8B"]
 PYTEST = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", "triton"]
 KERNEL_TESTS = [
-    f"tests/kernels/test_{name}.py"
-    for name in ("dense", "quantised", "attention", "sampling", "tail")
+    "tests/kernels/gemm/test_linear.py",
+    "tests/kernels/ops/test_rowwise.py",
+    "tests/kernels/gemm/test_quantised.py",
+    "tests/kernels/ops/test_attention.py",
+    "tests/kernels/sampling/test_sampler.py",
+    "tests/kernels/sampling/test_tail.py",
 ]
 
 TESTS = [[*PYTEST, file] for file in [*KERNEL_TESTS, "tests/engine/worker/test_triton.py"]]

@@ -1,4 +1,4 @@
-"""Tensors in, tensors out: the operations of a decoder and of its decode tail."""
+"""Kernels for a decoder's layers and for sampling. They work on tensors, not on requests."""
 
 from dovetail_kernels.public import head_topk, pack_head, sample, top_p_sampling_from_probs
 

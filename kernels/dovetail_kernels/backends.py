@@ -1,4 +1,4 @@
-"""Which back end serves which device."""
+"""Chooses the back end for a device."""
 
 import os
 
@@ -18,7 +18,7 @@ def interpreting() -> bool:
 
 
 def new_kernels(device: torch.device, threads: int) -> Kernels:
-    """A back end's compiler is imported only if it is chosen."""
+    """Create the back end for a device. Numba or Triton is imported only when it is chosen."""
     if device.type == "cuda" or (device.type == "cpu" and interpreting()):
         from dovetail_kernels.gpu.backend import TritonKernels
 

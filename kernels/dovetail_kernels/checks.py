@@ -1,4 +1,4 @@
-"""A quick trial of each kernel against its reference, on the machine that is to run it."""
+"""Quick checks of each kernel against its reference, which `dovetail doctor` runs."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from dovetail_kernels.reference import decoder, sampling
 from dovetail_kernels.reference.matrices import random_quantised
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
-"""What a kernel gave, and what it should have."""
+"""Pairs of a kernel's actual result and the expected one."""
 
 # No size is a multiple of a vector, a tile or a page.
 _ROWS, _WIDTH, _SIZE, _TOKENS = 7, 70, 1099, 37
@@ -25,7 +25,7 @@ _ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
 @dataclass(frozen=True)
-class Trial:
+class CheckTarget:
     """A back end and the type of its weights. Inputs are made on the host, for the reference."""
 
     kernels: Kernels
@@ -44,14 +44,14 @@ class Trial:
         return self.put(self.activations(*shape).fill_(torch.nan))
 
 
-def _embed(t: Trial) -> Pairs:
+def _embed(t: CheckTarget) -> Pairs:
     table, out = t.matrix(_SIZE, _WIDTH), t.blank(_ROWS, _WIDTH)
     ids = torch.randint(_SIZE, (_ROWS,), dtype=torch.int32)
     t.kernels.embed(t.put(ids), t.kernels.pack(table), out)
     yield out, table[ids]
 
 
-def _linear(t: Trial) -> Pairs:
+def _linear(t: CheckTarget) -> Pairs:
     matrix = t.matrix(_SIZE, _WIDTH)
     for rows, bias in [(1, None), (_TOKENS, torch.randn(_SIZE).to(t.dtype))]:
         x, out = t.activations(rows, _WIDTH), t.blank(rows, _SIZE)
@@ -59,7 +59,7 @@ def _linear(t: Trial) -> Pairs:
         yield out, decoder.linear(x, matrix, bias)
 
 
-def _rms_norm(t: Trial) -> Pairs:
+def _rms_norm(t: CheckTarget) -> Pairs:
     x, add, weight = t.activations(_ROWS, _WIDTH), t.activations(_ROWS, _WIDTH), torch.randn(_WIDTH)
     for added, add_scale in [(None, 1.0), (t.put(add), 1.0), (t.put(add), 0.22)]:
         total = x if added is None else decoder.add_residual(x, add, add_scale)
@@ -69,20 +69,22 @@ def _rms_norm(t: Trial) -> Pairs:
         yield out, decoder.rms_norm(total, Norm(weight, 0.01))
 
 
-def _scale(t: Trial) -> Pairs:
+def _scale(t: CheckTarget) -> Pairs:
     x = t.activations(_ROWS, _WIDTH)
     t.kernels.scale(scaled := t.put(x), 11.3)
     yield scaled, decoder.scale(x, 11.3)
 
 
-def _silu_gate(t: Trial) -> Pairs:
+def _silu_gate(t: CheckTarget) -> Pairs:
     gate_up, out = t.activations(_ROWS, 2 * _WIDTH), t.blank(_ROWS, _WIDTH)
     t.kernels.silu_gate(t.put(gate_up), out)
     yield out, decoder.silu_gate(gate_up)
 
 
-def _cached_steps(t: Trial) -> Iterator[tuple[Tensor, PagedBatch, KVCache, tuple[Tensor, ...]]]:
-    """A prompt, then one more token, through `rope_and_cache`, with the reference's q, k and v."""
+def _cached_steps(
+    t: CheckTarget,
+) -> Iterator[tuple[Tensor, PagedBatch, KVCache, tuple[Tensor, ...]]]:
+    """Run `rope_and_cache` for a prefill and a decode step. Also yields the reference q, k, v."""
     qkv, angles = t.activations(_TOKENS, _HEADS.fused_width), torch.rand(_TOKENS, _HEADS.dim // 2)
     table, scale = torch.cat([angles.cos(), angles.sin()], dim=1), torch.rand(_HEADS.dim) + 0.5
     norm, device_norm = Norm(scale, 1e-6), Norm(t.put(scale), 1e-6)
@@ -96,13 +98,13 @@ def _cached_steps(t: Trial) -> Iterator[tuple[Tensor, PagedBatch, KVCache, tuple
         yield rows, batch, cache, decoder.rope(qkv[:end], _HEADS, Rotary(table, norm, norm))
 
 
-def _rope_and_cache(t: Trial) -> Pairs:
-    """Pages have a back end's own layout, so what they hold is checked through `attention`."""
+def _rope_and_cache(t: CheckTarget) -> Pairs:
+    """Checks the queries. Each back end lays out its own pages, so `attention` checks those."""
     for rows, _, _, (queries, _, _) in _cached_steps(t):
         yield rows[:, : _HEADS.query * _HEADS.dim], queries[-len(rows) :].flatten(1)
 
 
-def _attention(t: Trial) -> Pairs:
+def _attention(t: CheckTarget) -> Pairs:
     for rows, batch, cache, (queries, keys, values) in _cached_steps(t):
         for window, scale in [(None, None), (20, 0.2)]:
             out = t.blank(len(rows), _HEADS.query * _HEADS.dim)
@@ -110,7 +112,7 @@ def _attention(t: Trial) -> Pairs:
             yield out, decoder.attention(queries, keys, values, window, scale)[-len(rows) :]
 
 
-def _capture(t: Trial) -> Pairs:
+def _capture(t: CheckTarget) -> Pairs:
     gate_up, out = t.put(t.activations(_ROWS, 2 * _WIDTH)), t.blank(_ROWS, _WIDTH)
     replay = t.kernels.capture(lambda: t.kernels.silu_gate(gate_up, out))
     gate_up.copy_(t.activations(_ROWS, 2 * _WIDTH))
@@ -143,7 +145,7 @@ def _settings(top_k: list[int]) -> DrawSettings:
     return DrawSettings(*floats, *integers)
 
 
-def _head_topk(t: Trial) -> Pairs:
+def _head_topk(t: CheckTarget) -> Pairs:
     # Small integers make every product exact, so the ids cannot depend on rounding.
     hidden = t.activations(_ROWS, _WIDTH).sign()
     matrix, masks = t.matrix(_SIZE, _WIDTH).sign(), _masks()
@@ -155,35 +157,35 @@ def _head_topk(t: Trial) -> Pairs:
     yield from zip(summary, sampling.summarise(logits), strict=True)
 
 
-def _summarise(t: Trial) -> Pairs:
+def _summarise(t: CheckTarget) -> Pairs:
     logits = _logits()
     yield from zip(t.kernels.summarise(t.put(logits)), sampling.summarise(logits), strict=True)
 
 
-def _top_k(t: Trial) -> Pairs:
+def _top_k(t: CheckTarget) -> Pairs:
     logits = _logits()
     yield from zip(t.kernels.top_k(t.put(logits), 20), sampling.top_k(logits, 20), strict=True)
 
 
-def _mask(t: Trial) -> Pairs:
+def _mask(t: CheckTarget) -> Pairs:
     logits, masks = _logits(), _masks()
     t.kernels.mask(edited := t.put(logits), Masks(*map(t.put, masks)))
     yield edited, sampling.edit(logits, masks, _changes(0))
 
 
-def _change(t: Trial) -> Pairs:
+def _change(t: CheckTarget) -> Pairs:
     logits, masks, changes = _logits(), _masks(), _changes(300)
     t.kernels.change(edited := t.put(logits), Changes(*map(t.put, changes)))
     yield edited, sampling.edit(logits, masks._replace(of_row=torch.full((_ROWS,), -1)), changes)
 
 
-def _sample(t: Trial) -> Pairs:
+def _sample(t: CheckTarget) -> Pairs:
     logits, settings = _logits(), _settings(top_k=[0, 0, 5, 300, 0, 40, 0])
     tokens = t.kernels.sample(t.put(logits), DrawSettings(*map(t.put, settings)))
     yield tokens, sampling.sample(logits, settings)
 
 
-def _sample_candidates(t: Trial) -> Pairs:
+def _sample_candidates(t: CheckTarget) -> Pairs:
     logits, settings = _logits(), _settings(top_k=[0, 20, 5, 20, 7, 20, 13])
     values, ids = sampling.top_k(logits, 20)
     best = Candidates(t.put(values.float().contiguous()), t.put(ids.contiguous()))
@@ -191,7 +193,7 @@ def _sample_candidates(t: Trial) -> Pairs:
     yield tokens, sampling.sample(logits, settings)
 
 
-def _copies(t: Trial) -> Pairs:
+def _copies(t: CheckTarget) -> Pairs:
     sent = [torch.arange(_ROWS, dtype=torch.int32), _logits()]
     there = t.kernels.upload([tensor.clone().numpy() for tensor in sent])
     yield from zip(map(torch.tensor, t.kernels.download(there)), sent, strict=True)
@@ -199,7 +201,7 @@ def _copies(t: Trial) -> Pairs:
     yield host, sent[1]
 
 
-def _quantised(scheme: Scheme, t: Trial) -> Pairs:
+def _quantised(scheme: Scheme, t: CheckTarget) -> Pairs:
     """`embed`, `linear` and `head_topk`, on one matrix of a scheme."""
     size, depth = 77, 3 * scheme.block
     matrix = random_quantised(scheme, size, depth)
@@ -220,27 +222,27 @@ def _quantised(scheme: Scheme, t: Trial) -> Pairs:
 
 class Check(NamedTuple):
     name: str
-    compare: Callable[[Trial], Pairs]
-    tolerance: Callable[[Trial], float]
+    compare: Callable[[CheckTarget], Pairs]
+    tolerance: Callable[[CheckTarget], float]
 
 
-def _exact(_: Trial) -> float:
+def _exact(_: CheckTarget) -> float:
     return 0.0
 
 
-def _fp32(_: Trial) -> float:
+def _fp32(_: CheckTarget) -> float:
     return _ROUNDING[torch.float32]
 
 
-def _as_activations(t: Trial) -> float:
+def _as_activations(t: CheckTarget) -> float:
     return _ROUNDING[t.kernels.activation_dtype(t.dtype)]
 
 
-def _as_pages(t: Trial) -> float:
+def _as_pages(t: CheckTarget) -> float:
     return 2 * _ROUNDING[t.dtype]  # Keys are rounded, and a softmax magnifies that.
 
 
-def _as_quantised(t: Trial) -> float:
+def _as_quantised(t: CheckTarget) -> float:
     """A CPU rounds each row of activations to 16-bit integers, and a GPU rounds the weights."""
     return max(1e-3, 2 * _as_activations(t))
 
@@ -284,8 +286,8 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return float(errors.masked_fill(actual == expected, 0).max())
 
 
-def run(check: Check, trial: Trial) -> Outcome:
-    """The inputs are the same on every run."""
+def run(check: Check, trial: CheckTarget) -> Outcome:
+    """Run one check, on inputs that are the same every time."""
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)

@@ -1,4 +1,4 @@
-"""What every back end's draw has in common: its settings, thresholds and noise.
+"""The sampling settings, thresholds and noise function that all back ends share.
 
 A token is drawn by Gumbel-max: the kept token with the largest `logit / temperature + noise` wins.
 The noise is a function of (seed, counter, token id) and of nothing else:
@@ -7,7 +7,7 @@ The noise is a function of (seed, counter, token id) and of nothing else:
     bits  = mix32(mix32(id ^ low32(key)) + high32(key))
     noise = -log(-log1p(-(bits + 1/2) / 2³²))
 
-Small `bits` give large noise, so the winning end is where floats are finest.
+Small `bits` give large noise, so the values that win are those that floats hold most precisely.
 
 A token's rank is one int64: its logit's bits, made monotonic, above its inverted id. A larger rank
 is a larger logit or, among equal logits, a lower id.
@@ -21,7 +21,7 @@ from torch import Tensor
 MAX_CANDIDATES = 64
 
 FLOAT_MAX = torch.finfo(torch.float32).max
-"""What a logit of +inf counts as."""
+"""A logit of +inf is treated as this value."""
 
 NOTHING = (-0x7F800001 << 32) + 0xFFFFFFFF
 """The rank of token 0 at -inf. Every token that can be drawn ranks above it."""
@@ -30,7 +30,7 @@ GREEDY_BELOW = 1e-5
 """A row with a lower temperature is greedy."""
 
 SLACK = 1e-6
-"""Top-p and min-p are this generous, so that rounding in `exp` never drops a token on the line."""
+"""Top-p and min-p allow this margin, so that rounding in `exp` never drops a borderline token."""
 
 GOLDEN = 0x9E3779B97F4A7C15
 # Each mixer is: xor-shift, multiply, xor-shift, multiply, xor-shift. The constants are those of
@@ -44,7 +44,7 @@ def is_greedy(temperature: float, top_p: float, top_k: int) -> bool:
 
 
 def signed_seed(seed: int) -> int:
-    """The int64 with a seed's 64 bits."""
+    """Reinterpret a seed's low 64 bits as an int64."""
     return (seed + 2**63) % 2**64 - 2**63
 
 
@@ -65,14 +65,17 @@ class DrawSettings(NamedTuple):
 
 
 class Masks(NamedTuple):
-    """Allowed sets. Token `t` is allowed if bit `t % 32` of word `t // 32` is set."""
+    """Bitmasks of allowed tokens. Token `t` is allowed if bit `t % 32` of word `t // 32` is set."""
 
     bits: Tensor  # int32 [masks, words]
     of_row: Tensor  # int32 [rows]: which mask a row has, or -1 for none
 
 
 class Changes(NamedTuple):
-    """Sparse edits: `x = (x / penalty if x > 0 else x * penalty) + shift`. No place comes twice."""
+    """Sparse edits to logits: `x = (x / penalty if x > 0 else x * penalty) + shift`.
+
+    Each pair of a row and a token id may appear only once.
+    """
 
     rows: Tensor  # int32
     ids: Tensor  # int32
@@ -93,7 +96,10 @@ class Candidates(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """Of each raw row, at temperature 1. The top-1 probability is `exp(peak - logsumexp)`."""
+    """Statistics of each row of unedited logits, at temperature 1.
+
+    `peak` is the largest logit, so the top-1 probability is `exp(peak - logsumexp)`.
+    """
 
     peak: Tensor  # fp32 [rows]
     logsumexp: Tensor

@@ -35,7 +35,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class Heads:
-    """How a row of the fused projection divides: queries, then keys, then values."""
+    """Head counts and head size. A row of the fused projection holds queries, keys, values."""
 
     query: int
     kv: int
@@ -61,7 +61,7 @@ class KVCache:
 
 @dataclass(frozen=True)
 class Rotary:
-    """What happens to queries and keys before attention: a norm per head, then the rotation."""
+    """The optional per-head norms and rotary embedding, applied in that order to q and k."""
 
     table: Tensor | None  # fp32 [positions, dim]: dim/2 cosines, then dim/2 sines
     query_norm: Norm | None = None
@@ -70,7 +70,7 @@ class Rotary:
 
 @dataclass(frozen=True)
 class PagedBatch:
-    """Where each row of a step stands in its sequence, and where that sequence's pages are.
+    """Attention metadata: each row's position in its sequence, and that sequence's pages.
 
     Position `p` of row `r`'s sequence is in page `pages[first_page[r] + p // page_size]`.
     A sequence's rows are adjacent, and their positions ascend. Each sequence has a `first_page` of
@@ -96,7 +96,7 @@ class Kernels(Protocol):
     device: torch.device
     page_size: int
     pads_decode_steps: bool
-    """Whether captures are too dear to make for every shape, so steps are padded to a few."""
+    """Whether decode steps are padded to a few batch sizes, because each capture is costly."""
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type of activations, for weights of `dtype`."""
@@ -105,7 +105,7 @@ class Kernels(Protocol):
         """Copy a `[out_features, in_features]` matrix to the device, in this back end's layout."""
 
     def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
-        """Reserve one layer's pages."""
+        """Allocate one layer's KV cache pages."""
 
     def embed(self, ids: Tensor, table: Weight, out: Tensor) -> None:
         """`out[r] = table[ids[r]]`, for int32 ids."""
@@ -155,15 +155,17 @@ class Kernels(Protocol):
 
     # Logits are fp32 `[rows, size]`, with any distance between rows. NaN counts as -inf.
 
-    def summarise(self, logits: Tensor) -> Summary: ...
+    def summarise(self, logits: Tensor) -> Summary:
+        """Each row's largest logit, logsumexp and entropy."""
 
     def top_k(self, logits: Tensor, k: int) -> Candidates:
-        """The `k` best of each row, for k up to `MAX_CANDIDATES`. The lower id wins a tie."""
+        """Each row's `k` largest logits, for k up to `MAX_CANDIDATES`. The lower id wins a tie."""
 
     def mask(self, logits: Tensor, masks: Masks) -> None:
-        """Set what is not allowed to -inf."""
+        """Set the logits of tokens that are not allowed to -inf."""
 
-    def change(self, logits: Tensor, changes: Changes) -> None: ...
+    def change(self, logits: Tensor, changes: Changes) -> None:
+        """Apply penalties and biases to single logits, in place."""
 
     def sample(self, logits: Tensor, settings: DrawSettings, probs: bool = False) -> Tensor:
         """One int64 token for each row, or -1 where there is nothing to draw.
@@ -172,27 +174,32 @@ class Kernels(Protocol):
         """
 
     def sample_candidates(self, candidates: Candidates, settings: DrawSettings) -> Tensor:
-        """What `sample` gives for the whole rows, if each is greedy or has its top-k here."""
+        """Sample from each row's top-k candidates.
+
+        The token is the one that `sample` gives for the whole row, provided that the row is greedy
+        or that its top-k is no larger than the number of candidates.
+        """
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
-        """Contiguous arrays on the device, in one copy that does not wait for it."""
+        """Copy contiguous arrays to the device in one transfer, without waiting for the device."""
 
     def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
-        """Small tensors on the host, in one copy."""
+        """Copy small tensors to the host in one transfer."""
 
     def pin(self, host: Tensor) -> None:
-        """Make a host tensor quick to copy to, for as long as it lives."""
+        """Pin a host tensor's memory for as long as it lives, which speeds up copies to it."""
 
-    def copy_to_host(self, rows: Tensor, host: Tensor) -> None: ...
+    def copy_to_host(self, rows: Tensor, host: Tensor) -> None:
+        """Copy rows from the device into a host tensor, and wait for the copy."""
 
     def mark(self) -> Any:
-        """The moment at which the device finishes what it has been given so far."""
+        """Record the moment at which the device finishes the work queued so far."""
 
     def seconds(self, start: Any, end: Any) -> float:
-        """The time between two marks. Waits for the second."""
+        """Wait for the `end` mark, and return the seconds between the two marks."""
 
     def capture(self, operations: Callable[[], object]) -> Callable[[], object]:
         """Record the decoder's operations that a function calls, to replay on the same tensors.
 
-        The function may also be run.
+        Capturing may also run the function.
         """

@@ -40,7 +40,7 @@ def _kernels_for(tensor: Tensor) -> Iterator[Kernels]:
 
 
 def _matrix(name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A matrix whose rows are each contiguous, copied only if they are not."""
+    """Check that a tensor is a float matrix, and copy it if its rows are not contiguous."""
     if tensor.ndim != 2 or tensor.shape[1] == 0 or not tensor.is_floating_point():
         found = f"{tensor.dtype} {list(tensor.shape)}"
         raise ValueError(f"{name} must be a floating-point matrix with columns, not {found}.")
@@ -59,7 +59,7 @@ def _column(name: str, value: float | Tensor, dtype: torch.dtype, rows: Tensor) 
     if is_float and not dtype.is_floating_point:
         raise ValueError(f"{name} must be an integer, or a tensor of integers.")
     if not isinstance(value, Tensor):
-        # A GPU's are not kept: one made on another stream, or inside a capture, may not be filled.
+        # GPU tensors are not cached: one made on another stream or in a capture may not be filled.
         return (_filled if rows.is_cpu else _filled.__wrapped__)(
             value, dtype, rows.shape[0], rows.device
         )

@@ -3,7 +3,7 @@
     weight = scale * step * code - minimum * minimum_step
 
 A code belongs to one weight, the two steps to a group of weights along a row, and the scale and
-the minimum to a block of groups. GGUF's types all have this form, so none loses a bit on the way.
+the minimum to a block of groups. GGUF's types all have this form, so converting them is lossless.
 """
 
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Scheme:
+    """A quantisation format: the bits of a code, and the weights in a group and in a block."""
+
     bits: int
     group: int
     block: int
@@ -64,7 +66,7 @@ class Quantised:
 
     @classmethod
     def stack(cls, parts: Sequence[Self]) -> Self:
-        """The rows of several matrices of one scheme, one after another."""
+        """Concatenate the rows of several matrices that share a scheme."""
         fields: list = [*zip(*(part.tensors for part in parts), strict=True)]
         stacked: list = [None if field[0] is None else torch.cat(field) for field in fields]
         return cls(parts[0].scheme, *stacked)

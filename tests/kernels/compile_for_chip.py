@@ -112,8 +112,10 @@ def main(capability, everything):
             call_everything(replace(large, heads=heads, qk_norm=False), [])
 
     # Every kernel that a wrapper launches is written `name[grid](...)`.
-    for module in pkgutil.iter_modules(gpu.__path__):
-        loaded = importlib.import_module(f"{gpu.__name__}.{module.name}")
+    for module in pkgutil.walk_packages(gpu.__path__, f"{gpu.__name__}."):
+        loaded = importlib.import_module(module.name)
+        if module.ispkg:
+            continue
         source = inspect.getsource(loaded)
         for name, value in vars(loaded).items():
             if isinstance(value, triton.JITFunction) and f" {name}[" in source:

@@ -45,7 +45,7 @@ def spoiled(name, spoil):
         return result
 
     setattr(kernels, name, operation)
-    return checks.Trial(kernels, torch.bfloat16)
+    return checks.CheckTarget(kernels, torch.bfloat16)
 
 
 def nudge_one_value(tensor):
@@ -54,7 +54,9 @@ def nudge_one_value(tensor):
 
 
 def failures(kernels, dtype):
-    outcomes = {name: checks.run(c, checks.Trial(kernels, dtype)) for name, c in BY_NAME.items()}
+    outcomes = {
+        name: checks.run(c, checks.CheckTarget(kernels, dtype)) for name, c in BY_NAME.items()
+    }
     return {name: outcome for name, outcome in outcomes.items() if not outcome.passed}
 
 
@@ -90,4 +92,4 @@ def test_a_nan_is_caught():
 def test_a_replay_of_stale_inputs_is_caught():
     kernels = CpuKernels(threads=1)
     kernels.capture = lambda operations: operations() or (lambda: None)
-    assert not checks.run(BY_NAME["capture"], checks.Trial(kernels, torch.bfloat16)).passed
+    assert not checks.run(BY_NAME["capture"], checks.CheckTarget(kernels, torch.bfloat16)).passed

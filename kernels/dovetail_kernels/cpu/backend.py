@@ -8,35 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dovetail_kernels.cpu import (
-    attention,
-    codes,
-    edits,
-    head,
-    integers,
-    linear,
-    paging,
-    ranking,
-    rowwise,
-    sampling,
-    summary,
-)
-from dovetail_kernels.cpu.memory import Arena
-from dovetail_kernels.cpu.team import Launch, Program, Team
+from dovetail_kernels.cpu.gemm import codes, integers, linear
+from dovetail_kernels.cpu.ops import attention, paging, rowwise
+from dovetail_kernels.cpu.runtime.memory import Arena
+from dovetail_kernels.cpu.runtime.thread_pool import Launch, Program, ThreadPool
+from dovetail_kernels.cpu.sampling import edits, head, ranking, sampler, summary
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, Summary
 from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, Weight
 from dovetail_kernels.quantised import Quantised
 
 
 class CpuKernels:
-    """Weights and pages keep their type; activations and sums are fp32."""
+    """The Numba back end. Weights and KV pages keep their dtype. Activations and sums are fp32."""
 
     device = torch.device("cpu")
     page_size = paging.PAGE
     pads_decode_steps = False
 
     def __init__(self, threads: int) -> None:
-        self._team = Team(threads)
+        self._pool = ThreadPool(threads)
         self._arena = Arena()
         self._captured: list[Launch] | None = None
         self._rounded = torch.empty(0, dtype=torch.int16)
@@ -61,7 +51,7 @@ class CpuKernels:
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         rounding, inputs = self._inputs_for(x, weight)
-        self._run(*rounding, linear.linear(inputs, weight, out, self._team.threads))
+        self._run(*rounding, linear.linear(inputs, weight, out, self._pool.threads))
 
     def rms_norm(
         self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, add_scale: float = 1.0
@@ -85,7 +75,7 @@ class CpuKernels:
         out: Tensor,
         scale: float | None = None,
     ) -> None:
-        self._run(attention.attention(qkv, batch, cache, window, out, scale, self._team.threads))
+        self._run(attention.attention(qkv, batch, cache, window, out, scale, self._pool.threads))
 
     def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
         self._run(rowwise.silu_gate(gate_up, out))
@@ -95,7 +85,7 @@ class CpuKernels:
     ) -> tuple[Candidates, Summary]:
         best = Candidates.empty(len(hidden), k, self.device)
         figures = Summary.empty(len(hidden), self.device)
-        (rounding, inputs), threads = self._inputs_for(hidden, weight), self._team.threads
+        (rounding, inputs), threads = self._inputs_for(hidden, weight), self._pool.threads
         launches = head.head_topk(hidden, inputs, weight, size, masks, best, figures, threads)
         self._run(*rounding, *launches)
         return best, figures
@@ -118,12 +108,12 @@ class CpuKernels:
 
     def sample(self, logits: Tensor, settings: DrawSettings, probs: bool = False) -> Tensor:
         tokens = torch.empty(len(logits), dtype=torch.int64)
-        self._run(sampling.sample(logits, settings, probs, tokens))
+        self._run(sampler.sample(logits, settings, probs, tokens))
         return tokens
 
     def sample_candidates(self, candidates: Candidates, settings: DrawSettings) -> Tensor:
         tokens = torch.empty(len(candidates.ids), dtype=torch.int64)
-        self._run(sampling.sample_candidates(candidates, settings, tokens))
+        self._run(sampler.sample_candidates(candidates, settings, tokens))
         return tokens
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
@@ -136,7 +126,7 @@ class CpuKernels:
         pass
 
     def copy_to_host(self, rows: Tensor, host: Tensor) -> None:
-        # Through NumPy, since torch's threads would go on spinning on the kernels' cores.
+        # NumPy makes the copy, since torch's threads would go on spinning on the kernels' cores.
         np.copyto(host.numpy(), rows.numpy())
 
     def mark(self) -> float:
@@ -150,13 +140,16 @@ class CpuKernels:
         try:
             operations()
             return functools.partial(
-                self._team.run, Program(self._captured).keep_alive(self._captured)
+                self._pool.run, Program(self._captured).keep_alive(self._captured)
             )
         finally:
             self._captured = None
 
     def _inputs_for(self, x: Tensor, weight: Weight | Tensor) -> tuple[list[Launch], Tensor]:
-        """What a weight multiplies: `x`, or for a quantised one `x` rounded by these launches."""
+        """Return the launches that prepare a weight's inputs, and those inputs.
+
+        A float weight takes `x` as it is. A quantised weight takes `x` rounded to int16.
+        """
         if not (isinstance(weight, Weight) and weight.scheme):
             return [], x
         rows, pitch = len(x), integers.row_pitch(x.shape[1])
@@ -167,6 +160,6 @@ class CpuKernels:
 
     def _run(self, *launches: Launch) -> None:
         if self._captured is None:
-            self._team.run(Program(launches))
+            self._pool.run(Program(launches))
         else:
             self._captured += launches

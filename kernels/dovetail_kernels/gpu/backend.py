@@ -13,18 +13,9 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, Summary
-from dovetail_kernels.gpu import (
-    attention,
-    dense,
-    edits,
-    head,
-    paging,
-    quantised,
-    ranking,
-    rowwise,
-    sampling,
-    summary,
-)
+from dovetail_kernels.gpu.gemm import linear, quantised
+from dovetail_kernels.gpu.ops import attention, paging, rowwise
+from dovetail_kernels.gpu.sampling import edits, head, ranking, sampler, summary
 from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, Weight
 from dovetail_kernels.quantised import Quantised
 
@@ -34,16 +25,16 @@ _ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer that is aligned t
 
 
 class TritonKernels:
-    """Activations have the weights' type. On a CPU, Triton's interpreter runs the kernels."""
+    """The Triton back end. Activations have the weights' dtype. A CPU needs the interpreter."""
 
     page_size = paging.PAGE.value
     pads_decode_steps = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._on_card = device.type == "cuda"
+        self._on_gpu = device.type == "cuda"
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
-        self._side = torch.cuda.Stream(device) if self._on_card else None
+        self._side = torch.cuda.Stream(device) if self._on_gpu else None
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
@@ -67,7 +58,7 @@ class TritonKernels:
             torch.index_select(table.data, 0, ids, out=out)
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        dense.linear(x, weight, out)
+        linear.linear(x, weight, out)
 
     def rms_norm(
         self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, add_scale: float = 1.0
@@ -116,16 +107,16 @@ class TritonKernels:
         edits.change(logits, changes)
 
     def sample(self, logits: Tensor, settings: DrawSettings, probs: bool = False) -> Tensor:
-        return sampling.sample(logits, settings, probs)
+        return sampler.sample(logits, settings, probs)
 
     def sample_candidates(self, candidates: Candidates, settings: DrawSettings) -> Tensor:
-        return sampling.sample_candidates(candidates, settings)
+        return sampler.sample_candidates(candidates, settings)
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
         sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays]
         starts = [0, *itertools.accumulate(sizes)]
         # torch reuses a pinned block only once the copy that reads it has finished.
-        staged = torch.empty(starts.pop(), dtype=torch.uint8, pin_memory=self._on_card)
+        staged = torch.empty(starts.pop(), dtype=torch.uint8, pin_memory=self._on_gpu)
         for array, start in zip(arrays, starts, strict=True):
             staged.numpy()[start : start + array.nbytes] = array.ravel().view(np.uint8)
         moved = staged.to(self.device, non_blocking=True)
@@ -143,12 +134,12 @@ class TritonKernels:
         ]
 
     def pin(self, host: Tensor) -> None:
-        if self._on_card:
+        if self._on_gpu:
             runtime = torch.cuda.cudart()
             if int(runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0)) == 0:
                 weakref.finalize(host, runtime.cudaHostUnregister, host.data_ptr()).atexit = False
                 return
-            # The failure stays pending until a launch reports it, so spend one on that.
+            # CUDA reports the failure again at the next launch, so a dummy launch clears it.
             with contextlib.suppress(RuntimeError):
                 torch.ones(1, device=self.device)
             log.warning("The staging buffer could not be pinned, so copies to it will be slower.")
@@ -157,14 +148,14 @@ class TritonKernels:
         host.copy_(rows)
 
     def mark(self) -> Any:
-        if not self._on_card:
+        if not self._on_gpu:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record()
         return event
 
     def seconds(self, start: Any, end: Any) -> float:
-        if not self._on_card:
+        if not self._on_gpu:
             return end - start
         end.synchronize()
         return start.elapsed_time(end) / 1000
@@ -172,7 +163,7 @@ class TritonKernels:
     def capture(self, operations: Callable[[], object]) -> Callable[[], object]:
         if (side := self._side) is None:
             return operations
-        # A first run compiles the kernels and lets cuBLAS set itself up: neither can be captured.
+        # A warm-up run compiles the kernels and initialises cuBLAS. Neither can be captured.
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             operations()

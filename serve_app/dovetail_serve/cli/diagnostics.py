@@ -12,7 +12,7 @@ from dovetail_engine.cache.capacity import GIB
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_kernels import checks
 from dovetail_kernels.backends import interpreting, new_kernels
-from dovetail_kernels.cpu.native import LANES
+from dovetail_kernels.cpu.runtime.native import LANES
 from dovetail_serve.settings import Settings
 
 _PACKAGES = ("dovetail-serve", "torch", "numba", "triton", "transformers", "ray")
@@ -46,7 +46,7 @@ def examine(settings: Settings) -> list[str]:
     print("The first run compiles them, which may take a few minutes.", flush=True)
 
     failed = []
-    trial = checks.Trial(kernels, dtype)
+    trial = checks.CheckTarget(kernels, dtype)
     for check in checks.CHECKS:
         passed, detail = checks.run(check, trial)
         print(f"  {'ok' if passed else 'FAILED':<8}{check.name:<19}{detail}", flush=True)

@@ -40,7 +40,7 @@ def test_a_wrong_kernel_and_one_that_raises_are_named_and_the_rest_still_run(mon
     def refuse(*_):
         raise RuntimeError("no\ncompiler")
 
-    monkeypatch.setattr(CpuKernels, "rms_norm", lambda self, x, norm, out, add: out.copy_(x))
+    monkeypatch.setattr(CpuKernels, "rms_norm", lambda self, x, norm, out, *_: out.copy_(x))
     monkeypatch.setattr(CpuKernels, "top_k", refuse)
     line = complaint(monkeypatch, "--device", "cpu")
     assert line == "dovetail: These kernels fail on this machine: rms_norm, top_k."

@@ -1,0 +1,1 @@
+"""Matrix multiplication and embedding look-ups, for float and quantised weights."""

@@ -1,0 +1,1 @@
+"""A layer's other operations: attention, rotary embeddings, norms and activations."""

@@ -1,0 +1,1 @@
+"""What the CPU kernels are built on: compilation, vectors, threads and memory."""

@@ -1,0 +1,28 @@
+"""Memory for weights and pages: zeroed, committed on first touch, in huge pages where possible."""
+
+import contextlib
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+_SLAB = 256 << 20
+
+
+class Arena:
+    """Allocates tensors from large mappings. A mapping is freed when its last tensor is freed."""
+
+    def __init__(self) -> None:
+        self._free = memoryview(b"")
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        count = math.prod(shape)
+        size = -(-count * dtype.itemsize // 64) * 64
+        if size > len(self._free):
+            slab = mmap.mmap(-1, max(size, _SLAB), flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):
+                slab.madvise(mmap.MADV_HUGEPAGE)
+            self._free = memoryview(slab)
+        piece, self._free = self._free[:size], self._free[size:]
+        return torch.frombuffer(piece, dtype=dtype, count=count).view(shape)

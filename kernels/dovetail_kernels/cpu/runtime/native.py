@@ -1,0 +1,181 @@
+"""Numba extensions for the kernels: raw pointers, stack memory, atomics and entry points."""
+
+import operator
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import astuple
+from typing import Any, TypeAlias
+
+import numba
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from dovetail_kernels.cpu.runtime.cache import cache_key
+from dovetail_kernels.quantised import Scheme
+
+Pointer: TypeAlias = Any
+"""A raw pointer. `p[i]` reads and writes, `p + i` moves, and an absent tensor is null."""
+
+Signed: TypeAlias = tuple[Any, Callable[..., Any]] | None
+"""What an intrinsic returns: its signature and the function that emits it."""
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32 = ir.FloatType()
+
+# Numba has no 16-bit floats, so two integer types stand for them in pointers.
+BF16, FP16 = types.uint16, types.int16
+
+
+class CodeByte(types.Integer):
+    """A byte of a quantised panel. The scheme is in the type, so each gets code of its own."""
+
+    def __init__(self, scheme: Scheme) -> None:
+        self.scheme = scheme
+        super().__init__("codes_" + "_".join(map(str, astuple(scheme))), 8, signed=True)
+
+
+register_model(CodeByte)(models.IntegerModel)
+
+LANES = int(
+    os.environ.get("DOVETAIL_CPU_LANES")
+    or (16 if binding.get_host_cpu_features().get("avx512f") else 8)
+)
+"""How many floats fit in a register. It sets the layout of weights and pages, never a result."""
+
+inline = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)
+function = numba.njit(error_model="numpy", no_cpython_wrapper=True)
+
+
+CACHE_KEY = cache_key(LANES)
+
+
+def entry_point(source: Callable[..., None]) -> Callable[..., None]:
+    """Mark a function whose compiled code is kept on disk.
+
+    Numba names a cache file after the function, so this puts `CACHE_KEY` in the function's name.
+    """
+    source.__qualname__ += f"_{CACHE_KEY}"
+    return source
+
+
+def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    """Emit a call to an LLVM intrinsic or to the C library."""
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    address = builder.bitcast(address, I8.as_pointer())
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+
+def each_case(builder: Any, value: Any, most: int) -> Iterator[int]:
+    """Emit a switch on a value from 1 to `most`. The loop's body emits each case."""
+    done = builder.append_basic_block()
+    switch = builder.switch(value, done)
+    for case in range(1, most + 1):
+        block = builder.append_basic_block()
+        switch.add_case(I64(case), block)
+        builder.position_at_end(block)
+        yield case
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+@type_callable(operator.add)
+def _type_move(_: Any) -> Callable[..., Any]:
+    def typer(pointer: Any, count: Any) -> Any:
+        is_move = isinstance(pointer, types.CPointer) and isinstance(count, types.Integer)
+        return pointer if is_move else None
+
+    return typer
+
+
+@lower_builtin(operator.add, types.CPointer, types.Integer)
+def _move(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.gep(args[0], [context.cast(builder, args[1], signature.args[1], types.int64)])
+
+
+@intrinsic
+def cast(_: Any, pointer: Any, dtype: Any) -> Signed:
+    """The same address, as a pointer to another type."""
+    result = types.CPointer(dtype.dtype)
+    return result(pointer, dtype), lambda c, b, s, args: b.bitcast(
+        args[0], c.get_value_type(result)
+    )
+
+
+@intrinsic
+def present(_: Any, pointer: Any) -> Signed:
+    """Whether a pointer is not null."""
+    return types.boolean(pointer), lambda c, b, s, args: cgutils.is_not_null(b, args[0])
+
+
+@intrinsic
+def address(_: Any, array: Any) -> Signed:
+    """A pointer into an array, which the caller must keep alive."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.make_array(array)(context, builder, args[0]).data
+
+    return types.CPointer(array.dtype)(array), emit
+
+
+@intrinsic(prefer_literal=True)
+def stack(_: Any, count: Any, dtype: Any) -> Signed:
+    """Allocate a constant number of values on the stack. `dtype` is a NumPy type or a pointer."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        with builder.goto_entry_block():
+            room = builder.alloca(context.get_data_type(dtype.dtype), count.literal_value)
+        room.align = 64
+        return room
+
+    return types.CPointer(dtype.dtype)(count, dtype), emit
+
+
+@intrinsic
+def fetch_and_increment(_: Any, counter: Any) -> Signed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", args[0], I64(1), "acq_rel")
+
+    return types.int64(counter), emit
+
+
+@intrinsic
+def load_acquire(_: Any, counter: Any) -> Signed:
+    return types.int64(counter), lambda c, b, s, args: b.load_atomic(args[0], "acquire", 8)
+
+
+@intrinsic
+def pause(_: Any) -> Signed:
+    """Tell the processor that this thread is spinning."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        triple = binding.get_process_triple()
+        if triple.startswith("x86"):
+            call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif triple.startswith(("aarch64", "arm64")):
+            call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
+
+    return types.void(), emit
+
+
+@intrinsic
+def sleep_microseconds(_: Any, duration: Any) -> Signed:
+    return types.int32(types.int32), lambda c, b, s, args: call_llvm(b, "usleep", I32, args[0])
+
+
+@intrinsic
+def call_task(_: Any, code: Any, arguments: Any, task: Any) -> Signed:
+    """Call the C function `void code(arguments, task)`, given by its address."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [args[1].type, I64])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+
+    return types.void(types.int64, arguments, types.int64), emit

@@ -1,0 +1,66 @@
+"""Kernels that apply token masks, penalties and biases to logits, in place."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, function
+from dovetail_kernels.cpu.runtime.simd import WIDTH, flags_of, load, store, where
+from dovetail_kernels.cpu.runtime.thread_pool import Launch
+from dovetail_kernels.draw import Changes, Masks
+
+_CHANGES_PER_TASK = 8192
+
+
+@function
+def apply_mask(logits: Pointer, size: int, words: Pointer) -> None:
+    for i in range(0, size, WIDTH):
+        allowed = flags_of(words[i // 32] >> i % 32)
+        store(logits + i, size - i, where(allowed, load(logits + i, size - i, 0.0), -np.inf))
+
+
+class _MaskArgs(NamedTuple):
+    logits: Pointer
+    stride: int
+    size: int
+    bits: Pointer
+    mask_of_row: Pointer
+    words: int
+
+
+@entry_point
+def _mask(arguments: Pointer, row: int) -> None:
+    a = arguments[0]
+    if a.mask_of_row[row] >= 0:
+        apply_mask(a.logits + row * a.stride, a.size, a.bits + a.mask_of_row[row] * a.words)
+
+
+def mask(logits: Tensor, masks: Masks) -> Launch:
+    arguments = _MaskArgs(logits, logits.stride(0), logits.shape[1], *masks, masks.bits.stride(0))
+    return Launch(_mask, len(logits), arguments)
+
+
+class _ChangeArgs(NamedTuple):
+    logits: Pointer
+    stride: int
+    rows: Pointer
+    ids: Pointer
+    penalties: Pointer
+    shifts: Pointer
+    length: int
+
+
+@entry_point
+def _change(arguments: Pointer, task: int) -> None:
+    a = arguments[0]
+    for i in range(task * _CHANGES_PER_TASK, min((task + 1) * _CHANGES_PER_TASK, a.length)):
+        place = a.logits + (a.rows[i] * a.stride + a.ids[i])
+        logit = place[0]
+        place[0] = (logit / a.penalties[i] if logit > 0 else logit * a.penalties[i]) + a.shifts[i]
+
+
+def change(logits: Tensor, changes: Changes) -> Launch:
+    count = len(changes.ids)
+    tasks = -(-count // _CHANGES_PER_TASK)
+    return Launch(_change, tasks, _ChangeArgs(logits, logits.stride(0), *changes, count))

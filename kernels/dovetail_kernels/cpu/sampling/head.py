@@ -1,0 +1,149 @@
+"""The fused head, which reduces logits to top-k candidates and a summary while they are in cache.
+
+A task walks a strip of the vocabulary, chunk by chunk, with a heap of the best ranks for each row.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dovetail_kernels.cpu.gemm.linear import panels_of, project
+from dovetail_kernels.cpu.gemm.panels import PANEL, fill_panel, multiply
+from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, inline, present, stack
+from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
+from dovetail_kernels.cpu.sampling.edits import apply_mask
+from dovetail_kernels.cpu.sampling.ranking import clear_heap, offer, offer_logits, write_candidates
+from dovetail_kernels.cpu.sampling.summary import (
+    CHUNK,
+    NO_PART,
+    add_part,
+    summarise_chunk,
+    write_summary,
+)
+from dovetail_kernels.draw import MAX_CANDIDATES, Candidates, Masks, Summary
+from dovetail_kernels.interface import Weight
+
+_ROW_BLOCK = 48
+_PITCH = CHUNK + 16  # A power of two would put every row in the same few cache sets.
+_LOGITS = _ROW_BLOCK * _PITCH
+_SLAB = 64  # Rows of a panel that are packed at a time, from a matrix that came unpacked.
+_SLAB_VALUES = _SLAB * PANEL
+
+
+class _HeadArgs(NamedTuple):
+    inputs: Pointer  # `hidden`, rounded if the weight is quantised
+    input_stride: int
+    panels: Pointer
+    panel_size: int
+    hidden: Pointer
+    matrix: Pointer  # in place of panels, if the weight came unpacked
+    matrix_stride: int
+    bits: Pointer
+    mask_of_row: Pointer
+    words: int
+    heaps: Pointer  # [rows, strips, k]
+    parts: Pointer  # [rows, chunks, 3]
+    values: Pointer
+    ids: Pointer
+    peak: Pointer
+    logsumexp: Pointer
+    entropy: Pointer
+    rows: int
+    depth: int
+    size: int
+    k: int
+    strips: int
+    chunks: int
+
+
+@inline
+def _project(
+    a: _HeadArgs, first: int, rows: int, column: int, zeros: Pointer, logits: Pointer
+) -> None:
+    """One panel's logits, summed in the order of `linear`."""
+    hidden, out = a.hidden + first * a.depth, (logits, np.int64(_PITCH))
+    if present(a.panels):
+        panel = a.panels + column // PANEL * a.panel_size
+        inputs = (a.inputs + first * a.input_stride, a.input_stride)
+        project(rows, a.depth, panel, a.panel_size, inputs, (zeros, np.int64(0)), out)
+        return
+    slab, source = stack(_SLAB_VALUES, a.matrix), a.matrix + column * a.matrix_stride
+    for k in range(0, a.depth, _SLAB):
+        depth = min(_SLAB, a.depth - k)
+        fill_panel(source + k, a.matrix_stride, a.size - column, depth, slab)
+        ahead = source + (a.matrix_stride + k) * PANEL
+        initial = (logits, np.int64(_PITCH)) if k else (zeros, np.int64(0))
+        multiply(rows, depth, slab, (hidden + k, a.depth), initial, out, ahead)
+
+
+@entry_point
+def _head(arguments: Pointer, task: int) -> None:
+    a = arguments[0]
+    block, strip = divmod(task, a.strips)
+    first = block * _ROW_BLOCK
+    rows = min(_ROW_BLOCK, a.rows - first)
+    logits, zeros = stack(_LOGITS, np.float32), stack(PANEL, np.float32)
+    for i in range(PANEL):
+        zeros[i] = 0.0
+    for row in range(first, first + rows):
+        clear_heap(a.heaps + (row * a.strips + strip) * a.k, a.k)
+    for chunk in range(strip * a.chunks // a.strips, (strip + 1) * a.chunks // a.strips):
+        start = chunk * CHUNK
+        width = min(CHUNK, a.size - start)
+        for offset in range(0, width, PANEL):
+            _project(a, first, rows, start + offset, zeros, logits + offset)
+        for row in range(first, first + rows):
+            own = logits + (row - first) * _PITCH
+            summarise_chunk(own, width, a.parts + (row * a.chunks + chunk) * 3)
+            if present(a.bits) and a.mask_of_row[row] >= 0:
+                apply_mask(own, width, a.bits + (a.mask_of_row[row] * a.words + start // 32))
+            offer_logits(a.heaps + (row * a.strips + strip) * a.k, a.k, own, width, start)
+
+
+@entry_point
+def _merge_strips(arguments: Pointer, row: int) -> None:
+    a = arguments[0]
+    heap, whole = stack(MAX_CANDIDATES, np.int64), NO_PART
+    clear_heap(heap, a.k)
+    for i in range(a.strips * a.k):
+        offer(heap, a.k, a.heaps[row * a.strips * a.k + i])
+    write_candidates(heap, a.k, a.values + row * a.k, a.ids + row * a.k)
+    for chunk in range(a.chunks):
+        whole = add_part(whole, a.parts + (row * a.chunks + chunk) * 3)
+    write_summary(whole, a.peak + row, a.logsumexp + row, a.entropy + row)
+
+
+def head_topk(
+    hidden: Tensor,
+    inputs: Tensor,
+    weight: Weight | Tensor,
+    size: int,
+    masks: Masks | None,
+    best: Candidates,
+    summary: Summary,
+    threads: int,
+) -> list[Launch]:
+    (rows, depth), k = hidden.shape, best.ids.shape[1]
+    chunks = -(-size // CHUNK)
+    strips = min(chunks, 6 * threads)
+    source: list[Any] = [inputs, inputs.stride(0)]
+    if isinstance(weight, Weight):
+        stored = torch.float32 if weight.scheme else weight.data.dtype
+        source += [*panels_of(weight), hidden, Absent(stored), 0]
+    else:
+        source += [Absent(weight.dtype), 0, hidden, weight, weight.stride(0)]
+    unmasked = Absent(torch.int32), Absent(torch.int32), 0
+    fields: list[Any] = [
+        *source,
+        *((*masks, masks.bits.stride(0)) if masks else unmasked),
+        torch.empty(rows, strips, k, dtype=torch.int64),
+        torch.empty(rows, chunks, 3, dtype=torch.float32),
+        *best,
+        *summary,
+        *(rows, depth, size, k, strips, chunks),
+    ]
+    arguments = _HeadArgs(*fields)
+    tasks = -(-rows // _ROW_BLOCK) * strips
+    return [Launch(_head, tasks, arguments), Launch(_merge_strips, rows, arguments)]

@@ -1,0 +1,258 @@
+"""The sampler: temperature, top-k, min-p, top-p and Gumbel-max, with no sort of the row."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dovetail_kernels.cpu.runtime.native import (
+    Pointer,
+    address,
+    entry_point,
+    function,
+    inline,
+    present,
+    stack,
+)
+from dovetail_kernels.cpu.runtime.simd import (
+    WIDTH,
+    Vector,
+    count_from,
+    exp,
+    lane_bits,
+    lowest_bit,
+    splat,
+    total,
+    where,
+)
+from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
+from dovetail_kernels.cpu.sampling.noise import bits_from, bits_needed, noise, noise_key
+from dovetail_kernels.cpu.sampling.ranking import (
+    BLOCK,
+    best_ranks,
+    block_maxima,
+    load_clean,
+    logit_of,
+    rank_of,
+    token_of,
+)
+from dovetail_kernels.draw import (
+    FLOAT_MAX,
+    GREEDY_BELOW,
+    MAX_CANDIDATES,
+    SLACK,
+    Candidates,
+    DrawSettings,
+)
+
+_HOTTEST = 1e37  # The highest temperature. Its inverse is still an fp32 number.
+
+# These levels are log weights, relative to the best token's.
+_NEGLIGIBLE = -32.0  # A million tokens this far down hold a 10⁻⁸ share of the mass.
+_FAINT = -9.0  # Blocks this far down share one bound, which saves a logarithm for each.
+_UNREACHABLE = -27.0  # Noise spans less than this, so such a token cannot beat the best one.
+
+
+class _RowSettings(NamedTuple):
+    """One row's settings."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    key: int
+
+
+class _LogitRow(NamedTuple):
+    logits: Pointer
+    size: int
+    maxima: Pointer
+    peak: float
+    scale: float  # 1 / temperature; for probabilities, a power of two that brings the peak near 1
+    probs: bool
+
+
+@inline
+def _log_weight(row: _LogitRow, logit: float) -> float:
+    return np.log(max(logit, 0.0) * row.scale) if row.probs else (logit - row.peak) * row.scale
+
+
+@inline
+def _at_level(row: _LogitRow, level: float) -> float:
+    """The value in the row whose log weight is this far from the best token's."""
+    return row.peak * np.exp(level) if row.probs else row.peak + level / row.scale
+
+
+@inline
+def _ranked_above(values: Vector, first_token: int, cut: int) -> Vector:
+    logit = logit_of(cut)
+    return (values > logit) | ((values == logit) & (count_from(first_token) < token_of(cut)))
+
+
+@function
+def _mass_above(row: _LogitRow, cut: int, level: float) -> float:
+    """The mass ranked above `cut`, in blocks that reach `level`. The best token's is about 1."""
+    floor = max(logit_of(cut), _at_level(row, level))
+    mass = 0.0
+    for start in range(0, row.size, BLOCK):
+        if row.maxima[start // BLOCK] >= floor:
+            sums = splat(0.0)
+            for i in range(start, start + BLOCK, WIDTH):
+                values = load_clean(row.logits, i, row.size)
+                weights = values * row.scale if row.probs else exp((values - row.peak) * row.scale)
+                sums = sums + where(_ranked_above(values, i, cut), weights, 0.0)
+            mass += total(sums)
+    return mass
+
+
+@function
+def _noisy_argmax(row: _LogitRow, cut: int, key: int, best: int) -> int:
+    """The rank of the winner among the tokens ranked above `cut`, of which `best` is the first."""
+    winner, winning = best, _log_weight(row, row.peak) + noise(key, token_of(best))
+    floor, faint = max(logit_of(cut), _at_level(row, _UNREACHABLE)), _at_level(row, _FAINT)
+    faint_limit = bits_needed(winning - _log_weight(row, faint))
+    for start in range(0, row.size, BLOCK):
+        peak = row.maxima[start // BLOCK]
+        if peak < floor:
+            continue
+        limit = faint_limit if peak <= faint else bits_needed(winning - _log_weight(row, peak))
+        any_lucky = bits_from(key, start) <= limit
+        for i in range(WIDTH, BLOCK, WIDTH):
+            any_lucky = any_lucky | (bits_from(key, start + i) <= limit)
+        if not lane_bits(any_lucky):
+            continue
+        for i in range(start, min(start + BLOCK, row.size), WIDTH):
+            lucky = lane_bits(bits_from(key, i) <= limit)
+            if lucky:
+                lucky &= lane_bits(_ranked_above(load_clean(row.logits, i, row.size), i, cut))
+            while lucky:
+                token = i + lowest_bit(lucky)
+                lucky &= lucky - 1
+                logit = min(row.logits[token], FLOAT_MAX)
+                score = _log_weight(row, logit) + noise(key, token)
+                if score > winning:
+                    winner, winning = rank_of(logit, token), score
+    return winner
+
+
+@function
+def _draw_from_row(row: _LogitRow, draw: _RowSettings, best: int) -> int:
+    """Sample a row whose top-k is off, by rejection.
+
+    If the winner is outside the top-p set, so are all tokens that rank below it, and the search is
+    repeated above it.
+    """
+    cut = rank_of(0.0 if row.probs else -np.inf, 0)
+    if draw.min_p > 0.0:
+        lowest = row.peak + (np.log(min(draw.min_p, 1.0)) - SLACK) / row.scale
+        rounded = np.float32(max(lowest, -FLOAT_MAX))
+        cut = rank_of(rounded, 0 if rounded < lowest else row.size)
+    winner = _noisy_argmax(row, cut, draw.key, best)
+    if draw.top_p >= 1.0 or winner == best:
+        return token_of(winner)
+    share, before = (
+        draw.top_p + (0.0 if row.probs else SLACK),
+        _mass_above(row, winner, _NEGLIGIBLE),
+    )
+    # In a peaked row the few blocks above `_FAINT` nearly always hold enough mass to accept.
+    if before > share * _mass_above(row, cut, _FAINT):
+        allowed = share * _mass_above(row, cut, _NEGLIGIBLE)
+        while before > allowed:
+            winner = _noisy_argmax(row, winner, draw.key, best)
+            before = _mass_above(row, winner, _NEGLIGIBLE)
+    return token_of(winner)
+
+
+@function
+def _draw_from_ranks(ranks: Pointer, count: int, draw: _RowSettings) -> int:
+    """Draw from the top-k set, given best first."""
+    if count == 0:
+        return -1
+    if count == 1:
+        return token_of(ranks[0])
+    peak, scale = np.float64(logit_of(ranks[0])), 1.0 / draw.temperature
+    mass, kept = 0.0, 0
+    while kept < count:
+        weight = np.exp((logit_of(ranks[kept]) - peak) * scale)
+        if weight < min(draw.min_p, 1.0) * (1.0 - SLACK):
+            break
+        mass, kept = mass + weight, kept + 1
+    allowed = (draw.top_p + SLACK) * mass
+    winner, winning, before = -1, -np.inf, 0.0
+    for i in range(kept):
+        if before > allowed:
+            break
+        scaled = (logit_of(ranks[i]) - peak) * scale
+        score = scaled + noise(draw.key, token_of(ranks[i]))
+        if score > winning:
+            winner, winning = token_of(ranks[i]), score
+        before += np.exp(scaled)
+    return winner
+
+
+@function
+def _draw_token(
+    logits: Pointer, size: int, probs: bool, draw: _RowSettings, maxima: Any, ranks: Any
+) -> int:
+    """Draw from a whole row. `maxima` has room for its blocks, and `ranks` for its top-k."""
+    peak = np.float64(block_maxima(logits, size, address(maxima)))
+    if peak <= (0.0 if probs else -np.inf):
+        return -1
+    count = best_ranks(logits, size, address(maxima), len(ranks), address(ranks))
+    if draw.top_k > 0:
+        return _draw_from_ranks(address(ranks), count, draw)
+    scale = 2.0 ** min(max(-np.floor(np.log2(peak)), -126), 127) if probs else 1 / draw.temperature
+    return _draw_from_row(
+        _LogitRow(logits, size, address(maxima), peak, scale, probs), draw, ranks[0]
+    )
+
+
+class _SampleArgs(NamedTuple):
+    logits: Pointer
+    ids: Pointer
+    stride: int
+    size: int
+    probs: int
+    tokens: Pointer
+    temperature: Pointer
+    top_p: Pointer
+    min_p: Pointer
+    top_k: Pointer
+    seed: Pointer
+    counter: Pointer
+
+
+@entry_point
+def _sample(arguments: Pointer, r: int) -> None:
+    """Sample one row. If `ids` is present, the row holds candidates, best first, and not logits."""
+    a = arguments[0]
+    logits, top_k = a.logits + r * a.stride, max(a.top_k[r], 0)
+    if not (a.temperature[r] >= GREEDY_BELOW and a.top_p[r] > 0.0):
+        top_k = 1
+    elif top_k >= a.size:
+        top_k = a.size if present(a.ids) else 0
+    temperature = min(a.temperature[r], _HOTTEST)
+    draw = _RowSettings(
+        temperature, top_k, a.top_p[r], a.min_p[r], noise_key(a.seed[r], a.counter[r])
+    )
+    if present(a.ids):
+        ids, listed, count = a.ids + r * a.stride, stack(MAX_CANDIDATES, np.int64), 0
+        while count < top_k and ids[count] >= 0:
+            listed[count] = rank_of(logits[count], ids[count])
+            count += 1
+        a.tokens[r] = _draw_from_ranks(listed, count, draw)
+    else:
+        maxima = np.empty((a.size + BLOCK - 1) // BLOCK, np.float32)
+        ranks = np.empty(max(top_k, 1), np.int64)
+        a.tokens[r] = _draw_token(logits, a.size, a.probs != 0, draw, maxima, ranks)
+
+
+def sample(logits: Tensor, settings: DrawSettings, probs: bool, tokens: Tensor) -> Launch:
+    rows = logits, Absent(torch.int64), logits.stride(0), logits.shape[1]
+    return Launch(_sample, len(logits), _SampleArgs(*rows, int(probs), tokens, *settings))
+
+
+def sample_candidates(candidates: Candidates, settings: DrawSettings, tokens: Tensor) -> Launch:
+    rows, k = candidates.ids.shape
+    return Launch(_sample, rows, _SampleArgs(*candidates, k, k, 0, tokens, *settings))

@@ -1,0 +1,198 @@
+"""Quantised matrices: their layout on the device, and the kernels that read it.
+
+A row of a matrix is one run of bytes, as many as in a GGUF file and a few for the steps:
+
+    low bits | high bits | scales | minima | steps | minimum steps
+
+Codes are stored unsigned: the four low bits of each (or all eight) in one section, and the one or
+two remaining bits in another. One function dequantises a tile in registers, for every scheme.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from dovetail_kernels.interface import Weight
+from dovetail_kernels.quantised import Quantised, Scheme
+
+_ROWS, _COLUMNS, _STEP = 32, 32, 128
+
+
+def _squeeze(fields: Tensor, bits: int) -> Tensor:
+    """Pack neighbouring fields of `bits` bits into bytes, with the first in the lowest bits."""
+    while bits < 8:
+        fields, bits = fields[:, ::2] | (fields[:, 1::2] << bits), 2 * bits
+    return fields
+
+
+def pack(matrix: Quantised, device: torch.device) -> Tensor:
+    """Pack a matrix into `[out_features, bytes]`, with every row aligned to 16 bytes."""
+    bits, codes = matrix.scheme.bits, matrix.codes.to(device).view(torch.uint8)
+    if not matrix.scheme.offset:
+        codes = codes + 2 ** (bits - 1)
+    sections = [codes if bits == 8 else _squeeze(codes & 15, 4)]
+    if 4 < bits < 8:
+        sections.append(_squeeze(codes >> 4, bits - 4))
+    for factors in (matrix.scales, matrix.minima, matrix.steps, matrix.minimum_steps):
+        if factors is not None:
+            sections.append(factors.to(device).flatten().view(torch.uint8).view(len(codes), -1))
+    rows = torch.cat(sections, dim=1)
+    return functional.pad(rows, (0, -rows.shape[1] % 16))
+
+
+def constants(scheme: Scheme | None) -> dict[str, int]:
+    """A scheme as kernel arguments. Float weights are marked by `BITS` being 0."""
+    s = scheme or Scheme(0, 0, 0)
+    return {"BITS": s.bits, "GROUP": s.group, "BLOCK": s.block, "OFFSET": s.offset}
+
+
+@triton.jit
+def _load_fields(
+    section: tl.tensor,
+    present: tl.tensor,
+    first: int,
+    DEPTH: tl.constexpr,
+    STEP: tl.constexpr,
+    BITS: tl.constexpr,
+) -> tl.tensor:
+    """Undo `_squeeze`. Each byte is loaded once, and split in halves down to single fields."""
+    places = first // (8 // BITS) + tl.arange(0, STEP * BITS // 8)[None, :]
+    fields = tl.load(section + places, present & (places < DEPTH * BITS // 8), 0)
+    if BITS <= 4:
+        fields = tl.interleave(fields & 15, fields >> 4)
+    if BITS <= 2:
+        fields = tl.interleave(fields & 3, fields >> 2)
+    if BITS == 1:
+        fields = tl.interleave(fields & 1, fields >> 1)
+    return fields
+
+
+@triton.jit
+def _load_factors(
+    scales: tl.tensor,
+    steps: tl.tensor,
+    present: tl.tensor,
+    groups: tl.tensor,
+    GROUPS_IN_BLOCK: tl.constexpr,
+) -> tl.tensor:
+    halves = scales.to(tl.pointer_type(tl.float16))
+    factors = tl.load(halves + groups // GROUPS_IN_BLOCK, present, 0.0).to(tl.float32)
+    if GROUPS_IN_BLOCK > 1:
+        factors *= tl.load(steps + groups, present, 0).to(tl.int8, bitcast=True).to(tl.float32)
+    return factors[:, :, None]
+
+
+@triton.jit
+def load_weights(
+    rows: tl.tensor,
+    present: tl.tensor,
+    first: int,
+    DEPTH: tl.constexpr,
+    STEP: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OFFSET: tl.constexpr,
+) -> tl.tensor:
+    """`STEP` weights from `first` on, in fp32, of each row that `rows` `[n, 1]` points to.
+
+    They are zero past `DEPTH`, and in rows that are not present.
+    """
+    codes = _load_fields(rows, present, first, DEPTH, STEP, 8 if BITS == 8 else 4)
+    if BITS == 5 or BITS == 6:
+        codes |= _load_fields(rows + DEPTH // 2, present, first, DEPTH, STEP, BITS - 4) << 4
+    grouped = tl.reshape(codes, [rows.shape[0], STEP // GROUP, GROUP]).to(tl.float32)
+
+    groups = first // GROUP + tl.arange(0, STEP // GROUP)[None, :]
+    inside = present & (groups < DEPTH // GROUP)
+    scales = rows + DEPTH * BITS // 8
+    minima = scales + DEPTH // BLOCK * 2
+    steps = minima + (DEPTH // BLOCK * 2 if OFFSET else 0)
+    scale = _load_factors(scales, steps, inside, groups, BLOCK // GROUP)
+    if OFFSET:
+        minimum = _load_factors(minima, steps + DEPTH // GROUP, inside, groups, BLOCK // GROUP)
+        weights = grouped * scale - minimum
+    else:
+        weights = (grouped - (1 << (BITS - 1))) * scale
+    return tl.reshape(weights, [rows.shape[0], STEP])
+
+
+@triton.jit(do_not_specialize=["count"])
+def _widen(
+    matrix: tl.tensor,
+    stride: int,
+    ids: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OFFSET: tl.constexpr,
+) -> None:
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    first, present = tl.program_id(1) * STEP, rows < count
+    chosen = rows if ids is None else tl.load(ids + rows, present, 0).to(tl.int64)
+    weights = load_weights(
+        matrix + chosen * stride, present, first, DEPTH, STEP, BITS, GROUP, BLOCK, OFFSET
+    )
+    across = first + tl.arange(0, STEP)[None, :]
+    inside = present & (across < DEPTH)
+    tl.store(out + rows * DEPTH + across, weights.to(out.dtype.element_ty), inside)
+
+
+def widen(data: Tensor, scheme: Scheme, ids: Tensor | None, out: Tensor) -> None:
+    """Dequantise the rows `ids` of a packed matrix, or its first rows if `ids` is None."""
+    count, depth = out.shape
+    _widen[(triton.cdiv(count, _ROWS), triton.cdiv(depth, _STEP))](
+        data, data.stride(0), ids, out, count, depth, _ROWS, _STEP, **constants(scheme)
+    )
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _quantised_linear(
+    x: tl.tensor,
+    matrix: tl.tensor,
+    stride: int,
+    bias: tl.tensor,
+    out: tl.tensor,
+    out_stride: int,
+    row_count: int,
+    size: int,
+    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OFFSET: tl.constexpr,
+) -> None:
+    # The product is made transposed: tensor cores take their left operand from registers.
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
+    starts, present = matrix + columns * stride, columns < size
+    sums = tl.zeros([COLUMNS, ROWS], tl.float32)
+    for first in range(0, DEPTH, STEP):
+        down = first + tl.arange(0, STEP)[:, None]
+        inputs = tl.load(x + rows * DEPTH + down, (rows < row_count) & (down < DEPTH), 0.0)
+        weights = load_weights(starts, present, first, DEPTH, STEP, BITS, GROUP, BLOCK, OFFSET)
+        sums = tl.dot(weights.to(inputs.dtype), inputs, sums, input_precision="ieee")
+    if bias is not None:
+        sums += tl.load(bias + columns, present, 0.0).to(tl.float32)
+    inside = present & (rows < row_count)
+    tl.store(out + rows * out_stride + columns, sums.to(out.dtype.element_ty), inside)
+
+
+def linear(x: Tensor, weight: Weight, out: Tensor) -> None:
+    """The fused kernel. It suits few rows, since each block of rows dequantises the weights."""
+    rows, size = out.shape
+    _quantised_linear[(triton.cdiv(rows, _ROWS), triton.cdiv(size, _COLUMNS))](
+        *(x, weight.data, weight.data.stride(0), weight.bias, out, out.stride(0), rows, size),
+        *(weight.in_features, _ROWS, _COLUMNS, _STEP),
+        **constants(weight.scheme),
+    )

@@ -1,0 +1,162 @@
+"""Kernels on quantised weights, against dequantisation followed by a float64 product."""
+
+import numpy as np
+import pytest
+import torch
+
+from dovetail_engine.loader.gguf.blocks import to_quantised
+from dovetail_kernels.cpu.backend import CpuKernels
+from dovetail_kernels.draw import Masks
+from dovetail_kernels.quantised import SCHEMES
+from dovetail_kernels.reference import decoder as reference
+from dovetail_kernels.reference.matrices import random_quantised
+from tests.backends import ON_CARD
+from tests.kernels.tensors import TOLERANCE, activations, assert_matches, blank
+
+every_scheme = pytest.mark.parametrize("name", SCHEMES)
+
+
+@pytest.fixture
+def half(backend):
+    """Activations as they are in production, or as near as the interpreter gets."""
+    return torch.bfloat16 if ON_CARD or backend == "numba" else torch.float16
+
+
+def matrices(name, columns, blocks):
+    """A random matrix, and its weights. Narrow blocks leave the last tile partly empty."""
+    matrix = random_quantised(SCHEMES[name], columns, blocks * SCHEMES[name].block)
+    return matrix, reference.dequantise(matrix)
+
+
+def assert_product(actual, x, weights, bias=None):
+    """The error is judged by the size of a sum's terms, since the CPU rounds `x` to int16."""
+    x = x.cpu().double()
+    scale = x.square().mean(1, keepdim=True).sqrt() * weights.double().norm(dim=1)
+    expected = reference.linear(x, weights, bias)
+    error = (actual.cpu().double() - expected).abs() / (scale + expected.abs())
+    assert error.max() <= max(TOLERANCE[actual.dtype], 1e-3)
+
+
+@every_scheme
+def test_linear_matches_ggufs_dequantisation(kernels, half, name):
+    gguf = pytest.importorskip("gguf")
+    from tests.gguf_files import random_blocks
+
+    raw = random_blocks(name, 37, 512, np.random.default_rng(0))
+    weights = torch.from_numpy(gguf.dequantize(raw, gguf.GGMLQuantizationType[name]))
+    x = activations(kernels, half, 3, 512)
+    out = blank(x, 3, 37)
+    kernels.linear(x, kernels.pack(to_quantised(name, raw)), out)
+    assert_product(out, x, weights)
+
+
+@every_scheme
+@pytest.mark.parametrize(("rows", "columns", "blocks"), [(1, 1, 1), (35, 45, 3), (67, 33, 3)])
+def test_linear_fills_its_columns_of_a_wider_tensor(kernels, half, name, rows, columns, blocks):
+    matrix, weights = matrices(name, columns, blocks)
+    x, bias = activations(kernels, half, rows, weights.shape[1]), torch.randn(columns).to(half)
+    wide = blank(x, rows, columns + 8)
+    kernels.linear(x, kernels.pack(matrix, bias), wide[:, 3:-5])
+    assert_product(wide[:, 3:-5], x, weights, bias)
+    assert wide[:, :3].isnan().all() and wide[:, -5:].isnan().all()
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_float_weights_fill_their_columns_of_a_wider_tensor(kernels, dtype, biased):
+    x, matrix = activations(kernels, dtype, 5, 40), (torch.randn(21, 40) / 6).to(dtype)
+    bias = torch.randn(21).to(dtype) if biased else None
+    for wide in (blank(x, 5, 29), blank(x.float(), 5, 29)):
+        kernels.linear(x, kernels.pack(matrix, bias), wide[:, 3:-5])
+        assert_matches(wide[:, 3:-5], reference.linear(x.cpu(), matrix, bias))
+        assert wide[:, :3].isnan().all() and wide[:, -5:].isnan().all()
+
+
+@pytest.mark.parametrize("rows", [2, 70])
+def test_logits_are_fp32_whatever_the_activations(kernels, dtype, rows):
+    matrix, weights = matrices("Q6_K", 40, 1)
+    x = activations(kernels, dtype, rows, 256)
+    out = blank(x.float(), rows, 40)
+    kernels.linear(x, kernels.pack(matrix), out)
+    assert_product(out, x, weights.to(x.dtype))
+
+
+def test_a_large_batch_gets_every_slice_of_the_weights(kernels, half, monkeypatch):
+    monkeypatch.setattr("dovetail_kernels.gpu.gemm.linear._WIDENED_BYTES", 1)
+    matrix, weights = matrices("Q4_0", 150, 2)
+    x, bias = activations(kernels, half, 65, 64), torch.randn(150).to(half)
+    out = blank(x, 65, 150)
+    kernels.linear(x, kernels.pack(matrix, bias), out)
+    assert_product(out, x, weights, bias)
+
+
+@every_scheme
+def test_embedding_returns_the_dequantised_rows(kernels, half, name):
+    matrix, weights = matrices(name, 77, 3)
+    ids = torch.tensor([76, 0, 8, 15, 16, 8, 33], dtype=torch.int32)
+    out = activations(kernels, half, len(ids), weights.shape[1])
+    kernels.embed(ids.to(kernels.device), kernels.pack(matrix), out)
+    torch.testing.assert_close(out.cpu(), weights[ids].to(out.dtype))
+
+
+@every_scheme
+def test_the_fused_head_gives_the_best_allowed_logits(kernels, half, name):
+    matrix, weights = matrices(name, 160, 1)
+    x = activations(kernels, half, 3, weights.shape[1])
+    even = torch.full((1, 5), 0x55555555, dtype=torch.int32, device=kernels.device)
+    masks = Masks(even, torch.tensor([-1, 0, -1], dtype=torch.int32, device=kernels.device))
+    best, summary = kernels.head_topk(x, kernels.pack(matrix), 150, 4, masks)
+
+    logits = reference.linear(x.cpu(), weights[:150].to(x.dtype))
+    torch.testing.assert_close(
+        summary.logsumexp.cpu().double(), logits.logsumexp(1), rtol=2e-3, atol=0
+    )
+    logits[1, 1::2] = -torch.inf
+    values, ids = (tensor.cpu() for tensor in best)
+    for expected in (logits.topk(4).values, logits.gather(1, ids.long())):
+        torch.testing.assert_close(values.double(), expected, rtol=2e-3, atol=0)
+
+
+@every_scheme
+def test_packed_weights_take_at_most_half_again_their_size_in_the_file(kernels, name):
+    file_bits = {"Q8_0": 8.5, "Q4_0": 4.5, "Q5_0": 5.5, "Q4_K": 4.5, "Q5_K": 5.5, "Q6_K": 6.5625}
+    weight = kernels.pack(random_quantised(SCHEMES[name], 128, 1024))
+    assert 8 * weight.data.untyped_storage().nbytes() <= 1.5 * file_bits[name] * 128 * 1024
+
+
+@pytest.mark.parametrize("rows", [3, 70])
+def test_a_captured_quantised_step_reads_its_inputs_anew(kernels, half, rows):
+    matrix, weights = matrices("Q4_K", 40, 1)
+    x = activations(kernels, half, rows, 256)
+    weight, out = kernels.pack(matrix), blank(x, rows, 40)
+    replay = kernels.capture(lambda: kernels.linear(x, weight, out))
+    for _ in range(2):
+        x.normal_()
+        replay()
+        assert_product(out, x, weights)
+
+
+@every_scheme
+def test_on_a_cpu_a_row_is_the_same_to_the_bit_in_any_batch(name):
+    matrix, weights = matrices(name, 77, 3)
+    x = torch.randn(41, weights.shape[1]) * torch.logspace(-3, 3, 41)[:, None]
+
+    def product(rows, threads):
+        cpu, out = CpuKernels(threads), torch.empty(len(rows), 77)
+        cpu.linear(rows, cpu.pack(matrix), out)
+        return out
+
+    whole = product(x, threads=2)
+    assert_product(whole, x, weights)
+    for size, threads in [(1, 1), (2, 2), (3, 1), (7, 3), (16, 2)]:
+        assert torch.equal(torch.cat([product(part, threads) for part in x.split(size)]), whole)
+
+
+@every_scheme
+def test_on_a_cpu_the_fused_quantised_head_is_the_dense_one_to_the_bit(name):
+    cpu, (matrix, weights) = CpuKernels(2), matrices(name, 5003, 2)
+    hidden, logits = torch.randn(7, weights.shape[1]), torch.empty(7, 5003)
+    weight = cpu.pack(matrix)
+    cpu.linear(hidden, weight, logits)
+    dense = [*cpu.top_k(logits[:, :4990], 33), *cpu.summarise(logits[:, :4990])]
+    best, summary = cpu.head_topk(hidden, weight, 4990, 33, None)
+    assert all(map(torch.equal, [*best, *summary], dense))

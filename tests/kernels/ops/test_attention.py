@@ -1,0 +1,136 @@
+"""Rotary, the cache write and paged attention together, against dense float64 attention."""
+
+import itertools
+
+import pytest
+import torch
+
+from dovetail_kernels.cpu.backend import CpuKernels
+from dovetail_kernels.interface import Heads, Norm, PagedBatch, Rotary
+from dovetail_kernels.reference import decoder as reference
+from tests import backends
+from tests.kernels.tensors import activations, assert_matches, blank
+
+# Each step gives how many tokens each of three sequences advances by.
+MIXED_STEPS = [(1, 131, 17), (1, 1, 50), (0, 35, 1), (1, 1, 1), (0, 1, 0)]
+LENGTHS = [sum(counts) for counts in zip(*MIXED_STEPS, strict=True)]
+
+
+def rotary_for(kernels, heads, rope=True, norms=False):
+    angles = torch.rand(1024, heads.dim // 2, device=kernels.device) * 6
+    table = torch.cat([angles.cos(), angles.sin()], dim=1) if rope else None
+    pair = [Norm(torch.rand(heads.dim, device=kernels.device) + 0.5, 1e-6) for _ in range(2)]
+    return Rotary(table, *(pair if norms else []))
+
+
+def attend_in_steps(
+    kernels, dtype, heads, rotary, window, sequences, steps, scale=None, slots=None, free=None
+):
+    """Feed whole sequences through shuffled pages, full of NaN to begin with.
+
+    The page table has a row for each slot, and `slots` gives each sequence's. Before each step,
+    `free(cache, entries)` gets the table's entries for a sequence's pages behind the window.
+    """
+    slots = slots or range(len(sequences))
+    row_length = max(-(-len(qkv) // kernels.page_size) for qkv in sequences)
+    pages = torch.randperm((max(slots) + 1) * row_length, dtype=torch.int32).to(kernels.device)
+    cache = kernels.new_cache(len(pages), heads, dtype)
+    cache.keys.fill_(torch.nan)
+    cache.values.fill_(torch.nan)
+    done, outputs = [0] * len(sequences), [[] for _ in sequences]
+    for counts in steps:
+        if free:
+            for slot, position in zip(slots, done, strict=True):
+                behind = max(position + 1 - window, 0) // kernels.page_size
+                free(cache, pages[slot * row_length :][:behind])
+        rows = [(s, done[s] + i) for s, count in enumerate(counts) for i in range(count)]
+        columns = [[p for _, p in rows], [slots[s] * row_length for s, _ in rows]]
+        tensors = (torch.tensor(c, dtype=torch.int32, device=kernels.device) for c in columns)
+        decode_rows = len(list(itertools.takewhile(lambda n: n == 1, filter(None, counts))))
+        batch = PagedBatch(*tensors, pages, decode_rows)
+        qkv = torch.stack([sequences[s][p] for s, p in rows])
+        out = blank(qkv, len(rows), heads.query * heads.dim)
+        kernels.rope_and_cache(qkv, rotary, batch, cache)
+        kernels.attention(qkv, batch, cache, window, out, scale)
+        for (s, _), row in zip(rows, out, strict=True):
+            outputs[s].append(row)
+            done[s] += 1
+    return [torch.stack(rows) for rows in outputs]
+
+
+@pytest.mark.parametrize(
+    ("heads", "window", "options"),
+    [
+        (Heads(3, 1, 64), None, {}),
+        (Heads(2, 2, 24), 5, {"norms": True}),
+        (Heads(14, 2, 6), 40, {"rope": False}),
+        (Heads(25, 1, 8), 1, {}),
+        (Heads(1, 1, 256), 130, {}),
+    ],
+    ids=str,
+)
+def test_mixed_prefill_chunks_and_decode_rows_match_dense_attention(
+    kernels, dtype, heads, window, options
+):
+    rotary = rotary_for(kernels, heads, **options)
+    sequences = [activations(kernels, dtype, n, heads.fused_width) for n in LENGTHS]
+    outputs = attend_in_steps(kernels, dtype, heads, rotary, window, sequences, MIXED_STEPS)
+    for qkv, out in zip(sequences, outputs, strict=True):
+        expected = reference.attention(*reference.rope(qkv, heads, rotary), window)
+        assert_matches(out, expected, precision=dtype)
+
+
+@pytest.mark.parametrize("scale", [1 / 64, 0.4, 1])
+def test_a_given_scale_replaces_the_default(kernels, dtype, scale):
+    heads, rotary = Heads(2, 1, 16), Rotary(None)
+    qkv = activations(kernels, dtype, 21, heads.fused_width)
+    qkv.copy_(qkv.to(dtype))  # The cache then stores keys and values exactly.
+    (out,) = attend_in_steps(kernels, dtype, heads, rotary, None, [qkv], [(20,), (1,)], scale)
+    expected = reference.attention(*reference.rope(qkv, heads, rotary), None, scale)
+    assert_matches(out, expected, precision=dtype)
+
+
+def test_sequences_may_hold_their_slots_in_any_order(kernels):
+    heads, rotary = Heads(2, 1, 16), Rotary(None)
+    steps = [(3, 40, 2, 5), (1, 1, 9, 4), (1, 1, 1, 1)]
+    sequences = [activations(kernels, torch.float32, n, heads.fused_width) for n in (5, 42, 12, 10)]
+    outputs = attend_in_steps(
+        kernels, torch.float32, heads, rotary, None, sequences, steps, slots=[5, 0, 3, 1]
+    )
+    for qkv, out in zip(sequences, outputs, strict=True):
+        assert_matches(out, reference.attention(*reference.rope(qkv, heads, rotary), None))
+
+
+@pytest.mark.parametrize(("window", "poison"), [(1, torch.nan), (33, torch.inf), (70, torch.nan)])
+def test_pages_behind_the_window_are_never_read(kernels, window, poison):
+    """At positions 96 and 160, a window of 1 or 33 starts exactly at the start of a page."""
+    heads, rotary, freed = Heads(2, 1, 16), Rotary(None), set()
+    steps = [(95, 160), (1, 1), (1, 30), (40, 1), (1, 1)]
+    sequences = [activations(kernels, torch.float32, n, heads.fused_width) for n in (138, 193)]
+
+    def free(cache, entries):
+        """Poison the pages, and point each entry at another poisoned page."""
+        freed.update(entries.tolist())
+        cache.keys[entries] = poison
+        cache.values[entries] = poison
+        entries.copy_(entries.roll(1))
+
+    arguments = kernels, torch.float32, heads, rotary, window, sequences, steps
+    kept, recycled = attend_in_steps(*arguments), attend_in_steps(*arguments, free=free)
+    assert len(freed) >= 5
+    for qkv, out, same in zip(sequences, recycled, kept, strict=True):
+        assert_matches(out, reference.attention(*reference.rope(qkv, heads, rotary), window))
+        assert torch.equal(out, same)
+
+
+@pytest.mark.parametrize("dtype", backends.DTYPES["numba"], ids=str)
+@pytest.mark.parametrize("window", [None, 37])
+def test_cpu_attention_is_bit_identical_however_it_is_chunked(dtype, window):
+    heads = Heads(6, 2, 40)
+    one, three = CpuKernels(threads=1), CpuKernels(threads=3)
+    rotary = rotary_for(one, heads, norms=True)
+    sequences = [torch.randn(300, heads.fused_width)]
+    whole = attend_in_steps(one, dtype, heads, rotary, window, sequences, [(300,)])
+    for steps in ([(1,)] * 300, [(7,), (129,), (164,)]):
+        parts = attend_in_steps(three, dtype, heads, rotary, window, sequences, steps)
+        assert torch.equal(parts[0], whole[0])
