@@ -3,13 +3,16 @@
 import pytest
 import torch
 
+from tests import triton_bf16
+
 ON_CARD = torch.cuda.is_available()
 NAMES = ["numba", "triton"]
+_ALL_DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
-# The interpreter multiplies bf16 wrongly. On a card fp32 is left out, for the sake of time.
+# On a GPU fp32 is left out, for the sake of time.
 DTYPES = {
-    "numba": [torch.float32, torch.bfloat16, torch.float16],
-    "triton": [torch.bfloat16, torch.float16] if ON_CARD else [torch.float32, torch.float16],
+    "numba": _ALL_DTYPES,
+    "triton": [torch.bfloat16, torch.float16] if ON_CARD else _ALL_DTYPES,
 }
 
 needs_card = pytest.mark.skipif(not ON_CARD, reason="needs a GPU")
@@ -19,4 +22,6 @@ def select(backend, monkeypatch):
     """The device whose tensors go to this back end."""
     on_card = backend == "triton" and ON_CARD
     monkeypatch.setenv("DOVETAIL_KERNELS", "numba" if on_card else backend)
+    if backend == "triton" and not on_card:
+        triton_bf16.patch_interpreter(monkeypatch)
     return "cuda" if on_card else "cpu"

@@ -21,7 +21,9 @@ Pairs = Iterator[tuple[Tensor, Tensor]]
 # No size is a multiple of a vector, a tile or a page.
 _ROWS, _WIDTH, _SIZE, _TOKENS = 7, 70, 1099, 37
 _HEADS = Heads(query=4, kv=2, dim=64)
-_ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+_EPS = 0.5  # A norm's `eps` is large, so that a missing one shows even in bf16.
+_FP32_ERROR = 4e-6  # What fp32 arithmetic may lose in a whole operation.
+_INT16_ERROR = 3e-4  # What rounding a row of activations to 16-bit integers may lose.
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,9 @@ def _rms_norm(t: CheckTarget) -> Pairs:
     for added, add_scale in [(None, 1.0), (t.put(add), 1.0), (t.put(add), 0.22)]:
         total = x if added is None else decoder.add_residual(x, add, add_scale)
         residual, out = t.put(x), t.blank(_ROWS, _WIDTH)
-        t.kernels.rms_norm(residual, Norm(t.put(weight), 0.01), out, added, add_scale)
+        t.kernels.rms_norm(residual, Norm(t.put(weight), _EPS), out, added, add_scale)
         yield residual, total
-        yield out, decoder.rms_norm(total, Norm(weight, 0.01))
+        yield out, decoder.rms_norm(residual.cpu(), Norm(weight, _EPS))
 
 
 def _scale(t: CheckTarget) -> Pairs:
@@ -86,16 +88,17 @@ def _cached_steps(
 ) -> Iterator[tuple[Tensor, PagedBatch, KVCache, tuple[Tensor, ...]]]:
     """Run `rope_and_cache` for a prefill and a decode step. Also yields the reference q, k, v."""
     qkv, angles = t.activations(_TOKENS, _HEADS.fused_width), torch.rand(_TOKENS, _HEADS.dim // 2)
-    table, scale = torch.cat([angles.cos(), angles.sin()], dim=1), torch.rand(_HEADS.dim) + 0.5
-    norm, device_norm = Norm(scale, 1e-6), Norm(t.put(scale), 1e-6)
+    table, weights = torch.cat([angles.cos(), angles.sin()], dim=1), torch.rand(2, _HEADS.dim) + 0.5
+    rotary = Rotary(table, *(Norm(weight, _EPS) for weight in weights))
+    on_device = Rotary(t.put(table), *(Norm(t.put(weight), _EPS) for weight in weights))
     pages = torch.randperm(-(-_TOKENS // t.kernels.page_size), dtype=torch.int32)
     cache = t.kernels.new_cache(len(pages), _HEADS, t.dtype)
     for start, end in [(0, _TOKENS - 1), (_TOKENS - 1, _TOKENS)]:
         positions, rows = torch.arange(start, end, dtype=torch.int32), t.put(qkv[start:end])
         first_page, decode_rows = torch.zeros_like(positions), int(len(positions) == 1)
         batch = PagedBatch(t.put(positions), t.put(first_page), t.put(pages), decode_rows)
-        t.kernels.rope_and_cache(rows, Rotary(t.put(table), device_norm, device_norm), batch, cache)
-        yield rows, batch, cache, decoder.rope(qkv[:end], _HEADS, Rotary(table, norm, norm))
+        t.kernels.rope_and_cache(rows, on_device, batch, cache)
+        yield rows, batch, cache, decoder.rope(qkv[:end], _HEADS, rotary)
 
 
 def _rope_and_cache(t: CheckTarget) -> Pairs:
@@ -106,10 +109,11 @@ def _rope_and_cache(t: CheckTarget) -> Pairs:
 
 def _attention(t: CheckTarget) -> Pairs:
     for rows, batch, cache, (queries, keys, values) in _cached_steps(t):
+        stored = queries.to(rows.dtype), keys.to(t.dtype), values.to(t.dtype)
         for window, scale in [(None, None), (20, 0.2)]:
             out = t.blank(len(rows), _HEADS.query * _HEADS.dim)
             t.kernels.attention(rows, batch, cache, window, out, scale)
-            yield out, decoder.attention(queries, keys, values, window, scale)[-len(rows) :]
+            yield out, decoder.attention(*stored, window, scale)[-len(rows) :]
 
 
 def _capture(t: CheckTarget) -> Pairs:
@@ -205,7 +209,9 @@ def _quantised(scheme: Scheme, t: CheckTarget) -> Pairs:
     """`embed`, `linear` and `head_topk`, on one matrix of a scheme."""
     size, depth = 77, 3 * scheme.block
     matrix = random_quantised(scheme, size, depth)
-    weight, plain = t.kernels.pack(matrix), decoder.dequantise(matrix)
+    weight = t.kernels.pack(matrix)
+    # Triton rounds the weights to the type of the activations.
+    plain = decoder.dequantise(matrix).to(t.kernels.activation_dtype(t.dtype))
     ids = torch.randint(size, (_ROWS,), dtype=torch.int32)
     t.kernels.embed(t.put(ids), weight, out := t.blank(_ROWS, depth))
     yield out, plain[ids]
@@ -231,31 +237,43 @@ def _exact(_: CheckTarget) -> float:
 
 
 def _fp32(_: CheckTarget) -> float:
-    return _ROUNDING[torch.float32]
+    return _FP32_ERROR
 
 
-def _as_activations(t: CheckTarget) -> float:
-    return _ROUNDING[t.kernels.activation_dtype(t.dtype)]
+def _roundoff(dtype: torch.dtype) -> float:
+    """The largest relative error of one rounding to a type."""
+    return torch.finfo(dtype).eps / 2
 
 
-def _as_pages(t: CheckTarget) -> float:
-    return 2 * _ROUNDING[t.dtype]  # Keys are rounded, and a softmax magnifies that.
+def _one_rounding(t: CheckTarget) -> float:
+    """For an operation that computes in fp32 and rounds only its result."""
+    return _FP32_ERROR + _roundoff(t.kernels.activation_dtype(t.dtype))
 
 
-def _as_quantised(t: CheckTarget) -> float:
-    """A CPU rounds each row of activations to 16-bit integers, and a GPU rounds the weights."""
-    return max(1e-3, 2 * _as_activations(t))
+def _product_limit(t: CheckTarget) -> float:
+    """cuBLAS may split a sum, and round each part as well as the result."""
+    return _one_rounding(t) * (2 if t.kernels.device.type == "cuda" else 1)
+
+
+def _attention_limit(t: CheckTarget) -> float:
+    """Triton also rounds the softmax weights, and a key near a tie may be rounded either way."""
+    return _one_rounding(t) + _roundoff(t.dtype)
+
+
+def _quantised_limit(t: CheckTarget) -> float:
+    """The CPU kernels round each row of activations to 16-bit integers."""
+    return max(_INT16_ERROR, _product_limit(t))
 
 
 CHECKS = (
     Check("embed", _embed, _exact),
-    Check("linear", _linear, _as_activations),
-    Check("rms_norm", _rms_norm, _as_activations),
-    Check("scale", _scale, _as_activations),
-    Check("rope_and_cache", _rope_and_cache, _as_activations),
-    Check("attention", _attention, _as_pages),
-    Check("silu_gate", _silu_gate, _as_activations),
-    Check("capture", _capture, _as_activations),
+    Check("linear", _linear, _product_limit),
+    Check("rms_norm", _rms_norm, _one_rounding),
+    Check("scale", _scale, _one_rounding),
+    Check("rope_and_cache", _rope_and_cache, _one_rounding),
+    Check("attention", _attention, _attention_limit),
+    Check("silu_gate", _silu_gate, _one_rounding),
+    Check("capture", _capture, _one_rounding),
     Check("head_topk", _head_topk, _fp32),
     Check("summarise", _summarise, _fp32),
     Check("top_k", _top_k, _exact),
@@ -265,7 +283,7 @@ CHECKS = (
     Check("sample_candidates", _sample_candidates, _exact),
     Check("copies", _copies, _exact),
     *(
-        Check(f"{name} weights", partial(_quantised, s), _as_quantised)
+        Check(f"{name} weights", partial(_quantised, s), _quantised_limit)
         for name, s in SCHEMES.items()
     ),
 )

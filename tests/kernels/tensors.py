@@ -4,7 +4,18 @@ import torch
 
 from dovetail_kernels.draw import DrawSettings
 
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+FP32_ERROR = 4e-6
+"""What fp32 arithmetic may lose in a whole operation, on values of the order of one."""
+
+
+def roundoff(dtype):
+    """The largest relative error of one rounding: 2⁻⁸ for bf16 and 2⁻¹¹ for fp16."""
+    return torch.finfo(dtype).eps / 2
+
+
+def cublas_error(out):
+    """cuBLAS may split a sum, and round each part to the output's type."""
+    return 2 * roundoff(out.dtype) if out.is_cuda else 0.0
 
 
 def activations(kernels, dtype, *shape):
@@ -15,10 +26,14 @@ def blank(like, *shape):
     return like.new_full(shape, torch.nan)
 
 
-def assert_matches(actual, expected, precision=None):
-    tolerance = TOLERANCE[precision or actual.dtype]
+def assert_matches(actual, expected, inner_error=0.0):
+    """Allow one rounding to `actual`'s type, and the error of the arithmetic before it.
+
+    `inner_error` is for an operation that also rounds to a 16-bit type on the way.
+    """
+    error = FP32_ERROR + inner_error
     torch.testing.assert_close(
-        actual.cpu().double(), expected.cpu(), rtol=tolerance, atol=tolerance
+        actual.cpu().double(), expected.cpu(), rtol=roundoff(actual.dtype) + error, atol=error
     )
 
 

@@ -1,6 +1,7 @@
 """The doctor's checks pass on sound kernels, and each catches its own kernel when that is wrong."""
 
 import inspect
+from dataclasses import replace
 
 import pytest
 import torch
@@ -50,7 +51,7 @@ def spoiled(name, spoil):
 
 def nudge_one_value(tensor):
     first = tuple(tensor.isfinite().nonzero()[0])
-    tensor[first] += 0.1 if tensor.is_floating_point() else 1
+    tensor[first] += 0.02 if tensor.is_floating_point() else 1
 
 
 def failures(kernels, dtype):
@@ -82,6 +83,66 @@ def test_a_wrong_value_from_quantised_weights_is_caught(scheme, name):
     check = BY_NAME[f"{scheme} weights"]
     assert checks.run(check, spoiled(name, lambda _: None)).passed
     assert not checks.run(check, spoiled(name, nudge_one_value)).passed
+
+
+def swap_halves(x):
+    return torch.cat(x.chunk(2, dim=1)[::-1], dim=1)
+
+
+def without_eps(norm):
+    return replace(norm, eps=0.0)
+
+
+# For each fault: its check, the operation at fault, and which of its arguments is changed and how.
+FAULTS = {
+    "no bias": (
+        "linear",
+        "linear",
+        1,
+        lambda w: replace(w, bias=w.bias * 0 if w.bias is not None else None),
+    ),
+    "no eps": ("rms_norm", "rms_norm", 1, without_eps),
+    "no residual": ("rms_norm", "rms_norm", 3, lambda _: None),
+    "no residual scale": ("rms_norm", "rms_norm", 4, lambda _: 1.0),
+    "no factor": ("scale", "scale", 1, lambda _: 1.0),
+    "gate and up swapped": ("silu_gate", "silu_gate", 0, swap_halves),
+    "sines and cosines swapped": (
+        "rope_and_cache",
+        "rope_and_cache",
+        1,
+        lambda r: replace(r, table=swap_halves(r.table)),
+    ),
+    "no eps in head norms": (
+        "rope_and_cache",
+        "rope_and_cache",
+        1,
+        lambda r: replace(r, query_norm=without_eps(r.query_norm)),
+    ),
+    "keys get the query norm": (
+        "attention",
+        "rope_and_cache",
+        1,
+        lambda r: replace(r, key_norm=r.query_norm),
+    ),
+    "window one too long": ("attention", "attention", 3, lambda window: window and window + 1),
+    "no attention scale": ("attention", "attention", 5, lambda _: None),
+    "no minima": ("Q4_K weights", "pack", 0, lambda m: replace(m, minima=m.minima * 0)),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_missing_or_swapped_term_is_ten_times_over_the_limit_in_bf16(kernels, fault):
+    name, operation, place, change = FAULTS[fault]
+    check, sound = BY_NAME[name], getattr(kernels, operation)
+
+    def faulty(*arguments):
+        return sound(*arguments[:place], change(arguments[place]), *arguments[place + 1 :])
+
+    setattr(kernels, operation, faulty)
+    lenient = check._replace(tolerance=lambda target: 10 * check.tolerance(target))
+    outcome = checks.run(lenient, checks.CheckTarget(kernels, torch.bfloat16))
+    assert not outcome.passed
+    assert outcome.detail.startswith("error "), "the kernel must give a wrong value, not raise"
 
 
 def test_a_nan_is_caught():

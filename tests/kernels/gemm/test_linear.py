@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dovetail_kernels.reference import decoder as reference
-from tests.kernels.tensors import activations, assert_matches, blank
+from tests.kernels.tensors import activations, assert_matches, blank, cublas_error
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ def test_linear_matches_the_reference(kernels, dtype, rows, columns, depth, bias
     bias = torch.randn(columns).to(dtype) if biased else None
     out = blank(x, rows, columns)
     kernels.linear(x, kernels.pack(matrix, bias), out)
-    assert_matches(out, reference.linear(x.cpu(), matrix, bias))
+    assert_matches(out, reference.linear(x.cpu(), matrix, bias), cublas_error(out))
 
 
 def test_embedding_returns_the_stored_rows(kernels, dtype):
@@ -39,5 +39,5 @@ def test_a_captured_step_reads_its_inputs_anew(kernels, dtype):
     for _ in range(2):
         x.normal_()
         replay()
-        assert_matches(middle, reference.linear(x.cpu(), matrix))
+        assert_matches(middle, reference.linear(x.cpu(), matrix), cublas_error(middle))
         assert_matches(out, reference.silu_gate(middle))

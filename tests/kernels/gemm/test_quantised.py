@@ -10,16 +10,27 @@ from dovetail_kernels.draw import Masks
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_kernels.reference import decoder as reference
 from dovetail_kernels.reference.matrices import random_quantised
-from tests.backends import ON_CARD
-from tests.kernels.tensors import TOLERANCE, activations, assert_matches, blank
+from tests.kernels.tensors import (
+    FP32_ERROR,
+    activations,
+    assert_matches,
+    blank,
+    cublas_error,
+    roundoff,
+)
 
 every_scheme = pytest.mark.parametrize("name", SCHEMES)
 
 
 @pytest.fixture
-def half(backend):
-    """Activations as they are in production, or as near as the interpreter gets."""
-    return torch.bfloat16 if ON_CARD or backend == "numba" else torch.float16
+def half():
+    """The model's dtype, as it is in production."""
+    return torch.bfloat16
+
+
+def product_error(x):
+    """Numba rounds its fp32 activations to int16. Triton takes 16-bit ones as they are."""
+    return 2e-4 if x.dtype == torch.float32 else FP32_ERROR
 
 
 def matrices(name, columns, blocks):
@@ -29,12 +40,13 @@ def matrices(name, columns, blocks):
 
 
 def assert_product(actual, x, weights, bias=None):
-    """The error is judged by the size of a sum's terms, since the CPU rounds `x` to int16."""
-    x = x.cpu().double()
+    """Allow one rounding of the result, and an error in proportion to the size of its terms."""
+    limit = product_error(x) + cublas_error(actual)
+    x, weights = x.cpu().double(), weights.to(x.dtype)  # Triton rounds the weights to `x`'s type.
     scale = x.square().mean(1, keepdim=True).sqrt() * weights.double().norm(dim=1)
     expected = reference.linear(x, weights, bias)
-    error = (actual.cpu().double() - expected).abs() / (scale + expected.abs())
-    assert error.max() <= max(TOLERANCE[actual.dtype], 1e-3)
+    error = (actual.cpu().double() - expected).abs() - roundoff(actual.dtype) * expected.abs()
+    assert (error / (scale + expected.abs())).max() <= limit
 
 
 @every_scheme
@@ -67,7 +79,7 @@ def test_float_weights_fill_their_columns_of_a_wider_tensor(kernels, dtype, bias
     bias = torch.randn(21).to(dtype) if biased else None
     for wide in (blank(x, 5, 29), blank(x.float(), 5, 29)):
         kernels.linear(x, kernels.pack(matrix, bias), wide[:, 3:-5])
-        assert_matches(wide[:, 3:-5], reference.linear(x.cpu(), matrix, bias))
+        assert_matches(wide[:, 3:-5], reference.linear(x.cpu(), matrix, bias), cublas_error(wide))
         assert wide[:, :3].isnan().all() and wide[:, -5:].isnan().all()
 
 
@@ -77,7 +89,7 @@ def test_logits_are_fp32_whatever_the_activations(kernels, dtype, rows):
     x = activations(kernels, dtype, rows, 256)
     out = blank(x.float(), rows, 40)
     kernels.linear(x, kernels.pack(matrix), out)
-    assert_product(out, x, weights.to(x.dtype))
+    assert_product(out, x, weights)
 
 
 def test_a_large_batch_gets_every_slice_of_the_weights(kernels, half, monkeypatch):
@@ -95,7 +107,7 @@ def test_embedding_returns_the_dequantised_rows(kernels, half, name):
     ids = torch.tensor([76, 0, 8, 15, 16, 8, 33], dtype=torch.int32)
     out = activations(kernels, half, len(ids), weights.shape[1])
     kernels.embed(ids.to(kernels.device), kernels.pack(matrix), out)
-    torch.testing.assert_close(out.cpu(), weights[ids].to(out.dtype))
+    assert torch.equal(out.cpu(), weights[ids].to(out.dtype))
 
 
 @every_scheme
@@ -108,12 +120,12 @@ def test_the_fused_head_gives_the_best_allowed_logits(kernels, half, name):
 
     logits = reference.linear(x.cpu(), weights[:150].to(x.dtype))
     torch.testing.assert_close(
-        summary.logsumexp.cpu().double(), logits.logsumexp(1), rtol=2e-3, atol=0
+        summary.logsumexp.cpu().double(), logits.logsumexp(1), rtol=product_error(x), atol=0
     )
     logits[1, 1::2] = -torch.inf
     values, ids = (tensor.cpu() for tensor in best)
     for expected in (logits.topk(4).values, logits.gather(1, ids.long())):
-        torch.testing.assert_close(values.double(), expected, rtol=2e-3, atol=0)
+        torch.testing.assert_close(values.double(), expected, rtol=product_error(x), atol=0)
 
 
 @every_scheme

@@ -9,7 +9,7 @@ from dovetail_kernels.cpu.backend import CpuKernels
 from dovetail_kernels.interface import Heads, Norm, PagedBatch, Rotary
 from dovetail_kernels.reference import decoder as reference
 from tests import backends
-from tests.kernels.tensors import activations, assert_matches, blank
+from tests.kernels.tensors import activations, assert_matches, blank, roundoff
 
 # Each step gives how many tokens each of three sequences advances by.
 MIXED_STEPS = [(1, 131, 17), (1, 1, 50), (0, 35, 1), (1, 1, 1), (0, 1, 0)]
@@ -19,7 +19,8 @@ LENGTHS = [sum(counts) for counts in zip(*MIXED_STEPS, strict=True)]
 def rotary_for(kernels, heads, rope=True, norms=False):
     angles = torch.rand(1024, heads.dim // 2, device=kernels.device) * 6
     table = torch.cat([angles.cos(), angles.sin()], dim=1) if rope else None
-    pair = [Norm(torch.rand(heads.dim, device=kernels.device) + 0.5, 1e-6) for _ in range(2)]
+    # A large `eps` makes a missing one show.
+    pair = [Norm(torch.rand(heads.dim, device=kernels.device) + 0.5, 0.5) for _ in range(2)]
     return Rotary(table, *(pair if norms else []))
 
 
@@ -76,8 +77,11 @@ def test_mixed_prefill_chunks_and_decode_rows_match_dense_attention(
     sequences = [activations(kernels, dtype, n, heads.fused_width) for n in LENGTHS]
     outputs = attend_in_steps(kernels, dtype, heads, rotary, window, sequences, MIXED_STEPS)
     for qkv, out in zip(sequences, outputs, strict=True):
-        expected = reference.attention(*reference.rope(qkv, heads, rotary), window)
-        assert_matches(out, expected, precision=dtype)
+        queries, keys, values = reference.rope(qkv, heads, rotary)
+        stored = queries.to(qkv.dtype), keys.to(dtype), values.to(dtype)
+        # Triton rounds the softmax weights too. On any back end, a key that is nearly halfway
+        # between two 16-bit values can be rounded the other way than the reference's.
+        assert_matches(out, reference.attention(*stored, window), roundoff(dtype))
 
 
 @pytest.mark.parametrize("scale", [1 / 64, 0.4, 1])
@@ -87,7 +91,7 @@ def test_a_given_scale_replaces_the_default(kernels, dtype, scale):
     qkv.copy_(qkv.to(dtype))  # The cache then stores keys and values exactly.
     (out,) = attend_in_steps(kernels, dtype, heads, rotary, None, [qkv], [(20,), (1,)], scale)
     expected = reference.attention(*reference.rope(qkv, heads, rotary), None, scale)
-    assert_matches(out, expected, precision=dtype)
+    assert_matches(out, expected, roundoff(out.dtype))  # Triton rounds the softmax weights.
 
 
 def test_sequences_may_hold_their_slots_in_any_order(kernels):

@@ -11,7 +11,7 @@ from tests.kernels.tensors import activations, assert_matches, blank
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 17), (2, 576), (9, 1000)])
 def test_rms_norm_adds_the_residual_and_normalises(kernels, dtype, rows, width):
     x, add = (activations(kernels, dtype, rows, width) for _ in range(2))
-    norm = Norm(torch.randn(width, device=kernels.device), 1e-2)
+    norm = Norm(torch.randn(width, device=kernels.device), 0.5)
     out, summed = blank(x, rows, width), x + add
     kernels.rms_norm(x, norm, out)
     assert_matches(out, reference.rms_norm(x, norm))
@@ -23,7 +23,7 @@ def test_rms_norm_adds_the_residual_and_normalises(kernels, dtype, rows, width):
 @pytest.mark.parametrize("add_scale", [0.22, 3])
 def test_rms_norm_scales_what_it_adds(kernels, dtype, add_scale):
     x, add = (activations(kernels, dtype, 3, 70) for _ in range(2))
-    norm = Norm(torch.randn(70, device=kernels.device), 1e-2)
+    norm = Norm(torch.randn(70, device=kernels.device), 0.5)
     summed = reference.add_residual(x, add, add_scale)
     kernels.rms_norm(x, norm, add, add, add_scale)
     assert_matches(x, summed)

@@ -9,7 +9,7 @@ from dovetail_kernels.draw import Changes, Masks
 from dovetail_kernels.interface import Norm
 from dovetail_kernels.reference import decoder
 from dovetail_kernels.reference import sampling as reference
-from tests.kernels.tensors import assert_matches, settings
+from tests.kernels.tensors import assert_matches, roundoff, settings
 
 
 def awkward_logits(size):
@@ -76,13 +76,14 @@ def test_head_topk_is_the_dense_top_k_with_masks_and_ties(device, dtype, rows, s
         assert_matches(logsumexp, logits.logsumexp(-1))
 
 
-def test_head_topk_applies_the_final_norm(device, dtype):
+def test_head_topk_applies_the_final_norm(device, backend, dtype):
     hidden, weight = torch.randn(2, 50) * 9, (torch.randn(200, 50) / 7).to(dtype)
-    norm = Norm(torch.rand(50) + 0.5, 0.5)
+    norm = Norm(torch.rand(50) + 0.5, 40.0)  # `eps` is half of the mean square.
     on_device = hidden.to(device), weight.to(device)
     values, _, _ = head_topk(*on_device, 5, norm_weight=norm.weight, eps=norm.eps)
     expected = decoder.linear(decoder.rms_norm(hidden, norm), weight).topk(5).values
-    assert_matches(values, expected, precision=dtype)
+    # Triton rounds the normalised rows to the weight's type.
+    assert_matches(values, expected, roundoff(dtype) if backend == "triton" else 0.0)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
