@@ -24,7 +24,9 @@ class Server(NamedTuple):
     url: str
     process: psutil.Process
 
-    def run(self, concurrency: int, requests: int, prompt: int = 128, answer: int = 64) -> load.Run:
+    def run(
+        self, concurrency: int, requests: int, prompt: int = 128, answer: int = 64
+    ) -> load.LoadRun:
         workload = load.Workload(prompt, answer, top_k=40, requests=requests)
         return asyncio.run(load.measure([self.url], [concurrency], 1, workload))[0]
 

@@ -1,6 +1,6 @@
 """The Serve application: an ingress in front of engine replicas.
 
-Ray reads its variables when it is imported, so nothing here imports it until it is called.
+Ray reads its variables when it is imported, so only the functions here import it.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -31,7 +31,7 @@ def app(args: dict[str, Any]) -> "Application":
 
 
 def build(settings: Settings, private_cluster: bool) -> "Application":
-    """On a private cluster, nothing that is missing at the start will turn up later."""
+    """Build the application. A private cluster cannot grow, so a shortage there is an error."""
     from ray import serve
 
     from dovetail_serve.cluster import placement

@@ -154,7 +154,7 @@ class Settings(BaseModel):
         return self.served_model_name or (self.model,)
 
     def local_threads(self) -> int:
-        """Kernel threads for a replica or stage on this machine."""
+        """Give the number of kernel threads for a replica or stage on this machine."""
         cores = int(self.num_cpus) or machine.available_cores() // self.max_replicas
         return self.threads or max(1, cores)
 
@@ -199,7 +199,7 @@ def _from_file(path: Path) -> dict[str, Any]:
 
 
 def load_settings(given: Mapping[str, Any], file: Path | None = None) -> Settings:
-    """What is given outranks `DOVETAIL_*` variables, which outrank the file."""
+    """Read the settings. What is given outranks `DOVETAIL_*` variables, which outrank the file."""
     values = (_from_file(file) if file else {}) | _from_environment() | _by_field(given)
     try:
         return Settings.model_validate(values)
@@ -207,7 +207,7 @@ def load_settings(given: Mapping[str, Any], file: Path | None = None) -> Setting
         first = error.errors()[0]
         if first["type"] == "missing":
             raise SettingsError("No model is given. Name a hub id or a folder.") from None
-        problem = first["msg"].removeprefix("Value error, ")
+        problem = str(first["ctx"]["error"]) if first["type"] == "value_error" else first["msg"]
         if first["loc"]:
             shown = "" if first["loc"][0] == "api_key" else f"{first['input']!r:.60} "
             problem = f"Bad value {shown}for {first['loc'][0]}: {problem}."

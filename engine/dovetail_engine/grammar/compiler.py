@@ -47,8 +47,8 @@ class GrammarCompiler:
         except TimeoutError:
             compiling.cancel()
             param = structure.param if structure else "tools"
-            message = f"{param} did not compile within {COMPILE_LIMIT_S:g} s. Simplify it."
-            raise RequestError(message, param) from None
+            problem = f"did not compile within {COMPILE_LIMIT_S:g} s. Simplify it."
+            raise RequestError.for_field(param, problem) from None
 
     def masks(self, matchers: Sequence[Any]) -> np.ndarray:
         """Returns a bitmask of the allowed tokens for each matcher, computed in parallel."""
@@ -132,4 +132,4 @@ class GrammarCompiler:
             place = " at " + schemas.locate_fault(
                 structure.source, lambda rule: not self._try(f"start: {rule}").is_error()
             )
-        return RequestError(f"{param} cannot be compiled{place}: {_reason(error)}.", param)
+        return RequestError.for_field(param, f"cannot be compiled{place}: {_reason(error)}.")

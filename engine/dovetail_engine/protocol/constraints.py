@@ -19,7 +19,7 @@ _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 def _bounded(source: str, param: str) -> str:
     if len(source.encode()) > MAX_SCHEMA_BYTES:
-        raise RequestError(f"{param} is over the limit of {MAX_SCHEMA_BYTES >> 20} MiB.", param)
+        raise RequestError.for_field(param, f"is over the limit of {MAX_SCHEMA_BYTES >> 20} MiB.")
     return source
 
 
@@ -31,7 +31,7 @@ def _schema_text(schema: object, param: str) -> str:
     except (ValueError, TypeError, RecursionError):
         text = None
     if text is None:
-        raise RequestError(f"{param} must be a JSON schema that some value can meet.", param)
+        raise RequestError.for_field(param, "must be a JSON schema that some value can meet.")
     return _bounded(text, param)
 
 
@@ -52,18 +52,18 @@ class StructuredOutput(NamedTuple):
         kinds = ("json", "json_object", "regex", "choice", "grammar")
         chosen = [kind for kind in kinds if given.get(kind) not in (None, False)]
         if len(chosen) != 1:
-            message = f"structured_outputs must hold exactly one of {', '.join(kinds)}."
-            raise RequestError(message, "structured_outputs")
+            problem = f"must hold exactly one of {', '.join(kinds)}."
+            raise RequestError.for_field("structured_outputs", problem)
         (kind,) = chosen
         value, param = given[kind], f"structured_outputs.{kind}"
         if kind.startswith("json"):
             return cls.of_schema(value if kind == "json" else {"type": "object"}, param)
         if kind == "choice":
             if not (isinstance(value, list | tuple) and {type(text) for text in value} == {str}):
-                raise RequestError(f"{param} must be a list of strings.", param)
+                raise RequestError.for_field(param, "must be a list of strings.")
             value = json.dumps(value)
         if not isinstance(value, str):
-            raise RequestError(f"{param} must be a string.", param)
+            raise RequestError.for_field(param, "must be a string.")
         return cls(kind, _bounded(value, param), param)
 
 
@@ -95,11 +95,11 @@ class Turn(NamedTuple):
 
 def _tool(given: object, where: str) -> Tool:
     if not isinstance(given, Mapping) or given.get("type", "function") != "function":
-        raise RequestError(f"{where} must be a tool of type function.", where)
+        raise RequestError.for_field(where, "must be a tool of type function.")
     function, where = given.get("function"), f"{where}.function"
     name = function.get("name") if isinstance(function, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(name, str) and _TOOL_NAME.fullmatch(name)):
-        raise RequestError(f"{where}.name must be a name without spaces.", f"{where}.name")
+        raise RequestError.for_field(f"{where}.name", "must be a name without spaces.")
     schema = function.get("parameters") or {"properties": {}, "additionalProperties": False}
     schema = {"type": "object", **schema} if isinstance(schema, Mapping) else None
     param = f"{where}.parameters"
@@ -121,6 +121,6 @@ def parse_tool_use(
         name = function.get("name") if isinstance(function, Mapping) else None
         tools, parallel = tuple(tool for tool in tools if tool.name == name), False
     if not tools:
-        message = "tool_choice must be auto or none, or else require or name one of the tools."
-        raise RequestError(message, "tool_choice")
+        problem = "must be auto or none, or else require or name one of the tools."
+        raise RequestError.for_field("tool_choice", problem)
     return ToolUse(tool_format, tools, "required", parallel)

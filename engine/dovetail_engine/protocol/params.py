@@ -48,7 +48,7 @@ def _check_number(name: str, value: Any, kind: type, low: float, high: float) ->
     if not (numeric and low <= value <= high):
         noun = "an integer" if kind is int else "a finite number"
         span = f"of at least {low}" if high == _ANY else f"from {low} to {high}"
-        raise RequestError(f"{name} must be {noun} {span}, not {value!r:.40}.", name)
+        raise RequestError.for_field(name, f"must be {noun} {span}, not {value!r:.40}.")
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class ConfidenceStop:
     def parse(cls, given: Mapping[str, Any]) -> Self:
         known = [field.name for field in fields(cls)]
         if given.keys() - known:
-            raise RequestError(f"confidence_stop takes only {', '.join(known)}.", "confidence_stop")
+            raise RequestError.for_field("confidence_stop", f"takes only {', '.join(known)}.")
         return cls(**{name: value for name, value in given.items() if value is not None})
 
 
@@ -111,7 +111,7 @@ class SamplingParams:
                 _check_number(name, value, *bounds)
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
         if len(stop) > MAX_STOP_STRINGS:
-            raise RequestError(f"stop can hold at most {MAX_STOP_STRINGS} strings.", "stop")
+            raise RequestError.for_field("stop", f"can hold at most {MAX_STOP_STRINGS} strings.")
         object.__setattr__(self, "stop", tuple(text for text in stop if text))
         object.__setattr__(self, "stop_token_ids", frozenset(self.stop_token_ids or ()))
         if isinstance(self.structured_outputs, Mapping):
@@ -125,17 +125,17 @@ class SamplingParams:
             ("confidence_stop", bool | ConfidenceStop),
         ]:
             if not isinstance(getattr(self, name), kind | None):
-                raise RequestError(f"{name} must be an object.", name)
+                raise RequestError.for_field(name, "must be an object.")
         if self.reasoning_effort not in (None, *EFFORTS):
-            message = f"reasoning_effort must be one of {', '.join(EFFORTS)}."
-            raise RequestError(message, "reasoning_effort")
+            problem = f"must be one of {', '.join(EFFORTS)}."
+            raise RequestError.for_field("reasoning_effort", problem)
         if self.repetition_penalty == 0:
-            raise RequestError("repetition_penalty must be above 0.", "repetition_penalty")
+            raise RequestError.for_field("repetition_penalty", "must be above 0.")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise RequestError(f"min_tokens is over max_tokens, {self.max_tokens}.", "min_tokens")
+            raise RequestError.for_field("min_tokens", f"is over max_tokens, {self.max_tokens}.")
         for bias in (self.logit_bias or {}).values():
             _check_number("logit_bias", bias, float, -100, 100)
         if self.allowed_token_ids is not None:
             if len(self.allowed_token_ids) == 0:
-                raise RequestError("allowed_token_ids is empty.", "allowed_token_ids")
+                raise RequestError.for_field("allowed_token_ids", "is empty.")
             object.__setattr__(self, "allowed_token_ids", frozenset(self.allowed_token_ids))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dovetail_engine.protocol.constraints import Turn
-from dovetail_engine.protocol.errors import RequestError, context_too_long
+from dovetail_engine.protocol.errors import ContextLengthError, RequestError
 from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.params import MAX_SEQUENCES, SamplingParams
 
@@ -37,15 +37,15 @@ class Request:
         if not self.prompt:
             raise RequestError("The prompt is empty.", "prompt")
         if len(self.prompt) + (self.params.max_tokens != 0) > max_model_len:
-            raise context_too_long(max_model_len, len(self.prompt))
+            raise ContextLengthError(max_model_len, len(self.prompt))
         for name in ("prompt", "stop_token_ids", "allowed_token_ids", "logit_bias"):
             ids = getattr(self if name == "prompt" else self.params, name) or ()
             for token in (min(ids, default=0), max(ids, default=0)):
                 if not (isinstance(token, numbers.Integral) and 0 <= int(token) < vocab_size):
-                    raise RequestError(
-                        f"{name} holds the token id {token!r:.40}, but this model's ids run from "
-                        f"0 to {vocab_size - 1}.",
+                    raise RequestError.for_field(
                         name,
+                        f"holds the token id {token!r:.40}, but this model's ids run from "
+                        f"0 to {vocab_size - 1}.",
                     )
 
 

@@ -13,7 +13,7 @@ _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "ref
 
 
 def _refuse(where: str, problem: str) -> RequestError:
-    return RequestError(f"{where} {problem}.", where)
+    return RequestError.for_field(where, f"{problem}.")
 
 
 def _text(content: object, where: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from dovetail_engine.protocol.errors import ModelError, context_too_long
+from dovetail_engine.protocol.errors import ContextLengthError, ModelError
 from dovetail_engine.text.formats.registry import PARSED_MARKERS
 from dovetail_engine.text.vocabulary import Vocabulary
 
@@ -114,7 +114,7 @@ class Tokenizer:
         """Refuses a huge text that cannot fit, without spending seconds on tokenising it."""
         fewest = characters // self._longest_piece
         if characters > _ALWAYS_COUNTED and fewest > max_model_len:
-            raise context_too_long(max_model_len, f"at least {fewest}")
+            raise ContextLengthError(max_model_len, fewest, exact=False)
 
     def _bytes_of(self, token: int) -> bytes:
         added = self.added.get(token)

@@ -1,4 +1,4 @@
-"""`dovetail doctor`: what this machine is, what will run on it, and whether that is right."""
+"""The report of `dovetail doctor`: the machine, the kernels that it uses, and a check of each."""
 
 import platform
 from importlib import metadata
@@ -37,7 +37,7 @@ def examine(settings: Settings) -> list[str]:
         raise ModelError(f"The kernels cannot be loaded: {error}") from error
     dtype = choose_dtype(options, torch.bfloat16, interpreted)
 
-    _say("device", _card(device) if device.type == "cuda" else _processor())
+    _say("device", _gpu(device) if device.type == "cuda" else _processor())
     _say("vectors", _vectors())
     _say("threads", f"{threads} for each replica, of {cores} usable cores")
     _say("path", _path(device, interpreted))
@@ -73,10 +73,10 @@ def _processor() -> str:
     return f"cpu: {name}, {room / GIB:.1f} GiB available"
 
 
-def _card(device: torch.device) -> str:
-    card = torch.cuda.get_device_properties(device)
-    kind = f"sm_{card.major}{card.minor}, CUDA {torch.version.cuda}"
-    return f"{device}: {card.name}, {kind}, {card.total_memory / GIB:.1f} GiB"
+def _gpu(device: torch.device) -> str:
+    gpu = torch.cuda.get_device_properties(device)
+    kind = f"sm_{gpu.major}{gpu.minor}, CUDA {torch.version.cuda}"
+    return f"{device}: {gpu.name}, {kind}, {gpu.total_memory / GIB:.1f} GiB"
 
 
 def _vectors() -> str:

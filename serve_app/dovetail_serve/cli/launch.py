@@ -1,10 +1,9 @@
-"""`dovetail serve`: check what can be checked, start Ray, deploy, and stop in good order."""
+"""Running `dovetail serve`: it checks its input, starts Ray, deploys, and drains on a signal."""
 
 import contextlib
 import json
 import logging
 import os
-import re
 import shlex
 import signal
 import socket
@@ -19,7 +18,7 @@ from rich.console import Console
 from dovetail_engine.loader.files import find_files
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_serve.app import build
-from dovetail_serve.cluster import local
+from dovetail_serve.cluster import local, ray_compat
 from dovetail_serve.settings import Settings, SettingsError
 
 APPLICATION = "dovetail"
@@ -65,7 +64,7 @@ def _own_cluster(settings: Settings) -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="dovetail-") as home:
         os.environ.update(local.private_environment(Path(home)))
         direct = settings.ingress_replicas == 1
-        os.environ.update(local.direct_ingress_environment(settings.port) if direct else {})
+        os.environ.update(ray_compat.direct_ingress_variables(settings.port) if direct else {})
         import ray
 
         try:
@@ -115,12 +114,8 @@ def _deploy(settings: Settings, private_cluster: bool) -> None:
         with console.status(f"Loading {settings.model}"):
             serve.run(build(settings, private_cluster), name=APPLICATION)
     except RuntimeError as error:
-        # Serve hands a replica's failure over as the text of a traceback.
-        status = serve.status().applications.get(APPLICATION)
-        deployments = status.deployments.values() if status else []
-        report = "\n".join([str(error), *(deployment.message for deployment in deployments)])
-        causes = re.findall(r"\b(?:ModelError|SettingsError): (.+)", report)
-        raise ModelError(causes[-1] if causes else report) from None
+        cause = ray_compat.startup_failure(APPLICATION, error, (ModelError, SettingsError))
+        raise ModelError(cause) from None
 
 
 def _announce(settings: Settings) -> None:
@@ -135,7 +130,7 @@ def _announce(settings: Settings) -> None:
 def _drain(seconds: float) -> None:
     from ray import serve
 
-    serve.delete(APPLICATION, _blocking=False)
+    ray_compat.start_deleting(APPLICATION)
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and APPLICATION in serve.status().applications:
         time.sleep(0.2)

@@ -1,4 +1,4 @@
-"""Which replica a prompt should go to: the one that has its prefix, unless it is clearly busier."""
+"""Prefix-aware routing: a prompt goes to the replica with its prefix, unless that one is busy."""
 
 import zlib
 from array import array
@@ -10,7 +10,7 @@ _REMEMBERED = 1 << 16
 
 
 def _prefix_keys(prompt: Sequence[int]) -> list[int]:
-    """Hashes of the first 32, 64, 128, ... tokens. A collision costs only a worse guess."""
+    """Hash the first 32, 64, 128, ... tokens. A collision costs only a worse choice of replica."""
     tokens = memoryview(array("i", prompt))
     doublings = max(1, (len(tokens) // _SHORTEST_PREFIX).bit_length())
     return [zlib.crc32(tokens[: _SHORTEST_PREFIX << n]) for n in range(doublings)]
@@ -23,12 +23,12 @@ class PrefixAffinity:
     def choose(self, prompt: Sequence[int], loads: Mapping[str, int]) -> str:
         """`loads` gives each replica's sequences, running and waiting."""
         keys = _prefix_keys(prompt)
-        bearable = 1.25 * min(loads.values()) + 2
+        max_load = 1.25 * min(loads.values()) + 2
         # The longest prefix seen before comes first. A new one goes by rendezvous hashing, on which
         # all ingress replicas agree.
         known = [self._sent_to.get(key, "") for key in reversed(keys)]
         hashed = sorted(loads, key=lambda name: hash((keys[0], zlib.crc32(name.encode()))))
-        chosen = next(r for r in [*known, *hashed] if r in loads and loads[r] <= bearable)
+        chosen = next(r for r in [*known, *hashed] if r in loads and loads[r] <= max_load)
         # A prefix keeps its first replica through a busy spell, since its pages are there.
         for key in keys:
             if self._sent_to.get(key) not in loads:

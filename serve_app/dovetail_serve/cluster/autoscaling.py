@@ -7,7 +7,7 @@ DEPTH = "queue_depth"
 
 
 def follow_queue_depth(context: Any) -> tuple[int, dict[str, Any]]:
-    """Enough replicas for the target depth. Serve applies the bounds and the delays.
+    """Ask for enough replicas to meet the target depth. Serve applies the bounds and delays.
 
     Running sequences count too, or a full replica with an empty queue would be scaled away.
     """

@@ -6,12 +6,12 @@ from dovetail_engine.protocol.request import Request
 
 
 class GenerateCall(NamedTuple):
-    """The unfinished sequences of one answer."""
+    """The argument of a replica's `generate`: the unfinished sequences of one answer."""
 
     requests: list[Request]
     streamed: bool
     failed_on: frozenset[str] = frozenset()
-    """The replicas that lost this answer. It was admitted once, so no queue limit applies again."""
+    """The replicas that lost this answer. If there are any, the queue's limit does not apply."""
 
 
 class Admitted(NamedTuple):

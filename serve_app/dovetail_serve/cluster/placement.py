@@ -7,12 +7,13 @@ from typing import Any
 import ray
 
 from dovetail_engine.protocol.options import EngineOptions
+from dovetail_serve.cluster import ray_compat
 from dovetail_serve.settings import Settings, SettingsError
 
 log = logging.getLogger(__name__)
 
-INGRESS = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
-"""On the head node, so that losing an engine's node cuts no stream."""
+INGRESS = {"num_cpus": 0, "resources": {ray_compat.HEAD_NODE_RESOURCE: 0.001}}
+"""The ingress runs on the head node, so that losing an engine's node cuts no stream."""
 
 
 def resolve_device(settings: Settings, cluster_can_grow: bool) -> Settings:
@@ -39,7 +40,7 @@ def engine_resources(settings: Settings) -> dict[str, Any]:
 
 
 def stage_bundles(settings: Settings) -> dict[str, Any]:
-    """A bundle for each stage: GPUs close together, or else on as many nodes as there are."""
+    """Ask for one bundle for each stage. GPU stages are packed, and CPU stages are spread."""
     if settings.stages == 1:
         return {}
     bundle = {"CPU": settings.num_cpus or 0.001}  # A bundle must ask for something.
@@ -51,5 +52,5 @@ def stage_bundles(settings: Settings) -> dict[str, Any]:
 
 
 def engine_options(settings: Settings) -> EngineOptions:
-    """The options of a replica or stage on this node, with its share of the cores."""
+    """Give the options of a replica or stage on this node, with its share of the cores."""
     return dataclasses.replace(settings.engine_options(), threads=settings.local_threads())

@@ -5,6 +5,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
+from dovetail_serve.cluster import ray_compat
 from dovetail_serve.cluster.affinity import PrefixAffinity
 from dovetail_serve.cluster.autoscaling import DEPTH
 
@@ -13,7 +14,7 @@ class PrefixRouter(RequestRouter):
     def initialize_state(self, **_: Any) -> None:
         self._affinity = PrefixAffinity()
         self._sent: dict[str, tuple[str, int]] = {}
-        """Each call in progress from here: its replica, and how many sequences it has."""
+        """For each call in progress from here, its replica and its number of sequences."""
 
     async def choose_replicas(
         self,
@@ -22,8 +23,8 @@ class PrefixRouter(RequestRouter):
     ) -> list[list[RunningReplica]]:
         if pending_request is None:
             return [candidate_replicas]
-        pending_request.routing_context.should_backoff = True
-        (job,), call = pending_request.args, pending_request.metadata.internal_request_id
+        ray_compat.back_off_between_tries(pending_request)
+        (job,), call = pending_request.args, ray_compat.call_id(pending_request)
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         self._sent.pop(call, None)
         own = Counter[str]()

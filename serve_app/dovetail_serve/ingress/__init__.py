@@ -1,1 +1,1 @@
-"""HTTP: each wire protocol becomes the engine's requests, and reads one stream of outputs."""
+"""The ingress: each protocol's calls become engine requests, and read one stream of outputs."""

@@ -1,4 +1,7 @@
-"""One answer in the making. It outlives its replica: the events so far are all the state it has."""
+"""Admission and failover for one answer.
+
+The token events so far are all the state that an answer has, so it can go on at another replica.
+"""
 
 import asyncio
 import logging
@@ -22,18 +25,22 @@ from dovetail_serve.ingress.errors import ApiError
 log = logging.getLogger(__name__)
 
 MAX_BACKLOG = 1 << 16
-"""Outputs that a client may leave unread before its stream is ended."""
+"""How many outputs a client may leave unread before its stream is ended."""
 
 MAX_RESUMES = 4
-MAX_BARREN_TRIES = 2
-"""Replicas in a row that may die with no token to show. The request may be what kills them."""
+MAX_FRUITLESS_TRIES = 2
+"""How many replicas in a row may die before giving a token. The request may be killing them."""
 
 REPLICA_WAIT_S = 300
 _RETRY_PAUSE_S = 0.2
 
 
 class Answer:
-    """Entering waits for admission, so that a refusal comes before any header. Leaving aborts."""
+    """An async context manager that yields the outputs of one call's sequences.
+
+    Entering waits for admission, so that a refusal comes before any header is sent. Leaving aborts
+    whatever is unfinished.
+    """
 
     def __init__(
         self,
@@ -73,7 +80,7 @@ class Answer:
             self._call.cancel()
 
     async def __aiter__(self) -> AsyncIterator[list[EngineOutput]]:
-        """All the outputs that are ready, each time that the reader asks."""
+        """Yield all the outputs that are ready, each time that the reader asks."""
         left = len(self.requests)
         while left:
             outputs = await self._mailbox.collect()
@@ -112,15 +119,15 @@ class Answer:
 
     async def _read(self) -> None:
         """Take outputs as fast as they come, so that a slow client never holds up a replica."""
-        barren = 0
+        fruitless = 0
         try:
             while True:
                 before = self.completion_tokens
                 await self._read_call()
                 if not self._unfinished:
                     return
-                barren = barren + 1 if self.completion_tokens == before else 0
-                if barren >= MAX_BARREN_TRIES or self.resumes >= MAX_RESUMES:
+                fruitless = fruitless + 1 if self.completion_tokens == before else 0
+                if fruitless >= MAX_FRUITLESS_TRIES or self.resumes >= MAX_RESUMES:
                     message = f"{self.resumes + 1} replicas failed while working on this request."
                     raise ApiError(500, message, code="replica_lost")
                 self._failed_on |= {self._replica}
@@ -147,8 +154,8 @@ class Answer:
         try:
             return await anext(self._call)
         except RequestCancelledError:
-            # Serve reports this task's own cancellation so, and also cancels the call of a client
-            # that has left just before it cancels us. Neither may pass for a lost replica.
+            # Serve raises this when this task is cancelled. When a client leaves, it also cancels
+            # the call just before it cancels this task. Neither case means a lost replica.
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise asyncio.CancelledError from None

@@ -1,4 +1,4 @@
-"""The HTTP application, put together from its routes."""
+"""The ASGI application: every protocol's routes behind the shared middleware."""
 
 import functools
 from importlib.metadata import version
@@ -9,26 +9,33 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
-from dovetail_serve.ingress.anthropic import generation as messages
+from dovetail_serve.ingress.anthropic import replies as anthropic_replies
+from dovetail_serve.ingress.anthropic import routes as anthropic
 from dovetail_serve.ingress.errors import ApiError
-from dovetail_serve.ingress.http import docs as page
-from dovetail_serve.ingress.http import monitoring as operations
-from dovetail_serve.ingress.http.auth import RequireKey
-from dovetail_serve.ingress.http.exchange import ExchangeMiddleware
+from dovetail_serve.ingress.http import docs, monitoring
+from dovetail_serve.ingress.http.auth import ApiKeyMiddleware
+from dovetail_serve.ingress.http.exchange import ErrorFormat, ExchangeMiddleware, error_response
 from dovetail_serve.ingress.http.openapi import describe
-from dovetail_serve.ingress.openai import completions
-from dovetail_serve.ingress.openai import tokenizer as tokens
-from dovetail_serve.ingress.openai.chat import generation as chat
-from dovetail_serve.ingress.openai.responses import generation as responses
+from dovetail_serve.ingress.openai import replies as openai_replies
+from dovetail_serve.ingress.openai import routes as openai
 from dovetail_serve.ingress.playground import routes as playground
 from dovetail_serve.ingress.service import Service
 
-API = (chat, completions, responses, messages, tokens, operations)
+API = (openai.routes, anthropic.routes, monitoring.routes)
+OPERATIONS = [operation for routes in API for operation in routes.operations]
+
+
+def error_format(path: str) -> ErrorFormat:
+    """Errors have Anthropic's shape under its paths, and OpenAI's everywhere else."""
+    if f"{path}/".startswith("/v1/messages/"):
+        return anthropic_replies.error_body
+    return openai_replies.error_body
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    response = ApiError.of(error).response(request.scope["path"])
+    failure = ApiError(error.status_code, f"{error.detail}.")
+    response = error_response(failure, error_format(request.scope["path"]))
     response.headers.update(error.headers or {})
     return response
 
@@ -37,14 +44,16 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Dovetail", version=version("dovetail-serve"), openapi_url=None)
     app.state.service = service
     keyed = bool(service.settings.api_key)
-    app.state.describe = functools.cache(lambda: describe(app.version, keyed))
-    for module in (*API, playground, page):
-        app.include_router(module.router)
+    app.state.describe = functools.cache(
+        lambda: describe(OPERATIONS, error_format, app.version, keyed)
+    )
+    for router in (*(routes.router for routes in API), playground.router, docs.router):
+        app.include_router(router)
     app.add_exception_handler(HTTPException, _no_such_route)
     # The last added is outermost: a preflight needs no key, and an error gets its CORS headers.
     if key := service.settings.api_key:
-        app.add_middleware(RequireKey, key=key.get_secret_value())
-    app.add_middleware(ExchangeMiddleware, metrics=service.metrics)
+        app.add_middleware(ApiKeyMiddleware, key=key.get_secret_value())
+    app.add_middleware(ExchangeMiddleware, metrics=service.metrics, error_format=error_format)
     if origins := service.settings.cors_origins:
         app.add_middleware(
             CORSMiddleware,

@@ -1,4 +1,7 @@
-"""Answering in blocks of reasoning, text and calls, which open and close one at a time."""
+"""Answers made of blocks of reasoning, text and tool calls, which are open one at a time.
+
+Anthropic's Messages and OpenAI's Responses both have this form.
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -6,19 +9,18 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from dovetail_engine.protocol.outputs import EngineOutput, ToolCallDelta
-from dovetail_serve.ingress.generation import Generation, pieces
-from dovetail_serve.ingress.schema import Json
+from dovetail_serve.ingress.generation import BodyT, EventT, Generation, ReplyT, pieces
 from dovetail_serve.ingress.service import Service
 
-Kind = Literal["reasoning", "text", "call"]
+BlockKind = Literal["reasoning", "text", "call"]
 
 ONE_CHOICE = {"n": (1,), "logprobs": (False,), "return_token_ids": (False,), "top_logprobs": (0,)}
 """Fields of the chat route for which an answer in blocks has no place."""
 
 
 @dataclass
-class Block:
-    kind: Kind
+class OutputBlock:
+    kind: BlockKind
     index: int
     call_id: str = ""
     name: str = ""
@@ -28,12 +30,15 @@ class Block:
 
     @property
     def text(self) -> str:
-        """Of a call, its arguments."""
+        """The block's text so far. For a tool call, that is its arguments."""
         return "".join(self.parts)
 
 
-def _in_order(output: EngineOutput) -> Iterator[tuple[Kind, str, ToolCallDelta | None]]:
-    """One token can end a call, add text and begin another call. A call that begins is given."""
+def _in_order(output: EngineOutput) -> Iterator[tuple[BlockKind, str, ToolCallDelta | None]]:
+    """Yield an output's parts as kind, text, and the tool call that the part begins, if any.
+
+    The order matters, because one token can end a call, add text and begin another call.
+    """
     if output.reasoning:
         yield "reasoning", output.reasoning, None
     yield from (("call", call.arguments, None) for call in output.calls if not call.id)
@@ -42,36 +47,35 @@ def _in_order(output: EngineOutput) -> Iterator[tuple[Kind, str, ToolCallDelta |
     yield from (("call", call.arguments, call) for call in output.calls if call.id)
 
 
-class BlockGeneration(Generation):
-    named_events = True
-
-    def __init__(self, service: Service, raw: bytes) -> None:
-        super().__init__(service, raw)
-        self.blocks: list[Block] = []
+class BlockGeneration(Generation[BodyT, EventT, ReplyT]):
+    def __init__(self, service: Service, body: BodyT) -> None:
+        super().__init__(service, body)
+        self.blocks: list[OutputBlock] = []
 
     @abstractmethod
-    def opened(self, block: Block) -> Iterator[Json]: ...
+    def opened(self, block: OutputBlock) -> Iterator[EventT]: ...
 
     @abstractmethod
-    def added(self, block: Block, text: str) -> Json: ...
+    def added(self, block: OutputBlock, text: str) -> EventT: ...
 
     @abstractmethod
-    def closed(self, block: Block) -> Iterator[Json]: ...
+    def closed(self, block: OutputBlock) -> Iterator[EventT]: ...
 
     @abstractmethod
-    def finished(self, last: EngineOutput) -> Iterator[Json]: ...
+    def finished(self, last: EngineOutput) -> Iterator[EventT]: ...
 
-    def events(self, output: EngineOutput) -> Iterator[Json]:
+    def events(self, output: EngineOutput) -> Iterator[EventT]:
         blocks = self.blocks
         for kind, text, call in _in_order(output):
             if call or not blocks or blocks[-1].kind != kind:
                 if blocks:
                     yield from self.closed(blocks[-1])
                 call_id, name = (call.id or "", call.name or "") if call else ("", "")
-                blocks.append(Block(kind, len(blocks), call_id, name))
+                blocks.append(OutputBlock(kind, len(blocks), call_id, name))
                 yield from self.opened(blocks[-1])
             blocks[-1].parts.append(text)
-            yield from (self.added(blocks[-1], piece) for piece in pieces(text))
+            for piece in pieces(text):
+                yield self.added(blocks[-1], piece)
         if output.finish_reason:
             if blocks:
                 blocks[-1].cut_off = output.finish_reason == "length"

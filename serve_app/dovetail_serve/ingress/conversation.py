@@ -35,7 +35,7 @@ class ConversationBody(GenerationBody):
 
 
 class Transcript:
-    """Chat messages, from a protocol's blocks or items. Neighbours of one role are one turn."""
+    """Builds chat messages from a protocol's blocks or items, joining neighbours of one role."""
 
     def __init__(self) -> None:
         self.messages: list[Json] = []
@@ -61,14 +61,14 @@ class Transcript:
 
 
 def function_tool(name: str, description: str, parameters: Json | None, strict: bool) -> Json:
-    """A tool as the chat route takes it."""
+    """Write a tool in the form that the chat route takes."""
     parameters = parameters or {"type": "object", "properties": {}, "additionalProperties": False}
     function: Json = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": function | ({"strict": True} if strict else {})}
 
 
 def named_tool(name: str) -> Json:
-    """The `tool_choice` that calls one tool, as the chat route takes it."""
+    """Write the `tool_choice` that calls one tool, in the form that the chat route takes."""
     return {"type": "function", "function": {"name": name}}
 
 

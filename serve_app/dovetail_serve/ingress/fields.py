@@ -3,18 +3,18 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from pydantic import StrictInt
 
 from dovetail_engine.protocol.constraints import StructuredOutput
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.params import SamplingParams
-from dovetail_serve.ingress.schema import Json, ListOf, OrString, Shape
+from dovetail_serve.ingress.schema import Json, ListOf, OrString, RequestObject
 
 
-class GenerationBody(Shape):
-    # Only types are checked here. Ranges are `SamplingParams`'s to check.
+class GenerationBody(RequestObject):
+    # Only types are checked here. `SamplingParams` checks the ranges.
 
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
         "bad_words": ([],),
@@ -62,11 +62,11 @@ class GenerationBody(Shape):
     """Requests share cached pages only under the same salt."""
 
     def structure(self) -> StructuredOutput | None:
-        """The form that the protocol's own field asks of the answer."""
+        """Give the structured output that the protocol's own field asks for, if any."""
         return None
 
-    def own_params(self) -> Json:
-        """The sampling parameters that the protocol spells in its own way."""
+    def protocol_params(self) -> Json:
+        """Give the sampling parameters that the protocol spells in its own way."""
         return {}
 
     def sampling_params(self) -> SamplingParams:
@@ -75,65 +75,26 @@ class GenerationBody(Shape):
         if structure := self.structure():
             if self.structured_outputs is not None:
                 name = structure.param.partition(".")[0]
-                raise RequestError(f"{name} and structured_outputs cannot both be given.", name)
+                raise RequestError.for_field(name, "and structured_outputs cannot both be given.")
             shared["structured_outputs"] = structure
-        return SamplingParams(**shared | self.own_params())
+        return SamplingParams(**shared | self.protocol_params())
 
-    def own_names(self) -> dict[str, str]:
-        """The protocol's paths for those that the engine blames, where they differ."""
+    def protocol_names(self) -> dict[str, str]:
+        """Map the engine's path of a field to the protocol's, where the two differ."""
         return {name: f.alias for name, f in type(self).model_fields.items() if f.alias}
 
-    def reworded(self, error: RequestError) -> RequestError:
-        param, names = error.param or "", self.own_names()
+    def in_protocol_terms(self, error: RequestError) -> RequestError:
+        """Give the same error with its field named as the caller wrote it."""
+        param, names = error.param or "", self.protocol_names()
         known = [name for name in names if f"{param}.".startswith(f"{name}.")]
         if not known:
             return error
         name = max(known, key=len)
-        own = names[name] + param.removeprefix(name)
-        leads = error.message.startswith(param)
-        message = own + error.message.removeprefix(param) if leads else error.message
-        return RequestError(message, own, error.code)
+        return error.with_param(names[name] + param.removeprefix(name))
 
     @contextlib.contextmanager
-    def errors_in_own_words(self) -> Iterator[None]:
+    def errors_in_protocol_terms(self) -> Iterator[None]:
         try:
             yield
         except RequestError as error:
-            raise self.reworded(error) from None
-
-
-def json_format(
-    kind: str, schema: object, param: str, schema_param: str
-) -> StructuredOutput | None:
-    """One of OpenAI's three response formats."""
-    if kind == "json_schema":
-        return StructuredOutput.of_schema(schema, schema_param)
-    return StructuredOutput.of_schema({"type": "object"}, param) if kind == "json_object" else None
-
-
-class StreamOptions(Shape):
-    include_usage: bool = False
-
-
-class ResponseFormat(Shape):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: Json = {}
-    """Holds the schema, as `schema`."""
-
-
-class ChoicesBody(GenerationBody):
-    n: int = 1
-    max_completion_tokens: int | None = None
-    """Takes the place of max_tokens."""
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    stream_options: StreamOptions = StreamOptions()
-    return_token_ids: bool = False
-
-    def structure(self) -> StructuredOutput | None:
-        form, param = self.response_format, "response_format"
-        schema = form.json_schema.get("schema")
-        return json_format(form.type, schema, param, f"{param}.json_schema.schema")
-
-    def own_params(self) -> Json:
-        limit = self.max_completion_tokens
-        return {} if limit is None else {"max_tokens": limit}
+            raise self.in_protocol_terms(error) from None

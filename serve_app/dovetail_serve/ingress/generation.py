@@ -1,108 +1,96 @@
-"""A generation route, from its body to its answer, whatever the protocol."""
+"""The base class of a generation route, which a protocol fills in. It knows nothing of HTTP."""
 
-import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator
-from typing import Any, ClassVar
+from collections.abc import AsyncIterator, Iterable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar, get_args, get_type_hints
 
-from starlette.requests import Request as HttpRequest
-from starlette.responses import JSONResponse, Response
+from typing_extensions import get_original_bases
 
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.request import Request
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.fields import GenerationBody
-from dovetail_serve.ingress.http import sse
-from dovetail_serve.ingress.http.body import parse_body, read_body
-from dovetail_serve.ingress.http.exchange import EXCHANGE, Exchange
-from dovetail_serve.ingress.schema import Json
 from dovetail_serve.ingress.service import Service
 
-PIECE = 1024
+MAX_PIECE = 1024
 """With at most this many characters or ids in a delta, an SSE line stays under 64 KiB."""
 
+BodyT = TypeVar("BodyT", bound=GenerationBody)
+EventT = TypeVar("EventT", bound=Mapping[str, object])
+ReplyT = TypeVar("ReplyT", bound=Mapping[str, object])
 
-def pieces(whole: Any, size: int = PIECE) -> list[Any]:
+
+def pieces(whole: Any, size: int = MAX_PIECE) -> list[Any]:
+    """Split a string or a list into slices of at most `size`. An empty one gives no slice."""
     return [whole[start : start + size] for start in range(0, len(whole), size)]
 
 
-class Generation(ABC):
-    """One call of a generation route. It is constructed off the event loop.
+class WireTypes(NamedTuple):
+    """The types of a route's request body, its whole reply, and the events of its stream."""
 
-    Its answer is a series of events: `opening`, `events` for each output, then `closing` or
-    `failure`. A streamed call sends them, and any other gets their fold.
+    body: Any
+    reply: Any
+    event: Any
+
+
+class Generation(ABC, Generic[BodyT, EventT, ReplyT]):
+    """One call of a generation route. Constructing it tokenises, so do that off the event loop.
+
+    The answer is a series of events: `opening`, then `events` for each output of the engine, then
+    `closing` or `failure`. A streamed call sends these events, and any other call gets their fold.
     """
 
-    shape: ClassVar[type[GenerationBody]]
-    named_events: ClassVar[bool]
-    """Whether an event's type is also sent as its SSE name."""
-    last_line: ClassVar[str] = ""
-
     answer: Answer
-    """Set on admission, before any event is asked for."""
+    """This is set on admission, before any event is asked for."""
 
-    def __init__(self, service: Service, raw: bytes) -> None:
-        self.body = parse_body(raw, self.shape)
+    def __init__(self, service: Service, body: BodyT) -> None:
+        self.body = body
         self.tokenizer = service.tokenizer
-        self.model = service.model_name(self.body.model)
-        with self.body.errors_in_own_words():
+        self.model = service.model_name(body.model)
+        with body.errors_in_protocol_terms():
             self.requests = self.make_requests(service)
             service.check(self.requests)
         self.id, self.created = self.requests[0].id, int(time.time())
 
+    @classmethod
+    def wire_types(cls) -> WireTypes:
+        """Read the types from the subclass's own declarations, which mypy holds its methods to.
+
+        They are the first three type arguments of its base class, and what `failure` yields.
+        """
+        body, event, reply, *_ = get_args(get_original_bases(cls)[0])
+        (failure,) = get_args(get_type_hints(cls.failure)["return"])
+        return WireTypes(body, reply, event | failure)
+
     @abstractmethod
     def make_requests(self, service: Service) -> list[Request]: ...
 
-    def opening(self) -> Iterator[Json]:
-        return iter(())
+    def opening(self) -> Iterable[EventT]:
+        return ()
 
     @abstractmethod
-    def events(self, output: EngineOutput) -> Iterator[Json]: ...
+    def events(self, output: EngineOutput) -> Iterable[EventT]:
+        """Turn one output into the protocol's events. This runs for every token."""
 
-    def closing(self) -> Iterator[Json]:
-        return iter(())
-
-    @abstractmethod
-    def failure(self, error: ApiError) -> Iterator[Json]: ...
+    def closing(self) -> Iterable[EventT]:
+        return ()
 
     @abstractmethod
-    async def fold(self, events: AsyncIterator[Json]) -> Json:
-        """The whole answer."""
+    def failure(self, error: ApiError) -> Iterable[Mapping[str, object]]:
+        """Give the events that end a stream which has failed."""
 
-    async def streamed(self, exchange: Exchange) -> AsyncIterator[str]:
-        try:
-            async for events in self._batches():
-                if text := self._encode(events):
-                    yield text
-        except Exception as error:
-            exchange.error = ApiError.of(error)
-            yield self._encode(self.failure(exchange.error))
-        if self.last_line:
-            yield self.last_line
+    @abstractmethod
+    async def fold(self, events: AsyncIterator[EventT]) -> ReplyT:
+        """Build the whole reply from the events that a stream would have sent."""
 
-    async def whole(self) -> Json:
-        return await self.fold(event async for events in self._batches() for event in events)
-
-    async def _batches(self) -> AsyncIterator[Iterator[Json]]:
+    async def batches(self) -> AsyncIterator[Iterable[EventT]]:
+        """Yield all the events that are ready at each wake-up. Read a batch before the next."""
         yield self.opening()
         async for outputs in self.answer:
             yield (event for output in outputs for event in self.events(output))
         yield self.closing()
 
-    def _encode(self, events: Iterator[Json]) -> str:
-        return "".join(sse.event(e, e["type"] if self.named_events else None) for e in events)
-
-
-async def respond(http: HttpRequest, kind: type[Generation]) -> Response:
-    service: Service = http.app.state.service
-    exchange: Exchange = http.scope[EXCHANGE]
-    generation = await asyncio.to_thread(kind, service, await read_body(http))
-    body = generation.body
-    with body.errors_in_own_words():
-        generation.answer = await service.start(exchange, generation.requests, body.stream)
-    headers = {"X-Seed": str(generation.requests[0].seed)}
-    if body.stream:
-        return sse.stream(generation.streamed(exchange), headers)
-    return JSONResponse(await generation.whole(), headers=headers)
+    async def reply(self) -> ReplyT:
+        return await self.fold(event async for events in self.batches() for event in events)

@@ -1,4 +1,4 @@
-"""The one definition of the ingress's metrics."""
+"""The ingress's Prometheus metrics."""
 
 from prometheus_client import Counter
 

@@ -1,10 +1,18 @@
-"""What the objects of a request's body are declared with."""
+"""The base classes and annotations with which a protocol declares its requests and replies."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    model_validator,
+    with_config,
+)
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
+from typing_extensions import TypedDict
 
 from dovetail_engine.protocol.errors import RequestError
 
@@ -12,19 +20,30 @@ Json = dict[str, Any]
 
 Member = TypeVar("Member")
 ListOf = Annotated[list[Member], Field(fail_fast=True)]
-"""Stops at its first bad member, so that a million of them cost no more than one."""
+"""A list whose validation stops at the first bad member, so a million cost no more than one."""
 
 UNSUPPORTED = "unsupported_parameter"
 
 
-class Shape(BaseModel):
-    # Null means absent, and unknown fields are ignored.
+@with_config(ConfigDict(extra="forbid", use_attribute_docstrings=True))
+class ReplyObject(TypedDict):
+    """A JSON object that the server sends.
+
+    At run time it is a plain dict, so a token pays nothing for it. mypy checks the code that builds
+    it, and the OpenAPI description is made from it. The description forbids other keys, so that
+    tests notice one. A field that a subclass inherits loses its docstring there: describe such a
+    field with `Field(description=...)`.
+    """
+
+
+class RequestObject(BaseModel):
+    # A JSON object in a request. Null means absent, and unknown fields are ignored.
     model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True)
 
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
     """Known fields that cannot be honoured, each with the values that ask for nothing."""
     advice: ClassVar[dict[str, str]] = {}
-    """What to do instead, for some of them."""
+    """For some of those fields, a sentence that says what to do instead."""
 
     @model_validator(mode="before")
     @classmethod
@@ -34,30 +53,30 @@ class Shape(BaseModel):
         given = {name: value for name, value in given.items() if value is not None}
         for name, harmless in cls.unsupported.items():
             if name in given and given[name] not in harmless:
-                message = f"{name} is not supported. {cls.advice.get(name, '')}".rstrip()
-                raise RequestError(message, name, UNSUPPORTED)
+                problem = f"is not supported. {cls.advice.get(name, '')}".rstrip()
+                raise RequestError.for_field(name, problem, UNSUPPORTED)
         return given
 
 
 class ByType:
-    """Annotates a union of shapes: `type` picks one, and any other type is refused by name."""
+    """Annotates a union of objects. `type` picks one, and any other type is refused by name."""
 
     def __get_pydantic_core_schema__(
         self, source: Any, handler: GetCoreSchemaHandler
     ) -> CoreSchema:
-        tags = {shape: shape.model_fields["type"] for shape in get_args(source) or [source]}
-        shapes = {name: s for s, tag in tags.items() for name in get_args(tag.annotation)}
+        tags = {model: model.model_fields["type"] for model in get_args(source) or [source]}
+        models = {name: s for s, tag in tags.items() for name in get_args(tag.annotation)}
         default = next((tag.default for tag in tags.values() if not tag.is_required()), None)
 
-        def choose(given: Any) -> Shape:
+        def choose(given: Any) -> RequestObject:
             name = given.get("type") or default if isinstance(given, dict) else None
             if not isinstance(name, str):
                 raise PydanticCustomError("typed", "Input should be an object with a type")
-            if name not in shapes:
+            if name not in models:
                 message = "The type {name} is not supported here, only {known}"
-                context = {"known": ", ".join(shapes), "name": f"{name!r:.60}"}
+                context = {"known": ", ".join(models), "name": f"{name!r:.60}"}
                 raise PydanticCustomError(UNSUPPORTED, message, context)
-            return shapes[name].model_validate(given)
+            return models[name].model_validate(given)
 
         return core_schema.no_info_before_validator_function(choose, handler(source))
 
@@ -80,7 +99,7 @@ class OrString:
 
 
 class DescribedAs:
-    """Annotates a field that the engine checks by itself, with the type to show in OpenAPI."""
+    """Annotates a field that pydantic does not validate, with the type to show in OpenAPI."""
 
     def __init__(self, shown: Any) -> None:
         self._shown = shown

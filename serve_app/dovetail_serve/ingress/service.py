@@ -1,4 +1,4 @@
-"""What every route works with: the served model, and the way to its engines."""
+"""What every route works with: the served model's tokenizer and template, and its engines."""
 
 import asyncio
 import functools
@@ -14,7 +14,6 @@ from dovetail_engine.protocol.request import Request
 from dovetail_engine.text.chat import ChatTemplate
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.errors import ApiError
-from dovetail_serve.ingress.http.exchange import Exchange
 from dovetail_serve.ingress.metrics import IngressMetrics
 from dovetail_serve.settings import Settings
 
@@ -22,7 +21,7 @@ _POLL_TIMEOUT_S = 3.0
 
 
 async def _ask_all(replicas: DeploymentHandle, method: str) -> list[Any]:
-    """The replies of the replicas that answer in time. This wakes none that is scaled away."""
+    """Collect the replies that come in time. This does not wake a deployment scaled to zero."""
     try:
         replies = await replicas.broadcast(method).results_async(
             timeout_s=_POLL_TIMEOUT_S, return_exceptions=True
@@ -57,18 +56,14 @@ class Service:
             if request.choice == 0:
                 request.check(self.tokenizer.vocabulary.size, self.max_model_len)
 
-    async def start(self, exchange: Exchange, requests: list[Request], streamed: bool) -> Answer:
-        """An admitted answer, which is aborted when the exchange ends."""
-        exchange.answer = Answer(
-            self._streaming_engines, requests, streamed, self.metrics.resumed.inc
-        )
-        return await exchange.cleanup.enter_async_context(exchange.answer)
+    def new_answer(self, requests: list[Request], streamed: bool) -> Answer:
+        return Answer(self._streaming_engines, requests, streamed, self.metrics.resumed.inc)
 
     async def ask_engines(self, method: str) -> list[Any]:
         return await _ask_all(self._engines, method)
 
     async def ingress_metrics(self) -> list[Any]:
-        """Every ingress replica's, so that a scrape gives the same series wherever it lands."""
+        """Collect from every ingress replica, so that a scrape is the same wherever it lands."""
         if self.settings.ingress_replicas == 1:
             return [self.metrics.registry.collect()]
         return await _ask_all(await asyncio.to_thread(lambda: self._ingresses), "metrics")
@@ -78,7 +73,7 @@ class Service:
         return serve.get_deployment_handle(self._context.deployment, self._context.app_name)
 
     async def count_healthy_engines(self) -> int:
-        """Also learns the window, which a replica lowers if its memory is short."""
+        """This also updates `max_model_len`, which a replica lowers if its memory is short."""
         statuses = await self.ask_engines("status")
         self.max_model_len = min((s.max_model_len for s in statuses), default=self.max_model_len)
         return len(statuses)

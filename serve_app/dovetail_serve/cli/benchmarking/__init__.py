@@ -1,1 +1,1 @@
-"""`dovetail bench`: load against OpenAI-compatible servers."""
+"""The measurements behind `dovetail bench` and `dovetail study`."""

@@ -19,7 +19,7 @@ _ANSWER_FORM = r"The answer is -?[0-9]{1,12}(\.[0-9]{1,4})?\."
 _Z = 1.96
 
 
-class Arm(NamedTuple):
+class ArmSummary(NamedTuple):
     name: str
     fired: int
     accuracy: tuple[float, float, float]
@@ -73,7 +73,7 @@ def run(
     system: str | None,
     max_thinking: int,
     seed: int,
-) -> list[Arm]:
+) -> list[ArmSummary]:
     logging.getLogger("dovetail_engine.sampling").setLevel(logging.WARNING)
     opening = [{"role": "system", "content": system}] if system else []
     chats = [[*opening, {"role": "user", "content": question}] for question, _ in questions]
@@ -102,18 +102,18 @@ def run(
 
 def _summarise(
     name: str, trials: list[Trial], free: list[Trial], questions: list[tuple[str, float]]
-) -> Arm:
+) -> ArmSummary:
     hits = sum(
         _last_number(t.answer) == right for t, (_, right) in zip(trials, questions, strict=True)
     )
     tokens, unstopped = (np.array([t.thinking_tokens for t in arm]) for arm in (trials, free))
     fired = sum(trial.stopped for trial in trials)
-    return Arm(
+    return ArmSummary(
         name, fired, wilson(hits, len(trials)), _bootstrap(tokens), _bootstrap(unstopped - tokens)
     )
 
 
-def show(arms: list[Arm]) -> None:
+def show(arms: list[ArmSummary]) -> None:
     print("| arm | fired | accuracy | thinking tokens | tokens saved |\n|---|---|---|---|---|")
     for arm in arms:
         counts = ["{:.0f} ({:.0f}–{:.0f})".format(*figure) for figure in (arm.tokens, arm.saved)]
@@ -121,7 +121,7 @@ def show(arms: list[Arm]) -> None:
         print(f"| {arm.name} | {arm.fired} | {accuracy} | {' | '.join(counts)} |")
 
 
-def plot(arms: list[Arm], path: Path) -> None:
+def plot(arms: list[ArmSummary], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 0.4 * len(arms) + 1.2), layout="constrained")

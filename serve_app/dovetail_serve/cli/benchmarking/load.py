@@ -41,22 +41,22 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Timing:
-    """One request, in seconds."""
+class RequestTiming:
+    """The latencies of one request, in seconds."""
 
     first_token: float
     per_token: float
 
 
 @dataclass(frozen=True)
-class Run:
+class LoadRun:
     url: str
     concurrency: int
     tokens_per_second: float
-    timings: list[Timing]
+    timings: list[RequestTiming]
 
 
-class _Server:
+class _LoadClient:
     def __init__(self, session: aiohttp.ClientSession, url: str, workload: Workload) -> None:
         self._session, self._url, self._workload = session, url, workload
         self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
@@ -70,19 +70,19 @@ class _Server:
         tokens = min(full.input_tokens, 16), min(full.output_tokens, 10)
         await self._request(replace(full, input_tokens=tokens[0], output_tokens=tokens[1]))
 
-    async def run(self, concurrency: int) -> Run:
+    async def run(self, concurrency: int) -> LoadRun:
         turns = iter(range(self._workload.requests or max(4, 2 * concurrency)))
 
-        async def client() -> list[Timing]:
+        async def client() -> list[RequestTiming]:
             return [await self._request(self._workload) for _ in turns]
 
         started = time.perf_counter()
         clients = await asyncio.gather(*(client() for _ in range(concurrency)))
         timings = [timing for own in clients for timing in own]
         rate = len(timings) * self._workload.output_tokens / (time.perf_counter() - started)
-        return Run(self._url, concurrency, rate, timings)
+        return LoadRun(self._url, concurrency, rate, timings)
 
-    async def _request(self, workload: Workload) -> Timing:
+    async def _request(self, workload: Workload) -> RequestTiming:
         body, wanted = workload.body(self._model), workload.output_tokens
         arrivals, tokens, started = [], None, time.perf_counter()
         async with self._session.post(f"{self._base}/completions", json=body) as response:
@@ -100,14 +100,16 @@ class _Server:
                 f"{self._url} reported {tokens} tokens, not {wanted}. It must honour ignore_eos "
                 "and include_usage, and have room for the prompt and the answer."
             )
-        return Timing(arrivals[0] - started, (arrivals[-1] - arrivals[0]) / (tokens - 1))
+        return RequestTiming(arrivals[0] - started, (arrivals[-1] - arrivals[0]) / (tokens - 1))
 
     async def _check(self, response: aiohttp.ClientResponse) -> None:
         if not response.ok:
             raise BenchError(f"{response.url} answered {response.status}: {await response.text()}")
 
 
-async def measure(urls: list[str], levels: list[int], runs: int, workload: Workload) -> list[Run]:
+async def measure(
+    urls: list[str], levels: list[int], runs: int, workload: Workload
+) -> list[LoadRun]:
     """Servers take turns within each level, so that a machine's drift falls on all alike."""
     results = []
     async with aiohttp.ClientSession(
@@ -115,7 +117,7 @@ async def measure(urls: list[str], levels: list[int], runs: int, workload: Workl
         timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=600),
         headers={"Authorization": f"Bearer {workload.api_key}"} if workload.api_key else None,
     ) as session:
-        servers = [_Server(session, url, workload) for url in urls]
+        servers = [_LoadClient(session, url, workload) for url in urls]
         try:
             for server in servers:
                 await server.warm_up()

@@ -1,4 +1,4 @@
-"""From runs to a table."""
+"""Summarising the runs of `dovetail bench` as a table or as JSON."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -9,15 +9,15 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from dovetail_serve.cli.benchmarking.load import Run
+from dovetail_serve.cli.benchmarking.load import LoadRun
 
 
 @dataclass(frozen=True)
-class Row:
+class ReportRow:
     url: str
     concurrency: int
     tokens_per_second: float
-    """The median run's; `slowest` and `fastest` give the spread."""
+    """The rate of the median run. `slowest` and `fastest` give the spread."""
     slowest: float
     fastest: float
     first_token_ms: tuple[float, float]
@@ -32,8 +32,8 @@ def _percentiles(seconds: list[float]) -> tuple[float, float]:
     return float(median), float(tail)
 
 
-def summarise(runs: list[Run]) -> list[Row]:
-    groups: dict[tuple[str, int], list[Run]] = {}
+def summarise(runs: list[LoadRun]) -> list[ReportRow]:
+    groups: dict[tuple[str, int], list[LoadRun]] = {}
     for run in runs:
         groups.setdefault((run.url, run.concurrency), []).append(run)
     rows = []
@@ -45,11 +45,13 @@ def summarise(runs: list[Run]) -> list[Row]:
         first_token = _percentiles([timing.first_token for timing in timings])
         per_token = _percentiles([timing.per_token for timing in timings])
         ratio = first_rate.setdefault(level, rate) / rate
-        rows.append(Row(url, level, rate, min(rates), max(rates), first_token, per_token, ratio))
+        rows.append(
+            ReportRow(url, level, rate, min(rates), max(rates), first_token, per_token, ratio)
+        )
     return rows
 
 
-def show(rows: list[Row]) -> None:
+def show(rows: list[ReportRow]) -> None:
     table = Table("server", box=box.MARKDOWN)
     figures = ["concurrency", "output tok/s (range)", "first token ms (p99)", "ms per token (p99)"]
     for title in [*figures, "first ÷ this"]:
@@ -66,5 +68,5 @@ def show(rows: list[Row]) -> None:
     Console(width=160, markup=False).print(table)
 
 
-def save(rows: list[Row], path: Path) -> None:
+def save(rows: list[ReportRow], path: Path) -> None:
     path.write_text(json.dumps([asdict(row) for row in rows], indent=2) + "\n")

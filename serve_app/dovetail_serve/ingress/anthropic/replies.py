@@ -2,35 +2,51 @@
 
 from typing import Any, Literal
 
-from dovetail_serve.ingress.openai.replies import Sent
+from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.ingress.schema import ReplyObject
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
-class MessageErrorDetail(Sent):
+class MessageErrorDetail(ReplyObject):
     type: str
     message: str
 
 
-class MessageError(Sent):
+class MessageError(ReplyObject):
     type: Literal["error"]
     error: MessageErrorDetail
 
 
-class TokenCount(Sent):
+def error_body(error: ApiError) -> MessageError:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
+
+
+class TokenCount(ReplyObject):
     input_tokens: int
 
 
-class Text(Sent):
+class TextContent(ReplyObject):
     type: Literal["text"]
     text: str
 
 
-class Thought(Sent):
+class ThinkingContent(ReplyObject):
     type: Literal["thinking"]
     thinking: str
     signature: str
 
 
-class ToolUse(Sent):
+class ToolUseContent(ReplyObject):
     type: Literal["tool_use"]
     id: str
     name: str
@@ -38,20 +54,23 @@ class ToolUse(Sent):
     """If the model wrote no valid JSON, its text is here as INVALID_JSON."""
 
 
-class ThinkingTokens(Sent):
+ContentBlock = ThinkingContent | TextContent | ToolUseContent
+
+
+class ThinkingTokens(ReplyObject):
     thinking_tokens: int
 
 
-class MessageUsage(Sent):
+class MessageUsage(ReplyObject):
     input_tokens: int
-    """Those of the prompt that were not read from the cache."""
+    """The prompt's tokens that were not read from the cache."""
     cache_read_input_tokens: int
     cache_creation_input_tokens: Literal[0]
     output_tokens: int
     output_tokens_details: ThinkingTokens
 
 
-class Stop(Sent):
+class Stop(ReplyObject):
     stop_reason: (
         Literal[
             "end_turn", "stop_sequence", "tool_use", "max_tokens", "model_context_window_exceeded"
@@ -66,60 +85,63 @@ class Message(Stop):
     type: Literal["message"]
     role: Literal["assistant"]
     model: str
-    content: list[Thought | Text | ToolUse]
+    content: list[ContentBlock]
     usage: MessageUsage
 
 
-class MessageStart(Sent):
+class MessageStart(ReplyObject):
     type: Literal["message_start"]
     message: Message
 
 
-class BlockStart(Sent):
+class BlockStart(ReplyObject):
     type: Literal["content_block_start"]
     index: int
-    content_block: Thought | Text | ToolUse
+    content_block: ContentBlock
 
 
-class TextDelta(Sent):
+class TextDelta(ReplyObject):
     type: Literal["text_delta"]
     text: str
 
 
-class ThinkingDelta(Sent):
+class ThinkingDelta(ReplyObject):
     type: Literal["thinking_delta"]
     thinking: str
 
 
-class SignatureDelta(Sent):
+class SignatureDelta(ReplyObject):
     type: Literal["signature_delta"]
     signature: str
 
 
-class InputDelta(Sent):
+class InputDelta(ReplyObject):
     type: Literal["input_json_delta"]
     partial_json: str
 
 
-class BlockDelta(Sent):
+ContentDelta = TextDelta | ThinkingDelta | SignatureDelta | InputDelta
+
+
+class BlockDelta(ReplyObject):
     type: Literal["content_block_delta"]
     index: int
-    delta: TextDelta | ThinkingDelta | SignatureDelta | InputDelta
+    delta: ContentDelta
 
 
-class BlockStop(Sent):
+class BlockStop(ReplyObject):
     type: Literal["content_block_stop"]
     index: int
 
 
-class MessageDelta(Sent):
+class MessageDelta(ReplyObject):
     type: Literal["message_delta"]
     delta: Stop
     usage: MessageUsage
 
 
-class Signal(Sent):
+class MessageSignal(ReplyObject):
     type: Literal["ping", "message_stop"]
 
 
-Event = MessageStart | BlockStart | BlockDelta | BlockStop | MessageDelta | Signal | MessageError
+MessageEvent = MessageStart | BlockStart | BlockDelta | BlockStop | MessageDelta | MessageSignal

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeInt
 
 from dovetail_engine.protocol.constraints import StructuredOutput
-from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.errors import ContextLengthError, RequestError
 from dovetail_engine.text.chat import Chat
 from dovetail_serve.ingress.blocks import ONE_CHOICE
 from dovetail_serve.ingress.conversation import (
@@ -16,14 +16,14 @@ from dovetail_serve.ingress.conversation import (
     function_tool,
     named_tool,
 )
-from dovetail_serve.ingress.schema import ByType, Json, ListOf, OrString, Shape
+from dovetail_serve.ingress.schema import ByType, Json, ListOf, OrString, RequestObject
 
 # Claude Code opens its system prompt with this line. It changes with each request, so keeping it
 # would leave the prefix cache nothing to share.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
-class TextBlock(Shape):
+class TextBlock(RequestObject):
     type: Literal["text"]
     text: str
 
@@ -32,19 +32,19 @@ _AS_TEXT = OrString(lambda text: {"type": "text", "text": text})
 TextBlocks = Annotated[ListOf[Annotated[TextBlock, ByType()]], _AS_TEXT]
 
 
-class ThinkingBlock(Shape):
+class ThinkingBlock(RequestObject):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class ToolUseBlock(Shape):
+class ToolUseBlock(RequestObject):
     type: Literal["tool_use"]
     id: str
     name: str
     input: Json | str = {}
 
 
-class ToolResultBlock(Shape):
+class ToolResultBlock(RequestObject):
     type: Literal["tool_result"]
     tool_use_id: str
     content: TextBlocks = []
@@ -54,12 +54,12 @@ class ToolResultBlock(Shape):
 InputBlock = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, ByType()]
 
 
-class InputMessage(Shape):
+class InputMessage(RequestObject):
     role: Literal["user", "assistant", "system"]
     content: Annotated[ListOf[InputBlock], _AS_TEXT]
 
 
-class ClientTool(Shape):
+class ClientTool(RequestObject):
     type: Literal["custom"] = "custom"
     name: str
     description: str = ""
@@ -67,23 +67,23 @@ class ClientTool(Shape):
     strict: bool = False
 
 
-class ToolChoice(Shape):
+class ToolChoice(RequestObject):
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Shape):
+class Thinking(RequestObject):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: NonNegativeInt | None = None
 
 
-class OutputFormat(Shape):
+class OutputFormat(RequestObject):
     type: Literal["json_schema"]
     schema_: Json = Field(alias="schema")
 
 
-class OutputConfig(Shape):
+class OutputConfig(RequestObject):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     format: OutputFormat | None = None
 
@@ -135,7 +135,7 @@ class MessagesBody(ConversationBody):
         form = self.output_format
         return StructuredOutput.of_schema(form.schema_, "output_format.schema") if form else None
 
-    def own_params(self) -> Json:
+    def protocol_params(self) -> Json:
         if not self._thinks:
             return {"reasoning_effort": "none", "thinking_token_budget": None}
         params: Json = {"reasoning_effort": effort(self.output_config.effort)}
@@ -143,19 +143,20 @@ class MessagesBody(ConversationBody):
             params["thinking_token_budget"] = self.thinking.budget_tokens
         return params
 
-    def own_names(self) -> dict[str, str]:
-        names = super().own_names() | {"prompt": "messages"}
+    def protocol_names(self) -> dict[str, str]:
+        names = super().protocol_names() | {"prompt": "messages"}
         for tool in (f"tools[{number}]" for number in range(len(self.tools))):
             names[f"{tool}.function"] = tool
             names[f"{tool}.function.parameters"] = f"{tool}.input_schema"
         return names
 
-    def reworded(self, error: RequestError) -> RequestError:
-        if error.code != "context_length_exceeded":
-            return super().reworded(error)
-        # Agents look for these words before they shorten their history. The answer needs a token.
-        window, count = map(int, re.findall(r"\d+", error.message))
-        message = f"prompt is too long: {count} tokens > {min(window, count - 1)} maximum"
+    def in_protocol_terms(self, error: RequestError) -> RequestError:
+        if not isinstance(error, ContextLengthError):
+            return super().in_protocol_terms(error)
+        # Agents look for these words before they shorten their history. A prompt that exactly
+        # fills the window is too long as well, because the answer needs a token.
+        count = error.prompt_tokens
+        message = f"prompt is too long: {count} tokens > {min(error.limit, count - 1)} maximum"
         return RequestError(message, "messages", error.code)
 
 
@@ -171,4 +172,4 @@ def _transcribe(transcript: Transcript, role: str, block: InputBlock) -> None:
             heading = ["The call failed."] if block.is_error else []
             transcript.result(block.tool_use_id, *heading, *(b.text for b in block.content))
         case _:
-            raise RequestError(f"messages of the {role} cannot hold {block.type}.", "messages")
+            raise RequestError.for_field("messages", f"of the {role} cannot hold {block.type}.")

@@ -1,4 +1,4 @@
-"""The API key."""
+"""Checking the API key."""
 
 import hmac
 
@@ -6,12 +6,12 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dovetail_serve.ingress.errors import ApiError
-from dovetail_serve.ingress.http import docs as page
+from dovetail_serve.ingress.http import docs
 
-OPEN_PATHS = ("/", "/health", "/metrics", *page.PATHS)
+OPEN_PATHS = ("/", "/health", "/metrics", *docs.PATHS)
 
 
-class RequireKey:
+class ApiKeyMiddleware:
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app, self._key = app, key.encode()
 

@@ -10,15 +10,16 @@ from starlette.requests import ClientDisconnect, Request
 
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_serve.ingress.errors import ApiError
-from dovetail_serve.ingress.schema import UNSUPPORTED, Shape
+from dovetail_serve.ingress.schema import UNSUPPORTED, RequestObject
 
 MAX_BODY_BYTES = 16 << 20
 MAX_DEPTH = 128
 
-# How pydantic names a member of a union, in the path of a fault.
+# In the path of a fault, pydantic names a union's member by a label that only its spelling tells
+# from a field's name.
 _UNION_MEMBER = re.compile(r"str|[\w-]*\[.*\]")
 
-Body = TypeVar("Body", bound=Shape)
+ObjectT = TypeVar("ObjectT", bound=RequestObject)
 
 
 async def read_body(request: Request) -> bytes:
@@ -41,19 +42,27 @@ def _too_deep(fields: dict[str, Any]) -> bool:
     return bool(level)
 
 
-def parse_body(body: bytes, shape: type[Body]) -> Body:
+def _hit_parser_depth_limit(error: ValueError) -> bool:
+    """Tell whether the JSON parser gave up at its own limit on nesting, which is above ours.
+
+    pydantic-core raises a bare ValueError for every fault, so only the text can tell.
+    """
+    return "recursion limit" in str(error)
+
+
+def parse_body(body: bytes, model: type[ObjectT]) -> ObjectT:
     too_deep = RequestError(f"The body's JSON is nested over the limit of {MAX_DEPTH} deep.")
     try:
         fields = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         invalid = RequestError(f"The body is not valid JSON in UTF-8: {error}.")
-        raise too_deep if "recursion limit" in str(error) else invalid from None
+        raise too_deep if _hit_parser_depth_limit(error) else invalid from None
     if not isinstance(fields, dict):
         raise RequestError("The body must be a JSON object.")
     if _too_deep(fields):
         raise too_deep
     try:
-        return shape.model_validate(fields)
+        return model.model_validate(fields)
     except ValidationError as error:
         raise _first_fault(error) from None
 

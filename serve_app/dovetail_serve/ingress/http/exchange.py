@@ -1,13 +1,15 @@
-"""What surrounds every HTTP exchange: errors in one shape, clean-up, and a line in the log."""
+"""The middleware around every HTTP exchange. It sends errors, cleans up and logs one line."""
 
 import contextlib
 import json
 import logging
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dovetail_serve.ingress.answer import Answer
@@ -17,16 +19,26 @@ from dovetail_serve.ingress.metrics import IngressMetrics
 log = logging.getLogger("dovetail_serve.requests")
 
 EXCHANGE = "dovetail.exchange"
-"""The scope's key for its `Exchange`."""
+"""The key under which an ASGI scope holds its `Exchange`."""
 
 _UNLOGGED = ("/health", "/metrics")
 _CLIENT_LEFT = 499
+
+RETRY_STATUSES = (429, 503)
+
+ErrorFormat = Callable[[ApiError], Mapping[str, object]]
+"""A function that makes a protocol's error object. Its return type goes into the description."""
+
+
+def error_response(error: ApiError, error_format: ErrorFormat) -> JSONResponse:
+    headers = {"Retry-After": "1"} if error.status in RETRY_STATUSES else None
+    return JSONResponse(error_format(error), error.status, headers)
 
 
 @dataclass
 class Exchange:
     cleanup: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
-    """Closes once the response has ended, or the client has left."""
+    """This closes once the response has ended, or the client has left."""
     answer: Answer | None = None
     error: ApiError | None = None
     """The failure that the client was told of, even in mid-stream."""
@@ -41,8 +53,10 @@ class Exchange:
 
 
 class ExchangeMiddleware:
-    def __init__(self, app: ASGIApp, metrics: IngressMetrics) -> None:
-        self._app, self._metrics = app, metrics
+    def __init__(
+        self, app: ASGIApp, metrics: IngressMetrics, error_format: Callable[[str], ErrorFormat]
+    ) -> None:
+        self._app, self._metrics, self._error_format = app, metrics, error_format
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -62,7 +76,8 @@ class ExchangeMiddleware:
             if exchange.sent_status is not None:
                 raise
             exchange.error = ApiError.of(error)
-            await exchange.error.response(scope["path"])(scope, receive, watch)
+            response = error_response(exchange.error, self._error_format(scope["path"]))
+            await response(scope, receive, watch)
         finally:
             if scope["path"] not in _UNLOGGED:
                 self._report(scope, exchange, time.monotonic() - started)

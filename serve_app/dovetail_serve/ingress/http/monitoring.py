@@ -1,29 +1,33 @@
-"""`/health`, `/metrics` and `/v1/models`."""
+"""`/health` and `/metrics`."""
 
 import asyncio
 from collections.abc import Iterable
-from typing import Any
+from typing import Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
+from starlette.responses import PlainTextResponse
 
 from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.ingress.http.routing import Endpoint, Routes
+from dovetail_serve.ingress.schema import ReplyObject
 from dovetail_serve.ingress.service import Service
 
-router = APIRouter()
+
+class Health(ReplyObject):
+    status: Literal["ok"]
 
 
-@router.get("/health")
-async def health(http: Request) -> dict[str, str]:
+async def health(http: Request) -> Health:
     if not await http.app.state.service.count_healthy_engines():
         raise ApiError(503, "No engine replica can generate.", code="no_replica")
     return {"status": "ok"}
 
 
-class _Merged(Collector):
-    """Several registries as one: a page may name each family only once."""
+class _MergedRegistries(Collector):
+    """Merges the families of several registries, since a page may name each family only once."""
 
     def __init__(self, registries: Iterable[Iterable[Metric]]) -> None:
         self._families: dict[str, Metric] = {}
@@ -36,36 +40,17 @@ class _Merged(Collector):
         return self._families.values()
 
 
-@router.get("/metrics")
-async def metrics(http: Request) -> Response:
+async def metrics(http: Request) -> PlainTextResponse:
     service: Service = http.app.state.service
     engines, ingresses = await asyncio.gather(
         service.ask_engines("metrics"), service.ingress_metrics()
     )
     replicas = GaugeMetricFamily("dovetail_replicas", "Engine replicas.", labels=["model_name"])
     replicas.add_metric([service.settings.model_names[0]], len(engines))
-    page = generate_latest(_Merged([*engines, *ingresses, [replicas]]))
-    return Response(page, media_type="text/plain; version=0.0.4")
+    page = generate_latest(_MergedRegistries([*engines, *ingresses, [replicas]]))
+    return PlainTextResponse(page, media_type="text/plain; version=0.0.4")
 
 
-def _card(service: Service, name: str) -> dict[str, Any]:
-    return {
-        "id": name,
-        "object": "model",
-        "created": service.started_at,
-        "owned_by": "dovetail",
-        "max_model_len": service.max_model_len,
-    }
-
-
-@router.get("/v1/models")
-async def list_models(http: Request) -> dict[str, Any]:
-    service: Service = http.app.state.service
-    await service.count_healthy_engines()
-    return {"object": "list", "data": [_card(service, n) for n in service.settings.model_names]}
-
-
-@router.get("/v1/models/{name:path}")
-async def get_model(http: Request, name: str) -> dict[str, Any]:
-    service: Service = http.app.state.service
-    return _card(service, service.model_name(name))
+routes = Routes()
+routes.get(Endpoint("/health", "getHealth", "Say whether a replica can generate"), health, (503,))
+routes.get(Endpoint("/metrics", "getMetrics", "Prometheus metrics, for all replicas"), metrics)

@@ -1,116 +1,122 @@
-"""Answering in OpenAI's choices. The whole answer is the fold of the streamed one's deltas."""
+"""What the chat and completions routes share: an answer that is a list of choices.
+
+Each chunk of a stream holds one delta of one choice. The whole answer merges those deltas.
+"""
 
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Iterator
-from typing import ClassVar
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from typing import Annotated, Any, Generic, Literal, NotRequired, TypeVar
+
+from pydantic import Field
 
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.request import Request
 from dovetail_serve.ingress.errors import ApiError
-from dovetail_serve.ingress.fields import ChoicesBody
-from dovetail_serve.ingress.generation import PIECE, Generation, pieces
-from dovetail_serve.ingress.openai.logprobs import Entry, Ledger, prompt_entries
-from dovetail_serve.ingress.schema import Json
+from dovetail_serve.ingress.generation import MAX_PIECE, EventT, Generation, ReplyT, pieces
+from dovetail_serve.ingress.openai.logprobs import LogprobBuffer, LogprobEntry, prompt_entries
+from dovetail_serve.ingress.openai.replies import Error, Usage, error_body
+from dovetail_serve.ingress.openai.request import ChoicesBody
+from dovetail_serve.ingress.schema import ReplyObject
 from dovetail_serve.ingress.service import Service
 
-ENTRIES = 2
+_MAX_ENTRIES = 2
 """With at most this many logprobs in a delta, an SSE line stays under 64 KiB."""
 
+_USAGE = "In a stream, this is only in a last chunk with no choices, and only if asked for."
+_STOP_REASON = "The stop string or stop token that matched."
 
-def fold(whole: Json, delta: Json) -> None:
+
+class Envelope(ReplyObject):
+    id: str
+    created: int
+    model: str
+    usage: NotRequired[Annotated[Usage, Field(description=_USAGE)]]
+
+
+class Choice(ReplyObject):
+    index: int
+    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    stop_reason: NotRequired[Annotated[str | int | None, Field(description=_STOP_REASON)]]
+    token_ids: NotRequired[list[int]]
+    prompt_token_ids: NotRequired[list[int]]
+
+
+ChoicesBodyT = TypeVar("ChoicesBodyT", bound=ChoicesBody)
+ChoiceT = TypeVar("ChoiceT", bound=Choice)
+
+
+def merge(whole: Any, delta: Any) -> None:
+    """Add a delta to a JSON object. Strings and lists are joined, and other values replace."""
     for key, value in delta.items():
         if isinstance(value, dict):
             whole[key] = whole.get(key) or {}
-            fold(whole[key], value)
+            merge(whole[key], value)
         elif isinstance(value, str | list) and whole.get(key) is not None:
             whole[key] += value
         elif value is not None or key not in whole:
             whole[key] = value
 
 
-class ChoiceGeneration(Generation):
-    named_events, last_line = False, "data: [DONE]\n\n"
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-    body: ChoicesBody
-
-    def __init__(self, service: Service, raw: bytes) -> None:
-        super().__init__(service, raw)
-        self._ledgers: dict[int, Ledger | None] = {}
-        """Of the choices that have begun."""
+class ChoiceGeneration(
+    Generation[ChoicesBodyT, EventT, ReplyT], Generic[ChoicesBodyT, EventT, ReplyT, ChoiceT]
+):
+    def __init__(self, service: Service, body: ChoicesBodyT) -> None:
+        super().__init__(service, body)
+        self._buffers: dict[int, LogprobBuffer | None] = {}
+        """Each choice that has begun has an entry, which is None if it needs no logprobs."""
 
     @abstractmethod
-    def text_delta(self, text: str) -> Json:
-        """A choice's fields for some of its text."""
+    def text_delta(self, index: int, text: str) -> ChoiceT: ...
 
     @abstractmethod
-    def logprobs(self, entries: list[Entry]) -> Json: ...
+    def set_logprobs(self, delta: ChoiceT, entries: Sequence[LogprobEntry]) -> None: ...
 
-    def asides(self, output: EngineOutput) -> Iterator[Json]:
-        """Deltas for what an output holds besides text."""
-        return iter(())
+    @abstractmethod
+    def chunk(self, choices: list[ChoiceT], usage: Usage | None = None) -> EventT: ...
 
-    def greet(self, delta: Json) -> None:
-        """Add to the delta of a choice's first token."""
+    def other_deltas(self, output: EngineOutput) -> Iterable[ChoiceT]:
+        """Give the deltas for what an output holds besides text: reasoning and tool calls."""
+        return ()
 
-    def ending(self, output: EngineOutput) -> Json:
-        """More fields for the delta that finishes a choice."""
-        return {}
+    def mark_first(self, delta: ChoiceT) -> None:
+        """Add the route's own fields to the delta of a choice's first token."""
+
+    def mark_last(self, delta: ChoiceT, output: EngineOutput) -> None:
+        """Add the route's own fields to the delta that finishes a choice."""
 
     def echoed(self, request: Request) -> str:
-        """The text that goes before a choice's own."""
+        """Give the text that goes before a choice's own."""
         return ""
 
-    def _preamble(self, request: Request, first: EngineOutput) -> Iterator[Json]:
-        """Deltas that go before a choice's first token."""
-        if self.body.return_token_ids:
-            for ids in pieces(request.prompt):
-                yield self.text_delta("") | {"prompt_token_ids": ids}
-        echoed = self.echoed(request)
-        yield from (self.text_delta(text) for text in pieces(echoed))
-        if first.prompt_scores is not None:
-            entries = [*prompt_entries(self.tokenizer, request.prompt, first.prompt_scores)]
-            for some in pieces(entries, ENTRIES):
-                yield self.text_delta("") | {"logprobs": self.logprobs(some)}
-        plain = request.params.logprobs is None
-        self._ledgers[request.index] = (
-            None if plain else Ledger(self.tokenizer, request, len(echoed))
-        )
-
-    def finish(self, choice: Json) -> Json:
-        """A choice of the whole answer, from its folded deltas."""
-        return choice
-
-    def _deltas(self, output: EngineOutput) -> Iterator[Json]:
-        first = output.sequence not in self._ledgers
-        deltas = list(self._preamble(self.requests[output.sequence], output)) if first else []
-        ledger = self._ledgers[output.sequence]
-        entries = ledger.release(output) if ledger else []
-        own = [*map(self.text_delta, pieces(output.text)), *self.asides(output)]
-        needed = first or output.finish_reason or self.body.return_token_ids
-        for number, some in enumerate(pieces(entries, ENTRIES) or [[]] * bool(own or needed)):
-            own += [self.text_delta("")] if number == len(own) else []
-            own[number]["logprobs"] = self.logprobs(some) if ledger else None
-        if not own:
-            return
+    def events(self, output: EngineOutput) -> Iterator[EventT]:
+        index, with_ids = output.sequence, self.body.return_token_ids
+        first = index not in self._buffers
         if first:
-            self.greet(own[0])
-        deltas += own
-        if self.body.return_token_ids:
+            yield from (self.chunk([delta]) for delta in self._begin(output))
+        deltas = [self.text_delta(index, text) for text in pieces(output.text)]
+        if output.reasoning or output.calls:
+            deltas += self.other_deltas(output)
+        if not deltas and (first or output.finish_reason or with_ids):
+            deltas.append(self.text_delta(index, ""))
+        if buffer := self._buffers[index]:
+            self._add_logprobs(index, deltas, buffer.release(output))
+        if first:
+            self.mark_first(deltas[0])
+        if with_ids:
             deltas[-1]["token_ids"] = [output.event.token] if output.event else []
         if output.finish_reason:
-            cause = output.stop_reason
-            deltas[-1] |= self.ending(output)
-            deltas[-1]["finish_reason"] = output.finish_reason
-            deltas[-1]["stop_reason"] = cause[:PIECE] if isinstance(cause, str) else cause
+            self._finish(deltas[-1], output)
         for delta in deltas:
-            yield {"index": output.sequence, "logprobs": None, "finish_reason": None} | delta
+            yield self.chunk([delta])
 
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        head = {"id": self.id, "object": kind, "created": self.created}
-        return head | {"model": self.model, "choices": choices}
+    def closing(self) -> Iterator[EventT]:
+        if self.body.stream_options.include_usage:
+            yield self.chunk([], self.usage())
 
-    def _usage(self) -> Json:
+    def failure(self, error: ApiError) -> Iterator[Error]:
+        yield error_body(error)
+
+    def usage(self) -> Usage:
         answer = self.answer
         return {
             "prompt_tokens": answer.prompt_tokens,
@@ -120,20 +126,46 @@ class ChoiceGeneration(Generation):
             "completion_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
         }
 
-    def events(self, output: EngineOutput) -> Iterator[Json]:
-        return (self._envelope(self.chunk_object, [delta]) for delta in self._deltas(output))
+    async def merge_choices(self, chunks: AsyncIterator[list[ChoiceT]]) -> list[ChoiceT]:
+        """Merge the deltas of a stream into one for each choice."""
+        choices = [self.text_delta(request.index, "") for request in self.requests]
+        async for deltas in chunks:
+            for delta in deltas:
+                merge(choices[delta["index"]], delta)
+        return choices
 
-    def closing(self) -> Iterator[Json]:
-        if self.body.stream_options.include_usage:
-            yield self._envelope(self.chunk_object, []) | {"usage": self._usage()}
+    def _begin(self, first: EngineOutput) -> Iterator[ChoiceT]:
+        """Start a choice, and give the deltas about its prompt, which go before its first token."""
+        index, request = first.sequence, self.requests[first.sequence]
+        if self.body.return_token_ids:
+            for ids in pieces(request.prompt):
+                delta = self.text_delta(index, "")
+                delta["prompt_token_ids"] = ids
+                yield delta
+        echoed = self.echoed(request)
+        yield from (self.text_delta(index, text) for text in pieces(echoed))
+        if first.prompt_scores is not None:
+            entries = [*prompt_entries(self.tokenizer, request.prompt, first.prompt_scores)]
+            scored: list[ChoiceT] = []
+            self._add_logprobs(index, scored, entries)
+            yield from scored
+        plain = request.params.logprobs is None
+        self._buffers[index] = (
+            None if plain else LogprobBuffer(self.tokenizer, request, len(echoed))
+        )
 
-    def failure(self, error: ApiError) -> Iterator[Json]:
-        yield error.body()
+    def _add_logprobs(self, index: int, deltas: list[ChoiceT], entries: list[LogprobEntry]) -> None:
+        """Spread the entries over the deltas, and append empty deltas if those are too few."""
+        if deltas and not entries:
+            self.set_logprobs(deltas[0], [])
+        for number, some in enumerate(pieces(entries, _MAX_ENTRIES)):
+            if number == len(deltas):
+                deltas.append(self.text_delta(index, ""))
+            self.set_logprobs(deltas[number], some)
 
-    async def fold(self, events: AsyncIterator[Json]) -> Json:
-        choices: list[Json] = [{} for _ in self.requests]
-        async for chunk in events:
-            for delta in chunk["choices"]:
-                fold(choices[delta["index"]], delta)
-        whole = self._envelope(self.whole_object, [*map(self.finish, choices)])
-        return whole | {"usage": self._usage()}
+    def _finish(self, delta: ChoiceT, output: EngineOutput) -> None:
+        reason, cause = output.finish_reason, output.stop_reason
+        assert reason != "error", "An answer raises on an error, and does not pass it on."
+        self.mark_last(delta, output)
+        delta["finish_reason"] = reason
+        delta["stop_reason"] = cause[:MAX_PIECE] if isinstance(cause, str) else cause

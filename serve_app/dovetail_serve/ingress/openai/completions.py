@@ -1,24 +1,21 @@
 """`/v1/completions`."""
 
 import uuid
-from typing import Annotated, Any, ClassVar
+from collections.abc import AsyncIterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
-from fastapi import APIRouter, Response
-from fastapi import Request as HttpRequest
 from pydantic import Field
 
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.params import MAX_TOP_LOGPROBS
 from dovetail_engine.protocol.request import Request, check_sequence_count, fan_out
 from dovetail_engine.text.vocabulary import decode
-from dovetail_serve.ingress.fields import ChoicesBody
-from dovetail_serve.ingress.generation import respond
-from dovetail_serve.ingress.openai.choices import ChoiceGeneration
-from dovetail_serve.ingress.openai.logprobs import Entry, completion_logprobs
+from dovetail_serve.ingress.openai.choices import Choice, ChoiceGeneration, Envelope
+from dovetail_serve.ingress.openai.logprobs import LogprobEntry, TextLogprobs, completion_logprobs
+from dovetail_serve.ingress.openai.replies import Usage
+from dovetail_serve.ingress.openai.request import ChoicesBody
 from dovetail_serve.ingress.schema import DescribedAs, Json
 from dovetail_serve.ingress.service import Service
-
-router = APIRouter()
 
 
 class CompletionBody(ChoicesBody):
@@ -35,8 +32,8 @@ class CompletionBody(ChoicesBody):
     """Put the prompt before the text. With logprobs it is scored too."""
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 
-    def own_params(self) -> Json:
-        return super().own_params() | {"prompt_logprobs": self.logprobs if self.echo else None}
+    def protocol_params(self) -> Json:
+        return super().protocol_params() | {"prompt_logprobs": self.logprobs if self.echo else None}
 
 
 def _is_prompt(value: object) -> bool:
@@ -50,14 +47,20 @@ def _listed(prompt: Any) -> list[str | list[int]]:
         return [prompt]
     if isinstance(prompt, list) and all(map(_is_prompt, prompt)):
         return prompt
-    raise RequestError("prompt must be a string, token ids, or a list of either.", "prompt")
+    raise RequestError.for_field("prompt", "must be a string, token ids, or a list of either.")
 
 
-class Completion(ChoiceGeneration):
-    shape = CompletionBody
-    whole_object = chunk_object = "text_completion"
-    body: CompletionBody
+class TextChoice(Choice):
+    text: str
+    logprobs: TextLogprobs | None
 
+
+class Completion(Envelope):
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+
+
+class CompletionGeneration(ChoiceGeneration[CompletionBody, Completion, Completion, TextChoice]):
     def make_requests(self, service: Service) -> list[Request]:
         params, tokenizer = self.body.sampling_params(), self.tokenizer
         self._prompts = _listed(self.body.prompt)
@@ -68,11 +71,27 @@ class Completion(ChoiceGeneration):
         ]
         return fan_out(f"cmpl-{uuid.uuid4().hex}", ids, params)
 
-    def text_delta(self, text: str) -> Json:
-        return {"text": text}
+    def text_delta(self, index: int, text: str) -> TextChoice:
+        return {"index": index, "logprobs": None, "finish_reason": None, "text": text}
 
-    def logprobs(self, entries: list[Entry]) -> Json:
-        return completion_logprobs(self.tokenizer, entries)
+    def set_logprobs(self, delta: TextChoice, entries: Sequence[LogprobEntry]) -> None:
+        delta["logprobs"] = completion_logprobs(self.tokenizer, entries)
+
+    def chunk(self, choices: list[TextChoice], usage: Usage | None = None) -> Completion:
+        chunk: Completion = {
+            "id": self.id,
+            "object": "text_completion",
+            "created": self.created,
+            "model": self.model,
+            "choices": choices,
+        }
+        if usage:
+            chunk["usage"] = usage
+        return chunk
+
+    async def fold(self, events: AsyncIterator[Completion]) -> Completion:
+        choices = await self.merge_choices(chunk["choices"] async for chunk in events)
+        return self.chunk(choices, self.usage())
 
     def echoed(self, request: Request) -> str:
         if not self.body.echo:
@@ -80,10 +99,5 @@ class Completion(ChoiceGeneration):
         prompt = self._prompts[request.index // request.params.n]
         if isinstance(prompt, str) and self.body.logprobs is None:
             return prompt
-        # Spelled from the tokens, so that `text_offset` points into it even past an added BOS.
+        # The text is decoded from the tokens, so that `text_offset` is right after an added BOS.
         return decode(self.tokenizer.spelled_vocabulary, request.prompt)
-
-
-@router.post("/v1/completions")
-async def create_completion(http: HttpRequest) -> Response:
-    return await respond(http, Completion)

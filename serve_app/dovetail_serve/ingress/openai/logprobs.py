@@ -2,40 +2,67 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.text.tokenizer import Tokenizer
 from dovetail_engine.text.vocabulary import Detokenizer
-from dovetail_serve.ingress.schema import Json
+from dovetail_serve.ingress.schema import ReplyObject
 
 
-class Entry(NamedTuple):
+class TextLogprobs(ReplyObject):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class TokenLogprob(ReplyObject):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChosenToken(TokenLogprob):
+    top_logprobs: list[TokenLogprob]
+
+
+class ChatLogprobs(ReplyObject):
+    content: list[ChosenToken]
+    refusal: None
+
+
+class LogprobEntry(NamedTuple):
+    """A token's event, with its place in the text. Only a request for logprobs makes these."""
+
     event: TokenEvent
     data: bytes
-    """What the token adds to the text that was sent."""
+    """The bytes that the token adds to the text that is sent."""
     offset: int
-    """Where that starts, in characters."""
+    """Where those bytes start in the text, in characters."""
 
 
-class Ledger:
+class LogprobBuffer:
     """Holds a token's entry back while its text is held back, and cuts it where the text is cut.
 
-    So the entries' bytes join to the text, and no part of a stop string leaks through them.
+    As a result the entries' bytes join to the text, and no part of a stop string leaks in them.
     """
 
     def __init__(self, tokenizer: Tokenizer, request: Request, offset: int = 0) -> None:
         self._detokenizer = Detokenizer(tokenizer.vocabulary, request.turn is None)
-        self._held: deque[tuple[Entry, int]] = deque()
+        self._held: deque[tuple[LogprobEntry, int]] = deque()
         self._decoded = offset
         self._unsent = ""
 
-    def release(self, output: EngineOutput) -> list[Entry]:
+    def release(self, output: EngineOutput) -> list[LogprobEntry]:
         if event := output.event:
             silent = output.stop_reason == event.token  # The caller's stop token adds no text.
             data = b"" if silent else self._detokenizer.bytes_for(event.token)
-            entry, text = Entry(event, data, self._decoded), self._detokenizer.feed_bytes(data)
+            entry, text = (
+                LogprobEntry(event, data, self._decoded),
+                self._detokenizer.feed_bytes(data),
+            )
             self._decoded += len(text)
             # A token that ends inside a character goes with that character.
             self._held.append((entry, self._decoded + bool(self._detokenizer.pending_bytes)))
@@ -50,7 +77,7 @@ class Ledger:
             released.append(self._held.popleft()[0])
         return released
 
-    def _without_last(self, surplus: int) -> list[Entry]:
+    def _without_last(self, surplus: int) -> list[LogprobEntry]:
         entries = [entry for entry, _ in self._held]
         while entries and surplus >= len(entries[-1].data):
             surplus -= len(entries.pop().data)
@@ -61,12 +88,12 @@ class Ledger:
 
 def prompt_entries(
     tokenizer: Tokenizer, prompt: Sequence[int], scores: Sequence[TokenEvent]
-) -> Iterator[Entry]:
-    """The first token has nothing before it, and so no logprob."""
+) -> Iterator[LogprobEntry]:
+    """Yield an entry for each prompt token. The first has no logprob, as nothing precedes it."""
     detokenizer, offset = Detokenizer(tokenizer.spelled_vocabulary, continues_text=False), 0
     for event in (TokenEvent(prompt[0]), *scores):
         data = detokenizer.bytes_for(event.token)
-        yield Entry(event, data, offset)
+        yield LogprobEntry(event, data, offset)
         offset += len(detokenizer.feed_bytes(data))
 
 
@@ -78,24 +105,26 @@ def _spelling(tokenizer: Tokenizer, token: int, data: bytes | None = None) -> st
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def chat_logprobs(tokenizer: Tokenizer, entries: Sequence[Entry]) -> Json:
-    def item(token: int, logprob: float | None, data: bytes) -> Json:
+def chat_logprobs(tokenizer: Tokenizer, entries: Sequence[LogprobEntry]) -> ChatLogprobs:
+    def item(token: int, logprob: float, data: bytes) -> TokenLogprob:
         return {"token": _spelling(tokenizer, token, data), "logprob": logprob, "bytes": [*data]}
 
     bytes_of = tokenizer.vocabulary.bytes_of
-    content = [
-        item(event.token, event.logprob, data)
-        | {"top_logprobs": [item(t, value, bytes_of(t)) for t, value in event.top_logprobs]}
+    content: list[ChosenToken] = [
+        {
+            **item(event.token, cast(float, event.logprob), data),  # Chat scores no prompt token.
+            "top_logprobs": [item(t, value, bytes_of(t)) for t, value in event.top_logprobs],
+        }
         for event, data, _ in entries
     ]
     return {"content": content, "refusal": None}
 
 
-def completion_logprobs(tokenizer: Tokenizer, entries: Sequence[Entry]) -> Json:
-    def alternatives(event: TokenEvent) -> Json | None:
+def completion_logprobs(tokenizer: Tokenizer, entries: Sequence[LogprobEntry]) -> TextLogprobs:
+    def alternatives(event: TokenEvent) -> dict[str, float] | None:
         if event.logprob is None:
             return None
-        listed: Json = {}
+        listed: dict[str, float] = {}
         for token, value in (*event.top_logprobs, (event.token, event.logprob)):
             listed.setdefault(_spelling(tokenizer, token), value)
         return listed

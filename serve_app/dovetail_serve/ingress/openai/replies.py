@@ -1,16 +1,12 @@
-"""Errors, and the answers of the routes that generate nothing."""
+"""The objects that several of OpenAI's routes send: the error, and the counts of tokens."""
 
-from typing import Literal
+from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.ingress.schema import ReplyObject
 
-from pydantic import BaseModel, ConfigDict
-
-
-class Sent(BaseModel):
-    # Describes what the server sends. Closed, so that tests notice a field that is not described.
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
-class ErrorDetail(Sent):
+class ErrorDetail(ReplyObject):
     message: str
     type: str
     param: str | None
@@ -18,41 +14,29 @@ class ErrorDetail(Sent):
     code: str | None
 
 
-class Error(Sent):
+class Error(ReplyObject):
     error: ErrorDetail
 
 
-class ModelCard(Sent):
-    id: str
-    object: Literal["model"]
-    created: int
-    owned_by: str
-    max_model_len: int
+def error_body(error: ApiError) -> Error:
+    usual = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = _ERROR_TYPES.get(error.status, usual)
+    return {
+        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    }
 
 
-class ModelList(Sent):
-    object: Literal["list"]
-    data: list[ModelCard]
+class CachedTokens(ReplyObject):
+    cached_tokens: int
 
 
-class Health(Sent):
-    status: Literal["ok"]
+class ReasoningTokens(ReplyObject):
+    reasoning_tokens: int
 
 
-class Tokenized(Sent):
-    tokens: list[int]
-    count: int
-    max_model_len: int
-
-
-class Detokenized(Sent):
-    prompt: str
-
-
-class TokenizerInfo(Sent):
-    bos_token: str | None
-    eos_token: str | None
-    pad_token: str | None
-    chat_template: str | None
-    vocab_size: int
-    max_model_len: int
+class Usage(ReplyObject):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: CachedTokens
+    completion_tokens_details: ReasoningTokens

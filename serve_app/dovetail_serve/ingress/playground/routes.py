@@ -11,7 +11,7 @@ from fastapi.responses import HTMLResponse
 router = APIRouter()
 
 _SCRIPTS = ("api.js", "tint.js", "inspector.js", "reply.js", "chat.js")
-"""Joined into one module, so each may use what those before it define."""
+"""These are joined into one module, so each may use what those before it define."""
 
 
 def _read(name: str) -> str:
@@ -24,7 +24,7 @@ def _digest(source: str) -> str:
 
 @functools.cache
 def _page() -> tuple[str, str]:
-    """The HTML, and a policy that lets it run its own code and reach its own server only."""
+    """Build the HTML, and a policy that lets it run only its own code and reach only its server."""
     style, script = _read("style.css"), "\n".join(map(_read, _SCRIPTS))
     html = _read("index.html").replace("<!-- style -->", f"<style>{style}</style>")
     html = html.replace("<!-- script -->", f'<script type="module">{script}</script>')

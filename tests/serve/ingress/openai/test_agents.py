@@ -6,7 +6,7 @@ import pytest
 
 from dovetail_engine.loader.checkpoint import Checkpoint
 from tests.schemas import TOOLS, Owner
-from tests.serve.protocols import anthropic_client, openai_client
+from tests.serve.protocols import anthropic_client, call, described, openai_client, script
 from tests.serve.running import dovetail_serve
 
 ASK = [{"role": "user", "content": "What is the weather in Oslo?"}]
@@ -138,3 +138,14 @@ def test_a_tool_loop_of_two_turns(thinker):
     )
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"' in prompt
     assert "17" in second.message.content
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_with_an_empty_name_still_has_its_id_and_name(server, stream):
+    body = {"messages": [{"role": "user", "content": "Hello"}], "tools": TOOLS, "stream": stream}
+    answer = described(server, "/v1/chat/completions", **body | script(server, call("", "{}")))
+    parts = (
+        [c["choices"][0]["delta"] for c in answer] if stream else [answer["choices"][0]["message"]]
+    )
+    first = next(part["tool_calls"][0] for part in parts if "tool_calls" in part)
+    assert first["id"].startswith("call_") and first["function"]["name"] == ""

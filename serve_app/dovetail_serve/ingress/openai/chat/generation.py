@@ -1,108 +1,110 @@
-"""`/v1/chat/completions`."""
+"""Turning the engine's outputs into chat completion chunks, and those into a whole completion."""
 
 import uuid
-from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import cast
 
-from fastapi import APIRouter, Response
-from fastapi import Request as HttpRequest
-from pydantic import Field, PositiveInt
-
-from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.outputs import EngineOutput
-from dovetail_engine.protocol.params import EFFORTS, MAX_TOP_LOGPROBS
 from dovetail_engine.protocol.request import Request
-from dovetail_engine.text.chat import Chat
-from dovetail_serve.ingress.conversation import ConversationBody
-from dovetail_serve.ingress.fields import ChoicesBody
-from dovetail_serve.ingress.generation import PIECE, pieces, respond
-from dovetail_serve.ingress.openai.chat.request import ChatMessage, ChatTool, ChatToolChoice
-from dovetail_serve.ingress.openai.choices import ChoiceGeneration, fold
-from dovetail_serve.ingress.openai.logprobs import Entry, chat_logprobs
-from dovetail_serve.ingress.schema import DescribedAs, Json
+from dovetail_serve.ingress.generation import MAX_PIECE, pieces
+from dovetail_serve.ingress.openai.chat.replies import (
+    CallDelta,
+    ChatAnswer,
+    ChatChoice,
+    ChatCompletion,
+    ChatCompletionChunk,
+    ChatDelta,
+    ChatToolCall,
+    StreamedChatChoice,
+    ThinkingClosedBy,
+    WholeChatChoice,
+)
+from dovetail_serve.ingress.openai.chat.request import ChatBody
+from dovetail_serve.ingress.openai.choices import ChoiceGeneration
+from dovetail_serve.ingress.openai.logprobs import LogprobEntry, chat_logprobs
+from dovetail_serve.ingress.openai.replies import Usage
 from dovetail_serve.ingress.service import Service
 
-router = APIRouter()
 
-
-class ChatBody(ConversationBody, ChoicesBody):
-    unsupported: ClassVar = ChoicesBody.unsupported | {
-        "add_generation_prompt": (True,),
-        "audio": (),
-        "chat_template": (),
-        "continue_final_message": (False,),
-        "echo": (False,),
-        "function_call": ("none", "auto"),
-        "functions": ([],),
-        "modalities": (["text"],),
-        "prediction": (),
-        "web_search_options": (),
-    }
-
-    messages: list[Annotated[Any, DescribedAs(ChatMessage)]]
-    max_completion_tokens: PositiveInt | None = None
-    """Takes the place of max_tokens."""
-    tools: list[Annotated[Any, DescribedAs(ChatTool)]] = []
-    tool_choice: Annotated[Any, DescribedAs(ChatToolChoice)] = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: Annotated[str, Field(json_schema_extra={"enum": [*EFFORTS]})] | None = None
-    logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
-
-    def chat(self) -> Chat:
-        tool_use = self.tools, self.tool_choice, self.parallel_tool_calls
-        return Chat(self.messages, self.chat_template_kwargs, *tool_use)
-
-    def own_params(self) -> Json:
-        if self.top_logprobs and not self.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        return super().own_params() | {"logprobs": self.top_logprobs if self.logprobs else None}
-
-    def own_names(self) -> dict[str, str]:
-        return {"prompt": "messages"}
-
-
-class ChatCompletion(ChoiceGeneration):
-    shape = ChatBody
-    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
-    body: ChatBody
-
+class ChatGeneration(
+    ChoiceGeneration[ChatBody, ChatCompletionChunk, ChatCompletion, StreamedChatChoice]
+):
     def make_requests(self, service: Service) -> list[Request]:
         return self.body.requests(service, f"chatcmpl-{uuid.uuid4().hex}")
 
-    def asides(self, output: EngineOutput) -> Iterator[Json]:
+    def text_delta(self, index: int, text: str) -> StreamedChatChoice:
+        return _choice(index, {"content": text})
+
+    def other_deltas(self, output: EngineOutput) -> Iterator[StreamedChatChoice]:
         for text in pieces(output.reasoning):
-            yield {"delta": {"reasoning": text, "reasoning_content": text}}
+            yield _choice(output.sequence, {"reasoning": text, "reasoning_content": text})
         for call in output.calls:
             for number, text in enumerate(pieces(call.arguments) or [""]):
-                delta: Json = {"index": call.call, "function": {"arguments": text}}
-                if call.name and number == 0:
-                    delta |= {"id": call.id, "type": "function"}
-                    delta["function"]["name"] = call.name[:PIECE]
-                yield {"delta": {"tool_calls": [delta]}}
+                delta: CallDelta = {"index": call.call, "function": {"arguments": text}}
+                if call.id and number == 0:
+                    delta["id"], delta["type"] = call.id, "function"
+                    delta["function"]["name"] = (call.name or "")[:MAX_PIECE]
+                yield _choice(output.sequence, {"tool_calls": [delta]})
 
-    def ending(self, output: EngineOutput) -> Json:
-        return {"thinking_closed_by": output.thinking_closed_by}
+    def set_logprobs(self, delta: StreamedChatChoice, entries: Sequence[LogprobEntry]) -> None:
+        delta["logprobs"] = chat_logprobs(self.tokenizer, entries)
 
-    def text_delta(self, text: str) -> Json:
-        return {"delta": {"content": text}}
-
-    def greet(self, delta: Json) -> None:
+    def mark_first(self, delta: StreamedChatChoice) -> None:
         delta["delta"]["role"] = "assistant"
 
-    def logprobs(self, entries: list[Entry]) -> Json:
-        return chat_logprobs(self.tokenizer, entries)
+    def mark_last(self, delta: StreamedChatChoice, output: EngineOutput) -> None:
+        delta["thinking_closed_by"] = cast(ThinkingClosedBy | None, output.thinking_closed_by)
 
-    def finish(self, choice: Json) -> Json:
-        message = choice["message"] = {"content": "", "refusal": None} | choice.pop("delta")
-        calls: dict[int, Json] = {}
-        for delta in message.pop("tool_calls", ()):
-            fold(calls.setdefault(delta.pop("index"), {}), delta)
-        if calls:
-            message |= {"tool_calls": [*calls.values()], "content": message["content"] or None}
-        return choice
+    def chunk(
+        self, choices: list[StreamedChatChoice], usage: Usage | None = None
+    ) -> ChatCompletionChunk:
+        chunk: ChatCompletionChunk = {
+            "id": self.id,
+            "object": "chat.completion.chunk",
+            "created": self.created,
+            "model": self.model,
+            "choices": choices,
+        }
+        if usage:
+            chunk["usage"] = usage
+        return chunk
+
+    async def fold(self, events: AsyncIterator[ChatCompletionChunk]) -> ChatCompletion:
+        choices = await self.merge_choices(chunk["choices"] async for chunk in events)
+        return {
+            "id": self.id,
+            "object": "chat.completion",
+            "created": self.created,
+            "model": self.model,
+            "choices": [*map(_whole_choice, choices)],
+            "usage": self.usage(),
+        }
 
 
-@router.post("/v1/chat/completions")
-async def create_chat_completion(http: HttpRequest) -> Response:
-    return await respond(http, ChatCompletion)
+def _choice(index: int, delta: ChatDelta) -> StreamedChatChoice:
+    return {"index": index, "logprobs": None, "finish_reason": None, "delta": delta}
+
+
+def _whole_choice(merged: StreamedChatChoice) -> WholeChatChoice:
+    shared = cast(ChatChoice, {name: value for name, value in merged.items() if name != "delta"})
+    return {**shared, "message": _message(merged["delta"])}
+
+
+def _message(merged: ChatDelta) -> ChatAnswer:
+    message: ChatAnswer = {"content": merged["content"], "refusal": None, "role": "assistant"}
+    if "reasoning" in merged:
+        message["reasoning"] = message["reasoning_content"] = merged["reasoning"]
+    calls: dict[int, ChatToolCall] = {}
+    for delta in merged.get("tool_calls", ()):
+        function = delta["function"]
+        if delta["index"] not in calls:
+            calls[delta["index"]] = {
+                "id": delta["id"],
+                "type": "function",
+                "function": {"name": function["name"], "arguments": ""},
+            }
+        calls[delta["index"]]["function"]["arguments"] += function["arguments"]
+    if calls:
+        message["tool_calls"] = [*calls.values()]
+        message["content"] = message["content"] or None
+    return message

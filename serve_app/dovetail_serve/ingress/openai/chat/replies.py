@@ -1,122 +1,62 @@
-"""What `/v1/chat/completions` and `/v1/completions` send."""
+"""What `/v1/chat/completions` sends."""
 
-from typing import Literal
+from typing import Annotated, Literal, NotRequired
 
-from dovetail_serve.ingress.openai.replies import Error, Sent
+from pydantic import Field
 
+from dovetail_serve.ingress.openai.choices import Choice, Envelope
+from dovetail_serve.ingress.openai.logprobs import ChatLogprobs
+from dovetail_serve.ingress.schema import ReplyObject
 
-class CachedTokens(Sent):
-    cached_tokens: int
-
-
-class ReasoningTokens(Sent):
-    reasoning_tokens: int
+ThinkingClosedBy = Literal["model", "budget", "confidence", "loop"]
 
 
-class Usage(Sent):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-    prompt_tokens_details: CachedTokens
-    completion_tokens_details: ReasoningTokens
-
-
-class Envelope(Sent):
-    id: str
-    created: int
-    model: str
-    usage: Usage | None = None
-    """In a stream, only in a last chunk with no choices, and only if asked for."""
-
-
-class Choice(Sent):
-    index: int
-    finish_reason: Literal["stop", "length", "tool_calls"] | None
-    stop_reason: str | int | None = None
-    """The stop string or stop token that matched."""
-    token_ids: list[int] = []
-    prompt_token_ids: list[int] = []
-
-
-class TextLogprobs(Sent):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
-    text_offset: list[int]
-
-
-class TextChoice(Choice):
-    text: str
-    logprobs: TextLogprobs | None
-
-
-class Completion(Envelope):
-    object: Literal["text_completion"]
-    choices: list[TextChoice]
-
-
-class TokenLogprob(Sent):
-    token: str
-    logprob: float
-    bytes: list[int]
-
-
-class ChosenToken(TokenLogprob):
-    top_logprobs: list[TokenLogprob]
-
-
-class ChatLogprobs(Sent):
-    content: list[ChosenToken]
-    refusal: None
-
-
-class CalledFunction(Sent):
+class CalledFunction(ReplyObject):
     name: str
     arguments: str
 
 
-class Call(Sent):
+class ChatToolCall(ReplyObject):
     id: str
     type: Literal["function"]
     function: CalledFunction
 
 
-class FunctionDelta(Sent):
-    name: str | None = None
+class FunctionDelta(ReplyObject):
+    name: NotRequired[str]
     arguments: str
 
 
-class CallDelta(Sent):
+class CallDelta(ReplyObject):
     """The first delta of a call has its id, type and name."""
 
     index: int
-    id: str | None = None
-    type: Literal["function"] | None = None
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
     function: FunctionDelta
 
 
-class Reasoned(Sent):
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    """The same as reasoning."""
+class ReasoningFields(ReplyObject):
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[Annotated[str, Field(description="The same as reasoning.")]]
 
 
-class ChatAnswer(Reasoned):
+class ChatAnswer(ReasoningFields):
     role: Literal["assistant"]
     content: str | None
     refusal: None
-    tool_calls: list[Call] = []
+    tool_calls: NotRequired[list[ChatToolCall]]
 
 
-class ChatDelta(Reasoned):
-    role: Literal["assistant"] | None = None
-    content: str | None = None
-    tool_calls: list[CallDelta] = []
+class ChatDelta(ReasoningFields):
+    role: NotRequired[Literal["assistant"]]
+    content: NotRequired[str]
+    tool_calls: NotRequired[list[CallDelta]]
 
 
 class ChatChoice(Choice):
     logprobs: ChatLogprobs | None
-    thinking_closed_by: Literal["model", "budget", "confidence", "loop"] | None = None
+    thinking_closed_by: NotRequired[ThinkingClosedBy | None]
 
 
 class WholeChatChoice(ChatChoice):
@@ -135,7 +75,3 @@ class ChatCompletion(Envelope):
 class ChatCompletionChunk(Envelope):
     object: Literal["chat.completion.chunk"]
     choices: list[StreamedChatChoice]
-
-
-ChatEvent = ChatCompletionChunk | Error
-CompletionEvent = Completion | Error

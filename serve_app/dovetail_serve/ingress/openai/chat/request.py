@@ -1,8 +1,19 @@
-"""The parts of a chat request that the engine reads by itself."""
+"""The body of a chat request.
 
-from typing import Any, Literal
+The engine validates messages and tools itself, for the Python API too. The models of them here
+serve only the OpenAPI description.
+"""
 
-from pydantic import BaseModel
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field, PositiveInt
+
+from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.params import EFFORTS, MAX_TOP_LOGPROBS
+from dovetail_engine.text.chat import Chat
+from dovetail_serve.ingress.conversation import ConversationBody
+from dovetail_serve.ingress.openai.request import ChoicesBody
+from dovetail_serve.ingress.schema import DescribedAs, Json
 
 
 class ChatTextPart(BaseModel):
@@ -57,3 +68,42 @@ class NamedChatTool(BaseModel):
 
 ChatMessage = PromptingMessage | AssistantMessage
 ChatToolChoice = Literal["auto", "required", "none"] | NamedChatTool
+
+
+class ChatBody(ConversationBody, ChoicesBody):
+    unsupported: ClassVar = ChoicesBody.unsupported | {
+        "add_generation_prompt": (True,),
+        "audio": (),
+        "chat_template": (),
+        "continue_final_message": (False,),
+        "echo": (False,),
+        "function_call": ("none", "auto"),
+        "functions": ([],),
+        "modalities": (["text"],),
+        "prediction": (),
+        "web_search_options": (),
+    }
+
+    messages: list[Annotated[Any, DescribedAs(ChatMessage)]]
+    max_completion_tokens: PositiveInt | None = None
+    """Takes the place of max_tokens."""
+    tools: list[Annotated[Any, DescribedAs(ChatTool)]] = []
+    tool_choice: Annotated[Any, DescribedAs(ChatToolChoice)] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Annotated[str, Field(json_schema_extra={"enum": [*EFFORTS]})] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+
+    def chat(self) -> Chat:
+        tool_use = self.tools, self.tool_choice, self.parallel_tool_calls
+        return Chat(self.messages, self.chat_template_kwargs, *tool_use)
+
+    def protocol_params(self) -> Json:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError.for_field("top_logprobs", "needs logprobs to be true.")
+        return super().protocol_params() | {
+            "logprobs": self.top_logprobs if self.logprobs else None
+        }
+
+    def protocol_names(self) -> dict[str, str]:
+        return {"prompt": "messages"}

@@ -1,80 +1,100 @@
-"""`/v1/responses`, with nothing stored."""
+"""Turning the engine's outputs into the events of a response. Nothing is stored."""
 
 import itertools
 import uuid
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
-
-from fastapi import APIRouter, Response
-from fastapi import Request as HttpRequest
+from typing import cast
 
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.request import Request
-from dovetail_serve.ingress.blocks import Block, BlockGeneration
+from dovetail_serve.ingress.blocks import BlockGeneration, OutputBlock
 from dovetail_serve.ingress.errors import ApiError
-from dovetail_serve.ingress.generation import respond
+from dovetail_serve.ingress.openai.replies import error_body
+from dovetail_serve.ingress.openai.responses.replies import (
+    EchoedFields,
+    ErrorEvent,
+    ItemStatus,
+    OutputCall,
+    OutputItem,
+    OutputItemFields,
+    OutputText,
+    ReasoningText,
+    Response,
+    ResponseEvent,
+    ResponseStatus,
+    ResponseStreamEvent,
+    WithinItem,
+)
 from dovetail_serve.ingress.openai.responses.request import ResponsesBody
-from dovetail_serve.ingress.schema import Json
 from dovetail_serve.ingress.service import Service
 
-router = APIRouter()
-
 _ID_PREFIX = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_CONTENT = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 _ECHOED = {
-    *("instructions", "max_tokens", "metadata", "parallel_tool_calls", "reasoning"),
-    *("temperature", "text", "tool_choice", "tools", "top_p"),
+    name
+    for name, field in ResponsesBody.model_fields.items()
+    if (field.alias or name) in EchoedFields.__annotations__
 }
 
 
-def _part(block: Block, text: str) -> Json:
-    part: Json = {"type": _CONTENT[block.kind], "text": text}
-    return part | {"annotations": [], "logprobs": []} if block.kind == "text" else part
-
-
-class ModelResponse(BlockGeneration):
-    shape = ResponsesBody
-    body: ResponsesBody
-
-    def __init__(self, service: Service, raw: bytes) -> None:
-        super().__init__(service, raw)
-        self._functions = {function.name: function for function in self.body.functions()}
-        self._echo = self.body.model_dump(
-            mode="json", include=_ECHOED, by_alias=True, exclude_none=True
-        )
-        self._numbers = itertools.count()
-        self._done: list[Json] = []
+class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Response]):
+    def __init__(self, service: Service, body: ResponsesBody) -> None:
+        super().__init__(service, body)
+        self._functions = {function.name: function for function in body.functions()}
+        echo = body.model_dump(mode="json", include=_ECHOED, by_alias=True, exclude_none=True)
+        self._echo = cast(EchoedFields, echo)
+        self._next_number = itertools.count().__next__
+        self._done: list[OutputItem] = []
 
     def make_requests(self, service: Service) -> list[Request]:
         return self.body.requests(service, f"resp_{uuid.uuid4().hex}")
 
-    def opening(self) -> Iterator[Json]:
+    def opening(self) -> Iterator[ResponseStreamEvent]:
         for kind in ("response.created", "response.in_progress"):
-            yield self._event(kind, response=self._response("in_progress"))
+            response = self._response("in_progress")
+            yield {"type": kind, "sequence_number": self._next_number(), "response": response}
 
-    def opened(self, block: Block) -> Iterator[Json]:
-        item = self._item(block, "in_progress")
-        yield self._event("response.output_item.added", output_index=block.index, item=item)
+    def opened(self, block: OutputBlock) -> Iterator[ResponseStreamEvent]:
+        yield {
+            "type": "response.output_item.added",
+            "sequence_number": self._next_number(),
+            "output_index": block.index,
+            "item": self._item(block, "in_progress"),
+        }
         if block.kind != "call":
-            yield self._within(block, "content_part.added", part=_part(block, ""))
+            part = _part(block, "")
+            yield {"type": "response.content_part.added", **self._within(block), "part": part}
 
-    def added(self, block: Block, text: str) -> Json:
-        return self._within(block, f"{_CONTENT[block.kind]}.delta", delta=text)
+    def added(self, block: OutputBlock, text: str) -> ResponseStreamEvent:
+        within = self._within(block)
+        if block.kind == "text":
+            return {"type": "response.output_text.delta", **within, "delta": text, "logprobs": ()}
+        if block.kind == "reasoning":
+            return {"type": "response.reasoning_text.delta", **within, "delta": text}
+        return {"type": "response.function_call_arguments.delta", **within, "delta": text}
 
-    def closed(self, block: Block) -> Iterator[Json]:
-        done = f"{_CONTENT[block.kind]}.done"
-        if block.kind == "call":
-            yield self._within(block, done, arguments=block.text)
+    def closed(self, block: OutputBlock) -> Iterator[ResponseStreamEvent]:
+        within, text = self._within(block), block.text
+        if block.kind == "text":
+            yield {"type": "response.output_text.done", **within, "text": text, "logprobs": ()}
+        elif block.kind == "reasoning":
+            yield {"type": "response.reasoning_text.done", **within, "text": text}
         else:
-            yield self._within(block, done, text=block.text)
-            yield self._within(block, "content_part.done", part=_part(block, block.text))
-        item = self._item(block, "incomplete" if block.cut_off else "completed")
-        self._done.append(item)
-        yield self._event("response.output_item.done", output_index=block.index, item=item)
+            yield {"type": "response.function_call_arguments.done", **within, "arguments": text}
+        if block.kind != "call":
+            part = _part(block, text)
+            yield {"type": "response.content_part.done", **self._within(block), "part": part}
+        self._done.append(self._item(block, "incomplete" if block.cut_off else "completed"))
+        yield {
+            "type": "response.output_item.done",
+            "sequence_number": self._next_number(),
+            "output_index": block.index,
+            "item": self._done[-1],
+        }
 
-    def finished(self, last: EngineOutput) -> Iterator[Json]:
-        answer, status = self.answer, "completed"
-        usage = {
+    def finished(self, last: EngineOutput) -> Iterator[ResponseStreamEvent]:
+        answer, cut_off = self.answer, last.finish_reason == "length"
+        response = self._response("incomplete" if cut_off else "completed")
+        response["usage"] = {
             "input_tokens": answer.prompt_tokens,
             "input_tokens_details": {
                 "cached_tokens": answer.cached_tokens,
@@ -84,48 +104,72 @@ class ModelResponse(BlockGeneration):
             "output_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
             "total_tokens": answer.prompt_tokens + answer.completion_tokens,
         }
-        ending: Json = {"usage": usage}
-        if last.finish_reason == "length":
-            status, ending["incomplete_details"] = "incomplete", {"reason": "max_output_tokens"}
-        yield self._event(f"response.{status}", response=self._response(status) | ending)
+        if cut_off:
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        yield {
+            "type": "response.incomplete" if cut_off else "response.completed",
+            "sequence_number": self._next_number(),
+            "response": response,
+        }
 
-    def failure(self, error: ApiError) -> Iterator[Json]:
+    def failure(self, error: ApiError) -> Iterator[ErrorEvent | ResponseEvent]:
         # OpenAI's client raises on the nested object. Its types, and others, read the flat fields.
-        flat = {"message": error.message, "param": error.param, "code": error.code}
-        yield self._event("error", **flat, **error.body())
-        cause = {"error": {"code": "server_error", "message": error.message}}
-        yield self._event("response.failed", response=self._response("failed") | cause)
+        yield {
+            "type": "error",
+            "sequence_number": self._next_number(),
+            "message": error.message,
+            "param": error.param,
+            "code": error.code,
+            **error_body(error),
+        }
+        failed = self._response("failed")
+        failed["error"] = {"code": "server_error", "message": error.message}
+        yield {
+            "type": "response.failed",
+            "sequence_number": self._next_number(),
+            "response": failed,
+        }
 
-    async def fold(self, events: AsyncIterator[Json]) -> Json:
-        return [event["response"] async for event in events if "response" in event][-1]
+    async def fold(self, events: AsyncIterator[ResponseStreamEvent]) -> Response:
+        async for event in events:
+            if event["type"] == "response.completed" or event["type"] == "response.incomplete":
+                response = event["response"]
+        return response
 
-    def _event(self, kind: str, **fields: Any) -> Json:
-        return {"type": kind, "sequence_number": next(self._numbers), **fields}
-
-    def _within(self, block: Block, kind: str, **fields: Any) -> Json:
-        fields |= {"item_id": self._item_id(block), "output_index": block.index}
+    def _within(self, block: OutputBlock) -> WithinItem:
+        """Number the next event, and say which item it belongs to."""
+        within: WithinItem = {
+            "sequence_number": self._next_number(),
+            "item_id": self._item_id(block),
+            "output_index": block.index,
+        }
         if block.kind != "call":
-            fields["content_index"] = 0
-        if kind.startswith("output_text"):
-            fields["logprobs"] = []
-        return self._event(f"response.{kind}", **fields)
+            within["content_index"] = 0
+        return within
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: OutputBlock) -> str:
         return f"{_ID_PREFIX[block.kind]}_{self.id.removeprefix('resp_')}{block.index:04}"
 
-    def _item(self, block: Block, status: str) -> Json:
-        item: Json = {"id": self._item_id(block), "status": status}
-        if block.kind == "call":
-            item |= {"type": "function_call", "call_id": block.call_id, "name": block.name}
-            if (function := self._functions.get(block.name)) and function.namespace:
-                item |= {"name": function.tool.name, "namespace": function.namespace}
-            return item | {"arguments": block.text}
-        item["content"] = [_part(block, block.text)] if block.parts else []
+    def _item(self, block: OutputBlock, status: ItemStatus) -> OutputItem:
+        head: OutputItemFields = {"id": self._item_id(block), "status": status}
+        if block.kind == "text":
+            texts = [_output_text(block.text)] if block.parts else []
+            return {**head, "type": "message", "role": "assistant", "content": texts}
         if block.kind == "reasoning":
-            return item | {"type": "reasoning", "summary": []}
-        return item | {"type": "message", "role": "assistant"}
+            thoughts = [_reasoning_text(block.text)] if block.parts else []
+            return {**head, "type": "reasoning", "summary": (), "content": thoughts}
+        call: OutputCall = {
+            **head,
+            "type": "function_call",
+            "call_id": block.call_id,
+            "name": block.name,
+            "arguments": block.text,
+        }
+        if (function := self._functions.get(block.name)) and function.namespace:
+            call["name"], call["namespace"] = function.tool.name, function.namespace
+        return call
 
-    def _response(self, status: str) -> Json:
+    def _response(self, status: ResponseStatus) -> Response:
         return {
             "id": self.id,
             "object": "response",
@@ -141,6 +185,13 @@ class ModelResponse(BlockGeneration):
         }
 
 
-@router.post("/v1/responses")
-async def create_response(http: HttpRequest) -> Response:
-    return await respond(http, ModelResponse)
+def _output_text(text: str) -> OutputText:
+    return {"type": "output_text", "text": text, "annotations": (), "logprobs": ()}
+
+
+def _reasoning_text(text: str) -> ReasoningText:
+    return {"type": "reasoning_text", "text": text}
+
+
+def _part(block: OutputBlock, text: str) -> OutputText | ReasoningText:
+    return _output_text(text) if block.kind == "text" else _reasoning_text(text)

@@ -1,55 +1,61 @@
 """What `/v1/responses` sends."""
 
-from typing import Any, Literal
+from typing import Annotated, Literal, NotRequired
 
-from dovetail_serve.ingress.openai.chat.replies import ReasoningTokens
-from dovetail_serve.ingress.openai.replies import Error, Sent
+from dovetail_serve.ingress.openai.replies import Error, ReasoningTokens
 from dovetail_serve.ingress.openai.responses import request as given
+from dovetail_serve.ingress.schema import DescribedAs, Json, ReplyObject
+
+ItemStatus = Literal["in_progress", "completed", "incomplete"]
+ResponseStatus = Literal[ItemStatus, "failed"]
 
 
-class OutputText(Sent):
+class OutputText(ReplyObject):
     type: Literal["output_text"]
     text: str
     annotations: tuple[()]
     logprobs: tuple[()]
 
 
-class ReasoningText(Sent):
+class ReasoningText(ReplyObject):
     type: Literal["reasoning_text"]
     text: str
 
 
-class OutputItem(Sent):
+class OutputItemFields(ReplyObject):
     id: str
-    status: Literal["in_progress", "completed", "incomplete"]
+    status: ItemStatus
 
 
-class OutputMessage(OutputItem):
+class OutputMessage(OutputItemFields):
     type: Literal["message"]
     role: Literal["assistant"]
     content: list[OutputText]
 
 
-class OutputReasoning(OutputItem):
+class OutputReasoning(OutputItemFields):
     type: Literal["reasoning"]
     summary: tuple[()]
     content: list[ReasoningText]
 
 
-class OutputCall(OutputItem):
+class OutputCall(OutputItemFields):
     type: Literal["function_call"]
     call_id: str
     name: str
-    namespace: str | None = None
+    namespace: NotRequired[str]
     arguments: str
 
 
-class InputTokens(Sent):
+OutputItem = OutputReasoning | OutputMessage | OutputCall
+
+
+class InputTokens(ReplyObject):
     cached_tokens: int
     cache_write_tokens: Literal[0]
 
 
-class ResponseUsage(Sent):
+class ResponseUsage(ReplyObject):
     input_tokens: int
     input_tokens_details: InputTokens
     output_tokens: int
@@ -57,45 +63,50 @@ class ResponseUsage(Sent):
     total_tokens: int
 
 
-class ResponseFailure(Sent):
+class ResponseFailure(ReplyObject):
     code: Literal["server_error"]
     message: str
 
 
-class IncompleteDetails(Sent):
+class IncompleteDetails(ReplyObject):
     reason: Literal["max_output_tokens"]
 
 
-class Response(Sent):
-    """The fields from `instructions` on repeat the request's."""
+class EchoedFields(ReplyObject):
+    """The fields of a request that its response repeats."""
+
+    instructions: NotRequired[str]
+    max_output_tokens: NotRequired[int]
+    temperature: NotRequired[float]
+    top_p: NotRequired[float]
+    metadata: Json
+    reasoning: Annotated[Json, DescribedAs(given.Reasoning)]
+    text: Annotated[Json, DescribedAs(given.TextOptions)]
+    tools: list[Annotated[Json, DescribedAs(given.FunctionTool | given.Namespace)]]
+    tool_choice: Annotated[str | Json, DescribedAs(str | given.ChosenFunction)]
+    parallel_tool_calls: bool
+
+
+class Response(EchoedFields):
+    """The fields before `id` repeat the request's."""
 
     id: str
     object: Literal["response"]
     created_at: int
     model: str
-    status: Literal["in_progress", "completed", "incomplete", "failed"]
-    output: list[OutputReasoning | OutputMessage | OutputCall]
+    status: ResponseStatus
+    output: list[OutputItem]
     usage: ResponseUsage | None
     error: ResponseFailure | None
     incomplete_details: IncompleteDetails | None
     store: Literal[False]
-    instructions: str | None = None
-    max_output_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    metadata: dict[str, Any]
-    reasoning: given.Reasoning
-    text: given.TextOptions
-    tools: list[given.FunctionTool | given.Namespace]
-    tool_choice: str | given.ChosenFunction
-    parallel_tool_calls: bool
 
 
-class Numbered(Sent):
+class NumberedEvent(ReplyObject):
     sequence_number: int
 
 
-class ResponseEvent(Numbered):
+class ResponseEvent(NumberedEvent):
     """One of the last three types ends every stream."""
 
     type: Literal[
@@ -108,17 +119,16 @@ class ResponseEvent(Numbered):
     response: Response
 
 
-class ItemEvent(Numbered):
+class ItemEvent(NumberedEvent):
     type: Literal["response.output_item.added", "response.output_item.done"]
     output_index: int
-    item: OutputReasoning | OutputMessage | OutputCall
+    item: OutputItem
 
 
-class WithinItem(Numbered):
+class WithinItem(NumberedEvent):
     item_id: str
     output_index: int
-    content_index: Literal[0] = 0
-    logprobs: tuple[()] = ()
+    content_index: NotRequired[Literal[0]]
 
 
 class PartEvent(WithinItem):
@@ -133,11 +143,13 @@ class DeltaEvent(WithinItem):
         "response.function_call_arguments.delta",
     ]
     delta: str
+    logprobs: NotRequired[tuple[()]]
 
 
 class TextDoneEvent(WithinItem):
     type: Literal["response.output_text.done", "response.reasoning_text.done"]
     text: str
+    logprobs: NotRequired[tuple[()]]
 
 
 class ArgumentsDoneEvent(WithinItem):
@@ -145,19 +157,13 @@ class ArgumentsDoneEvent(WithinItem):
     arguments: str
 
 
-class ErrorEvent(Numbered, Error):
+class ErrorEvent(NumberedEvent, Error):
     type: Literal["error"]
     message: str
     param: str | None
     code: str | None
 
 
-Event = (
-    ResponseEvent
-    | ItemEvent
-    | PartEvent
-    | DeltaEvent
-    | TextDoneEvent
-    | ArgumentsDoneEvent
-    | ErrorEvent
+ResponseStreamEvent = (
+    ResponseEvent | ItemEvent | PartEvent | DeltaEvent | TextDoneEvent | ArgumentsDoneEvent
 )

@@ -16,19 +16,19 @@ from dovetail_serve.ingress.conversation import (
     function_tool,
     named_tool,
 )
-from dovetail_serve.ingress.fields import json_format
-from dovetail_serve.ingress.schema import UNSUPPORTED, ByType, Json, ListOf, OrString, Shape
+from dovetail_serve.ingress.openai.request import json_format
+from dovetail_serve.ingress.schema import UNSUPPORTED, ByType, Json, ListOf, OrString, RequestObject
 
 _STATELESS = "This server stores nothing: send the whole conversation as input."
 _LOGPROBS = "message.output_text.logprobs"
 
 
-class TextPart(Shape):
+class TextPart(RequestObject):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
     text: str
 
 
-class RefusalPart(Shape):
+class RefusalPart(RequestObject):
     type: Literal["refusal"]
     text: str = Field(alias="refusal")
 
@@ -39,19 +39,19 @@ Parts = Annotated[
 ]
 
 
-class MessageItem(Shape):
+class MessageItem(RequestObject):
     type: Literal["message"] = "message"
     role: Literal["user", "assistant", "system", "developer"]
     content: Parts
 
 
-class ReasoningItem(Shape):
+class ReasoningItem(RequestObject):
     type: Literal["reasoning"]
     content: Parts = []
     summary: Parts = []
 
 
-class CallItem(Shape):
+class CallItem(RequestObject):
     type: Literal["function_call"]
     call_id: str
     name: str
@@ -59,7 +59,7 @@ class CallItem(Shape):
     arguments: str | Json = ""
 
 
-class CallOutputItem(Shape):
+class CallOutputItem(RequestObject):
     type: Literal["function_call_output"]
     call_id: str
     output: Parts = []
@@ -68,7 +68,7 @@ class CallOutputItem(Shape):
 Item = Annotated[MessageItem | ReasoningItem | CallItem | CallOutputItem, ByType()]
 
 
-class FunctionTool(Shape):
+class FunctionTool(RequestObject):
     type: Literal["function"]
     name: str
     description: str = ""
@@ -76,7 +76,7 @@ class FunctionTool(Shape):
     strict: bool = False
 
 
-class Namespace(Shape):
+class Namespace(RequestObject):
     """The model sees its functions as namespace.function."""
 
     type: Literal["namespace"]
@@ -85,22 +85,22 @@ class Namespace(Shape):
     tools: ListOf[Annotated[FunctionTool, ByType()]]
 
 
-class ChosenFunction(Shape):
+class ChosenFunction(RequestObject):
     type: Literal["function"]
     name: str
 
 
-class Reasoning(Shape):
+class Reasoning(RequestObject):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
 
-class TextFormat(Shape):
+class TextFormat(RequestObject):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     schema_: Json | None = Field(None, alias="schema")
 
 
-class TextOptions(Shape):
+class TextOptions(RequestObject):
     format: TextFormat = TextFormat.model_validate({"type": "text"})
 
 
@@ -108,14 +108,16 @@ def _qualified(namespace: str, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-class Function(NamedTuple):
+class QualifiedFunction(NamedTuple):
+    """A function tool, with its namespace if it has one, and its path in the request."""
+
     tool: FunctionTool
     namespace: str
     param: str
 
     @property
     def name(self) -> str:
-        """As the model sees it."""
+        """The name that the model sees."""
         return _qualified(self.namespace, self.tool.name)
 
 
@@ -149,17 +151,17 @@ class ResponsesBody(ConversationBody):
     @classmethod
     def _refuse_logprobs(cls, include: ListOf[str]) -> list[str]:
         if _LOGPROBS in include:
-            message = f"include cannot hold {_LOGPROBS}. The chat route has logprobs."
-            raise RequestError(message, "include", UNSUPPORTED)
+            problem = f"cannot hold {_LOGPROBS}. The chat route has logprobs."
+            raise RequestError.for_field("include", problem, UNSUPPORTED)
         return include
 
-    def functions(self) -> Iterator[Function]:
+    def functions(self) -> Iterator[QualifiedFunction]:
         for number, tool in enumerate(self.tools):
             if isinstance(tool, FunctionTool):
-                yield Function(tool, "", f"tools[{number}]")
+                yield QualifiedFunction(tool, "", f"tools[{number}]")
                 continue
             for place, member in enumerate(tool.tools):
-                yield Function(member, tool.name, f"tools[{number}].tools[{place}]")
+                yield QualifiedFunction(member, tool.name, f"tools[{number}].tools[{place}]")
 
     def chat(self) -> Chat:
         transcript = Transcript()
@@ -180,12 +182,12 @@ class ResponsesBody(ConversationBody):
         form = self.text.format
         return json_format(form.type, form.schema_, "text.format", "text.format.schema")
 
-    def own_params(self) -> Json:
+    def protocol_params(self) -> Json:
         return {"reasoning_effort": effort(self.reasoning.effort)}
 
-    def own_names(self) -> dict[str, str]:
+    def protocol_names(self) -> dict[str, str]:
         tools = {f"tools[{i}].function": f.param for i, f in enumerate(self.functions())}
-        return super().own_names() | tools | {"prompt": "input", "messages": "input"}
+        return super().protocol_names() | tools | {"prompt": "input", "messages": "input"}
 
 
 def _transcribe(transcript: Transcript, item: Item) -> None:

@@ -1,0 +1,145 @@
+"""Every use of Ray's private or undocumented parts.
+
+Read this file before moving to another version of Ray. tests/serve/cluster/test_ray_compat.py has
+a test of each use, and checks that no other module has one.
+
+Ray reads its variables when it is imported, so nothing here imports it until it is called.
+"""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from ray.serve.request_router import PendingRequest
+
+HEAD_NODE_RESOURCE = "node:__internal_head__"
+"""A resource that only the head node has."""
+
+LOOPBACK_VARIABLES = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "file:///dev/null",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # The node's address is 127.0.0.1, with no look-up.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+
+TUNING_VARIABLES = {
+    "RAY_worker_niceness": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # A frozen replica has nothing to drain.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30),
+    # These are the parts of RAY_SERVE_THROUGHPUT_OPTIMIZED that need no other port.
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+}
+
+
+def direct_ingress_variables(port: int) -> dict[str, str]:
+    """Give the variables that make a lone ingress replica listen on `port` itself, with no proxy.
+
+    That saves a process hop for each token, and unlike HAProxy opens no port on all interfaces.
+    """
+    return {
+        "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(port),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(port + 1),
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+        "RAY_SERVE_PORT_QUARANTINE_S": "0",
+    }
+
+
+def prevent_cloud_probe(home: Path) -> None:
+    """Write the file without which Ray asks cloud metadata addresses where it runs."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+
+
+def serve_run_flags() -> dict[str, Any]:
+    """Give the flags of the `serve run` command that is running here, or none if there is none."""
+    context = click.get_current_context(silent=True)
+    return context.params if context and "config_or_import_path" in context.params else {}
+
+
+def init_like_serve_run() -> None:
+    """Connect as `serve run` or `serve.run` is about to. Both then keep this connection."""
+    import ray
+    from ray.dashboard.modules.dashboard_sdk import parse_runtime_env_args
+
+    flags = serve_run_flags()
+    runtime_env = parse_runtime_env_args(
+        flags.get("runtime_env"), flags.get("runtime_env_json"), flags.get("working_dir")
+    )
+    ray.init(
+        address=flags.get("address"),
+        namespace="serve",
+        runtime_env=runtime_env,
+        _metrics_export_port=flags.get("metrics_export_port"),
+    )
+
+
+def in_worker() -> bool:
+    """Tell whether this process is a Ray worker, as when Serve builds a YAML's application."""
+    import ray
+
+    return bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
+
+
+def http_host() -> str:
+    """Ask Serve which host it listens on. A Serve YAML sets that without our knowledge."""
+    import ray
+
+    controller: Any = ray.get_actor("SERVE_CONTROLLER_ACTOR", namespace="serve")
+    options: Any = ray.get(controller.get_http_config.remote())
+    return options.host or "localhost"
+
+
+def let_direct_ingress_reuse_its_port() -> None:
+    """Have a direct ingress bind as Serve's proxy does, which Serve has no setting for.
+
+    Otherwise its closed connections hold the port for a minute, and a restart finds it busy.
+    """
+    from ray.serve._private import replica
+
+    start = replica.start_asgi_http_server
+    vars(replica)["start_asgi_http_server"] = lambda *args, **options: start(
+        *args, **options | {"enable_so_reuseport": True}
+    )
+
+
+def start_deleting(application: str) -> None:
+    """Tell Serve to drain and delete an application, and return without waiting for that."""
+    from ray import serve
+
+    serve.delete(application, _blocking=False)
+
+
+def startup_failure(application: str, error: Exception, expected: Iterable[type[Exception]]) -> str:
+    """Give the message of the `expected` error that stopped a replica, or else all that Serve says.
+
+    `error` is what `serve.run` raised. Serve keeps only the text of a replica's traceback, so the
+    message has to be found in that text.
+    """
+    from ray import serve
+
+    status = serve.status().applications.get(application)
+    deployments = status.deployments.values() if status else []
+    report = "\n".join([str(error), *(deployment.message for deployment in deployments)])
+    names = "|".join(kind.__name__ for kind in expected)
+    causes = re.findall(rf"\b(?:{names}): (.+)", report)
+    return causes[-1] if causes else report
+
+
+def call_id(request: "PendingRequest") -> str:
+    """Give the id by which Serve will report this call to a router's `on_request_completed`."""
+    return request.metadata.internal_request_id
+
+
+def back_off_between_tries(request: "PendingRequest") -> None:
+    """Have Serve pause before it asks a router again about a call that no replica took."""
+    request.routing_context.should_backoff = True

@@ -1,0 +1,123 @@
+"""Declaring a route once, so that it is served and described from the same types."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, get_type_hints
+
+from fastapi import APIRouter, Request
+from starlette.responses import JSONResponse, Response
+
+from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.ingress.generation import Generation
+from dovetail_serve.ingress.http import sse
+from dovetail_serve.ingress.http.body import parse_body, read_body
+from dovetail_serve.ingress.http.exchange import EXCHANGE, Exchange
+from dovetail_serve.ingress.schema import Json, RequestObject
+from dovetail_serve.ingress.service import Service
+
+_BODY_FAILURES = (400, 404, 413)
+_GENERATION_FAILURES = (*_BODY_FAILURES, 429, 500, 503)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """What the OpenAPI description says of a route, apart from its types."""
+
+    path: str
+    id: str
+    summary: str
+    example: Json | None = None
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A route with its types. One that has a body is a POST, and any other is a GET."""
+
+    endpoint: Endpoint
+    reply: Any
+    failures: tuple[int, ...]
+    body: type[RequestObject] | None = None
+    event: Any = None
+    framing: sse.Framing | None = None
+
+    @property
+    def path(self) -> str:
+        """The path as OpenAPI writes it, which is without Starlette's converter."""
+        return self.endpoint.path.replace(":path}", "}")
+
+
+class Routes:
+    """A group of routes. The types of each one are read from its handler's annotations."""
+
+    def __init__(self) -> None:
+        self.router = APIRouter()
+        self.operations: list[Operation] = []
+
+    def get(
+        self,
+        endpoint: Endpoint,
+        handler: Callable[..., Awaitable[Mapping[str, object] | Response]],
+        failures: tuple[int, ...] = (),
+    ) -> None:
+        """Add a route whose handler takes its arguments from FastAPI."""
+        self._add(Operation(endpoint, get_type_hints(handler)["return"], failures), handler)
+
+    def post(
+        self, endpoint: Endpoint, handler: Callable[[Service, Any], Mapping[str, object]]
+    ) -> None:
+        """Add a route whose handler takes the service and a `body`, and runs on a thread."""
+        types = get_type_hints(handler)
+
+        def work(service: Service, raw: bytes) -> Response:
+            return JSONResponse(handler(service, parse_body(raw, types["body"])))
+
+        async def respond(http: Request) -> Response:
+            return await asyncio.to_thread(work, http.app.state.service, await read_body(http))
+
+        self._add(Operation(endpoint, types["return"], _BODY_FAILURES, types["body"]), respond)
+
+    def generation(self, endpoint: Endpoint, kind: type[Generation], framing: sse.Framing) -> None:
+        """Add a route that generates, and answers whole or in server-sent events."""
+        body, reply, event = kind.wire_types()
+
+        async def respond(http: Request) -> Response:
+            service, raw = http.app.state.service, await read_body(http)
+            generation = await asyncio.to_thread(lambda: kind(service, parse_body(raw, body)))
+            return await _generate(service, generation, http.scope[EXCHANGE], framing)
+
+        self._add(Operation(endpoint, reply, _GENERATION_FAILURES, body, event, framing), respond)
+
+    def _add(self, operation: Operation, handler: Callable[..., Any]) -> None:
+        methods = ["POST" if operation.body else "GET"]
+        path = operation.endpoint.path
+        self.router.add_api_route(path, handler, methods=methods, response_model=None)
+        self.operations.append(operation)
+
+
+async def _generate(
+    service: Service, generation: Generation, exchange: Exchange, framing: sse.Framing
+) -> Response:
+    """Wait for admission before any header is sent. The answer is aborted with the exchange."""
+    body = generation.body
+    exchange.answer = service.new_answer(generation.requests, body.stream)
+    with body.errors_in_protocol_terms():
+        generation.answer = await exchange.cleanup.enter_async_context(exchange.answer)
+    headers = {"X-Seed": str(generation.requests[0].seed)}
+    if body.stream:
+        return sse.stream(_events(generation, exchange, framing), headers)
+    return JSONResponse(await generation.reply(), headers=headers)
+
+
+async def _events(
+    generation: Generation, exchange: Exchange, framing: sse.Framing
+) -> AsyncIterator[str]:
+    try:
+        async for events in generation.batches():
+            if text := framing.encode(events):
+                yield text
+    except Exception as error:
+        exchange.error = ApiError.of(error)
+        yield framing.encode(generation.failure(exchange.error))
+    if framing.last_data:
+        yield f"data: {framing.last_data}\n\n"

@@ -1,0 +1,63 @@
+"""The routes of OpenAI's API, and vLLM's tokenizer routes."""
+
+from dovetail_serve.ingress.http.routing import Endpoint, Routes
+from dovetail_serve.ingress.http.sse import Framing
+from dovetail_serve.ingress.openai import models, tokenizer
+from dovetail_serve.ingress.openai.chat.generation import ChatGeneration
+from dovetail_serve.ingress.openai.completions import CompletionGeneration
+from dovetail_serve.ingress.openai.responses.generation import ResponsesGeneration
+
+_QUESTION = "Why is the sky blue?"
+_UNTIL_DONE = Framing(last_data="[DONE]")
+
+routes = Routes()
+routes.generation(
+    Endpoint(
+        "/v1/chat/completions",
+        "createChatCompletion",
+        "Answer a chat",
+        example={"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 64},
+    ),
+    ChatGeneration,
+    _UNTIL_DONE,
+)
+routes.generation(
+    Endpoint(
+        "/v1/completions",
+        "createCompletion",
+        "Continue or score a text",
+        example={"prompt": "The sky is blue because"},
+    ),
+    CompletionGeneration,
+    _UNTIL_DONE,
+)
+routes.generation(
+    Endpoint(
+        "/v1/responses",
+        "createResponse",
+        "Answer in OpenAI's Responses protocol, storing nothing",
+        example={"input": _QUESTION, "max_output_tokens": 64},
+    ),
+    ResponsesGeneration,
+    Framing(named=True),
+)
+routes.post(
+    Endpoint("/tokenize", "tokenize", "Turn text into token ids", example={"prompt": _QUESTION}),
+    tokenizer.tokenize,
+)
+routes.post(
+    Endpoint(
+        "/detokenize",
+        "detokenize",
+        "Turn token ids into text, with special tokens spelled out",
+        example={"tokens": [100, 101]},
+    ),
+    tokenizer.detokenize,
+)
+routes.get(Endpoint("/tokenizer_info", "getTokenizer", "Describe the tokenizer"), tokenizer.info)
+routes.get(Endpoint("/v1/models", "listModels", "List the served names"), models.list_models)
+routes.get(
+    Endpoint("/v1/models/{name:path}", "getModel", "Describe a served name"),
+    models.get_model,
+    failures=(404,),
+)
