@@ -27,7 +27,7 @@ def at_once(*calls):
 
 
 def actors(server):
-    return server.processes("ray::Sampler.serve")
+    return server.processes("ray::SamplerActor.serve")
 
 
 def test_device_host_and_pool_give_identical_tokens_for_every_rule(server, smollm2):

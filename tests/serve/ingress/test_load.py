@@ -108,9 +108,12 @@ def test_metrics_count_what_was_served(server):
         "sample_seconds_count": 5,
         "copy_seconds_count": 5,
         "sampled_rows_total": 5,
+        "spec_decode_num_draft_tokens_total": 0,
     }
     before = {name: server.metric(name) for name in expected}
-    server.post("/v1/completions", prompt=[5, 6, 7], max_tokens=5, ignore_eos=True)
+    # A repeated token would start a draft, which adds a sampled row and may save a step.
+    never_repeat = {"temperature": 0, "repetition_penalty": 100}
+    server.post("/v1/completions", prompt=[5, 6, 7], max_tokens=5, ignore_eos=True, **never_repeat)
     assert {n: server.metric(n, model_name="smol") - before[n] for n in expected} == expected
     assert server.metric("replicas") == 1
 

@@ -1,5 +1,6 @@
 """The playground, in headless Chromium."""
 
+import contextlib
 import math
 
 import pytest
@@ -20,8 +21,8 @@ def browser():
         yield launched
 
 
-@pytest.fixture
-def page(browser, server):
+@contextlib.contextmanager
+def opened(browser, server):
     """The open page. It may raise no error, break no policy, and ask for nothing but the API."""
     page, faults, asked = browser.new_page(), [], set()
     page.on("pageerror", lambda error: faults.append(error))
@@ -32,6 +33,26 @@ def page(browser, server):
     yield page
     page.close()
     assert not faults and asked <= {"/", "/v1/models", "/v1/chat/completions"}
+
+
+@pytest.fixture
+def page(browser, server):
+    with opened(browser, server) as page:
+        yield page
+
+
+@pytest.fixture
+def caching_server(smollm2, tmp_path):
+    """A server with a replay cache, which the shared one has turned off."""
+    flags = "--served-model-name", "smol", "--max-model-len", 256, "--replay-cache-mb", 1
+    with dovetail_serve(tmp_path, smollm2, "--device", "cpu", *flags) as server:
+        yield server
+
+
+@pytest.fixture
+def caching_page(browser, caching_server):
+    with opened(browser, caching_server) as page:
+        yield page
 
 
 def text(locator):
@@ -63,17 +84,24 @@ def test_a_conversation_shows_the_apis_tokens_and_their_probabilities(page, clie
     assert (count, used) == (f"{len(choice.logprobs.content)} tokens", f"seed {seed}")
 
 
-def test_a_replay_computes_the_same_answer_whatever_the_settings_have_become(page, server):
+def test_a_replay_computes_the_same_answer_whatever_the_settings_have_become(
+    caching_page, caching_server
+):
+    page, server = caching_page, caching_server
     fill(page, Temperature=2, Max_tokens=12)
     first = text(ask(page, "Invent a word.").locator(".answer"))
     fill(page, Temperature=0, Seed=5)
     from_cache = server.metric("replayed_tokens_total")
     for _ in range(2):
-        page.get_by_role("button", name="Replay").click()
+        with page.expect_request("**/chat/completions") as sent:
+            page.get_by_role("button", name="Replay").click()
         replay = finished(page.locator(".replay"))
         assert text(replay.locator(".answer")) == first
         assert text(replay.locator(".verdict")) == "Replay: identical"
     assert server.metric("replayed_tokens_total") == from_cache
+    # The cache was there to be used: it answers the very same request.
+    assert server.post("/v1/chat/completions", **sent.value.post_data_json).status_code == 200
+    assert server.metric("replayed_tokens_total") > from_cache
 
     script(page, chunk(entry("<other>"), content="<other>", finish_reason="stop"))
     page.get_by_role("button", name="Replay").click()
