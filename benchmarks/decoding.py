@@ -11,11 +11,11 @@ import transformers
 
 from benchmarks import options
 from benchmarks.options import Run
-from benchmarks.shapes import SHAPES, random_model
+from benchmarks.shapes import SHAPES, kv_bytes, random_model, read_bytes
 from benchmarks.timing import copy_bandwidth, ms, print_table
 from dovetail_engine.builder import build_engine
 from dovetail_engine.core.engine import Engine
-from dovetail_engine.models.config import parse_config
+from dovetail_engine.loader.config import model_from_config
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.request import fan_out
@@ -53,7 +53,7 @@ def our_steps(run: Run, shape: str, prompt: int, steps: int) -> Iterator[list[fl
                 raise RuntimeError("The batch did not fit the KV cache.")
             whole = time.perf_counter() - started
             forward = metric(engine, "forward_seconds_sum") - before
-            tail = engine.stage.tail.timings["device"].sample_seconds
+            tail = engine.executor.worker.sampler.timings["device"].sample_seconds
             times.append((whole, tail, whole - forward - tail))
         engine.abort("batch")
         yield [*map(statistics.median, zip(*times, strict=True))]
@@ -90,18 +90,16 @@ def their_steps(run: Run, shape: str, prompt: int, steps: int) -> Iterator[float
 
 
 def compare(run: Run, shape: str, bandwidth: float) -> Iterator[list[object]]:
-    config = parse_config(SHAPES[shape])
+    model = model_from_config(SHAPES[shape])
     prompt, steps = (4, 2) if run.toy else (128, 32)
     ours = list(our_steps(run, shape, prompt, steps))
     gc.collect()
     torch.cuda.empty_cache()
     theirs = their_steps(run, shape, prompt, steps)
-    # An untied embedding is only looked up, not read.
-    head = config.vocab_size * config.hidden_size * config.dtype.itemsize
-    unread = head * (not config.tied_head)
+    head = model.head_weights * model.config.dtype.itemsize
     for batch, (step, tail, idle), peer in zip(run.batches, ours, theirs, strict=True):
-        pages = batch * (prompt + steps // 2) * config.kv_bytes_per_token
-        achieved = (config.weight_bytes - unread + pages) / step
+        pages = batch * (prompt + steps // 2) * kv_bytes(model)
+        achieved = (read_bytes(model) + pages) / step
         rates = [f"{batch / step:.0f}", f"{batch / peer:.0f}", f"{peer / step:.1f}×"]
         reading = [f"{achieved / 1e9:.0f}", f"{achieved / bandwidth:.0%}"]
         beyond = f"{(tail - head / bandwidth) / step:.0%}"

@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 
 from benchmarks.servers import NO_SHORTCUTS, dovetail
+from benchmarks.shapes import kv_bytes, read_bytes, weight_bytes
 from benchmarks.timing import ms, print_table, spread
 from dovetail_engine.builder import load_engine
 from dovetail_engine.core.engine import Engine
@@ -57,12 +58,11 @@ def bandwidth(engine: Engine) -> Iterator[list[object]]:
             for thread in threads:
                 act(thread)
 
-    config = engine.stage.decoder.config
-    unread = config.vocab_size * config.hidden_size * config.dtype.itemsize * (not config.tied_head)
+    model = engine.executor.worker.model
     read_prompt(engine, 16)
     ours, limits = [], []
     for _ in range(7):
-        ours.append((config.weight_bytes - unread) / decode_step(engine, 5) / 1e9)
+        ours.append(read_bytes(model) / decode_step(engine, 5) / 1e9)
         limits.append(len(arrays) * 2**30 / min(timed(read) for _ in range(5)) / 1e9)
     engine.abort("run")
     yield [
@@ -74,10 +74,9 @@ def bandwidth(engine: Engine) -> Iterator[list[object]]:
 
 def contexts(engine: Engine) -> Iterator[list[object]]:
     """Work is counted as the products' multiply-adds, and as the bytes of weights and pages."""
-    config, process = engine.stage.decoder.config, psutil.Process()
-    head = config.vocab_size * config.hidden_size
-    layers = config.weight_bytes // config.dtype.itemsize - head * (2 - config.tied_head)
-    attention = len(config.layers) * config.heads.query * config.heads.dim
+    model, process = engine.executor.worker.model, psutil.Process()
+    head, layers, heads = model.head_weights, model.layer_weights, model.config.heads
+    attention = len(model.layers) * heads.query * heads.dim
     trials: dict[int, list[tuple[float, float, float]]] = {400: [], 4000: []}
     for length in [*trials] * 3:
         prompt, step = sum(read_prompt(engine, length)), decode_step(engine)
@@ -93,7 +92,7 @@ def contexts(engine: Engine) -> Iterator[list[object]]:
 
     prompt_work = growth(lambda n: n * (layers + n * attention))
     step_work = growth(lambda n: layers + head + 2 * n * attention)
-    size = growth(lambda n: config.weight_bytes + n * config.kv_bytes_per_token)
+    size = growth(lambda n: weight_bytes(model) + n * kv_bytes(model))
     figures = [
         ("prompt ms", ms, f"{prompt_work} in multiply-adds"),
         ("step ms", ms, f"{step_work} in multiply-adds, {size} in bytes"),

@@ -11,7 +11,8 @@ from benchmarks import options
 from benchmarks.options import Run
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import ms, print_table
-from dovetail_engine.models.config import ModelConfig, parse_config
+from dovetail_engine.layers.config import ModelConfig
+from dovetail_engine.loader.config import model_from_config
 from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.interface import Kernels, Norm, PagedBatch, Rotary
 from dovetail_kernels.quantised import SCHEMES
@@ -129,7 +130,9 @@ def main() -> None:
     for shape in run.shapes:
         columns = ["kernel", "rows", "ms", "torch ms", "speed-up", "GB/s"]
         print_table(
-            f"Kernels at {shape}'s sizes", columns, measure(run, parse_config(SHAPES[shape]))
+            f"Kernels at {shape}'s sizes",
+            columns,
+            measure(run, model_from_config(SHAPES[shape]).config),
         )
 
 

@@ -10,7 +10,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +56,7 @@ def actor_pool() -> Iterator[Any]:
 
 
 def engine_for(run: Run, path: str, pool: Any = None) -> Engine:
-    model = random_model(run.shapes[0], run.device)
-    model = replace(model, config=replace(model.config, layers=model.config.layers[:1]))
+    model = random_model(run.shapes[0], run.device, num_hidden_layers=1)
     chosen = EngineOptions(
         device=run.device.type,
         sampling_path="auto" if path == "device" else path,
@@ -86,7 +84,7 @@ def contest(
             started = time.perf_counter()
             engine.step()
             steps[path].append(
-                (time.perf_counter() - started, *engine.stage.tail.timings[path][:3])
+                (time.perf_counter() - started, *engine.executor.worker.sampler.timings[path][:3])
             )
     first = None
     for path, engine in engines.items():

@@ -109,13 +109,13 @@ def caches(engine: Engine, runs: int) -> Iterator[list[object]]:
 
 def drafts(engine: Engine, prompts: list[list[int]], runs: int, **params: object) -> list[object]:
     """Runs with and without take turns, and must give the same tokens."""
-    speculation, rates, whole = engine.scheduler.speculation, ([], []), []
+    speculation, rates, whole = engine.scheduler.speculator, ([], []), []
     counters = [f"spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft")]
     before = [metric(engine, name) for name in counters]
     for seed in range(runs):
         pair = []
         for arm, own in zip((None, speculation), rates, strict=True):
-            engine.scheduler.speculation = arm
+            engine.scheduler.speculator = arm
             asked = SamplingParams(seed=seed, cache_salt=str(random.random()), **params)
             pair.append(timed := generate(engine, prompts, asked))
             own.append((len(timed.tokens) - 1) / timed.rest)

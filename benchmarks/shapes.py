@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dovetail_engine.builder import Model
-from dovetail_engine.models.config import ModelConfig, parse_config
+from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.layers.linear_methods import FloatMethod, Matrix
+from dovetail_engine.loader.config import model_from_config
 from dovetail_engine.text.vocabulary import Vocabulary
+from dovetail_engine.worker.loading import ModelSource
 
 
 def _qwen3(hidden: int, inner: int, layers: int, heads: int, **more: Any) -> dict[str, Any]:
@@ -34,9 +36,25 @@ SHAPES = {
 }
 
 
+def weight_bytes(model: CausalLM) -> int:
+    """The size of a model's matrices, in their stored float type."""
+    heads = 1 if model.config.tied_head else 2
+    return (model.layer_weights + heads * model.head_weights) * model.config.dtype.itemsize
+
+
+def read_bytes(model: CausalLM) -> int:
+    """What a step reads of them. An untied embedding is only looked up."""
+    return (model.layer_weights + model.head_weights) * model.config.dtype.itemsize
+
+
+def kv_bytes(model: CausalLM) -> int:
+    """The keys and values of one token."""
+    return sum(spec.token_bytes(model.config.dtype) for spec in model.cache_specs)
+
+
 class RandomWeights:
-    def __init__(self, device: torch.device, config: ModelConfig) -> None:
-        self._device, self._dtype, self._config = device, config.dtype, config
+    def __init__(self, device: torch.device, model: CausalLM) -> None:
+        self._device, self._dtype, self._model = device, model.config.dtype, model
 
     def __contains__(self, name: str) -> bool:
         return False
@@ -45,18 +63,17 @@ class RandomWeights:
         weights = torch.empty(shape, device=self._device, dtype=self._dtype)
         return weights.fill_(1) if "norm" in name else weights.normal_(std=0.02)
 
-    def take_matrix(self, name: str, rows: int, columns: int) -> Tensor:
-        return self.take(name, rows, columns)
+    def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        return Matrix(FloatMethod(), self.take(name, rows, columns))
 
     def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
-        config = self._config
-        return config.weight_bytes // len(config.layers) if "layers" in prefix else 0
+        return weight_bytes(self._model) // len(self._model.layers) if "layers" in prefix else 0
 
-    def check_all_taken(self, prefix: str = "") -> None:
+    def check_all_taken(self, ignored: tuple[str, ...] = ()) -> None:
         pass
 
 
-def random_model(shape: str, device: torch.device) -> Model:
-    config = parse_config(SHAPES[shape])
-    vocabulary = Vocabulary(config.vocab_size, frozenset(), lambda token: b"x")
-    return Model(config, RandomWeights(device, config), vocabulary)
+def random_model(shape: str, device: torch.device, **changes: Any) -> ModelSource:
+    model = model_from_config(SHAPES[shape] | changes)
+    vocabulary = Vocabulary(model.config.vocab_size, frozenset(), lambda token: b"x")
+    return ModelSource(model, RandomWeights(device, model), vocabulary)

@@ -8,6 +8,7 @@ import sys
 import time
 
 from benchmarks.servers import DOVETAIL, dovetail
+from benchmarks.shapes import kv_bytes, weight_bytes
 from dovetail_engine.loader.checkpoint import Checkpoint
 
 GB = 1e9
@@ -26,8 +27,8 @@ def main(model: str) -> None:
         resident = sum(process.memory_info().rss for process in ours)
         rays = sum(p.memory_full_info().pss for p in children if p not in ours)
 
-    config = Checkpoint(model).config
-    weights, pages = config.weight_bytes, 16 * (128 + 64) * config.kv_bytes_per_token
+    layers = Checkpoint(model).new_model()
+    weights, pages = weight_bytes(layers), 16 * (128 + 64) * kv_bytes(layers)
     print(f"Second start to first answer: {seconds:.1f} s")
     print(f"Command, ingress and engine, resident: {resident / GB:.2f} GB")
     print(f"1.3 × weights + KV pages in use + 1.5 GB: {(1.3 * weights + pages) / GB + 1.5:.2f} GB")

@@ -44,15 +44,7 @@ def random_blocks(kind, rows, depth, random, size=0.05):
 
 def save_twin(folder, variant, **shape):
     kind, options = VARIANTS[variant]
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **tiny.SHAPE | options | shape)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter.data += 0.3 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    tiny.save_tokenizer(folder)
-    return folder
+    return tiny.save_random(folder, kind, options | shape)
 
 
 def _metadata(folder, config, arch):

@@ -64,7 +64,10 @@ def save_tokenizer(folder):
 
 
 def save_model(folder, variant, **saving):
-    kind, options = (VARIANTS | DEEP)[variant]
+    return save_random(folder, *(VARIANTS | DEEP)[variant], **saving)
+
+
+def save_random(folder, kind, options, **saving):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **SHAPE | options)
     model = transformers.AutoModelForCausalLM.from_config(config)

@@ -21,7 +21,7 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class _Ask(NamedTuple):
+class _Prompt(NamedTuple):
     text: str | None
     ids: list[int]
     params: SamplingParams
@@ -54,7 +54,7 @@ class LLM:
         single = isinstance(prompts, str | Mapping) or (prompts and isinstance(prompts[0], int))
         batch: Any = [prompts] if single else prompts
         pairs = zip(map(self._tokenise, batch), _each(sampling_params, len(batch)), strict=True)
-        return self._run([_Ask(text, ids, params, None) for (text, ids), params in pairs])
+        return self._run([_Prompt(text, ids, params, None) for (text, ids), params in pairs])
 
     def chat(
         self,
@@ -68,13 +68,13 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several."""
         batch: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        asks = []
+        rendered = []
         for conversation, params in zip(batch, _each(sampling_params, len(batch)), strict=True):
             variables = chat_template_kwargs or {}
             chat = Chat(conversation, variables, tools or (), tool_choice, parallel_tool_calls)
             ids, turn = self._template.prompt(chat, params, self._engine.capacity.max_model_len)
-            asks.append(_Ask(None, ids, params, turn))
-        return self._run(asks)
+            rendered.append(_Prompt(None, ids, params, turn))
+        return self._run(rendered)
 
     def _tokenise(self, prompt: Prompt) -> tuple[str | None, list[int]]:
         if isinstance(prompt, Mapping):
@@ -83,10 +83,10 @@ class LLM:
             return prompt, self._tokenizer.encode(prompt, self._engine.capacity.max_model_len)
         return None, [int(token) for token in prompt]
 
-    def _run(self, asks: Sequence[_Ask]) -> list[RequestOutput]:
+    def _run(self, rendered: Sequence[_Prompt]) -> list[RequestOutput]:
         results: dict[str, RequestOutput] = {}
         prepared: list[tuple[Any, list[EngineOutput]]] = []
-        for text, ids, params, turn in asks:
+        for text, ids, params, turn in rendered:
             requests = fan_out(uuid.uuid4().hex, [ids], params, turn)
             choices = [CompletionOutput(request.index) for request in requests]
             results[requests[0].id] = RequestOutput(text, ids, requests[0].seed, choices)

@@ -54,16 +54,17 @@ def submit(engine, *requests):
 
 def run(engine, *requests):
     """Each request's result, by its id."""
-    logits = defaultdict(list)
-    pick = engine.stage.tail.pick
+    logits, sampler = defaultdict(list), engine.executor.worker.sampler
+    sample = sampler.sample
 
-    def spy(hidden, draws, wanted):
-        rows = engine.stage.tail.logits(hidden[[draw.state for draw in draws]]) if draws else []
-        for draw, row in zip(draws, rows, strict=True):
-            logits[draw.request].append(row.cpu().clone())
-        return pick(hidden, draws, wanted)
+    def spy(hidden, inputs, settings):
+        names = {s.table.slot: s.request.id for s in engine.scheduler.running}
+        rows = sampler.logits(hidden[list(inputs.rows)]) if inputs.rows else []
+        for slot, row in zip(inputs.slots, rows, strict=True):
+            logits[names[slot]].append(row.cpu().clone())
+        return sample(hidden, inputs, settings)
 
-    with mock.patch.object(engine.stage.tail, "pick", spy):
+    with mock.patch.object(sampler, "sample", spy):
         results = answers(engine, *requests)
     for name, rows in logits.items():
         results[name].logits = rows

@@ -18,9 +18,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.shapes import SHAPES, RandomWeights
-from dovetail_engine.models.config import parse_config
-from dovetail_engine.models.decoder import Decoder
-from dovetail_engine.models.layer_range import LayerRange
+from dovetail_engine.layers.attention import LayerCache
+from dovetail_engine.layers.module import ForwardContext, Workspace
+from dovetail_engine.layers.weights import WeightLoader
+from dovetail_engine.loader.config import model_from_config
+from dovetail_engine.models import llama
+from dovetail_engine.models.common import Biases
 from dovetail_kernels import gpu
 from dovetail_kernels.draw import Changes, DrawSettings, Masks
 from dovetail_kernels.gpu.backend import TritonKernels
@@ -49,15 +52,21 @@ def empty(*shape, dtype=torch.int32):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def call_everything(config, fused_variants):
-    kernels, rows, size = TritonKernels(META), 48, config.vocab_size
-    config = replace(config, layers=config.layers[:2])
-    decoder = Decoder(
-        config, LayerRange.of_stage(config, 0, 1), RandomWeights(META, config), kernels, 64
-    )
+def qwen3(name, **changes):
+    # The head is tied, because tensors without memory cannot be compared.
+    small = {"num_hidden_layers": 2, "tie_word_embeddings": True}
+    return model_from_config(SHAPES[name] | small | changes)
+
+
+def call_everything(model, fused_variants):
+    kernels, rows, config = TritonKernels(META), 48, model.config
+    size = config.vocab_size
+    weights = WeightLoader(RandomWeights(META, model), kernels, config.dtype, 64)
+    model.load(model.stage(0, 1), weights)
     batch = PagedBatch(empty(rows), empty(rows), empty(64), num_decode_rows=8)
-    activations = decoder.new_activations(rows)
-    decoder.forward(empty(rows), batch, decoder.new_caches(64), activations)
+    cache = LayerCache(kernels.new_cache(64, config.heads, config.dtype), batch)
+    context = ForwardContext(Workspace(kernels, config.dtype, rows), rows)
+    model.forward(context, empty(rows), [cache] * len(model.layers))
     kernels.scale(empty(rows, config.hidden_size, dtype=config.dtype), 12.0)
 
     logits = empty(rows, size, dtype=torch.float32)
@@ -71,7 +80,9 @@ def call_everything(config, fused_variants):
     for probs in (False, True):
         kernels.sample(logits, settings, probs)
     for count, k in fused_variants:
-        kernels.head_topk(activations.hidden[:count], decoder.head, size, k, masks)
+        kernels.head_topk(
+            empty(count, config.hidden_size, dtype=config.dtype), model.head, size, k, masks
+        )
 
 
 def call_quantised(config, name, fused_variants, biases=(False,)):
@@ -97,19 +108,19 @@ def main(capability, everything):
         shared[kernel.__name__] = max(shared.get(kernel.__name__, 0), compiled.metadata.shared)
 
     triton.JITFunction.run = compile_only
-    large, small = (parse_config(SHAPES[name]) for name in ("Qwen3-8B", "Qwen3-0.6B"))
-    large = replace(large, tied_head=True)  # Tensors without memory cannot be compared.
-    call_everything(large, itertools.product((1, 32), (1, 32, 64)) if everything else [(32, 64)])
-    call_everything(replace(small, dtype=torch.float16), [(1, 1)])
+    large, small = (qwen3(name).config for name in ("Qwen3-8B", "Qwen3-0.6B"))
+    variants = itertools.product((1, 32), (1, 32, 64)) if everything else [(32, 64)]
+    call_everything(qwen3("Qwen3-8B"), variants)
+    call_everything(qwen3("Qwen3-0.6B", dtype="float16"), [(1, 1)])
     call_quantised(large, "Q5_K", [(1, 1)])  # It has high bits, steps and minima.
     if everything:
         for name in SCHEMES:
             call_quantised(large, name, [(1, 1), (32, 64)], biases=(False, True))
         call_quantised(replace(small, dtype=torch.float16, hidden_size=576), "Q5_0", [(32, 64)])
         call_quantised(replace(small, dtype=torch.float32), "Q6_K", [(32, 64)])
-        call_everything(replace(small, dtype=torch.float32), [(32, 64)])
+        call_everything(qwen3("Qwen3-0.6B", dtype="float32"), [(32, 64)])
         for heads in (Heads(9, 3, 64), Heads(28, 4, 128), Heads(8, 8, 256), Heads(32, 8, 80)):
-            call_everything(replace(large, heads=heads, qk_norm=False), [])
+            call_everything(llama.build(replace(large, heads=heads), Biases(), [None] * 2), [])
 
     # Every kernel that a wrapper launches is written `name[grid](...)`.
     for module in pkgutil.walk_packages(gpu.__path__, f"{gpu.__name__}."):

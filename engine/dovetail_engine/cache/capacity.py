@@ -1,9 +1,11 @@
-"""How much an engine can hold at once, and how that follows from settings and memory."""
+"""How much an engine can hold at once: sequences, tokens in a step, and KV pages."""
 
+import bisect
 import logging
 from dataclasses import dataclass, replace
 from typing import Self
 
+from dovetail_engine.cache.specs import CacheSpec
 from dovetail_engine.protocol.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -17,6 +19,8 @@ class Capacity:
     max_batch_size: int
     max_batch_tokens: int
     page_size: int
+    groups: tuple[CacheSpec, ...]
+    """The spec of each group of layers. A sequence has a page table for each."""
     pages: int = 0
 
     @property
@@ -24,22 +28,32 @@ class Capacity:
         return min(self.max_batch_tokens, self.max_model_len)
 
     @property
-    def draws(self) -> int:
-        """Rows that the tail takes at once: a batch and its drafts, or a slice of a prompt."""
+    def max_sampled_rows(self) -> int:
+        """The rows of logits that exist at once: a batch and its drafts, or part of a prompt."""
         return max(self.max_batch_size, 32)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
+    def group_pages(self, spec: CacheSpec, length: int) -> int:
+        """The most pages that a group holds at once for a sequence of this length."""
+        span = length - spec.first_needed(max(length - self.max_batch_tokens, 0))
+        # A span that starts in the middle of a page can touch one more.
+        return min(self.pages_for(span) + 1, self.pages_for(length))
+
+    def sequence_pages(self, length: int) -> int:
+        return sum(self.group_pages(spec, length) for spec in self.groups)
+
     def within(self, kv_bytes: int, token_bytes: int, length_is_explicit: bool) -> Self:
-        """As many pages as fit, which must hold one sequence of `max_model_len`."""
-        pages = max(kv_bytes, 0) // (token_bytes * self.page_size)
-        length = min(self.max_model_len, pages * self.page_size)
+        """This capacity with as many pages as fit. They must hold a sequence of `max_model_len`."""
+        page_bytes = token_bytes * self.page_size
+        pages = max(kv_bytes, 0) // page_bytes
+        length = bisect.bisect(range(1, self.max_model_len + 1), pages, key=self.sequence_pages)
         if length < self.max_model_len:
+            needed = self.sequence_pages(self.max_model_len) * page_bytes
             shortage = (
-                f"A sequence of {self.max_model_len} tokens needs "
-                f"{self.max_model_len * token_bytes / GIB:.3g} GiB of KV cache, "
-                f"and there is memory for {length} tokens"
+                f"A sequence of {self.max_model_len} tokens needs {needed / GIB:.3g} GiB of KV "
+                f"cache, and there is memory for {length} tokens"
             )
             if length_is_explicit or length == 0:
                 raise ModelError(f"{shortage}. Lower max_model_len, or raise kv_cache_gb.")

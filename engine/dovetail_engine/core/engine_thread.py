@@ -1,4 +1,4 @@
-"""An engine stepping on a thread of its own."""
+"""Runs an engine's step loop on a thread of its own."""
 
 import functools
 import logging
@@ -40,14 +40,14 @@ class EngineThread:
 
     def abort(self, sequences: list[Sequence]) -> None:
         """Give up on one answer's sequences."""
-        for sequence in sequences:
-            sequence.aborted = True
-        self._commands.put(functools.partial(self._engine.abort, sequences[0].request.id))
+        request_id = sequences[0].request.id
+        self._commands.put(functools.partial(self._engine.abort, request_id))
+        self._engine.executor.cancel(request_id)
 
     def _run(self) -> None:
         try:
             while True:
-                self._obey_commands()
+                self._run_commands()
                 self._busy_since = time.monotonic()
                 if outputs := self._engine.step():
                     self._deliver(outputs)
@@ -57,7 +57,7 @@ class EngineThread:
             self.failure = error
             self._on_failure(error)
 
-    def _obey_commands(self) -> None:
+    def _run_commands(self) -> None:
         """Carry out what has been asked, waiting while there is nothing to step."""
         while not (self._engine.load and self._commands.empty()):
             self._commands.get()()

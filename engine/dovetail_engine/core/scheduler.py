@@ -1,27 +1,28 @@
 """Continuous batching: computed tokens catch up with known tokens, under a budget for each step.
 
 There is no prefill or decode phase. A prompt is a sequence that is far behind, and a preempted
-sequence one that has fallen back to the start.
+sequence is one that has fallen back to the start.
 """
 
-from collections import abc, deque
+from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from dovetail_engine.cache.capacity import Capacity
-from dovetail_engine.cache.page_pool import PagePool, extend_hashes
+from dovetail_engine.cache.manager import KVCacheManager
 from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.protocol.options import EngineOptions
-from dovetail_engine.spec_decode.drafters import DRAFTERS
+from dovetail_engine.protocol.step import SchedulerOutput
 from dovetail_engine.spec_decode.speculator import Speculator
 
 
-class Slice(NamedTuple):
-    """A sequence's share of a step: its tokens from `start` to `stop`, then guesses at more."""
+class ScheduledBatch(NamedTuple):
+    """What is sent to the executor, and the sequences that it stands for, in the same order."""
 
-    sequence: Sequence
-    start: int
-    stop: int
-    draft: abc.Sequence[int] = ()
+    output: SchedulerOutput
+    sequences: list[Sequence]
+    drafts: dict[Sequence, list[int]]
+    """The draft tokens that follow some sequences' known tokens in `output`."""
 
 
 class Scheduler:
@@ -31,53 +32,58 @@ class Scheduler:
         self,
         capacity: Capacity,
         options: EngineOptions,
-        on_preempt: abc.Callable[[], None],
-        on_leave: abc.Callable[[Sequence], None],
+        speculator: Speculator | None,
+        on_preempt: Callable[[], None],
+        on_leave: Callable[[Sequence], None],
     ) -> None:
-        self._prefix_cache, self._stages = options.prefix_cache, options.stages
-        self.pool = PagePool(capacity.pages)
+        self.cache, self.speculator = KVCacheManager(capacity), speculator
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
-        self._capacity = capacity
+        self.free_slots = list(reversed(range(capacity.max_batch_size)))
+        self._capacity, self._prefix_cache = capacity, options.prefix_cache
         self._on_preempt, self._on_leave = on_preempt, on_leave
-        drafter = DRAFTERS.get(options.speculation)
-        self.speculation = drafter and Speculator(drafter, capacity.draws, options.stages == 1)
 
-    def schedule(self) -> list[Slice]:
+    def schedule(self, max_in_flight: int) -> ScheduledBatch | None:
         """Choose the next step. Its sequences are in flight until `complete`."""
         budget = self._capacity.max_batch_tokens
-        # A step leaves sequences enough for one in each of the other stages.
+        # A step leaves enough sequences for each of the other steps that can be in flight.
         batch = min(len(self.running) + len(self.waiting), self._capacity.max_batch_size)
-        seats = -(-batch // self._stages)
-        slices: list[Slice] = []
+        most = -(-batch // max_in_flight)
+        chosen: dict[Sequence, int] = {}  # For each, the position that it computes up to.
+        admitted: list[Sequence] = []
         index = 0
-        while budget and len(slices) < seats and (index < len(self.running) or self._admit()):
+        while budget and len(chosen) < most:
+            if index == len(self.running):
+                if not self._admit():
+                    break
+                admitted.append(self.running[index])
             sequence = self.running[index]
             index += 1
             if sequence.in_flight:
                 continue
-            if not self._make_room(sequence):
+            if len(sequence.tokens) > sequence.table.covered and not self._make_room(sequence):
                 break
-            stop = min(len(sequence.tokens), sequence.computed + budget)
-            slices.append(Slice(sequence, sequence.computed, stop))
+            chosen[sequence] = stop = min(len(sequence.tokens), sequence.computed + budget)
             sequence.in_flight = True
             budget -= stop - sequence.computed
-        return self._with_drafts(slices, budget)
+        return self._batch(chosen, admitted, self._drafts(chosen, budget)) if chosen else None
 
-    def complete(self, slices: list[Slice], succeeded: bool) -> None:
+    def complete(self, batch: ScheduledBatch, succeeded: bool) -> None:
+        """Take a step's sequences out of flight. A step that failed ends them all."""
         size = self._capacity.page_size
-        for sequence, start, stop, draft in slices:
-            # Guesses that came true are computed. The others' places are written again.
-            reached = min(stop + len(draft), max(stop, len(sequence.tokens) - 1))
-            sequence.computed, sequence.in_flight = reached if succeeded else start, False
-            if self._prefix_cache:
-                for index in range(start // size, sequence.computed // size):
-                    self.pool.publish(sequence.pages[index], self._hashes(sequence)[index])
+        for sequence, count in zip(batch.sequences, batch.output.counts, strict=True):
+            sequence.in_flight = False
+            if not succeeded:
+                sequence.finished = True
+                continue
+            # The last known token is still to be run. Rejected drafts' places are written again.
+            start = sequence.computed
+            sequence.computed = min(start + count, len(sequence.tokens) - 1)
+            if self._prefix_cache and sequence.computed // size > start // size:
+                filled = range(start // size, sequence.computed // size)
+                self.cache.publish(sequence.table, self._hashes(sequence), filled)
+            self.cache.free_unneeded(sequence.table, sequence.computed)
         self._drop_finished()
-
-    def record_cost(self, rows: int, seconds: float) -> None:
-        if self.speculation:
-            self.speculation.cost.record(rows, seconds)
 
     def abort(self, request_id: str) -> None:
         for sequence in self.running:
@@ -85,46 +91,61 @@ class Scheduler:
         self.waiting = deque(s for s in self.waiting if s.request.id != request_id)
         self._drop_finished()
 
-    def _with_drafts(self, slices: list[Slice], budget: int) -> list[Slice]:
-        """Drafts get what is left of the step and of the pages. They never push anything out."""
-        if not (self.speculation and slices):
-            return slices
-        ready = [s for s, _, stop, _ in slices if stop == len(s.tokens) and s.prompt_scores is None]
-        drafts = self.speculation.drafts(ready, self._capacity.max_batch_tokens - budget, budget)
-        for sequence, draft in drafts.items():
-            places = (len(sequence.pages) + self.pool.free) * self._capacity.page_size
-            del draft[places - len(sequence.tokens) :]
-            needed = self._capacity.pages_for(len(sequence.tokens) + len(draft))
-            sequence.pages.extend(self.pool.take(needed - len(sequence.pages)))
-        return [s._replace(draft=drafts[s.sequence]) if s.sequence in drafts else s for s in slices]
+    def _batch(
+        self,
+        chosen: dict[Sequence, int],
+        admitted: list[Sequence],
+        drafts: dict[Sequence, list[int]],
+    ) -> ScheduledBatch:
+        new_requests = {sequence.table.slot: sequence.metadata(0) for sequence in admitted}
+        output = SchedulerOutput(new_requests=new_requests, page_updates=self.cache.take_updates())
+        for sequence, stop in chosen.items():
+            before = len(output.tokens)
+            output.tokens.extend(sequence.tokens[sequence.computed : stop])
+            output.tokens.extend(drafts.get(sequence, ()))
+            output.slots.append(sequence.table.slot)
+            output.starts.append(sequence.computed)
+            output.counts.append(len(output.tokens) - before)
+        return ScheduledBatch(output, list(chosen), drafts)
 
-    def _missing_pages(self, sequence: Sequence) -> int:
-        return self._capacity.pages_for(len(sequence.tokens)) - len(sequence.pages)
+    def _drafts(self, chosen: dict[Sequence, int], budget: int) -> dict[Sequence, list[int]]:
+        """Drafts get what is left of the step, its logits and the pages. They preempt no one."""
+        if not (self.speculator and chosen):
+            return {}
+        sampling = [s for s, stop in chosen.items() if stop == len(s.tokens)]
+        room = min(budget, self._capacity.max_sampled_rows - len(sampling))
+        ready = [sequence for sequence in sampling if sequence.prompt_scores is None]
+        drafts = self.speculator.drafts(ready, self._capacity.max_batch_tokens - budget, room)
+        for sequence, draft in drafts.items():
+            table, known = sequence.table, len(sequence.tokens)
+            while draft and self.cache.missing(table, known + len(draft)) > self.cache.pool.free:
+                draft.pop()
+            self.cache.extend(table, known + len(draft))
+        return drafts
 
     def _admit(self) -> bool:
-        """Start the next sequence if all its known tokens fit, so that none is begun in vain."""
-        if not self.waiting or len(self.running) >= self._capacity.max_batch_size:
+        """Start the next sequence if its known tokens fit, so that none is begun in vain."""
+        if not (self.waiting and self.free_slots):
             return False
         sequence, size = self.waiting[0], self._capacity.page_size
         # The last token is always computed, for its logits, and scoring needs every row.
         reads_cache = self._prefix_cache and sequence.prompt_scores is None
         hashes = self._hashes(sequence)[: (len(sequence.tokens) - 1) // size] if reads_cache else []
-        found = self.pool.find(hashes)
-        if len(found) < len(hashes) and self._is_coming(len(found), hashes[len(found)]):
+        hits = self.cache.cached_prefix(hashes)
+        if hits < len(hashes) and self._is_coming(hits, hashes[hits]):
             return False
-        if self._missing_pages(sequence) - len(found) > self.pool.free_beside(found):
+        table = self.cache.admit(self.free_slots[-1], hashes[:hits], len(sequence.tokens))
+        if table is None:
             return False
-        self.pool.hold(found)
-        sequence.pages.extend(found)
-        sequence.computed = len(found) * size
+        self.free_slots.pop()
+        sequence.table, sequence.computed = table, hits * size
         if not sequence.started:
             sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt))
         self.running.append(self.waiting.popleft())
         return True
 
     def _hashes(self, sequence: Sequence) -> list[bytes]:
-        salt = sequence.params.cache_salt or ""
-        extend_hashes(sequence.page_hashes, sequence.tokens, self._capacity.page_size, salt)
+        sequence.page_hashes.catch_up(sequence.tokens, self._capacity.page_size)
         return sequence.page_hashes
 
     def _is_coming(self, index: int, digest: bytes) -> bool:
@@ -136,9 +157,9 @@ class Scheduler:
         )
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """Give a sequence pages for its known tokens, at the cost of the newest sequences."""
-        missing = self._missing_pages(sequence)
-        while missing > self.pool.free:
+        """Give a sequence pages for its known tokens, preempting the newest if need be."""
+        missing = self.cache.missing(sequence.table, len(sequence.tokens))
+        while missing > self.cache.pool.free:
             if self.running[-1].in_flight:
                 return False
             newest = self.running.pop()
@@ -147,12 +168,13 @@ class Scheduler:
             self._on_preempt()
             if newest is sequence:
                 return False
-        sequence.pages.extend(self.pool.take(missing))
+        self.cache.extend(sequence.table, len(sequence.tokens))
         return True
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.give_back(sequence.pages.tolist())
-        del sequence.pages[:]
+        self.cache.free(sequence.table)
+        self.free_slots.append(sequence.table.slot)
+        del sequence.table
         sequence.computed = 0
 
     def _drop_finished(self) -> None:

@@ -1,53 +1,72 @@
 """A request's state inside the engine."""
 
 import time
-from array import array
 from collections.abc import Iterable
 
+from dovetail_engine.cache.manager import PageHashes, PageTable
 from dovetail_engine.protocol.outputs import EngineOutput, FinishReason, TokenEvent
 from dovetail_engine.protocol.request import Request
+from dovetail_engine.protocol.sampling import SamplingMetadata
 from dovetail_engine.sampling.rules.factory import RuleFactory
 from dovetail_engine.spec_decode.drafters import Drafter
+from dovetail_kernels.draw import noise_counter, signed_seed
 
 
 class Sequence:
-    """`computed` tokens, whose keys and values are in `pages`, catch up with the known `tokens`."""
+    """`computed` tokens, whose keys and values are cached, catch up with the known `tokens`."""
 
-    def __init__(self, request: Request, rulebook: RuleFactory, max_model_len: int) -> None:
+    table: PageTable
+    """Its request slot and its pages. It has them only while it is running."""
+
+    def __init__(self, request: Request, factory: RuleFactory, max_model_len: int) -> None:
         self.request = request
         self.params = params = request.params
         self.tokens = list(request.prompt)
         room = max_model_len - len(self.tokens)
         self.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
-        state = rulebook.create(request, self.max_tokens)
+        state = factory.create(request, self.max_tokens)
         self.parser, self.rules, self.grammar, self.thinking_budget = state
         self.stateful = bool(params.logits_processor_args) or any(r.stateful for r in self.rules)
+        self.plain = not (self.rules or self.stateful) and params.logprobs is None
+        """Whether the settings in its slot say all that the sampler needs to know."""
         self.finished = False
-        self.aborted = False
-        """Any thread may set this, to spare the step in flight this sequence's draw."""
         scored = params.prompt_logprobs is not None and request.delivered == 0
         self.prompt_scores: list[TokenEvent] | None = [] if scored else None
 
         self.computed = 0
-        self.pages = array("i")
-        self.page_hashes: list[bytes] = []
+        self.page_hashes = PageHashes(params.cache_salt or "")
         self.cached_tokens = 0
-        """Of the prompt, that were found in the prefix cache when it was first admitted."""
+        """How much of the prompt was in the prefix cache when it was first admitted."""
         self.in_flight = False
         self.drafter: Drafter | None = None
         self.replay_key: bytes | None = None
         self.events: list[TokenEvent] | None = None
-        """Kept only for the replay cache."""
+        """These are kept only for the replay cache."""
 
         self.arrived_at = time.monotonic()
         self.started = False
         self.last_token_at: float | None = None
 
-        self._end_tokens = frozenset() if params.ignore_eos else rulebook.vocabulary.end_tokens
+        self._vocab_size = factory.vocabulary.size
+        self._end_tokens = frozenset() if params.ignore_eos else factory.vocabulary.end_tokens
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    def metadata(self, position: int) -> SamplingMetadata:
+        """The request's sampling settings at an output position, before any rule's edits."""
+        request, params, top_k = self.request, self.params, self.params.top_k or 0
+        return SamplingMetadata(
+            temperature=params.temperature or 0.0,
+            top_p=params.top_p or 0.0,
+            min_p=params.min_p or 0.0,
+            top_k=top_k if 0 < top_k < self._vocab_size else 0,
+            seed=signed_seed(request.seed),
+            counter=noise_counter(request.choice, position),
+            request_id=request.id,
+            logprobs=params.logprobs,
+        )
 
     def fold(self, events: Iterable[TokenEvent]) -> list[EngineOutput]:
         """Take events that were drawn before, for as long as the answer goes on."""

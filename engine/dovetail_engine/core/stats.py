@@ -1,13 +1,13 @@
-"""What the engine has done, entered in its metrics and its trace."""
+"""Records what the engine has done in its metrics and its trace."""
 
 import time
 
-from dovetail_engine.core.scheduler import Slice
+from dovetail_engine.core.scheduler import ScheduledBatch
 from dovetail_engine.core.sequence import Sequence
-from dovetail_engine.executor.pipeline import Result
 from dovetail_engine.protocol.options import EngineOptions
-from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
 from dovetail_engine.protocol.sampling import SampledToken
+from dovetail_engine.protocol.step import ModelOutput
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_engine.telemetry.trace import Trace, TraceEntry
 
@@ -17,12 +17,13 @@ class StatsRecorder:
         self._metrics, self._prefix_cache = metrics, options.prefix_cache
         self._trace = Trace(options.trace_file) if options.trace_file else None
         self._traced: list[TraceEntry] = []
+        self._generated = 0
 
-    def scheduled(self, slices: list[Slice]) -> None:
+    def scheduled(self, batch: ScheduledBatch) -> None:
         metrics = self._metrics
-        for sequence, _, _, draft in slices:
-            if draft:
-                metrics.draft_tokens.inc(len(draft))
+        if batch.drafts:
+            metrics.draft_tokens.inc(sum(map(len, batch.drafts.values())))
+        for sequence in batch.sequences:
             if not sequence.started:
                 sequence.started = True
                 metrics.queue_time.observe(time.monotonic() - sequence.arrived_at)
@@ -30,14 +31,20 @@ class StatsRecorder:
                 metrics.prefix_queries.inc(len(sequence.request.prompt) * self._prefix_cache)
                 metrics.prefix_hits.inc(sequence.cached_tokens)
 
-    def picked(self, sequence: Sequence, pick: SampledToken) -> None:
-        """A token, just before its sequence takes it."""
+    def sampled(
+        self, sequence: Sequence, event: TokenEvent, details: SampledToken | None, verification: str
+    ) -> None:
+        """Record a token, just before its sequence takes it. A plain row has no `details`."""
         self._time_token(sequence)
-        self._metrics.generation_tokens.inc()
-        if pick.verification == "accepted":
+        self._generated += 1
+        if verification == "accepted":
             self._metrics.accepted_tokens.inc()
         if self._trace:
-            self._traced.append(TraceEntry(sequence.request, sequence.generated, pick))
+            details = details or SampledToken(event)
+            if verification == "accepted" and details.origin == "decoded":
+                details = details._replace(origin="draft")
+            entry = TraceEntry(sequence.request, sequence.generated, details, verification)
+            self._traced.append(entry)
 
     def replayed(self, sequence: Sequence, outputs: list[EngineOutput]) -> None:
         """A sequence's newest tokens came from the replay cache. Any thread may call this."""
@@ -48,10 +55,10 @@ class StatsRecorder:
             self._metrics.prompt_tokens.inc(len(sequence.request.prompt))
             self.ended(sequence, outputs[-1])
         if self._trace:
-            picks = [
+            tokens = [
                 SampledToken(output.event, path="none", origin="replayed") for output in outputs
             ]
-            numbered = enumerate(picks, sequence.generated - len(picks))
+            numbered = enumerate(tokens, sequence.generated - len(tokens))
             self._trace.write([TraceEntry(sequence.request, *entry) for entry in numbered], None)
 
     def ended(self, sequence: Sequence, last: EngineOutput) -> None:
@@ -62,16 +69,19 @@ class StatsRecorder:
         if last.thinking_closed_by:
             metrics.thinking_closed[last.thinking_closed_by].inc()
 
-    def stepped(self, result: Result) -> None:
+    def stepped(self, result: ModelOutput) -> None:
         metrics = self._metrics
-        metrics.forward.observe(result.forward_seconds)
-        for path, timing in result.drawn.timings.items():
+        metrics.generation_tokens.inc(self._generated)
+        self._generated = 0
+        if not result.error:
+            metrics.forward.observe(result.forward_seconds)
+        for path, timing in result.sample_timings.items():
             metrics.sample[path].observe(timing.sample_seconds)
             if timing.sampled_rows:
                 metrics.copy[path].observe(timing.copy_seconds)
                 metrics.copy_bytes[path].inc(timing.copy_bytes)
                 metrics.sampled_rows[path].inc(timing.sampled_rows)
-        for index, stage in enumerate(result.stages):
+        for index, stage in enumerate(result.stage_timings):
             metrics.record_stage(index, stage)
         if self._trace:
             self._trace.write(self._traced, result)

@@ -1,103 +1,118 @@
-"""One step in flight: what it asks of the model, and how its picks become tokens."""
+"""One step in flight: what is drawn from it, and how the results become outputs."""
 
-import itertools
-from collections import abc
-from dataclasses import dataclass
-
-from dovetail_engine.core.planner import Planner
-from dovetail_engine.core.scheduler import Slice
+from dovetail_engine.core.metadata_builder import MetadataBuilder
+from dovetail_engine.core.scheduler import ScheduledBatch
 from dovetail_engine.core.sequence import Sequence
-from dovetail_engine.protocol.outputs import TokenEvent
-from dovetail_engine.protocol.sampling import Draw, SampledToken
-from dovetail_engine.worker.model_runner import Chunk
-from dovetail_engine.worker.worker import Order, Scoring
-
-
-@dataclass
-class _Cursor:
-    """A sequence's next position in this step, and the guesses from there on."""
-
-    sequence: Sequence
-    row: int
-    draft: abc.Sequence[int]
-
-    @property
-    def offsets(self) -> range:
-        return range(len(self.draft) + 1)
-
-    @property
-    def positions(self) -> int:
-        """How many can be drawn at once. A stateful rule must see each token before the next."""
-        return 1 if self.sequence.stateful else len(self.draft) + 1
+from dovetail_engine.core.stats import StatsRecorder
+from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
+from dovetail_engine.protocol.step import (
+    NO_TOKEN,
+    ModelOutput,
+    PromptLogprobsRequest,
+    SamplingInput,
+)
 
 
 class Step:
-    """Each position is drawn as it would be with no draft, and a guess is only compared with it.
+    """Each position is drawn as it would be with no draft, and a draft is only compared with it.
 
-    So no rule ever rolls back, and speculation cannot change an answer at any temperature.
+    So no rule ever rolls back, and speculation cannot change an answer at any temperature. A
+    stateful rule must see each token before the next is drawn, so its sequence verifies a draft
+    over several rounds of `sampling_input` and `commit`.
     """
 
-    def __init__(self, slices: list[Slice], planner: Planner) -> None:
-        self.slices, self._planner = slices, planner
-        self.chunks = [Chunk([*s.tokens[a:b], *draft], a, s.pages) for s, a, b, draft in slices]
-        self.rows = 0
-        self._cursors: list[_Cursor] = []
-        self._scorings: dict[Sequence, Scoring] = {}
-        for sequence, start, stop, draft in slices:
+    def __init__(
+        self, batch: ScheduledBatch, builder: MetadataBuilder, stats: StatsRecorder
+    ) -> None:
+        self.batch, self._builder, self._stats = batch, builder, stats
+        self._drafts = dict(batch.drafts)  # What is left of each to verify.
+        self._next_row: dict[Sequence, int] = {}  # Of each sequence that can still get a token.
+        self._scoring: dict[Sequence, PromptLogprobsRequest] = {}
+        self._only_scored: list[Sequence] = []
+        row = 0
+        for sequence, count in zip(batch.sequences, batch.output.counts, strict=True):
+            start, known = sequence.computed, len(sequence.tokens)
             if (scores := sequence.prompt_scores) is not None:
                 # Tokens that were scored before a preemption are not scored again.
-                targets = sequence.request.prompt[len(scores) + 1 : stop + 1]
-                top = sequence.params.prompt_logprobs or 0
-                self._scorings[sequence] = Scoring(self.rows + len(scores) - start, targets, top)
-            self.rows += stop - start
-            if stop == len(sequence.tokens) and sequence.max_tokens:
-                self._cursors.append(_Cursor(sequence, self.rows - 1, draft))
-            self.rows += len(draft)
-        self._owners = {c.row + i: c.sequence for c in self._cursors for i in c.offsets}
+                targets = sequence.request.prompt[len(scores) + 1 : start + count + 1]
+                first, alternatives = row + len(scores) - start, sequence.params.prompt_logprobs
+                self._scoring[sequence] = PromptLogprobsRequest(first, targets, alternatives or 0)
+            if start + count >= known and sequence.max_tokens:
+                self._next_row[sequence] = row + known - 1 - start
+            elif start + count >= known:
+                self._only_scored.append(sequence)
+            row += count
 
     @property
     def open_rows(self) -> list[int]:
-        """The rows that may still give a token."""
-        return [c.row + ahead for c in self._cursors for ahead in c.offsets]
-
-    def order(self) -> Order:
-        return Order(self.draws(), list(self._scorings.values()))
-
-    def draws(self) -> list[Draw]:
-        self._planner.fill_masks(cursor.sequence for cursor in self._cursors)
+        """The rows that can still give a token."""
         return [
-            Draw(self._planner.plan(c.sequence, ahead), c.row + ahead, c.sequence.request.id)
-            for c in self._cursors
-            for ahead in range(c.positions)
+            row + ahead
+            for sequence, row in self._next_row.items()
+            for ahead in range(len(self._drafts.get(sequence, ())) + 1)
         ]
 
-    def wanted(self, draw: Draw) -> bool:
-        return not self._owners[draw.state].aborted
+    def sampling_input(self) -> SamplingInput:
+        inputs = SamplingInput(prompt_logprobs=list(self._scoring.values()))
+        self._builder.fill_masks(self._next_row)
+        for sequence, row in self._next_row.items():
+            generated = sequence.generated
+            for ahead in range(self._draws(sequence)):
+                if metadata := self._builder.build(sequence, generated + ahead):
+                    inputs.metadata[len(inputs.rows)] = metadata
+                inputs.rows.append(row + ahead)
+                inputs.slots.append(sequence.table.slot)
+                inputs.positions.append(generated + ahead)
+        return inputs
 
-    def keep_scores(self, scores: list[list[TokenEvent]]) -> None:
-        for sequence, events in zip(self._scorings, scores, strict=True):
+    def commit(self, result: ModelOutput) -> list[EngineOutput]:
+        """Give the sequences the answer to `sampling_input`."""
+        open_before, self._next_row = self._next_row, {}
+        if result.error:
+            unfinished = (sequence for sequence in self.batch.sequences if not sequence.finished)
+            return [sequence.end_without_token("error", result.error) for sequence in unfinished]
+        outputs, first = self._commit_scores(result), 0
+        for sequence, row in open_before.items():
+            draws = self._draws(sequence)
+            for draw in range(first, first + draws):
+                if not self._commit_draw(sequence, result, draw, outputs):
+                    break
+            else:
+                self._next_row[sequence] = row + draws
+            first += draws
+        return outputs
+
+    def _draws(self, sequence: Sequence) -> int:
+        return 1 if sequence.stateful else len(self._drafts.get(sequence, ())) + 1
+
+    def _commit_scores(self, result: ModelOutput) -> list[EngineOutput]:
+        for sequence, events in zip(self._scoring, result.prompt_logprobs, strict=True):
             assert sequence.prompt_scores is not None
             sequence.prompt_scores += events
+        outputs = []
+        for sequence in self._only_scored:
+            outputs.append(sequence.end_without_token("length"))
+            self._stats.ended(sequence, outputs[-1])
+        self._scoring, self._only_scored = {}, []
+        return outputs
 
-    def verify(
-        self, picks: abc.Iterable[SampledToken | None]
-    ) -> abc.Iterator[tuple[Sequence, SampledToken]]:
-        """The picks that stand, from the answer to `draws`. Commit each before taking the next."""
-        cursors, self._cursors, picks = self._cursors, [], iter(picks)
-        for cursor in cursors:
-            sequence = cursor.sequence
-            for pick in list(itertools.islice(picks, cursor.positions)):
-                if pick is None or sequence.finished:
-                    break
-                if not (cursor.draft and pick.event):
-                    yield sequence, pick
-                    break
-                if pick.event.token != cursor.draft[0]:
-                    yield sequence, pick._replace(verification="rejected")
-                    break
-                origin = "draft" if pick.origin == "decoded" else pick.origin
-                yield sequence, pick._replace(origin=origin, verification="accepted")
-                cursor.row, cursor.draft = cursor.row + 1, cursor.draft[1:]
-            else:
-                if not sequence.finished:
-                    self._cursors.append(cursor)
+    def _commit_draw(
+        self, sequence: Sequence, result: ModelOutput, draw: int, outputs: list[EngineOutput]
+    ) -> bool:
+        """Whether the token confirmed a draft token, so that the sequence's next row is valid."""
+        sampled, token = result.sampled.get(draw), result.tokens[draw]
+        if sequence.finished or (sampled is None and token == NO_TOKEN):
+            return False
+        event = sampled.event if sampled else TokenEvent(token)
+        if event is None:
+            outputs.append(sequence.end_without_token("error", sampled and sampled.error))
+            return False
+        verification = "none"
+        if draft := self._drafts.get(sequence):
+            verification = "accepted" if event.token == draft[0] else "rejected"
+            self._drafts[sequence] = draft[1:]
+        self._stats.sampled(sequence, event, sampled, verification)
+        outputs.append(sequence.advance(event))
+        if sequence.finished:
+            self._stats.ended(sequence, outputs[-1])
+        return verification == "accepted" and not sequence.finished

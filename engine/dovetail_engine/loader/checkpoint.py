@@ -1,15 +1,17 @@
-"""Everything about a model but its weights."""
+"""A checkpoint: a model's config, tokenizer, sampling defaults and weights, in any format."""
 
 from typing import Any
 
+from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.layers.weights import TensorSource
+from dovetail_engine.loader.config import model_from_config
 from dovetail_engine.loader.files import ModelFiles, find_files
-from dovetail_engine.loader.gguf.config import read_config, sampling_defaults
+from dovetail_engine.loader.gguf.config import model_from_header, sampling_defaults
 from dovetail_engine.loader.gguf.files import GGUFFiles
 from dovetail_engine.loader.gguf.tokenizer import read_tokenizer
 from dovetail_engine.loader.gguf.weights import GGUFWeights
 from dovetail_engine.loader.quantise import Q8Source
-from dovetail_engine.loader.safetensors import Safetensors, TensorSource
-from dovetail_engine.models.config import parse_config
+from dovetail_engine.loader.safetensors import Safetensors
 from dovetail_engine.protocol.params import SAMPLING_DEFAULTS
 from dovetail_engine.text.tokenizer import Tokenizer
 
@@ -25,18 +27,23 @@ def _end_tokens(files: ModelFiles) -> list[int | None]:
 
 
 class Checkpoint:
-    """A model's config, tokenizer and sampling defaults. None of its code is ever run."""
+    """Weights are fetched only by `open_weights`. No code from a checkpoint is ever run."""
 
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.files = files = find_files(model, revision)
+        self.config = self.new_model().config
         if isinstance(files, GGUFFiles):
-            self.config = read_config(files)
             self.sampling_defaults = sampling_defaults(files)
             self.tokenizer = read_tokenizer(files.metadata, self.config.vocab_size)
         else:
-            self.config = parse_config(files.config)
             self.sampling_defaults = _generation_defaults(files)
             self.tokenizer = Tokenizer(files.folder, self.config.vocab_size, _end_tokens(files))
+
+    def new_model(self) -> CausalLM:
+        """The model's layers, with no weights loaded."""
+        if isinstance(self.files, GGUFFiles):
+            return model_from_header(self.files)
+        return model_from_config(self.files.config)
 
     def open_weights(self, quantize: str | None = None) -> TensorSource:
         """The weights, downloaded if need be. Each is read when it is taken."""

@@ -9,15 +9,9 @@ from huggingface_hub.utils import disable_progress_bars
 
 from dovetail_engine.loader import hub
 from dovetail_engine.loader.gguf.files import GGUFFiles, fetch_tagged, tags
+from dovetail_engine.models.registry import BY_MODEL_TYPE, FAMILIES
 from dovetail_engine.protocol.errors import ModelError
 
-_ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "smollm3": "SmolLM3ForCausalLM",
-}
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
 
@@ -33,18 +27,22 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
-    kind = raw.get("model_type")
-    named = (raw.get("architectures") or [_ARCHITECTURES.get(str(kind), kind)])[0]
+    family = BY_MODEL_TYPE.get(str(raw.get("model_type")))
+    usual = family.architecture if family else raw.get("model_type")
+    named = (raw.get("architectures") or [usual])[0]
     if quantisation := raw.get("quantization_config"):
         method = str(quantisation.get("quant_method", "quantised")).upper()
         raise ModelError(f"{method} checkpoints are not supported. Use the unquantised weights.")
     if any(raw.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts")):
         raise ModelError(f"{named} is a mixture of experts (MoE), which is not supported.")
-    if kind not in _ARCHITECTURES or named not in _ARCHITECTURES.values():
-        supported = ", ".join(_ARCHITECTURES.values())
-        raise ModelError(f"The architecture {named} is not supported. These are: {supported}.")
-    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise ModelError(f"The activation {raw['hidden_act']} is not supported, only silu.")
+    supported = [each.architecture for each in FAMILIES]
+    if family is None or named not in supported:
+        raise ModelError(
+            f"The architecture {named} is not supported. These are: {', '.join(supported)}."
+        )
+    if (activation := raw.get("hidden_act")) not in (None, *family.activations):
+        wanted = family.activations[0]
+        raise ModelError(f"The activation {activation} is not supported, only {wanted}.")
 
 
 class ModelFiles:

@@ -1,10 +1,11 @@
-"""Quantising float weights as they are loaded."""
+"""Quantises float weights to Q8_0 as they are loaded."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from dovetail_engine.layers.linear_methods import BlockMethod, FloatMethod, Matrix
 from dovetail_engine.loader.gguf.weights import GGUFWeights
 from dovetail_engine.loader.safetensors import Safetensors
 from dovetail_kernels.quantised import SCHEMES, Quantised
@@ -45,14 +46,16 @@ class Q8Source:
     def take(self, name: str, *shape: int) -> Tensor:
         return self._source.take(name, *shape)
 
-    def take_matrix(self, name: str, rows: int, columns: int) -> Tensor | Quantised:
+    def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
         matrix = self._source.take_matrix(name, rows, columns)
-        return to_q8_0(matrix) if isinstance(matrix, Tensor) and _divides(matrix.shape) else matrix
+        if matrix.method == FloatMethod() and _divides((rows, columns)):
+            return Matrix(BlockMethod(_Q8_0), to_q8_0(matrix.data))
+        return matrix
 
     def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
         weights = sum(map(math.prod, filter(_divides, self._source.float_shapes(prefix))))
         saved = weights * dtype.itemsize - weights // _Q8_0.block * _Q8_0.block_bytes
         return self._source.bytes_of(prefix, dtype) - saved
 
-    def check_all_taken(self, prefix: str = "") -> None:
-        self._source.check_all_taken(prefix)
+    def check_all_taken(self, ignored: tuple[str, ...] = ()) -> None:
+        self._source.check_all_taken(ignored)

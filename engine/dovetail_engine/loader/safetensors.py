@@ -1,33 +1,16 @@
-"""Reading weights from safetensors, so that each is checked and none goes unused."""
+"""Reads weights from safetensors files, so that each is checked and none goes unused."""
 
 import math
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from dovetail_engine.layers.linear_methods import FloatMethod, Matrix
 from dovetail_engine.loader.files import read_json
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_kernels.quantised import Quantised
-
-
-class TensorSource(Protocol):
-    """Tensors under their names in transformers."""
-
-    def __contains__(self, name: str) -> bool: ...
-
-    def take(self, name: str, *shape: int) -> Tensor: ...
-
-    def take_matrix(self, name: str, rows: int, columns: int) -> Tensor | Quantised:
-        """A projection's or an embedding's weight, which may be quantised."""
-
-    def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
-        """What the tensors with this prefix take in memory, with float matrices in `dtype`."""
-
-    def check_all_taken(self, prefix: str = "") -> None:
-        """Refuse a checkpoint in which a tensor with this prefix was not taken."""
 
 
 def _open(path: Path) -> Any:
@@ -64,8 +47,8 @@ class Safetensors:
             raise ModelError(f"{name} is {tensor.dtype}: FP8 and integer weights are not read.")
         return tensor
 
-    def take_matrix(self, name: str, rows: int, columns: int) -> Tensor | Quantised:
-        return self.take(name, rows, columns)
+    def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        return Matrix(FloatMethod(), self.take(name, rows, columns))
 
     def float_shapes(self, prefix: str) -> list[tuple[int, ...]]:
         named = {name: path for name, path in self._unread.items() if name.startswith(prefix)}
@@ -74,9 +57,9 @@ class Safetensors:
     def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
         return sum(map(math.prod, self.float_shapes(prefix))) * dtype.itemsize
 
-    def check_all_taken(self, prefix: str = "") -> None:
+    def check_all_taken(self, ignored: tuple[str, ...] = ()) -> None:
         # Older checkpoints stored the rotary frequencies, which follow from the config.
-        named = (name for name in self._unread if name.startswith(prefix))
+        named = (name for name in self._unread if not name.startswith(ignored))
         left = sorted(name for name in named if not name.endswith("rotary_emb.inv_freq"))
         if left:
             raise ModelError(

@@ -4,7 +4,7 @@ from typing import Any
 
 OUT_OF_DEVICE_MEMORY = (
     "The GPU ran out of memory. Lower gpu_memory_utilization, kv_cache_gb, max_batch_tokens or "
-    "max_batch_size, or stop what else is using the card."
+    "max_batch_size, or stop what else is using the GPU."
 )
 
 

@@ -1,4 +1,4 @@
-"""What the rules ask for one row, and what comes of it: plain data, fit to send to a pool actor."""
+"""How to sample one row, and what came of it. This is plain data, fit to send to a pool actor."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,8 +8,14 @@ import numpy as np
 from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_kernels.draw import MAX_CANDIDATES, is_greedy
 
-STAGES = ("bans", "penalties", "bias")
+CHANGE_ORDER = ("bans", "penalties", "bias")
 """Sparse changes apply in this order, after the mask. Plug-ins and then the draw follow."""
+
+SETTINGS = np.dtype(
+    [(name, np.float64) for name in ("temperature", "top_p", "min_p")]
+    + [(name, np.int64) for name in ("top_k", "seed", "counter", "candidates")]
+)
+"""A row in a table of sampling settings. Its fields are those of `SamplingMetadata`."""
 
 
 class LogitChange(NamedTuple):
@@ -29,12 +35,15 @@ class TokenHistory(NamedTuple):
 
 @dataclass(slots=True)
 class SamplingMetadata:
+    """A request's settings for one position, with the edits that its rules ask for."""
+
     temperature: float
     top_p: float
     min_p: float
     top_k: int
     seed: int
     counter: int
+    request_id: str = ""
     logprobs: int | None = None
     """How many alternatives to report, if logprobs are wanted."""
     figures: bool = False
@@ -45,12 +54,12 @@ class SamplingMetadata:
     error: str | None = None
     """Why no token can be drawn."""
     forced: int | None = None
-    """Wins over everything else."""
+    """A token that wins over everything else."""
     mask: np.ndarray | None = None
     changes: dict[str, LogitChange] = field(default_factory=dict)
 
     plugins: dict[str, Any] | None = None
-    """Arguments, by the name of each plug-in that is to run."""
+    """The arguments of each plug-in that is to run, by its name."""
     tokens: TokenHistory | None = None
     dump: bool = False
 
@@ -60,14 +69,21 @@ class SamplingMetadata:
 
     @property
     def described(self) -> bool:
+        """Whether the raw row's distribution must be summarised."""
         return self.figures or self.logprobs is not None
 
     @property
-    def candidates(self) -> int | None:
-        """How many of the row's best tokens are all that its draw needs, if so few will do."""
+    def candidates(self) -> int:
+        """How many of the row's best tokens are enough for its draw, or 0 if it needs them all."""
         if self.changes or self.described:
-            return None
-        return 1 if self.greedy else self.top_k if 0 < self.top_k <= MAX_CANDIDATES else None
+            return 0
+        return 1 if self.greedy else self.top_k if 0 < self.top_k <= MAX_CANDIDATES else 0
+
+    @property
+    def settings(self) -> tuple[float, ...]:
+        """Its row in a table of `SETTINGS`."""
+        filters = self.temperature, self.top_p, self.min_p, self.top_k
+        return *filters, self.seed, self.counter, self.candidates
 
     def allow_only(self, mask: np.ndarray) -> None:
         self.mask = mask if self.mask is None else self.mask & mask
@@ -80,29 +96,11 @@ class SamplingMetadata:
         self.changes["bans"] = LogitChange(ids, shift=-np.inf)
 
 
-class Draw(NamedTuple):
-    plan: SamplingMetadata
-    state: int
-    """Its row in the step's final states."""
-    request: str
-
-
 class SampledToken(NamedTuple):
-    """A row's token, or why it has none."""
+    """A row's token with its figures and where it came from, or why the row has none."""
 
     event: TokenEvent | None
     error: str | None = None
     path: str = "device"
     origin: str = "decoded"
-    verification: str = "none"
-    """What became of the guess at this position."""
     dump: dict[str, Any] | None = None
-
-
-class SampleTiming(NamedTuple):
-    """One path's share of a step."""
-
-    sample_seconds: float = 0.0
-    copy_seconds: float = 0.0
-    copy_bytes: int = 0
-    sampled_rows: int = 0

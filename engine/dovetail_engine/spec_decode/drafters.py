@@ -1,4 +1,4 @@
-"""Guessing a sequence's next tokens. A guess never changes an answer, only how soon it comes."""
+"""Drafters propose a sequence's next tokens. A draft changes only how soon an answer comes."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -7,11 +7,11 @@ from typing import NamedTuple, Protocol
 class DraftToken(NamedTuple):
     token: int
     chance: float
-    """That it is right, if the guesses before it are."""
+    """The probability that it is accepted, if the draft tokens before it are."""
 
 
 class Drafter(Protocol):
-    """One for each sequence."""
+    """Each sequence has a drafter of its own."""
 
     def propose(self, tokens: Sequence[int], limit: int) -> list[DraftToken]:
         """Up to `limit` tokens to follow these, which begin with those of the last call."""
@@ -26,7 +26,7 @@ class SuffixDrafter:
     """What followed the longest earlier occurrence of the sequence's end will follow again.
 
     Tokens are kept as the characters of a string, so `str.rfind` does the search, with no index.
-    Chances are learnt by length of match, from every guess, whether or not it was run.
+    Chances are learnt by length of match, from every proposal, whether or not it was run.
     """
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class SuffixDrafter:
         return hit
 
     def _search(self) -> None:
-        """The latest of the longest matches."""
+        """Find the latest of the longest matches."""
         text, self._length = self._text, 0
         before = len(text) - 1
         while self._length < _LONG:
@@ -76,4 +76,4 @@ class SuffixDrafter:
 
 
 DRAFTERS: dict[str, Callable[[], Drafter]] = {"ngram": SuffixDrafter}
-"""By the value of the `speculation` setting."""
+"""The drafter for each value of the `speculation` setting."""

@@ -1,13 +1,13 @@
-"""Which guesses are worth a row in the next step."""
+"""Chooses which draft tokens are worth a row in the next step."""
 
 from collections.abc import Callable
+from typing import Protocol, TypeVar
 
-from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.spec_decode.drafters import Drafter
 
 MAX_DRAFT = 16
 
-_MARGIN = 0.05  # For what a row costs outside the layers.
+_MARGIN = 0.05  # This covers what a row costs outside the layers.
 
 
 class StepCost:
@@ -32,18 +32,34 @@ class StepCost:
             self.knee = max(fastest[few] ** 2 / row_squared - few**2, 0) ** 0.5
 
     def of_next_row(self, rows: int) -> float:
-        """As a share of the whole step."""
+        """The cost of one more row, as a share of the whole step."""
         return rows / (self.knee**2 + rows**2)
 
 
-class Speculator:
-    def __init__(self, new_drafter: Callable[[], Drafter], draws: int, revisits: bool) -> None:
-        self.cost = StepCost()
-        self._new_drafter, self._draws, self._revisits = new_drafter, draws, revisits
+class Draftable(Protocol):
+    """What the speculator needs of a sequence."""
 
-    def drafts(self, ready: list[Sequence], rows: int, room: int) -> dict[Sequence, list[int]]:
-        """Add the likeliest guesses to a step of `rows` rows, while each raises its token rate."""
-        room, useful = min(room, self._draws - len(ready)), float(rows)
+    tokens: list[int]
+    max_tokens: int
+    stateful: bool
+    drafter: Drafter | None
+
+    @property
+    def generated(self) -> int: ...
+
+
+S = TypeVar("S", bound=Draftable)
+
+
+class Speculator:
+    def __init__(self, new_drafter: Callable[[], Drafter], can_resample: bool) -> None:
+        """A draft under a stateful rule can be verified only if the executor `can_resample`."""
+        self.cost = StepCost()
+        self._new_drafter, self._can_resample = new_drafter, can_resample
+
+    def drafts(self, ready: list[S], rows: int, room: int) -> dict[S, list[int]]:
+        """Add up to `room` draft tokens to a step of `rows` rows, while each raises its rate."""
+        useful = float(rows)
 
         def break_even() -> float:
             return useful * self.cost.of_next_row(rows) + _MARGIN
@@ -51,7 +67,7 @@ class Speculator:
         if room <= 0 or (least := break_even()) >= 1:
             return {}
         offers = [offer for sequence in ready for offer in self._offers(sequence, room, least)]
-        drafts: dict[Sequence, list[int]] = {}
+        drafts: dict[S, list[int]] = {}
         # Chances only fall along a draft, and the sort is stable, so each is taken in order.
         for chance, sequence, token in sorted(offers, key=lambda offer: -offer[0])[:room]:
             if chance < break_even():
@@ -60,17 +76,15 @@ class Speculator:
             rows, useful = rows + 1, useful + chance
         return drafts
 
-    def _offers(
-        self, sequence: Sequence, room: int, least: float
-    ) -> list[tuple[float, Sequence, int]]:
-        """Guesses, each with the chance that it and all before it are right."""
+    def _offers(self, sequence: S, room: int, least: float) -> list[tuple[float, S, int]]:
+        """Draft tokens, each with the chance that it and all before it are accepted."""
         limit = min(MAX_DRAFT, room, sequence.max_tokens - sequence.generated - 1)
-        if limit <= 0 or (sequence.stateful and not self._revisits):
+        if limit <= 0 or (sequence.stateful and not self._can_resample):
             return []
         sequence.drafter = sequence.drafter or self._new_drafter()
         offers, chance = [], 1.0
-        for guess in sequence.drafter.propose(sequence.tokens, limit):
-            if (chance := chance * guess.chance) < least:
+        for draft in sequence.drafter.propose(sequence.tokens, limit):
+            if (chance := chance * draft.chance) < least:
                 break
-            offers.append((chance, sequence, guess.token))
+            offers.append((chance, sequence, draft.token))
         return offers

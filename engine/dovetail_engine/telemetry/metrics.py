@@ -1,29 +1,15 @@
 """The one definition of the engine's metrics."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from dovetail_engine.protocol.timings import StageTiming
 
 PATHS = ("device", "host", "pool")
 
 _STEP_BUCKETS = [m * 10.0**e for e in range(-5, 1) for m in (1, 2.5, 5)]
 _REQUEST_BUCKETS = [m * 10.0**e for e in range(-3, 3) for m in (1, 2, 3, 5, 7.5)]
-
-
-class StageTiming(NamedTuple):
-    """One stage's share of a step."""
-
-    compute_seconds: float
-    queue_wait_seconds: float = 0.0
-    encode_seconds: float = 0.0
-    send_seconds: float = 0.0
-    downstream_wait_seconds: float = 0.0
-    activation_bytes: int = 0
-
-    @property
-    def own_seconds(self) -> float:
-        handing_on = self.encode_seconds + self.send_seconds
-        return self.queue_wait_seconds + self.compute_seconds + handing_on
 
 
 _STAGE_SECONDS = {
@@ -90,8 +76,12 @@ class EngineMetrics(MetricSet):
         self.prefix_queries = add(Counter, "prefix_cache_queries", "Prompt tokens looked up.")
         self.prefix_hits = add(Counter, "prefix_cache_hits", "Prompt tokens found in the cache.")
         self.replayed_tokens = add(Counter, "replayed_tokens", "Tokens from the replay cache.")
-        self.draft_tokens = add(Counter, "spec_decode_num_draft_tokens", "Guesses that were run.")
-        self.accepted_tokens = add(Counter, "spec_decode_num_accepted_tokens", "Right guesses.")
+        self.draft_tokens = add(
+            Counter, "spec_decode_num_draft_tokens", "Draft tokens that were run."
+        )
+        self.accepted_tokens = add(
+            Counter, "spec_decode_num_accepted_tokens", "Draft tokens accepted."
+        )
         self.reasoning_tokens = add(Counter, "reasoning_tokens", "Tokens in thoughts.")
         reasons = ("model", "budget", "confidence", "loop")
         self.thinking_closed = add_by(

@@ -1,4 +1,4 @@
-"""`trace_file`: a JSON line for each token."""
+"""Writes `trace_file`, which has a JSON line for each token."""
 
 import json
 import logging
@@ -6,10 +6,11 @@ import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dovetail_engine.executor.pipeline import Result
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.request import Request
-from dovetail_engine.protocol.sampling import SampledToken, SampleTiming
+from dovetail_engine.protocol.sampling import SampledToken
+from dovetail_engine.protocol.step import ModelOutput
+from dovetail_engine.protocol.timings import SampleTiming
 
 log = logging.getLogger(__name__)
 
@@ -17,14 +18,17 @@ log = logging.getLogger(__name__)
 class TraceEntry(NamedTuple):
     request: Request
     position: int
-    pick: SampledToken
+    sampled: SampledToken
+    verification: str = "none"
+    """What became of the draft token at this position."""
 
 
-def _timings(result: Result | None, path: str) -> dict[str, Any]:
+def _timings(result: ModelOutput | None, path: str) -> dict[str, Any]:
     if result is None:
         return {"forward_seconds": 0.0, **SampleTiming()._asdict()}
-    timing = result.drawn.timings.get(path, SampleTiming())
-    stages = {"stages": [stage._asdict() for stage in result.stages]} if result.stages else {}
+    timing = result.sample_timings.get(path, SampleTiming())
+    by_stage = [stage._asdict() for stage in result.stage_timings]
+    stages = {"stages": by_stage} if by_stage else {}
     return {"forward_seconds": result.forward_seconds, **timing._asdict(), **stages}
 
 
@@ -39,7 +43,7 @@ class Trace:
         self._stopped = False
         weakref.finalize(self, self._file.close)
 
-    def write(self, tokens: list[TraceEntry], result: Result | None) -> None:
+    def write(self, tokens: list[TraceEntry], result: ModelOutput | None) -> None:
         """`result` is the step that made the tokens, unless they were replayed."""
         if self._stopped:
             return
@@ -48,15 +52,15 @@ class Trace:
                 "request": request.id,
                 "index": request.index,
                 "position": position,
-                "token": pick.event.token,
-                "path": pick.path,
-                "origin": pick.origin,
-                "verification": pick.verification,
-                **_timings(result, pick.path),
-                **(pick.dump or {}),
+                "token": sampled.event.token,
+                "path": sampled.path,
+                "origin": sampled.origin,
+                "verification": verification,
+                **_timings(result, sampled.path),
+                **(sampled.dump or {}),
             }
-            for request, position, pick in tokens
-            if pick.event
+            for request, position, sampled, verification in tokens
+            if sampled.event
         ]
         try:
             self._file.write("".join(json.dumps(line) + "\n" for line in lines).encode())

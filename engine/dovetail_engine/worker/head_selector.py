@@ -1,4 +1,4 @@
-"""Choosing between the fused and the dense head by timing both on real steps."""
+"""Times the fused and the dense head at each batch size, and keeps the faster."""
 
 from collections import defaultdict
 
@@ -6,7 +6,7 @@ _TRIALS = 4
 
 
 class HeadSelector:
-    """For each shape, the two take turns for a few steps, and then the faster one stays."""
+    """The two heads alternate on the first real steps of each shape."""
 
     def __init__(self) -> None:
         self._seconds: dict[tuple[object, bool], list[float]] = defaultdict(list)

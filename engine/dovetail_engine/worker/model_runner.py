@@ -1,44 +1,49 @@
-"""Running the decoder on a step's chunks, in buffers that never move."""
+"""Runs the model on a step's tokens, in buffers that never move, so that steps can be replayed."""
 
 import bisect
 import functools
 import itertools
 import logging
-from array import array
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dovetail_engine.cache.capacity import Capacity
-from dovetail_engine.models.decoder import Decoder
-from dovetail_kernels.interface import PagedBatch
+from dovetail_engine.cache.layout import CacheLayout
+from dovetail_engine.layers.attention import LayerCache
+from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.layers.module import ForwardContext, Workspace
+from dovetail_engine.layers.norm import HIDDEN, RESIDUAL
+from dovetail_engine.protocol.step import SchedulerOutput
+from dovetail_engine.worker.slots import RequestSlots, aligned
+from dovetail_kernels.interface import Kernels, PagedBatch
 
 log = logging.getLogger(__name__)
 
 _CAPTURED_SHAPES = 128
 _SHORT_CHUNK = (
-    32  # Up to this length a chunk is run as a decode step, as a token and its draft are.
+    32  # A chunk up to this length, such as a token and its draft, is run as decode rows.
 )
-
-
-class Chunk(NamedTuple):
-    """Adjacent tokens of one sequence, from position `start`."""
-
-    tokens: Sequence[int]
-    start: int
-    pages: "array[int]"
 
 
 def _buckets(largest: int) -> list[int]:
     return [*(n for n in (1, 2, 4, 8, 16, 24, *range(32, largest, 16)) if n < largest), largest]
 
 
-def _aligned(rows: int) -> int:
-    """Each input starts on 16 bytes, or Triton would compile a variant for it."""
-    return -(-rows // 4) * 4
+def dummy_step(capacity: Capacity, chunks: Sequence[Sequence[int]], start: int) -> SchedulerOutput:
+    """A step for warming up, with a slot and pages of its own for each of these runs of tokens."""
+    step, pages = SchedulerOutput(), itertools.count()
+    for slot, tokens in enumerate(chunks):
+        step.slots.append(slot)
+        step.starts.append(start)
+        step.counts.append(len(tokens))
+        step.tokens.extend(tokens)
+        indices = range(capacity.pages_for(start + len(tokens)))
+        for group, index in itertools.product(range(len(capacity.groups)), indices):
+            step.page_updates.extend((group, slot, index, next(pages)))
+    return step
 
 
 class ModelRunner:
@@ -48,63 +53,71 @@ class ModelRunner:
     buckets, each with a CUDA graph, and steps that hold a long chunk run eagerly.
     """
 
-    def __init__(self, decoder: Decoder, capacity: Capacity) -> None:
-        self._decoder, self._kernels = decoder, decoder.kernels
-        self._caches = decoder.new_caches(capacity.pages)
-        self._activations = decoder.new_activations(capacity.max_batch_tokens)
-        listed_pages = capacity.max_batch_size * capacity.pages_for(capacity.max_model_len)
-        size = 3 * _aligned(capacity.max_batch_tokens) + listed_pages
-        self._inputs = torch.zeros(size, dtype=torch.int32, device=self._kernels.device)
+    def __init__(
+        self, model: CausalLM, kernels: Kernels, dtype: torch.dtype, capacity: Capacity
+    ) -> None:
+        self._model, self._kernels = model, kernels
+        self.slots = RequestSlots(kernels, capacity)
+        layout, layers = CacheLayout(model.cache_specs), model.held.layers
+        keys = layout.buffers(layers)
+        buffers = {key: kernels.new_cache(capacity.pages, key[0], dtype) for key in {*keys}}
+        self._caches = [buffers[key] for key in keys]
+        self._groups = [layout.group_of_layer[layer] for layer in layers]
+        self._workspace = workspace = Workspace(kernels, dtype, capacity.max_batch_tokens)
+        self._residual = workspace.buffer(RESIDUAL, model.config.hidden_size)
+        self._hidden = workspace.buffer(HIDDEN, model.config.hidden_size)
+        size = 3 * aligned(capacity.max_batch_tokens)
+        self._inputs = torch.zeros(size, dtype=torch.int32, device=kernels.device)
         self._captures = functools.lru_cache(_CAPTURED_SHAPES)(self._capture)
         self.buckets: list[int] = []
-        if self._kernels.pads_decode_steps:
+        if kernels.pads_decode_steps:
             self._capture_buckets(capacity)
 
-    def forward(self, chunks: Sequence[Chunk], incoming: Tensor | None = None) -> Tensor:
-        """Every token's state, in order, valid until the next call.
+    def forward(self, step: SchedulerOutput, incoming: Tensor | None = None) -> Tensor:
+        """Every token's state, in order. It is valid until the next call.
 
         `incoming` holds the bytes of the states that the stage before gave.
         """
-        lengths = [len(chunk.tokens) for chunk in chunks]
-        rows = sum(lengths)
+        rows = len(step.tokens)
         if incoming is not None:
-            self._activations.residual[:rows].view(torch.uint8).copy_(incoming)
+            self._residual[:rows].view(torch.uint8).copy_(incoming)
         if not self._kernels.pads_decode_steps:
-            self._upload(chunks, rows)
+            self._upload(step, rows)
             self._captures(rows)()
-        elif self.buckets and rows <= self.buckets[-1] and max(lengths) <= _SHORT_CHUNK:
+        elif self.buckets and rows <= self.buckets[-1] and max(step.counts) <= _SHORT_CHUNK:
             bucket = self.buckets[bisect.bisect_left(self.buckets, rows)]
-            self._upload(chunks, bucket)
+            self._upload(step, bucket)
             self._captures(bucket)()
         else:
-            self._upload(chunks, rows)
-            self._run(rows, len([*itertools.takewhile(lambda c: len(c.tokens) == 1, chunks)]))
-        activations = self._activations
-        return (activations.hidden if self._decoder.share.last else activations.residual)[:rows]
+            self._upload(step, rows)
+            self._run(rows, len([*itertools.takewhile(lambda count: count == 1, step.counts)]))
+        return (self._hidden if self._model.held.last else self._residual)[:rows]
 
-    def _upload(self, chunks: Sequence[Chunk], rows: int) -> None:
-        """Lay out tokens, positions and first pages, each padded to `rows`, then the page lists."""
-        tokens, positions, first_page, pages = (array("i") for _ in range(4))
-        for chunk in chunks:
-            tokens.extend(chunk.tokens)
-            positions.extend(range(chunk.start, chunk.start + len(chunk.tokens)))
-            first_page.extend([len(pages)] * len(chunk.tokens))
-            pages.extend(chunk.pages)
-        padding = _aligned(rows) - len(tokens)
-        for column, filler in [(tokens, 0), (positions, -1), (first_page, 0)]:
-            column.extend([filler] * padding)
-        inputs = np.frombuffer(tokens + positions + first_page + pages, np.int32)
-        self._inputs[: len(inputs)].copy_(self._kernels.upload([inputs])[0])
+    def _upload(self, step: SchedulerOutput, rows: int) -> None:
+        """Update the slots, and lay out tokens, positions and first pages, padded to `rows`."""
+        self.slots.update(step)
+        starts, slots = np.asarray(step.starts), np.asarray(step.slots)
+        if len(step.tokens) > len(slots):
+            counts = np.asarray(step.counts)
+            first_rows = counts.cumsum() - counts
+            starts = (starts - first_rows).repeat(counts) + np.arange(len(step.tokens))
+            slots = slots.repeat(counts)
+        inputs = np.zeros((3, aligned(rows)), np.int32)
+        inputs[1] = -1  # This position marks a row of padding.
+        inputs[:, : len(slots)] = step.tokens, starts, slots * self.slots.pages_per_slot
+        self._inputs[: inputs.size].copy_(self._kernels.upload([inputs.ravel()])[0])
 
-    def _run(self, rows: int, singles: int) -> None:
-        columns = 3 * _aligned(rows)
-        tokens, positions, first_page = self._inputs[:columns].view(3, -1)[:, :rows]
-        batch = PagedBatch(positions, first_page, self._inputs[columns:], singles)
-        self._decoder.forward(tokens, batch, self._caches, self._activations.first(rows))
+    def _run(self, rows: int, decode_rows: int) -> None:
+        tokens, positions, first_page = self._inputs[: 3 * aligned(rows)].view(3, -1)[:, :rows]
+        tables = self.slots.page_tables
+        batches = [PagedBatch(positions, first_page, table, decode_rows) for table in tables]
+        pairs = zip(self._caches, self._groups, strict=True)
+        caches = [LayerCache(buffer, batches[group]) for buffer, group in pairs]
+        self._model.forward(ForwardContext(self._workspace, rows), tokens, caches)
 
     def _capture(self, rows: int) -> Callable[[], object]:
-        singles = rows if self._kernels.pads_decode_steps else 0
-        return self._kernels.capture(functools.partial(self._run, rows, singles))
+        decode_rows = rows if self._kernels.pads_decode_steps else 0
+        return self._kernels.capture(functools.partial(self._run, rows, decode_rows))
 
     def _capture_buckets(self, capacity: Capacity) -> None:
         buckets = _buckets(min(capacity.max_batch_size, capacity.max_batch_tokens))
@@ -112,7 +125,7 @@ class ModelRunner:
         try:
             # The largest goes first, so that the others fit in its scratch memory.
             for bucket in reversed(buckets):
-                self._check_replay(bucket, min(max(bucket - 1, 1), capacity.pages))
+                self._check_replay(capacity, bucket)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -120,24 +133,23 @@ class ModelRunner:
         else:
             self.buckets = buckets
 
-    def _check_replay(self, bucket: int, rows: int) -> None:
+    def _check_replay(self, capacity: Capacity, bucket: int) -> None:
         """Capture a bucket on one step, and compare it with the eager result on the next."""
-        vocab_size = self._decoder.config.vocab_size
+        rows = min(max(bucket - 1, 1), capacity.pages // len(capacity.groups))
+        vocab_size = self._model.config.vocab_size
 
         def upload(position: int) -> None:
-            tokens = [(position + 2 * row) % vocab_size for row in range(rows)]
-            chunks = [Chunk([t], position, array("i", [row])) for row, t in enumerate(tokens)]
-            self._upload(chunks, bucket)
-            self._activations.residual.fill_(position + 1)  # What a later stage starts from.
+            chunks = [[(position + 2 * row) % vocab_size] for row in range(rows)]
+            self._upload(dummy_step(capacity, chunks, position), bucket)
+            self._residual.fill_(position + 1)  # This is what a later stage starts from.
 
         upload(0)
         replay = self._captures(bucket)
         self._run(bucket, bucket)
         upload(1)
         replay()
-        hidden = self._activations.hidden[:rows]
-        replayed = hidden.clone()
+        replayed = self._hidden[:rows].clone()
         upload(1)
         self._run(bucket, bucket)
-        if not torch.allclose(replayed, hidden, rtol=2e-2, atol=2e-2):
+        if not torch.allclose(replayed, self._hidden[:rows], rtol=2e-2, atol=2e-2):
             raise RuntimeError(f"a replay of {bucket} rows differs from the eager step.")

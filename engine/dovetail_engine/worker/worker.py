@@ -1,67 +1,83 @@
-"""A run of a model's layers, with their pages and, after the last layer, the tail."""
+"""One device's part of a model: its layers and their pages, and on the last stage the sampler."""
 
-from array import array
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
-
+import numpy as np
+import torch
 from torch import Tensor
 
 from dovetail_engine.cache.capacity import Capacity
-from dovetail_engine.models.decoder import Decoder
-from dovetail_engine.protocol.outputs import TokenEvent
-from dovetail_engine.protocol.sampling import Draw, SampledToken, SampleTiming
-from dovetail_engine.worker.model_runner import Chunk, ModelRunner
+from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.protocol.errors import OUT_OF_DEVICE_MEMORY
+from dovetail_engine.protocol.step import ModelOutput, SamplingInput, SchedulerOutput
+from dovetail_engine.worker.model_runner import ModelRunner, dummy_step
 from dovetail_engine.worker.sampler import Sampler
+from dovetail_kernels.interface import Kernels
 
-_PROMPT_ROWS = 80  # Enough that a GPU takes the kernels that it has for prompts.
-
-
-class Scoring(NamedTuple):
-    """Prompt tokens to describe, the first of which follows `row`."""
-
-    row: int
-    targets: Sequence[int]
-    top: int
-
-
-class Order(NamedTuple):
-    """What the tail is to do with a step's final states."""
-
-    draws: list[Draw]
-    scorings: list[Scoring]
-
-
-class Drawn(NamedTuple):
-    """The tail's answer to an order."""
-
-    picks: list[SampledToken | None]
-    scores: list[list[TokenEvent]]
-    timings: dict[str, SampleTiming]
+_PREFILL_ROWS = 80  # This is enough for a GPU to take the kernels that it has for prompts.
 
 
 class Worker:
-    def __init__(self, decoder: Decoder, tail: Sampler | None, warms_up: bool) -> None:
-        self.decoder, self.kernels, self.tail = decoder, decoder.kernels, tail
-        self._warms_up = warms_up
+    """A step is `execute`, then `sample` or `activations`.
+
+    Running out of device memory fails that step alone: its result says so, and nothing is raised.
+    """
+
+    def __init__(
+        self,
+        model: CausalLM,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        sampler: Sampler | None,
+        warms_up: bool,
+    ) -> None:
+        self.model, self.kernels, self.sampler = model, kernels, sampler
+        self._dtype, self._warms_up = dtype, warms_up
+        self._states: Tensor | None = None
 
     def start(self, capacity: Capacity) -> None:
-        rows = _PROMPT_ROWS if self.kernels.pads_decode_steps else 2
-        self.runner = self.rehearse(capacity, min(rows, capacity.longest_chunk))
+        rows = _PREFILL_ROWS if self.kernels.pads_decode_steps else 2
+        self.runner = self.dry_run(capacity, min(rows, capacity.longest_chunk))
 
-    def rehearse(self, capacity: Capacity, rows: int) -> ModelRunner:
+    def dry_run(self, capacity: Capacity, rows: int) -> ModelRunner:
         """Reserve pages and run each kernel, so that no request waits for the compiler."""
-        runner = ModelRunner(self.decoder, capacity)
+        runner = ModelRunner(self.model, self.kernels, self._dtype, capacity)
         if self._warms_up:
-            pages = array("i", range(capacity.pages_for(rows)))
-            hidden = runner.forward([Chunk([0] * rows, 0, pages)])
-            if self.tail:
-                self.tail.warm_up(hidden)
+            hidden = runner.forward(dummy_step(capacity, [[0] * rows], 0))
+            if self.sampler:
+                self.sampler.warm_up(hidden)
         return runner
 
-    def finish(
-        self, hidden: Tensor, order: Order, wanted: Callable[[Draw], bool] = lambda _: True
-    ) -> Drawn:
-        tail = self.tail
-        assert tail is not None
-        scores = [tail.score(hidden[row:], targets, top) for row, targets, top in order.scorings]
-        return Drawn(tail.pick(hidden, order.draws, wanted), scores, tail.timings)
+    def execute(self, step: SchedulerOutput, activations: np.ndarray | None = None) -> None:
+        """Start a forward pass. On a GPU this returns as soon as it is queued."""
+        self._started, self._states = self.kernels.mark(), None
+        try:
+            if self.model.held.first:
+                self._states = self.runner.forward(step)
+            elif activations is not None:
+                self._states = self.runner.forward(step, torch.from_numpy(activations.copy()))
+        except torch.OutOfMemoryError:
+            pass
+        self._finished = self.kernels.mark()
+
+    def forward_seconds(self) -> float:
+        """Wait for the forward pass, and return how long it took."""
+        return self.kernels.seconds(self._started, self._finished)
+
+    def activations(self) -> np.ndarray | None:
+        """The residual stream's own bytes, so that nothing is lost. None if the step has failed."""
+        return None if self._states is None else self._states.view(torch.uint8).cpu().numpy()
+
+    def sample(self, inputs: SamplingInput, open_rows: list[int] | None = None) -> ModelOutput:
+        """With `open_rows`, this is a further call for the same step: see `Executor.resample`."""
+        assert self.sampler is not None
+        if self._states is None:
+            return ModelOutput(error=OUT_OF_DEVICE_MEMORY)
+        settings = self.runner.slots.settings(inputs)
+        try:
+            if open_rows is None:
+                output = self.sampler.sample(self._states, inputs, settings)
+            else:
+                output = self.sampler.resample(self._states, inputs, settings, open_rows)
+        except torch.OutOfMemoryError:
+            return ModelOutput(error=OUT_OF_DEVICE_MEMORY)
+        output.forward_seconds = self.forward_seconds()
+        return output

@@ -7,9 +7,9 @@ import torch
 from llvmlite import binding
 
 from dovetail_engine import machine
-from dovetail_engine.builder import choose_device, choose_dtype
 from dovetail_engine.cache.capacity import GIB
 from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.worker.device import choose_device, choose_dtype
 from dovetail_kernels import checks
 from dovetail_kernels.backends import interpreting, new_kernels
 from dovetail_kernels.cpu.runtime.native import LANES

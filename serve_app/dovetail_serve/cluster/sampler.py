@@ -22,13 +22,13 @@ class SamplerActor:
         return str(self._listener.address), key
 
     def serve(self, rows: int, size: int) -> None:
-        """Answer each `(row, plan)` with its pick, until the replica hangs up."""
+        """Answer each `(row, metadata)` with its token, until the replica hangs up."""
         with self._listener:
             replica = self._listener.accept()
         staging = StagingBuffer(rows, size, reduction.recv_handle(replica))
         while True:
             try:
-                row, plan = replica.recv()
+                row, metadata = replica.recv()
             except EOFError:
                 return
-            replica.send(*self._sampler.sample(staging.logits[row : row + 1], [plan]))
+            replica.send(*self._sampler.sample(staging.logits[row : row + 1], [metadata]))

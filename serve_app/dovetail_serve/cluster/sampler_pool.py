@@ -25,13 +25,13 @@ _WAIT_S = 45
 _RESPAWN_PAUSE_S = 2
 
 
-class _Worker(NamedTuple):
+class PoolWorker(NamedTuple):
     actor: Any
     socket: connection.Connection
 
 
-class _Job(NamedTuple):
-    worker: _Worker
+class PendingRow(NamedTuple):
+    worker: PoolWorker
     row: int
     deadline: float
 
@@ -45,7 +45,7 @@ class ActorPool:
 
     def __init__(self, settings: Settings, on_restart: Callable[[], object]) -> None:
         self._settings, self._on_restart = settings, on_restart
-        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        self._idle: queue.SimpleQueue[PoolWorker] = queue.SimpleQueue()
         self._staging: StagingBuffer | None = None
 
     def start(self, staging: StagingBuffer, wait: bool) -> None:
@@ -64,10 +64,10 @@ class ActorPool:
         return not self._idle.empty()
 
     def sample(
-        self, plans: dict[int, SamplingMetadata], wanted: Callable[[int], bool]
+        self, rows: dict[int, SamplingMetadata], wanted: Callable[[int], bool]
     ) -> Iterator[tuple[int, SampledToken]]:
-        unsent, retried = deque(plans), set[int]()
-        jobs: dict[Any, _Job] = {}
+        unsent, retried = deque(rows), set[int]()
+        jobs: dict[Any, PendingRow] = {}
         while unsent or jobs:
             if unsent and not wanted(unsent[0]):
                 unsent.popleft()
@@ -77,45 +77,47 @@ class ActorPool:
                 except queue.Empty:
                     yield from ((row, _failure("No pool actor is running.")) for row in unsent)
                     return
-                if job := self._send(worker, unsent[0], plans[unsent[0]]):
+                if job := self._send(worker, unsent[0], rows[unsent[0]]):
                     jobs[worker.socket] = job
                     unsent.popleft()
             else:
-                for job, pick in self._collect(jobs):
-                    if pick is None and job.row not in retried:
+                for job, sampled in self._collect(jobs):
+                    if sampled is None and job.row not in retried:
                         retried.add(job.row)
                         unsent.appendleft(job.row)
                     else:
-                        yield job.row, pick or _failure("Two pool actors died on this request.")
+                        yield job.row, sampled or _failure("Two pool actors died on this request.")
 
-    def _send(self, worker: _Worker, row: int, plan: SamplingMetadata) -> _Job | None:
+    def _send(self, worker: PoolWorker, row: int, metadata: SamplingMetadata) -> PendingRow | None:
         try:
-            worker.socket.send((row, plan))
+            worker.socket.send((row, metadata))
         except OSError:  # It died while idle, which is no fault of this row.
             self._replace(worker, "had died")
             return None
-        return _Job(worker, row, time.monotonic() + self._settings.plugin_timeout_s)
+        return PendingRow(worker, row, time.monotonic() + self._settings.plugin_timeout_s)
 
-    def _collect(self, jobs: dict[Any, _Job]) -> Iterator[tuple[_Job, SampledToken | None]]:
+    def _collect(
+        self, jobs: dict[Any, PendingRow]
+    ) -> Iterator[tuple[PendingRow, SampledToken | None]]:
         """Wait for a reply or a deadline, and take out the jobs that ended. None is a death."""
         soonest = min(job.deadline for job in jobs.values())
         answered = connection.wait(list(jobs), max(0, soonest - time.monotonic()))
         for socket in answered:
             job = jobs.pop(socket)
             try:
-                pick = job.worker.socket.recv()
+                sampled = job.worker.socket.recv()
             except (EOFError, OSError):
                 self._replace(job.worker, "died")
-                pick = None
+                sampled = None
             else:
                 self._idle.put(job.worker)
-            yield job, pick
+            yield job, sampled
         for socket in [s for s, job in jobs.items() if not answered and job.deadline <= soonest]:
             job, limit = jobs.pop(socket), self._settings.plugin_timeout_s
             self._replace(job.worker, "hung")
             yield job, _failure(f"A plug-in took longer than plugin_timeout_s, {limit:g} s.")
 
-    def _replace(self, worker: _Worker, fate: str) -> None:
+    def _replace(self, worker: PoolWorker, fate: str) -> None:
         log.warning("A pool actor %s, and is being replaced.", fate)
         self._on_restart()
         worker.socket.close()
@@ -135,7 +137,7 @@ class ActorPool:
         thread.start()
         return thread
 
-    def _new_worker(self) -> _Worker:
+    def _new_worker(self) -> PoolWorker:
         assert self._staging is not None
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         actor: Any = ray.remote(SamplerActor).options(num_cpus=0, scheduling_strategy=here).remote()
@@ -143,4 +145,4 @@ class ActorPool:
         actor.serve.remote(*self._staging.logits.shape)
         socket = connection.Client(address, authkey=key)
         reduction.send_handle(socket, self._staging.descriptor, None)
-        return _Worker(actor, socket)
+        return PoolWorker(actor, socket)

@@ -1,7 +1,7 @@
 """Pipeline stages after the first, as Ray actors in their replica's placement group.
 
-Parcels go straight from each stage to the next. For every step the replica also holds one call open
-on each stage, which brings back its timing, the tokens from the last, and any failure at once.
+Activations go straight from each stage to the next. For every step the replica also holds one call
+open on each stage, which brings back its timing, the tokens from the last, and any failure at once.
 """
 
 import asyncio
@@ -14,24 +14,25 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from dovetail_engine.builder import Model, load_stage
 from dovetail_engine.cache.capacity import Capacity
-from dovetail_engine.executor.pipeline import Parcel, pass_through
+from dovetail_engine.executor.pipeline import IntermediateTensors, run_stage
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_engine.telemetry.metrics import EngineMetrics, StageTiming
-from dovetail_engine.worker.worker import Drawn
+from dovetail_engine.protocol.step import ModelOutput
+from dovetail_engine.protocol.timings import StageTiming
+from dovetail_engine.telemetry.metrics import EngineMetrics
+from dovetail_engine.worker.loading import ModelSource, load_worker
 from dovetail_serve.cluster import placement
 from dovetail_serve.cluster.sampler_pool import ActorPool
 from dovetail_serve.logs import log_to_stderr
 from dovetail_serve.settings import Settings
 
 
-class _Report(NamedTuple):
+class StageReport(NamedTuple):
     timing: StageTiming
-    drawn: Drawn | None
+    output: ModelOutput | None
     sampler_restarts: int
-    """So far."""
+    """The count so far."""
 
 
 class StageActor:
@@ -39,30 +40,30 @@ class StageActor:
         log_to_stderr()
         self._settings, self._index, self._following = settings, index, following
         self._thread = ThreadPoolExecutor(1, "stage")
-        self._arrivals: dict[int, asyncio.Future[tuple[Parcel, float]]] = collections.defaultdict(
-            asyncio.Future
+        self._arrivals: dict[int, asyncio.Future[tuple[IntermediateTensors, float]]] = (
+            collections.defaultdict(asyncio.Future)
         )
         self._restarts = 0
 
     async def load(self) -> Capacity | ModelError:
         settings, options = self._settings, placement.engine_options(self._settings)
         try:
-            model = Model.open(Checkpoint(settings.model, settings.revision), options)
+            source = ModelSource.open(Checkpoint(settings.model, settings.revision), options)
             pool = ActorPool(settings, self._count_restart)
-            self._stage, capacity = await asyncio.to_thread(
-                load_stage, model, options, self._index, pool
+            self._worker, capacity = await asyncio.to_thread(
+                load_worker, source, options, self._index, pool
             )
         except ModelError as error:
             return ModelError(f"Stage {self._index}: {error}")  # Raised, Ray would add a traceback.
         return capacity
 
     async def start(self, capacity: Capacity) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._stage.start, capacity))
+        await asyncio.wrap_future(self._thread.submit(self._worker.start, capacity))
 
-    async def accept(self, step: int, parcel: Parcel) -> None:
-        self._arrivals[step].set_result((parcel, time.perf_counter()))
+    async def accept(self, step: int, tensors: IntermediateTensors) -> None:
+        self._arrivals[step].set_result((tensors, time.perf_counter()))
 
-    async def report(self, step: int) -> _Report:
+    async def report(self, step: int) -> StageReport:
         arrival = await self._arrivals[step]
         del self._arrivals[step]
         return await asyncio.wrap_future(self._thread.submit(self._run, step, *arrival))
@@ -70,15 +71,15 @@ class StageActor:
     async def live(self) -> None:
         await asyncio.Event().wait()
 
-    def _run(self, step: int, parcel: Parcel, arrived_at: float) -> _Report:
+    def _run(self, step: int, tensors: IntermediateTensors, arrived_at: float) -> StageReport:
         waited = time.perf_counter() - arrived_at
-        outcome, timing = pass_through(self._stage, parcel)
+        outcome, timing = run_stage(self._worker, tensors)
         timing = timing._replace(queue_wait_seconds=waited)
-        if isinstance(outcome, Drawn):
-            return _Report(timing, outcome, self._restarts)
+        if isinstance(outcome, ModelOutput):
+            return StageReport(timing, outcome, self._restarts)
         started = time.perf_counter()
         ray.get(self._following.accept.remote(step, outcome))
-        return _Report(timing._replace(send_seconds=time.perf_counter() - started), None, 0)
+        return StageReport(timing._replace(send_seconds=time.perf_counter() - started), None, 0)
 
     def _count_restart(self) -> None:
         self._restarts += 1
@@ -103,7 +104,7 @@ class StageActors:
         self._open: collections.deque[list[Any]] = collections.deque()
         self._metrics, self._restarts = metrics, 0
 
-    def affordable(self) -> list[Capacity]:
+    def capacities(self) -> list[Capacity]:
         loaded = ray.get(self._loading)
         for error in (each for each in loaded if isinstance(each, ModelError)):
             raise error
@@ -112,13 +113,13 @@ class StageActors:
     def start(self, capacity: Capacity) -> None:
         ray.get([actor.start.remote(capacity) for actor in self._actors])
 
-    def send(self, parcel: Parcel) -> None:
+    def send(self, tensors: IntermediateTensors) -> None:
         step = next(self._steps)
-        accepted = self._actors[0].accept.remote(step, parcel)
+        accepted = self._actors[0].accept.remote(step, tensors)
         self._open.append([actor.report.remote(step) for actor in self._actors])
         ray.get(accepted)
 
-    def receive(self) -> tuple[Drawn, list[StageTiming]]:
+    def receive(self) -> tuple[ModelOutput, list[StageTiming]]:
         try:
             # In order, since a stage after one that has failed would never answer.
             reports = [ray.get(call) for call in self._open.popleft()]
@@ -127,7 +128,7 @@ class StageActors:
             raise RuntimeError(f"A stage failed: {error}") from None
         self._metrics.sampler_restarts.inc(reports[-1].sampler_restarts - self._restarts)
         self._restarts = reports[-1].sampler_restarts
-        return reports[-1].drawn, [report.timing for report in reports]
+        return reports[-1].output, [report.timing for report in reports]
 
     async def first_death(self) -> None:
         calls = [asyncio.wrap_future(actor.live.remote().future()) for actor in self._actors]

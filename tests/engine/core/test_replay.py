@@ -142,7 +142,7 @@ def test_the_least_recently_used_answer_makes_room():
 def test_the_trace_tells_where_each_token_came_from(tiny_model, tmp_path):
     trace = tmp_path / "trace.jsonl"
     engine = engine_for(tiny_model(), replay_cache_mb=1, speculation="ngram", trace_file=str(trace))
-    engine.scheduler.speculation.cost.of_next_row = lambda rows: 0
+    engine.scheduler.speculator.cost.of_next_row = lambda rows: 0
     asked = request("a", [60, 61] * 4, max_tokens=40, allowed_token_ids=[60, 61])
     asked = changed(asked, seed=0)
     tokens = answers(engine, asked)["a"].tokens

@@ -69,8 +69,8 @@ def test_any_mix_of_requests_and_settings_gives_the_plain_engines_events(tiny_mo
     def check(options, first, random):
         folder = tiny_model("llama-deep")
         engine, _ = staged_engine(folder, max_model_len=128, threads=1, **options | PLUGINS)
-        if engine.scheduler.speculation:  # Rows as good as free, whatever this machine's speed.
-            engine.scheduler.speculation.cost.of_next_row = lambda rows: 0
+        if engine.scheduler.speculator:  # Rows as good as free, whatever this machine's speed.
+            engine.scheduler.speculator.cost.of_next_row = lambda rows: 0
         again = [replace(r, params=replace(r.params, max_tokens=30)) for r in first]
         mix = [replace(r, id=str(i)) for i, r in enumerate(first + again)]
         arriving, outputs, dropped = list(mix), [], random.choice(mix).id
@@ -85,7 +85,7 @@ def test_any_mix_of_requests_and_settings_gives_the_plain_engines_events(tiny_mo
         for name, expected in answers(plain, *mix).items():
             got = visible(output for output in outputs if output.request_id == name)
             assert got == (expected.outputs[: len(got)] if name == dropped else expected.outputs)
-        assert engine.scheduler.pool.free == engine.capacity.pages
+        assert engine.scheduler.cache.pool.free == engine.capacity.pages
         for name in seen:
             seen[name] += metric(engine, f"{name}_total")
 
@@ -107,6 +107,6 @@ def test_right_and_wrong_guesses_under_each_rule(tiny_model, plain, params, monk
 
     monkeypatch.setitem(DRAFTERS, "ngram", WrongEverySeventh)
     engine = engine_for(tiny_model("llama-deep"), speculation="ngram", threads=1, **PLUGINS)
-    engine.scheduler.speculation.cost.of_next_row = lambda rows: 0
+    engine.scheduler.speculator.cost.of_next_row = lambda rows: 0
     assert answers(engine, asked)["a"].outputs == expected.outputs
     assert metric(engine, "forward_seconds_count") <= len(expected.tokens) // 7 + 3

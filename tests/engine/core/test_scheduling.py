@@ -44,6 +44,7 @@ def test_any_batching_gives_the_same_tokens_and_leaks_no_page(
         outputs += engine.step()
         step += 1
     assert metric(engine, "kv_cache_usage_perc") == 0
+    assert sorted(engine.scheduler.free_slots) == list(range(batch))
     for r in requests:
         actual = [o._replace(cached_tokens=0) for o in outputs if o.request_id == r.id]
         expected = run(engines(prefix_cache=False), r)[r.id].outputs
@@ -67,7 +68,7 @@ def test_choices_share_their_prompts_pages(tiny_model):
     submit(engine, *(request("a", prompt, index=i, n=4) for i in range(4)))
     engine.step()
     engine.step()
-    held = engine.capacity.pages - engine.scheduler.pool.free
+    held = engine.capacity.pages - engine.scheduler.cache.pool.free
     assert (len(engine.scheduler.running), held) == (4, 128 // engine.capacity.page_size + 4)
 
 
@@ -118,24 +119,33 @@ def test_ids_past_the_tokenizer_are_never_drawn(engines):
 def test_a_row_of_nan_fails_alone(tiny_model):
     engine = engine_for(tiny_model("mistral"))
     expected = run(engine, request("good", [5], max_tokens=20))["good"].tokens
-    forward = engine.stage.runner.forward
+    forward = engine.executor.worker.runner.forward
 
-    def poison_the_first_row(chunks):
-        hidden = forward(chunks)
-        if len(chunks) == 2:
+    def poison_the_first_row(step):
+        hidden = forward(step)
+        if len(step.slots) == 2:
             hidden[0] = float("nan")
         return hidden
 
-    engine.stage.runner.forward = poison_the_first_row
+    engine.executor.worker.runner.forward = poison_the_first_row
     results = run(engine, request("bad", [6]), request("good", [5], max_tokens=20))
     assert [output.finish_reason for output in results["bad"].outputs] == ["error"]
     assert results["good"].tokens == expected
 
 
-def test_a_stepper_reports_a_failed_step(tiny_model):
+def test_the_engine_thread_reports_a_failed_step(tiny_model):
     engine, failed = engine_for(tiny_model()), threading.Event()
-    engine.stage.runner.forward = lambda chunks: 1 / 0
-    stepper = EngineThread(engine, deliver=print, on_failure=lambda error: failed.set())
-    stepper.add([engine.prepare(request("a", [5]))[0]])
+    engine.executor.worker.runner.forward = lambda step: 1 / 0
+    thread = EngineThread(engine, deliver=print, on_failure=lambda error: failed.set())
+    thread.add([engine.prepare(request("a", [5]))[0]])
     assert failed.wait(30)
-    assert isinstance(stepper.failure, ZeroDivisionError)
+    assert isinstance(thread.failure, ZeroDivisionError)
+
+
+def test_drafts_leave_a_row_of_logits_for_each_sequence_that_also_scores_its_prompt(tiny_model):
+    engine = engine_for(tiny_model(), speculation="ngram")
+    engine.scheduler.speculator.cost.of_next_row = lambda rows: 0
+    repeating = {"max_tokens": 99, "allowed_token_ids": [60, 61], "logit_bias": {60: 50}}
+    submit(engine, *(request(f"r{i}", [60] * 9, **repeating) for i in range(4)))
+    submit(engine, *(request(f"s{i}", [5, 6], max_tokens=1, prompt_logprobs=0) for i in range(20)))
+    assert len(engine.step()) == engine.capacity.max_sampled_rows == 32

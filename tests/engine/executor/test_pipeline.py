@@ -6,7 +6,6 @@ import pytest
 
 from dovetail_engine import LLM
 from dovetail_engine.loader.checkpoint import Checkpoint
-from dovetail_engine.models.layer_range import LayerRange
 from dovetail_engine.protocol.errors import ModelError
 from tests import backends
 from tests.engine.driving import answers, engine_for, metric, random_prompt, request
@@ -25,7 +24,7 @@ def test_two_stages_on_triton(tiny_model, monkeypatch):
     device = backends.select("triton", monkeypatch)
     options = {"device": device, "max_batch_size": 2, "kv_cache_gb": 0.001, "dtype": "float32"}
     split, later = staged_engine(tiny_model(), stages=2, **options)
-    assert later.stages[0].runner.buckets == [1, 2]
+    assert later.workers[0].runner.buckets == [1, 2]
     monkeypatch.undo()
     expected = answers(engine_for(tiny_model()), BATCH[0])["0"]
     assert answers(split, BATCH[0])["0"].tokens == expected.tokens
@@ -45,13 +44,13 @@ def test_every_stage_has_a_step_in_flight_and_reports_on_it(tiny_model, tmp_path
 
 
 @pytest.mark.parametrize("stages", [2, 3, 4, 30])
-def test_shares_cover_the_layers_and_hold_about_as_much_as_each_other(smollm2, stages):
+def test_stages_cover_the_layers_and_hold_about_as_much_as_each_other(smollm2, stages):
     checkpoint = Checkpoint(str(smollm2))
-    config, weights = checkpoint.config, checkpoint.open_weights()
-    shares = [LayerRange.of_stage(config, index, stages) for index in range(stages)]
-    assert [layer for share in shares for layer in share.layers] == list(range(30))
-    assert all(share.layers for share in shares)
-    sizes = [share.weight_bytes(weights, config) for share in shares]
+    model, weights = checkpoint.new_model(), checkpoint.open_weights()
+    ranges = [model.stage(index, stages) for index in range(stages)]
+    assert [layer for held in ranges for layer in held.layers] == list(range(30))
+    assert all(held.layers for held in ranges)
+    sizes = [model.weight_bytes(held, weights, model.config.dtype) for held in ranges]
     assert stages == 30 or max(sizes) < 1.15 * min(sizes)
 
 

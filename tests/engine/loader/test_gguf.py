@@ -82,7 +82,7 @@ def test_blocks_become_quantised_without_loss(kind):
 def test_floats_keep_their_type(twin, tmp_path, kind, dtype):
     checkpoint = Checkpoint(str(convert(twin("llama"), tmp_path, kind)))
     name = "model.layers.1.self_attn.k_proj.weight"
-    matrix = checkpoint.open_weights().take_matrix(name, 24, 48)
+    matrix = checkpoint.open_weights().take_matrix(name, 24, 48).data
     assert checkpoint.config.dtype == matrix.dtype == dtype
     assert torch.equal(matrix.float(), Checkpoint(str(tmp_path)).open_weights().take(name, 24, 48))
 
@@ -95,13 +95,15 @@ def test_other_types_are_widened_with_one_notice(twin, tmp_path, caplog):
     assert caplog.text.count("widened") == 1 and "Q3_K, Q4_1" in caplog.text
 
 
-def test_a_share_of_the_weights_is_sized_and_checked_alone(twin, tmp_path):
+def test_a_part_of_the_weights_is_sized_and_checked_alone(twin, tmp_path):
     weights = Checkpoint(str(convert(twin("llama", **WIDE), tmp_path, MIXED))).open_weights()
     prefix = "model.layers.0.mlp."
     assert weights.bytes_of(prefix, torch.bfloat16) == 256 * 256 * (4.5 + 16 + 5.5) / 8
     for part in ("gate", "up", "down"):
         weights.take_matrix(f"{prefix}{part}_proj.weight", 256, 256)
-    weights.check_all_taken(prefix)
+    others = ("model.layers.0.self_attn.", "model.embed_tokens.", "lm_head.", "model.norm.")
+    norms = ("model.layers.0.input_layernorm.", "model.layers.0.post_attention_layernorm.")
+    weights.check_all_taken(ignored=others + norms)
     assert "model.norm.weight" in weights
 
 
@@ -195,7 +197,7 @@ def test_quantize_gives_the_logits_of_the_q8_0_file(twin, tmp_path):
     weights = [Checkpoint(str(model)).open_weights(quantize) for model, quantize in sources]
     assert len({source.bytes_of("", torch.float32) for source in weights}) == 1
     for source in weights:
-        assert isinstance(source.take_matrix("lm_head.weight", 307, 64), Quantised)
+        assert isinstance(source.take_matrix("lm_head.weight", 307, 64).data, Quantised)
     engines = [engine_for(model, quantize=how, dtype="float32") for model, how in sources[:2]]
     asked = request("a", random_prompt(20), max_tokens=1)
     torch.testing.assert_close(

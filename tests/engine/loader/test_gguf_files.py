@@ -11,12 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dovetail_engine import ModelError
+from dovetail_engine.layers.weights import WeightLoader
 from dovetail_engine.loader import hub
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.files import find_files
 from dovetail_engine.loader.gguf.header import read_header
-from dovetail_engine.models.decoder import Decoder
-from dovetail_engine.models.layer_range import LayerRange
 from dovetail_kernels.cpu.backend import CpuKernels
 from tests.engine.driving import engine_for
 from tests.gguf_files import convert, save_twin
@@ -39,8 +38,8 @@ def header_size(good):
 
 def load(path):
     checkpoint = Checkpoint(str(path))
-    whole = LayerRange.of_stage(checkpoint.config, 0, 1)
-    Decoder(checkpoint.config, whole, checkpoint.open_weights(), CpuKernels(1), 8)
+    model, weights = checkpoint.new_model(), checkpoint.open_weights()
+    model.load(model.stage(0, 1), WeightLoader(weights, CpuKernels(1), model.config.dtype, 8))
 
 
 def zeros(*shape, kind="F32", dtype=np.float32):

@@ -144,9 +144,11 @@ def test_device_and_host_give_the_events_that_each_row_gets_alone(engine, tiny_m
 
 
 def test_the_fused_head_changes_no_token_and_serves_only_rows_that_allow_it(engine, monkeypatch):
-    calls, head_topk = [], engine.stage.tail.kernels.head_topk
+    calls, head_topk = [], engine.executor.worker.sampler.kernels.head_topk
     monkeypatch.setattr(
-        engine.stage.tail.kernels, "head_topk", lambda *a: calls.append(a) or head_topk(*a)
+        engine.executor.worker.sampler.kernels,
+        "head_topk",
+        lambda *a: calls.append(a) or head_topk(*a),
     )
     eligible, results = [mixed_requests()[i] for i in (0, 1, 6)], []
     for fused in (False, True):
@@ -222,7 +224,7 @@ def test_a_failed_copy_fails_its_rows_and_frees_their_pages(engine, monkeypatch)
     def broken(*_):
         raise RuntimeError("no memory")
 
-    monkeypatch.setattr(engine.stage.tail.kernels, "copy_to_host", broken)
+    monkeypatch.setattr(engine.executor.worker.sampler.kernels, "copy_to_host", broken)
     results = run(engine, with_plugin("spell", []), request("plain", PROMPT))
     assert "could not be copied" in results["spell"].outputs[0].stop_reason
     assert (len(results["plain"].tokens), metric(engine, "kv_cache_usage_perc")) == (16, 0)

@@ -26,7 +26,7 @@ class Scripted:
             checkpoint.tokenizer.vocabulary = replace(checkpoint.tokenizer.vocabulary, size=298)
         self.engine = load_engine(checkpoint, EngineOptions(**PLAIN | options))
         self._spell = Speller(self.engine.vocabulary).spell
-        self.engine.stage.tail.logits = self._logits
+        self.engine.executor.worker.sampler.logits = self._logits
 
     def _logits(self, hidden):
         row = torch.zeros(1, self.engine.vocabulary.size)
@@ -175,19 +175,19 @@ def test_a_grammar_starts_where_the_answer_starts(model):
 
 def test_adaptive_sampling_sets_each_zones_temperature_and_goes_by_the_host(tiny_model):
     model, seen = Scripted(tiny_model()), []
-    sample = model.engine.stage.tail._host.sample
-    model.engine.stage.tail._host.sample = lambda raw, plans: (
-        seen.extend(plans) or sample(raw, plans)
+    sample = model.engine.executor.worker.sampler.host.inline.sample
+    model.engine.executor.worker.sampler.host.inline.sample = lambda raw, rows: (
+        seen.extend(rows) or sample(raw, rows)
     )
     # At this temperature only the switch to greedy can keep the model on its script.
     result = model("b.", ["</think>"], WORDS[:33], temperature=50, adaptive_sampling=True)
     assert result.text == WORDS[:33]
-    assert [plan.greedy_from for plan in seen[:5]] == [0.95, 0.95, 0.95, 0.9, 0.9]
-    warmth = [round(plan.temperature - 50, 3) for plan in seen]
+    assert [row.greedy_from for row in seen[:5]] == [0.95, 0.95, 0.95, 0.9, 0.9]
+    warmth = [round(row.temperature - 50, 3) for row in seen]
     assert warmth == [0] * 8 + [0.1] * 8 + [0.2] * 16 + [0.3] * 5
     seen.clear()
     letters = {"structured_outputs": {"regex": "[a-z]{6}"}, "phase": None}
     assert model("BBBBBB", temperature=50, adaptive_sampling=True, **letters).text != "bbbbbb"
-    assert {(plan.temperature, plan.greedy_from) for plan in seen} == {(30, 0.85)}
+    assert {(row.temperature, row.greedy_from) for row in seen} == {(30, 0.85)}
     seen.clear()
     assert (model("BC", phase=None, adaptive_sampling=True).text, seen) == ("bc", [])

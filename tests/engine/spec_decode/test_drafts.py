@@ -63,7 +63,7 @@ def drafted(batch, chance, left=100, room=100):
     drafter = SimpleNamespace(propose=lambda tokens, limit: [DraftToken(1, chance)] * limit)
     state = {"max_tokens": left, "generated": 0, "stateful": False, "drafter": None, "tokens": []}
     ready = [Ready(**state) for _ in range(batch)]
-    drafts = Speculator(lambda: drafter, 32, True).drafts(ready, batch, room)
+    drafts = Speculator(lambda: drafter, True).drafts(ready, batch, min(room, 32 - batch))
     return sum(map(len, drafts.values()))
 
 

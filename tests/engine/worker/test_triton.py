@@ -6,9 +6,10 @@ import torch
 from dovetail_engine import ModelError
 from dovetail_engine.cache import sizing
 from dovetail_engine.cache.capacity import GIB, Capacity
-from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.cache.specs import FullAttentionSpec
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_kernels.gpu.backend import TritonKernels
+from dovetail_kernels.interface import Heads
 from tests import backends, tiny
 from tests.engine.driving import engine_for, metric, random_prompt, request, run
 
@@ -38,7 +39,7 @@ def assert_gives_transformers_logits(engine, folder, tolerance):
 @pytest.mark.parametrize("variant", [v for v in tiny.VARIANTS if v != "llama"])
 def test_each_architecture_gives_transformers_logits(triton_engine, tiny_model, variant):
     engine = triton_engine(variant, max_batch_tokens=19)
-    assert engine.stage.runner.buckets == [1, 2, 4]
+    assert engine.executor.worker.runner.buckets == [1, 2, 4]
     assert_gives_transformers_logits(engine, tiny_model(variant), 2e-4)
 
 
@@ -56,7 +57,7 @@ def test_a_graph_that_replays_wrongly_is_dropped_with_a_warning(
 ):
     monkeypatch.setattr(TritonKernels, "capture", lambda self, operations: lambda: None)
     engine = triton_engine()
-    assert engine.stage.runner.buckets == []
+    assert engine.executor.worker.runner.buckets == []
     assert "without CUDA graphs" in caplog.text
     assert_gives_transformers_logits(engine, tiny_model(), 2e-4)
 
@@ -81,8 +82,8 @@ def test_running_out_of_device_memory_is_a_clear_error(tiny_model, monkeypatch):
 
     engine = engine_for(tiny_model())
     with monkeypatch.context() as patch:
-        patch.setattr("dovetail_engine.models.decoder.Decoder.new_caches", exhausted)
-        patch.setattr(engine.stage.runner, "forward", exhausted)
+        patch.setattr("dovetail_kernels.cpu.backend.CpuKernels.new_cache", exhausted)
+        patch.setattr(engine.executor.worker.runner, "forward", exhausted)
         with pytest.raises(ModelError, match="GPU ran out of memory"):
             engine_for(tiny_model())
         assert "GPU ran out of memory" in run(engine, request("a", [5]))["a"].outputs[0].stop_reason
@@ -93,30 +94,30 @@ def test_running_out_of_device_memory_is_a_clear_error(tiny_model, monkeypatch):
 @pytest.mark.parametrize(
     ("utilization", "free_at_first", "cache"), [(0.75, 80, 40), (0.9, 50, 29.75), (0.2, 80, None)]
 )
-def test_the_cache_takes_what_the_rehearsal_leaves(
-    tiny_model, monkeypatch, utilization, free_at_first, cache
-):
-    """On a pretend card of 80 GiB, where weights, graphs and a full step take 20."""
-    config, free = Checkpoint(str(tiny_model())).config, []
+def test_the_cache_takes_what_the_dry_run_leaves(monkeypatch, utilization, free_at_first, cache):
+    """On a pretend GPU of 80 GiB, where weights, graphs and a full step take 20."""
+    needs, free = sizing.MemoryNeeds(weight_bytes=1 << 20, token_bytes=384), []
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free[0], 80 * GIB))
 
-    def rehearse(small, rows):
-        own_cache = small.pages * small.page_size * config.kv_bytes_per_token
+    def dry_run(small, rows):
+        own_cache = small.pages * small.page_size * needs.token_bytes
         free.append((free_at_first - 20) * GIB - own_cache)
 
-    wanted = Capacity(max_model_len=512, max_batch_size=4, max_batch_tokens=64, page_size=16)
+    groups = (FullAttentionSpec(Heads(4, 2, 12)),)
+    wanted = Capacity(
+        max_model_len=512, max_batch_size=4, max_batch_tokens=64, page_size=16, groups=groups
+    )
     options = EngineOptions(gpu_memory_utilization=utilization)
-    needs = sizing.Needs(config.weight_bytes, config.kv_bytes_per_token)
-    arguments = wanted, needs, options, free_at_first * GIB, rehearse
+    arguments = wanted, needs, options, free_at_first * GIB, dry_run
     if cache is None:
         with pytest.raises(ModelError, match=r"take 20.0 GiB, of 16.0 GiB"):
-            sizing.card_cache_bytes(*arguments)
+            sizing.gpu_cache_bytes(*arguments)
     else:
-        assert sizing.card_cache_bytes(*arguments) == cache * GIB
+        assert sizing.gpu_cache_bytes(*arguments) == cache * GIB
 
 
 @backends.needs_card
-def test_a_real_card_is_filled_to_its_share(triton_engine):
+def test_a_real_gpu_is_filled_to_its_share(triton_engine):
     torch.cuda.empty_cache()
     before, total = torch.cuda.mem_get_info()
     engine = triton_engine(kv_cache_gb=None, gpu_memory_utilization=0.2)
@@ -125,6 +126,6 @@ def test_a_real_card_is_filled_to_its_share(triton_engine):
 
 
 @pytest.mark.skipif(backends.ON_CARD, reason="needs a machine with no GPU")
-def test_cuda_without_a_card_is_an_error_and_never_a_cpu_run(tiny_model):
+def test_cuda_without_a_gpu_is_an_error_and_never_a_cpu_run(tiny_model):
     with pytest.raises(ModelError, match="finds no GPU"):
         engine_for(tiny_model(), device="cuda")

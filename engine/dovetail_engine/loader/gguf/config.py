@@ -1,4 +1,4 @@
-"""A decoder's shape and sampling defaults, read from a GGUF file's metadata."""
+"""Builds a model without its weights, and its sampling defaults, from a GGUF file's metadata."""
 
 import math
 from dataclasses import replace
@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.layers.config import ModelConfig, checked_heads
 from dovetail_engine.layers.rope import Rope
 from dovetail_engine.loader.gguf.blocks import FLOATS, to_floats
 from dovetail_engine.loader.gguf.files import GGUFFiles
-from dovetail_engine.models.config import LayerConfig, ModelConfig, checked_heads
 from dovetail_engine.protocol.errors import ModelError, RequestError
 from dovetail_engine.protocol.params import SamplingParams
 
@@ -78,16 +79,12 @@ def _divisors(files: GGUFFiles, dim: int) -> tuple[float, ...]:
     raise ModelError(f"In {files.path}, rope_freqs must be {dim // 2} floats above zero.")
 
 
-def _layers(files: GGUFFiles) -> tuple[LayerConfig, ...]:
+def _count_layers(files: GGUFFiles) -> int:
     metadata, kind = files.metadata, files.architecture
     count = metadata.positive(f"{kind}.block_count", int)
     if f"blk.{count - 1}.attn_norm.weight" not in files.tensors or count > len(files.tensors):
         raise ModelError(f"{files.path} lacks the tensors of its {count} layers.")
-    if kind != "smollm3":
-        return (LayerConfig(),) * count
-    if (key := "smollm3.attention.rope_pattern") in metadata.values:
-        return tuple(map(LayerConfig, metadata.array(key, bool, count)))
-    return tuple(LayerConfig(rope=index % 4 != 3) for index in range(count))
+    return count
 
 
 def _dtype(files: GGUFFiles) -> torch.dtype:
@@ -97,7 +94,11 @@ def _dtype(files: GGUFFiles) -> torch.dtype:
     return FLOATS.get(kinds.pop(), torch.bfloat16) if len(kinds) == 1 else torch.bfloat16
 
 
-def read_config(files: GGUFFiles) -> ModelConfig:
+def model_from_header(files: GGUFFiles) -> CausalLM:
+    return files.family.module.from_gguf(_common_config(files), files)
+
+
+def _common_config(files: GGUFFiles) -> ModelConfig:
     metadata, tensors, kind = files.metadata, files.tensors, files.architecture
     hidden = metadata.positive(f"{kind}.embedding_length", int)
     embedding = tensors.get("token_embd.weight")
@@ -118,14 +119,10 @@ def read_config(files: GGUFFiles) -> ModelConfig:
         hidden_size=hidden,
         intermediate_size=metadata.positive(f"{kind}.feed_forward_length", int),
         heads=heads,
-        layers=_layers(files),
+        num_layers=_count_layers(files),
         rope=rope,
         max_positions=rope.reach(positions),
         norm_eps=metadata.positive(f"{kind}.attention.layer_norm_rms_epsilon", float),
         dtype=_dtype(files),
         tied_head="output.weight" not in tensors,
-        qkv_bias="blk.0.attn_q.bias" in tensors,
-        output_bias="blk.0.attn_output.bias" in tensors,
-        mlp_bias="blk.0.ffn_up.bias" in tensors,
-        qk_norm=kind == "qwen3",
     )

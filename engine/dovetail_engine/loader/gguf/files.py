@@ -1,4 +1,4 @@
-"""Finding a GGUF model's files, and reading their headers. Importing this does not import torch."""
+"""Finds a GGUF model's files, and reads their headers. Importing this does not import torch."""
 
 import glob
 import re
@@ -7,9 +7,9 @@ from pathlib import Path
 
 from dovetail_engine.loader import hub
 from dovetail_engine.loader.gguf.header import read_header
+from dovetail_engine.models.registry import BY_GGUF_ARCHITECTURE
 from dovetail_engine.protocol.errors import ModelError
 
-_ARCHITECTURES = ("llama", "qwen2", "qwen3", "smollm3")
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 
 
@@ -63,10 +63,22 @@ class GGUFFiles:
         self.path = self.metadata.path
         self.architecture: str = self.metadata.get("general.architecture", str)
         self._refuse_unsupported()
+        self.family = BY_GGUF_ARCHITECTURE[self.architecture]
 
     def fetch_weights(self) -> Path:
         """The weights came with the header."""
         return self.path
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self.tensors
+
+    def number(self, key: str, default: float | None = None) -> float:
+        defaults = [] if default is None else [default]
+        return self.metadata.positive(f"{self.architecture}.{key}", float, *defaults)
+
+    def flags(self, key: str, length: int) -> list[bool] | None:
+        key = f"{self.architecture}.{key}"
+        return self.metadata.array(key, bool, length) if key in self.metadata.values else None
 
     def _join_parts(self, path: Path, count: int) -> None:
         paths = [path.with_name(name) for name in _parts(path.name)]
@@ -87,10 +99,10 @@ class GGUFFiles:
             raise ModelError(f"{self.path} is a LoRA adapter. Merge it into its base model first.")
         if self.metadata.get(f"{kind}.expert_count", int, 0):
             raise ModelError(f"{self.path} is a mixture of experts (MoE), which is not supported.")
-        if kind not in _ARCHITECTURES:
+        if kind not in BY_GGUF_ARCHITECTURE:
             raise ModelError(
                 f"The architecture {kind[:60]!r} of {self.path} is not supported. "
-                f"These are: {', '.join(_ARCHITECTURES)}."
+                f"These are: {', '.join(BY_GGUF_ARCHITECTURE)}."
             )
         if not self.metadata.get(f"{kind}.attention.causal", bool, True):
             raise ModelError(f"{self.path} is not a causal model, so it cannot generate text.")

@@ -79,7 +79,7 @@ class GGUFMetadata:
         raise ModelError(f"In {self.path}, {key} is {found}, but it must be {wanted}.")
 
 
-class _Cursor:
+class _HeaderReader:
     """Every count is checked against what is left of the file before anything is made for it."""
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
@@ -142,55 +142,55 @@ class _Cursor:
         return self.numbers(_NUMBERS[kind], count, key)
 
 
-def _read_tensor(cursor: _Cursor, name: str) -> tuple[str, tuple[int, ...], int, int]:
+def _read_tensor(reader: _HeaderReader, name: str) -> tuple[str, tuple[int, ...], int, int]:
     """A tensor's type, shape, offset and size."""
     from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-    rank = cursor.number("I", name)
+    rank = reader.number("I", name)
     if not 1 <= rank <= 4:
-        cursor.refuse(f"{name} has {rank} dimensions")
-    shape = tuple(reversed(cursor.numbers("Q", rank, name)))
-    number, offset = cursor.number("I", name), cursor.number("Q", name)
+        reader.refuse(f"{name} has {rank} dimensions")
+    shape = tuple(reversed(reader.numbers("Q", rank, name)))
+    number, offset = reader.number("I", name), reader.number("Q", name)
     if number not in GGML_QUANT_SIZES:
         raise ModelError(
-            f"In {cursor.path}, {name} has the type {number}, which the gguf package does not know."
+            f"In {reader.path}, {name} has the type {number}, which the gguf package does not know."
         )
     kind = GGMLQuantizationType(number)
     block, block_bytes = GGML_QUANT_SIZES[kind]
     if 0 in shape or shape[-1] % block:
-        cursor.refuse(f"{name} is {shape}, which {kind.name} cannot hold")
+        reader.refuse(f"{name} is {shape}, which {kind.name} cannot hold")
     return kind.name, shape, offset, math.prod(shape) // block * block_bytes
 
 
-def _parse(cursor: _Cursor) -> tuple[GGUFMetadata, dict[str, GGUFTensor]]:
-    version = cursor.numbers("I", 2, "the version")[1]
+def _parse(reader: _HeaderReader) -> tuple[GGUFMetadata, dict[str, GGUFTensor]]:
+    version = reader.numbers("I", 2, "the version")[1]
     if version not in (2, 3):
         raise ModelError(
-            f"{cursor.path} has GGUF version {version}. Only little-endian files of versions 2 "
+            f"{reader.path} has GGUF version {version}. Only little-endian files of versions 2 "
             "and 3 are read."
         )
-    tensor_count, key_count = cursor.numbers("Q", 2, "the counts")
+    tensor_count, key_count = reader.numbers("Q", 2, "the counts")
     if max(tensor_count, key_count) > _MAX_ENTRIES:
-        cursor.refuse(f"it claims {tensor_count:,} tensors and {key_count:,} keys")
-    metadata = GGUFMetadata(cursor.path, {})
+        reader.refuse(f"it claims {tensor_count:,} tensors and {key_count:,} keys")
+    metadata = GGUFMetadata(reader.path, {})
     for _ in range(key_count):
-        key = cursor.name("a key")
-        metadata.values[key] = cursor.value(key)
-    names = (cursor.name("a tensor's name") for _ in range(tensor_count))
-    entries = [(name, *_read_tensor(cursor, name)) for name in names]
+        key = reader.name("a key")
+        metadata.values[key] = reader.value(key)
+    names = (reader.name("a tensor's name") for _ in range(tensor_count))
+    entries = [(name, *_read_tensor(reader, name)) for name in names]
 
     alignment = metadata.positive("general.alignment", int, 32)
     if alignment % 8:
         metadata.refuse("general.alignment", "a multiple of 8")
-    first = end = -(-cursor.at // alignment) * alignment
+    first = end = -(-reader.at // alignment) * alignment
     tensors: dict[str, GGUFTensor] = {}
     for name, kind, shape, offset, size in sorted(entries, key=lambda entry: entry[3]):
         if name in tensors or offset % alignment or first + offset < end:
-            cursor.refuse(f"{name} is repeated, misaligned or on top of another tensor")
+            reader.refuse(f"{name} is repeated, misaligned or on top of another tensor")
         end = first + offset + size
-        if end > cursor.size:
-            cursor.refuse(f"{name} would end at byte {end:,}, of {cursor.size:,}")
-        tensors[name] = GGUFTensor(cursor.path, kind, shape, first + offset, size)
+        if end > reader.size:
+            reader.refuse(f"{name} would end at byte {end:,}, of {reader.size:,}")
+        tensors[name] = GGUFTensor(reader.path, kind, shape, first + offset, size)
     return metadata, tensors
 
 
@@ -203,6 +203,6 @@ def read_header(path: Path) -> tuple[GGUFMetadata, dict[str, GGUFTensor]]:
                     "a model's folder, or its id on the hub."
                 )
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _parse(_Cursor(path, data))
+                return _parse(_HeaderReader(path, data))
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from error

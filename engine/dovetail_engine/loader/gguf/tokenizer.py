@@ -18,7 +18,7 @@ _END_MARKERS |= {"</s>", "<|end|>", "<end_of_turn>", "<｜end▁of▁sentence｜
 
 
 @dataclass(frozen=True)
-class _Family:
+class _PreTokenizer:
     """How text is cut into words before byte-level BPE: by each pattern in turn."""
 
     patterns: tuple[str, ...]
@@ -38,15 +38,17 @@ _LLAMA3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _QWEN2 = rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _TEKKEN = rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 
-_FAMILIES = {
-    name: family
-    for names, family in {
-        ("gpt-2",): _Family((_GPT2,)),
-        ("smollm", "starcoder", "refact"): _Family((r"\p{N}", _GPT2)),
-        ("llama-bpe", "llama3", "llama-v3"): _Family((_LLAMA3,), whole_words=True, adds_bos=True),
-        ("smaug-bpe", "dbrx"): _Family((_LLAMA3,), whole_words=True),
-        ("qwen2", "deepseek-r1-qwen"): _Family((_QWEN2,), composes=True),
-        ("tekken",): _Family((_TEKKEN,), whole_words=True, adds_bos=True),
+_PRE_TOKENIZERS = {
+    name: pre
+    for names, pre in {
+        ("gpt-2",): _PreTokenizer((_GPT2,)),
+        ("smollm", "starcoder", "refact"): _PreTokenizer((r"\p{N}", _GPT2)),
+        ("llama-bpe", "llama3", "llama-v3"): _PreTokenizer(
+            (_LLAMA3,), whole_words=True, adds_bos=True
+        ),
+        ("smaug-bpe", "dbrx"): _PreTokenizer((_LLAMA3,), whole_words=True),
+        ("qwen2", "deepseek-r1-qwen"): _PreTokenizer((_QWEN2,), composes=True),
+        ("tekken",): _PreTokenizer((_TEKKEN,), whole_words=True, adds_bos=True),
     }.items()
     for name in names
 }
@@ -54,21 +56,21 @@ _FAMILIES = {
 
 def _byte_level(metadata: GGUFMetadata, ids: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
     name = metadata.get("tokenizer.ggml.pre", str)
-    if not (family := _FAMILIES.get(name)):
+    if not (pre := _PRE_TOKENIZERS.get(name)):
         raise ModelError(
             f"The pre-tokenizer {name[:60]!r} of {metadata.path} is not supported. "
-            f"These are: {', '.join(_FAMILIES)}."
+            f"These are: {', '.join(_PRE_TOKENIZERS)}."
         )
     pairs = (merge.partition(" ") for merge in metadata.array("tokenizer.ggml.merges", str))
     merges = [(a, b) for a, _, b in pairs if a and b and a in ids and b in ids and a + b in ids]
-    backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=family.whole_words))
-    if family.composes:
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=pre.whole_words))
+    if pre.composes:
         backend.normalizer = normalizers.NFC()
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in family.patterns]
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
     spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spell])
     backend.decoder = decoders.ByteLevel()
-    return backend, family.adds_bos
+    return backend, pre.adds_bos
 
 
 def _sentencepiece(

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dovetail_engine.layers.linear_methods import BlockMethod, FloatMethod, Matrix
 from dovetail_engine.loader.gguf.blocks import FLOATS, can_widen, to_floats, to_quantised
 from dovetail_engine.loader.gguf.files import GGUFFiles
 from dovetail_engine.loader.gguf.header import GGUFTensor
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_kernels.quantised import SCHEMES, Quantised
+from dovetail_kernels.quantised import SCHEMES
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def _stays_quantised(stored: GGUFTensor) -> bool:
 class GGUFWeights:
     def __init__(self, files: GGUFFiles, head_dim: int) -> None:
         self._path, self._head_dim = files.path, head_dim
-        self._interleaved = files.architecture in ("llama", "smollm3")
+        self._interleaved = files.family.gguf_permutes_qk
         self._unread = {_renamed(name): stored for name, stored in files.tensors.items()}
         self._unread.pop("rope_freqs.weight", None)  # It is part of the config.
         others = sorted({s.kind for s in self._unread.values()} - FLOATS.keys() - SCHEMES.keys())
@@ -68,11 +69,12 @@ class GGUFWeights:
         stored = self._claim(name, shape)
         return to_floats(stored.kind, self._rows(name, stored)).view(shape)
 
-    def take_matrix(self, name: str, rows: int, columns: int) -> Tensor | Quantised:
+    def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
         if name not in self or not _stays_quantised(self._unread[name]):
-            return self.take(name, rows, columns)
+            return Matrix(FloatMethod(), self.take(name, rows, columns))
         stored = self._claim(name, (rows, columns))
-        return to_quantised(stored.kind, self._rows(name, stored))
+        blocks = to_quantised(stored.kind, self._rows(name, stored))
+        return Matrix(BlockMethod(blocks.scheme), blocks)
 
     def float_shapes(self, prefix: str) -> list[tuple[int, ...]]:
         return [s.shape for s in self._under(prefix).values() if not _stays_quantised(s)]
@@ -84,8 +86,8 @@ class GGUFWeights:
             total += math.prod(stored.shape) // scheme.block * scheme.block_bytes
         return total
 
-    def check_all_taken(self, prefix: str = "") -> None:
-        if left := sorted(self._under(prefix)):
+    def check_all_taken(self, ignored: tuple[str, ...] = ()) -> None:
+        if left := sorted(name for name in self._unread if not name.startswith(ignored)):
             raise ModelError(
                 f"{self._path} has {len(left)} tensors that its architecture has no place for, "
                 f"such as {left[0]}."

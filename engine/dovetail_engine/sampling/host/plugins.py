@@ -1,4 +1,4 @@
-"""Plug-in processors: named in the settings, and run for the requests that pass them arguments."""
+"""Plug-in logits processors. The settings name them, and requests pass them arguments."""
 
 import numbers
 import pkgutil
@@ -47,11 +47,11 @@ class Plugins:
             if name in given and not (greedy and getattr(plugin, "argmax_invariant", False))
         }
 
-    def run(self, row: Tensor, plan: SamplingMetadata) -> int | None:
+    def run(self, row: Tensor, metadata: SamplingMetadata) -> int | None:
         """Let a row's plug-ins edit it in turn, until one returns a token to emit."""
-        for name, arguments in (plan.plugins or {}).items():
+        for name, arguments in (metadata.plugins or {}).items():
             try:
-                result = self._by_name[name](row, plan.tokens, arguments)
+                result = self._by_name[name](row, metadata.tokens, arguments)
             except (Exception, SystemExit) as error:
                 raise PluginError(f"The plug-in {name} raised {error!r:.500}") from error
             if isinstance(result, Tensor) and result.shape == row.shape:

@@ -1,42 +1,31 @@
-"""Sampling from logits in host memory: inline, or in the actors of a pool."""
+"""Samples from logits in host memory: inline, or in one of a pool's actors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dovetail_engine.protocol.sampling import STAGES, LogitChange, SampledToken, SamplingMetadata
+from dovetail_engine.protocol.sampling import (
+    CHANGE_ORDER,
+    LogitChange,
+    SampledToken,
+    SamplingMetadata,
+)
 from dovetail_engine.sampling import drawing
+from dovetail_engine.sampling.drawing import SamplingBatch
 from dovetail_engine.sampling.host.plugins import PluginError, Plugins
-from dovetail_engine.sampling.host.staging import StagingBuffer
 from dovetail_kernels.cpu.backend import CpuKernels
 
 _DUMPED = 12
 
 
-class SamplerPool(Protocol):
-    """Processes that each run a `HostSampler` on the staging buffer."""
-
-    def start(self, staging: StagingBuffer, wait: bool) -> None:
-        """Start the processes, unless that was done before."""
-
-    @property
-    def ready(self) -> bool:
-        """Whether a row could be taken now."""
-
-    def sample(
-        self, plans: dict[int, SamplingMetadata], wanted: Callable[[int], bool]
-    ) -> Iterator[tuple[int, SampledToken]]:
-        """Picks by staging row, as they come. A row not wanted when its turn comes is left out."""
-
-
-def busy_plan(size: int) -> SamplingMetadata:
-    """A plan that calls on every kernel of the dense path."""
-    changes = dict.fromkeys(STAGES, LogitChange(np.zeros(1, np.int32)))
-    mask = np.full(-(-size // 32), -1, np.int32)
+def warm_up_metadata(vocab_size: int) -> SamplingMetadata:
+    """A row that calls on every kernel of the dense path."""
+    changes = dict.fromkeys(CHANGE_ORDER, LogitChange(np.zeros(1, np.int32)))
+    mask = np.full(-(-vocab_size // 32), -1, np.int32)
     return SamplingMetadata(1.0, 0.9, 0.0, 0, 0, 0, logprobs=2, mask=mask, changes=changes)
 
 
@@ -45,35 +34,41 @@ class HostSampler:
         self._kernels, self._plugins, self._path = CpuKernels(threads), plugins, path
 
     def warm_up(self) -> None:
-        self.sample(torch.zeros(1, 2), [busy_plan(2)])
+        self.sample(torch.zeros(1, 2), [warm_up_metadata(2)])
 
-    def sample(self, raw: Tensor, plans: Sequence[SamplingMetadata]) -> list[SampledToken]:
+    def sample(self, raw: Tensor, rows: Sequence[SamplingMetadata]) -> list[SampledToken]:
         """`raw` is left as it is, so a row can be tried again if this process dies."""
-        kernels, plans, errors = self._kernels, list(plans), {}
+        kernels, rows, errors = self._kernels, self._greedy_where_sure(raw, rows), {}
         edited = raw
-        if any(plan.mask is not None or plan.changes or plan.plugins for plan in plans):
+        if any(row.mask is not None or row.changes or row.plugins for row in rows):
             edited = torch.from_numpy(raw.numpy().copy())
-            drawing.apply_edits(kernels, edited, plans)
-        if any(plan.greedy_from for plan in plans):
-            summary = kernels.summarise(raw)
-            top1 = np.exp(summary.peak.numpy().astype(float) - summary.logsumexp.numpy())
-            sure = [
-                p.greedy_from and best >= p.greedy_from for p, best in zip(plans, top1, strict=True)
-            ]
-            plans = [replace(p, top_k=1) if yes else p for p, yes in zip(plans, sure, strict=True)]
-        for row, plan in enumerate(plans):
-            if plan.plugins and plan.forced is None:
+            drawing.apply_edits(kernels, edited, SamplingBatch.of(rows))
+        for index, row in enumerate(rows):
+            if row.plugins and row.forced is None:
                 try:
-                    plans[row] = replace(plan, forced=self._plugins.run(edited[row], plan))
+                    rows[index] = replace(row, forced=self._plugins.run(edited[index], row))
                 except PluginError as error:
-                    errors[row] = SampledToken(None, str(error), self._path)
-        arrays = kernels.download(drawing.draw(kernels, raw, edited, plans))
-        picks = drawing.picks_from(arrays, plans, self._path)
-        for row, plan in enumerate(plans):
-            if plan.dump:
-                dump = {"before": self._best(raw[row]), "after": self._best(edited[row])}
-                picks[row] = picks[row]._replace(dump=dump)
-        return [errors.get(row, pick) for row, pick in enumerate(picks)]
+                    errors[index] = SampledToken(None, str(error), self._path)
+        batch = SamplingBatch.of(rows)
+        arrays = kernels.download(drawing.draw(kernels, raw, edited, batch))
+        sampled = drawing.sampled_tokens(arrays, batch, self._path)
+        for index, row in enumerate(rows):
+            if row.dump:
+                dump = {"before": self._best(raw[index]), "after": self._best(edited[index])}
+                sampled[index] = sampled[index]._replace(dump=dump)
+        return list((sampled | errors).values())
+
+    def _greedy_where_sure(
+        self, raw: Tensor, rows: Sequence[SamplingMetadata]
+    ) -> list[SamplingMetadata]:
+        if not any(row.greedy_from for row in rows):
+            return list(rows)
+        summary = self._kernels.summarise(raw)
+        top1 = np.exp(summary.peak.numpy().astype(float) - summary.logsumexp.numpy())
+        return [
+            replace(row, top_k=1) if row.greedy_from and best >= row.greedy_from else row
+            for row, best in zip(rows, top1, strict=True)
+        ]
 
     def _best(self, row: Tensor) -> dict[str, Any]:
         values, ids = (x[0] for x in self._kernels.top_k(row[None], _DUMPED))

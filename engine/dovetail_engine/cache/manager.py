@@ -1,0 +1,140 @@
+"""The KV cache manager: it gives sequences pages, finds cached prefixes, and frees old pages."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from dovetail_engine.cache.capacity import Capacity
+from dovetail_engine.cache.page_pool import PagePool
+
+
+class PageHashes(list[bytes]):
+    """A chained hash for each full page of a sequence: of its tokens, all before, and the salt."""
+
+    def __init__(self, salt: str) -> None:
+        self._salt = salt
+
+    def catch_up(self, tokens: Sequence[int], page_size: int) -> None:
+        for start in range(len(self) * page_size, len(tokens) - page_size + 1, page_size):
+            parent = self[-1] if self else hashlib.sha256(b"salt " + self._salt.encode()).digest()
+            page = array("i", tokens[start : start + page_size])
+            self.append(hashlib.sha256(parent + page).digest())
+
+
+@dataclass(slots=True)
+class GroupPages:
+    """The pages that a sequence holds for one group of layers, from its page number `first` on."""
+
+    first: int
+    pages: list[int] = field(default_factory=list)
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.pages)
+
+
+@dataclass(slots=True)
+class PageTable:
+    """A running sequence's pages. The worker keeps a copy, in the row `slot` of its tables."""
+
+    slot: int
+    groups: list[GroupPages]
+    covered: int
+    """Every group has pages for this many tokens, but for those that it no longer needs."""
+
+
+class KVCacheManager:
+    """Each group's cache spec decides which of a sequence's pages are needed, and nothing else."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.pool = PagePool(capacity.pages)
+        self._capacity, self._specs = capacity, capacity.groups
+        length = capacity.max_model_len
+        self._limits = [capacity.group_pages(spec, length) for spec in self._specs]
+        self._frees_pages = any(spec.first_needed(length) for spec in self._specs)
+        self._updates = array("i")
+
+    def cached_prefix(self, hashes: Sequence[bytes]) -> int:
+        """The most pages of these that can be skipped, since all that is read after them is cached.
+
+        Full attention needs every page of a prefix, and a sliding window only the last few.
+        """
+        longest, last_miss = 0, [-1] * len(self._specs)
+        at_the_end = self._first_pages(len(hashes) * self._capacity.page_size)
+        for index, digest in enumerate(hashes):
+            for group, first in enumerate(at_the_end):
+                if self.pool.find((group, digest)) is None:
+                    if index >= first:  # Every longer prefix needs this page too.
+                        return longest
+                    last_miss[group] = index
+            needed = self._first_pages((index + 1) * self._capacity.page_size)
+            if all(miss < first for miss, first in zip(last_miss, needed, strict=True)):
+                longest = index + 1
+        return longest
+
+    def admit(self, slot: int, prefix: Sequence[bytes], tokens: int) -> PageTable | None:
+        """A table that starts with a cached prefix's pages, if there is room for `tokens` in it."""
+        cached = len(prefix) * self._capacity.page_size
+        table = PageTable(slot, [GroupPages(first) for first in self._first_pages(cached)], cached)
+        for group, held in enumerate(table.groups):
+            hits = (self.pool.find((group, digest)) for digest in prefix[held.first :])
+            held.pages = [page for page in hits if page is not None]
+        shared = [page for held in table.groups for page in held.pages]
+        if self.missing(table, tokens) > self.pool.free_beside(shared):
+            return None
+        self.pool.hold(shared)
+        for group, held in enumerate(table.groups):
+            self._note(table, group, held.first)
+        return table
+
+    def missing(self, table: PageTable, tokens: int) -> int:
+        """How many pages `extend` would take from the pool."""
+        return sum(self._shortfalls(table, tokens))
+
+    def extend(self, table: PageTable, tokens: int) -> None:
+        """Allocate pages for `tokens`. A sliding group gets only those that one step can reach."""
+        for group, count in enumerate(self._shortfalls(table, tokens)):
+            held = table.groups[group]
+            held.pages += self.pool.allocate(count)
+            self._note(table, group, held.end - count)
+        table.covered = min(held.end for held in table.groups) * self._capacity.page_size
+
+    def publish(self, table: PageTable, hashes: Sequence[bytes], pages: range) -> None:
+        """Enter pages that have just been filled in the prefix cache."""
+        for group, held in enumerate(table.groups):
+            for index in pages:
+                self.pool.publish(held.pages[index - held.first], (group, hashes[index]))
+
+    def free_unneeded(self, table: PageTable, computed: int) -> None:
+        """Free the pages that lie behind a window. No step in flight may be reading them."""
+        if self._frees_pages:
+            for held, first in zip(table.groups, self._first_pages(computed), strict=True):
+                if first > held.first:
+                    self.pool.release(held.pages[: first - held.first])
+                    held.first, held.pages = first, held.pages[first - held.first :]
+
+    def free(self, table: PageTable) -> None:
+        # In order of position, so that all groups keep the same prefix for the longest.
+        places = [pair for held in table.groups for pair in enumerate(held.pages, held.first)]
+        self.pool.release([page for _, page in sorted(places)])
+
+    def take_updates(self) -> "array[int]":
+        """What workers must write to their page tables, as `SchedulerOutput.page_updates`."""
+        updates, self._updates = self._updates, array("i")
+        return updates
+
+    def _first_pages(self, position: int) -> list[int]:
+        return [spec.first_needed(position) // self._capacity.page_size for spec in self._specs]
+
+    def _shortfalls(self, table: PageTable, tokens: int) -> list[int]:
+        wanted = self._capacity.pages_for(tokens)
+        return [
+            max(min(wanted, held.first + limit) - held.end, 0)
+            for held, limit in zip(table.groups, self._limits, strict=True)
+        ]
+
+    def _note(self, table: PageTable, group: int, start: int) -> None:
+        held = table.groups[group]
+        for index in range(start, held.end):
+            self._updates.extend((group, table.slot, index, held.pages[index - held.first]))

@@ -1,0 +1,40 @@
+"""Cache specs: what a layer keeps of earlier tokens. Sizing, paging and prefix reuse follow."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+
+from dovetail_kernels.interface import Heads
+
+
+@dataclass(frozen=True)
+class CacheSpec(ABC):
+    """Layers with equal specs need the same positions, so they can share a page table."""
+
+    heads: Heads
+
+    @abstractmethod
+    def first_needed(self, position: int) -> int:
+        """The earliest position whose keys and values the token at `position` reads.
+
+        It never falls as `position` rises, so whatever lies before it can be freed.
+        """
+
+    def token_bytes(self, dtype: torch.dtype) -> int:
+        return 2 * self.heads.kv * self.heads.dim * dtype.itemsize
+
+
+@dataclass(frozen=True)
+class FullAttentionSpec(CacheSpec):
+    def first_needed(self, position: int) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class SlidingWindowSpec(CacheSpec):
+    window: int
+    """How many positions a token sees, its own included."""
+
+    def first_needed(self, position: int) -> int:
+        return max(position + 1 - self.window, 0)

@@ -1,0 +1,44 @@
+"""Turns the state of a sequence's rules into the sampling metadata of its next token."""
+
+from collections.abc import Iterable
+
+from dovetail_engine.core.sequence import Sequence
+from dovetail_engine.grammar.compiler import GrammarCompiler
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.sampling import SamplingMetadata, TokenHistory
+from dovetail_engine.sampling.host.plugins import Plugins
+
+
+class MetadataBuilder:
+    def __init__(self, grammars: GrammarCompiler, options: EngineOptions) -> None:
+        self.plugins = Plugins(options.logits_processors)
+        self._grammars, self._dump = grammars, options.dump_logits
+        self._all_on_host = options.dump_logits or options.sampling_path != "auto"
+
+    def fill_masks(self, sequences: Iterable[Sequence]) -> None:
+        """Bring grammars' masks up to date, all at once, before their metadata is built."""
+        rules = [s.grammar for s in sequences if s.grammar and s.grammar.wants_mask]
+        if rules:
+            masks = self._grammars.masks([rule.matcher for rule in rules])
+            for rule, mask in zip(rules, masks, strict=True):
+                rule.mask = mask
+
+    def build(self, sequence: Sequence, position: int) -> SamplingMetadata | None:
+        """The metadata of an output position, or None if the settings in the slot are enough.
+
+        Only a sequence that is not `stateful` can be asked about a position past its next.
+        """
+        if sequence.plain and not self._all_on_host:
+            return None
+        params, metadata = sequence.params, sequence.metadata(position)
+        metadata.dump = self._dump
+        for rule in sequence.rules:
+            rule.edit(metadata)
+        if sequence.grammar and (error := sequence.grammar.error):
+            metadata.error = f"The grammar failed: {error}"
+        if params.logits_processor_args and metadata.forced is None:
+            metadata.plugins = self.plugins.due(params, metadata.greedy)
+        if metadata.plugins:
+            prompt = sequence.request.prompt
+            metadata.tokens = TokenHistory(list(prompt), sequence.tokens[len(prompt) :])
+        return metadata

@@ -1,0 +1,66 @@
+"""Grouped-query attention over the paged KV cache."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from dovetail_engine.cache.specs import CacheSpec, FullAttentionSpec, SlidingWindowSpec
+from dovetail_engine.layers.config import ModelConfig
+from dovetail_engine.layers.linear import Linear
+from dovetail_engine.layers.module import ForwardContext, Module
+from dovetail_engine.layers.norm import HIDDEN, RMSNorm
+from dovetail_engine.layers.weights import WeightLoader
+from dovetail_kernels.interface import KVCache, PagedBatch, Rotary
+
+
+class LayerCache(NamedTuple):
+    """One layer's KV buffer, and where this step's sequences have their pages in it."""
+
+    buffer: KVCache
+    batch: PagedBatch
+
+
+class Attention(Module):
+    _rotary: Rotary
+
+    def __init__(
+        self,
+        name: str,
+        config: ModelConfig,
+        *,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        qk_norm: bool = False,
+        rope: bool = True,
+        window: int | None = None,
+        scale: float | None = None,
+    ) -> None:
+        """`qk_norm` normalises each query and key head, and `scale` replaces 1/√dim."""
+        self._heads = heads = config.heads
+        self._rope, self._window, self._scale = config.rope if rope else None, window, scale
+        width, queries, keys = config.hidden_size, heads.query * heads.dim, heads.kv * heads.dim
+        parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        self.qkv = Linear(width, parts, bias=qkv_bias)
+        self.output = Linear(queries, {f"{name}.o_proj": width}, bias=output_bias)
+        self.query_norm, self.key_norm = (
+            RMSNorm(f"{name}.{part}_norm", heads.dim, config.norm_eps) if qk_norm else None
+            for part in "qk"
+        )
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        if self._window:
+            return SlidingWindowSpec(self._heads, self._window)
+        return FullAttentionSpec(self._heads)
+
+    def load(self, loader: WeightLoader) -> None:
+        super().load(loader)
+        table = loader.rope_table(self._rope, self._heads.dim) if self._rope else None
+        self._rotary = Rotary(table, *(n.norm for n in (self.query_norm, self.key_norm) if n))
+
+    def forward(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
+        kernels, attended = context.kernels, context.buffer("attended", self.output.in_features)
+        qkv = self.qkv.forward(context, x, "qkv")
+        kernels.rope_and_cache(qkv, self._rotary, cache.batch, cache.buffer)
+        kernels.attention(qkv, cache.batch, cache.buffer, self._window, attended, self._scale)
+        return self.output.forward(context, attended, HIDDEN)

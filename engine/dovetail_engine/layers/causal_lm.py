@@ -1,0 +1,105 @@
+"""A causal language model: an embedding, a stack of layers, a final norm and a head."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dovetail_engine.cache.specs import CacheSpec
+from dovetail_engine.layers.attention import LayerCache
+from dovetail_engine.layers.config import ModelConfig
+from dovetail_engine.layers.decoder import DecoderLayer
+from dovetail_engine.layers.layer_range import LayerRange
+from dovetail_engine.layers.module import ForwardContext
+from dovetail_engine.layers.norm import ResidualStream, RMSNorm
+from dovetail_engine.layers.weights import TensorSource, WeightLoader
+from dovetail_kernels.interface import Weight
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class CausalLM:
+    """It describes the whole model, and `load` gives weights to the part that one worker holds."""
+
+    held: LayerRange
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        layers: Sequence[DecoderLayer],
+        *,
+        embedding_scale: float = 1.0,
+        logit_scale: float = 1.0,
+    ) -> None:
+        self.config, self.layers, self._embedding_scale = config, layers, embedding_scale
+        # The head is linear, so scaling its input scales the logits at no cost.
+        self._norm = RMSNorm("model.norm", config.hidden_size, config.norm_eps, scale=logit_scale)
+        self._embedding: Weight | None = None
+        self.head: Weight | None = None
+        """The sampler multiplies by it, for just the rows that need logits."""
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        return [layer.cache_spec for layer in self.layers]
+
+    @property
+    def layer_weights(self) -> int:
+        return sum(layer.num_weights for layer in self.layers)
+
+    @property
+    def head_weights(self) -> int:
+        return self.config.vocab_size * self.config.hidden_size
+
+    def stage(self, index: int, stages: int) -> LayerRange:
+        head_size = self.head_weights * len(self.layers) / self.layer_weights
+        return LayerRange.of_stage(index, stages, len(self.layers), head_size)
+
+    def weight_bytes(self, held: LayerRange, source: TensorSource, dtype: torch.dtype) -> int:
+        """What `load` would put in memory."""
+        names = {f"{self.layers[index].name}." for index in held.layers}
+        if held.first:
+            names.add(_EMBEDDING)
+        if held.last:
+            names |= {f"{self._norm.name}.", self._head_name(source)}
+        return sum(source.bytes_of(name, dtype) for name in names)
+
+    def load(self, held: LayerRange, loader: WeightLoader) -> None:
+        """Load one stage's weights, and refuse a tensor that no stage has a place for."""
+        self.held, source = held, loader.source
+        for index in held.layers:
+            self.layers[index].load(loader)
+        shape = self.config.vocab_size, self.config.hidden_size
+        embedding = source.take_matrix(_EMBEDDING, *shape) if held.first else None
+        self._embedding = embedding and loader.pack([embedding])
+        if held.last:
+            self._norm.load(loader)
+            name = self._head_name(source)
+            head = (name == _EMBEDDING and embedding) or source.take_matrix(name, *shape)
+            # Some checkpoints store a tied head a second time. One copy is kept.
+            same = embedding and head.equals(embedding)
+            self.head = self._embedding if same else loader.pack([head])
+        others = [f"{layer.name}." for i, layer in enumerate(self.layers) if i not in held.layers]
+        others += [] if held.first else [_EMBEDDING]
+        others += [] if held.last else [f"{self._norm.name}.", _HEAD]
+        source.check_all_taken(ignored=tuple(others))
+
+    def forward(
+        self, context: ForwardContext, tokens: Tensor, caches: Sequence[LayerCache]
+    ) -> None:
+        """Fill the rows' pages, and leave their normalised final states in the `HIDDEN` buffer.
+
+        Between pipeline stages, the rows leave and arrive in the `RESIDUAL` buffer.
+        """
+        residual = ResidualStream(context, self.config.hidden_size)
+        if self._embedding:
+            context.kernels.embed(tokens, self._embedding, residual.values)
+            if self._embedding_scale != 1:
+                context.kernels.scale(residual.values, self._embedding_scale)
+        layers = [self.layers[index] for index in self.held.layers]
+        for layer, cache in zip(layers, caches, strict=True):
+            layer.forward(context, residual, cache)
+        # Before the last stage, a norm is run only for its addition to the residual stream.
+        residual.normalise(self._norm if self.held.last else layers[-1].mlp_norm)
+
+    def _head_name(self, source: TensorSource) -> str:
+        return _EMBEDDING if self.config.tied_head and _HEAD not in source else _HEAD

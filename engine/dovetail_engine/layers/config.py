@@ -1,0 +1,33 @@
+"""The sizes that every model family has, whichever format they were read from."""
+
+from dataclasses import dataclass
+
+import torch
+
+from dovetail_engine.layers.rope import Rope
+from dovetail_engine.protocol.errors import ModelError
+from dovetail_kernels.interface import MAX_HEAD_DIM, Heads
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    heads: Heads
+    rope: Rope
+    max_positions: int
+    norm_eps: float
+    dtype: torch.dtype
+    """The type that the checkpoint stores its float weights in."""
+    tied_head: bool
+
+
+def checked_heads(query: int, kv: int, dim: int) -> Heads:
+    if dim % 2 or not 0 < dim <= MAX_HEAD_DIM or query % kv:
+        raise ModelError(
+            f"{query} query heads on {kv} KV heads of size {dim} are not supported: "
+            f"the counts must divide, and the size must be even and at most {MAX_HEAD_DIM}."
+        )
+    return Heads(query, kv, dim)

@@ -1,0 +1,70 @@
+"""Linear methods: how a matrix in one storage format is fused, compared and packed.
+
+The loader gives each matrix its method, so one model can mix formats and no layer asks which it
+has. A packed `Weight` carries its format on to the kernels, which choose how to multiply by it.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from dovetail_kernels.interface import Kernels, Weight
+from dovetail_kernels.quantised import Quantised, Scheme
+
+
+class LinearMethod(Protocol):
+    """Matrices whose methods are equal can be fused into one weight."""
+
+    def concatenate(self, parts: list[Any]) -> Any:
+        """One matrix with the rows of all the parts."""
+
+    def equal(self, a: Any, b: Any) -> bool: ...
+
+    def pack(self, kernels: Kernels, data: Any, bias: Tensor | None, dtype: torch.dtype) -> Weight:
+        """Copy a matrix to the device, for a model that computes in `dtype`."""
+
+
+class Matrix(NamedTuple):
+    """An `[out_features, in_features]` matrix as it was read. Only its method looks at `data`."""
+
+    method: LinearMethod
+    data: Any
+
+    def equals(self, other: "Matrix") -> bool:
+        same_format = self.method == other.method
+        return self is other or (same_format and self.method.equal(self.data, other.data))
+
+
+@dataclass(frozen=True)
+class FloatMethod:
+    def concatenate(self, parts: list[Tensor]) -> Tensor:
+        return torch.cat(parts)
+
+    def equal(self, a: Tensor, b: Tensor) -> bool:
+        return torch.equal(a, b)
+
+    def pack(
+        self, kernels: Kernels, data: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Weight:
+        return kernels.pack(data.to(dtype), bias)
+
+
+@dataclass(frozen=True)
+class BlockMethod:
+    """Integer codes with a scale for each block, as in GGUF. They stay quantised in memory."""
+
+    scheme: Scheme
+
+    def concatenate(self, parts: list[Quantised]) -> Quantised:
+        return Quantised.stack(parts)
+
+    def equal(self, a: Quantised, b: Quantised) -> bool:
+        pairs = zip(a.tensors, b.tensors, strict=True)
+        return all(torch.equal(x, y) for x, y in pairs if x is not None and y is not None)
+
+    def pack(
+        self, kernels: Kernels, data: Quantised, bias: Tensor | None, dtype: torch.dtype
+    ) -> Weight:
+        return kernels.pack(data, bias)

@@ -1,0 +1,23 @@
+"""The gated feed-forward block."""
+
+from torch import Tensor
+
+from dovetail_engine.layers.config import ModelConfig
+from dovetail_engine.layers.linear import Linear
+from dovetail_engine.layers.module import ForwardContext, Module
+from dovetail_engine.layers.norm import HIDDEN
+
+
+class GatedMLP(Module):
+    """SwiGLU: `down(silu(gate(x)) * up(x))`."""
+
+    def __init__(self, name: str, config: ModelConfig, *, bias: bool = False) -> None:
+        width, inner = config.hidden_size, config.intermediate_size
+        halves = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        self.gate_up = Linear(width, halves, bias=bias)
+        self.down = Linear(inner, {f"{name}.down_proj": width}, bias=bias)
+
+    def forward(self, context: ForwardContext, x: Tensor) -> Tensor:
+        gated = context.buffer("gated", self.down.in_features)
+        context.kernels.silu_gate(self.gate_up.forward(context, x, "gate_up"), gated)
+        return self.down.forward(context, gated, HIDDEN)

@@ -1,0 +1,57 @@
+"""The base of all layers, and what they are given for a forward pass."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from dovetail_engine.layers.weights import WeightLoader
+from dovetail_kernels.interface import Kernels
+
+
+class Module:
+    """A layer is built from names and sizes alone, and gets its weights from `load`.
+
+    So a model can be sized, and split into stages, before anything is read.
+    """
+
+    @property
+    def num_weights(self) -> int:
+        """The values in its matrices. Norms and biases are too small to count."""
+        return sum(child.num_weights for child in self._children())
+
+    def load(self, loader: WeightLoader) -> None:
+        for child in self._children():
+            child.load(loader)
+
+    def _children(self) -> Iterator["Module"]:
+        return (value for value in vars(self).values() if isinstance(value, Module))
+
+
+class Workspace:
+    """The activation buffers that all layers share. Once made they never move, as graphs need."""
+
+    def __init__(self, kernels: Kernels, dtype: torch.dtype, max_rows: int) -> None:
+        self.kernels, self._max_rows = kernels, max_rows
+        self._dtype = kernels.activation_dtype(dtype)
+        self._buffers: dict[tuple[str, int], Tensor] = {}
+
+    def buffer(self, name: str, width: int) -> Tensor:
+        if (name, width) not in self._buffers:
+            shape, device = (self._max_rows, width), self.kernels.device
+            self._buffers[name, width] = torch.zeros(shape, dtype=self._dtype, device=device)
+        return self._buffers[name, width]
+
+
+class ForwardContext:
+    """The kernels and the buffers of one forward pass over `rows` tokens."""
+
+    def __init__(self, workspace: Workspace, rows: int) -> None:
+        self.kernels, self._workspace, self._rows = workspace.kernels, workspace, rows
+        self._views: dict[tuple[str, int], Tensor] = {}
+
+    def buffer(self, name: str, width: int) -> Tensor:
+        """`[rows, width]`. It holds its values until the next layer writes to the same name."""
+        if (name, width) not in self._views:
+            self._views[name, width] = self._workspace.buffer(name, width)[: self._rows]
+        return self._views[name, width]

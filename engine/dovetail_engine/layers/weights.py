@@ -1,0 +1,56 @@
+"""What a layer loads its weights through."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from dovetail_engine.layers.linear_methods import Matrix
+from dovetail_engine.layers.rope import Rope
+from dovetail_kernels.interface import Kernels, Weight
+
+
+class TensorSource(Protocol):
+    """A checkpoint's tensors, under their names in transformers. Each can be taken once."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, *shape: int) -> Tensor: ...
+
+    def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        """A projection's or an embedding's weight, in the format that it is stored in."""
+
+    def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
+        """What the tensors with this prefix take in memory, with float matrices in `dtype`."""
+
+    def check_all_taken(self, ignored: tuple[str, ...] = ()) -> None:
+        """Refuse a checkpoint that has a tensor left, unless its prefix is one of `ignored`."""
+
+
+class WeightLoader:
+    """Moves tensors from a checkpoint to one device, for a context of `positions` tokens."""
+
+    def __init__(
+        self, source: TensorSource, kernels: Kernels, dtype: torch.dtype, positions: int
+    ) -> None:
+        self.source, self._kernels, self._dtype = source, kernels, dtype
+        self._positions = positions
+        self._rope_tables: dict[tuple[Rope, int], Tensor] = {}
+
+    def vector(self, name: str, width: int) -> Tensor:
+        """A copy on the device, in fp32."""
+        return self.source.take(name, width).to(self._kernels.device, torch.float32, copy=True)
+
+    def pack(self, matrices: Sequence[Matrix], biases: Sequence[Tensor] = ()) -> Weight:
+        """Fuse matrices that have the same method into one weight."""
+        method, parts = matrices[0].method, [matrix.data for matrix in matrices]
+        data = method.concatenate(parts) if len(parts) > 1 else parts[0]
+        bias = torch.cat([*biases]).to(self._dtype) if biases else None
+        return method.pack(self._kernels, data, bias, self._dtype)
+
+    def rope_table(self, rope: Rope, dim: int) -> Tensor:
+        """Layers that rotate alike share one table."""
+        if (rope, dim) not in self._rope_tables:
+            self._rope_tables[rope, dim] = rope.table(self._positions, dim).to(self._kernels.device)
+        return self._rope_tables[rope, dim]

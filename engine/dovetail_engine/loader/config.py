@@ -1,0 +1,39 @@
+"""Builds a model, without its weights, from the content of `config.json`."""
+
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.layers.config import ModelConfig, checked_heads
+from dovetail_engine.layers.rope import Rope
+from dovetail_engine.models.registry import BY_MODEL_TYPE
+from dovetail_engine.protocol.errors import ModelError
+
+
+def model_from_config(raw: dict[str, Any]) -> CausalLM:
+    """Read a config in the old or the new layout. transformers fills in each family's defaults."""
+    try:
+        hf = AutoConfig.for_model(**raw)
+    except Exception as error:  # Its validators raise several kinds.
+        raise ModelError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+    return BY_MODEL_TYPE[raw["model_type"]].module.from_transformers(_common_config(hf), hf)
+
+
+def _common_config(hf: Any) -> ModelConfig:
+    dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+    heads = checked_heads(hf.num_attention_heads, hf.num_key_value_heads, dim)
+    rope = Rope.parse(hf.rope_parameters, hf.max_position_embeddings)
+    return ModelConfig(
+        vocab_size=hf.vocab_size,
+        hidden_size=hf.hidden_size,
+        intermediate_size=hf.intermediate_size,
+        num_layers=hf.num_hidden_layers,
+        heads=heads,
+        rope=rope,
+        max_positions=rope.reach(hf.max_position_embeddings),
+        norm_eps=float(hf.rms_norm_eps),
+        dtype=hf.dtype if hf.dtype in (torch.bfloat16, torch.float16) else torch.float32,
+        tied_head=hf.tie_word_embeddings,
+    )

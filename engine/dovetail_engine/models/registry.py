@@ -1,0 +1,38 @@
+"""The model families that can be served. Importing this does not import torch."""
+
+import importlib
+from dataclasses import dataclass
+from types import ModuleType
+
+
+@dataclass(frozen=True)
+class Family:
+    """The module `models/<model_type>.py` builds the model, with one function for each format:
+
+    - `from_transformers(config, hf)`, where `hf` is transformers' config object;
+    - `from_gguf(config, header)`, if the family has a GGUF architecture of its own.
+    """
+
+    model_type: str
+    architecture: str
+    gguf_architecture: str | None = None
+    gguf_permutes_qk: bool = False
+    """Whether llama.cpp's converter puts the query and key rows that rotate together in pairs."""
+    activations: tuple[str, ...] = ("silu", "swish")
+    """The values of `hidden_act` that its layers compute."""
+
+    @property
+    def module(self) -> ModuleType:
+        return importlib.import_module(f"{__package__}.{self.model_type}")
+
+
+FAMILIES = (
+    Family("llama", "LlamaForCausalLM", "llama", gguf_permutes_qk=True),
+    Family("mistral", "MistralForCausalLM"),  # The converter writes it as llama.
+    Family("qwen2", "Qwen2ForCausalLM", "qwen2"),
+    Family("qwen3", "Qwen3ForCausalLM", "qwen3"),
+    Family("smollm3", "SmolLM3ForCausalLM", "smollm3", gguf_permutes_qk=True),
+)
+
+BY_MODEL_TYPE = {family.model_type: family for family in FAMILIES}
+BY_GGUF_ARCHITECTURE = {f.gguf_architecture: f for f in FAMILIES if f.gguf_architecture}

@@ -1,0 +1,72 @@
+"""What crosses the executor's border in a step.
+
+Sequences travel as columns of integers, and are named by their request slots. A plain row, which
+has no rule and asks for no figure, has no object of its own in any of these.
+"""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dovetail_engine.protocol.outputs import TokenEvent
+from dovetail_engine.protocol.sampling import SampledToken, SamplingMetadata
+from dovetail_engine.protocol.timings import SampleTiming, StageTiming
+
+NO_TOKEN = -1
+
+
+def _column() -> "array[int]":
+    return array("i")
+
+
+@dataclass(frozen=True)
+class SchedulerOutput:
+    """One forward pass. Sequence `i` computes `counts[i]` tokens from position `starts[i]`."""
+
+    slots: "array[int]" = field(default_factory=_column)
+    starts: "array[int]" = field(default_factory=_column)
+    counts: "array[int]" = field(default_factory=_column)
+    tokens: "array[int]" = field(default_factory=_column)
+    """Those tokens, sequence after sequence. Each is a row of the step."""
+    new_requests: dict[int, SamplingMetadata] = field(default_factory=dict)
+    """For each slot that was just taken, its request's settings at output position 0."""
+    page_updates: "array[int]" = field(default_factory=_column)
+    """New entries of the page tables, as runs of group, slot, index in the sequence, and page."""
+
+
+class PromptLogprobsRequest(NamedTuple):
+    """Prompt tokens to score, the first of which follows `row`."""
+
+    row: int
+    targets: Sequence[int]
+    alternatives: int
+
+
+@dataclass(frozen=True)
+class SamplingInput:
+    """The tokens to draw from a step. Draw `i` is of output position `positions[i]`."""
+
+    rows: "array[int]" = field(default_factory=_column)
+    slots: "array[int]" = field(default_factory=_column)
+    positions: "array[int]" = field(default_factory=_column)
+    metadata: dict[int, SamplingMetadata] = field(default_factory=dict)
+    """For each draw that is not plain. The others take the settings in their slots."""
+    prompt_logprobs: list[PromptLogprobsRequest] = field(default_factory=list)
+
+
+@dataclass
+class ModelOutput:
+    """The sampled tokens and prompt logprobs of one step, in the order of its `SamplingInput`."""
+
+    tokens: "array[int]" = field(default_factory=_column)
+    """A plain draw's token. It is `NO_TOKEN` for any other draw."""
+    sampled: dict[int, SampledToken] = field(default_factory=dict)
+    """The draws that are not plain, or that failed. A cancelled draw is in neither place."""
+    prompt_logprobs: list[list[TokenEvent]] = field(default_factory=list)
+    error: str | None = None
+    """Why the whole step failed, in a way that later steps can survive."""
+
+    forward_seconds: float = 0.0
+    sample_timings: dict[str, SampleTiming] = field(default_factory=dict)
+    stage_timings: Sequence[StageTiming] = ()

@@ -1,0 +1,78 @@
+"""Loads a worker: its kernels, its part of the weights, and the size of its KV cache."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+
+from dovetail_engine.cache import sizing
+from dovetail_engine.cache.capacity import GIB, Capacity
+from dovetail_engine.cache.layout import CacheLayout
+from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.layers.weights import TensorSource, WeightLoader
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.errors import OUT_OF_DEVICE_MEMORY, ModelError
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.sampling.host.paths import SamplerPool
+from dovetail_engine.text.vocabulary import Vocabulary
+from dovetail_engine.worker.device import choose_device, choose_dtype
+from dovetail_engine.worker.sampler import Sampler
+from dovetail_engine.worker.worker import Worker
+from dovetail_kernels.backends import interpreting, new_kernels
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model that is ready to be loaded. Loading uses it up, so each worker needs its own."""
+
+    model: CausalLM
+    weights: TensorSource
+    vocabulary: Vocabulary
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def open(cls, checkpoint: Checkpoint, options: EngineOptions) -> Self:
+        choose_device(options)  # A missing GPU is reported before the weights are downloaded.
+        weights = checkpoint.open_weights(options.quantize)
+        vocabulary = checkpoint.tokenizer.vocabulary
+        return cls(checkpoint.new_model(), weights, vocabulary, checkpoint.sampling_defaults)
+
+
+def load_worker(
+    source: ModelSource, options: EngineOptions, stage: int, pool: SamplerPool | None
+) -> tuple[Worker, Capacity]:
+    """A worker with its weights but no pages yet, and the capacity that it has room for."""
+    model, device = source.model, choose_device(options)
+    kernels = new_kernels(device, options.threads or 1)
+    interpreted = device.type == "cpu" and interpreting()
+    dtype = choose_dtype(options, model.config.dtype, interpreted)
+    held, layout = model.stage(stage, options.stages), CacheLayout(model.cache_specs)
+    needs = sizing.MemoryNeeds(
+        model.weight_bytes(held, source.weights, dtype), layout.token_bytes(held.layers, dtype)
+    )
+    wanted = sizing.wanted_capacity(model.config.max_positions, layout, options, kernels)
+    free = sizing.free_memory(device)
+    sizing.check_fit(needs, options, free)
+
+    with explaining_out_of_memory():
+        model.load(held, WeightLoader(source.weights, kernels, dtype, wanted.max_model_len))
+        head, size = model.head, source.vocabulary.size
+        sampler = Sampler(kernels, head, size, wanted, options, pool) if head else None
+        worker = Worker(model, kernels, dtype, sampler, warms_up=not interpreted)
+        if options.kv_cache_gb is not None:
+            kv_bytes = int(options.kv_cache_gb * GIB)
+        elif device.type == "cuda":
+            kv_bytes = sizing.gpu_cache_bytes(wanted, needs, options, free, worker.dry_run)
+        else:
+            kv_bytes = sizing.cpu_cache_bytes(wanted, needs, options, free)
+    return worker, wanted.within(kv_bytes, needs.token_bytes, options.max_model_len is not None)
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ModelError(OUT_OF_DEVICE_MEMORY) from error

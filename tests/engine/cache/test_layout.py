@@ -1,0 +1,39 @@
+"""Layers of different kinds share KV buffers, and never a page of one."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dovetail_engine.cache.layout import CacheLayout
+from dovetail_engine.cache.specs import FullAttentionSpec, SlidingWindowSpec
+from dovetail_kernels.interface import Heads
+
+HEADS = Heads(32, 16, 128)
+FULL, SLIDING = FullAttentionSpec(HEADS), SlidingWindowSpec(HEADS, 1024)
+WIDE = FullAttentionSpec(Heads(16, 2, 256))
+
+
+@pytest.mark.parametrize(
+    ("specs", "groups", "buffers"),
+    [
+        ([FULL] * 30, 1, 30),
+        ([SLIDING, FULL] * 12, 2, 12),
+        ([FULL, SLIDING, SLIDING, SLIDING] * 9, 4, 9),
+        (([SLIDING] * 5 + [FULL]) * 10 + [SLIDING] * 2, 6, 11),
+    ],
+)
+def test_groups_are_few_and_nearly_full(specs, groups, buffers):
+    layout = CacheLayout(specs)
+    assert len(layout.groups) == groups
+    assert layout.token_bytes(range(len(specs)), torch.bfloat16) == buffers * 2 * 16 * 128 * 2
+
+
+@given(st.lists(st.sampled_from([FULL, SLIDING, WIDE]), min_size=1, max_size=70), st.data())
+def test_on_any_stage_no_two_layers_of_a_group_share_a_buffer(specs, data):
+    layout = CacheLayout(specs)
+    assert [layout.groups[group] for group in layout.group_of_layer] == specs
+    layers = range(data.draw(st.integers(0, len(specs) - 1)), len(specs))
+    buffers = layout.buffers(layers)
+    assert [heads for heads, _ in buffers] == [specs[layer].heads for layer in layers]
+    assert len({*zip(buffers, layout.group_of_layer[layers.start :], strict=True)}) == len(layers)
