@@ -32,6 +32,7 @@ FAMILIES = (
     Family("qwen2", "Qwen2ForCausalLM", "qwen2"),
     Family("qwen3", "Qwen3ForCausalLM", "qwen3"),
     Family("smollm3", "SmolLM3ForCausalLM", "smollm3", gguf_permutes_qk=True),
+    Family("granite", "GraniteForCausalLM", "granite", gguf_permutes_qk=True),
 )
 
 BY_MODEL_TYPE = {family.model_type: family for family in FAMILIES}
