@@ -8,6 +8,10 @@ from dovetail_engine.protocol.errors import RequestError
 
 Message = dict[str, Any]
 
+UNREADABLE_PART_NOTE = "[Part of this result is not text, and was left out.]"
+"""Stands for an image or a file in a tool's result. A client keeps such a result in its history,
+so refusing it would fail every later turn."""
+
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
@@ -16,7 +20,7 @@ def _refuse(where: str, problem: str) -> RequestError:
     return RequestError.for_field(where, f"{problem}.")
 
 
-def _text(content: object, where: str) -> str:
+def _text(content: object, where: str, from_tool: bool) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -24,6 +28,9 @@ def _text(content: object, where: str) -> str:
     texts = []
     for number, part in enumerate(content):
         kind = part.get("type", "text") if isinstance(part, Mapping) else "text"
+        if from_tool and isinstance(kind, str) and kind not in _TEXT_PARTS:
+            texts.append(UNREADABLE_PART_NOTE)
+            continue
         if not isinstance(kind, str) or kind not in _TEXT_PARTS:
             raise _refuse(f"{where}[{number}]", f"is {kind!r:.40}, but only text is supported")
         text = part.get(_TEXT_PARTS[kind]) if isinstance(part, Mapping) else part
@@ -64,7 +71,8 @@ def _message(given: object, where: str) -> Message:
     content = given.get("content")
     if content is None and role == "assistant":
         content = ""
-    message: Message = {"role": role, "content": _text(content, f"{where}.content")}
+    text = _text(content, f"{where}.content", from_tool=role == "tool")
+    message: Message = {"role": role, "content": text}
     message |= {k: given[k] for k in ("name", "tool_call_id") if isinstance(given.get(k), str)}
     if role == "assistant":
         thought = given.get("reasoning") or given.get("reasoning_content")
