@@ -34,11 +34,14 @@ def build(settings: Settings, private_cluster: bool) -> "Application":
     """Build the application. A private cluster cannot grow, so a shortage there is an error."""
     from ray import serve
 
+    from dovetail_engine.loader.files import pin_revision
     from dovetail_serve.cluster import placement
     from dovetail_serve.cluster.replica import EngineReplica
     from dovetail_serve.ingress.deployment import Ingress
 
     settings = placement.resolve_device(settings, cluster_can_grow=not private_cluster)
+    commit = pin_revision(settings.model, settings.revision)
+    settings = settings.model_copy(update={"revision": commit})
     shared: dict[str, Any] = {
         "max_ongoing_requests": _UNLIMITED,
         "max_constructor_retry_count": 1 if private_cluster else 3,

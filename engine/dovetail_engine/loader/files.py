@@ -49,9 +49,10 @@ class ModelFiles:
     """An unsupported model is refused from its config, before any weights are downloaded."""
 
     def __init__(self, model: str, revision: str | None = None) -> None:
-        self._model, self._revision = model, revision
         with disable_progress_bars():
             self.folder = hub.fetch(model, revision, _SMALL_FILES)
+        # A snapshot's folder is named after its commit, from which the weights must come too.
+        self._model, self._revision = model, self.folder.name
         if (self.folder / "adapter_config.json").exists():
             raise ModelError(f"{model} is a LoRA adapter. Merge it into its base model first.")
         # Some GGUF repositories have a config.json, but few have a tokenizer.
@@ -94,3 +95,10 @@ def find_files(model: str, revision: str | None = None) -> ModelFiles | GGUFFile
             f"The file {model} does not exist. For one on the hub, use owner/repo:TAG."
         )
     return ModelFiles(model, revision)
+
+
+def pin_revision(model: str, revision: str | None) -> str | None:
+    """The revision with which `find_files` finds the same files after a push to the repository."""
+    if Path(model).expanduser().exists() or (model.endswith(".gguf") and ":" not in model):
+        return revision
+    return hub.resolve_commit(model.rpartition(":")[0] or model, revision)

@@ -1,13 +1,17 @@
 """Listing and fetching files, from a folder or from a repository on the hub."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+import huggingface_hub
 from huggingface_hub import list_repo_files, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from dovetail_engine.protocol.errors import ModelError
+
+log = logging.getLogger(__name__)
 
 
 def _local_folder(model: str) -> Path | None:
@@ -65,3 +69,19 @@ def list_files(model: str, revision: str | None) -> list[str]:
                 )
                 return _files_under(Path(cached))
             raise
+
+
+def resolve_commit(model: str, revision: str | None) -> str | None:
+    """The commit that `revision` names now, or last named if the hub is out of reach.
+
+    If neither is known, this is `revision` itself: the process that loads the model may have a
+    cache or a token that this one lacks, and it reports the cause if it fails too.
+    """
+    try:
+        if not _local_folder(model):
+            return huggingface_hub.resolve_revision(model, revision=revision).resolved
+    except huggingface_hub.errors.RevisionResolutionError:
+        log.warning("The hub is out of reach, so %s is not pinned to a commit.", model)
+    except Exception as error:  # The hub's client lets its transport's errors through.
+        log.debug("%s is not pinned to a commit: %s", model, error)
+    return revision
