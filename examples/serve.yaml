@@ -1,5 +1,5 @@
 # serve run examples/serve.yaml, or serve deploy examples/serve.yaml on a running cluster.
-http_options:
+http_options: # These apply only if Serve is not running yet. Otherwise it keeps its host and port.
   host: 127.0.0.1 # Without this, a Serve YAML listens on all interfaces.
   port: 8000
 

@@ -3,5 +3,6 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - cache.yaml
+  - disruption-budget.yaml
   - networkpolicy.yaml
   - rayservice.yaml

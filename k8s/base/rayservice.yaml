@@ -13,6 +13,14 @@ spec:
     autoscalerOptions:
       version: v2
       idleTimeoutSeconds: 60
+      # KubeRay runs the autoscaler as a second container of the head pod.
+      resources:
+        requests: {cpu: 500m, memory: 512Mi}
+        limits: {cpu: 500m, memory: 512Mi}
+      volumeMounts:
+        - name: autoscaler-token
+          mountPath: /var/run/secrets/kubernetes.io/serviceaccount
+          readOnly: true
       securityContext: &unprivileged
         allowPrivilegeEscalation: false
         capabilities:
@@ -32,6 +40,8 @@ spec:
         spec:
           terminationGracePeriodSeconds: &grace 180
           enableServiceLinks: false
+          # The pod's service account can patch pods and RayClusters. Only the autoscaler needs that.
+          automountServiceAccountToken: false
           securityContext: &non-root
             runAsNonRoot: true
             runAsUser: 1000
@@ -40,10 +50,18 @@ spec:
             fsGroupChangePolicy: OnRootMismatch
             seccompProfile:
               type: RuntimeDefault
-          volumes: &volumes
-            - name: cache
+          volumes:
+            - &cache
+              name: cache
               persistentVolumeClaim:
                 claimName: dovetail-cache
+            - name: autoscaler-token
+              projected:
+                sources:
+                  - serviceAccountToken: {path: token}
+                  - configMap:
+                      name: kube-root-ca.crt
+                      items: [{key: ca.crt, path: ca.crt}]
           containers:
             - name: ray
               image: dovetail
@@ -68,6 +86,7 @@ spec:
                 # How long Ray outlives SIGTERM: above drain_timeout_s, below the grace period.
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "170"}
                 - {name: RAY_worker_niceness, value: "0"}
+                - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 # Serve's gRPC between deployments stays off: its keepalive takes minutes to notice
                 # a node that has vanished.
                 # A frozen replica has nothing to drain, and holds the pod that its successor needs.
@@ -92,6 +111,8 @@ spec:
     workerGroupSpecs:
       - groupName: engine
         minReplicas: 0 # Pods follow the engine replicas, whose floor is min_replicas.
+        # A ceiling that max_replicas stays under. KubeRay does not apply an edit of this alone.
+        maxReplicas: 100
         rayStartParams:
           object-store-memory: "268435456"
         template:
@@ -102,7 +123,7 @@ spec:
             enableServiceLinks: false
             automountServiceAccountToken: false
             securityContext: *non-root
-            volumes: *volumes
+            volumes: [*cache]
             containers:
               - name: ray
                 image: dovetail

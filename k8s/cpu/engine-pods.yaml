@@ -1,7 +1,3 @@
-# One above max_replicas, so that a replacement can start while a pod drains.
-- op: add
-  path: /spec/rayClusterConfig/workerGroupSpecs/0/maxReplicas
-  value: 5
 # The CPU limit equals num_cpus, so a pod holds one engine.
 - op: add
   path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/resources

@@ -17,9 +17,26 @@ tests:
           - exp_labels: {severity: critical, job: dovetail, instance: bad}
             exp_annotations: {summary: bad does not answer scrapes.}
 
-  - name: no replica alerts only while requests are refused
+  - name: no replica alerts below min_replicas, even if clients give up before they are refused
     interval: 1m
     input_series:
+      - {series: 'dovetail_replicas{model_name="bad"}', values: 0x5}
+      - {series: 'dovetail_min_replicas{model_name="bad"}', values: 1x5}
+      - {series: 'dovetail_requests_rejected_total{model_name="bad", reason="no_replica"}', values: 0x5}
+      - {series: 'dovetail_replicas{model_name="restarting"}', values: 1 1 1 1 0 0}
+      - {series: 'dovetail_min_replicas{model_name="restarting"}', values: 1x5}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: DovetailNoReplica
+        exp_alerts:
+          - exp_labels: {severity: critical, model_name: bad}
+            exp_annotations: {summary: "bad needs an engine replica, and has none."}
+
+  - name: with min_replicas at 0, no replica alerts only while requests are refused
+    interval: 1m
+    input_series:
+      - {series: 'dovetail_min_replicas{model_name="bad"}', values: 0x5}
+      - {series: 'dovetail_min_replicas{model_name="asleep"}', values: 0x5}
       - {series: 'dovetail_replicas{model_name="bad"}', values: 0x5}
       - {series: 'dovetail_requests_rejected_total{model_name="bad", reason="no_replica"}', values: 0+1x5}
       - {series: 'dovetail_replicas{model_name="asleep"}', values: 0x5}
@@ -31,7 +48,7 @@ tests:
         alertname: DovetailNoReplica
         exp_alerts:
           - exp_labels: {severity: critical, model_name: bad}
-            exp_annotations: {summary: "bad has no engine replica, and is refusing requests."}
+            exp_annotations: {summary: "bad needs an engine replica, and has none."}
 
   - name: 3% of 5xx alerts, and 1%, the callers' own errors or silence do not
     interval: 1m

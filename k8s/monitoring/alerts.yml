@@ -9,16 +9,19 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} does not answer scrapes."
 
-      # Having no replica is no fault by itself: min_replicas may be 0.
+      # With min_replicas at 0, having no replica is a fault only once requests are refused.
       - alert: DovetailNoReplica
         expr: |
           max by (model_name) (dovetail_replicas) == 0
-          and
-          sum by (model_name) (rate(dovetail_requests_rejected_total{reason="no_replica"}[5m])) > 0
+          and (
+            max by (model_name) (dovetail_min_replicas) > 0
+            or
+            sum by (model_name) (rate(dovetail_requests_rejected_total{reason="no_replica"}[5m])) > 0
+          )
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.model_name }} has no engine replica, and is refusing requests."
+          summary: "{{ $labels.model_name }} needs an engine replica, and has none."
 
       - alert: DovetailErrors
         expr: |

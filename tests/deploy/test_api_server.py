@@ -96,6 +96,7 @@ def complaints(kubectl, objects):
 
 def pods(overlay):
     """The RayService schema checks only a template's shape, so each is also tried as a pod."""
+    overlay.head["template"]["spec"]["serviceAccountName"] = "dovetail"  # KubeRay adds this.
     return [
         {
             "apiVersion": "v1",

@@ -5,6 +5,7 @@ import tomllib
 
 import pytest
 import ray
+from ray.autoscaler._private.kuberay import node_provider
 from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
 from dovetail_serve.settings import SettingsError, load_settings
@@ -51,13 +52,13 @@ def test_only_the_head_takes_traffic_and_it_holds_no_engine(overlay):
     assert "readinessProbe" not in container(overlay.workers["template"])
 
 
-def test_each_engine_fills_one_pod_and_a_spare_pod_is_allowed(overlay):
+def test_each_engine_fills_one_pod_and_max_replicas_has_room_to_be_raised(overlay):
     args = overlay.application["args"]
     limits = container(overlay.workers["template"])["resources"]["limits"]
     assert int(limits["cpu"]) == args["num_cpus"] >= args["threads"]
     assert int(limits.get("nvidia.com/gpu", 0)) == args.get("num_gpus", 0)
     assert overlay.cluster["enableInTreeAutoscaling"]
-    assert overlay.workers["maxReplicas"] > args["max_replicas"]
+    assert overlay.workers["maxReplicas"] >= 10 * args["max_replicas"]
 
 
 def test_a_drain_ends_before_ray_stops_and_ray_before_the_pod_is_killed(overlay):
@@ -95,3 +96,34 @@ def test_the_pods_agree_with_the_image(overlay):
         assert container(template)["image"].endswith(f":{project['version']}")
         assert f"USER {template['spec']['securityContext']['runAsUser']}:" in dockerfile
         assert set(caches) == {mount["mountPath"] for mount in container(template)["volumeMounts"]}
+
+
+def test_a_node_drain_may_evict_an_engine_but_not_the_head(overlay):
+    budget = overlay.only("PodDisruptionBudget")["spec"]
+    covered = [
+        budget["selector"]["matchLabels"].items()
+        <= (template["metadata"]["labels"] | {"ray.io/node-type": kind}).items()
+        for template, kind in zip(overlay.templates, ["head", "worker"], strict=True)
+    ]
+    assert (covered, budget["minAvailable"]) == ([True, False], 1)
+
+
+def test_only_the_autoscaler_holds_a_kubernetes_token_and_its_resources_are_stated(overlay):
+    autoscaler = overlay.cluster["autoscalerOptions"]
+    (mount,) = autoscaler["volumeMounts"]
+    for template in overlay.templates:
+        assert template["spec"]["automountServiceAccountToken"] is False
+        assert mount["name"] not in {own["name"] for own in container(template)["volumeMounts"]}
+    (volume,) = (
+        v for v in overlay.head["template"]["spec"]["volumes"] if v["name"] == mount["name"]
+    )
+    token, authority = volume["projected"]["sources"]
+    files = [token["serviceAccountToken"]["path"], authority["configMap"]["items"][0]["path"]]
+    read_by_ray = [node_provider.IN_CLUSTER_TOKEN_PATH, node_provider.IN_CLUSTER_CA_CERT_PATH]
+    assert [f"{mount['mountPath']}/{file}" for file in files] == read_by_ray
+    assert autoscaler["resources"]["requests"].keys() == {"cpu", "memory"}
+
+
+def test_no_pod_sends_usage_statistics(overlay):
+    for template in overlay.templates:
+        assert variables(template)["RAY_USAGE_STATS_ENABLED"]["value"] == "0"

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from dovetail_serve.ingress.deployment import warn_if_exposed
+from dovetail_serve.ingress.metrics import replica_counts
 from dovetail_serve.settings import Settings, SettingsError, load_settings
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -74,3 +75,11 @@ def test_the_settings_page_lists_every_setting():
 def test_the_metrics_page_lists_every_metric(server):
     served = re.findall(r"^# TYPE dovetail_(\w+)", server.http.get("/metrics").text, re.MULTILINE)
     assert first_column("metrics.md") == set(served)
+
+
+def test_min_replicas_is_exported_beside_the_count_of_replicas():
+    gauges = replica_counts(Settings(model="m", min_replicas=2, max_replicas=3), running=1)
+    assert [sample[:3] for gauge in gauges for sample in gauge.samples] == [
+        ("dovetail_replicas", {"model_name": "m"}, 1),
+        ("dovetail_min_replicas", {"model_name": "m"}, 2),
+    ]

@@ -1,8 +1,12 @@
 """The ingress's Prometheus metrics."""
 
+from collections.abc import Iterator
+
 from prometheus_client import Counter
+from prometheus_client.core import GaugeMetricFamily
 
 from dovetail_engine.telemetry.metrics import MetricSet
+from dovetail_serve.settings import Settings
 
 
 class IngressMetrics(MetricSet):
@@ -16,3 +20,14 @@ class IngressMetrics(MetricSet):
             "status", classes, Counter, "http_responses", "POST requests, by how they ended."
         )
         self.resumed = self._add(Counter, "streams_resumed", "Moves of answers to other replicas.")
+
+
+def replica_counts(settings: Settings, running: int) -> Iterator[GaugeMetricFamily]:
+    """Yield the gauges of the whole deployment, which have no `replica` label."""
+    for name, description, value in [
+        ("replicas", "Engine replicas.", running),
+        ("min_replicas", "The fewest engine replicas that should run.", settings.min_replicas),
+    ]:
+        gauge = GaugeMetricFamily(f"dovetail_{name}", description, labels=["model_name"])
+        gauge.add_metric([settings.model_names[0]], value)
+        yield gauge

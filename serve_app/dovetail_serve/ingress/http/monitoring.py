@@ -6,12 +6,12 @@ from typing import Literal
 
 from fastapi import Request
 from prometheus_client import Metric, generate_latest
-from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from starlette.responses import PlainTextResponse
 
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.http.routing import Endpoint, Routes
+from dovetail_serve.ingress.metrics import replica_counts
 from dovetail_serve.ingress.schema import ReplyObject
 from dovetail_serve.ingress.service import Service
 
@@ -45,9 +45,8 @@ async def metrics(http: Request) -> PlainTextResponse:
     engines, ingresses = await asyncio.gather(
         service.ask_engines("metrics"), service.ingress_metrics()
     )
-    replicas = GaugeMetricFamily("dovetail_replicas", "Engine replicas.", labels=["model_name"])
-    replicas.add_metric([service.settings.model_names[0]], len(engines))
-    page = generate_latest(_MergedRegistries([*engines, *ingresses, [replicas]]))
+    counts = replica_counts(service.settings, len(engines))
+    page = generate_latest(_MergedRegistries([*engines, *ingresses, counts]))
     return PlainTextResponse(page, media_type="text/plain; version=0.0.4")
 
 
