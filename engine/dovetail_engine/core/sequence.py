@@ -81,6 +81,7 @@ class Sequence:
         if token in self.params.stop_token_ids:
             return self._end(event, "stop", token)
         if token in self._end_tokens:
+            parser.feed_special(token)
             return self._end(event, "stop")
         parser.feed(token, may_stop=self.generated > self.params.min_tokens)
         for rule in self.rules:
@@ -100,7 +101,7 @@ class Sequence:
         self, event: TokenEvent, reason: FinishReason, cause: int | None = None
     ) -> EngineOutput:
         self.finished = True
-        self.parser.flush()
+        self.parser.flush(cut_off=reason == "length")
         calls = self.parser.calls
         if matched := self.parser.stops.matched:
             reason = "stop"

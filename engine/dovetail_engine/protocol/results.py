@@ -62,8 +62,8 @@ def fold_output(result: RequestOutput, output: EngineOutput) -> None:
     choice.reasoning_tokens = output.reasoning_tokens
     choice.thinking_closed_by = output.thinking_closed_by
     for delta in output.calls:
-        if delta.id and delta.name:
-            choice.tool_calls.append(ToolCall(delta.id, delta.name, ""))
+        if delta.call == len(choice.tool_calls):
+            choice.tool_calls.append(ToolCall(delta.id or "", delta.name or "", ""))
         choice.tool_calls[-1].arguments += delta.arguments
     choice.finish_reason, choice.stop_reason = output.finish_reason, output.stop_reason
     if output.prompt_scores is not None:

@@ -21,7 +21,8 @@ class ReasoningParser:
         """The reason for the close, while its tokens are being forced."""
         self.in_gap = False
         """Whether the thought has closed and the answer has not yet begun."""
-        self.held = ""
+        self._blank: list[str] = []  # Whitespace that is dropped if a marker follows it.
+        self._held = ""  # What follows that whitespace, and may be the start of a marker.
         self._exact = exact
         self._begun = False
         self._marker_tokens = 0
@@ -30,25 +31,31 @@ class ReasoningParser:
         """Splits one token's text into reasoning and answer."""
         if self.phase == "after":
             return "", self._after_gap(text) if self.in_gap else text
-        text, self.held = self.held + text, ""
+        text, self._held = self._held + text, ""
         if self.phase == "inside":
             self.tokens += not self.forcing
             return self._think(text)
-        if text.lstrip().startswith(self.opener):
-            self.phase = "inside"
-            return self._think(text.lstrip().removeprefix(self.opener))
-        if self.opener.startswith(text.lstrip()):
-            self.held = text
+        start = text.lstrip()
+        if start.startswith(self.opener):
+            self.phase, self._blank = "inside", []
+            return self._think(start.removeprefix(self.opener))
+        if self.opener.startswith(start):
+            self._blank.append(text.removesuffix(start))
+            self._held = start
             return "", ""
         self.phase = "after"
-        return "", text
+        return "", self._after_blank(text)
 
     def flush(self) -> tuple[str, str]:
         """Returns the text that was held back. A thought that is cut off stays reasoning."""
-        text, self.held = self.held, ""
+        text, self._held = self._after_blank(self._held), ""
         if self.phase == "inside":
             return "" if self.forcing else text.rstrip("\n"), ""
         return "", text
+
+    def _after_blank(self, text: str) -> str:
+        blank, self._blank = self._blank, []
+        return "".join(blank) + text
 
     def _think(self, text: str) -> tuple[str, str]:
         text = text if self._begun else text.lstrip("\n")
@@ -58,12 +65,15 @@ class ReasoningParser:
                 self.tokens = max(0, self.tokens - self._marker_tokens - 1)
             self.phase, self.in_gap = "after", True
             self.closed_by, self.forcing = self.forcing or "model", None
-            return thought.rstrip("\n"), "" if self._exact else self._after_gap(rest)
+            thought = self._after_blank(thought).rstrip("\n")
+            return thought, "" if self._exact else self._after_gap(rest)
         marker = open_prefix(text, self.closer)
         self._marker_tokens = self._marker_tokens + 1 if marker < len(text) else 0
         thought = text[:marker].rstrip("\n")
-        self.held, self._begun = text[len(thought) :], self._begun or bool(thought)
-        return thought, ""
+        sent = self._after_blank(thought) if thought else ""
+        self._blank.append(text[len(thought) : marker])
+        self._held, self._begun = text[marker:], self._begun or bool(thought)
+        return sent, ""
 
     def _after_gap(self, text: str) -> str:
         if self._exact:

@@ -1,5 +1,43 @@
 """Finds stop strings in text that arrives in pieces."""
 
+from collections import deque
+
+
+class _StopMatcher:
+    """Knuth-Morris-Pratt search for one stop string.
+
+    The table grows only as far as the text has matched, so a long stop string costs nothing, and
+    a character takes at most a logarithmic number of steps.
+    """
+
+    def __init__(self, stop: str) -> None:
+        self.stop = stop
+        self.length = 0
+        """How many of the stop string's first characters the text ends with."""
+        self._fallbacks, self._border = [-1], -1
+
+    def scan(self, text: str) -> tuple[int, int]:
+        """Returns the new `length`, and how much was read, which is less than all after a match."""
+        stop, length, fallbacks = self.stop, self.length, self._fallbacks
+        if length or stop[0] in text:
+            for read, char in enumerate(text, 1):
+                while length >= 0 and stop[length] != char:
+                    length = fallbacks[length]
+                length += 1
+                if length == len(stop):
+                    return length, read
+                if length == len(fallbacks):
+                    self._grow()
+        return length, len(text)
+
+    def _grow(self) -> None:
+        stop, fallbacks, border = self.stop, self._fallbacks, self._border
+        at = len(fallbacks)
+        while border >= 0 and stop[border] != stop[at - 1]:
+            border = fallbacks[border]
+        self._border = border = border + 1
+        fallbacks.append(fallbacks[border] if stop[border] == stop[at] else border)
+
 
 class StopScanner:
     """Passes text on, holding back only what may turn out to begin a stop string.
@@ -11,31 +49,50 @@ class StopScanner:
     def __init__(self, stops: tuple[str, ...]) -> None:
         self.matched: str | None = None
         self.withheld = 0
-        """How many of the last characters fed have not been passed on."""
-        self._stops = stops
-        self._held = ""
+        """How many of the last characters of the text have not been passed on."""
+        self._matchers = [_StopMatcher(stop) for stop in stops]
+        self._held: deque[str] = deque()  # Each character of a special token is an empty string.
 
     def feed(self, text: str) -> str:
-        if not self._stops:
+        if not self._matchers:
             return text
-        text, self._held = self._held + text, ""
-        found = [(at + len(s), at, s) for s in self._stops if (at := text.find(s)) >= 0]
-        if found:
-            _, start, self.matched = min(found)
-            self.withheld = len(text) - start
-            return text[:start]
-        safe = min(open_prefix(text, stop) for stop in self._stops)
-        self._held, self.withheld = text[safe:], len(text) - safe
-        return text[:safe]
+        self._held.extend(text)
+        self.withheld += len(text)
+        return self._advance([matcher.scan(text) for matcher in self._matchers], len(text))
+
+    def feed_special(self, spelling: str) -> str:
+        """Reads a token that adds no text. Only a stop string that spells all of it can see it."""
+        size = len(spelling)
+        scans = [matcher.scan(spelling) for matcher in self._matchers]
+        scans = [(length, read) if length >= read == size else (0, size) for length, read in scans]
+        if not any(length for length, _ in scans):
+            return ""
+        self._held.extend([""] * size)
+        return self._advance(scans, size)
 
     def flush(self) -> str:
-        text, self._held = self._held, ""
+        text = "".join(self._held)
+        self._held.clear()
+        return text
+
+    def _advance(self, scans: list[tuple[int, int]], size: int) -> str:
+        keep, found = 0, []
+        for matcher, (length, read) in zip(self._matchers, scans, strict=True):
+            if length == len(matcher.stop):
+                found.append((read, -length, matcher.stop))
+            else:
+                matcher.length, keep = length, max(keep, length)
+        if found:
+            read, _, self.matched = min(found)
+            keep = len(self.matched) + size - read
+        text = "".join([self._held.popleft() for _ in range(len(self._held) - keep)])
+        self.withheld -= len(text)
         return text
 
 
-def open_prefix(text: str, stop: str) -> int:
-    """Returns the start of the longest suffix of `text` that is a proper prefix of `stop`."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
+def open_prefix(text: str, marker: str) -> int:
+    """Returns the start of the longest suffix of `text` that is a proper prefix of `marker`."""
+    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
     return len(text) if start < 0 else start

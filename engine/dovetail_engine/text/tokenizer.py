@@ -96,10 +96,11 @@ class Tokenizer:
         size = min(vocab_size, max(pieces.values()) + 1)
         ends = [*end_tokens, self.wrapped.eos_token_id]
         known_ends = frozenset(token for token in ends if token is not None and 0 <= token < size)
+        bytes_of, spelling = functools.cache(self._bytes_of), functools.cache(self._spelling)
         self.vocabulary = Vocabulary(
-            size, known_ends, functools.cache(self._bytes_of), spaced, self.backend.to_str
+            size, known_ends, bytes_of, spaced, self.backend.to_str, spelling
         )
-        self.spelled_vocabulary = replace(self.vocabulary, bytes_of=functools.cache(self._spelling))
+        self.spelled_vocabulary = replace(self.vocabulary, bytes_of=spelling)
         """The same vocabulary, but with special tokens spelled out."""
 
     def encode(self, text: str, max_model_len: int) -> list[int]:

@@ -1,6 +1,7 @@
 """The part of tool-call parsing that every format shares.
 
 An answer is read one character at a time, so the result cannot depend on how tokens split it.
+Text is gathered in lists, so a character costs the same however much is held back.
 """
 
 import hashlib
@@ -33,12 +34,14 @@ class ToolCallParser(ABC):
     def __init__(self, syntax: CallSyntax, use: ToolUse, answer_id: str) -> None:
         self.complete = 0
         """The number of calls that have ended."""
+        self.begun = 0
+        """The number of calls whose name is known."""
         self._syntax, self._use, self._answer_id = syntax, use, answer_id
         self._state: Callable[[str], None] = self._text if syntax.opener else self._lead
-        self._held = ""  # This text may still turn out to be content.
-        self._content = ""
-        self._deltas: list[ToolCallDelta] = []
-        self._begun = 0
+        self._held: list[str] = []  # These characters may still turn out to be content.
+        self._marker = ""  # The last of them, if they begin an opener or a closer.
+        self._content: list[str] = []
+        self._deltas: list[tuple[ToolCallDelta, list[str]]] = []  # Each has its arguments' parts.
 
     @property
     def in_call(self) -> bool:
@@ -51,28 +54,42 @@ class ToolCallParser(ABC):
 
     def feed(self, text: str) -> tuple[str, tuple[ToolCallDelta, ...]]:
         """Returns the content and the call deltas that `text` adds."""
+        self.read(text)
+        return self.take()
+
+    def read(self, text: str) -> None:
         for char in text:
             if not self.done:
                 self._state(char)
-        found = self._content, tuple(self._deltas)
-        self._content, self._deltas = "", []
-        return found
+
+    def take(self) -> tuple[str, tuple[ToolCallDelta, ...]]:
+        """Returns the content and the call deltas that have been read and not yet taken."""
+        content, deltas = "".join(self._content), self._deltas
+        self._content, self._deltas = [], []
+        return content, tuple(delta._replace(arguments="".join(parts)) for delta, parts in deltas)
 
     def flush(self) -> str:
         """Returns the content that was still held back when the answer ended."""
-        held, self._held = self._held, ""
-        return "" if self._state == self._between or (self._begun and held.isspace()) else held
+        held, self._held = "".join(self._held), []
+        return "" if self._state == self._between or (self.begun and held.isspace()) else held
 
     def _text(self, char: str) -> None:
-        self._held += char
-        opener, candidate = self._syntax.opener, self._held.lstrip()
-        if opener and candidate == opener:
-            self._state = self._lead
-        elif not (opener and opener.startswith(candidate)):
-            # Whitespace is held too, because it belongs to the call if one follows.
-            keep = opener[:1] == char or (opener and char.isspace())
-            sent = self._held[:-1].rstrip() if keep else self._held
-            self._content, self._held = self._content + sent, self._held[len(sent) :]
+        opener = self._syntax.opener
+        if not (opener and self._hold(char, opener)):
+            self._give_up()
+            if not (opener and self._hold(char, opener)):
+                self._content.append(char)
+        elif self._marker == opener:
+            self._marker, self._state = "", self._lead
+
+    def _hold(self, char: str, marker: str) -> bool:
+        """Holds a character back if it continues the marker, or is whitespace before it."""
+        if self._marker or not char.isspace():
+            if not marker.startswith(self._marker + char):
+                return False
+            self._marker += char
+        self._held.append(char)
+        return True
 
     @abstractmethod
     def _lead(self, char: str) -> None:
@@ -80,32 +97,36 @@ class ToolCallParser(ABC):
 
     def _between(self, char: str) -> None:
         """Reads what follows a call: its closer, a separator, or else more text."""
-        self._held += char
-        seen = self._held.lstrip()
-        if seen and seen == self._syntax.closer:
-            self._held, self._state = "", self._text
-        elif self._syntax.separator and seen in (self._syntax.separator, "{"):
-            self._held, self._state = "", self._lead
-            if seen == "{":
+        closer, separator = self._syntax.closer, self._syntax.separator
+        if self._hold(char, closer):
+            if closer and self._marker == closer:
+                self._held, self._marker, self._state = [], "", self._text
+        elif separator and not self._marker and char in (separator, "{"):
+            self._held, self._state = [], self._lead
+            if char == "{":
                 self._lead(char)
-        elif not self._syntax.closer.startswith(seen):
-            again, self._held, self._state = self._held, "", self._text
+        else:
+            del self._held[len(self._held) - len(self._marker) :]
+            again, self._marker, self._state = self._marker + char, "", self._text
             for earlier in again:
                 self._state(earlier)
 
     def _begin(self, name: str, arguments: str) -> None:
         # The call's id derives from the answer's, so it stays the same on another replica.
-        digest = hashlib.sha256(f"{self._answer_id}/{self._begun}".encode()).hexdigest()
-        self._deltas.append(ToolCallDelta(self._begun, arguments, f"call_{digest[:24]}", name))
-        self._held, self._begun = "", self._begun + 1
+        digest = hashlib.sha256(f"{self._answer_id}/{self.begun}".encode()).hexdigest()
+        delta = ToolCallDelta(self.begun, "", f"call_{digest[:24]}", name)
+        self._deltas.append((delta, [arguments]))
+        self._held, self.begun = [], self.begun + 1
 
     def _extend(self, arguments: str) -> None:
-        last = self._deltas.pop() if self._deltas else ToolCallDelta(self._begun - 1, "")
-        self._deltas.append(last._replace(arguments=last.arguments + arguments))
+        if not self._deltas:
+            self._deltas.append((ToolCallDelta(self.begun - 1, ""), []))
+        self._deltas[-1][1].append(arguments)
 
     def _end(self) -> None:
         self.complete += 1
         self._state = self._between
 
     def _give_up(self) -> None:
-        self._content, self._held, self._state = self._content + self._held, "", self._text
+        self._content += self._held
+        self._held, self._marker, self._state = [], "", self._text

@@ -18,6 +18,8 @@ class Vocabulary:
     """Whether encoding puts a space before the text, as SentencePiece does."""
     serialise: Callable[[], str] = str
     """Returns the tokenizer in the form of `tokenizer.json`. Grammars are compiled against it."""
+    spelling_of: Callable[[int], bytes] = lambda _: b""
+    """Returns how a token is spelled, even if it is special."""
 
 
 class Detokenizer:

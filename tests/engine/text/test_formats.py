@@ -14,7 +14,11 @@ from dovetail_engine.protocol.sampling import SamplingMetadata
 from dovetail_engine.sampling.rules.factory import RuleFactory
 from dovetail_engine.text.chat import Chat, ChatTemplate
 from dovetail_engine.text.formats.base import ThinkingFormat
-from dovetail_engine.text.formats.registry import THINKING_FORMATS, detect_tool_format
+from dovetail_engine.text.formats.registry import (
+    THINKING_FORMATS,
+    detect_thinking_format,
+    detect_tool_format,
+)
 from dovetail_engine.text.vocabulary import Vocabulary
 
 ASK = {"role": "user", "content": "a"}
@@ -29,6 +33,7 @@ def tokenizer(smollm2):
     ("template", "name"),
     [
         ("<tool_call> ipython", "hermes"),
+        ("<tool_call><function=f><parameter=p>", "xml"),
         ("[TOOL_CALLS]{{ name }}[ARGS]", "mistral_args"),
         ("[TOOL_CALLS] [", "mistral"),
         ("<|start_header_id|>ipython", "llama3"),
@@ -51,22 +56,30 @@ def test_a_mistral_template_gets_matching_ids_of_nine_characters(tokenizer, sign
     assert (len(short), short.isalnum(), answered["tool_call_id"]) == (9, True, short)
 
 
-class Brackets(ThinkingFormat):
-    name, opener, closer = "brackets", "((", "))"
+class Parentheses(ThinkingFormat):
+    name, opener, closer = "parentheses", "((", "))"
 
 
-def test_a_new_thinking_format_reaches_the_parser_and_the_rules(tokenizer, monkeypatch):
-    monkeypatch.setitem(THINKING_FORMATS, Brackets.name, Brackets())
-    source = "{{ messages[0].content }}{% if add_generation_prompt %}(({% endif %}"
+def test_the_template_outranks_the_tokenizer_in_naming_the_thinking_format():
+    assert detect_thinking_format("[THINK]", {"<think>"}) == "think_brackets"
+    assert detect_thinking_format("", {"[THINK]"}) == "think_brackets"
+    assert detect_thinking_format("<think>", {"[THINK]"}) == "think_tags"
+    assert detect_thinking_format("", {"<s>"}) is None
+
+
+@pytest.mark.parametrize("form", [Parentheses(), THINKING_FORMATS["think_brackets"]])
+def test_a_thinking_format_reaches_the_parser_and_the_rules(tokenizer, monkeypatch, form):
+    monkeypatch.setitem(THINKING_FORMATS, form.name, form)
+    source = "{{ messages[0].content }}{% if add_generation_prompt %}" + form.opener + "{% endif %}"
     params = SamplingParams(thinking_token_budget=3)
     prompt, turn = ChatTemplate(tokenizer, source).prompt(Chat([ASK], {}), params, 999)
-    assert json.loads(json.dumps(turn)) == ["inside", None, "brackets"]
+    assert json.loads(json.dumps(turn)) == ["inside", None, form.name]
 
     vocabulary = Vocabulary(256, frozenset(), lambda token: bytes([token]))
     request = Request("id", 0, prompt, replace(params, repetition_penalty=1), 0, turn)
     state = RuleFactory(vocabulary, EngineOptions()).create(request, 100)
     written = b""
-    for _ in range(8):
+    for _ in range(6 + len(form.closer)):
         metadata = SamplingMetadata(1.0, 1.0, 0.0, 0, 0, 0)
         for rule in state.rules:
             rule.edit(metadata)
@@ -75,5 +88,5 @@ def test_a_new_thinking_format_reaches_the_parser_and_the_rules(tokenizer, monke
         state.parser.feed(token, may_stop=True)
         for rule in state.rules:
             rule.observe(TokenEvent(token))
-    assert written == b"zzz\n))zz"
+    assert written == f"zzz\n{form.closer}zz".encode()
     assert state.parser.take() == ("zz", "zzz", ())

@@ -76,8 +76,8 @@ def test_a_continuation_keeps_its_leading_space(sentencepiece):
 
 
 @given(
-    parts=st.lists(st.text("ab\n", max_size=4), max_size=8),
-    stops=st.lists(st.text("ab\n", min_size=1, max_size=4), max_size=3),
+    parts=st.lists(st.text("aab\n", max_size=6), max_size=12),
+    stops=st.lists(st.text("aab\n", min_size=1, max_size=7), max_size=3),
 )
 def test_no_part_of_a_stop_string_leaks_however_the_text_is_split(parts, stops):
     scanner, passed, text = StopScanner(tuple(stops)), "", "".join(parts)

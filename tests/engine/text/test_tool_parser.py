@@ -48,6 +48,11 @@ def parse(tool_format, *parts, parallel=True):
         ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "cu', "", [("f", '{"a": "cu')]),
         ("hermes", "<<tool_call> is a tag <tool_c", None, []),
         ("hermes", "a <tool_call>{oops}</tool_call> \n", None, []),
+        ("hermes", '<tool_call>{"name": "", "arguments": {}}</tool_call>', None, []),
+        ("hermes", '<tool_call>{"name": " ", "arguments": {"a": 1}}</tool_call>', None, []),
+        ("mistral", '[TOOL_CALLS][{"arguments": {}, "name": ""}]', None, []),
+        ("xml", "<tool_call>\n<function=>\n</function>\n</tool_call>", None, []),
+        ("xml", f"Hm\n<tool_call>{F}</tool_call><tool_call><function=g></tool_call>", "Hm", BOTH),
         ("llama3", f"{F}; {G}".replace("arguments", "parameters"), "", BOTH),
         ("llama3", '{"name": "Ann", "parameters": {}} is JSON', None, []),
         ("llama3", f"Try {G}", None, []),
@@ -72,6 +77,7 @@ def test_without_parallel_calls_the_first_is_the_last():
 
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "f[ARGS]", G, F[:27], *'{}[]",;\\ \n<a']
+FRAGMENTS += ["<function=f>", "<parameter=a>", "</parameter>", "</function>"]
 
 
 @given(st.sampled_from(list(TOOL_FORMATS)), st.lists(st.sampled_from(FRAGMENTS), max_size=12))

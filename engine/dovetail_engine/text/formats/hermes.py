@@ -41,10 +41,13 @@ class HermesFormat(ToolFormat, ToolWriter):
         return [f"opened: {body} {others}", *object_call_rules(use, terms)]
 
     def write_tools(self, tools: Sequence[Any]) -> str:
+        example = '{"name": <its name>, "arguments": <a JSON object>}'
+        return f"{self._list_tools(tools)}{_OPENER}\n{example}\n{_CLOSER}"
+
+    def _list_tools(self, tools: Sequence[Any]) -> str:
         listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
         return (
             f"You can call these functions:\n<tools>\n{listed}\n</tools>\n\nTo call one, write:\n"
-            f'{_OPENER}\n{{"name": <its name>, "arguments": <a JSON object>}}\n{_CLOSER}'
         )
 
     def write_call(self, call: Message) -> str:

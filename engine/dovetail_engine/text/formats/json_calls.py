@@ -38,18 +38,18 @@ def further_calls(use: ToolUse, another: str) -> str:
     return f"({another})*" if use.parallel else ""
 
 
-class _JsonNesting:
+class JsonNesting:
     """Tracks the depth of a JSON text, and ignores the brackets inside strings."""
 
     def __init__(self) -> None:
-        self.depth, self._quoted, self._escaped = 0, False, False
+        self.depth, self.quoted, self._escaped = 0, False, False
 
     def feed(self, char: str) -> None:
-        if self._quoted:
-            self._quoted = self._escaped or char != '"'
+        if self.quoted:
+            self.quoted = self._escaped or char != '"'
             self._escaped = not self._escaped and char == "\\"
         else:
-            self._quoted = char == '"'
+            self.quoted = char == '"'
             self.depth += (char in "{[") - (char in "}]")
 
 
@@ -58,9 +58,15 @@ class JsonCallParser(ToolCallParser):
 
     def __init__(self, syntax: CallSyntax, use: ToolUse, answer_id: str) -> None:
         super().__init__(syntax, use, answer_id)
-        self._head = ""  # The call's text so far, until its arguments begin.
-        self._nesting = _JsonNesting()
+        self._head_at = 0  # Where the call's own text starts in the text that is held back.
+        self._may_stream = False  # Only an object's first inner object can be streamed.
+        self._nesting = JsonNesting()
         self._outer = 0  # The depth at which the arguments end.
+
+    @property
+    def _head(self) -> str:
+        """The call's text so far, until its arguments begin."""
+        return "".join(self._held[self._head_at :])
 
     def _is_padding(self, char: str) -> bool:
         """Whether a character may stand between an opener and its call."""
@@ -68,27 +74,29 @@ class JsonCallParser(ToolCallParser):
 
     def _accepts(self, name: str) -> bool:
         """Whether an object with this name is a call."""
-        return True
+        return bool(name.strip())
 
     def _lead(self, char: str) -> None:
         if char == "{":
             self._start_head(char, self._object)
         else:
-            self._held += char
+            self._held.append(char)
             if not self._is_padding(char):
                 self._give_up()
 
     def _start_head(self, char: str, state: Callable[[str], None]) -> None:
-        self._held += char
-        self._head, self._nesting, self._state = char, _JsonNesting(), state
+        self._head_at, self._may_stream = len(self._held), True
+        self._held.append(char)
+        self._nesting, self._state = JsonNesting(), state
         if char == "{":
             self._nesting.feed(char)
 
     def _object(self, char: str) -> None:
         """Reads an object until its arguments open, or else until it closes."""
-        self._held, self._head = self._held + char, self._head + char
+        self._held.append(char)
         self._nesting.feed(char)
-        if char == "{" and self._nesting.depth == 2:
+        if char == "{" and self._nesting.depth == 2 and self._may_stream:
+            self._may_stream = False
             if (found := _OBJECT_HEAD.fullmatch(self._head)) and self._accepts(found[1]):
                 self._open_arguments(found[1])
         elif self._nesting.depth == 0:

@@ -14,9 +14,13 @@ from dovetail_engine.text.tool_calls import CallSyntax
 
 
 class Llama3CallParser(JsonCallParser):
+    def __init__(self, syntax: CallSyntax, use: ToolUse, answer_id: str) -> None:
+        super().__init__(syntax, use, answer_id)
+        self._names = {tool.name for tool in use.tools}
+
     def _accepts(self, name: str) -> bool:
         """There is no opener, so only the name of an offered tool tells a call from other JSON."""
-        return any(tool.name == name for tool in self._use.tools)
+        return name in self._names
 
 
 class Llama3Format(ToolFormat):

@@ -14,7 +14,7 @@ from dovetail_engine.text.tool_calls import CallSyntax
 
 _ARGS = "[ARGS]"
 _HEAD = re.compile(r"([\w.:/-]+)(?:\[CALL_ID\])?\w*\[ARGS\]\s*")
-_HEAD_SO_FAR = re.compile(r"[\w.:/\[\]-]{1,200}\s*")
+_HEAD_SO_FAR = re.compile(r"[\w.:/\[\]-]{1,200}\s{0,200}")
 
 
 class MistralArgsCallParser(JsonCallParser):
@@ -28,13 +28,13 @@ class MistralArgsCallParser(JsonCallParser):
 
     def _name(self, char: str) -> None:
         """Reads the name and the optional id, up to the brace that opens the arguments."""
-        self._held += char
-        if char == "{" and (found := _HEAD.fullmatch(self._head)):
+        head = self._head
+        self._held.append(char)
+        if char == "{" and (found := _HEAD.fullmatch(head)):
             self._nesting.feed(char)
             self._open_arguments(found[1])
-        elif not _HEAD_SO_FAR.fullmatch(self._head + char):
+        elif not _HEAD_SO_FAR.fullmatch(head + char):
             self._give_up()
-        self._head += char
 
 
 class MistralArgsFormat(MistralFamilyFormat):

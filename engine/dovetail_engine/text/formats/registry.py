@@ -7,20 +7,25 @@ from dovetail_engine.text.formats.hermes import HermesFormat
 from dovetail_engine.text.formats.llama3 import Llama3Format
 from dovetail_engine.text.formats.mistral import MistralFormat
 from dovetail_engine.text.formats.mistral_args import MistralArgsFormat
+from dovetail_engine.text.formats.think_brackets import ThinkBracketsFormat
 from dovetail_engine.text.formats.think_tags import ThinkTagsFormat
+from dovetail_engine.text.formats.xml_calls import XmlFormat
 
 DEFAULT_TOOL_FORMAT = HermesFormat()
 
 TOOL_FORMATS: dict[str, ToolFormat] = {
     each.name: each
     for each in (
+        XmlFormat(),  # Its templates also match the default format.
         DEFAULT_TOOL_FORMAT,
         MistralArgsFormat(),  # Its templates also match the older Mistral format.
         MistralFormat(),
         Llama3Format(),
     )
 }
-THINKING_FORMATS: dict[str, ThinkingFormat] = {each.name: each for each in (ThinkTagsFormat(),)}
+THINKING_FORMATS: dict[str, ThinkingFormat] = {
+    each.name: each for each in (ThinkTagsFormat(), ThinkBracketsFormat())
+}
 
 _ALL: list[MarkerFormat] = [*TOOL_FORMATS.values(), *THINKING_FORMATS.values()]
 PARSED_MARKERS = frozenset(marker for each in _ALL for marker in each.markers)
@@ -32,8 +37,13 @@ def detect_tool_format(template: str) -> str:
 
 
 def detect_thinking_format(template: str, added_tokens: Collection[str]) -> str | None:
-    """Returns None for a model that does not think."""
-    found = (name for name, each in THINKING_FORMATS.items() if each.detect(template, added_tokens))
+    """Returns None for a model that does not think. The template outranks the tokenizer."""
+    found = (
+        name
+        for tokens in ((), added_tokens)
+        for name, each in THINKING_FORMATS.items()
+        if each.detect(template, tokens)
+    )
     return next(found, None)
 
 

@@ -1,0 +1,127 @@
+"""The type of a value in an XML call, which only the tool's schema can tell.
+
+A string is written without quotes, so `007` is text for one parameter and a number for another.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn
+
+from dovetail_engine.protocol.constraints import Tool
+
+NOTES = frozenset(
+    {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+)
+"""The keywords of a schema that constrain nothing."""
+
+_TYPES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+_ALL_TYPES = frozenset(_TYPES.values())
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # As templates print them.
+_LEADING_ZEROS = re.compile(r"\A(-?)0+(?=[0-9])")
+_MOST_BRANCHES = 64  # A schema may refer to itself.
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON.")
+
+
+class ValueType(NamedTuple):
+    """How to read the text of one parameter."""
+
+    types: frozenset[str]
+    """The JSON types that the text may be read as."""
+    any_string: bool
+    """Whether every string is a valid value. If not, a string may also be written in quotes."""
+
+    @property
+    def only_text(self) -> bool:
+        return self.any_string and self.types == {"string"}
+
+    def as_json(self, text: str) -> str:
+        """Returns the value as JSON. Text that has none of the types stays a string."""
+        literal = text.strip()
+        if "string" not in self.types:
+            literal = _LEADING_ZEROS.sub(r"\1", literal)
+        literal = _PYTHON_WORDS.get(literal, literal)
+        try:
+            kind = _TYPES[type(json.loads(literal, parse_constant=_refuse_constant))]
+        except (ValueError, RecursionError):
+            return json.dumps(text, ensure_ascii=False)
+        if kind == "string":
+            fits = not self.any_string
+        else:
+            numeric = kind == "integer" and "number" in self.types
+            fits = kind in self.types or numeric or "string" not in self.types
+        return literal if fits else json.dumps(text, ensure_ascii=False)
+
+
+def _branches(schema: Any, root: Any) -> list[Mapping[str, Any]]:
+    """Returns a schema and all that it refers to, or joins with `anyOf`, `oneOf` or `allOf`."""
+    found, waiting = [], [schema]
+    while waiting and len(found) < _MOST_BRANCHES:
+        if not isinstance(branch := waiting.pop(), dict):
+            continue
+        found.append(branch)
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(members := branch.get(keyword), list):
+                waiting += members[:_MOST_BRANCHES]
+        if isinstance(reference := branch.get("$ref"), str):
+            target = root
+            for step in reference.split("/", _MOST_BRANCHES)[1:]:
+                target = target.get(step) if isinstance(target, dict) else None
+            waiting.append(target)
+    return found
+
+
+def _own_types(schema: Mapping[str, Any]) -> frozenset[str]:
+    if named := schema.get("type"):
+        names = named[:_MOST_BRANCHES] if isinstance(named, list) else [named]
+        return frozenset(name for name in names if isinstance(name, str))
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    values = values[:_MOST_BRANCHES] if isinstance(values, list) else []
+    return frozenset(_TYPES[type(value)] for value in values)
+
+
+def _unconstrained_types(schema: Any) -> frozenset[str]:
+    """Returns the types of which every value is valid, as far as that is plain to see."""
+    if not isinstance(schema, dict):
+        return _ALL_TYPES if schema is True else frozenset()
+    keywords = schema.keys() - NOTES
+    if keywords == {"type"}:
+        return _own_types(schema)
+    return frozenset() if keywords else _ALL_TYPES
+
+
+def value_type(schema: Any, root: Any) -> ValueType:
+    types = frozenset().union(*map(_own_types, _branches(schema, root))) or _ALL_TYPES
+    union = isinstance(schema, dict) and schema.keys() - NOTES == {"anyOf"}
+    members = schema["anyOf"] if union and isinstance(schema["anyOf"], list) else [schema]
+    free = frozenset().union(*map(_unconstrained_types, members[:_MOST_BRANCHES]))
+    # Any text is then let through a grammar, so it may only be read as what is sure to be valid.
+    if "string" in free and types <= free:
+        return ValueType(free, any_string=True)
+    return ValueType(types, any_string=False)
+
+
+def parameter_type(root: Any, name: str) -> ValueType:
+    """Returns the type of a tool's parameter. One that the schema does not name has any type."""
+    for branch in _branches(root, root):
+        if isinstance(properties := branch.get("properties"), dict) and name in properties:
+            return value_type(properties[name], root)
+    return value_type(True, root)
+
+
+@functools.lru_cache(4)
+def schemas_by_name(tools: tuple[Tool, ...]) -> dict[str, Any]:
+    """Parses the tools' schemas once for all the choices of a request."""
+    return {tool.name: json.loads(tool.parameters) for tool in tools}

@@ -1,0 +1,39 @@
+"""Finds the calls of a model that forgets to close its thought before it makes them."""
+
+from dovetail_engine.protocol.outputs import ToolCallDelta
+from dovetail_engine.text.tool_calls import ToolCallParser
+
+
+class ThoughtCalls:
+    """Holds a thought back from its first call on, until it is known what that call was.
+
+    If the thought closes or is cut off, the call was a draft and stays reasoning. If the model ends
+    its turn first, it was meant.
+    """
+
+    def __init__(self, parser: ToolCallParser) -> None:
+        self.parser = parser
+        self._held: list[str] = []
+
+    def feed(self, reasoning: str) -> str:
+        """Returns the reasoning that cannot be part of a call."""
+        passed = []
+        for at, char in enumerate(reasoning):
+            if self.parser.begun:
+                self._held.append(reasoning[at:])
+                self.parser.read(reasoning[at:])
+                break
+            self._held.append(char)
+            self.parser.read(char)
+            if not self.parser.begun and (text := self.parser.take()[0]):
+                passed.append(text)
+                del self._held[: len(text)]
+        return "".join(passed)
+
+    def as_reasoning(self) -> str:
+        return "".join(self._held)
+
+    def as_calls(self) -> tuple[str, tuple[ToolCallDelta, ...]]:
+        """Returns the reasoning that stood between and after the calls, and the calls."""
+        text, deltas = self.parser.take()
+        return text + self.parser.flush(), deltas
