@@ -5,23 +5,23 @@ import torch
 
 from tests import triton_bf16
 
-ON_CARD = torch.cuda.is_available()
+ON_GPU = torch.cuda.is_available()
 NAMES = ["numba", "triton"]
 _ALL_DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 # On a GPU fp32 is left out, for the sake of time.
 DTYPES = {
     "numba": _ALL_DTYPES,
-    "triton": [torch.bfloat16, torch.float16] if ON_CARD else _ALL_DTYPES,
+    "triton": [torch.bfloat16, torch.float16] if ON_GPU else _ALL_DTYPES,
 }
 
-needs_card = pytest.mark.skipif(not ON_CARD, reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 
 def select(backend, monkeypatch):
     """The device whose tensors go to this back end."""
-    on_card = backend == "triton" and ON_CARD
-    monkeypatch.setenv("DOVETAIL_KERNELS", "numba" if on_card else backend)
-    if backend == "triton" and not on_card:
+    on_gpu = backend == "triton" and ON_GPU
+    monkeypatch.setenv("DOVETAIL_KERNELS", "numba" if on_gpu else backend)
+    if backend == "triton" and not on_gpu:
         triton_bf16.patch_interpreter(monkeypatch)
-    return "cuda" if on_card else "cpu"
+    return "cuda" if on_gpu else "cpu"

@@ -6,7 +6,7 @@ import pytest
 
 from tests import backends
 
-if not backends.ON_CARD:
+if not backends.ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
 
 SERVE_TESTS = Path(__file__).parent / "serve"

@@ -56,7 +56,7 @@ def assert_gives_logits_of(folder, engine, tolerance, length=90):
 
 @pytest.mark.parametrize("variant", gguf_files.VARIANTS)
 def test_each_architecture_gives_transformers_logits(twin, variant, tmp_path):
-    assert_gives_logits_of(tmp_path, engine_for(convert(twin(variant), tmp_path)), 2e-4)
+    assert_gives_logits_of(tmp_path, engine_for(convert(twin(variant), tmp_path)), 3e-5)
 
 
 @pytest.mark.parametrize("name", ["numba", pytest.param("triton", marks=pytest.mark.slow)])
@@ -65,7 +65,7 @@ def test_mixed_types_give_the_logits_of_their_dequantisation(twin, tmp_path, mon
     file = convert(twin("llama-biased", **WIDE, initializer_range=0.05), tmp_path, MIXED)
     small = {"max_batch_size": 1, "kv_cache_gb": 0.01}
     engine = engine_for(file, device=device, dtype="float32", **small)
-    assert_gives_logits_of(tmp_path, engine, 5e-3, length=9)
+    assert_gives_logits_of(tmp_path, engine, 1e-3, length=9)
 
 
 @pytest.mark.parametrize("kind", SCHEMES)
@@ -91,7 +91,7 @@ def test_other_types_are_widened_with_one_notice(twin, tmp_path, caplog):
     kinds = dict.fromkeys(MIXED, "Q4_1") | {"attn_k": "Q3_K"}
     file = convert(twin("llama", **WIDE, initializer_range=0.05), tmp_path, kinds)
     assert Checkpoint(str(file)).config.dtype == torch.bfloat16
-    assert_gives_logits_of(tmp_path, engine_for(file, dtype="float32"), 2e-4)
+    assert_gives_logits_of(tmp_path, engine_for(file, dtype="float32"), 3e-5)
     assert caplog.text.count("widened") == 1 and "Q3_K, Q4_1" in caplog.text
 
 
@@ -112,12 +112,12 @@ def test_the_file_is_not_left_mapped(twin, tmp_path):
     engine = engine_for(file := convert(twin("qwen2"), tmp_path))
     assert str(file) not in Path("/proc/self/maps").read_text()
     file.write_bytes(b"")
-    assert_gives_logits_of(tmp_path, engine, 2e-4)
+    assert_gives_logits_of(tmp_path, engine, 3e-5)
 
 
 def test_the_parts_of_a_split_file_are_joined(twin, tmp_path):
     convert(twin("qwen3"), tmp_path, split_max_tensors=10)
-    assert_gives_logits_of(tmp_path, engine_for(tmp_path / "model-00002-of-00003.gguf"), 2e-4)
+    assert_gives_logits_of(tmp_path, engine_for(tmp_path / "model-00002-of-00003.gguf"), 3e-5)
 
 
 def test_chat_uses_the_files_template_and_sampling_defaults(twin, tmp_path):
@@ -201,7 +201,7 @@ def test_quantize_gives_the_logits_of_the_q8_0_file(twin, tmp_path):
     engines = [engine_for(model, quantize=how, dtype="float32") for model, how in sources[:2]]
     asked = request("a", random_prompt(20), max_tokens=1)
     torch.testing.assert_close(
-        *(run(engine, asked)["a"].logits for engine in engines), atol=1e-2, rtol=0
+        *(run(engine, asked)["a"].logits for engine in engines), atol=1e-3, rtol=0
     )
 
 

@@ -21,7 +21,7 @@ def test_logits_match_transformers_in_fp32(tiny_model, variant):
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("dtype", "near_tie"), [("float32", 1e-3), ("bfloat16", 0.15)])
+@pytest.mark.parametrize(("dtype", "near_tie"), [("float32", 1e-3), ("bfloat16", 0.05)])
 def test_greedy_tokens_of_smollm2_are_transformers_best(smollm2, dtype, near_tie):
     questions = ["Why is the sky blue?", "Write a Python function that reverses a list."]
     chats = [[{"role": "user", "content": question}] for question in questions]

@@ -24,16 +24,19 @@ def triton_engine(tiny_model, monkeypatch):
     return build
 
 
-def assert_gives_transformers_logits(engine, folder, tolerance):
+def assert_gives_transformers_logits(engine, folder, tolerance, rms=None):
     # Three sequences are padded to the bucket of four, and the chunk cuts the long prompt.
     prompts = {"a": random_prompt(1), "b": random_prompt(2), "c": random_prompt(21)}
     results = run(engine, *(request(n, p, max_tokens=4, temperature=0) for n, p in prompts.items()))
+    errors = []
     for name, prompt in prompts.items():
         expected = tiny.transformers_logits(folder, prompt + results[name].tokens[:-1])
         actual = torch.stack(results[name].logits)
         expected = expected[len(prompt) - 1 :, : engine.vocabulary.size]
         torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
         assert (actual.amax(1) - actual[range(4), results[name].tokens]).max() <= tolerance
+        errors.append(actual - expected)
+    assert torch.cat(errors).square().mean().sqrt() <= (rms or tolerance)
 
 
 @pytest.mark.parametrize("variant", [v for v in tiny.VARIANTS if v != "llama"])
@@ -44,12 +47,17 @@ def test_each_architecture_gives_transformers_logits(triton_engine, tiny_model, 
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"),
-    [("float16", 0.03), pytest.param("bfloat16", 0.25, marks=backends.needs_card)],
+    ("dtype", "tolerance", "rms"), [("float16", 0.012, 0.002), ("bfloat16", 0.12, 0.016)]
 )
-def test_half_precision_stays_close(triton_engine, tiny_model, dtype, tolerance):
-    engine = triton_engine(dtype=dtype, max_batch_tokens=19)
-    assert_gives_transformers_logits(engine, tiny_model(), tolerance)
+def test_half_precision_stays_close(triton_engine, tiny_model, monkeypatch, dtype, tolerance, rms):
+    """The bounds are under twice the errors seen. An attention scale that is 5% off fails them."""
+    # The tests' interpreter has its bf16 mended, so the engine need not fall back to fp32.
+    monkeypatch.setattr(
+        "dovetail_engine.worker.loading.choose_dtype", lambda *_: getattr(torch, dtype)
+    )
+    engine = triton_engine(max_batch_tokens=19)
+    assert engine.executor.worker.model.head.data.dtype == getattr(torch, dtype)
+    assert_gives_transformers_logits(engine, tiny_model(), tolerance, rms)
 
 
 def test_a_graph_that_replays_wrongly_is_dropped_with_a_warning(
@@ -116,7 +124,7 @@ def test_the_cache_takes_what_the_dry_run_leaves(monkeypatch, utilization, free_
         assert sizing.gpu_cache_bytes(*arguments) == cache * GIB
 
 
-@backends.needs_card
+@backends.needs_gpu
 def test_a_real_gpu_is_filled_to_its_share(triton_engine):
     torch.cuda.empty_cache()
     before, total = torch.cuda.mem_get_info()
@@ -125,7 +133,7 @@ def test_a_real_gpu_is_filled_to_its_share(triton_engine):
     assert 0.15 < (before - torch.cuda.mem_get_info()[0]) / total < 0.22
 
 
-@pytest.mark.skipif(backends.ON_CARD, reason="needs a machine with no GPU")
+@pytest.mark.skipif(backends.ON_GPU, reason="needs a machine with no GPU")
 def test_cuda_without_a_gpu_is_an_error_and_never_a_cpu_run(tiny_model):
     with pytest.raises(ModelError, match="finds no GPU"):
         engine_for(tiny_model(), device="cuda")

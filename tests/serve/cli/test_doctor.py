@@ -10,7 +10,7 @@ import torch
 from dovetail_kernels.checks import CHECKS
 from dovetail_kernels.cpu.backend import CpuKernels
 from dovetail_serve.cli import main
-from tests.backends import ON_CARD
+from tests.backends import ON_GPU
 
 
 def complaint(monkeypatch, *arguments):
@@ -52,7 +52,7 @@ def test_a_wrong_kernel_and_one_that_raises_are_named_and_the_rest_still_run(mon
 def test_bad_settings_are_one_line(monkeypatch):
     assert "for threads" in complaint(monkeypatch, "--threads", "0")
     assert "for dtype" in complaint(monkeypatch, "--dtype", "int3")
-    if not ON_CARD:
+    if not ON_GPU:
         assert "finds no GPU" in complaint(monkeypatch, "--device", "cuda")
     monkeypatch.setenv("DOVETAIL_KERNELS", "fortran")
     assert "must be numba or triton" in complaint(monkeypatch, "--device", "cpu")

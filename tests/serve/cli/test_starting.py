@@ -113,7 +113,7 @@ def chats(server):
     return "Paris" in "".join(chunk.choices[0].delta.content for chunk in stream)
 
 
-@pytest.mark.skipif(backends.ON_CARD, reason="needs a machine with no GPU")
+@pytest.mark.skipif(backends.ON_GPU, reason="needs a machine with no GPU")
 def test_a_pretend_gpu_is_asked_for_and_then_missed_clearly(tiny_model, tmp_path):
     with ray_cluster(tmp_path, {"num_cpus": 1, "num_gpus": 1}) as cluster:
         line = failure(tiny_model(), "--address", cluster.address, env=cluster.environment)

@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from dovetail_engine import LLM, SamplingParams
 from tests import tiny
@@ -134,6 +135,8 @@ def test_echo_scores_token_id_prompts_as_transformers_does(client, smollm2, max_
         assert len(scores.tokens) == len(scores.top_logprobs) == len(prompt) + max_tokens
         assert scores.token_logprobs[0] is scores.top_logprobs[0] is None
         # The server keeps keys and values in bf16.
-        assert scores.token_logprobs[1 : len(prompt)] == pytest.approx(expected.tolist(), abs=0.2)
+        errors = torch.tensor(scores.token_logprobs[1 : len(prompt)]) - expected
+        assert errors.abs().max() <= 0.07
+        assert errors.square().mean().sqrt() <= (0.013 if len(prompt) > 100 else 0.04)
         for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
             assert token.startswith("bytes:") or choice.text.startswith(token, offset)

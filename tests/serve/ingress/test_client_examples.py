@@ -119,7 +119,7 @@ def test_the_harness_gets_the_log_likelihoods_of_its_transformers_back_end(
     in_bfloat16 = largest_difference(server)
     print(f"Largest differences: {in_float32:.2g} in float32, {in_bfloat16:.2g} in bfloat16")
     assert in_float32 < 1e-3
-    assert in_bfloat16 < 0.2
+    assert in_bfloat16 < 0.12
 
 
 @outside
