@@ -1,9 +1,13 @@
 """Puts an engine together from a checkpoint, a worker and an executor."""
 
+import logging
 from dataclasses import replace
 
 from dovetail_engine import machine
+from dovetail_engine.cache.capacity import GIB
+from dovetail_engine.cache.layout import CacheLayout
 from dovetail_engine.core.engine import Engine
+from dovetail_engine.core.pacing import PrefillPacer
 from dovetail_engine.executor.interface import Executor
 from dovetail_engine.executor.local import LocalExecutor
 from dovetail_engine.executor.pipeline import LaterStages, PipelineExecutor
@@ -14,6 +18,8 @@ from dovetail_engine.sampling.host.paths import SamplerPool
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_engine.worker.loading import ModelSource, explaining_out_of_memory, load_worker
 
+log = logging.getLogger(__name__)
+
 
 def load_engine(
     checkpoint: Checkpoint,
@@ -21,8 +27,9 @@ def load_engine(
     metrics: EngineMetrics | None = None,
     pool: SamplerPool | None = None,
     later: LaterStages | None = None,
+    paced: bool = False,
 ) -> Engine:
-    return build_engine(ModelSource.open(checkpoint, options), options, metrics, pool, later)
+    return build_engine(ModelSource.open(checkpoint, options), options, metrics, pool, later, paced)
 
 
 def build_engine(
@@ -31,7 +38,9 @@ def build_engine(
     metrics: EngineMetrics | None = None,
     pool: SamplerPool | None = None,
     later: LaterStages | None = None,
+    paced: bool = False,
 ) -> Engine:
+    """`paced` bounds each step's prefill by time, for callers who read tokens as they come."""
     if options.stages > 1 and later is None:
         raise ModelError("More than one stage needs Ray's actors. Use the server.")
     options = replace(options, threads=options.threads or machine.available_cores())
@@ -47,5 +56,16 @@ def build_engine(
         executor = PipelineExecutor(worker, later, options.stages)
     with explaining_out_of_memory():
         worker.start(capacity)
+    model = source.model
+    token_bytes = CacheLayout(model.cache_specs).token_bytes(model.held.layers, worker.dtype)
+    log.info(
+        "Running on %s in %s, with a window of %d tokens and %.2f GiB of KV cache (%d tokens).",
+        *(worker.kernels.device, str(worker.dtype).removeprefix("torch."), capacity.max_model_len),
+        capacity.pages * capacity.page_size * token_bytes / GIB,
+        capacity.pages * capacity.page_size // len(capacity.groups),
+    )
+    pacer = (
+        PrefillPacer(model.layer_weights, model.head_weights, model.cache_specs) if paced else None
+    )
     metrics, defaults = metrics or EngineMetrics(), source.sampling_defaults
-    return Engine(executor, capacity, source.vocabulary, defaults, options, metrics)
+    return Engine(executor, capacity, source.vocabulary, defaults, options, metrics, pacer)

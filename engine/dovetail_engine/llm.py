@@ -90,7 +90,7 @@ class LLM:
             requests = fan_out(uuid.uuid4().hex, [ids], params, turn)
             choices = [CompletionOutput(request.index) for request in requests]
             results[requests[0].id] = RequestOutput(text, ids, requests[0].seed, choices)
-            prepared += map(self._engine.prepare, requests)
+            prepared += self._engine.prepare_all(requests)
 
         def fold(outputs: list[EngineOutput]) -> None:
             for output in outputs:

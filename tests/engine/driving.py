@@ -15,9 +15,9 @@ PLAIN = {"device": "cpu", "replay_cache_mb": 0, "speculation": "off"}
 """An engine that computes every token, one at a time."""
 
 
-def engine_for(folder, pool=None, **options):
+def engine_for(folder, pool=None, paced=False, **options):
     options = EngineOptions(**PLAIN | options)
-    return load_engine(Checkpoint(str(folder)), options, pool=pool)
+    return load_engine(Checkpoint(str(folder)), options, pool=pool, paced=paced)
 
 
 def random_prompt(length, seed=0, vocab=290):

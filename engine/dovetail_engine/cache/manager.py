@@ -42,6 +42,10 @@ class PageTable:
     groups: list[GroupPages]
     covered: int
     """Every group has pages for this many tokens, but for those that it no longer needs."""
+    is_new: bool = True
+    """Whether the workers have yet to hear that the slot has changed hands."""
+    updates: list[int] = field(default_factory=list)
+    """The entries that the workers lack, in the form of `SchedulerOutput.page_updates`."""
 
 
 class KVCacheManager:
@@ -53,7 +57,6 @@ class KVCacheManager:
         length = capacity.max_model_len
         self._limits = [capacity.group_pages(spec, length) for spec in self._specs]
         self._frees_pages = any(spec.first_needed(length) for spec in self._specs)
-        self._updates = array("i")
 
     def cached_prefix(self, hashes: Sequence[bytes]) -> int:
         """The most pages of these that can be skipped, since all that is read after them is cached.
@@ -119,11 +122,6 @@ class KVCacheManager:
         places = [pair for held in table.groups for pair in enumerate(held.pages, held.first)]
         self.pool.release([page for _, page in sorted(places)])
 
-    def take_updates(self) -> "array[int]":
-        """What workers must write to their page tables, as `SchedulerOutput.page_updates`."""
-        updates, self._updates = self._updates, array("i")
-        return updates
-
     def _first_pages(self, position: int) -> list[int]:
         return [spec.first_needed(position) // self._capacity.page_size for spec in self._specs]
 
@@ -137,4 +135,4 @@ class KVCacheManager:
     def _note(self, table: PageTable, group: int, start: int) -> None:
         held = table.groups[group]
         for index in range(start, held.end):
-            self._updates.extend((group, table.slot, index, held.pages[index - held.first]))
+            table.updates += group, table.slot, index, held.pages[index - held.first]

@@ -7,7 +7,8 @@ from typing import Any
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.core.metadata_builder import MetadataBuilder
-from dovetail_engine.core.replay import ReplayCache, replay_key
+from dovetail_engine.core.pacing import PrefillPacer
+from dovetail_engine.core.replay import ReplayCache
 from dovetail_engine.core.scheduler import Scheduler
 from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.core.stats import StatsRecorder
@@ -15,7 +16,7 @@ from dovetail_engine.core.step import Step
 from dovetail_engine.executor.interface import Executor
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.outputs import EngineOutput
-from dovetail_engine.protocol.params import SAMPLING_DEFAULTS
+from dovetail_engine.protocol.params import SAMPLING_DEFAULTS, SamplingParams
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.sampling.rules.factory import RuleFactory
 from dovetail_engine.spec_decode.drafters import DRAFTERS
@@ -35,6 +36,7 @@ class Engine:
         sampling_defaults: Mapping[str, Any],
         options: EngineOptions,
         metrics: EngineMetrics,
+        pacer: PrefillPacer | None = None,
     ) -> None:
         self.executor, self.capacity = executor, capacity
         self.vocabulary, self.metrics = vocabulary, metrics
@@ -48,7 +50,7 @@ class Engine:
         drafter = DRAFTERS.get(options.speculation)
         speculator = Speculator(drafter, executor.can_resample) if drafter else None
         self.scheduler = scheduler = Scheduler(
-            capacity, options, speculator, metrics.preemptions.inc, on_leave=self._remember
+            capacity, options, speculator, pacer, metrics.preemptions.inc, on_leave=self._remember
         )
         metrics.waiting.set_function(lambda: len(scheduler.waiting))
         metrics.running.set_function(lambda: len(scheduler.running))
@@ -87,10 +89,8 @@ class Engine:
             result = self.executor.resample(step.sampling_input(), open_rows)
             outputs += step.commit(result)
         self.scheduler.complete(self._in_flight.popleft().batch, succeeded=not result.error)
-        if self.scheduler.speculator and not result.error:
-            self.scheduler.speculator.cost.record(
-                len(step.batch.output.tokens), result.forward_seconds
-            )
+        if not result.error:
+            self.scheduler.record_cost(step.batch, result)
         self._stats.stepped(result)
         return outputs
 
@@ -98,8 +98,7 @@ class Engine:
         """Check a request and fold its events, giving the outputs that its client has not had."""
         request.check(self.vocabulary.size, self.capacity.max_model_len)
         self._builder.plugins.check(request.params)
-        unset = {k: v for k, v in self._defaults.items() if getattr(request.params, k) is None}
-        request = replace(request, params=replace(request.params, **unset))
+        request = replace(request, params=self._with_defaults(request.params))
         sequence = Sequence(request, self._rules, self.capacity.max_model_len)
         if sequence.prompt_scores is not None:
             return sequence, []  # Its first output needs the prompt's scores, which no event holds.
@@ -108,17 +107,28 @@ class Engine:
         outputs = sequence.fold(request.events)[request.delivered :]
         return sequence, outputs + self._replay_rest(sequence)
 
+    def prepare_all(self, requests: list[Request]) -> list[tuple[Sequence, list[EngineOutput]]]:
+        """`prepare` for one answer's sequences. Their parameters are shared, and checked once."""
+        params = self._with_defaults(requests[0].params)
+        return [self.prepare(replace(request, params=params)) for request in requests]
+
     def add(self, sequences: Iterable[Sequence]) -> None:
-        self.scheduler.waiting.extend(s for s in sequences if not s.finished)
+        for sequence in sequences:
+            if not sequence.finished:
+                self.scheduler.waiting.add(sequence)
 
     def abort(self, request_id: str) -> None:
         self.scheduler.abort(request_id)
+
+    def _with_defaults(self, params: SamplingParams) -> SamplingParams:
+        unset = {k: v for k, v in self._defaults.items() if getattr(params, k) is None}
+        return replace(params, **unset) if unset else params
 
     def _replay_rest(self, sequence: Sequence) -> list[EngineOutput]:
         """Go on with the cache's events, just as with those that came with the request."""
         if self._replay is None or sequence.finished:
             return []
-        sequence.replay_key = key = replay_key(sequence.request, sequence.thinking_budget)
+        sequence.replay_key = key = self._replay.key(sequence.request, sequence.thinking_budget)
         if key is None:
             return []
         cached, sequence.events = self._replay.find(key), list(sequence.request.events)

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from dovetail_engine.protocol.outputs import TokenEvent
+from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.request import Request
 from dovetail_kernels.draw import is_greedy
 
@@ -31,27 +32,22 @@ def _plain(value: Any) -> Any:
     raise TypeError
 
 
-def replay_key(request: Request, thinking_budget: int | None) -> bytes | None:
-    """A digest of all that can change an event, or None if the answer is not to be repeated.
+class _ParamsDigests:
+    """An answer's sequences share one `SamplingParams`, which can be large. It is hashed once."""
 
-    Fields are left out by name, so that a new one is in the key until someone decides otherwise.
-    `max_tokens` only says where the events end, apart from lowering the thinking budget.
-    """
-    params = request.params
-    greedy = is_greedy(params.temperature or 0, params.top_p or 0, params.top_k or 0)
-    if not greedy and params.seed is None:
-        return None
-    described = [
-        _fields(request, but={"id", "index", "prompt", "params", "seed", "events", "delivered"}),
-        _fields(params, but={"max_tokens", "n", "seed"}),
-        None if greedy else (request.seed, request.choice),
-        thinking_budget,
-    ]
-    try:
-        text = json.dumps(described, default=_plain)
-    except (TypeError, ValueError):  # In Python, a plug-in's arguments can be any object.
-        return None
-    return hashlib.sha256(text.encode() + array("i", request.prompt)).digest()
+    def __init__(self) -> None:
+        self._last: tuple[SamplingParams | None, bytes] = None, b""
+
+    def __call__(self, params: SamplingParams) -> bytes:
+        known, digest = self._last
+        if known is not params:
+            digest = _digest(_fields(params, but={"max_tokens", "n", "seed"}))
+            self._last = params, digest
+        return digest
+
+
+def _digest(value: Any) -> bytes:
+    return hashlib.sha256(json.dumps(value, default=_plain).encode()).digest()
 
 
 class ReplayCache:
@@ -61,6 +57,26 @@ class ReplayCache:
         self.used_bytes, self._limit = 0, limit_bytes
         self._entries: OrderedDict[bytes, bytes] = OrderedDict()
         self._lock = threading.Lock()
+        self._params_digest = _ParamsDigests()
+
+    def key(self, request: Request, thinking_budget: int | None) -> bytes | None:
+        """A digest of all that can change an event, or None if the answer is not to be repeated.
+
+        Fields are left out by name, so a new one is in the key until someone decides otherwise.
+        `max_tokens` only says where the events end, apart from lowering the thinking budget.
+        """
+        params = request.params
+        greedy = is_greedy(params.temperature or 0, params.top_p or 0, params.top_k or 0)
+        if not greedy and params.seed is None:
+            return None
+        apart = {"id", "index", "prompt", "params", "seed", "events", "delivered"}
+        noise = None if greedy else (request.seed, request.choice)
+        try:
+            digests = self._params_digest(params)
+            digests += _digest([_fields(request, but=apart), noise, thinking_budget])
+        except (TypeError, ValueError):  # In Python, a plug-in's arguments can be any object.
+            return None
+        return hashlib.sha256(digests + array("i", request.prompt)).digest()
 
     def find(self, key: bytes) -> list[TokenEvent]:
         with self._lock:

@@ -4,15 +4,16 @@ There is no prefill or decode phase. A prompt is a sequence that is far behind, 
 sequence is one that has fallen back to the start.
 """
 
-from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.manager import KVCacheManager
+from dovetail_engine.core.pacing import MIN_PREFILL_ROWS, PrefillPacer
+from dovetail_engine.core.request_queue import RequestQueue
 from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.protocol.options import EngineOptions
-from dovetail_engine.protocol.step import SchedulerOutput
+from dovetail_engine.protocol.step import ModelOutput, SchedulerOutput
 from dovetail_engine.spec_decode.speculator import Speculator
 
 
@@ -23,50 +24,54 @@ class ScheduledBatch(NamedTuple):
     sequences: list[Sequence]
     drafts: dict[Sequence, list[int]]
     """The draft tokens that follow some sequences' known tokens in `output`."""
+    prefill_work: int
+    """The whole step's work, as the pacer counts it, if the step has enough prefill to tell."""
 
 
 class Scheduler:
-    """First come, first served: `running` and then `waiting` are in order of arrival."""
+    """Requests are served in order of arrival, but none can keep the others out.
+
+    Slots and pages go first to the request with the fewest running sequences, and are taken from
+    the one with the most. A step's tokens go to decode rows, then to prompts, then to drafts.
+    """
 
     def __init__(
         self,
         capacity: Capacity,
         options: EngineOptions,
         speculator: Speculator | None,
+        pacer: PrefillPacer | None,
         on_preempt: Callable[[], None],
         on_leave: Callable[[Sequence], None],
     ) -> None:
-        self.cache, self.speculator = KVCacheManager(capacity), speculator
+        self.cache, self.speculator, self._pacer = KVCacheManager(capacity), speculator, pacer
         self.running: list[Sequence] = []
-        self.waiting: deque[Sequence] = deque()
+        """In order of admission."""
+        self.waiting = RequestQueue()
+        self._shares: dict[str, int] = {}  # How many running sequences each request has.
         self.free_slots = list(reversed(range(capacity.max_batch_size)))
         self._capacity, self._prefix_cache = capacity, options.prefix_cache
         self._on_preempt, self._on_leave = on_preempt, on_leave
 
     def schedule(self, max_in_flight: int) -> ScheduledBatch | None:
         """Choose the next step. Its sequences are in flight until `complete`."""
-        budget = self._capacity.max_batch_tokens
+        short = [s for s in self.running if len(s.tokens) > s.table.covered and not s.in_flight]
+        stalled = {s for s in short if s in self.running and not self._make_room(s)}
+        if self.waiting and not stalled:
+            self._admit_waiting()
+        ready = [s for s in self.running if not (s.in_flight or s in stalled)]
         # A step leaves enough sequences for each of the other steps that can be in flight.
-        batch = min(len(self.running) + len(self.waiting), self._capacity.max_batch_size)
-        most = -(-batch // max_in_flight)
-        chosen: dict[Sequence, int] = {}  # For each, the position that it computes up to.
-        admitted: list[Sequence] = []
-        index = 0
-        while budget and len(chosen) < most:
-            if index == len(self.running):
-                if not self._admit():
-                    break
-                admitted.append(self.running[index])
-            sequence = self.running[index]
-            index += 1
-            if sequence.in_flight:
-                continue
-            if len(sequence.tokens) > sequence.table.covered and not self._make_room(sequence):
-                break
-            chosen[sequence] = stop = min(len(sequence.tokens), sequence.computed + budget)
-            sequence.in_flight = True
-            budget -= stop - sequence.computed
-        return self._batch(chosen, admitted, self._drafts(chosen, budget)) if chosen else None
+        chosen = self._share_tokens(ready, most=-(-len(self.running) // max_in_flight))
+        return self._batch(chosen, self._drafts(chosen)) if chosen else None
+
+    def record_cost(self, batch: ScheduledBatch, result: ModelOutput) -> None:
+        """Learn from a step's timings how many draft and prefill rows the next ones can afford."""
+        step = batch.output
+        if self.speculator:
+            self.speculator.cost.record(len(step.tokens), result.forward_seconds)
+        if self._pacer and batch.prefill_work:
+            sampling = sum(timing.sample_seconds for timing in result.sample_timings.values())
+            self._pacer.record(batch.prefill_work, result.forward_seconds + sampling)
 
     def complete(self, batch: ScheduledBatch, succeeded: bool) -> None:
         """Take a step's sequences out of flight. A step that failed ends them all."""
@@ -88,34 +93,82 @@ class Scheduler:
     def abort(self, request_id: str) -> None:
         for sequence in self.running:
             sequence.finished |= sequence.request.id == request_id
-        self.waiting = deque(s for s in self.waiting if s.request.id != request_id)
+        self.waiting.discard(request_id)
         self._drop_finished()
 
-    def _batch(
-        self,
-        chosen: dict[Sequence, int],
-        admitted: list[Sequence],
-        drafts: dict[Sequence, list[int]],
-    ) -> ScheduledBatch:
-        new_requests = {sequence.table.slot: sequence.metadata(0) for sequence in admitted}
-        output = SchedulerOutput(new_requests=new_requests, page_updates=self.cache.take_updates())
-        for sequence, stop in chosen.items():
-            before = len(output.tokens)
-            output.tokens.extend(sequence.tokens[sequence.computed : stop])
-            output.tokens.extend(drafts.get(sequence, ()))
-            output.slots.append(sequence.table.slot)
-            output.starts.append(sequence.computed)
-            output.counts.append(len(output.tokens) - before)
-        return ScheduledBatch(output, list(chosen), drafts)
+    def _share_tokens(self, ready: list[Sequence], most: int) -> dict[Sequence, int]:
+        """How many known tokens each of at most `most` sequences computes in this step."""
+        budget = self._capacity.max_batch_tokens
+        chosen = dict.fromkeys([s for s in ready if s.behind == 1][: min(budget, most)], 1)
+        prompts, budget = [s for s in ready if s.behind > 1], budget - len(chosen)
+        if prompts and self._pacer and self._keeps_a_stream_waiting(prompts):
+            dearest = max(self._row_work(self._pacer, sequence, 0) for sequence in prompts)
+            budget = min(budget, self._pacer.rows(dearest))
 
-    def _drafts(self, chosen: dict[Sequence, int], budget: int) -> dict[Sequence, list[int]]:
+        def give(sequence: Sequence, tokens: int) -> int:
+            if not tokens or len(chosen) == most:
+                return 0
+            chosen[sequence] = min(sequence.behind, tokens)
+            return chosen[sequence]
+
+        for index, oldest in enumerate(prompts):
+            if oldest.behind > budget:
+                # Shorter prompts may take half of what is left, so that none waits for a long one.
+                spare, shorter = (
+                    budget // 2,
+                    [s for s in prompts[index:] if s.behind < oldest.behind],
+                )
+                for sequence in sorted(shorter, key=lambda s: s.behind)[
+                    : max(most - len(chosen) - 1, 0)
+                ]:
+                    given = give(sequence, spare)
+                    spare, budget = spare - given, budget - given
+            if not (budget := budget - give(oldest, budget)):
+                break
+        return chosen
+
+    def _keeps_a_stream_waiting(self, prompts: list[Sequence]) -> bool:
+        """Whether some request that has begun its answer would wait for another's prefill."""
+        prefilling = {sequence.request.id for sequence in prompts}
+        return any(s.generated and prefilling != {s.request.id} for s in self.running)
+
+    def _row_work(self, pacer: PrefillPacer, sequence: Sequence, ahead: int) -> int:
+        needs_logits = sequence.behind == 1 or sequence.prompt_scores is not None
+        return pacer.row_work(sequence.computed + ahead, needs_logits)
+
+    def _batch(
+        self, chosen: dict[Sequence, int], drafts: dict[Sequence, list[int]]
+    ) -> ScheduledBatch:
+        output = SchedulerOutput()
+        for sequence, count in chosen.items():
+            table, start, draft = sequence.table, sequence.computed, drafts.get(sequence, ())
+            sequence.in_flight = True
+            if table.is_new:
+                table.is_new, output.new_requests[table.slot] = False, sequence.metadata(0)
+            if table.updates:
+                output.page_updates.extend(table.updates)
+                table.updates.clear()
+            output.tokens.extend(sequence.tokens[start : start + count])
+            output.tokens.extend(draft)
+            output.slots.append(table.slot)
+            output.starts.append(start)
+            output.counts.append(count + len(draft))
+        work = 0
+        if self._pacer and sum(chosen.values()) - len(chosen) >= MIN_PREFILL_ROWS // 2:
+            work = sum(n * self._row_work(self._pacer, s, n // 2) for s, n in chosen.items())
+        return ScheduledBatch(output, list(chosen), drafts, work)
+
+    def _drafts(self, chosen: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """Drafts get what is left of the step, its logits and the pages. They preempt no one."""
-        if not (self.speculator and chosen):
+        if not self.speculator:
             return {}
-        sampling = [s for s, stop in chosen.items() if stop == len(s.tokens)]
-        room = min(budget, self._capacity.max_sampled_rows - len(sampling))
+        rows = sum(chosen.values())
+        sampling = [sequence for sequence, count in chosen.items() if count == sequence.behind]
+        room = min(
+            self._capacity.max_batch_tokens - rows, self._capacity.max_sampled_rows - len(sampling)
+        )
         ready = [sequence for sequence in sampling if sequence.prompt_scores is None]
-        drafts = self.speculator.drafts(ready, self._capacity.max_batch_tokens - budget, room)
+        drafts = self.speculator.drafts(ready, rows, room)
         for sequence, draft in drafts.items():
             table, known = sequence.table, len(sequence.tokens)
             while draft and self.cache.missing(table, known + len(draft)) > self.cache.pool.free:
@@ -123,25 +176,44 @@ class Scheduler:
             self.cache.extend(table, known + len(draft))
         return drafts
 
-    def _admit(self) -> bool:
-        """Start the next sequence if its known tokens fit, so that none is begun in vain."""
-        if not (self.waiting and self.free_slots):
-            return False
-        sequence, size = self.waiting[0], self._capacity.page_size
+    def _admit_waiting(self) -> None:
+        skipped: set[str] = set()  # Requests that wait for a prefix. Later ones may pass them.
+        while len(skipped) <= len(self.free_slots) and (
+            sequence := self.waiting.peek(self._shares, skipped)
+        ):
+            request_id = sequence.request.id
+            # One that would hold a smaller share even with this sequence can displace another's.
+            displaces = self._shares.get(request_id, 0) + 1 < max(self._shares.values(), default=0)
+            if not (self.free_slots or displaces):
+                return
+            if (prefix := self._cached_prefix(sequence)) is None:
+                skipped.add(request_id)
+            elif not (self._admit(sequence, prefix) or (displaces and self._preempt())):
+                return
+
+    def _cached_prefix(self, sequence: Sequence) -> list[bytes] | None:
+        """The hashes of the pages that are cached, or None if more are about to be."""
         # The last token is always computed, for its logits, and scoring needs every row.
-        reads_cache = self._prefix_cache and sequence.prompt_scores is None
-        hashes = self._hashes(sequence)[: (len(sequence.tokens) - 1) // size] if reads_cache else []
+        if not self._prefix_cache or sequence.prompt_scores is not None:
+            return []
+        hashes = self._hashes(sequence)[: (len(sequence.tokens) - 1) // self._capacity.page_size]
         hits = self.cache.cached_prefix(hashes)
-        if hits < len(hashes) and self._is_coming(hits, hashes[hits]):
-            return False
-        table = self.cache.admit(self.free_slots[-1], hashes[:hits], len(sequence.tokens))
-        if table is None:
+        return None if hits < len(hashes) and self._is_coming(hits, hashes[hits]) else hashes[:hits]
+
+    def _admit(self, sequence: Sequence, prefix: list[bytes]) -> bool:
+        """Start a sequence if it has a slot and its known tokens fit, so none begins in vain."""
+        known, request = len(sequence.tokens), sequence.request
+        if not self.free_slots or not (
+            table := self.cache.admit(self.free_slots[-1], prefix, known)
+        ):
             return False
         self.free_slots.pop()
-        sequence.table, sequence.computed = table, hits * size
+        self.cache.extend(table, known)
+        sequence.table, sequence.computed = table, len(prefix) * self._capacity.page_size
         if not sequence.started:
-            sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt))
-        self.running.append(self.waiting.popleft())
+            sequence.cached_tokens = min(sequence.computed, len(request.prompt))
+        self.running.append(self.waiting.pop(request.id))
+        self._shares[request.id] = self._shares.get(request.id, 0) + 1
         return True
 
     def _hashes(self, sequence: Sequence) -> list[bytes]:
@@ -157,21 +229,30 @@ class Scheduler:
         )
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """Give a sequence pages for its known tokens, preempting the newest if need be."""
+        """Give a sequence pages for its known tokens, preempting others or itself if need be."""
         missing = self.cache.missing(sequence.table, len(sequence.tokens))
         while missing > self.cache.pool.free:
-            if self.running[-1].in_flight:
-                return False
-            newest = self.running.pop()
-            self._release(newest)
-            self.waiting.appendleft(newest)
-            self._on_preempt()
-            if newest is sequence:
+            if self._preempt() in (None, sequence):
                 return False
         self.cache.extend(sequence.table, len(sequence.tokens))
         return True
 
+    def _preempt(self) -> Sequence | None:
+        """Send back the newest sequence of the requests with the most, unless it is in flight."""
+        largest = max(self._shares.values())
+        victim = next(s for s in reversed(self.running) if self._shares[s.request.id] == largest)
+        if victim.in_flight:
+            return None
+        self._release(victim)
+        self.waiting.add_first(victim)
+        self._on_preempt()
+        return victim
+
     def _release(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._shares[sequence.request.id] -= 1
+        if not self._shares[sequence.request.id]:
+            del self._shares[sequence.request.id]
         self.cache.free(sequence.table)
         self.free_slots.append(sequence.table.slot)
         del sequence.table
@@ -181,5 +262,4 @@ class Scheduler:
         # A step in flight still writes to its pages, so they are freed only once it is complete.
         for sequence in [s for s in self.running if s.finished and not s.in_flight]:
             self._release(sequence)
-            self.running.remove(sequence)
             self._on_leave(sequence)

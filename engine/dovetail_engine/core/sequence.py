@@ -54,6 +54,11 @@ class Sequence:
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
+    @property
+    def behind(self) -> int:
+        """How many known tokens are still to be computed. A decoding sequence is one behind."""
+        return len(self.tokens) - self.computed
+
     def metadata(self, position: int) -> SamplingMetadata:
         """The request's sampling settings at an output position, before any rule's edits."""
         request, params, top_k = self.request, self.params, self.params.top_k or 0

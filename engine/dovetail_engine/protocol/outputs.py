@@ -15,6 +15,8 @@ class TokenEvent(NamedTuple):
     entropy: float | None = None
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+    forced: bool = False
+    """A rule forced it. It then has figures only if the caller asked, so rules must ignore them."""
 
 
 class ToolCallDelta(NamedTuple):

@@ -126,6 +126,8 @@ def sampled_tokens(
         if metadata.described:
             event = described_event(figures, row, token, metadata.logprobs or 0)
             event = event if metadata.logprobs is not None else event._replace(logprob=None)
+        if metadata.forced is not None and not metadata.plugins:
+            event = event._replace(forced=True)
         origin = "decoded" if metadata.forced is None else "forced"
         sampled[row] = SampledToken(event, None, path, origin)
     for row in (tokens < 0).nonzero()[0].tolist():

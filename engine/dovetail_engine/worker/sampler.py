@@ -162,7 +162,9 @@ class Sampler:
             if row.error:
                 output.sampled[draw] = SampledToken(None, row.error)
             elif row.forced is not None and row.logprobs is None and not row.dump:
-                output.sampled[draw] = SampledToken(TokenEvent(int(row.forced)), origin="forced")
+                output.sampled[draw] = SampledToken(
+                    TokenEvent(int(row.forced), forced=True), origin="forced"
+                )
             elif row.request_id not in self.cancelled:
                 live[draw] = row
         on_host = self.host.choose(live)

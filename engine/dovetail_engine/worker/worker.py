@@ -30,7 +30,7 @@ class Worker:
         warms_up: bool,
     ) -> None:
         self.model, self.kernels, self.sampler = model, kernels, sampler
-        self._dtype, self._warms_up = dtype, warms_up
+        self.dtype, self._warms_up = dtype, warms_up
         self._states: Tensor | None = None
 
     def start(self, capacity: Capacity) -> None:
@@ -39,7 +39,7 @@ class Worker:
 
     def dry_run(self, capacity: Capacity, rows: int) -> ModelRunner:
         """Reserve pages and run each kernel, so that no request waits for the compiler."""
-        runner = ModelRunner(self.model, self.kernels, self._dtype, capacity)
+        runner = ModelRunner(self.model, self.kernels, self.dtype, capacity)
         if self._warms_up:
             hidden = runner.forward(dummy_step(capacity, [[0] * rows], 0))
             if self.sampler:

@@ -12,14 +12,24 @@ class GenerateCall(NamedTuple):
     streamed: bool
     failed_on: frozenset[str] = frozenset()
     """The replicas that lost this answer. If there are any, the queue's limit does not apply."""
+    declined_by: frozenset[str] = frozenset()
+    """The replicas that have just turned it away."""
 
 
 class Admitted(NamedTuple):
     replica: str
 
 
-class QueueFull:
-    pass
+class QueueFull(NamedTuple):
+    replica: str
+    has_peers: bool
+    """Whether there can be other replicas to try."""
+
+
+class Unhealthy(NamedTuple):
+    """The replica did not look at the request, so the request is not to blame."""
+
+    replica: str
 
 
 class ReplicaStatus(NamedTuple):

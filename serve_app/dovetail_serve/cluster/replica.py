@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from prometheus_client import Metric
@@ -14,7 +15,13 @@ from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_serve.cluster import placement
 from dovetail_serve.cluster.autoscaling import DEPTH
 from dovetail_serve.cluster.mailbox import Mailbox
-from dovetail_serve.cluster.messages import Admitted, GenerateCall, QueueFull, ReplicaStatus
+from dovetail_serve.cluster.messages import (
+    Admitted,
+    GenerateCall,
+    QueueFull,
+    ReplicaStatus,
+    Unhealthy,
+)
 from dovetail_serve.logs import log_to_stderr
 from dovetail_serve.settings import Settings
 
@@ -38,7 +45,8 @@ def _load(settings: Settings, replica: str) -> tuple["Engine", "StageActors | No
     later = StageActors(settings, metrics) if settings.stages > 1 else None
     checkpoint = Checkpoint(settings.model, settings.revision)
     pool = ActorPool(settings, metrics.sampler_restarts.inc)
-    return load_engine(checkpoint, placement.engine_options(settings), metrics, pool, later), later
+    options = placement.engine_options(settings)
+    return load_engine(checkpoint, options, metrics, pool, later, paced=True), later
 
 
 class EngineReplica:
@@ -50,11 +58,15 @@ class EngineReplica:
         self._engine, later = await asyncio.to_thread(_load, settings, self._name)
         self._limit = self._engine.capacity.max_batch_size + settings.max_queued_requests
         self._step_timeout_s = settings.step_timeout_s
+        self._has_peers = settings.max_replicas > 1
         self._depth = 0
+        self._charges: dict[str, int] = {}  # What each answer counts for against the limit.
+        # Each answer can have a thread, so that none waits while another's grammar is compiled.
+        self._preparing = ThreadPoolExecutor(self._limit, "prepare")
         self._failure: str | None = None
         self._mailboxes: dict[str, Mailbox[EngineOutput]] = {}
         loop = asyncio.get_running_loop()
-        self._stepper = EngineThread(
+        self._thread = EngineThread(
             self._engine,
             deliver=lambda outputs: loop.call_soon_threadsafe(self._sort, outputs),
             on_failure=lambda error: loop.call_soon_threadsafe(self._fail, f"raised {error!r}"),
@@ -65,21 +77,25 @@ class EngineReplica:
 
     async def generate(
         self, job: GenerateCall
-    ) -> AsyncIterator[Admitted | QueueFull | Exception | list[EngineOutput]]:
+    ) -> AsyncIterator[Admitted | QueueFull | Unhealthy | Exception | list[EngineOutput]]:
         """The verdict on one answer's sequences, then their outputs, all that are ready."""
-        self._check_progress()
         request_id, left = job.requests[0].id, len(job.requests)
-        if request_id in self._mailboxes:
-            raise RuntimeError("An earlier call for this answer has not been cancelled yet.")
-        if self._depth >= self._limit and not job.failed_on:
-            yield QueueFull()
+        # An earlier call for this answer may not have been cancelled yet.
+        if self._find_failure() or request_id in self._mailboxes:
+            yield Unhealthy(self._name)
+            return
+        if sum(self._charges.values()) >= self._limit and not job.failed_on:
+            yield QueueFull(self._name, self._has_peers)
             return
         mailbox = self._mailboxes[request_id] = Mailbox[EngineOutput]()
         self._depth += left
+        self._charge(request_id, left)
         sequences = []
         try:
             try:
-                prepared = await asyncio.to_thread(list, map(self._engine.prepare, job.requests))
+                prepared = await asyncio.wrap_future(
+                    self._preparing.submit(self._engine.prepare_all, job.requests)
+                )
             except Exception as error:
                 # Handed over, not raised, or the ingress would take it for this replica's failure.
                 if not isinstance(error, RequestError):
@@ -90,19 +106,21 @@ class EngineReplica:
             yield Admitted(self._name)
             sequences = [sequence for sequence, _ in prepared]
             self._sort([output for _, folded in prepared for output in folded])
-            self._stepper.add(sequences)
+            self._thread.add(sequences)
             while left:
                 if not job.streamed:
                     await mailbox.wait_for_urgent(_UNSTREAMED_INTERVAL_S)
                 outputs = await mailbox.collect()
                 finished = sum(output.finish_reason is not None for output in outputs)
                 left, self._depth = left - finished, self._depth - finished
+                if finished:
+                    self._charge(request_id, left)
                 yield outputs
         finally:
-            del self._mailboxes[request_id]
+            del self._mailboxes[request_id], self._charges[request_id]
             self._depth -= left
             if left and sequences:
-                self._stepper.abort(sequences)
+                self._thread.abort(sequences)
 
     async def status(self) -> ReplicaStatus:
         self._check_progress()
@@ -120,11 +138,18 @@ class EngineReplica:
     async def check_health(self) -> None:
         self._check_progress()
 
+    def _charge(self, request_id: str, sequences: int) -> None:
+        """One answer counts for at most a quarter of the limit, so it cannot fill the queue."""
+        self._charges[request_id] = min(sequences, max(self._limit // 4, 1))
+
     def _check_progress(self) -> None:
-        if self._stepper.stalled_for > self._step_timeout_s:
+        if failure := self._find_failure():
+            raise RuntimeError(failure)
+
+    def _find_failure(self) -> str | None:
+        if self._thread.stalled_for > self._step_timeout_s:
             self._fail(f"has been in one step for over {self._step_timeout_s:g} s")
-        if self._failure:
-            raise RuntimeError(self._failure)
+        return self._failure
 
     def _sort(self, outputs: list[EngineOutput]) -> None:
         for output in outputs:

@@ -31,9 +31,10 @@ class PrefixRouter(RequestRouter):
         for name, sequences in self._sent.values():
             own[name] += sequences
         # A replica's report covers other ingresses but is a second old; our own count is current.
+        untried = replicas.keys() - job.declined_by or replicas.keys()
         loads = {
             name: max(own[name], replicas[name].routing_stats.get(DEPTH, 0))
-            for name in replicas.keys() - job.failed_on or replicas
+            for name in untried - job.failed_on or untried
         }
         chosen = self._affinity.choose(job.requests[0].prompt, loads)
         self._sent[call] = chosen, len(job.requests)

@@ -19,7 +19,7 @@ from ray.serve.handle import DeploymentHandle
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
 from dovetail_engine.protocol.request import Request
 from dovetail_serve.cluster.mailbox import Mailbox
-from dovetail_serve.cluster.messages import GenerateCall, QueueFull
+from dovetail_serve.cluster.messages import GenerateCall, QueueFull, Unhealthy
 from dovetail_serve.ingress.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,9 @@ log = logging.getLogger(__name__)
 MAX_BACKLOG = 1 << 16
 """How many outputs a client may leave unread before its stream is ended."""
 
-MAX_RESUMES = 4
+MAX_TRIES = 5
+"""How many replicas may die under one answer, whether or not they had admitted it."""
+
 MAX_FRUITLESS_TRIES = 2
 """How many replicas in a row may die before giving a token. The request may be killing them."""
 
@@ -52,18 +54,23 @@ class Answer:
         self.requests = requests
         self.completion_tokens = 0
         self.reasoning_tokens = 0
-        self.cached_tokens = 0
         self.resumes = 0
         self._engines, self._streamed, self._on_resume = engines, streamed, on_resume
         self._unfinished: dict[int, list[TokenEvent]] = {r.index: [] for r in requests}
         self._mailbox = Mailbox[EngineOutput]()
         self._failed_on: frozenset[str] = frozenset()
         self._replica = ""
+        self._losses = self._fruitless = 0
+        self._cached: dict[int, int] = {}  # By the sequence of each prompt's first choice.
         self._call: Any = None
 
     @property
     def prompt_tokens(self) -> int:
         return sum(len(request.prompt) for request in self.requests if request.choice == 0)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self._cached.values())
 
     async def __aenter__(self) -> Self:
         try:
@@ -105,31 +112,46 @@ class Answer:
         self._replica = verdict.replica
 
     async def _ask(self, job: GenerateCall) -> Any:
+        """Go from replica to replica, until one admits or refuses the call, or all are full."""
         while True:
             self._call = self._engines.generate.remote(job)
             try:
-                return await self._next_message()
+                verdict = await self._next_message()
             except BackPressureError:
-                return QueueFull()
+                return QueueFull("", has_peers=False)
             except DeploymentUnavailableError:
                 raise
-            except Exception as error:  # Serve has not yet heard that this replica has failed.
-                log.debug("A replica did not take a request: %r", error)
+            except Exception as error:
+                # Serve itself retries a replica that was dead already, so this one had the call.
+                log.warning("A replica died while admitting a request: %s", type(error).__name__)
+                self._count_loss(made_progress=False)
                 await asyncio.sleep(_RETRY_PAUSE_S)
+                continue
+            if isinstance(verdict, Unhealthy):  # Serve has yet to hear of it.
+                await asyncio.sleep(_RETRY_PAUSE_S)
+            elif (
+                not (isinstance(verdict, QueueFull) and verdict.has_peers)
+                or verdict.replica in job.declined_by
+            ):
+                return verdict
+            job = job._replace(declined_by=job.declined_by | {verdict.replica})
+
+    def _count_loss(self, made_progress: bool) -> None:
+        self._losses += 1
+        self._fruitless = 0 if made_progress else self._fruitless + 1
+        if self._losses >= MAX_TRIES or self._fruitless >= MAX_FRUITLESS_TRIES:
+            message = f"{self._losses} replicas failed while working on this request."
+            raise ApiError(500, message, code="replica_lost")
 
     async def _read(self) -> None:
         """Take outputs as fast as they come, so that a slow client never holds up a replica."""
-        fruitless = 0
         try:
             while True:
                 before = self.completion_tokens
                 await self._read_call()
                 if not self._unfinished:
                     return
-                fruitless = fruitless + 1 if self.completion_tokens == before else 0
-                if fruitless >= MAX_FRUITLESS_TRIES or self.resumes >= MAX_RESUMES:
-                    message = f"{self.resumes + 1} replicas failed while working on this request."
-                    raise ApiError(500, message, code="replica_lost")
+                self._count_loss(made_progress=self.completion_tokens > before)
                 self._failed_on |= {self._replica}
                 await self._submit()
                 self.resumes += 1
@@ -169,8 +191,11 @@ class Answer:
         for output in outputs:
             if output.finish_reason == "error":
                 raise ApiError(500, str(output.stop_reason), code="generation_failed")
-            if not self._unfinished[output.sequence] and self.requests[output.sequence].choice == 0:
-                self.cached_tokens += output.cached_tokens
+            # After a partial replay, the prompt is looked up only when decoding goes on. After a
+            # failover, the first replica's count stands.
+            counts = not (self.resumes and self._unfinished[output.sequence])
+            if output.cached_tokens and counts and self.requests[output.sequence].choice == 0:
+                self._cached[output.sequence] = output.cached_tokens
             if output.event:
                 self._unfinished[output.sequence].append(output.event)
                 self.completion_tokens += 1

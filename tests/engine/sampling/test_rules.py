@@ -234,7 +234,7 @@ def test_the_trace_has_a_line_for_each_token_and_the_dump_its_logits(tiny_model,
     path = tmp_path / "trace.jsonl"
     engine = engine_for(tiny_model(), trace_file=str(path), dump_logits=True)
     biased = request("a", PROMPT, max_tokens=3, logit_bias={9: 50})
-    result = run(engine, biased, request("b", [5], max_tokens=1, allowed_token_ids=[4]))["a"]
+    result = run(engine, biased, request("b", [5, 6], max_tokens=1, allowed_token_ids=[4]))["a"]
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     keys = ("request", "position", "token", "path", "origin")
     assert [tuple(map(line.get, keys)) for line in lines] == [

@@ -1,6 +1,7 @@
 """Clients that leave, a queue that fills, and the metrics that show it."""
 
 import asyncio
+import contextlib
 import json
 import random
 import subprocess
@@ -34,7 +35,10 @@ def test_a_client_that_leaves_frees_its_slots_and_pages(server, stream, prompt):
 
 def test_a_full_queue_is_a_429_with_retry_after(server):
     rejected = server.metric("requests_rejected_total", reason="queue_full")
-    with server.unread_request(**ENDLESS, n=24):
+    with contextlib.ExitStack() as requests:
+        for _ in range(4):
+            requests.enter_context(server.unread_request(**ENDLESS, n=6))
+        wait_until(lambda: server.metric("num_requests_waiting") == 8)
         wait_until(lambda: server.metric("num_requests_running") == 16)
         response = server.post("/v1/completions", prompt="a", stream=True)
         assert (response.status_code, response.headers["retry-after"]) == (429, "1")
@@ -42,6 +46,16 @@ def test_a_full_queue_is_a_429_with_retry_after(server):
     wait_until(server.idle)
     assert server.metric("requests_rejected_total", reason="queue_full") == rejected + 1
     assert server.post("/v1/completions", prompt="a", max_tokens=1).status_code == 200
+
+
+def test_one_request_with_many_choices_shuts_no_other_out(server):
+    small = {"prompt": "The capital of Norway is", "max_tokens": 1, "temperature": 0}
+    with server.unread_request(**ENDLESS, n=300):
+        wait_until(lambda: server.metric("num_requests_running") == 16)
+        response = server.post("/v1/completions", **small)
+        assert response.json()["choices"][0]["text"] == " Oslo"
+        assert server.metric("num_requests_waiting") > 250
+    wait_until(server.idle)
 
 
 def test_at_ten_times_capacity_each_request_gets_an_answer_or_a_429(server):

@@ -34,5 +34,5 @@ class AdaptiveSampling(Rule):
         metadata.temperature += next(extra for run, extra in _WARMING.items() if self._run >= run)
 
     def observe(self, event: TokenEvent) -> None:
-        if event.entropy is not None:
+        if event.entropy is not None and not event.forced:
             self._run = self._run + 1 if event.entropy < _LOW_ENTROPY else 0

@@ -96,7 +96,8 @@ class ThinkingControl(Rule):
     def _watch(self, event: TokenEvent) -> None:
         count, stop = self._thought.tokens, self._limits.confidence
         if stop and count > stop.min_thinking_tokens:
-            self._run = self._run + 1 if (event.top1_probability or 0) >= stop.threshold else 0
+            sure = 0 if event.forced else event.top1_probability or 0
+            self._run = self._run + 1 if sure >= stop.threshold else 0
             if self._run >= stop.run_length:
                 self._arm("confidence")
         if self._limits.loop:
