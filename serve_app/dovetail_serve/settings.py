@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -28,9 +28,13 @@ from dovetail_engine.protocol.options import (
     SamplingPath,
     Speculation,
 )
+from dovetail_serve import vllm_flags
 
 PREFIX = "DOVETAIL_"
 _OTHER_VARIABLES = re.compile(r"KERNELS|CPU_LANES|TEST_\w+|(\w+_)?(SERVICE_\w+|PORT_\d+_\w+)")
+
+# These are read as they were typed. YAML would turn 0123 into 83, and 1.10 into 1.1.
+_TEXT_SETTINGS = {"model", "served_model_name", "revision", "api_key", "trace_file"}
 
 
 class SettingsError(ValueError):
@@ -163,39 +167,68 @@ class Settings(BaseModel):
         return EngineOptions(**{field.name: getattr(self, field.name) for field in fields})
 
 
-def unknown_name(name: str, known: Iterable[str]) -> SettingsError:
-    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+def unknown_name(
+    name: str, spell: Callable[[str], str] = str, also_known: Iterable[str] = ()
+) -> SettingsError:
+    """`spell` writes a setting's name as the user would here: as a flag, say, or a variable."""
+    plain = name.removeprefix(PREFIX).lstrip("-").lower().replace("-", "_")
+    if advice := vllm_flags.ADVICE.get(plain.removeprefix("no_").partition(".")[0]):
+        advice = re.sub(r"`(\w+)`", lambda setting: spell(setting[1]), advice)
+        return SettingsError(f"{name} is a setting of vLLM's. {advice}")
+    known = map(spell, [*Settings.model_fields, *also_known])
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]
     return SettingsError(f"Unknown setting {name}. Did you mean {nearest}?")
 
 
 def _by_field(given: Mapping[Any, Any]) -> dict[str, Any]:
     values = {str(name).replace("-", "_"): value for name, value in given.items()}
     for name in values.keys() - Settings.model_fields.keys():
-        raise unknown_name(name, Settings.model_fields)
+        raise unknown_name(name)
     return {name: value for name, value in values.items() if value is not None}
 
 
+def _variable(name: str) -> str:
+    return PREFIX + name.upper()
+
+
 def _from_environment() -> dict[str, str]:
-    known = {PREFIX + name.upper(): name for name in Settings.model_fields}
+    known = {_variable(name): name for name in Settings.model_fields}
     values = {}
     for variable, value in os.environ.items():
         # Kubernetes sets variables under this prefix for any Service that is named after us.
         foreign = value.startswith("tcp://") or _OTHER_VARIABLES.fullmatch(variable[len(PREFIX) :])
         if variable.startswith(PREFIX) and value and not foreign:
             if variable not in known:
-                raise unknown_name(variable, known)
+                raise unknown_name(variable, _variable)
             values[known[variable]] = value
     return values
 
 
+def _explain_syntax(error: Exception) -> str:
+    """Name the line, but do not quote it, because it may hold the API key."""
+    if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
+        return " ".join(str(error).split())
+    for number, line in enumerate((error.problem_mark.buffer or "").splitlines(), start=1):
+        if line.startswith("```"):
+            return f"line {number} is a Markdown code fence. Delete it."
+        if re.match(r"[ \w-]*:?\N{NO-BREAK SPACE}", line):
+            return f"line {number} has a no-break space. Type a plain space there."
+    return f"line {error.problem_mark.line + 1}: {error.problem}."
+
+
 def _from_file(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(path.read_bytes())
+        data = path.read_bytes()
+        content, as_typed = yaml.safe_load(data), yaml.load(data, yaml.BaseLoader)
     except (OSError, yaml.YAMLError) as error:
-        raise SettingsError(f"Cannot read {path}: {' '.join(str(error).split())}") from error
+        raise SettingsError(f"Cannot read {path}: {_explain_syntax(error)}") from None
     if not isinstance(content, dict | None):
         raise SettingsError(f"{path} must hold `name: value` lines.")
-    return _by_field(content or {})
+    values = _by_field(content or {})
+    for key, text in (as_typed or {}).items():
+        if (name := key.replace("-", "_")) in _TEXT_SETTINGS and name in values:
+            values[name] = text
+    return values
 
 
 def load_settings(given: Mapping[str, Any], file: Path | None = None) -> Settings:
@@ -206,7 +239,8 @@ def load_settings(given: Mapping[str, Any], file: Path | None = None) -> Setting
     except ValidationError as error:
         first = error.errors()[0]
         if first["type"] == "missing":
-            raise SettingsError("No model is given. Name a hub id or a folder.") from None
+            where = f", and {file} has none" if file else ""
+            raise SettingsError(f"No model is given{where}. Name a hub id or a folder.") from None
         problem = str(first["ctx"]["error"]) if first["type"] == "value_error" else first["msg"]
         if first["loc"]:
             shown = "" if first["loc"][0] == "api_key" else f"{first['input']!r:.60} "

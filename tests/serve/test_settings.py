@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from dovetail_serve import vllm_flags
 from dovetail_serve.ingress.deployment import warn_if_exposed
 from dovetail_serve.ingress.metrics import replica_counts
 from dovetail_serve.settings import Settings, SettingsError, load_settings
@@ -44,10 +45,15 @@ def test_a_misspelt_variable_is_refused_but_those_of_kubernetes_pass(monkeypatch
         ("model: m\nkv_cache_gb: .nan", "for kv_cache_gb"),
         ("- model", "name: value"),
         ("model: [", "Cannot read"),
+        ("model: m\nport: 1: 2", "line 2: mapping values are not allowed here."),
+        ("```yaml\nmodel: m\n```", "line 1 is a Markdown code fence"),
+        ("# Ours\nmodel:\u00a0m\nport: 1", "line 2 has a no-break space"),
+        ("", "settings.yaml has none"),
+        ("tensor-parallel-size: 2", "no tensor parallelism. To split a model, use stages."),
     ],
 )
 def test_a_bad_file_is_refused_in_one_line(tmp_path, text, words):
-    (tmp_path / "settings.yaml").write_text(text)
+    (tmp_path / "settings.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(SettingsError, match=re.escape(words)) as caught:
         load_settings({}, tmp_path / "settings.yaml")
     assert "\n" not in str(caught.value)
@@ -83,3 +89,36 @@ def test_min_replicas_is_exported_beside_the_count_of_replicas():
         ("dovetail_replicas", {"model_name": "m"}, 1),
         ("dovetail_min_replicas", {"model_name": "m"}, 2),
     ]
+
+
+def test_text_that_looks_like_a_number_is_read_as_it_was_typed(tmp_path):
+    file = tmp_path / "settings.yaml"
+    file.write_text(
+        "model: m\nrevision: 0123456\nserved-model-name: [1.10, no]\napi_key: 1_000\n"
+        "trace_file: null\nmax_model_len: 4_096"
+    )
+    settings = load_settings({}, file)
+    assert (settings.revision, settings.model_names) == ("0123456", ("1.10", "no"))
+    assert settings.api_key.get_secret_value() == "1_000"
+    assert (settings.trace_file, settings.max_model_len) == (None, 4096)
+
+
+def test_a_syntax_error_does_not_show_the_key(tmp_path):
+    (tmp_path / "settings.yaml").write_text("model: m\napi_key: sesame: x")
+    with pytest.raises(SettingsError, match="line 2") as caught:
+        load_settings({}, tmp_path / "settings.yaml")
+    assert "sesame" not in str(caught.value)
+
+
+def test_a_name_of_vllms_gets_a_hint_as_an_argument_and_as_a_variable(monkeypatch):
+    with pytest.raises(SettingsError, match=r"^max_num_seqs .* vLLM's\. Use max_batch_size\.$"):
+        load_settings({"model": "m", "max_num_seqs": "4"})
+    monkeypatch.setenv("DOVETAIL_MAX_NUM_SEQS", "4")
+    with pytest.raises(SettingsError, match="Use DOVETAIL_MAX_BATCH_SIZE"):
+        load_settings({"model": "m"})
+
+
+def test_the_hints_name_only_real_settings_and_hide_none():
+    named = set(re.findall(r"`(\w+)`", " ".join(vllm_flags.ADVICE.values())))
+    assert {"stages"} <= named <= Settings.model_fields.keys()
+    assert not vllm_flags.ADVICE.keys() & Settings.model_fields.keys()

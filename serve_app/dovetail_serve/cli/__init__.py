@@ -3,7 +3,10 @@
 A subcommand imports torch or Ray only when it runs, so that `--help` and a bad flag answer quickly.
 """
 
+import io
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -28,7 +31,25 @@ cli.command()(study.study)
 cli.command()(doctor.doctor)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"dovetail {metadata.version('dovetail-serve')}")
+        raise typer.Exit
+
+
+@cli.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Declare the flags that come before a subcommand."""
+
+
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model's name that the locale cannot write must not stop the server.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         cli(prog_name="dovetail")
     except (SettingsError, ModelError, RequestError, BenchError) as error:

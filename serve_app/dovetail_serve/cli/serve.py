@@ -19,12 +19,13 @@ def _add_setting_flags(command: Any) -> Any:
     parameters = list(signature.parameters.values())[:-1]
     for name, field in Settings.model_fields.items():
         kind: Any = list[str] if field.default == () else str
-        spelling, text = _flag(name), field.description or ""
+        spelling, text, panel = _flag(name), field.description or "", "Settings"
         if field.annotation is bool:
-            kind, spelling = bool, f"{spelling}/--no-{spelling[2:]}"
+            # In one panel with the rest, their second column would get the longest flags cut short.
+            kind, spelling, panel = bool, f"{spelling}/--no-{spelling[2:]}", "Switches"
         if not field.is_required() and field.default not in (None, ()):
             text += f" Default: {field.default}."
-        option = typer.Option(None, spelling, help=text, metavar="", rich_help_panel="Settings")
+        option = typer.Option(None, spelling, help=text, metavar="", rich_help_panel=panel)
         keyword = inspect.Parameter.KEYWORD_ONLY
         parameters.append(
             inspect.Parameter(f"{name}_flag", keyword, default=option, annotation=kind)
@@ -45,13 +46,14 @@ def serve(
     **flags: Any,
 ) -> None:
     """Serve a model behind the OpenAI API."""
-    from dovetail_serve.cli.launch import serve_until_stopped
-
     for word in [model or "", *context.args]:
         if word.startswith("-"):
-            known = map(_flag, [*Settings.model_fields, "config", "address"])
-            raise unknown_name(word.partition("=")[0], known)
+            raise unknown_name(word.partition("=")[0], _flag, also_known=["config", "address"])
     if context.args:
         raise SettingsError(f"Unexpected argument {context.args[0]}. Settings are --name value.")
     given = {name.removesuffix("_flag"): value for name, value in flags.items() if value != []}
-    serve_until_stopped(load_settings(given | ({"model": model} if model else {}), config), address)
+    settings = load_settings(given | ({"model": model} if model else {}), config)
+
+    from dovetail_serve.cli.launch import serve_until_stopped
+
+    serve_until_stopped(settings, address)
