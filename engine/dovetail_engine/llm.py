@@ -43,7 +43,9 @@ class LLM:
         options = EngineOptions(**settings)
         checkpoint = Checkpoint(str(model), options.revision)
         self._tokenizer = checkpoint.tokenizer
-        self._template = ChatTemplate(checkpoint.tokenizer, options.chat_template)
+        self._template = ChatTemplate(
+            checkpoint.tokenizer, options.chat_template, options.chat_template_date
+        )
         self._engine = load_engine(checkpoint, options)
         self._lock = threading.Lock()
 

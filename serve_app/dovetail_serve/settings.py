@@ -27,6 +27,7 @@ from dovetail_engine.protocol.options import (
     Quantize,
     SamplingPath,
     Speculation,
+    iso_date,
 )
 from dovetail_serve import vllm_flags
 
@@ -81,6 +82,9 @@ class Settings(BaseModel):
         None, "Prompt and answer together, in tokens. Default: the model's, if it fits.", gt=1
     )
     chat_template: str | None = _setting(None, "A Jinja template, or a file that holds one.")
+    chat_template_date: Annotated[str, BeforeValidator(iso_date)] | None = _setting(
+        None, "The date that a chat template prints, as YYYY-MM-DD. Default: today."
+    )
 
     host: str = _setting("127.0.0.1", "The address to listen on.", min_length=1)
     port: int = _setting(8000, "The port to listen on.", gt=0, lt=65536)

@@ -1,5 +1,6 @@
 """The engine's settings, which are also `LLM`'s keyword arguments."""
 
+import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -9,6 +10,14 @@ Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 Quantize = Literal["q8_0"]
 Speculation = Literal["off", "ngram"]
 SamplingPath = Literal["auto", "host", "pool"]
+
+
+def iso_date(value: object) -> str:
+    """Returns a date as YYYY-MM-DD. YAML reads that text as a date, so either will do."""
+    try:
+        return datetime.date.fromisoformat(str(value)).isoformat()
+    except ValueError:
+        raise ValueError("chat_template_date must be a date such as 2026-01-31.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +30,7 @@ class EngineOptions:
     quantize: Quantize | None = None
     max_model_len: int | None = None
     chat_template: str | None = None
+    chat_template_date: str | None = None
     threads: int | None = None
     max_batch_size: int | None = None
     max_batch_tokens: int | None = None
@@ -55,5 +65,7 @@ class EngineOptions:
             raise ValueError(f"replay_cache_mb must be 0 or more, not {self.replay_cache_mb}.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ValueError("gpu_memory_utilization must be above 0 and at most 1.")
+        if self.chat_template_date is not None:
+            object.__setattr__(self, "chat_template_date", iso_date(self.chat_template_date))
         if self.dump_logits and not self.trace_file:
             raise ValueError("dump_logits needs trace_file, which it writes to.")

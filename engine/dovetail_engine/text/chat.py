@@ -2,11 +2,9 @@
 
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import jinja2
 
 from dovetail_engine.protocol.constraints import (
     DEFAULT_THINKING_FORMAT,
@@ -14,8 +12,17 @@ from dovetail_engine.protocol.constraints import (
     Turn,
     parse_tool_use,
 )
-from dovetail_engine.protocol.errors import ModelError, RequestError
+from dovetail_engine.protocol.errors import ContextLengthError, ModelError, RequestError
 from dovetail_engine.protocol.params import SamplingParams
+from dovetail_engine.text.adapt import (
+    adapt,
+    regularise,
+    with_a_user,
+    with_optional_fields,
+    with_system_text,
+)
+from dovetail_engine.text.carried_text import place_text
+from dovetail_engine.text.clock import fixed_clock
 from dovetail_engine.text.formats.base import ToolWriter
 from dovetail_engine.text.formats.registry import (
     DEFAULT_TOOL_FORMAT,
@@ -24,11 +31,10 @@ from dovetail_engine.text.formats.registry import (
     detect_thinking_format,
     detect_tool_format,
 )
+from dovetail_engine.text.habits import Habits, probe_habits
 from dovetail_engine.text.markers import Markers
 from dovetail_engine.text.messages import Message, normalise
 from dovetail_engine.text.tokenizer import Tokenizer
-
-_PROBE, _EARLIER = "DovetailProbe", "DovetailEarlier"
 
 
 class Chat(NamedTuple):
@@ -51,37 +57,21 @@ def read_template(setting: str) -> str:
         raise ModelError(f"chat_template is neither Jinja nor a readable file: {error}") from error
 
 
-def _calls_as_text(message: Message, writer: ToolWriter) -> Message:
-    blocks = map(writer.write_call, message["tool_calls"])
-    return {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *blocks]))}
-
-
-def _with_system_text(messages: list[Message], text: str) -> list[Message]:
-    if messages[0]["role"] == "system":
-        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
-    return [{"role": "system", "content": text}, *messages]
-
-
 class ChatTemplate:
     """A model's chat template, which is probed at load to find out what it drops.
 
-    Whatever it would drop is written into the content of a message instead.
+    If `date` is given, the template sees that day in place of today.
     """
 
-    def __init__(self, tokenizer: Tokenizer, override: str | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, override: str | None = None, date: str | None = None
+    ) -> None:
         self._tokenizer = tokenizer
         self._source = read_template(override) if override else None
         self._markers = Markers(tokenizer)
         self._reserved = {"messages", *inspect.signature(self._apply_template).parameters}
         self._exists = bool(self._source or tokenizer.wrapped.chat_template)
-
-        user, reply = {"role": "user", "content": "a"}, {"role": "assistant", "content": _EARLIER}
-        system = {"role": "system", "content": _PROBE}
-
-        def exchange(name: str, result: str) -> list[Message]:
-            call = {"id": "123456789", "function": {"name": name, "arguments": {"x": 1}}}
-            answer = {"role": "tool", "tool_call_id": call["id"], "content": result}
-            return [user, {"role": "assistant", "tool_calls": [call]}, answer]
+        self._clock = fixed_clock(date) if date else ""
 
         source = self._source or tokenizer.wrapped.chat_template or ""
         text = "\n".join(source.values()) if isinstance(source, dict) else source
@@ -89,15 +79,13 @@ class ChatTemplate:
         self.thinks = thinking is not None
         self.thinking_format = thinking or DEFAULT_THINKING_FORMAT
         self.tool_format = detect_tool_format(text)
-        tool = {
-            "type": "function",
-            "function": {"name": _PROBE, "description": "", "parameters": {}},
-        }
-        self._keeps_tools = self._keeps([user], tools=[tool])
-        self._keeps_first_system = self._keeps([system, user])
-        self._keeps_late_system = self._keeps([user, reply, system, user])
-        self._keeps_calls = self._keeps(exchange(_PROBE, "c"))
-        self._keeps_results = self._keeps(exchange("c", _PROBE))
+        self._habits, self._habits_with_tools = (
+            probe_habits(self._render_probe, with_tools) for with_tools in (False, True)
+        )
+
+    def warm_up(self) -> None:
+        """Does now what the first chat that spells a marker would otherwise stall a server for."""
+        self._markers.warm_up()
 
     @property
     def source(self) -> str | None:
@@ -135,18 +123,12 @@ class ChatTemplate:
             raise RequestError(
                 f"chat_template_kwargs cannot set {min(clashes)}.", "chat_template_kwargs"
             )
-        chat = [self._hide_markers(message) for message in normalise(messages)]
-        if tools and self._keeps_tools:
-            variables = {**variables, "tools": list(tools)}
-        elif tools:
-            chat = _with_system_text(chat, self._writer.write_tools(tools))
-        adapted = self._adapt(chat)
-        try:
-            rendered = self._render(adapted, variables)
-            history = self._render(adapted, variables, header=False) if self.thinks else ""
-        except Exception as error:  # A template can raise anything on messages that it dislikes.
-            raise RequestError(f"The chat template refused: {error}", "messages") from error
-        self._tokenizer.refuse_if_hopeless(len(rendered), max_model_len)
+        chat = normalise(messages)
+        self._refuse_if_hopeless(chat, tools, max_model_len)
+        form = TOOL_FORMATS[self.tool_format]
+        chat = [form.adapt_message(self._hide_markers(message)) for message in chat]
+        rendered, history = self._render_first_accepted(chat, list(tools), variables)
+        self._tokenizer.refuse_if_hopeless(self._markers.reveal(rendered), max_model_len)
         header = rendered[len(os.path.commonprefix([rendered, history])) :]  # noqa: RUF071
         thinking = THINKING_FORMATS[self.thinking_format]
         # If a template always writes its header, only the end of the prompt can show the phase.
@@ -162,50 +144,79 @@ class ChatTemplate:
     def _apply_template(self) -> Any:
         return self._tokenizer.wrapped.apply_chat_template
 
-    def _render(
-        self, messages: list[Message], variables: Mapping[str, Any], header: bool = True
-    ) -> str:
-        return self._apply_template(
-            messages,
-            chat_template=self._source,
-            tokenize=False,
-            add_generation_prompt=header,
-            **variables,
-        )
+    @property
+    def _call_opener(self) -> str:
+        return TOOL_FORMATS[self.tool_format].syntax.opener
 
-    def _keeps(self, messages: list[Message], **variables: Any) -> bool:
-        """Whether the template renders the probe's text, and leaves it in its place."""
-        try:
-            rendered = self._render(normalise(messages), variables)
-        except jinja2.TemplateSyntaxError as error:
-            raise ModelError(f"The chat template has an error: {error}") from error
-        except Exception:
-            return False
-        return rendered.find(_PROBE) > rendered.find(_EARLIER)
+    def _refuse_if_hopeless(
+        self, chat: list[Message], tools: Sequence[Any], max_model_len: int
+    ) -> None:
+        """Refuses a chat that cannot fit before a template spends time on it.
+
+        An assistant's text is not counted, because templates drop the thoughts in it.
+        """
+        items = len(chat) + len(tools) + sum(len(m.get("tool_calls", ())) for m in chat)
+        if items > max_model_len:
+            raise ContextLengthError(max_model_len, items, exact=False)
+        texts = [text for m in chat if m["role"] != "assistant" for text in m.values()]
+        self._tokenizer.refuse_if_hopeless("\n".join(texts), max_model_len)
 
     def _hide_markers(self, message: Message) -> Message:
         if message["role"] not in ("user", "tool"):
             return message
         return {field: self._markers.hide(text) for field, text in message.items()}
 
-    def _adapt(self, messages: list[Message]) -> list[Message]:
-        adapted: list[Message] = []
-        joins_next = False
-        for index, message in enumerate(messages):
-            role, content = message["role"], message["content"]
-            keeps_system = self._keeps_late_system if index else self._keeps_first_system
-            message = TOOL_FORMATS[self.tool_format].adapt_message(message)
-            if "tool_calls" in message and not self._keeps_calls:
-                message = _calls_as_text(message, self._writer)
-            elif role == "tool" and not self._keeps_results:
-                message = {"role": "user", "content": self._writer.write_result(content)}
-            elif role == "system" and not keeps_system:
-                message = {"role": "user", "content": content}
-            # Some templates need roles to alternate, so a recast message joins its neighbours.
-            recast = message["role"] != role
-            if (recast or joins_next) and adapted[-1:] and adapted[-1]["role"] == message["role"]:
-                adapted[-1]["content"] += "\n\n" + message["content"]
+    def _forms(
+        self, chat: list[Message], tools: list[Any]
+    ) -> Iterator[tuple[list[Message], list[Any] | None]]:
+        """Yields the messages and tools to try, from the closest to what was sent to plain text."""
+        if tools and self._habits.tools:
+            adapted = adapt(chat, self._habits_with_tools, self._writer)
+            if not self._habits.tools_without_user:
+                adapted = with_a_user(adapted)
+            yield adapted, tools
+            yield adapted, (filled := [*map(with_optional_fields, tools)])
+            yield (regular := regularise(adapted)), tools
+            yield regular, filled
+        if tools:
+            chat = with_system_text(chat, self._writer.write_tools(tools))
+        yield (adapted := adapt(chat, self._habits, self._writer)), None
+        yield regularise(adapted), None
+        yield (plain := regularise(adapt(chat, Habits(), self._writer))), None
+        yield plain, []  # A template that is meant for tools may loop over them unasked.
+
+    def _render_first_accepted(
+        self, chat: list[Message], tools: list[Any], variables: Mapping[str, Any]
+    ) -> tuple[str, str]:
+        """Returns the prompt, and for a model that thinks, also the prompt without its header."""
+        refusals = []
+        for messages, offered in self._forms(chat, tools):
+            try:
+                rendered = self._render(messages, offered, variables)
+                history = self._render(messages, offered, variables, False) if self.thinks else ""
+            except Exception as error:  # A template can raise anything on what it dislikes.
+                refusals.append(error)
             else:
-                adapted.append(message)
-            joins_next = recast
-        return adapted
+                return rendered, history
+        raise RequestError(f"The chat template refused: {refusals[0]}", "messages") from refusals[0]
+
+    def _render_probe(self, messages: list[Message], tools: list[Any]) -> str:
+        return self._render(messages, tools or None, {})
+
+    def _render(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None,
+        variables: Mapping[str, Any],
+        header: bool = True,
+    ) -> str:
+        source = self._tokenizer.wrapped.get_chat_template(self._source, tools)
+        rendered = self._apply_template(
+            messages,
+            tools=tools,
+            chat_template=self._clock + source,
+            tokenize=False,
+            add_generation_prompt=header,
+            **variables,
+        )
+        return place_text(rendered, self._call_opener)

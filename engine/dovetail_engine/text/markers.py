@@ -7,9 +7,12 @@ with its neighbours just as it would anywhere else.
 """
 
 import functools
+import itertools
 import json
+import os
 import re
 import secrets
+from collections.abc import Iterable
 from typing import Any
 
 import tokenizers
@@ -17,7 +20,7 @@ import tokenizers
 from dovetail_engine.text.formats.registry import is_reserved
 from dovetail_engine.text.tokenizer import Tokenizer, encode_with
 
-_TURN_MARKER = re.compile(r"<\|.+\|>")
+_TURN_MARKER = re.compile(r"<[|｜].+[|｜]>")  # DeepSeek's bars are full-width.
 
 
 def _is_marker(added: tokenizers.AddedToken) -> bool:
@@ -25,6 +28,21 @@ def _is_marker(added: tokenizers.AddedToken) -> bool:
     return bool(
         added.special or _TURN_MARKER.fullmatch(added.content) or is_reserved(added.content)
     )
+
+
+def _any_of(spellings: Iterable[str]) -> str:
+    """Returns a pattern for the longest of the spellings, as a tree of their common prefixes.
+
+    A flat list would be tried in full at every bracket of a text, with the GIL held, and some
+    tokenizers have thousands of markers.
+    """
+    branches = []
+    for _, group in itertools.groupby(sorted(spellings, reverse=True), lambda text: text[:1]):
+        texts = list(group)
+        prefix = os.path.commonprefix(texts)  # noqa: RUF071
+        rests = [text.removeprefix(prefix) for text in texts]
+        branches.append(re.escape(prefix) + (f"(?:{_any_of(rests)})" if rests[1:] else ""))
+    return "|".join(branches)
 
 
 class Markers:
@@ -36,12 +54,20 @@ class Markers:
         self._secret = secrets.token_hex(8)
         self._hidden = {spelling: f"{self._secret}{t}z" for spelling, t in self._ids.items()}
         self._swapped = self._hidden | {name: text for text, name in self._hidden.items()}
-        spellings = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
+        spellings = _any_of(self._ids) or "(?!)"
         self._spelling = re.compile(spellings)
+        self._name = re.compile(rf"{self._secret}\d+z")
         self._either = re.compile(rf"{spellings}|{self._secret}\d+z")
 
     def hide(self, text: str) -> str:
         return self._spelling.sub(lambda found: self._hidden[found[0]], text)
+
+    def reveal(self, text: str) -> str:
+        return self._name.sub(lambda found: self._swapped[found[0]], text)
+
+    def warm_up(self) -> None:
+        """Builds the second tokenizer, which holds the GIL for as long as it takes."""
+        self._renamed  # noqa: B018
 
     def encode(self, rendered: str) -> list[int]:
         """Tokenises a rendered template, in which some spellings may be hidden."""

@@ -1,5 +1,6 @@
 """Converts the many shapes of message that clients send into the one that templates read."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -84,6 +85,20 @@ def _message(given: object, where: str) -> Message:
             message["tool_calls"] = [
                 _tool_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)
             ]
+    return message
+
+
+def _short_id(call_id: str) -> str:
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+def with_short_ids(message: Message) -> Message:
+    """Some templates refuse a call's id unless it is nine letters or digits."""
+    if "tool_calls" in message:
+        calls = [call | {"id": _short_id(call["id"])} for call in message["tool_calls"]]
+        return message | {"tool_calls": calls}
+    if message["role"] == "tool":
+        return message | {"tool_call_id": _short_id(message.get("tool_call_id", ""))}
     return message
 
 

@@ -16,6 +16,7 @@ from dovetail_engine.text.formats.registry import PARSED_MARKERS
 from dovetail_engine.text.vocabulary import Vocabulary
 
 _ALWAYS_COUNTED = 1 << 20  # A text of up to this many characters is always tokenised.
+_SLICE = 1 << 16
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE spells a printable byte as itself, and the others as letters from U+0100 on.
@@ -105,16 +106,23 @@ class Tokenizer:
 
     def encode(self, text: str, max_model_len: int) -> list[int]:
         """Tokenises a raw prompt, adding BOS if the tokenizer does and the text has none."""
-        self.refuse_if_hopeless(len(text), max_model_len)
+        self.refuse_if_hopeless(text, max_model_len)
         ids = encode_with(self.backend, text, add_special_tokens=True)
         bos = self.wrapped.bos_token
         doubled = ids[:2] == [self.wrapped.bos_token_id] * 2 and not text.startswith(2 * bos)
         return ids[doubled:]
 
-    def refuse_if_hopeless(self, characters: int, max_model_len: int) -> None:
-        """Refuses a huge text that cannot fit, without spending seconds on tokenising it."""
-        fewest = characters // self._longest_piece
-        if characters > _ALWAYS_COUNTED and fewest > max_model_len:
+    def refuse_if_hopeless(self, text: str, max_model_len: int) -> None:
+        """Refuses a huge text that cannot fit, without spending seconds on tokenising all of it."""
+        if len(text) <= _ALWAYS_COUNTED:
+            return
+        fewest, counted = len(text) // self._longest_piece, 0
+        for start in range(0, len(text), _SLICE):
+            if fewest > max_model_len:
+                break
+            counted += len(encode_with(self.backend, text[start : start + _SLICE]))
+            fewest = max(fewest, counted // 2)  # Cutting a text adds far fewer tokens than that.
+        if fewest > max_model_len:
             raise ContextLengthError(max_model_len, fewest, exact=False)
 
     def _bytes_of(self, token: int) -> bytes:

@@ -36,7 +36,10 @@ class Service:
         checkpoint = Checkpoint(settings.model, settings.revision)
         self.settings = settings
         self.tokenizer = checkpoint.tokenizer
-        self.template = ChatTemplate(checkpoint.tokenizer, settings.chat_template)
+        self.template = ChatTemplate(
+            checkpoint.tokenizer, settings.chat_template, settings.chat_template_date
+        )
+        self.template.warm_up()
         self.max_model_len = settings.max_model_len or checkpoint.config.max_positions
         self.started_at = int(time.time())
         self._context = serve.get_replica_context()

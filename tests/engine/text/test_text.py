@@ -165,8 +165,9 @@ def test_template_variables_pass_but_cannot_replace_the_template(smollm3):
 
 
 def test_a_template_that_refuses_or_is_broken_says_why(sentencepiece, tmp_path):
-    with pytest.raises(RequestError, match="roles must alternate"):
-        rendered(sentencepiece, user("a"), user("b"))
+    picky = "{{ raise_exception('no such mood') if mood else messages }}"
+    with pytest.raises(RequestError, match="no such mood"):
+        ChatTemplate(sentencepiece, picky).encode([user("a")], {"mood": "odd"}, 99)
     (tmp_path / "broken.jinja").write_text("{% for %}")
     with pytest.raises(ModelError, match="chat template has an error"):
         ChatTemplate(sentencepiece, str(tmp_path / "broken.jinja"))

@@ -3,7 +3,6 @@
 [TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}, {"name": "g", "arguments": {}}]
 """
 
-import hashlib
 import re
 
 from dovetail_engine.protocol.constraints import ToolUse
@@ -13,15 +12,11 @@ from dovetail_engine.text.formats.json_calls import (
     further_calls,
     object_call_rules,
 )
-from dovetail_engine.text.messages import Message
+from dovetail_engine.text.messages import Message, with_short_ids
 from dovetail_engine.text.tool_calls import CallSyntax
 
 TOOL_CALLS = "[TOOL_CALLS]"
 _CONTROL_TOKEN = re.compile(r"\[/?(TOOL_\w+|THINK)\]")
-
-
-def _short_id(call_id: str) -> str:
-    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 class MistralFamilyFormat(ToolFormat):
@@ -31,13 +26,7 @@ class MistralFamilyFormat(ToolFormat):
         return bool(_CONTROL_TOKEN.fullmatch(spelling))
 
     def adapt_message(self, message: Message) -> Message:
-        """Mistral's templates refuse a call's id unless it is nine letters or digits."""
-        if "tool_calls" in message:
-            calls = [call | {"id": _short_id(call["id"])} for call in message["tool_calls"]]
-            return message | {"tool_calls": calls}
-        if message["role"] == "tool":
-            return message | {"tool_call_id": _short_id(message.get("tool_call_id", ""))}
-        return message
+        return with_short_ids(message)
 
 
 class MistralCallParser(JsonCallParser):

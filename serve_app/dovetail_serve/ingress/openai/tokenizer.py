@@ -54,7 +54,7 @@ def tokenize(service: Service, body: TokenizeBody) -> Tokenized:
     if body.add_special_tokens:
         ids = tokenizer.encode(body.prompt, window)
     else:
-        tokenizer.refuse_if_hopeless(len(body.prompt), window)
+        tokenizer.refuse_if_hopeless(body.prompt, window)
         ids = encode_with(tokenizer.backend, body.prompt)
     return {"tokens": ids, "count": len(ids), "max_model_len": window}
 

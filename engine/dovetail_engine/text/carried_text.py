@@ -1,0 +1,32 @@
+"""Gets the text beside a call through a template that would drop it.
+
+The text travels in the call's name, between secret marks. After rendering it is moved to where the
+model wrote it, which is just before the call's opener.
+"""
+
+import re
+import secrets
+
+from dovetail_engine.text.messages import Message
+
+_MARK = secrets.token_hex(8)
+_CARRIED = re.compile(f"{_MARK}([0-9a-f]*)z")
+
+
+def carry_text(message: Message) -> Message:
+    if not (message["content"] and "tool_calls" in message):
+        return message
+    first, *others = message["tool_calls"]
+    name = f"{_MARK}{message['content'].encode().hex()}z{first['function']['name']}"
+    first = first | {"function": first["function"] | {"name": name}}
+    return message | {"content": "", "tool_calls": [first, *others]}
+
+
+def place_text(rendered: str, call_opener: str) -> str:
+    parts, placed = _CARRIED.split(rendered), []
+    for before, carried in zip(parts[::2], parts[1::2], strict=False):
+        if call_opener and (at := before.rfind(call_opener)) >= 0:
+            gap = "\n" if before[:at].endswith("\n") else ""
+            before = before[:at] + bytes.fromhex(carried).decode() + gap + before[at:]
+        placed.append(before)
+    return "".join([*placed, parts[-1]])
