@@ -50,6 +50,17 @@ def _split(value: object) -> object:
     return value
 
 
+def _clean_key(value: object) -> object:
+    """A key that was read from a file often has a line ending or a BOM, which no header holds."""
+    if not isinstance(value, str):
+        return value
+    key = value.removeprefix("\ufeff").strip()
+    if len(key.splitlines()) != 1:
+        raise ValueError("It must be one line of text")
+    return key
+
+
+ApiKey = Annotated[SecretStr | None, BeforeValidator(_clean_key)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
 
 # YAML reads a bare `off` as false, and llama.cpp writes its types in capitals.
@@ -88,7 +99,7 @@ class Settings(BaseModel):
 
     host: str = _setting("127.0.0.1", "The address to listen on.", min_length=1)
     port: int = _setting(8000, "The port to listen on.", gt=0, lt=65536)
-    api_key: SecretStr | None = _setting(None, "The key that clients must send.", min_length=1)
+    api_key: ApiKey = _setting(None, "The key that clients must send.")
     cors_origins: Names = _setting((), "Origins whose pages may call the API, or *.")
 
     threads: int | None = _setting(

@@ -21,7 +21,7 @@ SAMPLING_DEFAULTS: dict[str, Any] = {
 }
 """The fields that `generation_config.json` can set, and their values if it does not."""
 
-EFFORTS = {"none": 0, "minimal": 0.25, "low": 0.5, "medium": 1, "high": 2, "xhigh": 4}
+EFFORTS = {"none": 0, "minimal": 0.25, "low": 0.5, "medium": 1, "high": 2, "xhigh": 4, "max": 4}
 """Each `reasoning_effort`, as a multiple of the `thinking_budget` setting."""
 
 _ANY = sys.float_info.max
@@ -75,7 +75,7 @@ class SamplingParams:
     """How to choose tokens and when to stop.
 
     A sampling field left as None takes the model's value from `generation_config.json`.
-    `max_tokens=None` runs to the end of the context window.
+    `max_tokens=None` runs to the end of the context window. `seed=-1` means no seed.
     """
 
     n: int = 1
@@ -109,6 +109,8 @@ class SamplingParams:
         for name, bounds in RANGES.items():
             if (value := getattr(self, name)) is not None:
                 _check_number(name, value, *bounds)
+        if self.seed == -1:
+            object.__setattr__(self, "seed", None)
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
         if len(stop) > MAX_STOP_STRINGS:
             raise RequestError.for_field("stop", f"can hold at most {MAX_STOP_STRINGS} strings.")

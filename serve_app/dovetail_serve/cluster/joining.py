@@ -1,5 +1,7 @@
 """Reaching the cluster from the application builder, which `serve run` calls before it connects."""
 
+import os
+
 import ray
 from ray import serve
 
@@ -13,6 +15,8 @@ def under_serve_run() -> bool:
 
 def connect() -> None:
     if not ray.is_initialized():
+        for name, value in ray_compat.CONNECTION_VARIABLES.items():
+            os.environ.setdefault(name, value)  # A Ray that starts here passes it to its proxy.
         ray_compat.init_like_serve_run()
 
 

@@ -16,6 +16,7 @@ def private_environment(home: Path) -> dict[str, str]:
     ray_compat.prevent_cloud_probe(home)
     cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
     defaults = ray_compat.TUNING_VARIABLES | {
+        **ray_compat.CONNECTION_VARIABLES,
         "XDG_CACHE_HOME": cache,
         "HF_HOME": f"{cache}/huggingface",
         "TRITON_HOME": str(Path.home()),

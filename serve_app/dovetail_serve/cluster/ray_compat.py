@@ -40,6 +40,11 @@ TUNING_VARIABLES = {
     "RAY_SERVE_LOG_TO_STDERR": "0",
 }
 
+CONNECTION_VARIABLES = {
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "dovetail_serve.cluster.connections.install"
+}
+"""Serve makes this call before it starts uvicorn, in a proxy and in a direct ingress alike."""
+
 
 def direct_ingress_variables(port: int) -> dict[str, str]:
     """Give the variables that make a lone ingress replica listen on `port` itself, with no proxy.

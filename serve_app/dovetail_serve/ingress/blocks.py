@@ -56,7 +56,8 @@ class BlockGeneration(Generation[BodyT, EventT, ReplyT]):
     def opened(self, block: OutputBlock) -> Iterator[EventT]: ...
 
     @abstractmethod
-    def added(self, block: OutputBlock, text: str) -> EventT: ...
+    def added(self, block: OutputBlock, text: str) -> EventT | None:
+        """Give the event for more of a block's text, or None if that is held back."""
 
     @abstractmethod
     def closed(self, block: OutputBlock) -> Iterator[EventT]: ...
@@ -75,7 +76,8 @@ class BlockGeneration(Generation[BodyT, EventT, ReplyT]):
                 yield from self.opened(blocks[-1])
             blocks[-1].parts.append(text)
             for piece in pieces(text):
-                yield self.added(blocks[-1], piece)
+                if event := self.added(blocks[-1], piece):
+                    yield event
         if output.finish_reason:
             if blocks:
                 blocks[-1].cut_off = output.finish_reason == "length"

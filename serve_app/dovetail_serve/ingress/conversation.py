@@ -1,19 +1,38 @@
 """What the routes that take a conversation share."""
 
 from abc import abstractmethod
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import PositiveInt
 
-from dovetail_engine.protocol.params import ConfidenceStop
+from dovetail_engine.protocol.params import EFFORTS, ConfidenceStop
 from dovetail_engine.protocol.request import Request, fan_out
 from dovetail_engine.text.chat import Chat
+from dovetail_engine.text.messages import UNREADABLE_PART_NOTE
 from dovetail_serve.ingress.fields import GenerationBody
-from dovetail_serve.ingress.schema import DescribedAs, Json
+from dovetail_serve.ingress.schema import ByType, DescribedAs, Json
 from dovetail_serve.ingress.service import Service
+
+if TYPE_CHECKING:
+    Effort = str
+else:
+    Effort = Literal[*EFFORTS]
+
+OR_A_NOTE = ByType(otherwise={"type": "text", "text": UNREADABLE_PART_NOTE})
+"""Annotates the parts of a tool's result, where a note takes the place of an image or a file."""
 
 
 class ConversationBody(GenerationBody):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.unsupported | {
+        "add_generation_prompt": (True,),
+        "add_special_tokens": (False,),
+        "chat_template": (),
+        "continue_final_message": (False,),
+        "documents": ([],),
+        "echo": (False,),
+        "include_reasoning": (True,),
+    }
+
     max_tokens: PositiveInt | None = None
     """Cut to fit the context window, which is also the default."""
     thinking_token_budget: int | None = None
@@ -70,7 +89,3 @@ def function_tool(name: str, description: str, parameters: Json | None, strict: 
 def named_tool(name: str) -> Json:
     """Write the `tool_choice` that calls one tool, in the form that the chat route takes."""
     return {"type": "function", "function": {"name": name}}
-
-
-def effort(level: str | None) -> str | None:
-    return "xhigh" if level == "max" else level

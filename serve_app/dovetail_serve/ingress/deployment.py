@@ -26,7 +26,7 @@ def warn_if_exposed(host: str, settings: Settings) -> None:
 class Ingress:
     def __init__(self, settings: Settings, engines: DeploymentHandle) -> None:
         # Imported here, so that the process that builds the application needs no transformers.
-        from dovetail_serve.ingress.application import create_app
+        from dovetail_serve.ingress.routes import create_app
         from dovetail_serve.ingress.service import Service
 
         log_to_stderr()

@@ -5,12 +5,20 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
-from pydantic import StrictInt
+from pydantic import StrictInt, field_validator
 
 from dovetail_engine.protocol.constraints import StructuredOutput
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.params import SamplingParams
-from dovetail_serve.ingress.schema import Json, ListOf, OrString, RequestObject
+from dovetail_serve.ingress.schema import UNSUPPORTED, Json, ListOf, OrString, RequestObject
+
+_GRAMMAR_OPTIONS = (
+    "disable_additional_properties",
+    "disable_any_whitespace",
+    "structural_tag",
+    "whitespace_pattern",
+)
+"""What vLLM also takes in `structured_outputs`."""
 
 
 class GenerationBody(RequestObject):
@@ -19,15 +27,29 @@ class GenerationBody(RequestObject):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
         "bad_words": ([],),
         "best_of": (1,),
+        "early_stopping": (False,),
         "guided_choice": (),
         "guided_grammar": (),
         "guided_json": (),
         "guided_regex": (),
+        "guided_whitespace_pattern": (),
         "include_stop_str_in_output": (False,),
+        "kv_transfer_params": ({},),
+        "length_penalty": (1,),
+        "logits_processors": ([],),
+        "logprob_token_ids": ([],),
+        "logprobs_mode": ("raw_logprobs",),
+        "prompt_embeds": ([],),
         "prompt_logprobs": (),
+        "repetition_detection": ({},),
+        "return_prompt_text": (False,),
+        "return_tokens_as_token_ids": (False,),
         "skip_special_tokens": (True,),
+        "structural_tag": (),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
+        "vllm_xargs": ({},),
+        "watermarking": (False,),
     }
 
     model: str | None = None
@@ -41,7 +63,7 @@ class GenerationBody(RequestObject):
     top_p: float | None = None
     min_p: float | None = None
     seed: int | None = None
-    """Chosen at random if unset, and returned in X-Seed."""
+    """Chosen at random if unset or -1, and returned in X-Seed."""
     stop: Annotated[ListOf[str], OrString(str)] = []
     """Up to 64 strings that end the answer. No part of one is sent."""
     stop_token_ids: ListOf[StrictInt] = []
@@ -60,6 +82,15 @@ class GenerationBody(RequestObject):
     adaptive_sampling: bool | None = None
     cache_salt: str | None = None
     """Requests share cached pages only under the same salt."""
+
+    @field_validator("structured_outputs")
+    @classmethod
+    def _refuse_grammar_options(cls, given: Json) -> Json:
+        for name in _GRAMMAR_OPTIONS:
+            if given.get(name) not in (None, False):
+                param = f"structured_outputs.{name}"
+                raise RequestError.for_field(param, "is not supported.", UNSUPPORTED)
+        return given
 
     def structure(self) -> StructuredOutput | None:
         """Give the structured output that the protocol's own field asks for, if any."""

@@ -59,7 +59,13 @@ class RequestObject(BaseModel):
 
 
 class ByType:
-    """Annotates a union of objects. `type` picks one, and any other type is refused by name."""
+    """Annotates a union of objects. `type` picks one, and any other type is refused by name.
+
+    With `otherwise`, that object takes the place of one of another type.
+    """
+
+    def __init__(self, otherwise: Json | None = None) -> None:
+        self._otherwise = otherwise
 
     def __get_pydantic_core_schema__(
         self, source: Any, handler: GetCoreSchemaHandler
@@ -72,13 +78,19 @@ class ByType:
             name = given.get("type") or default if isinstance(given, dict) else None
             if not isinstance(name, str):
                 raise PydanticCustomError("typed", "Input should be an object with a type")
+            if name not in models and self._otherwise:
+                return choose(self._otherwise)
             if name not in models:
                 message = "The type {name} is not supported here, only {known}"
                 context = {"known": ", ".join(models), "name": f"{name!r:.60}"}
                 raise PydanticCustomError(UNSUPPORTED, message, context)
             return models[name].model_validate(given)
 
-        return core_schema.no_info_before_validator_function(choose, handler(source))
+        known = handler(source)
+        shown = core_schema.union_schema([known, core_schema.dict_schema()])
+        return core_schema.no_info_before_validator_function(
+            choose, known, json_schema_input_schema=shown if self._otherwise else None
+        )
 
 
 class OrString:

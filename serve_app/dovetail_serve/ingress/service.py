@@ -12,6 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.text.chat import ChatTemplate
+from dovetail_engine.text.tokenizer import encode_with
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.metrics import IngressMetrics
@@ -52,6 +53,12 @@ class Service:
             message = f"The model {asked!r:.200} does not exist. This server has {names[0]!r}."
             raise ApiError(404, message, "model", "model_not_found")
         return asked or names[0]
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if add_special_tokens:
+            return self.tokenizer.encode(text, self.max_model_len)
+        self.tokenizer.refuse_if_hopeless(len(text), self.max_model_len)
+        return encode_with(self.tokenizer.backend, text)
 
     def check(self, requests: list[Request]) -> None:
         """Refuse here what a replica would, so that a bad request does not wait for one."""

@@ -10,9 +10,10 @@ from dovetail_engine.protocol.errors import ContextLengthError, RequestError
 from dovetail_engine.text.chat import Chat
 from dovetail_serve.ingress.blocks import ONE_CHOICE
 from dovetail_serve.ingress.conversation import (
+    OR_A_NOTE,
     ConversationBody,
+    Effort,
     Transcript,
-    effort,
     function_tool,
     named_tool,
 )
@@ -47,7 +48,7 @@ class ToolUseBlock(RequestObject):
 class ToolResultBlock(RequestObject):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: TextBlocks = []
+    content: Annotated[ListOf[Annotated[TextBlock, OR_A_NOTE]], _AS_TEXT] = []
     is_error: bool = False
 
 
@@ -84,7 +85,7 @@ class OutputFormat(RequestObject):
 
 
 class OutputConfig(RequestObject):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
     format: OutputFormat | None = None
 
 
@@ -109,6 +110,8 @@ class MessagesBody(ConversationBody):
 
     @property
     def _thinks(self) -> bool:
+        if self.output_config.effort == "none":
+            return False
         if self.thinking:
             return self.thinking.type != "disabled"
         asked = self.chat_template_kwargs.get("enable_thinking")
@@ -138,7 +141,7 @@ class MessagesBody(ConversationBody):
     def protocol_params(self) -> Json:
         if not self._thinks:
             return {"reasoning_effort": "none", "thinking_token_budget": None}
-        params: Json = {"reasoning_effort": effort(self.output_config.effort)}
+        params: Json = {"reasoning_effort": self.output_config.effort}
         if self.thinking and self.thinking.budget_tokens is not None:
             params["thinking_token_budget"] = self.thinking.budget_tokens
         return params

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.ingress.http import paths
 from dovetail_serve.ingress.metrics import IngressMetrics
 
 log = logging.getLogger("dovetail_serve.requests")
@@ -25,13 +26,17 @@ _UNLOGGED = ("/health", "/metrics")
 _CLIENT_LEFT = 499
 
 RETRY_STATUSES = (429, 503)
+_NOT_TO_RETRY = ("replica_lost", "generation_failed")
+"""The official clients retry a 500 unless told not to, and the request may be what fails."""
 
 ErrorFormat = Callable[[ApiError], Mapping[str, object]]
 """A function that makes a protocol's error object. Its return type goes into the description."""
 
 
 def error_response(error: ApiError, error_format: ErrorFormat) -> JSONResponse:
-    headers = {"Retry-After": "1"} if error.status in RETRY_STATUSES else None
+    headers = {"Retry-After": "1"} if error.status in RETRY_STATUSES else {}
+    if error.code in _NOT_TO_RETRY:
+        headers["X-Should-Retry"] = "false"
     return JSONResponse(error_format(error), error.status, headers)
 
 
@@ -62,7 +67,12 @@ class ExchangeMiddleware:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        if address := paths.page_address(scope):
+            await RedirectResponse(address)(scope, receive, send)
+            return
         exchange, started = Exchange(), time.monotonic()
+        # From here on, a path has no prefix and no stray slash.
+        scope = {**scope, "path": paths.route_path(scope), "root_path": "", EXCHANGE: exchange}
 
         async def watch(message: Message) -> None:
             exchange.sent_status = message.get("status", exchange.sent_status)
@@ -71,7 +81,7 @@ class ExchangeMiddleware:
 
         try:
             async with exchange.cleanup:
-                await self._app({**scope, EXCHANGE: exchange}, receive, watch)
+                await self._app(scope, receive, watch)
         except Exception as error:
             if exchange.sent_status is not None:
                 raise

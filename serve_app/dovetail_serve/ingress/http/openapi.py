@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from starlette.responses import PlainTextResponse
 
 from dovetail_engine.protocol.params import RANGES
-from dovetail_serve.ingress.http import auth, sse
+from dovetail_serve.ingress.http import paths, sse
 from dovetail_serve.ingress.http.exchange import RETRY_STATUSES, ErrorFormat
 from dovetail_serve.ingress.http.routing import Operation
 from dovetail_serve.ingress.schema import Json, RequestObject
@@ -22,7 +22,9 @@ _FAILURES = {
     400: "A bad or unsupported field, or a prompt that does not fit the context window.",
     401: "The API key is missing or wrong.",
     404: "The model is not served here.",
+    408: "The body came too slowly.",
     413: "The body is too large.",
+    415: "The body's Content-Encoding is neither gzip nor deflate.",
     429: "The queue is full.",
     500: "Generation failed.",
     503: "No engine replica is available.",
@@ -103,11 +105,11 @@ def describe(
     )
     schemas = {kind: schema for (kind, _), schema in found.items()}
     components = {"schemas": definitions["$defs"]}
-    paths = {}
+    described = {}
     for operation in operations:
         path, method = operation.path, "post" if operation.body else "get"
-        guarded = keyed and path not in auth.OPEN_PATHS
-        paths[path] = {method: _operation(operation, errors[path], schemas, guarded)}
+        guarded = keyed and path not in paths.OPEN_PATHS
+        described[path] = {method: _operation(operation, errors[path], schemas, guarded)}
         if body := operation.body:
             _add_ranges(body, components["schemas"][body.__name__])
     if keyed:
@@ -116,4 +118,10 @@ def describe(
             "apiKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
         }
     info = {"title": "Dovetail", "version": version, "description": _ABOUT}
-    return {"openapi": "3.2.0", "info": info, "paths": paths, "components": components}
+    return {
+        "openapi": "3.2.0",
+        "info": info,
+        "servers": [{"url": "."}],  # Relative to this description, so it holds under any prefix.
+        "paths": described,
+        "components": components,
+    }

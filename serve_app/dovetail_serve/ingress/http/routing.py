@@ -16,7 +16,7 @@ from dovetail_serve.ingress.http.exchange import EXCHANGE, Exchange
 from dovetail_serve.ingress.schema import Json, RequestObject
 from dovetail_serve.ingress.service import Service
 
-_BODY_FAILURES = (400, 404, 413)
+_BODY_FAILURES = (400, 404, 408, 413, 415)
 _GENERATION_FAILURES = (*_BODY_FAILURES, 429, 500, 503)
 
 

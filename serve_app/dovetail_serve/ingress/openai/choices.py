@@ -96,7 +96,7 @@ class ChoiceGeneration(
         deltas = [self.text_delta(index, text) for text in pieces(output.text)]
         if output.reasoning or output.calls:
             deltas += self.other_deltas(output)
-        if not deltas and (first or output.finish_reason or with_ids):
+        if not deltas and (first or with_ids):
             deltas.append(self.text_delta(index, ""))
         if buffer := self._buffers[index]:
             self._add_logprobs(index, deltas, buffer.release(output))
@@ -105,7 +105,7 @@ class ChoiceGeneration(
         if with_ids:
             deltas[-1]["token_ids"] = [output.event.token] if output.event else []
         if output.finish_reason:
-            self._finish(deltas[-1], output)
+            deltas.append(self._finish(output))
         for delta in deltas:
             yield self.chunk([delta])
 
@@ -163,9 +163,12 @@ class ChoiceGeneration(
                 deltas.append(self.text_delta(index, ""))
             self.set_logprobs(deltas[number], some)
 
-    def _finish(self, delta: ChoiceT, output: EngineOutput) -> None:
+    def _finish(self, output: EngineOutput) -> ChoiceT:
+        """Give a delta with no content, since some clients stop reading at a finish reason."""
+        delta = self.text_delta(output.sequence, "")
         reason, cause = output.finish_reason, output.stop_reason
         assert reason != "error", "An answer raises on an error, and does not pass it on."
         self.mark_last(delta, output)
         delta["finish_reason"] = reason
         delta["stop_reason"] = cause[:MAX_PIECE] if isinstance(cause, str) else cause
+        return delta

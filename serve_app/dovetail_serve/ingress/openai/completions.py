@@ -28,6 +28,8 @@ class CompletionBody(ChoicesBody):
 
     prompt: Annotated[Any, DescribedAs(str | list[int] | list[str | list[int]])]
     max_tokens: int | None = 16
+    add_special_tokens: bool = True
+    """If false, no BOS is put before a text."""
     echo: bool = False
     """Put the prompt before the text. With logprobs it is scored too."""
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
@@ -62,11 +64,11 @@ class Completion(Envelope):
 
 class CompletionGeneration(ChoiceGeneration[CompletionBody, Completion, Completion, TextChoice]):
     def make_requests(self, service: Service) -> list[Request]:
-        params, tokenizer = self.body.sampling_params(), self.tokenizer
+        params, special = self.body.sampling_params(), self.body.add_special_tokens
         self._prompts = _listed(self.body.prompt)
         check_sequence_count(len(self._prompts), params.n)
         ids = [
-            tokenizer.encode(prompt, service.max_model_len) if isinstance(prompt, str) else prompt
+            service.encode(prompt, special) if isinstance(prompt, str) else prompt
             for prompt in self._prompts
         ]
         return fan_out(f"cmpl-{uuid.uuid4().hex}", ids, params)

@@ -4,6 +4,7 @@ from typing import Literal
 
 from fastapi import Request
 
+from dovetail_serve.ingress.http.paths import tidy
 from dovetail_serve.ingress.schema import ReplyObject
 from dovetail_serve.ingress.service import Service
 
@@ -40,4 +41,6 @@ async def list_models(http: Request) -> ModelList:
 
 async def get_model(http: Request, name: str) -> ModelCard:
     service: Service = http.app.state.service
-    return _model_card(service, service.model_name(name))
+    # A name may be a folder's path, whose stray slashes do not survive routing.
+    names = [served for served in service.settings.model_names if tidy(served) == tidy(name)]
+    return _model_card(service, names[0] if names else service.model_name(name))

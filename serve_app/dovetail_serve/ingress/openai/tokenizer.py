@@ -6,7 +6,6 @@ from fastapi import Request
 from pydantic import Field, StrictInt
 
 from dovetail_engine.protocol.errors import RequestError
-from dovetail_engine.text.tokenizer import encode_with
 from dovetail_engine.text.vocabulary import decode
 from dovetail_serve.ingress.schema import ListOf, ReplyObject, RequestObject
 from dovetail_serve.ingress.service import Service
@@ -50,13 +49,8 @@ class TokenizerInfo(ReplyObject):
 
 def tokenize(service: Service, body: TokenizeBody) -> Tokenized:
     service.model_name(body.model)
-    tokenizer, window = service.tokenizer, service.max_model_len
-    if body.add_special_tokens:
-        ids = tokenizer.encode(body.prompt, window)
-    else:
-        tokenizer.refuse_if_hopeless(body.prompt, window)
-        ids = encode_with(tokenizer.backend, body.prompt)
-    return {"tokens": ids, "count": len(ids), "max_model_len": window}
+    ids = service.encode(body.prompt, body.add_special_tokens)
+    return {"tokens": ids, "count": len(ids), "max_model_len": service.max_model_len}
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Detokenized:

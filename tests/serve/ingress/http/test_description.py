@@ -12,7 +12,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
 from dovetail_serve.ingress import application
-from dovetail_serve.ingress.application import OPERATIONS
+from dovetail_serve.ingress.routes import OPERATIONS
 from tests.schemas import TOOLS
 from tests.serve.browsing import CHROMIUM, chromium
 from tests.serve.protocols import FAIL_IN_MID_STREAM, call, described, script

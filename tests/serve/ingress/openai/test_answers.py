@@ -53,9 +53,10 @@ def test_a_stream_has_role_first_then_one_finish_then_usage_then_done(server):
     *chunks, usage = map(json.loads, events)
     choices = [chunk["choices"][0] for chunk in chunks]
     assert response.headers["content-type"].startswith("text/event-stream")
-    assert [c["delta"].get("role") for c in choices] == ["assistant", None, None, None, None]
+    assert [c["delta"].get("role") for c in choices] == ["assistant", *[None] * 5]
     assert choices[0]["delta"]["content"]
-    assert [c["finish_reason"] for c in choices] == [None, None, None, None, "length"]
+    assert [c["finish_reason"] for c in choices] == [*[None] * 5, "length"]
+    assert choices[-1]["delta"] == {"content": ""}
     assert (usage["choices"], usage["usage"]["completion_tokens"], done) == ([], 5, "[DONE]")
     assert len({chunk["id"] for chunk in [*chunks, usage]}) == 1
 

@@ -9,9 +9,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, Field, PositiveInt
 
 from dovetail_engine.protocol.errors import RequestError
-from dovetail_engine.protocol.params import EFFORTS, MAX_TOP_LOGPROBS
+from dovetail_engine.protocol.params import MAX_TOP_LOGPROBS
 from dovetail_engine.text.chat import Chat
-from dovetail_serve.ingress.conversation import ConversationBody
+from dovetail_serve.ingress.conversation import ConversationBody, Effort
 from dovetail_serve.ingress.openai.request import ChoicesBody
 from dovetail_serve.ingress.schema import DescribedAs, Json
 
@@ -71,12 +71,8 @@ ChatToolChoice = Literal["auto", "required", "none"] | NamedChatTool
 
 
 class ChatBody(ConversationBody, ChoicesBody):
-    unsupported: ClassVar = ChoicesBody.unsupported | {
-        "add_generation_prompt": (True,),
+    unsupported: ClassVar = ConversationBody.unsupported | {
         "audio": (),
-        "chat_template": (),
-        "continue_final_message": (False,),
-        "echo": (False,),
         "function_call": ("none", "auto"),
         "functions": ([],),
         "modalities": (["text"],),
@@ -90,7 +86,7 @@ class ChatBody(ConversationBody, ChoicesBody):
     tools: list[Annotated[Any, DescribedAs(ChatTool)]] = []
     tool_choice: Annotated[Any, DescribedAs(ChatToolChoice)] = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Annotated[str, Field(json_schema_extra={"enum": [*EFFORTS]})] | None = None
+    reasoning_effort: Effort | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
 

@@ -1,20 +1,25 @@
 """Turning the engine's outputs into the events of a response. Nothing is stored."""
 
+import contextlib
 import itertools
 import uuid
 from collections.abc import AsyncIterator, Iterator
 from typing import cast
 
+import pydantic_core
+
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.request import Request
 from dovetail_serve.ingress.blocks import BlockGeneration, OutputBlock
 from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.ingress.generation import pieces
 from dovetail_serve.ingress.openai.replies import error_body
 from dovetail_serve.ingress.openai.responses.replies import (
     EchoedFields,
     ErrorEvent,
     ItemStatus,
     OutputCall,
+    OutputCustomCall,
     OutputItem,
     OutputItemFields,
     OutputText,
@@ -25,7 +30,7 @@ from dovetail_serve.ingress.openai.responses.replies import (
     ResponseStreamEvent,
     WithinItem,
 )
-from dovetail_serve.ingress.openai.responses.request import ResponsesBody
+from dovetail_serve.ingress.openai.responses.request import CUSTOM_INPUT, ResponsesBody
 from dovetail_serve.ingress.service import Service
 
 _ID_PREFIX = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -40,6 +45,7 @@ class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Re
     def __init__(self, service: Service, body: ResponsesBody) -> None:
         super().__init__(service, body)
         self._functions = {function.name: function for function in body.functions()}
+        self._custom = {name for name, f in self._functions.items() if f.tool.type == "custom"}
         echo = body.model_dump(mode="json", include=_ECHOED, by_alias=True, exclude_none=True)
         self._echo = cast(EchoedFields, echo)
         self._next_number = itertools.count().__next__
@@ -64,7 +70,9 @@ class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Re
             part = _part(block, "")
             yield {"type": "response.content_part.added", **self._within(block), "part": part}
 
-    def added(self, block: OutputBlock, text: str) -> ResponseStreamEvent:
+    def added(self, block: OutputBlock, text: str) -> ResponseStreamEvent | None:
+        if block.name in self._custom:
+            return None  # Its input is a JSON string, which is decoded when the call has ended.
         within = self._within(block)
         if block.kind == "text":
             return {"type": "response.output_text.delta", **within, "delta": text, "logprobs": ()}
@@ -73,11 +81,19 @@ class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Re
         return {"type": "response.function_call_arguments.delta", **within, "delta": text}
 
     def closed(self, block: OutputBlock) -> Iterator[ResponseStreamEvent]:
-        within, text = self._within(block), block.text
+        text, custom = block.text, block.name in self._custom
+        if custom:
+            text = _custom_input(block)
+            for piece in pieces(text):
+                within = self._within(block)
+                yield {"type": "response.custom_tool_call_input.delta", **within, "delta": piece}
+        within = self._within(block)
         if block.kind == "text":
             yield {"type": "response.output_text.done", **within, "text": text, "logprobs": ()}
         elif block.kind == "reasoning":
             yield {"type": "response.reasoning_text.done", **within, "text": text}
+        elif custom:
+            yield {"type": "response.custom_tool_call_input.done", **within, "input": text}
         else:
             yield {"type": "response.function_call_arguments.done", **within, "arguments": text}
         if block.kind != "call":
@@ -148,7 +164,8 @@ class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Re
         return within
 
     def _item_id(self, block: OutputBlock) -> str:
-        return f"{_ID_PREFIX[block.kind]}_{self.id.removeprefix('resp_')}{block.index:04}"
+        prefix = "ctc" if block.name in self._custom else _ID_PREFIX[block.kind]
+        return f"{prefix}_{self.id.removeprefix('resp_')}{block.index:04}"
 
     def _item(self, block: OutputBlock, status: ItemStatus) -> OutputItem:
         head: OutputItemFields = {"id": self._item_id(block), "status": status}
@@ -158,13 +175,23 @@ class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Re
         if block.kind == "reasoning":
             thoughts = [_reasoning_text(block.text)] if block.parts else []
             return {**head, "type": "reasoning", "summary": (), "content": thoughts}
-        call: OutputCall = {
-            **head,
-            "type": "function_call",
-            "call_id": block.call_id,
-            "name": block.name,
-            "arguments": block.text,
-        }
+        call: OutputCall | OutputCustomCall
+        if block.name in self._custom:
+            call = {
+                **head,
+                "type": "custom_tool_call",
+                "call_id": block.call_id,
+                "name": block.name,
+                "input": _custom_input(block),
+            }
+        else:
+            call = {
+                **head,
+                "type": "function_call",
+                "call_id": block.call_id,
+                "name": block.name,
+                "arguments": block.text,
+            }
         if (function := self._functions.get(block.name)) and function.namespace:
             call["name"], call["namespace"] = function.tool.name, function.namespace
         return call
@@ -183,6 +210,15 @@ class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Re
             "store": False,
             **self._echo,
         }
+
+
+def _custom_input(call: OutputBlock) -> str:
+    """Give the text in a custom tool's one argument, as far as the model has written it."""
+    with contextlib.suppress(ValueError):
+        arguments = pydantic_core.from_json(call.text, allow_partial="trailing-strings")
+        if isinstance(arguments, dict) and isinstance(text := arguments.get(CUSTOM_INPUT), str):
+            return text
+    return "" if call.cut_off else call.text
 
 
 def _output_text(text: str) -> OutputText:

@@ -47,7 +47,15 @@ class OutputCall(OutputItemFields):
     arguments: str
 
 
-OutputItem = OutputReasoning | OutputMessage | OutputCall
+class OutputCustomCall(OutputItemFields):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: NotRequired[str]
+    input: str
+
+
+OutputItem = OutputReasoning | OutputMessage | OutputCall | OutputCustomCall
 
 
 class InputTokens(ReplyObject):
@@ -82,7 +90,9 @@ class EchoedFields(ReplyObject):
     metadata: Json
     reasoning: Annotated[Json, DescribedAs(given.Reasoning)]
     text: Annotated[Json, DescribedAs(given.TextOptions)]
-    tools: list[Annotated[Json, DescribedAs(given.FunctionTool | given.Namespace)]]
+    tools: list[
+        Annotated[Json, DescribedAs(given.FunctionTool | given.CustomTool | given.Namespace)]
+    ]
     tool_choice: Annotated[str | Json, DescribedAs(str | given.ChosenFunction)]
     parallel_tool_calls: bool
 
@@ -141,6 +151,7 @@ class DeltaEvent(WithinItem):
         "response.output_text.delta",
         "response.reasoning_text.delta",
         "response.function_call_arguments.delta",
+        "response.custom_tool_call_input.delta",
     ]
     delta: str
     logprobs: NotRequired[tuple[()]]
@@ -157,6 +168,11 @@ class ArgumentsDoneEvent(WithinItem):
     arguments: str
 
 
+class InputDoneEvent(WithinItem):
+    type: Literal["response.custom_tool_call_input.done"]
+    input: str
+
+
 class ErrorEvent(NumberedEvent, Error):
     type: Literal["error"]
     message: str
@@ -165,5 +181,11 @@ class ErrorEvent(NumberedEvent, Error):
 
 
 ResponseStreamEvent = (
-    ResponseEvent | ItemEvent | PartEvent | DeltaEvent | TextDoneEvent | ArgumentsDoneEvent
+    ResponseEvent
+    | ItemEvent
+    | PartEvent
+    | DeltaEvent
+    | TextDoneEvent
+    | ArgumentsDoneEvent
+    | InputDoneEvent
 )

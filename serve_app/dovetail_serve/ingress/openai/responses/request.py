@@ -10,9 +10,10 @@ from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.text.chat import Chat
 from dovetail_serve.ingress.blocks import ONE_CHOICE
 from dovetail_serve.ingress.conversation import (
+    OR_A_NOTE,
     ConversationBody,
+    Effort,
     Transcript,
-    effort,
     function_tool,
     named_tool,
 )
@@ -21,6 +22,9 @@ from dovetail_serve.ingress.schema import UNSUPPORTED, ByType, Json, ListOf, OrS
 
 _STATELESS = "This server stores nothing: send the whole conversation as input."
 _LOGPROBS = "message.output_text.logprobs"
+
+CUSTOM_INPUT = "input"
+"""The one argument of the function that a custom tool is to the model."""
 
 
 class TextPart(RequestObject):
@@ -33,10 +37,8 @@ class RefusalPart(RequestObject):
     text: str = Field(alias="refusal")
 
 
-Parts = Annotated[
-    ListOf[Annotated[TextPart | RefusalPart, ByType()]],
-    OrString(lambda text: {"type": "input_text", "text": text}),
-]
+_AS_TEXT = OrString(lambda text: {"type": "input_text", "text": text})
+Parts = Annotated[ListOf[Annotated[TextPart | RefusalPart, ByType()]], _AS_TEXT]
 
 
 class MessageItem(RequestObject):
@@ -59,13 +61,25 @@ class CallItem(RequestObject):
     arguments: str | Json = ""
 
 
-class CallOutputItem(RequestObject):
-    type: Literal["function_call_output"]
+class CustomCallItem(RequestObject):
+    type: Literal["custom_tool_call"]
     call_id: str
-    output: Parts = []
+    name: str
+    namespace: str = ""
+    input: str = ""
+
+    @property
+    def arguments(self) -> Json:
+        return {CUSTOM_INPUT: self.input}
 
 
-Item = Annotated[MessageItem | ReasoningItem | CallItem | CallOutputItem, ByType()]
+class CallOutputItem(RequestObject):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    output: Annotated[ListOf[Annotated[TextPart | RefusalPart, OR_A_NOTE]], _AS_TEXT] = []
+
+
+Item = Annotated[MessageItem | ReasoningItem | CallItem | CustomCallItem | CallOutputItem, ByType()]
 
 
 class FunctionTool(RequestObject):
@@ -76,22 +90,53 @@ class FunctionTool(RequestObject):
     strict: bool = False
 
 
+class CustomFormat(RequestObject):
+    type: Literal["text", "grammar"]
+    syntax: str | None = None
+    definition: str | None = None
+    """The model is shown this grammar. It is not enforced."""
+
+
+class CustomTool(RequestObject):
+    """A tool that takes free text. The model sees it as a function of one string."""
+
+    type: Literal["custom"]
+    name: str
+    description: str = ""
+    format: CustomFormat | None = None
+
+    strict: ClassVar[bool] = True
+
+    @property
+    def parameters(self) -> Json:
+        text = {"type": "string"}
+        if self.format and self.format.definition:
+            grammar = f"{self.format.syntax or 'formal'} grammar:\n{self.format.definition}"
+            text["description"] = f"Text that follows this {grammar}"
+        return {
+            "type": "object",
+            "properties": {CUSTOM_INPUT: text},
+            "required": [CUSTOM_INPUT],
+            "additionalProperties": False,
+        }
+
+
 class Namespace(RequestObject):
     """The model sees its functions as namespace.function."""
 
     type: Literal["namespace"]
     name: str
     description: str = ""
-    tools: ListOf[Annotated[FunctionTool, ByType()]]
+    tools: ListOf[Annotated[FunctionTool | CustomTool, ByType()]]
 
 
 class ChosenFunction(RequestObject):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: str
 
 
 class Reasoning(RequestObject):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
 
 
 class TextFormat(RequestObject):
@@ -109,9 +154,9 @@ def _qualified(namespace: str, name: str) -> str:
 
 
 class QualifiedFunction(NamedTuple):
-    """A function tool, with its namespace if it has one, and its path in the request."""
+    """A tool, with its namespace if it has one, and its path in the request."""
 
-    tool: FunctionTool
+    tool: FunctionTool | CustomTool
     namespace: str
     param: str
 
@@ -128,6 +173,7 @@ class ResponsesBody(ConversationBody):
         "background": (False,),
         "context_management": ([],),
         "conversation": (),
+        "previous_input_messages": ([],),
         "previous_response_id": (),
         "prompt": (),
         "truncation": ("disabled",),
@@ -138,7 +184,7 @@ class ResponsesBody(ConversationBody):
     instructions: str | None = None
     max_tokens: PositiveInt | None = Field(None, alias="max_output_tokens")
     """Cut to fit the context window, which is also the default."""
-    tools: ListOf[Annotated[FunctionTool | Namespace, ByType()]] = []
+    tools: ListOf[Annotated[FunctionTool | CustomTool | Namespace, ByType()]] = []
     tool_choice: Literal["auto", "required", "none"] | Annotated[ChosenFunction, ByType()] = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
@@ -157,7 +203,7 @@ class ResponsesBody(ConversationBody):
 
     def functions(self) -> Iterator[QualifiedFunction]:
         for number, tool in enumerate(self.tools):
-            if isinstance(tool, FunctionTool):
+            if not isinstance(tool, Namespace):
                 yield QualifiedFunction(tool, "", f"tools[{number}]")
                 continue
             for place, member in enumerate(tool.tools):
@@ -183,7 +229,7 @@ class ResponsesBody(ConversationBody):
         return json_format(form.type, form.schema_, "text.format", "text.format.schema")
 
     def protocol_params(self) -> Json:
-        return {"reasoning_effort": effort(self.reasoning.effort)}
+        return {"reasoning_effort": self.reasoning.effort}
 
     def protocol_names(self) -> dict[str, str]:
         tools = {f"tools[{i}].function": f.param for i, f in enumerate(self.functions())}
@@ -197,7 +243,7 @@ def _transcribe(transcript: Transcript, item: Item) -> None:
             transcript.say(role, *(part.text for part in item.content))
         case ReasoningItem() if parts := item.content or item.summary:
             transcript.think("\n".join(part.text for part in parts))
-        case CallItem():
+        case CallItem() | CustomCallItem():
             transcript.call(item.call_id, _qualified(item.namespace, item.name), item.arguments)
         case CallOutputItem():
             transcript.result(item.call_id, *(part.text for part in item.output))

@@ -11,9 +11,10 @@ from starlette.responses import Response
 
 from dovetail_serve.ingress.anthropic import replies as anthropic_replies
 from dovetail_serve.ingress.anthropic import routes as anthropic
+from dovetail_serve.ingress.auth import RequireKey
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.http import docs, monitoring
-from dovetail_serve.ingress.http.auth import ApiKeyMiddleware
+from dovetail_serve.ingress.http.cors import origin_pattern
 from dovetail_serve.ingress.http.exchange import ErrorFormat, ExchangeMiddleware, error_response
 from dovetail_serve.ingress.http.openapi import describe
 from dovetail_serve.ingress.openai import replies as openai_replies
@@ -34,8 +35,9 @@ def error_format(path: str) -> ErrorFormat:
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    failure = ApiError(error.status_code, f"{error.detail}.")
-    response = error_response(failure, error_format(request.scope["path"]))
+    path = request.scope["path"]
+    failure = ApiError(error.status_code, f"{error.detail}: {request.method} {path:.200}.")
+    response = error_response(failure, error_format(path))
     response.headers.update(error.headers or {})
     return response
 
@@ -52,14 +54,15 @@ def create_app(service: Service) -> FastAPI:
     app.add_exception_handler(HTTPException, _no_such_route)
     # The last added is outermost: a preflight needs no key, and an error gets its CORS headers.
     if key := service.settings.api_key:
-        app.add_middleware(ApiKeyMiddleware, key=key.get_secret_value())
+        app.add_middleware(RequireKey, key=key.get_secret_value())
     app.add_middleware(ExchangeMiddleware, metrics=service.metrics, error_format=error_format)
     if origins := service.settings.cors_origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=origins,
+            allow_origins=["*"] if "*" in origins else [],
+            allow_origin_regex=origin_pattern(origins),
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["X-Seed", "X-Request-Id", "Retry-After"],
+            expose_headers=["X-Seed", "X-Request-Id", "Retry-After", "X-Should-Retry"],
         )
     return app

@@ -6,12 +6,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dovetail_serve.ingress.errors import ApiError
-from dovetail_serve.ingress.http import docs
-
-OPEN_PATHS = ("/", "/health", "/metrics", *docs.PATHS)
+from dovetail_serve.ingress.http.paths import OPEN_PATHS
 
 
-class ApiKeyMiddleware:
+class RequireKey:
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app, self._key = app, key.encode()
 
