@@ -24,6 +24,8 @@ def _bounded(source: str, param: str) -> str:
 
 
 def _schema_text(schema: object, param: str) -> str:
+    if isinstance(schema, str):
+        _bounded(schema, param)
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
         schema = {} if schema is True else schema

@@ -1,6 +1,7 @@
 """What the routes that take a conversation share."""
 
 from abc import abstractmethod
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import PositiveInt
@@ -8,7 +9,8 @@ from pydantic import PositiveInt
 from dovetail_engine.protocol.params import EFFORTS, ConfidenceStop
 from dovetail_engine.protocol.request import Request, fan_out
 from dovetail_engine.text.chat import Chat
-from dovetail_engine.text.messages import UNREADABLE_PART_NOTE
+from dovetail_engine.text.messages import UNREADABLE_PART_NOTE, normalise
+from dovetail_serve.ingress import limits
 from dovetail_serve.ingress.fields import GenerationBody
 from dovetail_serve.ingress.schema import ByType, DescribedAs, Json
 from dovetail_serve.ingress.service import Service
@@ -48,9 +50,24 @@ class ConversationBody(GenerationBody):
     def chat(self) -> Chat: ...
 
     def requests(self, service: Service, answer_id: str) -> list[Request]:
-        params = self.sampling_params()
-        prompt, turn = service.template.prompt(self.chat(), params, service.max_model_len)
+        params, chat = self.sampling_params(), self.chat()
+        limits.check_arguments(_unparsed_arguments(chat.messages))
+        # Searching a huge text for markers holds the GIL, so what must be shown is measured first.
+        shown = (message for message in normalise(chat.messages) if message["role"] != "assistant")
+        text = "".join(value for message in shown for value in message.values())
+        service.tokenizer.refuse_if_hopeless(text, service.max_model_len)
+        prompt, turn = service.template.prompt(chat, params, service.max_model_len)
         return fan_out(answer_id, [prompt], params, turn)
+
+
+def _unparsed_arguments(messages: Iterable[object]) -> Iterator[str]:
+    for message in messages:
+        match message:
+            case {"tool_calls": list(calls)}:
+                for call in calls:
+                    match call:
+                        case {"function": {"arguments": str(text)}}:
+                            yield text
 
 
 class Transcript:

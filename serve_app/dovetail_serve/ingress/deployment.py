@@ -1,8 +1,10 @@
 """The ingress deployment."""
 
+import gc
 import ipaddress
 import logging
 import os
+import sys
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
@@ -23,6 +25,14 @@ def warn_if_exposed(host: str, settings: Settings) -> None:
         log.warning("Listening on %s with no api_key: anyone who can reach it can use it.", host)
 
 
+def _keep_pauses_short() -> None:
+    # A collection walks every object that is not frozen, and the libraries have a great many.
+    gc.collect()
+    gc.freeze()
+    # Beside a busy thread, the event loop waits this long for the GIL after each system call.
+    sys.setswitchinterval(0.001)
+
+
 class Ingress:
     def __init__(self, settings: Settings, engines: DeploymentHandle) -> None:
         # Imported here, so that the process that builds the application needs no transformers.
@@ -34,6 +44,8 @@ class Ingress:
             ray_compat.let_direct_ingress_reuse_its_port()
         self._service = Service(settings, engines)
         self._app = create_app(self._service)
+        self._service.warm_up()
+        _keep_pauses_short()
         warn_if_exposed(ray_compat.http_host(), settings)
 
     async def metrics(self) -> list[Any]:

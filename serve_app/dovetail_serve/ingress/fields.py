@@ -5,12 +5,21 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
-from pydantic import StrictInt, field_validator
+from pydantic import Field, Strict, field_validator
 
 from dovetail_engine.protocol.constraints import StructuredOutput
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.params import SamplingParams
-from dovetail_serve.ingress.schema import UNSUPPORTED, Json, ListOf, OrString, RequestObject
+from dovetail_serve.ingress.limits import MAX_STOP_CHARACTERS
+from dovetail_serve.ingress.schema import (
+    IN_SLICES,
+    UNSUPPORTED,
+    Json,
+    ListOf,
+    OrString,
+    RequestObject,
+    TokenId,
+)
 
 _GRAMMAR_OPTIONS = (
     "disable_additional_properties",
@@ -66,21 +75,21 @@ class GenerationBody(RequestObject):
     """Chosen at random if unset or -1, and returned in X-Seed."""
     stop: Annotated[ListOf[str], OrString(str)] = []
     """Up to 64 strings that end the answer. No part of one is sent."""
-    stop_token_ids: ListOf[StrictInt] = []
+    stop_token_ids: ListOf[Annotated[TokenId, Strict()]] = []
     ignore_eos: bool = False
     min_tokens: int = 0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: Annotated[dict[TokenId, float], IN_SLICES] | None = None
     """By token id, from -100 to 100."""
-    allowed_token_ids: ListOf[StrictInt] | None = None
+    allowed_token_ids: ListOf[Annotated[TokenId, Strict()]] | None = Field(None, max_length=1 << 19)
     logits_processor_args: Json | None = None
     """Arguments for the server's plug-ins, by name."""
     structured_outputs: Json | None = None
     """Holds exactly one of json, json_object, regex, choice and grammar."""
     adaptive_sampling: bool | None = None
-    cache_salt: str | None = None
+    cache_salt: str | None = Field(None, max_length=4096)
     """Requests share cached pages only under the same salt."""
 
     @field_validator("structured_outputs")
@@ -101,6 +110,9 @@ class GenerationBody(RequestObject):
         return {}
 
     def sampling_params(self) -> SamplingParams:
+        if sum(map(len, self.stop)) > MAX_STOP_CHARACTERS:
+            problem = f"can hold at most {MAX_STOP_CHARACTERS} characters in all."
+            raise RequestError.for_field("stop", problem)
         names = {field.name for field in dataclasses.fields(SamplingParams)}
         shared = {name: getattr(self, name) for name in names & type(self).model_fields.keys()}
         if structure := self.structure():

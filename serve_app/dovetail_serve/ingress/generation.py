@@ -1,8 +1,9 @@
 """The base class of a generation route, which a protocol fills in. It knows nothing of HTTP."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar, get_args, get_type_hints
 
 from typing_extensions import get_original_bases
@@ -16,6 +17,9 @@ from dovetail_serve.ingress.service import Service
 
 MAX_PIECE = 1024
 """With at most this many characters or ids in a delta, an SSE line stays under 64 KiB."""
+
+_EVENTS_PER_TURN = 32
+"""After folding this many events at once, other requests get a turn."""
 
 BodyT = TypeVar("BodyT", bound=GenerationBody)
 EventT = TypeVar("EventT", bound=Mapping[str, object])
@@ -85,12 +89,19 @@ class Generation(ABC, Generic[BodyT, EventT, ReplyT]):
     async def fold(self, events: AsyncIterator[EventT]) -> ReplyT:
         """Build the whole reply from the events that a stream would have sent."""
 
-    async def batches(self) -> AsyncIterator[Iterable[EventT]]:
+    async def batches(self) -> AsyncIterator[Iterator[EventT]]:
         """Yield all the events that are ready at each wake-up. Read a batch before the next."""
-        yield self.opening()
+        yield iter(self.opening())
         async for outputs in self.answer:
             yield (event for output in outputs for event in self.events(output))
-        yield self.closing()
+        yield iter(self.closing())
 
     async def reply(self) -> ReplyT:
-        return await self.fold(event async for events in self.batches() for event in events)
+        return await self.fold(self._taking_turns())
+
+    async def _taking_turns(self) -> AsyncIterator[EventT]:
+        async for events in self.batches():
+            for count, event in enumerate(events, 1):
+                yield event
+                if count % _EVENTS_PER_TURN == 0:
+                    await asyncio.sleep(0)

@@ -16,6 +16,7 @@ from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.http import docs, monitoring
 from dovetail_serve.ingress.http.cors import origin_pattern
 from dovetail_serve.ingress.http.exchange import ErrorFormat, ExchangeMiddleware, error_response
+from dovetail_serve.ingress.http.lanes import Lanes
 from dovetail_serve.ingress.http.openapi import describe
 from dovetail_serve.ingress.openai import replies as openai_replies
 from dovetail_serve.ingress.openai import routes as openai
@@ -44,7 +45,7 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Dovetail", version=version("dovetail-serve"), openapi_url=None)
-    app.state.service = service
+    app.state.service, app.state.lanes = service, Lanes()
     keyed = bool(service.settings.api_key)
     app.state.describe = functools.cache(
         lambda: describe(OPERATIONS, error_format, app.version, keyed)

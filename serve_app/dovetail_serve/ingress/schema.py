@@ -1,5 +1,6 @@
 """The base classes and annotations with which a protocol declares its requests and replies."""
 
+import itertools
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
@@ -8,6 +9,8 @@ from pydantic import (
     ConfigDict,
     Field,
     GetCoreSchemaHandler,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
     with_config,
 )
@@ -21,6 +24,9 @@ Json = dict[str, Any]
 Member = TypeVar("Member")
 ListOf = Annotated[list[Member], Field(fail_fast=True)]
 """A list whose validation stops at the first bad member, so a million cost no more than one."""
+
+TokenId = Annotated[int, Field(gt=-(2**31), lt=2**31)]
+"""The engine checks an id's range. Larger integers can be chosen to collide in a set."""
 
 UNSUPPORTED = "unsupported_parameter"
 
@@ -108,6 +114,19 @@ class OrString:
             listed,
             json_schema_input_schema=core_schema.union_schema([core_schema.str_schema(), listed]),
         )
+
+
+def _validate_in_slices(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    if not isinstance(given, dict):
+        return validate(given)
+    items, valid = iter(given.items()), {}
+    while some := dict(itertools.islice(items, 256)):
+        valid |= validate(some)
+    return valid
+
+
+IN_SLICES = WrapValidator(_validate_in_slices)
+"""Annotates a dict whose validation stops at the first bad members, as a `ListOf` does."""
 
 
 class DescribedAs:

@@ -1,6 +1,7 @@
 """What every route works with: the served model's tokenizer and template, and its engines."""
 
 import asyncio
+import contextlib
 import functools
 import time
 from typing import Any
@@ -10,9 +11,12 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.request import Request
-from dovetail_engine.text.chat import ChatTemplate
+from dovetail_engine.text.chat import Chat, ChatTemplate
 from dovetail_engine.text.tokenizer import encode_with
+from dovetail_serve.ingress import limits
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.metrics import IngressMetrics
@@ -47,6 +51,12 @@ class Service:
         self.metrics = IngressMetrics(settings.model_names[0], self._context.replica_id.unique_id)
         self._engines, self._streaming_engines = engines, engines.options(stream=True)
 
+    def warm_up(self) -> None:
+        """Do now what the first chat that spells a marker would, since that holds the GIL."""
+        chat = Chat([{"role": "user", "content": str(self.tokenizer.wrapped.eos_token)}], {})
+        with contextlib.suppress(RequestError):  # The model may have no chat template.
+            self.template.prompt(chat, SamplingParams(), self.max_model_len)
+
     def model_name(self, asked: str | None) -> str:
         names = self.settings.model_names
         if asked and asked not in names:
@@ -57,11 +67,12 @@ class Service:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if add_special_tokens:
             return self.tokenizer.encode(text, self.max_model_len)
-        self.tokenizer.refuse_if_hopeless(len(text), self.max_model_len)
+        self.tokenizer.refuse_if_hopeless(text, self.max_model_len)
         return encode_with(self.tokenizer.backend, text)
 
     def check(self, requests: list[Request]) -> None:
         """Refuse here what a replica would, so that a bad request does not wait for one."""
+        limits.check_sequences(requests)
         for request in requests:
             if request.choice == 0:
                 request.check(self.tokenizer.vocabulary.size, self.max_model_len)

@@ -20,7 +20,7 @@ routes = Routes()
 routes.generation(
     Endpoint("/v1/messages", "createMessage", "Answer in Anthropic's Messages protocol", _EXAMPLE),
     MessagesGeneration,
-    Framing(named=True),
+    Framing(named=True, keep_alive='event: ping\ndata: {"type":"ping"}\n\n'),
 )
 routes.post(
     Endpoint(

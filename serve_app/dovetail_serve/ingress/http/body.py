@@ -1,19 +1,27 @@
 """Reading a request's JSON body, within limits."""
 
+import asyncio
 import codecs
 import re
-from typing import Any, TypeVar
+import zlib
+from typing import TypeVar
 
 import pydantic_core
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
 
 from dovetail_engine.protocol.errors import RequestError
+from dovetail_serve.ingress import limits
 from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.ingress.http.lanes import Lanes
 from dovetail_serve.ingress.schema import UNSUPPORTED, RequestObject
 
 MAX_BODY_BYTES = 16 << 20
-MAX_DEPTH = 128
+BODY_TIMEOUT_S = 30
+_BYTES_PER_EXTRA_SECOND = 64 << 10
+
+_ENCODINGS = ("identity", "gzip", "x-gzip", "deflate")
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 # In the path of a fault, pydantic names a union's member by a label that only its spelling tells
 # from a field's name.
@@ -22,24 +30,51 @@ _UNION_MEMBER = re.compile(r"str|[\w-]*\[.*\]")
 ObjectT = TypeVar("ObjectT", bound=RequestObject)
 
 
-async def read_body(request: Request) -> bytes:
-    body = bytearray()
+def _too_large() -> ApiError:
+    return ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
+
+
+async def read_body(request: Request, lanes: Lanes) -> bytes:
+    """Give the body, decompressed if need be."""
+    encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
+    if encoding not in _ENCODINGS:
+        message = f"The Content-Encoding {encoding!r:.60} is not supported, only gzip and deflate."
+        raise ApiError(415, message)
+    body = await _receive(request)
+    return body if encoding == "identity" else await lanes.run(_decompress, body)
+
+
+async def _receive(request: Request) -> bytes:
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise _too_large()
+    body, due = bytearray(), asyncio.get_running_loop().time() + BODY_TIMEOUT_S
     try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > MAX_BODY_BYTES:
-                raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
+        async with asyncio.timeout_at(due) as deadline:
+            async for piece in request.stream():
+                body += piece
+                if len(body) > MAX_BODY_BYTES:
+                    raise _too_large()
+                if len(body) > _BYTES_PER_EXTRA_SECOND:
+                    deadline.reschedule(due + len(body) / _BYTES_PER_EXTRA_SECOND)
     except ClientDisconnect:
         raise RequestError("The body was cut short.") from None
+    except TimeoutError:
+        allowed = f"{BODY_TIMEOUT_S} s, and 1 s more for each {_BYTES_PER_EXTRA_SECOND >> 10} KiB"
+        raise ApiError(408, f"The body came too slowly. The limit is {allowed}.") from None
     return bytes(body)
 
 
-def _too_deep(fields: dict[str, Any]) -> bool:
-    level: list[Any] = [fields]
-    for _ in range(MAX_DEPTH):
-        members = (v.values() if isinstance(v, dict) else v for v in level)
-        level = [m for group in members for m in group if isinstance(m, dict | list)]
-    return bool(level)
+def _decompress(body: bytes) -> bytes:
+    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+    try:
+        plain = inflater.decompress(body, MAX_BODY_BYTES + 1)
+    except zlib.error as error:
+        raise RequestError(f"The body does not match its Content-Encoding: {error}.") from None
+    if len(plain) > MAX_BODY_BYTES:
+        raise _too_large()
+    if not inflater.eof or inflater.unused_data:
+        raise RequestError("The body is not one whole stream in its Content-Encoding.")
+    return plain
 
 
 def _hit_parser_depth_limit(error: ValueError) -> bool:
@@ -51,16 +86,15 @@ def _hit_parser_depth_limit(error: ValueError) -> bool:
 
 
 def parse_body(body: bytes, model: type[ObjectT]) -> ObjectT:
-    too_deep = RequestError(f"The body's JSON is nested over the limit of {MAX_DEPTH} deep.")
+    limits.check_unparsed(body)
     try:
         fields = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         invalid = RequestError(f"The body is not valid JSON in UTF-8: {error}.")
-        raise too_deep if _hit_parser_depth_limit(error) else invalid from None
+        raise limits.too_deep() if _hit_parser_depth_limit(error) else invalid from None
     if not isinstance(fields, dict):
         raise RequestError("The body must be a JSON object.")
-    if _too_deep(fields):
-        raise too_deep
+    limits.check_parsed(fields)
     try:
         return model.model_validate(fields)
     except ValidationError as error:
@@ -74,6 +108,6 @@ def _first_fault(error: ValidationError) -> RequestError:
     if isinstance(cause := fault.get("ctx", {}).get("error"), RequestError):
         return cause
     steps = (step for step in fault["loc"] if not _UNION_MEMBER.fullmatch(str(step)))
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.100}" for step in steps)[1:]
     code = UNSUPPORTED if fault["type"] == UNSUPPORTED else None
     return RequestError(f"{path}: {fault['msg']}.", path, code)

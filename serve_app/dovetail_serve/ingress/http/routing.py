@@ -3,21 +3,27 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 from fastapi import APIRouter, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.generation import Generation
 from dovetail_serve.ingress.http import sse
 from dovetail_serve.ingress.http.body import parse_body, read_body
 from dovetail_serve.ingress.http.exchange import EXCHANGE, Exchange
+from dovetail_serve.ingress.http.whole import json_response
 from dovetail_serve.ingress.schema import Json, RequestObject
 from dovetail_serve.ingress.service import Service
 
-_BODY_FAILURES = (400, 404, 408, 413, 415)
-_GENERATION_FAILURES = (*_BODY_FAILURES, 429, 500, 503)
+_BODY_FAILURES = (400, 404, 408, 413, 415, 429)
+_GENERATION_FAILURES = (*_BODY_FAILURES, 500, 503)
+
+_TURN_CHARACTERS = 32 << 10
+"""After encoding this much of a stream at once, other requests get a turn."""
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -69,11 +75,8 @@ class Routes:
         """Add a route whose handler takes the service and a `body`, and runs on a thread."""
         types = get_type_hints(handler)
 
-        def work(service: Service, raw: bytes) -> Response:
-            return JSONResponse(handler(service, parse_body(raw, types["body"])))
-
         async def respond(http: Request) -> Response:
-            return await asyncio.to_thread(work, http.app.state.service, await read_body(http))
+            return json_response(await _on_thread(http, types["body"], handler))
 
         self._add(Operation(endpoint, types["return"], _BODY_FAILURES, types["body"]), respond)
 
@@ -82,8 +85,7 @@ class Routes:
         body, reply, event = kind.wire_types()
 
         async def respond(http: Request) -> Response:
-            service, raw = http.app.state.service, await read_body(http)
-            generation = await asyncio.to_thread(lambda: kind(service, parse_body(raw, body)))
+            service, generation = http.app.state.service, await _on_thread(http, body, kind)
             return await _generate(service, generation, http.scope[EXCHANGE], framing)
 
         self._add(Operation(endpoint, reply, _GENERATION_FAILURES, body, event, framing), respond)
@@ -93,6 +95,15 @@ class Routes:
         path = operation.endpoint.path
         self.router.add_api_route(path, handler, methods=methods, response_model=None)
         self.operations.append(operation)
+
+
+async def _on_thread(
+    http: Request, body: type[RequestObject], handler: Callable[[Service, Any], T]
+) -> T:
+    """Read the body, and then parse and handle it off the event loop."""
+    service, lanes = http.app.state.service, http.app.state.lanes
+    raw = await read_body(http, lanes)
+    return await lanes.run(lambda raw: handler(service, parse_body(raw, body)), raw)
 
 
 async def _generate(
@@ -105,8 +116,8 @@ async def _generate(
         generation.answer = await exchange.cleanup.enter_async_context(exchange.answer)
     headers = {"X-Seed": str(generation.requests[0].seed)}
     if body.stream:
-        return sse.stream(_events(generation, exchange, framing), headers)
-    return JSONResponse(await generation.reply(), headers=headers)
+        return sse.EventStream(_events(generation, exchange, framing), framing, headers)
+    return json_response(await generation.reply(), headers)
 
 
 async def _events(
@@ -114,7 +125,10 @@ async def _events(
 ) -> AsyncIterator[str]:
     try:
         async for events in generation.batches():
-            if text := framing.encode(events):
+            while len(text := framing.encode(events, _TURN_CHARACTERS)) >= _TURN_CHARACTERS:
+                yield text
+                await asyncio.sleep(0)
+            if text:
                 yield text
     except Exception as error:
         exchange.error = ApiError.of(error)

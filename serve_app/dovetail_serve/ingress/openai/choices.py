@@ -3,16 +3,20 @@
 Each chunk of a stream holds one delta of one choice. The whole answer merges those deltas.
 """
 
+import itertools
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Generic, Literal, NotRequired, TypeVar
 
 from pydantic import Field
 
+from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.request import Request
+from dovetail_serve.ingress.encoding import EncodedList
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.generation import MAX_PIECE, EventT, Generation, ReplyT, pieces
+from dovetail_serve.ingress.limits import MAX_WHOLE_ANSWER_BYTES
 from dovetail_serve.ingress.openai.logprobs import LogprobBuffer, LogprobEntry, prompt_entries
 from dovetail_serve.ingress.openai.replies import Error, Usage, error_body
 from dovetail_serve.ingress.openai.request import ChoicesBody
@@ -45,16 +49,24 @@ ChoicesBodyT = TypeVar("ChoicesBodyT", bound=ChoicesBody)
 ChoiceT = TypeVar("ChoiceT", bound=Choice)
 
 
-def merge(whole: Any, delta: Any) -> None:
-    """Add a delta to a JSON object. Strings and lists are joined, and other values replace."""
+def merge(whole: Any, delta: Any) -> int:
+    """Add a delta to a JSON object. Strings and lists are joined, and other values replace.
+
+    Returns about how many bytes that adds to the JSON.
+    """
+    added = 0
     for key, value in delta.items():
         if isinstance(value, dict):
             whole[key] = whole.get(key) or {}
-            merge(whole[key], value)
+            added += merge(whole[key], value)
+        elif isinstance(value, list) and key != "tool_calls":  # Only calls are read again.
+            added += whole.setdefault(key, EncodedList()).extend(value)
         elif isinstance(value, str | list) and whole.get(key) is not None:
             whole[key] += value
+            added += len(value)
         elif value is not None or key not in whole:
             whole[key] = value
+    return added
 
 
 class ChoiceGeneration(
@@ -129,9 +141,13 @@ class ChoiceGeneration(
     async def merge_choices(self, chunks: AsyncIterator[list[ChoiceT]]) -> list[ChoiceT]:
         """Merge the deltas of a stream into one for each choice."""
         choices = [self.text_delta(request.index, "") for request in self.requests]
+        size = 0
         async for deltas in chunks:
             for delta in deltas:
-                merge(choices[delta["index"]], delta)
+                size += merge(choices[delta["index"]], delta)
+            if size > MAX_WHOLE_ANSWER_BYTES:
+                limit = f"{MAX_WHOLE_ANSWER_BYTES >> 20} MiB"
+                raise RequestError.for_field("stream", f"must be true for an answer over {limit}.")
         return choices
 
     def _begin(self, first: EngineOutput) -> Iterator[ChoiceT]:
@@ -145,10 +161,11 @@ class ChoiceGeneration(
         echoed = self.echoed(request)
         yield from (self.text_delta(index, text) for text in pieces(echoed))
         if first.prompt_scores is not None:
-            entries = [*prompt_entries(self.tokenizer, request.prompt, first.prompt_scores)]
-            scored: list[ChoiceT] = []
-            self._add_logprobs(index, scored, entries)
-            yield from scored
+            entries = prompt_entries(self.tokenizer, request.prompt, first.prompt_scores)
+            while some := [*itertools.islice(entries, _MAX_ENTRIES)]:
+                delta = self.text_delta(index, "")
+                self.set_logprobs(delta, some)
+                yield delta
         plain = request.params.logprobs is None
         self._buffers[index] = (
             None if plain else LogprobBuffer(self.tokenizer, request, len(echoed))

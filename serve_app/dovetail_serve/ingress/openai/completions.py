@@ -6,10 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.errors import ContextLengthError, RequestError
 from dovetail_engine.protocol.params import MAX_TOP_LOGPROBS
 from dovetail_engine.protocol.request import Request, check_sequence_count, fan_out
 from dovetail_engine.text.vocabulary import decode
+from dovetail_serve.ingress.limits import MAX_PROMPT_LIST_BYTES
 from dovetail_serve.ingress.openai.choices import Choice, ChoiceGeneration, Envelope
 from dovetail_serve.ingress.openai.logprobs import LogprobEntry, TextLogprobs, completion_logprobs
 from dovetail_serve.ingress.openai.replies import Usage
@@ -63,15 +64,27 @@ class Completion(Envelope):
 
 
 class CompletionGeneration(ChoiceGeneration[CompletionBody, Completion, Completion, TextChoice]):
+    def __init__(self, service: Service, body: CompletionBody) -> None:
+        super().__init__(service, body)
+        firsts = zip(self._prompts, self.requests[:: body.n], strict=True)
+        self._echoes = [self._echo(prompt, first.prompt) for prompt, first in firsts if body.echo]
+
     def make_requests(self, service: Service) -> list[Request]:
-        params, special = self.body.sampling_params(), self.body.add_special_tokens
-        self._prompts = _listed(self.body.prompt)
+        params, self._prompts = self.body.sampling_params(), _listed(self.body.prompt)
         check_sequence_count(len(self._prompts), params.n)
-        ids = [
-            service.encode(prompt, special) if isinstance(prompt, str) else prompt
-            for prompt in self._prompts
-        ]
+        texts = [prompt for prompt in self._prompts if isinstance(prompt, str)]
+        if len(texts) > 1 and sum(len(text.encode()) for text in texts) > MAX_PROMPT_LIST_BYTES:
+            problem = f"can list at most {MAX_PROMPT_LIST_BYTES >> 20} MiB of text."
+            raise RequestError.for_field("prompt", problem)
+        ids = [self._token_ids(service, prompt) for prompt in self._prompts]
         return fan_out(f"cmpl-{uuid.uuid4().hex}", ids, params)
+
+    def _token_ids(self, service: Service, prompt: str | list[int]) -> list[int]:
+        if isinstance(prompt, str):
+            prompt = service.encode(prompt, self.body.add_special_tokens)
+        if len(prompt) > service.max_model_len:  # The other prompts need not be tokenised.
+            raise ContextLengthError(service.max_model_len, len(prompt))
+        return prompt
 
     def text_delta(self, index: int, text: str) -> TextChoice:
         return {"index": index, "logprobs": None, "finish_reason": None, "text": text}
@@ -96,10 +109,10 @@ class CompletionGeneration(ChoiceGeneration[CompletionBody, Completion, Completi
         return self.chunk(choices, self.usage())
 
     def echoed(self, request: Request) -> str:
-        if not self.body.echo:
-            return ""
-        prompt = self._prompts[request.index // request.params.n]
+        return self._echoes[request.index // request.params.n] if self.body.echo else ""
+
+    def _echo(self, prompt: str | list[int], ids: Sequence[int]) -> str:
         if isinstance(prompt, str) and self.body.logprobs is None:
             return prompt
         # The text is decoded from the tokens, so that `text_offset` is right after an added BOS.
-        return decode(self.tokenizer.spelled_vocabulary, request.prompt)
+        return decode(self.tokenizer.spelled_vocabulary, ids)

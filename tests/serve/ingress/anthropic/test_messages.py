@@ -191,10 +191,6 @@ IMAGE = {"type": "image", "source": {}}
     ("fields", "words"),
     [
         (said(IMAGE), "messages[0].content[0]: The type 'image' is not supported"),
-        (
-            said({"type": "tool_result", "tool_use_id": "1", "content": [IMAGE]}),
-            "messages[0].content[0].content[0]: The type 'image'",
-        ),
         (said({"type": "text"}), "messages[0].content[0].text: Field required"),
         (said({"type": "tool_use", "id": "1", "name": "f"}), "user cannot hold tool_use"),
         ({"messages": []}, "messages"),

@@ -8,11 +8,13 @@ from typing import cast
 
 import pydantic_core
 
+from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.request import Request
 from dovetail_serve.ingress.blocks import BlockGeneration, OutputBlock
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.generation import pieces
+from dovetail_serve.ingress.limits import MAX_ECHOED_BYTES
 from dovetail_serve.ingress.openai.replies import error_body
 from dovetail_serve.ingress.openai.responses.replies import (
     EchoedFields,
@@ -47,6 +49,11 @@ class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Re
         self._functions = {function.name: function for function in body.functions()}
         self._custom = {name for name, f in self._functions.items() if f.tool.type == "custom"}
         echo = body.model_dump(mode="json", include=_ECHOED, by_alias=True, exclude_none=True)
+        if len(pydantic_core.to_json(echo)) > MAX_ECHOED_BYTES:
+            raise RequestError(
+                "The fields that a response repeats, such as metadata and tools, are over the "
+                f"limit of {MAX_ECHOED_BYTES >> 20} MiB."
+            )
         self._echo = cast(EchoedFields, echo)
         self._next_number = itertools.count().__next__
         self._done: list[OutputItem] = []

@@ -1,0 +1,44 @@
+"""The threads that work on bodies. A small body never waits behind a large one."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from dovetail_serve.ingress.errors import ApiError
+
+MAX_WAITING_BYTES = 256 << 20
+
+_THREADS_BY_SIZE = {32 << 10: 4, 1 << 20: 4, math.inf: 1}
+"""The largest bodies go one at a time, which bounds the memory that their objects take."""
+
+T = TypeVar("T")
+
+
+class Lane:
+    def __init__(self, threads: int) -> None:
+        self._threads = ThreadPoolExecutor(threads, "body")
+        self._waiting_bytes = 0
+
+    async def run(self, work: Callable[[bytes], T], body: bytes) -> T:
+        if self._waiting_bytes + len(body) > MAX_WAITING_BYTES:
+            message = "Too many bodies of this size are waiting to be read. Try again."
+            raise ApiError(429, message, code="queue_full")
+        self._waiting_bytes += len(body)
+        held = [body]
+        try:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._threads, lambda: work(held[0]))
+        finally:
+            self._waiting_bytes -= len(body)
+            held.clear()  # If the client has left, its job stays queued, but without the body.
+
+
+class Lanes:
+    def __init__(self) -> None:
+        self._lanes = {size: Lane(threads) for size, threads in _THREADS_BY_SIZE.items()}
+
+    async def run(self, work: Callable[[bytes], T], body: bytes) -> T:
+        lane = next(lane for size, lane in self._lanes.items() if len(body) <= size)
+        return await lane.run(work, body)

@@ -1,0 +1,122 @@
+"""Limits on what a request holds, and the checks of them.
+
+A thread keeps Python code off the event loop, but a call into C holds the GIL until it returns:
+parsing, validating, pickling and collecting garbage all do. These limits keep every such call
+short, and each is checked before the call that it protects. benchmarks/isolation.py measures that.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.request import Request
+
+MAX_DEPTH = 128
+MAX_DIGITS = 400
+"""Reading and writing an integer takes time in the square of its length."""
+MAX_VALUES = 1 << 17
+MAX_TOKEN_IDS = 1 << 21
+"""Integers are cheap, so the fields that list token ids may hold this many more values."""
+MAX_STOP_CHARACTERS = 1 << 14
+MAX_PROMPT_LIST_BYTES = 4 << 20
+MAX_ECHOED_BYTES = 4 << 20
+MAX_WHOLE_ANSWER_BYTES = 256 << 20
+
+# Each of these is summed over a request's sequences, since each sequence has a copy.
+MAX_PROMPT_TOKENS = 1 << 23
+MAX_LISTED_IDS = 1 << 21
+MAX_PROMPT_LOGPROBS = 1 << 22
+
+_TOKEN_ID_FIELDS = ("prompt", "tokens", "allowed_token_ids")
+_SLICE = 1 << 18
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+
+
+def _too_many_values() -> RequestError:
+    return RequestError(
+        f"The body's JSON is over the limit of {MAX_VALUES} values, and {MAX_TOKEN_IDS} token ids."
+    )
+
+
+def too_deep() -> RequestError:
+    return RequestError(f"The body's JSON is nested over the limit of {MAX_DEPTH} deep.")
+
+
+class JsonSize(NamedTuple):
+    """Counts of punctuation, which are quick to take and never exceed what parsing would find."""
+
+    commas: int
+    objects: int
+    """Strings, keys, arrays and objects, which cost far more than numbers."""
+
+
+def _measure(text: bytes) -> JsonSize:
+    """Count a slice at a time, and stop once no request could hold that much."""
+    commas = brackets = quotes = 0
+    escape = tail = b""
+    for start in range(0, len(text), _SLICE):
+        piece = (escape + text[start : start + _SLICE]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        parts = piece.split(b'"')
+        bare = b"".join(parts[quotes % 2 :: 2])
+        quotes += len(parts) - 1
+        commas += bare.count(b",")
+        brackets += bare.count(b"[") + bare.count(b"{")
+        digits = tail + bare.translate(_DIGITS_TO_ZERO)
+        if b"0" * (MAX_DIGITS + 1) in digits:
+            raise RequestError(f"A number in the body is over the limit of {MAX_DIGITS} digits.")
+        tail = digits[-MAX_DIGITS:]
+        if commas > MAX_VALUES + MAX_TOKEN_IDS or brackets + quotes // 2 > 2 * MAX_VALUES:
+            break
+    return JsonSize(commas, brackets + quotes // 2)
+
+
+def check_unparsed(body: bytes) -> None:
+    """Refuse a body that would take long to parse. `check_parsed` then counts exactly."""
+    size = _measure(body)
+    if size.commas > MAX_VALUES + MAX_TOKEN_IDS or size.objects > 2 * MAX_VALUES:
+        raise _too_many_values()
+
+
+def _count_values(level: list[Any], depth: int) -> int:
+    """Count all the values within these, which stand at `depth`."""
+    count = 0
+    while level := [value for value in level if isinstance(value, (dict, list))]:
+        if depth > MAX_DEPTH:
+            raise too_deep()
+        level = [m for group in level for m in (group.values() if type(group) is dict else group)]
+        count, depth = count + len(level), depth + 1
+    return count
+
+
+def check_parsed(fields: dict[str, Any]) -> None:
+    ids = [value for name, value in fields.items() if name in _TOKEN_ID_FIELDS]
+    others = [value for name, value in fields.items() if name not in _TOKEN_ID_FIELDS]
+    if len(fields) + _count_values(others, 2) > MAX_VALUES or _count_values(ids, 2) > MAX_TOKEN_IDS:
+        raise _too_many_values()
+
+
+def check_arguments(texts: Iterable[str]) -> None:
+    """Past calls hold JSON inside strings, which is parsed too."""
+    commas = objects = 0
+    for text in texts:
+        size = _measure(text.encode())
+        commas, objects = commas + size.commas, objects + size.objects
+        if commas > MAX_VALUES or objects > 2 * MAX_VALUES:
+            message = f"The arguments of past calls are over the limit of {MAX_VALUES} JSON values."
+            raise RequestError(message, "messages")
+
+
+def check_sequences(requests: Sequence[Request]) -> None:
+    params, tokens = requests[0].params, sum(len(request.prompt) for request in requests)
+    lists = ("logit_bias", "allowed_token_ids", "stop_token_ids")
+    listed = {name: len(getattr(params, name) or ()) * len(requests) for name in lists}
+    scored = 0 if params.prompt_logprobs is None else tokens * (params.prompt_logprobs + 1)
+    for param, what, count, limit in [
+        ("prompt", "tokens", tokens, MAX_PROMPT_TOKENS),
+        *((name, "token ids", count, MAX_LISTED_IDS) for name, count in listed.items()),
+        ("logprobs", "figures for the prompts", scored, MAX_PROMPT_LOGPROBS),
+    ]:
+        if count > limit:
+            problem = f"comes to {count} {what} over all {len(requests)} sequences"
+            raise RequestError.for_field(param, f"{problem}, and the limit is {limit}.")
