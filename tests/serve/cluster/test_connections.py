@@ -1,5 +1,6 @@
 """What a connection may do before its request reaches the application."""
 
+import http.client
 import inspect
 import socket
 import threading
@@ -25,7 +26,11 @@ async def echo(scope, receive, send):
 @pytest.fixture(scope="module")
 def connect():
     config = uvicorn.Config(
-        echo, http=connections.GuardedConnection, timeout_keep_alive=1, lifespan="off", log_config=None
+        echo,
+        http=connections.GuardedConnection,
+        timeout_keep_alive=1,
+        lifespan="off",
+        log_config=None,
     )
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -40,12 +45,15 @@ def connect():
 
 @pytest.mark.parametrize("size", [1, 1000])
 def test_an_offer_to_upgrade_is_ignored_however_it_is_split(connect, size):
-    sent = (HEAD + OFFER + BODY) + (HEAD + OFFER + b"Connection: close\r\n" + BODY)
+    sent = HEAD + OFFER + BODY
     with connect() as client:
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        for start in range(0, len(sent), size):
-            client.sendall(sent[start : start + size])
-        assert client.makefile("rb").read().count(b"<upgrade: me\r\n>") == 2
+        for _ in range(2):
+            for start in range(0, len(sent), size):
+                client.sendall(sent[start : start + size])
+            reply = http.client.HTTPResponse(client)
+            reply.begin()
+            assert reply.read() == b"<upgrade: me\r\n>"
 
 
 def test_a_connection_that_never_finishes_a_head_is_closed(connect):

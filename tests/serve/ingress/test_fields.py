@@ -108,7 +108,10 @@ def test_an_image_in_a_tools_result_becomes_a_note(server):
     messages = [
         HELLO,
         {"role": "assistant", "content": [{"type": "tool_use", "id": "c1", "name": "edit"}]},
-        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c1", "content": parts}]},
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "c1", "content": parts}],
+        },
     ]
     assert same_prompt(server, MESSAGES, {"messages": messages}, messages=chat)
     parts = [{"type": "input_text", "text": "Look"}, {"type": "input_file", "file_id": "f"}]

@@ -11,8 +11,7 @@ from playwright.sync_api import expect
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
-from dovetail_serve.ingress import application
-from dovetail_serve.ingress.routes import OPERATIONS
+from dovetail_serve.ingress.routes import API, OPERATIONS
 from tests.schemas import TOOLS
 from tests.serve.browsing import CHROMIUM, chromium
 from tests.serve.protocols import FAIL_IN_MID_STREAM, call, described, script
@@ -36,7 +35,7 @@ def test_the_description_is_valid_and_has_every_route(schema):
     schema.validate()
     served = {
         (route.path_format, method.lower())
-        for routes in application.API
+        for routes in API
         for route in routes.router.routes
         for method in route.methods
     }
