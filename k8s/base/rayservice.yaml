@@ -91,6 +91,9 @@ spec:
                 # a node that has vanished.
                 # A frozen replica has nothing to drain, and holds the pod that its successor needs.
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
+                # Has the proxy bound a request's headers, and ignore an offer of HTTP/2.
+                - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
+                  value: dovetail_serve.cluster.connections.install
               # Ray's own health. /health is 503 with no engine, which is no reason to restart a pod.
               startupProbe: &startup
                 httpGet: &ray-health {path: /api/healthz, port: 52365}

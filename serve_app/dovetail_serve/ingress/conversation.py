@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 from dovetail_engine.protocol.params import EFFORTS, ConfidenceStop
 from dovetail_engine.protocol.request import Request, fan_out
 from dovetail_engine.text.chat import Chat
-from dovetail_engine.text.messages import UNREADABLE_PART_NOTE, normalise
+from dovetail_engine.text.messages import UNREADABLE_PART_NOTE
 from dovetail_serve.ingress import limits
 from dovetail_serve.ingress.fields import GenerationBody
 from dovetail_serve.ingress.schema import ByType, DescribedAs, Json
@@ -52,10 +52,6 @@ class ConversationBody(GenerationBody):
     def requests(self, service: Service, answer_id: str) -> list[Request]:
         params, chat = self.sampling_params(), self.chat()
         limits.check_arguments(_unparsed_arguments(chat.messages))
-        # Searching a huge text for markers holds the GIL, so what must be shown is measured first.
-        shown = (message for message in normalise(chat.messages) if message["role"] != "assistant")
-        text = "".join(value for message in shown for value in message.values())
-        service.tokenizer.refuse_if_hopeless(text, service.max_model_len)
         prompt, turn = service.template.prompt(chat, params, service.max_model_len)
         return fan_out(answer_id, [prompt], params, turn)
 

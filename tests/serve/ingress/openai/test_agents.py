@@ -141,11 +141,11 @@ def test_a_tool_loop_of_two_turns(thinker):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_call_with_an_empty_name_still_has_its_id_and_name(server, stream):
+def test_a_call_with_an_empty_name_is_text(server, stream):
     body = {"messages": [{"role": "user", "content": "Hello"}], "tools": TOOLS, "stream": stream}
     answer = described(server, "/v1/chat/completions", **body | script(server, call("", "{}")))
     parts = (
         [c["choices"][0]["delta"] for c in answer] if stream else [answer["choices"][0]["message"]]
     )
-    first = next(part["tool_calls"][0] for part in parts if "tool_calls" in part)
-    assert first["id"].startswith("call_") and first["function"]["name"] == ""
+    assert not any("tool_calls" in part for part in parts)
+    assert "".join(part["content"] for part in parts) == call("", "{}")
