@@ -21,3 +21,6 @@ applications:
       upscale_delay_s: 15
       downscale_delay_s: 300
       drain_timeout_s: 120
+    deployments:
+      # After an edit of args, old engines serve until new pods are ready. Use 0 if none can be added.
+      - {name: Engine, max_surge_percent: 25}

@@ -22,3 +22,6 @@ applications:
       upscale_delay_s: 15
       downscale_delay_s: 600
       drain_timeout_s: 120
+    deployments:
+      # After an edit of args, old engines serve until new pods are ready. Use 0 if none can be added.
+      - {name: Engine, max_surge_percent: 25}

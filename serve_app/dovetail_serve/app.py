@@ -5,6 +5,7 @@ Ray reads its variables when it is imported, so only the functions here import i
 
 from typing import TYPE_CHECKING, Any
 
+from dovetail_engine.protocol.errors import ModelError
 from dovetail_serve.settings import Settings, SettingsError, load_settings
 
 if TYPE_CHECKING:
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 # Serve's own limit would queue requests where no one sees them. The engines bound their queues.
 _UNLIMITED = 1_000_000
+_SURGE_PERCENT = 25
 
 
 def app(args: dict[str, Any]) -> "Application":
@@ -20,14 +22,18 @@ def app(args: dict[str, Any]) -> "Application":
 
     try:
         settings = load_settings(args)
-    except SettingsError as error:
+        joining.connect()
+        given = set(args)
+        if joining.under_serve_run():
+            given = settings.model_fields_set  # The variables too are from the user's own shell.
+            joining.check_model(settings)
+        if given & {"host", "port"}:
+            joining.listen_on(settings.host, settings.port)
+        return build(settings, private_cluster=False)
+    except (SettingsError, ModelError) as error:
         if joining.under_serve_run():
             raise SystemExit(f"dovetail: {error}") from None
         raise
-    joining.connect()
-    if args.keys() & {"host", "port"}:
-        joining.listen_on(settings.host, settings.port)
-    return build(settings, private_cluster=False)
 
 
 def build(settings: Settings, private_cluster: bool) -> "Application":
@@ -37,6 +43,7 @@ def build(settings: Settings, private_cluster: bool) -> "Application":
     from dovetail_engine.loader.files import pin_revision
     from dovetail_serve.cluster import placement
     from dovetail_serve.cluster.replica import EngineReplica
+    from dovetail_serve.ingress.answer import REPLICA_WAIT_S
     from dovetail_serve.ingress.deployment import Ingress
 
     settings = placement.resolve_device(settings, cluster_can_grow=not private_cluster)
@@ -45,20 +52,27 @@ def build(settings: Settings, private_cluster: bool) -> "Application":
     shared: dict[str, Any] = {
         "max_ongoing_requests": _UNLIMITED,
         "max_constructor_retry_count": 1 if private_cluster else 3,
-        "graceful_shutdown_timeout_s": settings.drain_timeout_s,
         "graceful_shutdown_wait_loop_s": 0.5,
         "logging_config": {"enable_access_log": False},
     }
+    # In an update, a surge starts new replicas before old ones stop. With no room it would never
+    # end, and on a private cluster a second ingress could not have the port.
+    surge = not private_cluster and placement.has_room_for_an_engine(settings)
     engine = serve.deployment(
         name="Engine",
         ray_actor_options=placement.engine_resources(settings),
         health_check_period_s=2,
+        graceful_shutdown_timeout_s=settings.drain_timeout_s,
+        max_surge_percent=_SURGE_PERCENT if surge else 0,
         **shared | _scaling(settings) | placement.stage_bundles(settings),
     )
     ingress = serve.deployment(
         name="Ingress",
         ray_actor_options=placement.INGRESS,
         num_replicas=settings.ingress_replicas,
+        # It outlasts the engines, so that it can move their streams or end them with an error.
+        graceful_shutdown_timeout_s=settings.drain_timeout_s + REPLICA_WAIT_S,
+        max_surge_percent=0 if private_cluster else 100,
         **shared,
     )
     return ingress(serve.ingress()(Ingress)).bind(settings, engine(EngineReplica).bind(settings))
@@ -78,7 +92,8 @@ def _scaling(settings: Settings) -> dict[str, Any]:
         "min_replicas": settings.min_replicas,
         "max_replicas": settings.max_replicas,
         # One starts even if none need stay, so that a model that cannot load is seen at once.
-        "initial_replicas": max(settings.min_replicas, 1),
+        # Otherwise this is left unset, because every update would reset the engines to it.
+        "initial_replicas": None if settings.min_replicas else 1,
         "target_ongoing_requests": settings.target_queue_depth,
         "upscale_delay_s": settings.upscale_delay_s,
         "downscale_delay_s": settings.downscale_delay_s,

@@ -106,7 +106,7 @@ class Server:
 
     def logged_requests(self):
         lines = self.log.read_text().splitlines()
-        return [json.loads(line[line.index("{") :]) for line in lines if '{"time"' in line]
+        return [json.loads(line) for line in lines if '{"time"' in line]
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 from rich.console import Console
@@ -21,20 +22,24 @@ from dovetail_serve.app import build
 from dovetail_serve.cluster import local, ray_compat
 from dovetail_serve.settings import Settings, SettingsError
 
+if TYPE_CHECKING:
+    from ray.serve import Application
+
 APPLICATION = "dovetail"
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
 
 def serve_until_stopped(settings: Settings, address: str | None) -> None:
     _stop_on_signals()
-    if address is None:
-        _check_port(settings.host, settings.port)
-        find_files(settings.model, settings.revision).fetch_weights()
     with _joined_cluster(settings, address) if address else _own_cluster(settings):
+        application = build(settings, private_cluster=address is None)
+        _refuse_if_deployed()  # Outside the `try`, which would delete the other's application.
         try:
-            _deploy(settings, private_cluster=address is None)
-            _announce(settings)
+            _deploy(application, settings.model)
+            host, port = _serve_address(settings) if address else (settings.host, settings.port)
+            _announce(settings, host, port)
             while True:
                 time.sleep(3600)
         except KeyboardInterrupt:
@@ -50,18 +55,31 @@ def _stop_on_signals() -> None:
         signal.signal(number, signal.default_int_handler)
 
 
-def _check_port(host: str, port: int) -> None:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-        raise SettingsError(f"Cannot listen on {host}:{port}: {reason}.") from None
+@contextlib.contextmanager
+def reserved_port(host: str, port: int) -> Iterator[None]:
+    """Check that the port is free, and keep any other `dovetail serve` from passing that check.
+
+    The ingress binds the port only after the load, and with SO_REUSEPORT, so two servers could both
+    have it. The lock is the same port in UDP, which the system frees however this process ends.
+    """
+    with contextlib.ExitStack() as held:
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            held.enter_context(socket.socket(family, socket.SOCK_DGRAM)).bind((host, port))
+            socket.create_server((host, port), family=family).close()
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+            raise SettingsError(f"Cannot listen on {host}:{port}: {reason}.") from None
+        yield
 
 
 @contextlib.contextmanager
 def _own_cluster(settings: Settings) -> Iterator[None]:
-    with tempfile.TemporaryDirectory(prefix="dovetail-") as home:
+    with (
+        reserved_port(settings.host, settings.port),
+        tempfile.TemporaryDirectory(prefix="dovetail-") as home,
+    ):
+        find_files(settings.model, settings.revision).fetch_weights()
         os.environ.update(local.private_environment(Path(home)))
         direct = settings.ingress_replicas == 1
         os.environ.update(ray_compat.direct_ingress_variables(settings.port) if direct else {})
@@ -86,6 +104,8 @@ def _own_cluster(settings: Settings) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _joined_cluster(settings: Settings, address: str) -> Iterator[None]:
+    for name, value in ray_compat.PLAIN_LOG_VARIABLES.items():
+        os.environ.setdefault(name, value)
     import ray
 
     try:
@@ -107,20 +127,47 @@ def _start_serve(host: str, port: int) -> None:
     serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
 
 
-def _deploy(settings: Settings, private_cluster: bool) -> None:
+def _refuse_if_deployed() -> None:
+    """Serve would replace the application, and each of its two owners would delete it on exit."""
+    from ray import serve
+
+    if APPLICATION in serve.status().applications:
+        raise SettingsError(
+            f"This cluster already has an application named {APPLICATION}. Stop the command that "
+            f"runs it, or delete it with serve.delete({APPLICATION!r}) in Python."
+        )
+
+
+def _deploy(application: "Application", model: str) -> None:
     from ray import serve
 
     try:
-        with console.status(f"Loading {settings.model}"):
-            serve.run(build(settings, private_cluster), name=APPLICATION)
+        with console.status(f"Loading {model}"):
+            serve.run(application, name=APPLICATION)
+    except serve.exceptions.RayServeException as error:  # Another application has the route.
+        raise SettingsError(str(error).splitlines()[-1].rpartition("Exception: ")[2]) from None
     except RuntimeError as error:
         cause = ray_compat.startup_failure(APPLICATION, error, (ModelError, SettingsError))
         raise ModelError(cause) from None
 
 
-def _announce(settings: Settings) -> None:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    url = f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
+def _serve_address(settings: Settings) -> tuple[str, int]:
+    """Give the address of a joined cluster's Serve, which keeps the one that it started with."""
+    import ray
+
+    host, port = ray_compat.http_address()
+    for name, actual in [("host", host), ("port", port)]:
+        if name in settings.model_fields_set and actual != getattr(settings, name):
+            console.print(f"Serve was already running, so its {name} stays {actual}.")
+    if host in _LOOPBACK_OF_WILDCARD:
+        heads = (n for n in ray.nodes() if ray_compat.HEAD_NODE_RESOURCE in n["Resources"])
+        host = next((node["NodeManagerAddress"] for node in heads if node["Alive"]), host)
+    return host, port
+
+
+def _announce(settings: Settings, host: str, port: int) -> None:
+    host = _LOOPBACK_OF_WILDCARD.get(host, host)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
     print(f"Dovetail is serving {settings.model_names[0]} at {url}")
     key = ' -H "Authorization: Bearer $DOVETAIL_API_KEY"' if settings.api_key else ""

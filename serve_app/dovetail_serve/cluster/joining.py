@@ -5,8 +5,9 @@ import os
 import ray
 from ray import serve
 
-from dovetail_serve.cluster import ray_compat
-from dovetail_serve.settings import SettingsError
+from dovetail_engine.protocol.errors import ModelError
+from dovetail_serve.cluster import placement, ray_compat
+from dovetail_serve.settings import Settings, SettingsError
 
 
 def under_serve_run() -> bool:
@@ -18,6 +19,27 @@ def connect() -> None:
         for name, value in ray_compat.CONNECTION_VARIABLES.items():
             os.environ.setdefault(name, value)  # A Ray that starts here passes it to its proxy.
         ray_compat.init_like_serve_run()
+
+
+def check_model(settings: Settings) -> None:
+    """Raise what the ingress would about the model, before anything is deployed.
+
+    This looks on the ingress's node, since the model need not be on this one. That node needs no
+    weights, so they are not looked for.
+    """
+    look = ray.remote(_find_model).options(**placement.INGRESS)
+    if error := ray.get(look.remote(settings.model, settings.revision)):
+        raise error
+
+
+def _find_model(model: str, revision: str | None) -> ModelError | None:
+    from dovetail_engine.loader.files import find_files
+
+    try:
+        find_files(model, revision)
+    except ModelError as error:
+        return ModelError(str(error))  # Raised, Ray would add a traceback.
+    return None
 
 
 def listen_on(host: str, port: int) -> None:

@@ -39,6 +39,17 @@ def engine_resources(settings: Settings) -> dict[str, Any]:
     return {"num_cpus": settings.num_cpus, "num_gpus": settings.num_gpus}
 
 
+def has_room_for_an_engine(settings: Settings) -> bool:
+    """Tell whether the nodes that are running now could take every stage of one more replica."""
+    asked = {"CPU": settings.num_cpus, "GPU": settings.num_gpus}
+    needs = {name: amount for name, amount in asked.items() if amount}
+    if not needs:
+        return True
+    nodes = ray_compat.free_resources_by_node()
+    places = sum(min(free.get(name, 0) // needs[name] for name in needs) for free in nodes)
+    return places >= settings.stages
+
+
 def stage_bundles(settings: Settings) -> dict[str, Any]:
     """Ask for one bundle for each stage. GPU stages are packed, and CPU stages are spread."""
     if settings.stages == 1:

@@ -6,6 +6,8 @@ a test of each use, and checks that no other module has one.
 Ray reads its variables when it is imported, so nothing here imports it until it is called.
 """
 
+import contextlib
+import inspect
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -26,9 +28,11 @@ LOOPBACK_VARIABLES = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 
-TUNING_VARIABLES = {
+PLAIN_LOG_VARIABLES = {"RAY_DISABLE_WORKER_LOG_PREFIX": "1", "RAY_DEDUP_LOGS": "0"}
+"""With these, a driver prints its replicas' lines as they are, so that JSON lines stay JSON."""
+
+TUNING_VARIABLES = PLAIN_LOG_VARIABLES | {
     "RAY_worker_niceness": "0",
-    "RAY_DEDUP_LOGS": "0",
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # A frozen replica has nothing to drain.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30),
@@ -95,26 +99,38 @@ def in_worker() -> bool:
     return bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
 
 
-def http_host() -> str:
-    """Ask Serve which host it listens on. A Serve YAML sets that without our knowledge."""
+def free_resources_by_node() -> list[dict[str, float]]:
+    """Give what each node has left. Ray Client cannot ask that, so it finds no nodes."""
+    from ray._private import state
+    from ray.util import client
+
+    return [] if client.ray.is_connected() else list(state.available_resources_per_node().values())
+
+
+def http_address() -> tuple[str, int]:
+    """Ask Serve for its host and port. They are those of whoever started it."""
     import ray
 
     controller: Any = ray.get_actor("SERVE_CONTROLLER_ACTOR", namespace="serve")
     options: Any = ray.get(controller.get_http_config.remote())
-    return options.host or "localhost"
+    return options.host or "localhost", options.port
 
 
 def let_direct_ingress_reuse_its_port() -> None:
     """Have a direct ingress bind as Serve's proxy does, which Serve has no setting for.
 
     Otherwise its closed connections hold the port for a minute, and a restart finds it busy.
+    That is better than not starting at all, so this does nothing if Ray's function has changed.
     """
-    from ray.serve._private import replica
+    with contextlib.suppress(ImportError, AttributeError, KeyError):
+        from ray.serve._private import replica
 
-    start = replica.start_asgi_http_server
-    vars(replica)["start_asgi_http_server"] = lambda *args, **options: start(
-        *args, **options | {"enable_so_reuseport": True}
-    )
+        start = replica.start_asgi_http_server
+        parameter = inspect.signature(start).parameters["enable_so_reuseport"]
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            vars(replica)["start_asgi_http_server"] = lambda *args, **options: start(
+                *args, **options | {"enable_so_reuseport": True}
+            )
 
 
 def start_deleting(application: str) -> None:

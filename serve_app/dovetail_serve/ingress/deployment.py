@@ -46,7 +46,8 @@ class Ingress:
         self._app = create_app(self._service)
         self._service.warm_up()
         _keep_pauses_short()
-        warn_if_exposed(ray_compat.http_host(), settings)
+        host, _ = ray_compat.http_address()
+        warn_if_exposed(host, settings)
 
     async def metrics(self) -> list[Any]:
         return list(self._service.metrics.registry.collect())

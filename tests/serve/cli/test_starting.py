@@ -12,6 +12,8 @@ import psutil
 import pytest
 import yaml
 
+from dovetail_serve.cli.launch import reserved_port
+from dovetail_serve.settings import SettingsError
 from tests import backends
 from tests.serve.nodes import ray_cluster
 from tests.serve.running import (
@@ -67,6 +69,11 @@ def whole_life(smollm2, tmp_path_factory):
         )
 
 
+def test_start_up_says_what_it_chose_on_a_line_of_its_own(whole_life):
+    line = r"^Running on \S+ in bfloat16, with a window of 8192 tokens and [\d.]+ GiB of KV cache"
+    assert re.search(line, (whole_life.folder / "server.log").read_text(), re.MULTILINE)
+
+
 def test_the_port_is_free_again_at_once(whole_life):
     with socket.create_server(("127.0.0.1", whole_life.port)) as listener:
         assert listener.getsockname()[1] == whole_life.port
@@ -100,6 +107,16 @@ def test_bad_input_is_one_line_before_anything_starts(tiny_model, tmp_path):
         assert "already in use" in failure(tiny_model(), "--port", busy.getsockname()[1])
 
 
+def test_a_port_is_taken_from_the_check_on_though_nothing_listens_yet():
+    port = free_port()
+    with reserved_port("127.0.0.1", port):
+        with pytest.raises(SettingsError, match="already in use"), reserved_port("127.0.0.1", port):
+            pass
+        socket.create_server(("127.0.0.1", port)).close()  # The ingress can still have it.
+    with reserved_port("127.0.0.1", port):
+        pass
+
+
 @pytest.mark.slow
 def test_a_replica_that_cannot_start_is_one_line_and_no_loop(tiny_model):
     assert "Not enough memory" in failure(tiny_model(), "--device", "cpu", "--kv-cache-gb", 10**6)
@@ -121,13 +138,15 @@ def test_a_pretend_gpu_is_asked_for_and_then_missed_clearly(tiny_model, tmp_path
     assert "CUDA_VISIBLE_DEVICES=0" in line  # Ray sets this for an actor that asked for the GPU.
 
 
-def test_serve_run_takes_settings_as_arguments(smollm2, tmp_path):
+def test_serve_run_takes_settings_as_arguments_and_variables(smollm2, tmp_path):
     port = free_port()
     command = [BIN / "serve", "run", "--address", "local", "dovetail_serve:app"]
-    command += [f"model={smollm2}", "served_model_name=m", f"port={port}", "max_model_len=99"]
-    with launched(command, port, tmp_path, plain_ray_environment(tmp_path)) as server:
+    command += [f"model={smollm2}", "served_model_name=m", "max_model_len=99"]
+    environment = plain_ray_environment(tmp_path) | {"DOVETAIL_PORT": str(port)}
+    with launched(command, port, tmp_path, environment) as server:
         assert chats(server)
         assert server.client.models.list().data[0].max_model_len == 99
+        wait_until(lambda: "with a window of 99 tokens and" in server.log.read_text())
         usage = server.post("/v1/completions", prompt=[5] * 90, max_tokens=999, ignore_eos=True)
         assert usage.json()["usage"]["completion_tokens"] == 9
 

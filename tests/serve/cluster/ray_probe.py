@@ -65,7 +65,8 @@ def probe(args):
         "node": node,
         "driver_is_worker": ray_compat.in_worker(),
         "task": ray.get(ray.remote(_in_a_task).remote()),
-        "host": ray_compat.http_host(),
+        "address": ray_compat.http_address(),
+        "free": ray_compat.free_resources_by_node(),
         "failures": _startup_failures(),
         "deleting": _status_while_deleting(),
     }

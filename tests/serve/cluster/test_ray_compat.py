@@ -31,7 +31,10 @@ def seen(tmp_path_factory):
     environment = plain_ray_environment(folder) | {"PYTHONPATH": str(ROOT)}
     with launched(command, port, folder, environment, wait=False) as run:
         assert run.process.wait(240) == 0, run.log.read_text()
-    return json.loads((folder / "seen.json").read_text()) | {"metrics_port": metrics_port}
+    return json.loads((folder / "seen.json").read_text()) | {
+        "metrics_port": metrics_port,
+        "port": port,
+    }
 
 
 def test_the_flags_of_serve_run_are_found_and_used_to_connect(seen):
@@ -54,8 +57,13 @@ def test_workers_keep_their_priority(seen):
     assert seen["task"][1] == psutil.Process().nice()
 
 
-def test_serve_says_which_host_it_listens_on(seen):
-    assert seen["host"] == "127.0.0.2"
+def test_serve_says_where_it_listens(seen):
+    assert seen["address"] == ["127.0.0.2", seen["port"]]
+
+
+def test_each_nodes_free_resources_are_found(seen):
+    (free,) = seen["free"]
+    assert free["memory"] == seen["node"]["Resources"]["memory"]
 
 
 def test_the_cause_of_a_failed_start_is_found_in_serves_report(seen):
@@ -69,12 +77,25 @@ def test_deleting_returns_while_requests_still_run(seen):
 
 
 def test_a_direct_ingress_is_made_to_reuse_its_port(monkeypatch):
-    assert "enable_so_reuseport" in inspect.signature(replica.start_asgi_http_server).parameters
+    def start(*, event_loop, enable_so_reuseport):
+        return {"event_loop": event_loop, "enable_so_reuseport": enable_so_reuseport}
+
+    parameter = inspect.signature(replica.start_asgi_http_server).parameters["enable_so_reuseport"]
+    assert parameter.kind is parameter.KEYWORD_ONLY
     assert "await start_asgi_http_server(" in inspect.getsource(replica)
-    monkeypatch.setattr(replica, "start_asgi_http_server", lambda *args, **options: options)
+    monkeypatch.setattr(replica, "start_asgi_http_server", start)
     ray_compat.let_direct_ingress_reuse_its_port()
     options = replica.start_asgi_http_server(event_loop=1, enable_so_reuseport=False)
     assert options == {"event_loop": 1, "enable_so_reuseport": True}
+
+
+@pytest.mark.parametrize("changed", [None, lambda app: app, lambda enable_so_reuseport: 0])
+def test_that_patch_is_skipped_if_rays_function_is_gone_or_changed(monkeypatch, changed):
+    monkeypatch.delattr(replica, "start_asgi_http_server")
+    if changed:
+        monkeypatch.setattr(replica, "start_asgi_http_server", changed, raising=False)
+    ray_compat.let_direct_ingress_reuse_its_port()
+    assert getattr(replica, "start_asgi_http_server", None) is changed
 
 
 def test_a_router_finds_a_calls_id_and_can_ask_for_a_pause():
