@@ -10,6 +10,7 @@ from dovetail_engine import LLM, SamplingParams
 from dovetail_engine.protocol.params import ConfidenceStop
 from dovetail_engine.study import Study
 from dovetail_serve.cli.benchmarking import early_stop
+from dovetail_serve.cli.benchmarking.load import BenchError
 from tests import tiny
 
 
@@ -47,3 +48,23 @@ def test_the_report_has_an_arm_for_each_stop_and_its_budget(thinker, tmp_path):
     assert [arm.name.split()[0] for arm in arms] == ["no", "confidence", "budget"]
     assert arms[1].saved[0] == arms[0].tokens[0] - arms[1].tokens[0] > 0
     assert early_stop.wilson(8, 10) == pytest.approx((0.8, 0.490, 0.943), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ('{"question": "a", "answer": 1,}', "is not JSON"),
+        ('["a", 1]', "must be an object"),
+        ('{"question": null, "answer": 1}', "needs a question that is text, not null"),
+        ('{"question": " ", "answer": 1}', "needs a question"),
+        ('{"question": "a"}', "needs an answer"),
+        ('{"question": "a", "answer": "four"}', 'needs an answer .* not "four"'),
+        ('{"question": "a", "answer": [1, 2]}', "needs an answer"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(tmp_path, row, cause):
+    file = tmp_path / "q.jsonl"
+    file.write_text(f'{{"question": "a", "answer": 1e-5}}\r\n\r\n{row}\r\n', "utf-8-sig")
+    assert early_stop.read_questions(file, 1) == [("a", 0.00001)]
+    with pytest.raises(BenchError, match=f"Line 3 of .*q.jsonl {cause}"):
+        early_stop.read_questions(file, 2)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 import statistics
 from pathlib import Path
@@ -33,17 +34,34 @@ def _last_number(text: str) -> float | None:
     return float(found[-1].replace(",", "")) if found else None
 
 
+def _question(line: str, place: str) -> tuple[str, float]:
+    try:
+        row = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise BenchError(f"{place} is not JSON: {error.msg} (column {error.colno}).") from None
+    if not isinstance(row, dict):
+        raise BenchError(f"{place} must be an object with a question and an answer.")
+    question, answer = row.get("question"), row.get("answer")
+    if not isinstance(question, str) or not question.strip():
+        raise BenchError(f"{place} needs a question that is text, not {json.dumps(question):.40}.")
+    if isinstance(answer, int | float) and not isinstance(answer, bool) and math.isfinite(answer):
+        return question, float(answer)
+    if not isinstance(answer, str) or (number := _last_number(answer)) is None:
+        raise BenchError(
+            f"{place} needs an answer that ends in a number, not {json.dumps(answer):.40}."
+        )
+    return question, number
+
+
 def read_questions(path: Path, count: int) -> list[tuple[str, float]]:
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
-        rows = [json.loads(line) for line in lines if line.strip()][:count]
-        pairs = [(row["question"], _last_number(str(row["answer"]))) for row in rows]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise BenchError(f"{path} must be JSON lines with question and answer: {error!r}") from None
-    numeric = [(question, answer) for question, answer in pairs if answer is not None]
-    if not pairs or len(numeric) < len(pairs):
-        raise BenchError(f"{path} needs questions, each with an answer that ends in a number.")
-    return numeric
+    except (OSError, UnicodeError) as error:
+        raise BenchError(f"Cannot read {path} as UTF-8 text: {error}") from None
+    rows = [(number, line) for number, line in enumerate(lines, start=1) if line.strip()]
+    if not rows:
+        raise BenchError(f"{path} has no questions.")
+    return [_question(line, f"Line {number} of {path}") for number, line in rows[:count]]
 
 
 def parse_stop(text: str) -> ConfidenceStop:
