@@ -41,7 +41,7 @@ class LLM:
 
     def __init__(self, model: str | Path, **settings: Any) -> None:
         options = EngineOptions(**settings)
-        checkpoint = Checkpoint(str(model), options.revision)
+        checkpoint = Checkpoint(str(model), options.revision, options.chat_template)
         self._tokenizer = checkpoint.tokenizer
         self._template = ChatTemplate(
             checkpoint.tokenizer, options.chat_template, options.chat_template_date

@@ -1,43 +1,39 @@
 """A checkpoint: a model's config, tokenizer, sampling defaults and weights, in any format."""
 
-from typing import Any
-
 from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.layers.weights import TensorSource
 from dovetail_engine.loader.config import model_from_config
-from dovetail_engine.loader.files import ModelFiles, find_files
+from dovetail_engine.loader.files import find_files
+from dovetail_engine.loader.generation import generation_defaults, named_end_tokens
 from dovetail_engine.loader.gguf.config import model_from_header, sampling_defaults
 from dovetail_engine.loader.gguf.files import GGUFFiles
 from dovetail_engine.loader.gguf.tokenizer import read_tokenizer
 from dovetail_engine.loader.gguf.weights import GGUFWeights
 from dovetail_engine.loader.quantise import Q8Source
 from dovetail_engine.loader.safetensors import Safetensors
-from dovetail_engine.protocol.params import SAMPLING_DEFAULTS
-from dovetail_engine.text.tokenizer import Tokenizer
-
-
-def _generation_defaults(files: ModelFiles) -> dict[str, Any]:
-    given = files.generation_config
-    return {name: given[name] for name in SAMPLING_DEFAULTS if given.get(name) is not None}
-
-
-def _end_tokens(files: ModelFiles) -> list[int | None]:
-    ends = [source.get("eos_token_id") for source in (files.config, files.generation_config)]
-    return [token for end in ends for token in (end if isinstance(end, list) else [end])]
+from dovetail_engine.loader.turn_ends import find_turn_ends
+from dovetail_engine.text.chat import read_template
+from dovetail_engine.text.tokenizer import Tokenizer, load_wrapped
 
 
 class Checkpoint:
     """Weights are fetched only by `open_weights`. No code from a checkpoint is ever run."""
 
-    def __init__(self, model: str, revision: str | None = None) -> None:
+    def __init__(
+        self, model: str, revision: str | None = None, chat_template: str | None = None
+    ) -> None:
+        """`chat_template` is the setting. The marker that ends its turns becomes an end token."""
+        template = read_template(chat_template) if chat_template else None
         self.files = files = find_files(model, revision)
         self.config = self.new_model().config
         if isinstance(files, GGUFFiles):
             self.sampling_defaults = sampling_defaults(files)
-            self.tokenizer = read_tokenizer(files.metadata, self.config.vocab_size)
+            self.tokenizer = read_tokenizer(files.metadata, self.config.vocab_size, template)
         else:
-            self.sampling_defaults = _generation_defaults(files)
-            self.tokenizer = Tokenizer(files.folder, self.config.vocab_size, _end_tokens(files))
+            self.sampling_defaults = generation_defaults(files)
+            wrapped = load_wrapped(files.folder)
+            ends = [*named_end_tokens(files), *find_turn_ends(wrapped, template)]
+            self.tokenizer = Tokenizer(wrapped, self.config.vocab_size, ends)
 
     def new_model(self) -> CausalLM:
         """The model's layers, with no weights loaded."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from dovetail_engine.loader import hub
 from dovetail_engine.loader.gguf.files import GGUFFiles, fetch_tagged, tags
 from dovetail_engine.models.registry import BY_MODEL_TYPE, FAMILIES
 from dovetail_engine.protocol.errors import ModelError
+
+log = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
@@ -53,8 +56,8 @@ class ModelFiles:
             self.folder = hub.fetch(model, revision, _SMALL_FILES)
         # A snapshot's folder is named after its commit, from which the weights must come too.
         self._model, self._revision = model, self.folder.name
-        if (self.folder / "adapter_config.json").exists():
-            raise ModelError(f"{model} is a LoRA adapter. Merge it into its base model first.")
+        if not (self.folder / "config.json").exists():
+            self._refuse_adapter()
         # Some GGUF repositories have a config.json, but few have a tokenizer.
         if not all(any(self.folder.glob(name)) for name in ("config.json", "tokenizer*")):
             self._refuse_untagged_gguf()
@@ -71,8 +74,22 @@ class ModelFiles:
         with disable_progress_bars() if cached else contextlib.nullcontext():
             folder = hub.fetch(self._model, self._revision, _SMALL_FILES + _WEIGHT_FILES)
         if not any(folder.glob(_WEIGHT_FILES[0])):
+            self._refuse_adapter()
             self._refuse_untagged_gguf()
+        elif (folder / "adapter_config.json").exists():
+            log.warning(
+                "%s has an adapter_config.json beside whole weights. The weights are taken as "
+                "already merged, and no adapter is applied.",
+                self._model,
+            )
         return folder
+
+    def _refuse_adapter(self) -> None:
+        if (self.folder / "adapter_config.json").exists():
+            raise ModelError(
+                f"{self._model} is a LoRA adapter: it has an adapter_config.json, and no whole "
+                "model. Merge it into its base model first."
+            )
 
     def _refuse_untagged_gguf(self) -> None:
         if choices := tags(hub.list_files(self._model, self._revision)):

@@ -23,10 +23,11 @@ def _open(path: Path) -> Any:
 class Safetensors:
     def __init__(self, folder: Path) -> None:
         index = folder / "model.safetensors.index.json"
-        if index.exists():
-            files = sorted(set(read_json(index).get("weight_map", {}).values()))
-        elif (folder / "model.safetensors").exists():
+        # As in transformers, the single file comes first: an earlier save may have left the index.
+        if (folder / "model.safetensors").exists():
             files = ["model.safetensors"]
+        elif index.exists():
+            files = sorted(set(read_json(index).get("weight_map", {}).values()))
         else:
             raise ModelError(f"{folder} has no model.safetensors. Pickled weights are not read.")
         self._unread: dict[str, Path] = {}

@@ -1,6 +1,7 @@
 """A model's tokenizer, in transformers' wrapper."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterable
@@ -37,35 +38,48 @@ def _sentencepiece_bytes(piece: str) -> bytes:
     return piece.replace("▁", " ").encode()
 
 
-def encode_with(backend: Any, text: str, add_special_tokens: bool = False) -> list[int]:
+def encode_with(backend: Any, text: str) -> list[int]:
     # Only the batch call releases the GIL.
-    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
 
-def _restore_pre_tokenizer(backend: Any, file: Path) -> None:
-    """Restores the saved normalizer and pre-tokenizer, which a named tokenizer class replaces.
+def _restore_byte_level(backend: Any, file: Path) -> None:
+    """Restores the saved steps of byte-level BPE, which a named tokenizer class replaces.
 
-    For example, `GPT2Tokenizer` drops SmolLM2's splitting of digits.
+    For example, `GPT2Tokenizer` drops SmolLM2's splitting of digits, and in transformers 5.17
+    `LlamaTokenizer` gives DeepSeek-R1-Distill-Llama the decoder of SentencePiece.
     """
     saved = json.loads(file.read_bytes())
     if (saved.get("decoder") or {}).get("type") == "ByteLevel":
-        steps = {name: saved.get(name) for name in ("normalizer", "pre_tokenizer")}
+        steps = {name: saved.get(name) for name in ("normalizer", "pre_tokenizer", "decoder")}
         empty = {"type": "BPE", "vocab": {}, "merges": []}
         own = tokenizers.Tokenizer.from_str(json.dumps(steps | {"model": empty}))
-        backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer
+        for name in steps:
+            setattr(backend, name, getattr(own, name))
+        if saved["model"].get("ignore_merges"):
+            backend.model.ignore_merges = True
 
 
-def _load(folder: Path) -> PreTrainedTokenizerFast:
+def _opening_tokens(backend: Any) -> list[int]:
+    """The special tokens that the tokenizer puts before a text, such as BOS."""
+    probe = backend.encode("a")
+    return probe.ids[: len([*itertools.takewhile(bool, probe.special_tokens_mask)])]
+
+
+def load_wrapped(folder: Path) -> PreTrainedTokenizerFast:
     try:
-        wrapped = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # With mistral-common installed, a tekken.json would give a wrapper with no backend.
+        wrapped = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, mistral_format=False
+        )
         backend, file = wrapped.backend_tokenizer, folder / "tokenizer.json"
         if type(wrapped) is not PreTrainedTokenizerFast and file.exists():
-            _restore_pre_tokenizer(backend, file)
+            _restore_byte_level(backend, file)
     except Exception as error:  # The loaders of transformers raise several kinds of error.
         reason = " ".join(str(error).split())
         raise ModelError(f"Cannot load the tokenizer in {folder}: {reason}") from error
     if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
-        raise ModelError(f"{folder} has no tokenizer.json.")
+        raise ModelError(f"{folder} has no tokenizer.json or tokenizer.model.")
     return wrapped
 
 
@@ -76,11 +90,12 @@ class Tokenizer:
         vocab_size: int,
         end_tokens: Iterable[int | None],
     ) -> None:
-        self.wrapped = _load(source) if isinstance(source, Path) else source
+        self.wrapped = load_wrapped(source) if isinstance(source, Path) else source
         self.backend = self.wrapped.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
         self.added = self.backend.get_added_tokens_decoder()
+        self._opening = _opening_tokens(self.backend)
         pieces = self.backend.get_vocab()
         self._longest_piece = max(map(len, pieces))
 
@@ -105,9 +120,12 @@ class Tokenizer:
         """The same vocabulary, but with special tokens spelled out."""
 
     def encode(self, text: str, max_model_len: int) -> list[int]:
-        """Tokenises a raw prompt, adding BOS if the tokenizer does and the text has none."""
+        """Tokenises a raw prompt, adding BOS if the tokenizer does and the text has none.
+
+        The model is to continue the prompt, so no EOS is added even if the tokenizer would.
+        """
         self.refuse_if_hopeless(text, max_model_len)
-        ids = encode_with(self.backend, text, add_special_tokens=True)
+        ids = self._opening + encode_with(self.backend, text)
         bos = self.wrapped.bos_token
         doubled = ids[:2] == [self.wrapped.bos_token_id] * 2 and not text.startswith(2 * bos)
         return ids[doubled:]

@@ -43,7 +43,7 @@ def _load(settings: Settings, replica: str) -> tuple["Engine", "StageActors | No
 
     metrics = EngineMetrics(settings.model_names[0], replica, settings.stages)
     later = StageActors(settings, metrics) if settings.stages > 1 else None
-    checkpoint = Checkpoint(settings.model, settings.revision)
+    checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
     pool = ActorPool(settings, metrics.sampler_restarts.inc)
     options = placement.engine_options(settings)
     return load_engine(checkpoint, options, metrics, pool, later, paced=True), later

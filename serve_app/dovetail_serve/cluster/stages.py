@@ -48,7 +48,8 @@ class StageActor:
     async def load(self) -> Capacity | ModelError:
         settings, options = self._settings, placement.engine_options(self._settings)
         try:
-            source = ModelSource.open(Checkpoint(settings.model, settings.revision), options)
+            checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
+            source = ModelSource.open(checkpoint, options)
             pool = ActorPool(settings, self._count_restart)
             self._worker, capacity = await asyncio.to_thread(
                 load_worker, source, options, self._index, pool

@@ -38,7 +38,7 @@ async def _ask_all(replicas: DeploymentHandle, method: str) -> list[Any]:
 
 class Service:
     def __init__(self, settings: Settings, engines: DeploymentHandle) -> None:
-        checkpoint = Checkpoint(settings.model, settings.revision)
+        checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
         self.settings = settings
         self.tokenizer = checkpoint.tokenizer
         self.template = ChatTemplate(

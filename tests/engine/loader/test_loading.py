@@ -67,7 +67,6 @@ def test_an_unsupported_or_inconsistent_config_is_refused_by_name(folder, change
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
-        ("adapter_config.json", b"{}", "LoRA"),
         ("config.json", None, "no config.json"),
         ("config.json", b"{", "Cannot read.*config.json"),
         ("model.safetensors", None, "no model.safetensors"),

@@ -9,10 +9,10 @@ import torch
 from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.layers.config import ModelConfig, checked_heads
 from dovetail_engine.layers.rope import Rope
+from dovetail_engine.loader.generation import checked_defaults
 from dovetail_engine.loader.gguf.blocks import FLOATS, to_floats
 from dovetail_engine.loader.gguf.files import GGUFFiles
-from dovetail_engine.protocol.errors import ModelError, RequestError
-from dovetail_engine.protocol.params import SamplingParams
+from dovetail_engine.protocol.errors import ModelError
 
 _MAX_POSITIONS = 1 << 24  # Positions are fp32 in the rotary table.
 _SAMPLING_KEYS = {
@@ -29,12 +29,7 @@ def sampling_defaults(files: GGUFFiles) -> dict[str, Any]:
         name: files.metadata.get(f"general.sampling.{key}", kind, None)
         for name, (key, kind) in _SAMPLING_KEYS.items()
     }
-    defaults = {name: value for name, value in found.items() if value is not None}
-    try:
-        SamplingParams(**defaults)
-    except RequestError as error:
-        raise ModelError(f"{files.path} has a bad sampling default: {error}") from error
-    return defaults
+    return checked_defaults(found, files.path)
 
 
 def _rope(files: GGUFFiles, positions: int, dim: int) -> Rope:

@@ -1,5 +1,6 @@
 """A GGUF file's vocabulary, built back into the tokenizer that transformers would load."""
 
+import re
 from dataclasses import dataclass
 
 import tokenizers
@@ -7,7 +8,9 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 from transformers import PreTrainedTokenizerFast
 
 from dovetail_engine.loader.gguf.header import GGUFMetadata
+from dovetail_engine.loader.turn_ends import find_turn_ends
 from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.text.formats.registry import PARSED_MARKERS
 from dovetail_engine.text.tokenizer import Tokenizer
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
@@ -15,6 +18,10 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 # A file names at most three end tokens, and often only one of those that its model writes.
 _END_MARKERS = {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"}
 _END_MARKERS |= {"</s>", "<|end|>", "<end_of_turn>", "<｜end▁of▁sentence｜>"}
+
+_TEMPLATE_KEYS = ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
+_BARRED = re.compile(r"<[|｜][\w▁]+[|｜]>")
+_BRACKETED = re.compile(r"<[^\s<>]{3,}>|\[/?[A-Z_]{3,}\]")
 
 
 @dataclass(frozen=True)
@@ -98,14 +105,32 @@ def _sentencepiece(
 
 
 def _templates(metadata: GGUFMetadata) -> str | dict[str, str] | None:
-    default = metadata.get("tokenizer.chat_template", str, None)
-    for_tools = metadata.get("tokenizer.chat_template.tool_use", str, None)
+    default, for_tools = (metadata.get(key, str, None) for key in _TEMPLATE_KEYS)
     return {"default": default, "tool_use": for_tools} if default and for_tools else default
 
 
-def read_tokenizer(metadata: GGUFMetadata, vocab_size: int) -> Tokenizer:
+def _kinds(metadata: GGUFMetadata, pieces: list[str], override: str | None) -> list[int]:
+    """Each token's type, corrected where a converter typed a marker as text or as padding.
+
+    No merge builds a marker, so a prompt would otherwise spell it in several tokens.
+    """
+    templates = [override, *(metadata.get(key, str, None) for key in _TEMPLATE_KEYS)]
+    written = {marker for text in templates for marker in _BRACKETED.findall(text or "")}
+    kinds = list(metadata.array("tokenizer.ggml.token_type", int, len(pieces)))
+    for token, (piece, kind) in enumerate(zip(pieces, kinds, strict=True)):
+        # Some templates build their markers from parts, so the spelling alone counts too.
+        barred = kind == _NORMAL and _BARRED.fullmatch(piece)
+        if barred or (kind in (_NORMAL, _UNUSED) and piece in written):
+            kinds[token] = _USER_DEFINED if piece in PARSED_MARKERS else _CONTROL
+    return kinds
+
+
+def read_tokenizer(
+    metadata: GGUFMetadata, vocab_size: int, template: str | None = None
+) -> Tokenizer:
+    """`template` is the text of a chat template that will be used in place of the file's."""
     pieces = metadata.array("tokenizer.ggml.tokens", str, vocab_size)
-    kinds = metadata.array("tokenizer.ggml.token_type", int, vocab_size)
+    kinds = _kinds(metadata, pieces, template)
     # The vocabulary is filled up to the embedding's rows, with tokens that must never be drawn.
     size = next((n for n in range(vocab_size, 0, -1) if kinds[n - 1] != _UNUSED), 0)
     if not (ids := {piece: token for token, piece in enumerate(pieces[:size]) if piece}):
@@ -145,5 +170,6 @@ def read_tokenizer(metadata: GGUFMetadata, vocab_size: int) -> Tokenizer:
         chat_template=_templates(metadata),
         **{role: pieces[token] for role, token in roles.items() if token is not None},
     )
-    markers = (ids[marker] for marker in _END_MARKERS & added.keys())
+    guessed = (ids[marker] for marker in _END_MARKERS & added.keys())
+    markers = find_turn_ends(wrapped, template, guessed)
     return Tokenizer(wrapped, vocab_size, [eos, named("eot"), named("eom"), *markers])
