@@ -61,7 +61,7 @@ def chunk(*entries, finish_reason=None, thinking_closed_by=None, **delta):
 
 
 def script(page, *chunks, done=True):
-    """Answer the page's chat requests with these chunks."""
+    """Answer the page's chat requests with these chunks, and a comment before each."""
     events = [*map(json.dumps, chunks), *["[DONE]"] * done]
-    body = "".join(f"data: {event}\n\n" for event in events)
+    body = "".join(f": keep-alive\n\ndata: {event}\n\n" for event in events)
     page.route("**/chat/completions", lambda r: r.fulfill(body=body, headers={"X-Seed": "1"}))

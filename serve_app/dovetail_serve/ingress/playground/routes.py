@@ -10,7 +10,7 @@ from fastapi.responses import HTMLResponse
 
 router = APIRouter()
 
-_SCRIPTS = ("api.js", "tint.js", "inspector.js", "reply.js", "chat.js")
+_SCRIPTS = ("api.js", "tint.js", "inspector.js", "reply.js", "storage.js", "chat.js")
 """These are joined into one module, so each may use what those before it define."""
 
 

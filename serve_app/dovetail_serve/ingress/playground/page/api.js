@@ -1,5 +1,7 @@
 // The server's routes. Addresses are relative, so the page works behind a proxy's prefix.
 
+if (!location.pathname.endsWith("/")) history.replaceState(null, "", `${location.origin}${location.pathname}/`);
+
 class ApiError extends Error {
   constructor({ message, param }, status) {
     super(message);

@@ -3,9 +3,10 @@
 const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
 let turns = []; // { question, reply }
 let running = null; // the AbortController of the answer being streamed
+let atEnd = true; // whether the end of the conversation was in view when it was last shown
 
 function showSettings(open) {
-  document.body.classList.toggle("settings-open", open);
+  following(() => document.body.classList.toggle("settings-open", open));
   ui.toggle.ariaExpanded = open;
 }
 
@@ -52,14 +53,17 @@ function setRunning(controller) {
 /** Makes a change, and keeps the end of the conversation in view if it was. */
 function following(change) {
   const { scrollHeight, scrollTop, clientHeight } = ui.scroller;
+  // On a narrow screen the open settings hide the conversation, which then has no height.
+  if (clientHeight) atEnd = scrollHeight - scrollTop - clientHeight < 24;
   change();
-  if (scrollHeight - scrollTop - clientHeight < 24) ui.scroller.scrollTop = ui.scroller.scrollHeight;
+  if (atEnd) ui.scroller.scrollTop = ui.scroller.scrollHeight;
 }
 
 /** Streams into a reply. Resolves to the error that ended it, if any. */
 async function stream(reply) {
   let failure = null;
   ui.problem.textContent = ui.announcer.textContent = "";
+  for (const old of ui.chat.querySelectorAll(".failure")) old.hidden = true;
   setRunning(new AbortController());
   const { signal } = running;
   try {
@@ -76,18 +80,40 @@ async function stream(reply) {
   return failure;
 }
 
-async function ask(question) {
-  const reply = new Reply(requestFor(question));
+/** Adds a turn to the conversation, and returns the element of its question. */
+function addTurn({ question, reply }) {
   const asked = element("p", "question text", question);
   asked.dir = "auto";
   reply.part("button").onclick = () => running || replay(reply);
+  turns.push({ question, reply });
   ui.chat.append(asked, reply.node);
   ui.scroller.scrollTop = ui.scroller.scrollHeight;
+  return asked;
+}
+
+function saveChat() {
+  const unanswered = turns.filter((turn) => !turn.reply.begun).map((turn) => turn.question);
+  const draft = [...unanswered, ui.prompt.value].filter(Boolean).join("\n");
+  store({ system: ui.system.value, draft, turns: turns.filter((turn) => turn.reply.begun) });
+}
+
+function restoreChat() {
+  const state = stored();
+  if (!state) return;
+  ui.system.value = state.system;
+  setPrompt(state.draft);
+  state.turns.forEach(addTurn);
+}
+
+async function ask(question) {
+  const reply = new Reply(requestFor(question));
+  const asked = addTurn({ question, reply });
   setPrompt("");
   const failure = await stream(reply);
   if (!asked.isConnected) return; // A new chat was begun meanwhile.
-  if (reply.begun) return turns.push({ question, reply });
+  if (reply.begun) return saveChat();
   // Nothing came of it, so the message goes back to where it can be sent again.
+  turns.pop();
   asked.remove();
   reply.node.remove();
   setPrompt([question, ui.prompt.value].filter(Boolean).join("\n"));
@@ -107,6 +133,7 @@ async function replay(original) {
   const failure = await stream(reply);
   reply.part("button").remove();
   reply.compareWith(original);
+  reply.part(".verdict").scrollIntoView({ block: "nearest" });
   if (failure?.status === 401) report(failure);
   else if (!failure) ui.announcer.textContent = reply.part(".verdict").textContent;
 }
@@ -133,11 +160,18 @@ ui.prompt.onkeydown = (event) => {
   event.preventDefault();
   ui.composer.requestSubmit();
 };
-ui.stop.onclick = () => running?.abort();
+// Send and Stop take each other's place, so the second click of a double click lands on the other.
+ui.send.onclick = (event) => {
+  if (event.detail > 1) event.preventDefault();
+};
+ui.stop.onclick = (event) => {
+  if (event.detail <= 1) running?.abort();
+};
 ui.clear.onclick = () => {
   running?.abort();
   turns = [];
   ui.chat.replaceChildren();
+  saveChat();
   ui.problem.textContent = "";
   showSettings(false);
   ui.prompt.focus();
@@ -152,5 +186,7 @@ document.addEventListener("keydown", ({ key }) => {
   if (inspected) inspect(null);
   else running?.abort();
 });
+addEventListener("pagehide", saveChat);
 
+restoreChat();
 showModel();

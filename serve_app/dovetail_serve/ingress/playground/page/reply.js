@@ -6,6 +6,8 @@ class Reply {
   node = document.getElementById("reply").content.firstElementChild.cloneNode(true);
   tokens = [];
   finishReason = null;
+  #choices = [];
+  #failed = false;
   #tinter = new Tinter();
   #started = performance.now();
   #firstAt = null;
@@ -15,6 +17,25 @@ class Reply {
   constructor(request) {
     this.request = request;
     this.node.ariaBusy = "true";
+  }
+
+  toJSON() {
+    const times = [this.#started, this.#firstAt, this.#lastAt];
+    return { request: this.request, choices: this.#choices, times, failed: this.#failed };
+  }
+
+  /** Throws if the stored reply is damaged. */
+  static fromJSON({ request, choices, times, failed }) {
+    const reply = new Reply(request);
+    for (const choice of choices) {
+      reply.add(choice);
+      choice.logprobs?.content?.forEach(alternatives);
+    }
+    if (!reply.begun || !times.every(Number.isFinite)) throw new TypeError("The reply is damaged.");
+    [reply.#started, reply.#firstAt, reply.#lastAt] = times;
+    reply.#failed = Boolean(failed);
+    reply.end(null);
+    return reply;
   }
 
   part(selector) {
@@ -30,6 +51,7 @@ class Reply {
   }
 
   add({ delta, logprobs, finish_reason, thinking_closed_by }) {
+    this.#choices.push({ delta, logprobs, finish_reason, thinking_closed_by });
     this.#lastAt = performance.now();
     this.#firstAt ??= this.#lastAt;
     if (delta.reasoning) {
@@ -55,8 +77,10 @@ class Reply {
     this.node.ariaBusy = "false";
     this.part("button").hidden = !this.begun;
     if (error) Object.assign(this.part(".failure"), { textContent: error.message, hidden: false });
+    this.#failed ||= Boolean(error);
+    if (this.#failed) this.#showFigures("ended by an error");
     else if (!this.finishReason) this.#showFigures("stopped");
-    else if (this.finishReason === "length") this.#showFigures("cut at the token limit");
+    else this.#showFigures(this.finishReason === "length" && "cut at the token limit");
   }
 
   /** Says whether this replay drew the tokens of `original`, as far as both go. */
@@ -67,6 +91,7 @@ class Reply {
     let verdict = whole ? "identical" : `identical for the ${shared} tokens that both have`;
     if (fork >= 0) verdict = `differs from token ${fork + 1} on`;
     if (shared) this.part(".verdict").append(`: ${verdict}`);
+    this.node.classList.toggle("differs", fork >= 0);
   }
 
   #showFigures(...notes) {
