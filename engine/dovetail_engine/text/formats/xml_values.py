@@ -67,7 +67,8 @@ class ValueType(NamedTuple):
 
 def _branches(schema: Any, root: Any) -> list[Mapping[str, Any]]:
     """Returns a schema and all that it refers to, or joins with `anyOf`, `oneOf` or `allOf`."""
-    found, waiting = [], [schema]
+    found: list[Mapping[str, Any]] = []
+    waiting = [schema]
     while waiting and len(found) < _MOST_BRANCHES:
         if not isinstance(branch := waiting.pop(), dict):
             continue
