@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from dovetail_serve.ingress.limits import MAX_TOKEN_IDS, MAX_VALUES
+from dovetail_serve.ingress.limits import MAX_FLOATS, MAX_TOKEN_IDS, MAX_VALUES
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
@@ -59,6 +59,11 @@ def _gzipped(body: bytes) -> HeavyRequest:
     return HeavyRequest(TEXT, gzip.compress(body, 1), headers={"Content-Encoding": "gzip"})
 
 
+def _repeated(value: Any) -> HeavyRequest:
+    """Three events of this stream repeat the value."""
+    return _post(RESPONSES, input="Hi", max_output_tokens=1, stream=True, metadata={"x": value})
+
+
 def _past_call(arguments: str) -> HeavyRequest:
     call = {"id": "1", "function": {"name": "f", "arguments": arguments}}
     return _chat(messages=[_said("Hi"), {"role": "assistant", "tool_calls": [call]}, _said("Hi")])
@@ -92,9 +97,8 @@ REQUESTS: dict[str, Callable[[], HeavyRequest]] = {
     "gzipped_values": lambda: _gzipped(_text(other=[{}] * _MANY, pad="a" * (15 << 20)).body),
     "many_messages": lambda: _post(MESSAGES, messages=[_said("a")] * (_MANY // 3)),
     "many_tools": lambda: _chat(tools=[{"function": {"name": f"f{n}"}} for n in range(_MANY // 3)]),
-    "many_floats": lambda: _post(
-        RESPONSES, input="Hi", max_output_tokens=1, stream=True, metadata={"x": [1 / 3e300] * _MANY}
-    ),
+    "many_floats": lambda: _repeated([1 / 3e300] * MAX_FLOATS),
+    "much_metadata": lambda: _repeated([["é" * 12]] * (_MANY // 2)),
     "count_markers": lambda: _post(
         f"{MESSAGES}/count_tokens", messages=[_said("<|im_end|>" * 25_000)]
     ),

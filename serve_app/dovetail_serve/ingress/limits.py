@@ -17,6 +17,8 @@ MAX_DIGITS = 400
 MAX_VALUES = 1 << 17
 MAX_TOKEN_IDS = 1 << 21
 """Integers are cheap, so the fields that list token ids may hold this many more values."""
+MAX_FLOATS = 1 << 14
+"""Writing a float takes ten times as long as any other value. `logit_bias` is never written."""
 MAX_STOP_CHARACTERS = 1 << 14
 MAX_PROMPT_LIST_BYTES = 4 << 20
 MAX_ECHOED_BYTES = 4 << 20
@@ -29,12 +31,18 @@ MAX_PROMPT_LOGPROBS = 1 << 22
 
 _TOKEN_ID_FIELDS = ("prompt", "tokens", "allowed_token_ids")
 _SLICE = 1 << 18
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789E", b"000000000e")
 
 
 def _too_many_values() -> RequestError:
     return RequestError(
         f"The body's JSON is over the limit of {MAX_VALUES} values, and {MAX_TOKEN_IDS} token ids."
+    )
+
+
+def _too_many_floats() -> RequestError:
+    return RequestError(
+        f"The body's JSON is over the limit of {MAX_FLOATS} numbers that are not integers."
     )
 
 
@@ -48,11 +56,12 @@ class JsonSize(NamedTuple):
     commas: int
     objects: int
     """Strings, keys, arrays and objects, which cost far more than numbers."""
+    floats: int
 
 
 def _measure(text: bytes) -> JsonSize:
     """Count a slice at a time, and stop once no request could hold that much."""
-    commas = brackets = quotes = 0
+    commas = brackets = quotes = floats = 0
     escape = tail = b""
     for start in range(0, len(text), _SLICE):
         piece = (escape + text[start : start + _SLICE]).replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -62,13 +71,14 @@ def _measure(text: bytes) -> JsonSize:
         quotes += len(parts) - 1
         commas += bare.count(b",")
         brackets += bare.count(b"[") + bare.count(b"{")
-        digits = tail + bare.translate(_DIGITS_TO_ZERO)
-        if b"0" * (MAX_DIGITS + 1) in digits:
+        digits = bare.translate(_DIGITS_TO_ZERO)
+        floats += max(digits.count(b"0."), digits.count(b"0e"))
+        if b"0" * (MAX_DIGITS + 1) in tail + digits:
             raise RequestError(f"A number in the body is over the limit of {MAX_DIGITS} digits.")
-        tail = digits[-MAX_DIGITS:]
+        tail = (tail + digits)[-MAX_DIGITS:]
         if commas > MAX_VALUES + MAX_TOKEN_IDS or brackets + quotes // 2 > 2 * MAX_VALUES:
             break
-    return JsonSize(commas, brackets + quotes // 2)
+    return JsonSize(commas, brackets + quotes // 2, floats)
 
 
 def check_unparsed(body: bytes) -> None:
@@ -76,32 +86,40 @@ def check_unparsed(body: bytes) -> None:
     size = _measure(body)
     if size.commas > MAX_VALUES + MAX_TOKEN_IDS or size.objects > 2 * MAX_VALUES:
         raise _too_many_values()
+    if size.floats > MAX_VALUES:
+        raise _too_many_floats()
 
 
-def _count_values(level: list[Any], depth: int) -> int:
-    """Count all the values within these, which stand at `depth`."""
-    count = 0
-    while level := [value for value in level if isinstance(value, (dict, list))]:
-        if depth > MAX_DEPTH:
+def _values_within(fields: Iterable[Any]) -> list[Any]:
+    values: list[Any] = []
+    level, depth = fields, 1
+    while groups := [value for value in level if type(value) is list or type(value) is dict]:
+        if (depth := depth + 1) > MAX_DEPTH:
             raise too_deep()
-        level = [m for group in level for m in (group.values() if type(group) is dict else group)]
-        count, depth = count + len(level), depth + 1
-    return count
+        level = [m for group in groups for m in (group.values() if type(group) is dict else group)]
+        values += level
+    return values
 
 
 def check_parsed(fields: dict[str, Any]) -> None:
-    ids = [value for name, value in fields.items() if name in _TOKEN_ID_FIELDS]
-    others = [value for name, value in fields.items() if name not in _TOKEN_ID_FIELDS]
-    if len(fields) + _count_values(others, 2) > MAX_VALUES or _count_values(ids, 2) > MAX_TOKEN_IDS:
+    rest = dict(fields)
+    ids = _values_within([rest.pop(name, None) for name in _TOKEN_ID_FIELDS])
+    biases = _values_within([rest.pop("logit_bias", None)])
+    others = _values_within(rest.values())
+    if len(fields) + len(biases) + len(others) > MAX_VALUES or len(ids) > MAX_TOKEN_IDS:
         raise _too_many_values()
+    if sum(type(value) is float for value in others) > MAX_FLOATS:
+        raise _too_many_floats()
 
 
 def check_arguments(texts: Iterable[str]) -> None:
     """Past calls hold JSON inside strings, which is parsed too."""
-    commas = objects = 0
+    commas = objects = floats = 0
     for text in texts:
         size = _measure(text.encode())
-        commas, objects = commas + size.commas, objects + size.objects
+        commas, objects, floats = commas + size.commas, objects + size.objects, floats + size.floats
+        if floats > MAX_FLOATS:
+            raise _too_many_floats()
         if commas > MAX_VALUES or objects > 2 * MAX_VALUES:
             message = f"The arguments of past calls are over the limit of {MAX_VALUES} JSON values."
             raise RequestError(message, "messages")

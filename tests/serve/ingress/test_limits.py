@@ -41,7 +41,7 @@ def size_of(value):
 @given(VALUES, st.integers(1, 9))
 def test_the_quick_count_is_exact_wherever_the_slices_fall(monkeypatch, value, size):
     monkeypatch.setattr(limits, "_SLICE", size)
-    assert limits._measure(json.dumps(value).encode()) == size_of(value)
+    assert limits._measure(json.dumps(value).encode()) == (*size_of(value), 0)
 
 
 def test_the_limits_on_values_and_token_ids_are_exact():
@@ -54,11 +54,24 @@ def test_the_limits_on_values_and_token_ids_are_exact():
 
 @pytest.mark.parametrize(
     ("member", "count", "words"),
-    [(b"[],", 300_000, "values"), (b"1,", 3_000_000, "values"), (b"7", 401, "400 digits")],
+    [
+        (b"[],", 300_000, "values"),
+        (b"1,", 3_000_000, "values"),
+        (b"7", 401, "400 digits"),
+        (b"1E9,", 140_000, "not integers"),
+    ],
 )
 def test_a_body_that_is_slow_to_parse_is_refused_unparsed(member, count, words):
     with pytest.raises(RequestError, match=words):
         parse_body(b"not JSON" + member * count, CompletionBody)
+
+
+def test_floats_have_a_lower_limit_except_as_biases():
+    parse(other=[0.5] * limits.MAX_FLOATS, logit_bias=dict.fromkeys(range(20_000), 0.5))
+    with pytest.raises(RequestError, match="16384 numbers that are not integers"):
+        parse(other=[0.5] * (limits.MAX_FLOATS + 1))
+    with pytest.raises(RequestError, match="16384 numbers that are not integers"):
+        limits.check_arguments([json.dumps([1e300] * 9000)] * 2)
 
 
 def test_punctuation_and_digits_in_a_string_count_for_nothing():
