@@ -66,18 +66,37 @@ def _opening_tokens(backend: Any) -> list[int]:
     return probe.ids[: len([*itertools.takewhile(bool, probe.special_tokens_mask)])]
 
 
+def _reason(error: Exception, folder: Path) -> str:
+    """transformers does not say which file it could not parse, so they are parsed again here."""
+    for file in sorted([*folder.glob("config.json"), *folder.glob("*token*.json")]):
+        try:
+            json.loads(file.read_text("utf-8"))
+        except (OSError, ValueError) as own:
+            return f"{file.name} must be JSON in UTF-8, with no byte order mark: {own}"
+    return " ".join(str(error).split())
+
+
+def _without_bom(template: Any) -> Any:
+    """transformers keeps a template file's byte order mark, which would start every prompt."""
+    if isinstance(template, dict):
+        return {name: _without_bom(text) for name, text in template.items()}
+    return template and template.removeprefix("\ufeff")
+
+
 def load_wrapped(folder: Path) -> PreTrainedTokenizerFast:
     try:
         # With mistral-common installed, a tekken.json would give a wrapper with no backend.
         wrapped = AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False, mistral_format=False
         )
+        wrapped.chat_template = _without_bom(wrapped.chat_template)
         backend, file = wrapped.backend_tokenizer, folder / "tokenizer.json"
         if type(wrapped) is not PreTrainedTokenizerFast and file.exists():
             _restore_byte_level(backend, file)
     except Exception as error:  # The loaders of transformers raise several kinds of error.
-        reason = " ".join(str(error).split())
-        raise ModelError(f"Cannot load the tokenizer in {folder}: {reason}") from error
+        raise ModelError(
+            f"Cannot load the tokenizer in {folder}: {_reason(error, folder)}"
+        ) from error
     if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
         raise ModelError(f"{folder} has no tokenizer.json or tokenizer.model.")
     return wrapped

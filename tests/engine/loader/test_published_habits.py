@@ -226,3 +226,16 @@ def test_a_bad_default_is_refused_at_load_with_its_file_and_name(folder, name, v
     with pytest.raises(ModelError, match=r"generation_config\.json") as refusal:
         Checkpoint(str(folder))
     assert name in str(refusal.value).replace(str(folder), "")
+
+
+def test_a_template_saved_on_windows_renders_as_a_clean_one(with_base_eos):
+    model = with_base_eos("\ufeff" + tiny.TEMPLATE.replace("\n", "\r\n") + "\r\n")
+    rendered = Checkpoint(model).tokenizer.wrapped.apply_chat_template(CHAT, tokenize=False)
+    assert rendered == "<|start|>user\nthe fox<|end|>\n<|start|>assistant\n"
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "tokenizer.json"])
+def test_a_json_file_that_transformers_cannot_parse_is_named(folder, name):
+    (folder / name).write_text((folder / name).read_text(), "utf-8-sig")
+    with pytest.raises(ModelError, match=f": {name} must be JSON.*no byte order mark"):
+        Checkpoint(str(folder))

@@ -105,7 +105,8 @@ def _sentencepiece(
 
 
 def _templates(metadata: GGUFMetadata) -> str | dict[str, str] | None:
-    default, for_tools = (metadata.get(key, str, None) for key in _TEMPLATE_KEYS)
+    texts = (metadata.get(key, str, None) for key in _TEMPLATE_KEYS)
+    default, for_tools = (text and text.removeprefix("\ufeff") for text in texts)
     return {"default": default, "tool_use": for_tools} if default and for_tools else default
 
 
