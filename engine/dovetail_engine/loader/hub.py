@@ -1,6 +1,7 @@
 """Listing and fetching files, from a folder or from a repository on the hub."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,11 +49,21 @@ def fetch(model: str, revision: str | None, patterns: list[str], nested: bool = 
     if folder := _local_folder(model):
         return folder
     ignored = None if nested else ["*/*"]
+    download = functools.partial(
+        snapshot_download,
+        model,
+        revision=revision,
+        allow_patterns=patterns,
+        ignore_patterns=ignored,
+    )
     with _explaining(model):
-        found = snapshot_download(
-            model, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
-        )
-    return Path(found)
+        try:
+            return Path(str(download()))
+        except Exception:
+            # Given a commit, huggingface_hub 1.x does not turn to its cache by itself.
+            with contextlib.suppress(OSError):
+                return Path(str(download(local_files_only=True)))
+            raise
 
 
 def list_files(model: str, revision: str | None) -> list[str]:
