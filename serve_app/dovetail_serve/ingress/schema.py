@@ -119,7 +119,7 @@ class OrString:
 def _validate_in_slices(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     if not isinstance(given, dict):
         return validate(given)
-    items, valid = iter(given.items()), {}
+    items, valid = iter(given.items()), dict[Any, Any]()
     while some := dict(itertools.islice(items, 256)):
         valid |= validate(some)
     return valid
