@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from dovetail_engine.builder import load_engine
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.constraints import Turn
-from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.errors import GRAMMAR_BUSY, RequestError
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.params import SamplingParams
-from dovetail_engine.protocol.request import fan_out
+from dovetail_engine.protocol.request import Request, fan_out
 from dovetail_engine.protocol.results import CompletionOutput, RequestOutput, fold_output
 from dovetail_engine.text.chat import Chat, ChatTemplate
 
@@ -85,6 +85,15 @@ class LLM:
             return prompt, self._tokenizer.encode(prompt, self._engine.capacity.max_model_len)
         return None, [int(token) for token in prompt]
 
+    def _prepare(self, requests: list[Request]) -> list[tuple[Any, list[EngineOutput]]]:
+        """Where a server would say that it is busy compiling grammars, this waits."""
+        while True:
+            try:
+                return self._engine.prepare_all(requests)
+            except RequestError as error:
+                if error.code != GRAMMAR_BUSY:
+                    raise
+
     def _run(self, rendered: Sequence[_Prompt]) -> list[RequestOutput]:
         results: dict[str, RequestOutput] = {}
         prepared: list[tuple[Any, list[EngineOutput]]] = []
@@ -92,7 +101,7 @@ class LLM:
             requests = fan_out(uuid.uuid4().hex, [ids], params, turn)
             choices = [CompletionOutput(request.index) for request in requests]
             results[requests[0].id] = RequestOutput(text, ids, requests[0].seed, choices)
-            prepared += self._engine.prepare_all(requests)
+            prepared += self._prepare(requests)
 
         def fold(outputs: list[EngineOutput]) -> None:
             for output in outputs:

@@ -61,6 +61,10 @@ class Engine:
         """How many sequences are running or waiting."""
         return len(self.scheduler.running) + len(self.scheduler.waiting)
 
+    def warm_up(self) -> None:
+        """Do now what would otherwise pause every stream at the first grammar or tool call."""
+        self._rules.warm_up()
+
     def step(self) -> list[EngineOutput]:
         """Start as many steps as the executor can have in flight, then finish the oldest."""
         try:

@@ -1,6 +1,9 @@
 """Turns the state of a sequence's rules into the sampling metadata of its next token."""
 
-from collections.abc import Iterable
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.grammar.compiler import GrammarCompiler
@@ -15,13 +18,27 @@ class MetadataBuilder:
         self._grammars, self._dump = grammars, options.dump_logits
         self._all_on_host = options.dump_logits or options.sampling_path != "auto"
 
-    def fill_masks(self, sequences: Iterable[Sequence]) -> None:
-        """Bring grammars' masks up to date, all at once, before their metadata is built."""
-        rules = [s.grammar for s in sequences if s.grammar and s.grammar.wants_mask]
-        if rules:
+    def fill_masks(self, sequences: Iterable[Sequence], deadline: float) -> list[Sequence]:
+        """Bring grammars' masks up to date, and return the sequences that there was no time for.
+
+        Requests take turns, so the many choices of one slow grammar keep no other from its mask.
+        """
+        due = [(s, s.grammar) for s in sequences if s.grammar and s.grammar.wants_mask]
+        if not due:
+            return []
+        due.sort(key=lambda pair: -pair[1].deferrals)
+        turns: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+        due.sort(key=lambda pair: next(turns[pair[0].request.id]))
+        done = 0
+        while done < len(due) and time.monotonic() < deadline:
+            rules = [rule for _, rule in due[done : done + self._grammars.threads]]
             masks = self._grammars.masks([rule.matcher for rule in rules])
             for rule, mask in zip(rules, masks, strict=True):
-                rule.mask = mask
+                rule.mask, rule.deferrals = mask, 0
+            done += len(rules)
+        for _, rule in due[done:]:
+            rule.deferrals += 1
+        return [sequence for sequence, _ in due[done:]]
 
     def build(self, sequence: Sequence, position: int) -> SamplingMetadata | None:
         """The metadata of an output position, or None if the settings in the slot are enough.

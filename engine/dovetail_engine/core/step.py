@@ -1,5 +1,7 @@
 """One step in flight: what is drawn from it, and how the results become outputs."""
 
+import time
+
 from dovetail_engine.core.metadata_builder import MetadataBuilder
 from dovetail_engine.core.scheduler import ScheduledBatch
 from dovetail_engine.core.sequence import Sequence
@@ -12,6 +14,9 @@ from dovetail_engine.protocol.step import (
     SamplingInput,
 )
 
+MASK_SECONDS = 0.05
+"""A step starts no more of its grammars' masks once they have taken this long."""
+
 
 class Step:
     """Each position is drawn as it would be with no draft, and a draft is only compared with it.
@@ -19,6 +24,9 @@ class Step:
     So no rule ever rolls back, and speculation cannot change an answer at any temperature. A
     stateful rule must see each token before the next is drawn, so its sequence verifies a draft
     over several rounds of `sampling_input` and `commit`.
+
+    A sequence that gets no token here runs its last token again in the next step, with the same
+    result. So putting a draw off changes no answer either.
     """
 
     def __init__(
@@ -29,6 +37,7 @@ class Step:
         self._next_row: dict[Sequence, int] = {}  # Of each sequence that can still get a token.
         self._scoring: dict[Sequence, PromptLogprobsRequest] = {}
         self._only_scored: list[Sequence] = []
+        self._mask_seconds = MASK_SECONDS
         row = 0
         for sequence, count in zip(batch.sequences, batch.output.counts, strict=True):
             start, known = sequence.computed, len(sequence.tokens)
@@ -54,7 +63,10 @@ class Step:
 
     def sampling_input(self) -> SamplingInput:
         inputs = SamplingInput(prompt_logprobs=list(self._scoring.values()))
-        self._builder.fill_masks(self._next_row)
+        began = time.monotonic()
+        for deferred in self._builder.fill_masks(self._next_row, began + self._mask_seconds):
+            del self._next_row[deferred]
+        self._mask_seconds -= time.monotonic() - began
         for sequence, row in self._next_row.items():
             generated = sequence.generated
             for ahead in range(self._draws(sequence)):

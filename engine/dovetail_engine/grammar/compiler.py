@@ -1,23 +1,36 @@
-"""Compiles grammars off the step thread and under a time limit, and fills their token masks."""
+"""Gives each request its compiled grammar, and fills the grammars' token masks.
+
+The engine's process compiles only a grammar that has already compiled in the sandbox.
+"""
 
 import functools
-import json
+import logging
+import threading
+from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dovetail_engine.grammar import schemas
-from dovetail_engine.protocol.constraints import StructuredOutput, Tool, ToolUse
+from dovetail_engine.grammar.limits import CheckedGrammar, CompileLimits, run_on_stack
+from dovetail_engine.grammar.process import CompileJob, SandboxProcess, busy_error
+from dovetail_engine.protocol.constraints import StructuredOutput, ToolUse
 from dovetail_engine.protocol.errors import RequestError
-from dovetail_engine.text.formats.registry import TOOL_FORMATS
-from dovetail_engine.text.spelling import Speller
 from dovetail_engine.text.vocabulary import Vocabulary
 
-COMPILE_LIMIT_S = 10.0
-_CACHED = 128
-_ANY_OBJECT = '{"type": "object"}'
+log = logging.getLogger(__name__)
+
+_COMPILE_STACK = 32 << 20
+_LEAST_ENTRY_BYTES = 64 << 10
+
+_Key = tuple[StructuredOutput | None, ToolUse | None]
+
+
+class _CacheEntry(NamedTuple):
+    verdict: Any
+    """A matcher, or the `RequestError` that refuses the grammar."""
+    size: int
 
 
 def needs_grammar(structure: StructuredOutput | None, use: ToolUse | None) -> bool:
@@ -26,29 +39,42 @@ def needs_grammar(structure: StructuredOutput | None, use: ToolUse | None) -> bo
     return use.choice == "required" or (use.choice == "auto" and any(t.strict for t in use.tools))
 
 
-def _reason(error: str) -> str:
-    """Returns llguidance's message without the grammar that it quotes."""
-    lines = [line.strip() for line in error.splitlines() if "|" not in line[:8]]
-    return " ".join(lines)[:300].rstrip(". ")
+def _tokenizer_arguments(vocabulary: Vocabulary) -> tuple[str, list[int] | None]:
+    return vocabulary.serialise(), sorted(vocabulary.end_tokens) or None
+
+
+def _compile_again(grammar: CheckedGrammar, tokenizer: Any) -> Any:
+    matcher = grammar.matcher(tokenizer)
+    matcher.compute_bitmask()  # The first mask is the slowest, and every copy keeps its work.
+    return matcher
 
 
 class GrammarCompiler:
-    def __init__(self, vocabulary: Vocabulary, speller: Speller, threads: int) -> None:
-        self._vocabulary, self._speller, self._threads = vocabulary, speller, threads
-        self._compilers = ThreadPoolExecutor(4, "grammar")
-        self._cached = functools.lru_cache(_CACHED)(self._compile)
+    def __init__(
+        self, vocabulary: Vocabulary, threads: int, limits: CompileLimits | None = None
+    ) -> None:
+        self.threads, self.limits = threads, limits or CompileLimits()
+        self._vocabulary = vocabulary
+        self._sandbox = SandboxProcess(functools.partial(_tokenizer_arguments, vocabulary))
+        self._tokenizer: Any = None
+        self._starting = threading.Lock()
+        self._turns = threading.Semaphore(self.limits.at_once)
+        self._lock = threading.Lock()  # It guards what follows, and is never held over a compile.
+        self._cache: OrderedDict[_Key, _CacheEntry] = OrderedDict()
+        self._cached_bytes = 0
+        self._compiling: dict[_Key, Future[Any]] = {}
 
-    def matcher(self, structure: StructuredOutput | None, use: ToolUse | None) -> Any:
-        """Returns a new matcher, which stands at the start of the answer."""
-        self._tokenizer  # noqa: B018 It is built once, outside the time limit.
-        compiling = self._compilers.submit(self._cached, structure, use)
-        try:
-            return compiling.result(COMPILE_LIMIT_S).deep_copy()
-        except TimeoutError:
-            compiling.cancel()
-            param = structure.param if structure else "tools"
-            problem = f"did not compile within {COMPILE_LIMIT_S:g} s. Simplify it."
-            raise RequestError.for_field(param, problem) from None
+    def warm_up(self) -> None:
+        """Does the work of the first grammar, which holds the GIL for seconds."""
+        self.compile(StructuredOutput.parse({"json_object": True}), None)
+
+    def compile(self, structure: StructuredOutput | None, use: ToolUse | None) -> Any:
+        """Returns a matcher at the start of the answer. It is shared, so advance only a copy."""
+        verdict = self._verdict((structure, use if use and use.choice != "none" else None))
+        if isinstance(verdict, RequestError):
+            # A copy is raised, so that the cache keeps no traceback, and no request through it.
+            raise verdict.with_param(verdict.param or "tools")
+        return verdict
 
     def masks(self, matchers: Sequence[Any]) -> np.ndarray:
         """Returns a bitmask of the allowed tokens for each matcher, computed in parallel."""
@@ -57,79 +83,62 @@ class GrammarCompiler:
         self._executor.unsafe_compute_mask_ptr(rows, masks.ctypes.data, masks[0].nbytes, len(rows))
         return masks[:, : -(-self._vocabulary.size // 32)]
 
-    @functools.cached_property
-    def _executor(self) -> Any:
-        import llguidance
+    def _verdict(self, key: _Key) -> Any:
+        """Equal grammars that arrive together share one compile."""
+        mine: Future[Any] = Future()
+        with self._lock:
+            if entry := self._cache.get(key):
+                self._cache.move_to_end(key)
+                return entry.verdict
+            shared = self._compiling.setdefault(key, mine)
+        if shared is mine:
+            try:
+                mine.set_result(self._remember(key, self._compile_in_turn(key)))
+            except BaseException as error:
+                mine.set_exception(error)
+            finally:
+                with self._lock:
+                    del self._compiling[key]
+        return shared.result()
 
-        return llguidance.LLExecutor(self._threads)
-
-    @functools.cached_property
-    def _tokenizer(self) -> Any:
-        import llguidance
-
-        ends = sorted(self._vocabulary.end_tokens)
-        return llguidance.LLTokenizer(self._vocabulary.serialise(), eos_token=ends or None)
-
-    def _try(self, grammar: str) -> Any:
-        import llguidance
-
-        return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
-
-    def _compile(self, structure: StructuredOutput | None, use: ToolUse | None) -> Any:
-        rules = [f"value: {self._rule(structure)}"] if structure else []
-        start = ["start: value"]
-        if use and use.choice != "none":
-            tool_format = TOOL_FORMATS[use.format]
-            rules += tool_format.grammar(use, self)
-            if use.choice == "required":
-                start = ["start: calls"]
-            else:
-                start = ["start: value | calls"] if structure else tool_format.text_or_calls(self)
-        matcher = self._try("\n".join([*start, *rules]))
-        if not matcher.is_error():
-            matcher.compute_bitmask()
-        if matcher.is_error():
-            raise self._blame(structure, matcher.get_error())
-        return matcher
-
-    def _rule(self, structure: StructuredOutput) -> str:
-        import llguidance
-        from llguidance.gbnf_to_lark import any_to_lark
-
-        source = structure.source
-        if structure.kind == "json":
-            return schemas.as_lark(source)
-        if structure.kind == "choice":
-            return " | ".join(json.dumps(text, ensure_ascii=False) for text in json.loads(source))
-        if structure.kind == "regex":
-            return llguidance.regex_to_lark(source, "").join("//")
+    def _compile_in_turn(self, key: _Key) -> _CacheEntry:
+        self._start()
+        if not self._turns.acquire(timeout=self.limits.queue_seconds):
+            raise busy_error()
         try:
-            return f"%lark {{\n{any_to_lark(source)}\n}}"
-        except Exception as error:  # The converter from GBNF raises several kinds of error.
-            raise self._blame(structure, str(error)) from None
+            report = self._sandbox.compile(CompileJob(*key, self._special_tokens, self.limits))
+            if isinstance(report, RequestError):
+                return _CacheEntry(report, 0)
+            for reason in report.unenforced:
+                log.warning("A tool that is not strict takes any JSON object, because %r", reason)
+            work = functools.partial(_compile_again, report.grammar, self._tokenizer)
+            return _CacheEntry(run_on_stack(_COMPILE_STACK, work), report.memory_bytes)
+        finally:
+            self._turns.release()
 
-    def arguments(self, tool: Tool) -> str:
-        """Returns the body of a Lark rule for a tool's arguments.
+    def _remember(self, key: _Key, entry: _CacheEntry) -> Any:
+        structure, use = key
+        size = entry.size + (len(structure.source) if structure else 0)
+        size += sum(len(tool.parameters) for tool in use.tools) if use else 0
+        with self._lock:
+            self._cache[key] = entry = entry._replace(size=max(size, _LEAST_ENTRY_BYTES))
+            self._cached_bytes += entry.size
+            # The newest always stays, for the other choices of its request.
+            while self._cached_bytes > self.limits.cache_bytes and len(self._cache) > 1:
+                self._cached_bytes -= self._cache.popitem(last=False)[1].size
+        return entry.verdict
 
-        A tool that is not strict takes any JSON object if its schema cannot be compiled.
-        """
-        rule = schemas.as_lark(tool.parameters)
-        if not (error := self._try(f"start: {rule}").get_error()):
-            return rule
-        if tool.strict:
-            raise self._blame(StructuredOutput("json", tool.parameters, tool.param), error)
-        return schemas.as_lark(_ANY_OBJECT)
+    def _start(self) -> None:
+        with self._starting:
+            if self._tokenizer is not None:
+                return
+            import llguidance
 
-    def marker(self, text: str) -> str:
-        """Returns the Lark term for a marker: its special token if it has one, or its text."""
-        first, *others = self._speller.spell(text)
-        special = not others and self._tokenizer.is_special_token(first)
-        return f"<[{first}]>" if special else json.dumps(text)
-
-    def _blame(self, structure: StructuredOutput | None, error: str) -> RequestError:
-        param, place = structure.param if structure else "tools", ""
-        if structure and structure.kind == "json":
-            place = " at " + schemas.locate_fault(
-                structure.source, lambda rule: not self._try(f"start: {rule}").is_error()
-            )
-        return RequestError.for_field(param, f"cannot be compiled{place}: {_reason(error)}.")
+            self._sandbox.start()  # It builds its own tokenizer meanwhile.
+            source, ends = _tokenizer_arguments(self._vocabulary)
+            tokenizer = llguidance.LLTokenizer(source, eos_token=ends)
+            ids = range(min(self._vocabulary.size, tokenizer.vocab_size))
+            special = filter(tokenizer.is_special_token, ids)
+            self._special_tokens = {self._vocabulary.bytes_of(token): token for token in special}
+            self._executor = llguidance.LLExecutor(self.threads)
+            self._tokenizer = tokenizer

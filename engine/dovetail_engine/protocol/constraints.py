@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 from dovetail_engine.protocol.errors import RequestError
 
 MAX_SCHEMA_BYTES = 1 << 20
+MAX_TOOLS = 1024
 
 Phase = Literal["before", "inside", "after"]
 """Where a sequence stands with respect to its thought."""
@@ -18,7 +19,7 @@ _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
 def _bounded(source: str, param: str) -> str:
-    if len(source.encode()) > MAX_SCHEMA_BYTES:
+    if len(source.encode(errors="replace")) > MAX_SCHEMA_BYTES:
         raise RequestError.for_field(param, f"is over the limit of {MAX_SCHEMA_BYTES >> 20} MiB.")
     return source
 
@@ -112,6 +113,8 @@ def parse_tool_use(
     tool_format: str, given: Sequence[object], choice: object, parallel: bool
 ) -> ToolUse | None:
     """Parses OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
+    if len(given) > MAX_TOOLS:
+        raise RequestError.for_field("tools", f"is over the limit of {MAX_TOOLS:,} tools.")
     tools = tuple(_tool(tool, f"tools[{i}]") for i, tool in enumerate(given))
     if len({tool.name for tool in tools}) < len(tools):
         raise RequestError("Two tools have the same name.", "tools")

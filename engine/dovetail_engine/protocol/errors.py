@@ -7,6 +7,9 @@ OUT_OF_DEVICE_MEMORY = (
     "max_batch_size, or stop what else is using the GPU."
 )
 
+GRAMMAR_BUSY = "grammar_busy"
+"""The code of a `RequestError` that is no fault of the request, which may be sent again."""
+
 
 class ModelError(Exception):
     """A model cannot be served as asked."""

@@ -1,6 +1,8 @@
 """Finds the tokens that spell a marker, and those that would complete one."""
 
+import bisect
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -23,6 +25,27 @@ class Speller:
     def newlines(self) -> list[int]:
         """The tokens that consist only of newlines."""
         return [token for token, data in enumerate(self._tokens) if set(data) == {ord("\n")}]
+
+    @functools.cached_property
+    def _sorted(self) -> list[int]:
+        return sorted(range(len(self._tokens)), key=self._tokens.__getitem__)
+
+    def warm_up(self) -> None:
+        _ = self.newlines, self._sorted
+
+    def starters(self, data: bytes) -> Iterator[int]:
+        """Yields the tokens that spell a beginning of `data`, or all of it and then more."""
+        tokens, ranked = self._tokens, self._sorted
+        for size in range(1, len(data) + 1):
+            prefix = data[:size]
+            first = bisect.bisect_left(ranked, prefix, key=tokens.__getitem__)
+            if first == len(ranked) or not tokens[ranked[first]].startswith(prefix):
+                return
+            for rank in range(first, len(ranked)):
+                piece = tokens[ranked[rank]]
+                if not (piece == prefix or piece.startswith(data)):
+                    break
+                yield ranked[rank]
 
     def _spell(self, text: str) -> tuple[int, ...]:
         """Spells a text by always taking the longest token, and puts no space before it."""

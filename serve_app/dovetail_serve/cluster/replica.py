@@ -46,7 +46,9 @@ def _load(settings: Settings, replica: str) -> tuple["Engine", "StageActors | No
     checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
     pool = ActorPool(settings, metrics.sampler_restarts.inc)
     options = placement.engine_options(settings)
-    return load_engine(checkpoint, options, metrics, pool, later, paced=True), later
+    engine = load_engine(checkpoint, options, metrics, pool, later, paced=True)
+    engine.warm_up()
+    return engine, later
 
 
 class EngineReplica:

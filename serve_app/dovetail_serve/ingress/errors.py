@@ -2,7 +2,7 @@
 
 import logging
 
-from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.errors import GRAMMAR_BUSY, RequestError
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +20,7 @@ class ApiError(Exception):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, RequestError):
-            return cls(400, error.message, error.param, error.code)
+            status = 429 if error.code == GRAMMAR_BUSY else 400
+            return cls(status, error.message, error.param, error.code)
         log.error("A request failed unexpectedly.", exc_info=error)
         return cls(500, "The server failed unexpectedly. Its log has the cause.")

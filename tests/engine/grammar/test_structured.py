@@ -3,7 +3,6 @@
 import json
 import re
 import socket
-import time
 
 import jsonschema
 import pytest
@@ -12,7 +11,6 @@ from dovetail_engine import LLM, RequestError, SamplingParams
 from dovetail_engine.grammar import compiler
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.constraints import parse_tool_use
-from dovetail_engine.text.spelling import Speller
 from tests.engine.driving import metric
 from tests.schemas import SCHEMAS, TOOLS, WEATHER, tool
 
@@ -107,11 +105,11 @@ def test_strict_tools_leave_text_free_and_a_format_leaves_calls_possible(any_for
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_a_model_with_marker_tokens_may_write_its_own_calls_and_no_bad_ones(choice):
     tokenizer = Checkpoint("HuggingFaceTB/SmolLM3-3B").tokenizer
-    grammars = compiler.GrammarCompiler(tokenizer.vocabulary, Speller(tokenizer.vocabulary), 1)
+    grammars = compiler.GrammarCompiler(tokenizer.vocabulary, 1)
     use = parse_tool_use("hermes", [tool("weather", WEATHER, strict=True)], choice, True)
 
     def admits(text):
-        matcher = grammars.matcher(None, use)
+        matcher = grammars.compile(None, use).deep_copy()
         return matcher.consume_tokens(tokenizer.encode(text, 999)) and matcher.is_accepting()
 
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
@@ -139,13 +137,3 @@ def test_a_remote_ref_is_refused_and_not_fetched(llm):
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
-
-
-def test_grammars_are_cached_and_compiled_under_a_limit(llm, monkeypatch):
-    known = params(structured_outputs={"regex": "a{3}"})
-    llm.generate("So", known)
-    monkeypatch.setattr(compiler, "COMPILE_LIMIT_S", 0.5)
-    monkeypatch.setattr(compiler.GrammarCompiler, "_try", lambda *_: time.sleep(2))
-    assert llm.generate("So", known)[0].outputs[0].text == "aaa"
-    with pytest.raises(RequestError, match="did not compile within"):
-        llm.generate("So", params(structured_outputs={"regex": "b{3}"}))

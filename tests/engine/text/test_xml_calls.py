@@ -9,7 +9,6 @@ from dovetail_engine.grammar.compiler import GrammarCompiler
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.constraints import parse_tool_use
 from dovetail_engine.text.formats.registry import TOOL_FORMATS
-from dovetail_engine.text.spelling import Speller
 
 XML = TOOL_FORMATS["xml"]
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
@@ -83,11 +82,11 @@ def test_a_past_call_is_written_as_the_model_writes_it():
 @pytest.fixture(scope="module")
 def admits(smollm2):
     tokenizer = Checkpoint(str(smollm2)).tokenizer
-    grammars = GrammarCompiler(tokenizer.vocabulary, Speller(tokenizer.vocabulary), 1)
+    grammars = GrammarCompiler(tokenizer.vocabulary, 1)
 
     def check(schema, text):
         use = use_of(schema, "required")
-        matcher = grammars.matcher(None, use)
+        matcher = grammars.compile(None, use).deep_copy()
         if not (matcher.consume_tokens(tokenizer.encode(text, 999)) and matcher.is_accepting()):
             return False
         for arguments in parse(use, text)[1]:

@@ -1,5 +1,6 @@
 """Builds the output parser and the rules that a request needs."""
 
+import importlib.util
 from typing import NamedTuple
 
 from dovetail_engine.grammar.compiler import GrammarCompiler, needs_grammar
@@ -35,7 +36,12 @@ class RuleFactory:
     def __init__(self, vocabulary: Vocabulary, options: EngineOptions) -> None:
         self.vocabulary, self._options = vocabulary, options
         self._speller = Speller(vocabulary)
-        self.grammars = GrammarCompiler(vocabulary, self._speller, options.threads or 1)
+        self.grammars = GrammarCompiler(vocabulary, options.threads or 1)
+
+    def warm_up(self) -> None:
+        self._speller.warm_up()
+        if importlib.util.find_spec("llguidance"):
+            self.grammars.warm_up()
 
     def create(self, request: Request, max_tokens: int) -> SequenceState:
         """This may compile a grammar, so it is never called on the step thread."""
@@ -63,7 +69,7 @@ class RuleFactory:
             )
         if constrained:
             grammar = GrammarRule(
-                self.grammars.matcher(structure, use), parser, speller, vocabulary
+                self.grammars.compile(structure, use), parser, speller, vocabulary
             )
             rules.append(grammar)
         if params.allowed_token_ids is not None:

@@ -1,10 +1,12 @@
 """Holds an answer to its grammar, which starts where the thought ends."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from dovetail_engine.grammar import wording
 from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.sampling import SamplingMetadata
 from dovetail_engine.sampling.rules.base import Rule
@@ -22,9 +24,11 @@ class GrammarRule(Rule):
     """The engine fills `mask` before each draw, for all the matchers of a batch at once."""
 
     def __init__(
-        self, matcher: Any, parser: OutputParser, speller: Speller, vocabulary: Vocabulary
+        self, compiled: Any, parser: OutputParser, speller: Speller, vocabulary: Vocabulary
     ) -> None:
-        self.matcher = matcher
+        self._compiled = compiled
+        self.deferrals = 0
+        """How many steps in a row have had no time left for its mask."""
         self.mask = np.zeros(-(-vocabulary.size // 32), np.int32)
         self.complete = False
         self._thought, self._ends = parser.thought, vocabulary.end_tokens
@@ -36,13 +40,19 @@ class GrammarRule(Rule):
         self._phase, self._in_gap = self._thought.phase, False
         self._strayed = False  # True while the output so far can only be the thought's opener.
 
+    @functools.cached_property
+    def matcher(self) -> Any:
+        """It is copied at first use, so a sequence that waits in the queue holds no copy."""
+        return self._compiled.deep_copy()
+
     @property
     def wants_mask(self) -> bool:
         return self._phase != "inside" and not self._strayed
 
     @property
     def error(self) -> str:
-        return self.matcher.get_error().partition("\n")[0]
+        error = self.matcher.get_error()
+        return error and f"{wording.explain(error)}."
 
     def edit(self, metadata: SamplingMetadata) -> None:
         if self._phase == "inside":
