@@ -45,12 +45,16 @@ class MetadataBuilder:
 
         Only a sequence that is not `stateful` can be asked about a position past its next.
         """
-        if sequence.plain and not self._all_on_host:
+        names = sequence.tool_names
+        redrawing = names and names.redrawing and position == sequence.generated
+        if sequence.plain and not (self._all_on_host or redrawing):
             return None
         params, metadata = sequence.params, sequence.metadata(position)
         metadata.dump = self._dump
         for rule in sequence.rules:
             rule.edit(metadata)
+        if names and redrawing:
+            names.edit(metadata)
         if sequence.grammar and (error := sequence.grammar.error):
             metadata.error = f"The grammar failed: {error}"
         if params.logits_processor_args and metadata.forced is None:

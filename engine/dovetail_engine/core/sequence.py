@@ -25,7 +25,7 @@ class Sequence:
         room = max_model_len - len(self.tokens)
         self.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         state = factory.create(request, self.max_tokens)
-        self.parser, self.rules, self.grammar, self.thinking_budget = state
+        self.parser, self.rules, self.grammar, self.tool_names, self.thinking_budget = state
         self.stateful = bool(params.logits_processor_args) or any(r.stateful for r in self.rules)
         self.plain = not (self.rules or self.stateful) and params.logprobs is None
         """Whether the settings in its slot say all that the sampler needs to know."""

@@ -119,6 +119,8 @@ class Step:
         if event is None:
             outputs.append(sequence.end_without_token("error", sampled and sampled.error))
             return False
+        if sequence.tool_names and sequence.tool_names.rejects(sequence.tokens, event.token):
+            return False
         verification = "none"
         if draft := self._drafts.get(sequence):
             verification = "accepted" if event.token == draft[0] else "rejected"

@@ -35,6 +35,12 @@ class OutputParser:
         self._text = self._reasoning = ""
         self._deltas: tuple[ToolCallDelta, ...] = ()
 
+    @property
+    def call_opening(self) -> str:
+        """The text so far of a call whose name is not yet known, or else nothing."""
+        opening = self.calls.opening if self.calls else ""
+        return opening and opening + self.stops.held_text
+
     def feed(self, token: int, may_stop: bool) -> None:
         """Parses one more token. Stop strings are sought in it only if `may_stop` is true."""
         self.last_text = self._detokenizer.feed(token)

@@ -53,6 +53,10 @@ class StopScanner:
         self._matchers = [_StopMatcher(stop) for stop in stops]
         self._held: deque[str] = deque()  # Each character of a special token is an empty string.
 
+    @property
+    def held_text(self) -> str:
+        return "".join(self._held)
+
     def feed(self, text: str) -> str:
         if not self._matchers:
             return text

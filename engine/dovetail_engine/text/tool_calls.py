@@ -12,6 +12,8 @@ from typing import NamedTuple
 from dovetail_engine.protocol.constraints import ToolUse
 from dovetail_engine.protocol.outputs import ToolCallDelta
 
+_LONGEST_OPENING = 1024
+
 
 class CallSyntax(NamedTuple):
     """The text that stands around a format's calls."""
@@ -46,6 +48,12 @@ class ToolCallParser(ABC):
     @property
     def in_call(self) -> bool:
         return self._state not in (self._text, self._lead, self._between)
+
+    @property
+    def opening(self) -> str:
+        """The text of a call that has opened, from its opener on, until its name is known."""
+        named = self._state in (self._text, self._between) or len(self._held) > _LONGEST_OPENING
+        return "" if named else "".join(self._held)
 
     @property
     def done(self) -> bool:

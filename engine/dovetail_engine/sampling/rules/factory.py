@@ -16,6 +16,7 @@ from dovetail_engine.sampling.rules.logit_bias import LogitBias
 from dovetail_engine.sampling.rules.min_tokens import MinTokens
 from dovetail_engine.sampling.rules.penalties import Penalties
 from dovetail_engine.sampling.rules.thinking import ThinkingControl, ThinkingLimits
+from dovetail_engine.sampling.rules.tool_names import ToolNameGuard
 from dovetail_engine.text.formats.registry import DEFAULT_TOOL_FORMAT, TOOL_FORMATS
 from dovetail_engine.text.output_parser import OutputParser
 from dovetail_engine.text.spelling import Speller
@@ -28,6 +29,7 @@ class SequenceState(NamedTuple):
     parser: OutputParser
     rules: list[Rule]
     grammar: GrammarRule | None
+    tool_names: ToolNameGuard | None
     thinking_budget: int | None
     """The budget after it has been lowered to fit `max_tokens`."""
 
@@ -81,4 +83,7 @@ class RuleFactory:
         adaptive = params.adaptive_sampling
         if self._options.adaptive_sampling if adaptive is None else adaptive:
             rules.append(AdaptiveSampling(parser, constrained))
-        return SequenceState(parser, rules, grammar, budget)
+        names = None
+        if use and use.choice == "auto" and not constrained and params.allowed_token_ids is None:
+            names = ToolNameGuard(use, parser, speller, vocabulary)
+        return SequenceState(parser, rules, grammar, names, budget)

@@ -1,8 +1,9 @@
 """What a tool-call format or a thinking format must say about itself."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from dovetail_engine.protocol.constraints import Phase, Tool, ToolUse
 from dovetail_engine.text.messages import Message
@@ -20,6 +21,19 @@ class LarkTerms(Protocol):
 
     def arguments(self, tool: Tool) -> str:
         """Returns the body of a rule that matches the tool's arguments as JSON."""
+
+
+class NameSlot(NamedTuple):
+    """Where a call holds the name of its tool."""
+
+    before: re.Pattern[bytes]
+    """It matches a parser's `opening`, up to the name."""
+    after: bytes
+
+
+JSON_NAME = NameSlot(
+    re.compile(rb'[^{]*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"'), b'"'
+)
 
 
 class MarkerFormat:
@@ -67,6 +81,7 @@ class ToolFormat(MarkerFormat, ABC):
 
     syntax: CallSyntax
     parser_class: type[ToolCallParser]
+    name_slots: tuple[NameSlot, ...] = (JSON_NAME,)
 
     @abstractmethod
     def detect(self, template: str) -> bool:

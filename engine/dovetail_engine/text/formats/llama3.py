@@ -27,6 +27,7 @@ class Llama3Format(ToolFormat):
     name = "llama3"
     syntax = CallSyntax(separator=";")
     parser_class = Llama3CallParser
+    name_slots = ()  # An object with any other name is an ordinary answer.
 
     def detect(self, template: str) -> bool:
         return "ipython" in template  # This is the role that its templates give to a tool's result.

@@ -7,7 +7,7 @@ import json
 import re
 
 from dovetail_engine.protocol.constraints import ToolUse
-from dovetail_engine.text.formats.base import LarkTerms
+from dovetail_engine.text.formats.base import JSON_NAME, LarkTerms, NameSlot
 from dovetail_engine.text.formats.json_calls import JsonCallParser, further_calls, one_call_rules
 from dovetail_engine.text.formats.mistral import TOOL_CALLS, MistralFamilyFormat
 from dovetail_engine.text.tool_calls import CallSyntax
@@ -42,6 +42,7 @@ class MistralArgsFormat(MistralFamilyFormat):
     markers = (TOOL_CALLS, "[CALL_ID]", _ARGS)
     syntax = CallSyntax(TOOL_CALLS)
     parser_class = MistralArgsCallParser
+    name_slots = (NameSlot(re.compile(rb"\s*\[TOOL_CALLS\]\s*(?=[^\s{\[])"), b"["), JSON_NAME)
 
     def detect(self, template: str) -> bool:
         return _ARGS in template

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dovetail_engine.protocol.constraints import Tool, ToolUse
-from dovetail_engine.text.formats.base import LarkTerms
+from dovetail_engine.text.formats.base import JSON_NAME, LarkTerms, NameSlot
 from dovetail_engine.text.formats.hermes import HermesFormat
 from dovetail_engine.text.formats.json_calls import JsonCallParser, JsonNesting, further_calls
 from dovetail_engine.text.formats.xml_values import (
@@ -170,6 +170,7 @@ class XmlFormat(HermesFormat):
 
     name = "xml"
     parser_class = XmlCallParser
+    name_slots = (NameSlot(re.compile(rb"\s*<tool_call>\s*<function= *"), b">"), JSON_NAME)
 
     def detect(self, template: str) -> bool:
         return all(sign in template for sign in (self.syntax.opener, _FUNCTION, _PARAMETER))
