@@ -102,7 +102,7 @@ class SandboxProcess:
             # A session of its own keeps Ctrl-C from it, and lets it be killed with its children.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.sandbox", str(os.getpid())],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 start_new_session=True,
