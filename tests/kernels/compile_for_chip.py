@@ -80,9 +80,8 @@ def call_everything(model, fused_variants):
     for probs in (False, True):
         kernels.sample(logits, settings, probs)
     for count, k in fused_variants:
-        kernels.head_topk(
-            empty(count, config.hidden_size, dtype=config.dtype), model.head, size, k, masks
-        )
+        hidden = empty(count, config.hidden_size, dtype=config.dtype)
+        kernels.head_topk(hidden, model.head, size, k, masks._replace(of_row=empty(count)))
 
 
 def call_quantised(config, name, fused_variants, biases=(False,)):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dovetail_kernels import shapes
 from dovetail_kernels.cpu.gemm import codes, integers, linear
 from dovetail_kernels.cpu.ops import attention, paging, rowwise
 from dovetail_kernels.cpu.runtime.memory import Arena
@@ -46,16 +47,19 @@ class CpuKernels:
         return paging.new_cache(self._arena, pages, heads, dtype)
 
     def embed(self, ids: Tensor, table: Weight, out: Tensor) -> None:
+        shapes.embed(ids, table, out)
         scheme = table.scheme
         self._run(codes.embed(ids, table, scheme, out) if scheme else linear.embed(ids, table, out))
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
+        shapes.linear(x, weight, out)
         rounding, inputs = self._inputs_for(x, weight)
         self._run(*rounding, linear.linear(inputs, weight, out, self._pool.threads))
 
     def rms_norm(
         self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, add_scale: float = 1.0
     ) -> None:
+        shapes.rms_norm(x, norm, out, add)
         self._run(rowwise.rms_norm(x, norm, out, add, add_scale))
 
     def scale(self, x: Tensor, factor: float) -> None:
@@ -64,6 +68,7 @@ class CpuKernels:
     def rope_and_cache(
         self, qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache
     ) -> None:
+        shapes.paged_rows(qkv, batch, cache)
         self._run(paging.rope_and_cache(qkv, rotary, batch, cache))
 
     def attention(
@@ -75,14 +80,17 @@ class CpuKernels:
         out: Tensor,
         scale: float | None = None,
     ) -> None:
+        shapes.attention(qkv, batch, cache, out)
         self._run(attention.attention(qkv, batch, cache, window, out, scale, self._pool.threads))
 
     def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
+        shapes.silu_gate(gate_up, out)
         self._run(rowwise.silu_gate(gate_up, out))
 
     def head_topk(
         self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None
     ) -> tuple[Candidates, Summary]:
+        shapes.masks(masks, hidden.shape[0], size)
         best = Candidates.empty(len(hidden), k, self.device)
         figures = Summary.empty(len(hidden), self.device)
         (rounding, inputs), threads = self._inputs_for(hidden, weight), self._pool.threads
@@ -101,17 +109,20 @@ class CpuKernels:
         return best
 
     def mask(self, logits: Tensor, masks: Masks) -> None:
+        shapes.masks(masks, *logits.shape)
         self._run(edits.mask(logits, masks))
 
     def change(self, logits: Tensor, changes: Changes) -> None:
         self._run(edits.change(logits, changes))
 
     def sample(self, logits: Tensor, settings: DrawSettings, probs: bool = False) -> Tensor:
+        shapes.settings(settings, logits.shape[0])
         tokens = torch.empty(len(logits), dtype=torch.int64)
         self._run(sampler.sample(logits, settings, probs, tokens))
         return tokens
 
     def sample_candidates(self, candidates: Candidates, settings: DrawSettings) -> Tensor:
+        shapes.settings(settings, candidates.ids.shape[0])
         tokens = torch.empty(len(candidates.ids), dtype=torch.int64)
         self._run(sampler.sample_candidates(candidates, settings, tokens))
         return tokens
@@ -126,6 +137,7 @@ class CpuKernels:
         pass
 
     def copy_to_host(self, rows: Tensor, host: Tensor) -> None:
+        shapes.expect("The host's buffer", host, *rows.shape)
         # NumPy makes the copy, since torch's threads would go on spinning on the kernels' cores.
         np.copyto(host.numpy(), rows.numpy())
 

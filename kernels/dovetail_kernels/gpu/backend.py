@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dovetail_kernels import shapes
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, Summary
 from dovetail_kernels.gpu.gemm import linear, quantised
 from dovetail_kernels.gpu.ops import attention, paging, rowwise
@@ -52,17 +53,20 @@ class TritonKernels:
         return paging.new_cache(pages, heads, dtype, self.device)
 
     def embed(self, ids: Tensor, table: Weight, out: Tensor) -> None:
+        shapes.embed(ids, table, out)
         if table.scheme:
             quantised.widen(table.data, table.scheme, ids, out)
         else:
             torch.index_select(table.data, 0, ids, out=out)
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
+        shapes.linear(x, weight, out)
         linear.linear(x, weight, out)
 
     def rms_norm(
         self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, add_scale: float = 1.0
     ) -> None:
+        shapes.rms_norm(x, norm, out, add)
         rowwise.rms_norm(x, norm, out, add, add_scale)
 
     def scale(self, x: Tensor, factor: float) -> None:
@@ -71,6 +75,7 @@ class TritonKernels:
     def rope_and_cache(
         self, qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache
     ) -> None:
+        shapes.paged_rows(qkv, batch, cache)
         paging.rope_and_cache(qkv, rotary, batch, cache)
 
     def attention(
@@ -82,14 +87,17 @@ class TritonKernels:
         out: Tensor,
         scale: float | None = None,
     ) -> None:
+        shapes.attention(qkv, batch, cache, out)
         attention.attention(qkv, batch, cache, window, out, scale)
 
     def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
+        shapes.silu_gate(gate_up, out)
         rowwise.silu_gate(gate_up, out)
 
     def head_topk(
         self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None
     ) -> tuple[Candidates, Summary]:
+        shapes.masks(masks, hidden.shape[0], size)
         if isinstance(weight, Weight):
             return head.head_topk(hidden, weight.data, weight.scheme, size, k, masks)
         return head.head_topk(hidden, weight, None, size, k, masks)
@@ -101,15 +109,18 @@ class TritonKernels:
         return ranking.top_k(logits, k)
 
     def mask(self, logits: Tensor, masks: Masks) -> None:
+        shapes.masks(masks, *logits.shape)
         edits.mask(logits, masks)
 
     def change(self, logits: Tensor, changes: Changes) -> None:
         edits.change(logits, changes)
 
     def sample(self, logits: Tensor, settings: DrawSettings, probs: bool = False) -> Tensor:
+        shapes.settings(settings, logits.shape[0])
         return sampler.sample(logits, settings, probs)
 
     def sample_candidates(self, candidates: Candidates, settings: DrawSettings) -> Tensor:
+        shapes.settings(settings, candidates.ids.shape[0])
         return sampler.sample_candidates(candidates, settings)
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
@@ -145,6 +156,7 @@ class TritonKernels:
             log.warning("The staging buffer could not be pinned, so copies to it will be slower.")
 
     def copy_to_host(self, rows: Tensor, host: Tensor) -> None:
+        shapes.expect("The host's buffer", host, *rows.shape)
         host.copy_(rows)
 
     def mark(self) -> Any:

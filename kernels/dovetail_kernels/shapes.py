@@ -1,0 +1,58 @@
+"""Checks the shapes of each operation's tensors.
+
+Kernels write through raw pointers, so a wrong shape would corrupt memory that other requests use.
+"""
+
+from torch import Tensor
+
+from dovetail_kernels.draw import DrawSettings, Masks
+from dovetail_kernels.interface import KVCache, Norm, PagedBatch, Weight
+
+
+def expect(name: str, tensor: Tensor, *shape: int) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} is {tuple(tensor.shape)}, but it must be {shape}.")
+
+
+def embed(ids: Tensor, table: Weight, out: Tensor) -> None:
+    expect("The output of embed", out, ids.shape[0], table.in_features)
+
+
+def linear(x: Tensor, weight: Weight, out: Tensor) -> None:
+    rows = x.shape[0]
+    expect("The input of linear", x, rows, weight.in_features)
+    expect("The output of linear", out, rows, weight.out_features)
+
+
+def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None) -> None:
+    expect("The weight of rms_norm", norm.weight, x.shape[1])
+    expect("The output of rms_norm", out, *x.shape)
+    if add is not None:
+        expect("The addend of rms_norm", add, *x.shape)
+
+
+def paged_rows(qkv: Tensor, batch: PagedBatch, cache: KVCache) -> None:
+    rows = batch.positions.shape[0]
+    expect("first_page", batch.first_page, rows)
+    expect("qkv", qkv, rows, cache.heads.fused_width)
+
+
+def attention(qkv: Tensor, batch: PagedBatch, cache: KVCache, out: Tensor) -> None:
+    paged_rows(qkv, batch, cache)
+    expect("The output of attention", out, qkv.shape[0], cache.heads.query * cache.heads.dim)
+
+
+def silu_gate(gate_up: Tensor, out: Tensor) -> None:
+    expect("The input of silu_gate", gate_up, out.shape[0], 2 * out.shape[1])
+
+
+def masks(given: Masks | None, rows: int, size: int) -> None:
+    if given:
+        expect("The masks' row index", given.of_row, rows)
+        if given.bits.shape[1] * 32 < size:
+            raise ValueError(f"A mask has {given.bits.shape[1]} words, too few for {size} tokens.")
+
+
+def settings(given: DrawSettings, rows: int) -> None:
+    for name, column in zip(DrawSettings._fields, given, strict=True):
+        expect(name, column, rows)

@@ -1,0 +1,48 @@
+"""A tensor of the wrong shape is an exception, and nothing is written past its end."""
+
+import pytest
+import torch
+
+from dovetail_kernels.draw import Masks
+from dovetail_kernels.interface import Heads, Norm, PagedBatch, Rotary
+from tests.kernels.tensors import settings
+
+ROWS, WIDTH = 5, 16
+
+
+def operations(kernels):
+    """Each takes a `[ROWS, WIDTH]` tensor, and treats it as having that many rows."""
+    device = kernels.device
+    x, ids = (
+        torch.ones(ROWS, WIDTH, device=device),
+        torch.zeros(ROWS, dtype=torch.int32, device=device),
+    )
+    weight, heads = kernels.pack(torch.ones(WIDTH, WIDTH)), Heads(1, 1, WIDTH)
+    batch, cache = PagedBatch(ids, ids, ids), kernels.new_cache(1, heads, torch.float32)
+    return {
+        "embed": lambda out: kernels.embed(ids, weight, out),
+        "linear": lambda out: kernels.linear(x, weight, out),
+        "rms_norm": lambda out: kernels.rms_norm(x, Norm(x[0], 1e-6), out),
+        "rope_and_cache": lambda qkv: kernels.rope_and_cache(qkv, Rotary(None), batch, cache),
+        "attention": lambda out: kernels.attention(x.repeat(1, 3), batch, cache, None, out),
+        "silu_gate": lambda out: kernels.silu_gate(x.repeat(1, 2), out),
+        "mask": lambda logits: kernels.mask(logits, Masks(ids[:, None], ids)),
+        "sample": lambda logits: kernels.sample(logits, settings(ROWS)),
+        "copy_to_host": lambda host: kernels.copy_to_host(x, host),
+    }
+
+
+def test_a_tensor_that_is_a_row_short_is_refused(kernels):
+    for name, operation in operations(kernels).items():
+        room = torch.full((ROWS, WIDTH), 7.0, device=kernels.device)
+        with pytest.raises(ValueError, match="but it must be"):
+            operation(room[:-1])
+        assert (room == 7).all(), name
+
+
+def test_an_output_that_is_a_column_short_is_refused(kernels):
+    narrow = torch.zeros(ROWS, WIDTH - 1, device=kernels.device)
+    with pytest.raises(
+        ValueError, match=r"output of linear is \(5, 15\), but it must be \(5, 16\)"
+    ):
+        operations(kernels)["linear"](narrow)
