@@ -42,6 +42,7 @@ def build(settings: Settings, private_cluster: bool) -> "Application":
 
     from dovetail_engine.loader.files import pin_revision
     from dovetail_serve.cluster import placement
+    from dovetail_serve.cluster.messages import FROZEN_S
     from dovetail_serve.cluster.replica import EngineReplica
     from dovetail_serve.ingress.answer import REPLICA_WAIT_S
     from dovetail_serve.ingress.deployment import Ingress
@@ -53,6 +54,8 @@ def build(settings: Settings, private_cluster: bool) -> "Application":
         "max_ongoing_requests": _UNLIMITED,
         "max_constructor_retry_count": 1 if private_cluster else 3,
         "graceful_shutdown_wait_loop_s": 0.5,
+        "health_check_period_s": 2,
+        "health_check_timeout_s": FROZEN_S / 3,  # Serve acts on the third failure in a row.
         "logging_config": {"enable_access_log": False},
     }
     # In an update, a surge starts new replicas before old ones stop. With no room it would never
@@ -61,7 +64,6 @@ def build(settings: Settings, private_cluster: bool) -> "Application":
     engine = serve.deployment(
         name="Engine",
         ray_actor_options=placement.engine_resources(settings),
-        health_check_period_s=2,
         graceful_shutdown_timeout_s=settings.drain_timeout_s,
         max_surge_percent=_SURGE_PERCENT if surge else 0,
         **shared | _scaling(settings) | placement.stage_bundles(settings),

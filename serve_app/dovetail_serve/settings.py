@@ -172,6 +172,10 @@ class Settings(BaseModel):
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
 
+    @property
+    def model_at_revision(self) -> str:
+        return f"{self.model}@{self.revision}"
+
     def local_threads(self) -> int:
         """Give the number of kernel threads for a replica or stage on this machine."""
         cores = int(self.num_cpus) or machine.available_cores() // self.max_replicas

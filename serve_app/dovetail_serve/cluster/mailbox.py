@@ -32,12 +32,17 @@ class Mailbox(Generic[T]):
             async with asyncio.timeout(seconds):
                 await self._urgent.wait()
 
-    async def collect(self) -> list[T]:
+    async def collect(self, timeout_s: float | None = None) -> list[T]:
+        """Wait for items and take them all. The list is empty only if the time runs out."""
         while not self._items:
             if self._failure:
                 raise self._failure
             self._ready.clear()
-            await self._ready.wait()
+            try:
+                async with asyncio.timeout(timeout_s):
+                    await self._ready.wait()
+            except TimeoutError:
+                break
         items, self._items = self._items, []
         self._urgent.clear()
         return items

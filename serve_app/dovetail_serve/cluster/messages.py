@@ -4,6 +4,23 @@ from typing import NamedTuple
 
 from dovetail_engine.protocol.request import Request
 
+HEARTBEAT_S = 2
+"""A replica that has no outputs for a call sends an empty list this often."""
+
+SILENCE_S = 15
+"""After this long with no message, the ingress takes a replica for frozen and moves the answer."""
+
+FROZEN_S = 30
+"""A replica or a stage that answers no check for this long is killed and replaced."""
+
+
+class Caller(NamedTuple):
+    """The ingress replica that makes a call."""
+
+    actor_name: str
+    model: str
+    """What it tokenises for. During an update, some engines may hold another model."""
+
 
 class GenerateCall(NamedTuple):
     """The argument of a replica's `generate`: the unfinished sequences of one answer."""
@@ -14,6 +31,7 @@ class GenerateCall(NamedTuple):
     """The replicas that lost this answer. If there are any, the queue's limit does not apply."""
     declined_by: frozenset[str] = frozenset()
     """The replicas that have just turned it away."""
+    caller: Caller | None = None
 
 
 class Admitted(NamedTuple):

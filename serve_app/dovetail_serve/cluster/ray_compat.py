@@ -6,6 +6,7 @@ a test of each use, and checks that no other module has one.
 Ray reads its variables when it is imported, so nothing here imports it until it is called.
 """
 
+import asyncio
 import contextlib
 import inspect
 import re
@@ -131,6 +132,28 @@ def let_direct_ingress_reuse_its_port() -> None:
             vars(replica)["start_asgi_http_server"] = lambda *args, **options: start(
                 *args, **options | {"enable_so_reuseport": True}
             )
+
+
+async def wait_for_replica_death(actor_name: str, period_s: float) -> None:
+    """Return once a Serve replica is dead. One that is only slow or out of reach does not count."""
+    import ray
+
+    with contextlib.suppress(ValueError, ray.exceptions.ActorDiedError):
+        actor: Any = await asyncio.to_thread(ray.get_actor, actor_name, "serve")
+        while True:
+            with contextlib.suppress(ray.exceptions.ActorUnavailableError):
+                await actor.__ray_ready__.remote()
+            await asyncio.sleep(period_s)
+
+
+def is_unavailable(handle: Any) -> bool:
+    """Tell whether a handle's deployment has been deleted, or Serve has given up starting it.
+
+    Serve then refuses new calls, but leaves those that were waiting for a replica to wait for ever.
+    """
+    with contextlib.suppress(AttributeError):
+        return not handle._router._asyncio_router._deployment_available
+    return False
 
 
 def start_deleting(application: str) -> None:

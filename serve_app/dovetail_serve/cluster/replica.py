@@ -1,6 +1,7 @@
 """The engine deployment: one engine, stepping on its own thread, behind Serve's event loop."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +13,11 @@ from ray import serve
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.telemetry.metrics import EngineMetrics
-from dovetail_serve.cluster import placement
+from dovetail_serve.cluster import placement, ray_compat
 from dovetail_serve.cluster.autoscaling import DEPTH
 from dovetail_serve.cluster.mailbox import Mailbox
 from dovetail_serve.cluster.messages import (
+    HEARTBEAT_S,
     Admitted,
     GenerateCall,
     QueueFull,
@@ -60,6 +62,10 @@ class EngineReplica:
         self._engine, later = await asyncio.to_thread(_load, settings, self._name)
         self._limit = self._engine.capacity.max_batch_size + settings.max_queued_requests
         self._step_timeout_s = settings.step_timeout_s
+        self._model = settings.model_at_revision
+        self._ingress_deaths = functools.cache(
+            lambda name: asyncio.create_task(ray_compat.wait_for_replica_death(name, HEARTBEAT_S))
+        )
         self._has_peers = settings.max_replicas > 1
         self._depth = 0
         self._charges: dict[str, int] = {}  # What each answer counts for against the limit.
@@ -74,7 +80,7 @@ class EngineReplica:
             on_failure=lambda error: loop.call_soon_threadsafe(self._fail, f"raised {error!r}"),
         )
         if later:
-            self._watch = asyncio.create_task(later.first_death())
+            self._watch = asyncio.create_task(later.first_loss())
             self._watch.add_done_callback(lambda _: self._fail("has lost one of its stages"))
 
     async def generate(
@@ -82,8 +88,9 @@ class EngineReplica:
     ) -> AsyncIterator[Admitted | QueueFull | Unhealthy | Exception | list[EngineOutput]]:
         """The verdict on one answer's sequences, then their outputs, all that are ready."""
         request_id, left = job.requests[0].id, len(job.requests)
+        other_model = job.caller and job.caller.model != self._model
         # An earlier call for this answer may not have been cancelled yet.
-        if self._find_failure() or request_id in self._mailboxes:
+        if self._find_failure() or request_id in self._mailboxes or other_model:
             yield Unhealthy(self._name)
             return
         if sum(self._charges.values()) >= self._limit and not job.failed_on:
@@ -109,10 +116,10 @@ class EngineReplica:
             sequences = [sequence for sequence, _ in prepared]
             self._sort([output for _, folded in prepared for output in folded])
             self._thread.add(sequences)
-            while left:
+            while left and not self._caller_is_dead(job):
                 if not job.streamed:
                     await mailbox.wait_for_urgent(_UNSTREAMED_INTERVAL_S)
-                outputs = await mailbox.collect()
+                outputs = await mailbox.collect(HEARTBEAT_S)
                 finished = sum(output.finish_reason is not None for output in outputs)
                 left, self._depth = left - finished, self._depth - finished
                 if finished:
@@ -139,6 +146,10 @@ class EngineReplica:
 
     async def check_health(self) -> None:
         self._check_progress()
+
+    def _caller_is_dead(self, job: GenerateCall) -> bool:
+        """Ray cancels a dead caller's calls over gRPC, but lets its actor calls run on."""
+        return job.caller is not None and self._ingress_deaths(job.caller.actor_name).done()
 
     def _charge(self, request_id: str, sequences: int) -> None:
         """One answer counts for at most a quarter of the limit, so it cannot fill the queue."""

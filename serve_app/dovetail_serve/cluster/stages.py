@@ -6,6 +6,7 @@ open on each stage, which brings back its timing, the tokens from the last, and 
 
 import asyncio
 import collections
+import contextlib
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ from dovetail_engine.protocol.timings import StageTiming
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_engine.worker.loading import ModelSource, load_worker
 from dovetail_serve.cluster import placement
+from dovetail_serve.cluster.messages import FROZEN_S, HEARTBEAT_S
 from dovetail_serve.cluster.sampler_pool import ActorPool
 from dovetail_serve.logs import log_to_stderr
 from dovetail_serve.settings import Settings
@@ -69,8 +71,8 @@ class StageActor:
         del self._arrivals[step]
         return await asyncio.wrap_future(self._thread.submit(self._run, step, *arrival))
 
-    async def live(self) -> None:
-        await asyncio.Event().wait()
+    async def ping(self) -> None:
+        """Answer at once, even while a step runs on the stage's thread."""
 
     def _run(self, step: int, tensors: IntermediateTensors, arrived_at: float) -> StageReport:
         waited = time.perf_counter() - arrived_at
@@ -131,6 +133,10 @@ class StageActors:
         self._restarts = reports[-1].sampler_restarts
         return reports[-1].output, [report.timing for report in reports]
 
-    async def first_death(self) -> None:
-        calls = [asyncio.wrap_future(actor.live.remote().future()) for actor in self._actors]
-        await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
+    async def first_loss(self) -> None:
+        """Return once a stage has died or is frozen, whether or not any step is in flight."""
+        with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
+            while True:
+                async with asyncio.timeout(FROZEN_S):
+                    await asyncio.gather(*(actor.ping.remote() for actor in self._actors))
+                await asyncio.sleep(HEARTBEAT_S)

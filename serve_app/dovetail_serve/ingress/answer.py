@@ -18,8 +18,9 @@ from ray.serve.handle import DeploymentHandle
 
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
 from dovetail_engine.protocol.request import Request
+from dovetail_serve.cluster import ray_compat
 from dovetail_serve.cluster.mailbox import Mailbox
-from dovetail_serve.cluster.messages import GenerateCall, QueueFull, Unhealthy
+from dovetail_serve.cluster.messages import SILENCE_S, Caller, GenerateCall, QueueFull, Unhealthy
 from dovetail_serve.ingress.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -50,8 +51,9 @@ class Answer:
         requests: list[Request],
         streamed: bool,
         on_resume: Callable[[], None],
+        caller: Caller | None = None,
     ) -> None:
-        self.requests = requests
+        self.requests, self._caller = requests, caller
         self.completion_tokens = 0
         self.reasoning_tokens = 0
         self.resumes = 0
@@ -100,9 +102,14 @@ class Answer:
             replace(self.requests[index], events=tuple(events), delivered=len(events))
             for index, events in self._unfinished.items()
         ]
+        job = GenerateCall(requests, self._streamed, self._failed_on, caller=self._caller)
         try:
-            async with asyncio.timeout(REPLICA_WAIT_S):
-                verdict = await self._ask(GenerateCall(requests, self._streamed, self._failed_on))
+            async with asyncio.timeout(REPLICA_WAIT_S) as deadline:
+                watch = asyncio.create_task(self._expire_if_unavailable(deadline))
+                try:
+                    verdict = await self._ask(job)
+                finally:
+                    watch.cancel()
         except (TimeoutError, DeploymentUnavailableError):
             raise ApiError(503, "No engine replica is available.", code="no_replica") from None
         if isinstance(verdict, QueueFull):
@@ -110,6 +117,13 @@ class Answer:
         if isinstance(verdict, Exception):
             raise verdict
         self._replica = verdict.replica
+
+    async def _expire_if_unavailable(self, deadline: asyncio.Timeout) -> None:
+        """End the wait once no replica will come, as when the server is stopping."""
+        while not ray_compat.is_unavailable(self._engines):
+            await asyncio.sleep(1)
+        if not deadline.expired():
+            deadline.reschedule(0)
 
     async def _ask(self, job: GenerateCall) -> Any:
         """Go from replica to replica, until one admits or refuses the call, or all are full."""
@@ -164,11 +178,13 @@ class Answer:
         """Read until the answer is finished, or its replica is lost."""
         while True:
             try:
-                outputs = await self._next_message()
+                async with asyncio.timeout(SILENCE_S):
+                    outputs = await self._next_message()
             except StopAsyncIteration:
                 return
             except Exception as error:
                 log.warning("Replica %s lost a request: %s", self._replica, type(error).__name__)
+                self._call.cancel()  # A replica that was only slow must not go on with it.
                 return
             self._accept(outputs)
 

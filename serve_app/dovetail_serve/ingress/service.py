@@ -6,6 +6,7 @@ import functools
 import time
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
@@ -16,6 +17,7 @@ from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.text.chat import Chat, ChatTemplate
 from dovetail_engine.text.tokenizer import encode_with
+from dovetail_serve.cluster.messages import Caller
 from dovetail_serve.ingress import limits
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.errors import ApiError
@@ -49,6 +51,8 @@ class Service:
         self.started_at = int(time.time())
         self._context = serve.get_replica_context()
         self.metrics = IngressMetrics(settings.model_names[0], self._context.replica_id.unique_id)
+        actor_name = ray.get_runtime_context().get_actor_name() or ""
+        self._caller = Caller(actor_name, settings.model_at_revision)
         self._engines, self._streaming_engines = engines, engines.options(stream=True)
 
     def warm_up(self) -> None:
@@ -78,7 +82,8 @@ class Service:
                 request.check(self.tokenizer.vocabulary.size, self.max_model_len)
 
     def new_answer(self, requests: list[Request], streamed: bool) -> Answer:
-        return Answer(self._streaming_engines, requests, streamed, self.metrics.resumed.inc)
+        on_resume = self.metrics.resumed.inc
+        return Answer(self._streaming_engines, requests, streamed, on_resume, self._caller)
 
     async def ask_engines(self, method: str) -> list[Any]:
         return await _ask_all(self._engines, method)

@@ -14,6 +14,7 @@ import ray
 from ray import serve
 
 from dovetail_serve.cluster import ray_compat
+from tests.serve.running import wait_until
 
 
 class KnownError(Exception):
@@ -28,6 +29,9 @@ class Broken:
 
 @serve.deployment(graceful_shutdown_timeout_s=600, ray_actor_options={"num_cpus": 0})
 class Busy:
+    async def once(self):
+        pass
+
     async def forever(self):
         yield "started"
         await asyncio.Event().wait()
@@ -55,6 +59,27 @@ def _status_while_deleting():
     return status
 
 
+def _unavailable_once_deleted():
+    handle = serve.run(Busy.bind(), name="idle", route_prefix=None)
+    handle.once.remote().result()  # The first call makes the handle's router.
+    before = ray_compat.is_unavailable(handle)
+    serve.delete("idle")
+    return before, wait_until(lambda: ray_compat.is_unavailable(handle))
+
+
+async def _death_is_seen():
+    """Whether the wait has ended while an actor lives, after it is killed, and if begun later."""
+    actor = ray.remote(num_cpus=0)(type("Mortal", (), {})).options(name="mortal").remote()
+    await actor.__ray_ready__.remote()
+    watch = asyncio.create_task(ray_compat.wait_for_replica_death("mortal", 0.1))
+    early, _ = await asyncio.wait([watch], timeout=1)
+    ray.kill(actor)
+    await asyncio.wait([watch], timeout=30)
+    late = asyncio.create_task(ray_compat.wait_for_replica_death("mortal", 0.1))
+    await asyncio.wait([late], timeout=30)
+    return [bool(early), *(task.done() and not task.exception() for task in (watch, late))]
+
+
 def probe(args):
     ray_compat.init_like_serve_run()
     serve.start(http_options={"host": "127.0.0.2", "port": int(args["port"])})
@@ -68,6 +93,8 @@ def probe(args):
         "address": ray_compat.http_address(),
         "free": ray_compat.free_resources_by_node(),
         "failures": _startup_failures(),
+        "death": asyncio.run(_death_is_seen()),
+        "unavailable": _unavailable_once_deleted(),
         "deleting": _status_while_deleting(),
     }
     Path(args["report"]).write_text(json.dumps(seen))

@@ -72,6 +72,14 @@ def test_the_cause_of_a_failed_start_is_found_in_serves_report(seen):
     assert "Traceback" in unexpected and expected in unexpected
 
 
+def test_a_replicas_death_is_seen_and_not_before_it_happens(seen):
+    assert seen["death"] == [False, True, True]
+
+
+def test_a_handle_knows_when_its_deployment_is_gone(seen):
+    assert seen["unavailable"] == [False, True]
+
+
 def test_deleting_returns_while_requests_still_run(seen):
     assert seen["deleting"] == "DELETING"
 

@@ -7,12 +7,13 @@ import pytest
 from dovetail_engine import SamplingParams
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
 from dovetail_engine.protocol.request import fan_out
+from dovetail_serve.cluster.mailbox import Mailbox
 from dovetail_serve.cluster.messages import Admitted, QueueFull, Unhealthy
 from dovetail_serve.ingress import answer as answer_module
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.errors import ApiError
 
-DIES = ConnectionError()
+DIES, FREEZES = ConnectionError(), object()
 
 
 def token(cached=0, finish_reason=None):
@@ -27,6 +28,7 @@ class ScriptedReplicas:
 
     def __init__(self, *calls):
         self.generate, self.jobs, self._calls = self, [], iter(calls)
+        self.cancelled = []
 
     def remote(self, job):
         self.jobs.append(job)
@@ -35,12 +37,14 @@ class ScriptedReplicas:
 
     async def __anext__(self):
         message = next(self._messages, StopAsyncIteration())
+        if message is FREEZES:
+            await asyncio.Event().wait()
         if isinstance(message, Exception):
             raise message
         return message
 
     def cancel(self):
-        pass
+        self.cancelled.append(len(self.jobs))
 
 
 @pytest.fixture(autouse=True)
@@ -96,3 +100,20 @@ def test_cached_tokens_are_those_found_when_decoding_went_on_after_a_replay():
 def test_cached_tokens_are_those_of_the_first_replica():
     calls = [Admitted("x"), token(16), DIES], [Admitted("y"), token(32, "stop")]
     assert finish(ScriptedReplicas(*calls)).cached_tokens == 16
+
+
+def test_a_silent_replica_is_left_and_told_so(monkeypatch):
+    monkeypatch.setattr(answer_module, "SILENCE_S", 0.05)
+    replicas = ScriptedReplicas([Admitted("x"), [], token(), [], FREEZES], SERVES)
+    assert finish(replicas).completion_tokens == 2
+    assert (replicas.cancelled, replicas.jobs[1].failed_on) == ([1], {"x"})
+
+
+def test_an_empty_mailbox_gives_a_heartbeat_and_loses_nothing():
+    async def scenario():
+        mailbox = Mailbox()
+        heartbeat = await mailbox.collect(0.01)
+        asyncio.get_running_loop().call_soon(mailbox.post, 1, 2)
+        return heartbeat, await mailbox.collect(60)
+
+    assert asyncio.run(scenario()) == ([], [1, 2])
