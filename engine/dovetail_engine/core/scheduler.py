@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.manager import KVCacheManager
-from dovetail_engine.core.pacing import MIN_PREFILL_ROWS, PrefillPacer
+from dovetail_engine.core.pacing import PrefillPacer
 from dovetail_engine.core.request_queue import RequestQueue
 from dovetail_engine.core.sequence import Sequence
+from dovetail_engine.core.token_budget import TokenBudget
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.step import ModelOutput, SchedulerOutput
 from dovetail_engine.spec_decode.speculator import Speculator
@@ -44,9 +45,10 @@ class Scheduler:
         on_preempt: Callable[[], None],
         on_leave: Callable[[Sequence], None],
     ) -> None:
-        self.cache, self.speculator, self._pacer = KVCacheManager(capacity), speculator, pacer
+        self.cache, self.speculator = KVCacheManager(capacity), speculator
+        self.budget = TokenBudget(capacity.max_batch_tokens, pacer)
         self.running: list[Sequence] = []
-        """In order of admission."""
+        """These are in order of admission."""
         self.waiting = RequestQueue()
         self._shares: dict[str, int] = {}  # How many running sequences each request has.
         self.free_slots = list(reversed(range(capacity.max_batch_size)))
@@ -61,7 +63,7 @@ class Scheduler:
             self._admit_waiting()
         ready = [s for s in self.running if not (s.in_flight or s in stalled)]
         # A step leaves enough sequences for each of the other steps that can be in flight.
-        chosen = self._share_tokens(ready, most=-(-len(self.running) // max_in_flight))
+        chosen = self.budget.share(ready, self.running, most=-(-len(self.running) // max_in_flight))
         return self._batch(chosen, self._drafts(chosen)) if chosen else None
 
     def record_cost(self, batch: ScheduledBatch, result: ModelOutput) -> None:
@@ -69,9 +71,9 @@ class Scheduler:
         step = batch.output
         if self.speculator:
             self.speculator.cost.record(len(step.tokens), result.forward_seconds)
-        if self._pacer and batch.prefill_work:
+        if self.budget.pacer and batch.prefill_work:
             sampling = sum(timing.sample_seconds for timing in result.sample_timings.values())
-            self._pacer.record(batch.prefill_work, result.forward_seconds + sampling)
+            self.budget.pacer.record(batch.prefill_work, result.forward_seconds + sampling)
 
     def complete(self, batch: ScheduledBatch, succeeded: bool) -> None:
         """Take a step's sequences out of flight. A step that failed ends them all."""
@@ -96,46 +98,6 @@ class Scheduler:
         self.waiting.discard(request_id)
         self._drop_finished()
 
-    def _share_tokens(self, ready: list[Sequence], most: int) -> dict[Sequence, int]:
-        """How many known tokens each of at most `most` sequences computes in this step."""
-        budget = self._capacity.max_batch_tokens
-        chosen = dict.fromkeys([s for s in ready if s.behind == 1][: min(budget, most)], 1)
-        prompts, budget = [s for s in ready if s.behind > 1], budget - len(chosen)
-        if prompts and self._pacer and self._keeps_a_stream_waiting(prompts):
-            dearest = max(self._row_work(self._pacer, sequence, 0) for sequence in prompts)
-            budget = min(budget, self._pacer.rows(dearest))
-
-        def give(sequence: Sequence, tokens: int) -> int:
-            if not tokens or len(chosen) == most:
-                return 0
-            chosen[sequence] = min(sequence.behind, tokens)
-            return chosen[sequence]
-
-        for index, oldest in enumerate(prompts):
-            if oldest.behind > budget:
-                # Shorter prompts may take half of what is left, so that none waits for a long one.
-                spare, shorter = (
-                    budget // 2,
-                    [s for s in prompts[index:] if s.behind < oldest.behind],
-                )
-                for sequence in sorted(shorter, key=lambda s: s.behind)[
-                    : max(most - len(chosen) - 1, 0)
-                ]:
-                    given = give(sequence, spare)
-                    spare, budget = spare - given, budget - given
-            if not (budget := budget - give(oldest, budget)):
-                break
-        return chosen
-
-    def _keeps_a_stream_waiting(self, prompts: list[Sequence]) -> bool:
-        """Whether some request that has begun its answer would wait for another's prefill."""
-        prefilling = {sequence.request.id for sequence in prompts}
-        return any(s.generated and prefilling != {s.request.id} for s in self.running)
-
-    def _row_work(self, pacer: PrefillPacer, sequence: Sequence, ahead: int) -> int:
-        needs_logits = sequence.behind == 1 or sequence.prompt_scores is not None
-        return pacer.row_work(sequence.computed + ahead, needs_logits)
-
     def _batch(
         self, chosen: dict[Sequence, int], drafts: dict[Sequence, list[int]]
     ) -> ScheduledBatch:
@@ -153,10 +115,7 @@ class Scheduler:
             output.slots.append(table.slot)
             output.starts.append(start)
             output.counts.append(count + len(draft))
-        work = 0
-        if self._pacer and sum(chosen.values()) - len(chosen) >= MIN_PREFILL_ROWS // 2:
-            work = sum(n * self._row_work(self._pacer, s, n // 2) for s, n in chosen.items())
-        return ScheduledBatch(output, list(chosen), drafts, work)
+        return ScheduledBatch(output, list(chosen), drafts, self.budget.work(chosen))
 
     def _drafts(self, chosen: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """Drafts get what is left of the step, its logits and the pages. They preempt no one."""
@@ -164,9 +123,8 @@ class Scheduler:
             return {}
         rows = sum(chosen.values())
         sampling = [sequence for sequence, count in chosen.items() if count == sequence.behind]
-        room = min(
-            self._capacity.max_batch_tokens - rows, self._capacity.max_sampled_rows - len(sampling)
-        )
+        capacity = self._capacity
+        room = min(capacity.max_batch_tokens - rows, capacity.max_sampled_rows - len(sampling))
         ready = [sequence for sequence in sampling if sequence.prompt_scores is None]
         drafts = self.speculator.drafts(ready, rows, room)
         for sequence, draft in drafts.items():
@@ -178,13 +136,11 @@ class Scheduler:
 
     def _admit_waiting(self) -> None:
         skipped: set[str] = set()  # Requests that wait for a prefix. Later ones may pass them.
-        while len(skipped) <= len(self.free_slots) and (
-            sequence := self.waiting.peek(self._shares, skipped)
-        ):
+        while sequence := self.waiting.peek(self._shares, skipped):
             request_id = sequence.request.id
-            # One that would hold a smaller share even with this sequence can displace another's.
+            # A request that would still have fewer sequences than another can displace one of them.
             displaces = self._shares.get(request_id, 0) + 1 < max(self._shares.values(), default=0)
-            if not (self.free_slots or displaces):
+            if not (self.free_slots or displaces) or len(skipped) > len(self.free_slots):
                 return
             if (prefix := self._cached_prefix(sequence)) is None:
                 skipped.add(request_id)
@@ -203,9 +159,8 @@ class Scheduler:
     def _admit(self, sequence: Sequence, prefix: list[bytes]) -> bool:
         """Start a sequence if it has a slot and its known tokens fit, so none begins in vain."""
         known, request = len(sequence.tokens), sequence.request
-        if not self.free_slots or not (
-            table := self.cache.admit(self.free_slots[-1], prefix, known)
-        ):
+        table = self.cache.admit(self.free_slots[-1], prefix, known) if self.free_slots else None
+        if table is None:
             return False
         self.free_slots.pop()
         self.cache.extend(table, known)

@@ -89,7 +89,7 @@ def test_a_rows_work_counts_the_positions_that_each_layer_reads():
 def test_prefill_is_cut_by_time_only_while_another_request_is_decoding(tiny_model):
     """On a pretend clock, by which 50 rows at position 0 take `PREFILL_SECONDS`."""
     engine = engine_for(tiny_model(), paced=True)
-    pacer, counts = engine.scheduler._pacer, []
+    pacer, counts = engine.scheduler.budget.pacer, []
     price, record = PREFILL_SECONDS / 50.5 / pacer.row_work(0, False), pacer.record
     pacer.record = lambda work, _: record(work, work * price)
     execute = engine.executor.execute
