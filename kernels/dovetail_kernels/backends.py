@@ -17,12 +17,15 @@ def interpreting() -> bool:
     return choice == "triton"
 
 
-def new_kernels(device: torch.device, threads: int) -> Kernels:
-    """Create the back end for a device. Numba or Triton is imported only when it is chosen."""
+def new_kernels(device: torch.device, threads: int, batch_invariant: bool = False) -> Kernels:
+    """Create the back end for a device. Numba or Triton is imported only when it is chosen.
+
+    The CPU back end is batch-invariant whether that is asked for or not.
+    """
     if device.type == "cuda" or (device.type == "cpu" and interpreting()):
         from dovetail_kernels.gpu.backend import TritonKernels
 
-        return TritonKernels(device)
+        return TritonKernels(device, batch_invariant)
     if device.type != "cpu":
         raise ValueError(f"There are kernels for cpu and cuda tensors, not for {device.type}.")
     from dovetail_kernels.cpu.backend import CpuKernels

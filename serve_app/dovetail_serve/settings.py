@@ -117,6 +117,9 @@ class Settings(BaseModel):
     gpu_memory_utilization: float = _setting(
         0.9, "The share of a GPU that a replica fills.", gt=0, le=1
     )
+    batch_invariant: bool = _setting(
+        False, "On a GPU, give a request the same logits in any batch. A CPU always does."
+    )
     prefix_cache: bool = _setting(True, "Share the KV pages of prompts that begin alike.")
     replay_cache_mb: float = _setting(
         64, "MiB of greedy and seeded answers to keep for repeats; 0 is off.", ge=0

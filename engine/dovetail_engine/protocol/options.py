@@ -36,6 +36,7 @@ class EngineOptions:
     max_batch_tokens: int | None = None
     kv_cache_gb: float | None = None
     gpu_memory_utilization: float = 0.9
+    batch_invariant: bool = False
     prefix_cache: bool = True
     replay_cache_mb: float = 64
     speculation: Speculation = "ngram"

@@ -45,7 +45,7 @@ def load_worker(
 ) -> tuple[Worker, Capacity]:
     """A worker with its weights but no pages yet, and the capacity that it has room for."""
     model, device = source.model, choose_device(options)
-    kernels = new_kernels(device, options.threads or 1)
+    kernels = new_kernels(device, options.threads or 1, options.batch_invariant)
     interpreted = device.type == "cpu" and interpreting()
     dtype = choose_dtype(options, model.config.dtype, interpreted)
     held, layout = model.stage(stage, options.stages), CacheLayout(model.cache_specs)

@@ -31,8 +31,10 @@ class TritonKernels:
     page_size = paging.PAGE.value
     pads_decode_steps = True
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, batch_invariant: bool = False) -> None:
         self.device = device
+        self.batch_invariant = batch_invariant
+        """Whether a row's results must have the same bits whatever else is in its step."""
         self._on_gpu = device.type == "cuda"
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._side = torch.cuda.Stream(device) if self._on_gpu else None
