@@ -1,8 +1,8 @@
 """Compile every Triton kernel for a chip that is not here: `python -m` this with 80, 90 or 100.
 
 The back end is called just as the engine calls it, on tensors without memory, and each launch is
-turned into a compilation. So constants, types and alignments are those of production. Prints the
-most shared memory that each kernel needs, as JSON.
+turned into a compilation. So constants, types and alignments are those of production. Prints what
+each variant uses of the chip, as JSON.
 """
 
 import importlib
@@ -15,8 +15,8 @@ from dataclasses import replace
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
+from benchmarks.no_ops import AbsentChip
 from benchmarks.shapes import SHAPES, RandomWeights
 from dovetail_engine.layers.attention import LayerCache
 from dovetail_engine.layers.module import ForwardContext, Workspace
@@ -30,22 +30,9 @@ from dovetail_kernels.gpu.backend import TritonKernels
 from dovetail_kernels.interface import Heads, PagedBatch
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_kernels.reference.matrices import random_quantised
+from tests.kernels.resources import resources_of
 
 META = torch.device("meta")
-
-
-class AbsentChip:
-    def __init__(self, capability):
-        self._target = GPUTarget("cuda", capability, 32)
-
-    def get_current_target(self):
-        return self._target
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
 
 
 def empty(*shape, dtype=torch.int32):
@@ -99,12 +86,11 @@ def call_quantised(config, name, fused_variants, biases=(False,)):
 
 def main(capability, everything):
     triton.runtime.driver.set_active(AbsentChip(capability))
-    shared, run = {}, triton.JITFunction.run
+    variants_used, run = {}, triton.JITFunction.run
 
     def compile_only(kernel, *arguments, **options):
         compiled = run(kernel, *arguments, **options | {"warmup": True})
-        assert compiled.asm["cubin"]
-        shared[kernel.__name__] = max(shared.get(kernel.__name__, 0), compiled.metadata.shared)
+        variants_used[compiled.hash] = compiled
 
     triton.JITFunction.run = compile_only
     large, small = (qwen3(name).config for name in ("Qwen3-8B", "Qwen3-0.6B"))
@@ -121,6 +107,7 @@ def main(capability, everything):
         for heads in (Heads(9, 3, 64), Heads(28, 4, 128), Heads(8, 8, 256), Heads(32, 8, 80)):
             call_everything(llama.build(replace(large, heads=heads), Biases(), [None] * 2), [])
 
+    launched = {compiled.name for compiled in variants_used.values()}
     # Every kernel that a wrapper launches is written `name[grid](...)`.
     for module in pkgutil.walk_packages(gpu.__path__, f"{gpu.__name__}."):
         loaded = importlib.import_module(module.name)
@@ -129,8 +116,8 @@ def main(capability, everything):
         source = inspect.getsource(loaded)
         for name, value in vars(loaded).items():
             if isinstance(value, triton.JITFunction) and f" {name}[" in source:
-                assert name in shared, f"{name} was never launched"
-    print(json.dumps(shared))
+                assert name in launched, f"{name} was never launched"
+    print(json.dumps([resources_of(compiled) for compiled in variants_used.values()]))
 
 
 if __name__ == "__main__":

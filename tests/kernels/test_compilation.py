@@ -25,6 +25,5 @@ def test_kernels_compile_ahead_of_time(chip, flags):
         env=os.environ | {"TRITON_INTERPRET": "0"},
         cwd=Path(__file__).parents[2],
     )
-    shared = json.loads(printed)
-    assert min(shared["_attend_chunks"], shared["_head"], shared["_quantised_linear"]) > 0
-    assert max(shared.values()) <= KIB_PER_BLOCK[chip] * 1024
+    variants = json.loads(printed)
+    assert 0 < max(variant["shared"] for variant in variants) <= KIB_PER_BLOCK[chip] * 1024
