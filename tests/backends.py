@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests import triton_bf16
+from tests import triton_bf16, triton_hazards
 
 ON_GPU = torch.cuda.is_available()
 NAMES = ["numba", "triton"]
@@ -24,4 +24,5 @@ def select(backend, monkeypatch):
     monkeypatch.setenv("DOVETAIL_KERNELS", "numba" if on_gpu else backend)
     if backend == "triton" and not on_gpu:
         triton_bf16.patch_interpreter(monkeypatch)
+        triton_hazards.patch_interpreter(monkeypatch)
     return "cuda" if on_gpu else "cpu"

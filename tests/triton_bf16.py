@@ -1,8 +1,8 @@
 """Makes Triton's interpreter compute in bf16 as a GPU does.
 
-The interpreter stores bf16 values as 16-bit integers. Unpatched, `tl.dot` multiplies those
-integers, and a cast from fp32 truncates. Other arithmetic on bf16 stays wrong, but the kernels
-widen to fp32 before any.
+The interpreter stores bf16 values as 16-bit integers. Unpatched, `tl.dot` and the binary operators
+work on those integers, and a cast from fp32 truncates. Reductions and functions of bf16 stay wrong,
+but the kernels widen to fp32 before any.
 """
 
 import numpy as np
@@ -10,11 +10,12 @@ import torch
 
 
 def patch_interpreter(monkeypatch):
-    """Widen bf16 before a dot product, and round to the nearest even in a cast to bf16."""
+    """Widen bf16 before any product or operator, and round to the nearest even on the way back."""
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+    binary = InterpreterBuilder.binary_op
 
     def widened(x):
         if x.dtype.scalar != tl.bfloat16:
@@ -30,5 +31,11 @@ def patch_interpreter(monkeypatch):
     def create_dot(self, a, b, *rest):
         return dot(self, widened(a), widened(b), *rest)
 
+    def binary_op(self, a, b, *rest):
+        result = binary(self, widened(a), widened(b), *rest)
+        narrow = a.dtype.scalar == tl.bfloat16 and result.data.dtype == np.float32
+        return cast_impl(self, result, tl.bfloat16) if narrow else result
+
+    monkeypatch.setattr(InterpreterBuilder, "binary_op", binary_op)
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast_impl)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", create_dot)

@@ -1,0 +1,100 @@
+"""Takes away what Triton's interpreter promises and a GPU does not: clean memory, and an order.
+
+Every test on the Triton back end runs under these. They find memory that is read before it is
+written, and programs that depend on each other. They cannot find a race inside one program.
+"""
+
+import functools
+import inspect
+import itertools
+import random
+
+import numpy as np
+import torch
+
+
+class _Torch:
+    """Gives `monkeypatch` a way to set torch's deterministic mode, and to set it back."""
+
+    @property
+    def mode(self):
+        return torch.get_deterministic_debug_mode()
+
+    @mode.setter
+    def mode(self, value):
+        torch.set_deterministic_debug_mode(value)
+
+
+def poison_allocations(monkeypatch):
+    """In its deterministic mode, torch fills `empty` tensors with NaN or the largest integer."""
+    monkeypatch.setattr(_Torch(), "mode", "warn")
+
+
+def poison_outputs(monkeypatch, kernels_class):
+    """Fill each operation's `out` with NaN first, so that no earlier result can stand in."""
+
+    def poisoning(operation, signature):
+        @functools.wraps(operation)
+        def call(*arguments, **keywords):
+            given = signature.bind(*arguments, **keywords).arguments
+            out = given.pop("out", None)
+            inputs = [x.data_ptr() for x in given.values() if isinstance(x, torch.Tensor)]
+            if out is None or not out.is_floating_point() or out.data_ptr() in inputs:
+                return operation(*arguments, **keywords)
+            before = out.clone()
+            out.fill_(torch.nan)
+            try:
+                return operation(*arguments, **keywords)
+            except ValueError:  # A call that is refused changes only what it wrote itself.
+                out.copy_(before.where(out.isnan(), out))
+                raise
+
+        return call
+
+    for name, operation in inspect.getmembers(kernels_class, inspect.isfunction):
+        if "out" in (signature := inspect.signature(operation)).parameters:
+            monkeypatch.setattr(kernels_class, name, poisoning(operation, signature))
+
+
+def poison_masked_loads(monkeypatch):
+    """A masked float with no `other` is undefined. The interpreter would make it zero."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    load = InterpreterBuilder.create_masked_load
+
+    def create_masked_load(self, pointers, mask, other, *rest):
+        loaded = load(self, pointers, mask, other, *rest)
+        if other is None and loaded.dtype.is_floating():
+            nan = 0x7FC0 if loaded.dtype == tl.bfloat16 else np.nan
+            loaded.data = np.where(mask.data, loaded.data, nan).astype(loaded.data.dtype)
+        return loaded
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", create_masked_load)
+
+
+def shuffle_programs(monkeypatch):
+    """Run each launch's programs in a new order, which is the same in every run of a test."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    set_dim, set_index = InterpreterBuilder.set_grid_dim, InterpreterBuilder.set_grid_idx
+    generator, left = random.Random(0), []
+
+    def set_grid_dim(self, *grid):
+        left[:] = itertools.product(*map(range, grid))
+        generator.shuffle(left)
+        set_dim(self, *grid)
+
+    monkeypatch.setattr(InterpreterBuilder, "set_grid_dim", set_grid_dim)
+    monkeypatch.setattr(
+        InterpreterBuilder, "set_grid_idx", lambda self, *_: set_index(self, *left.pop())
+    )
+
+
+def patch_interpreter(monkeypatch):
+    from dovetail_kernels.gpu.backend import TritonKernels
+
+    poison_allocations(monkeypatch)
+    poison_outputs(monkeypatch, TritonKernels)
+    poison_masked_loads(monkeypatch)
+    shuffle_programs(monkeypatch)
