@@ -12,7 +12,8 @@ from benchmarks.shapes import SHAPES
 from benchmarks.timing import ms, print_table, read_once
 from dovetail_kernels import head_topk, pack_head, sample, top_p_sampling_from_probs
 from dovetail_kernels.backends import new_kernels
-from dovetail_kernels.draw import Changes, Masks
+from dovetail_kernels.draw import Changes, Masks, PenaltyCounts
+from dovetail_kernels.reference import sampling as reference
 
 TEMPERATURE, TOP_P, TOP_K = 0.8, 0.95, 40
 
@@ -94,6 +95,9 @@ def rules(run: Run, size: int) -> Iterator[list[object]]:
         ids = torch.arange(0, size, 100, device=run.device).int()
         ones = torch.ones(batch * len(ids), device=run.device)
         changes = Changes(every_row.repeat_interleave(len(ids)), ids.repeat(batch), ones, ones)
+        counts = torch.zeros_like(scratch).index_put_(changes[:2], ones)
+        zeros = torch.zeros(batch, dtype=torch.float64, device=run.device)
+        penalties = PenaltyCounts(counts, every_row.long(), ones[:batch], zeros, zeros)
         contests = {
             "summarise": (partial(kernels.summarise, logits), partial(logits.logsumexp, -1)),
             "top_k, 20": (partial(kernels.top_k, logits, 20), partial(logits.topk, 20)),
@@ -104,6 +108,10 @@ def rules(run: Run, size: int) -> Iterator[list[object]]:
             "change, 1% of ids": (
                 partial(kernels.change, scratch, changes),
                 partial(scratch.index_put_, changes[:2], ones, True),
+            ),
+            "penalise, 1% of ids": (
+                partial(kernels.penalise, scratch, penalties),
+                partial(reference.penalise, scratch, penalties),
             ),
         }
         for name, calls in contests.items():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks
+from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts
 from dovetail_kernels.interface import Heads, Kernels, KVCache, Norm, PagedBatch, Rotary
 from dovetail_kernels.quantised import SCHEMES, Scheme
 from dovetail_kernels.reference import decoder, sampling
@@ -183,6 +183,14 @@ def _change(t: CheckTarget) -> Pairs:
     yield edited, sampling.edit(logits, masks._replace(of_row=torch.full((_ROWS,), -1)), changes)
 
 
+def _penalise(t: CheckTarget) -> Pairs:
+    logits, (frequency, presence) = _logits(), torch.randn(2, _ROWS, dtype=torch.float64)
+    counts, slots = torch.randint(0, 6, (3, _SIZE)) / 2, torch.arange(_ROWS) % 4 - 1
+    penalties = PenaltyCounts(counts, slots, torch.rand(_ROWS) + 0.5, frequency, presence)
+    t.kernels.penalise(edited := t.put(logits), PenaltyCounts(*map(t.put, penalties)))
+    yield edited, sampling.penalise(logits, penalties)
+
+
 def _sample(t: CheckTarget) -> Pairs:
     logits, settings = _logits(), _settings(top_k=[0, 0, 5, 300, 0, 40, 0])
     tokens = t.kernels.sample(t.put(logits), DrawSettings(*map(t.put, settings)))
@@ -202,6 +210,7 @@ def _copies(t: CheckTarget) -> Pairs:
     there = t.kernels.upload([tensor.clone().numpy() for tensor in sent])
     yield from zip(map(torch.tensor, t.kernels.download(there)), sent, strict=True)
     t.kernels.copy_to_host(there[1], host := torch.zeros(_ROWS, _SIZE))
+    yield torch.tensor(t.kernels.start_download(there[:1])()[0]), sent[0]
     yield host, sent[1]
 
 
@@ -279,6 +288,7 @@ CHECKS = (
     Check("top_k", _top_k, _exact),
     Check("mask", _mask, _exact),
     Check("change", _change, _fp32),
+    Check("penalise", _penalise, _fp32),
     Check("sample", _sample, _exact),
     Check("sample_candidates", _sample_candidates, _exact),
     Check("copies", _copies, _exact),

@@ -83,6 +83,21 @@ class Changes(NamedTuple):
     shifts: Tensor  # fp32
 
 
+class PenaltyCounts(NamedTuple):
+    """Penalties on the tokens that each row's request has seen.
+
+    A token's count is how often it is in the output, plus a half if it is in the prompt. Where that
+    is not 0, the logit gets the edit of `Changes` with the repetition penalty and, for `n` times in
+    the output, the shift `-frequency * n - presence * (n > 0)`.
+    """
+
+    counts: Tensor  # fp32 [slots, size]
+    slots: Tensor  # int64 [rows]: which row of `counts` a row has, or -1 for no penalties
+    repetition: Tensor  # fp32 [rows]
+    frequency: Tensor  # float64 [rows]
+    presence: Tensor  # float64 [rows]
+
+
 class Candidates(NamedTuple):
     """Each row's best tokens, best first. Unfilled places hold -inf and -1."""
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, Summary
+from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
 from dovetail_kernels.quantised import Quantised, Scheme
 
 MAX_HEAD_DIM = 256
@@ -167,6 +167,9 @@ class Kernels(Protocol):
     def change(self, logits: Tensor, changes: Changes) -> None:
         """Apply penalties and biases to single logits, in place."""
 
+    def penalise(self, logits: Tensor, penalties: PenaltyCounts) -> None:
+        """Apply repetition, frequency and presence penalties from a table of counts, in place."""
+
     def sample(self, logits: Tensor, settings: DrawSettings, probs: bool = False) -> Tensor:
         """One int64 token for each row, or -1 where there is nothing to draw.
 
@@ -186,11 +189,14 @@ class Kernels(Protocol):
     def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
         """Copy small tensors to the host in one transfer."""
 
+    def start_download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+        """Queue a `download`. The function returned waits for it, and for no later work."""
+
     def pin(self, host: Tensor) -> None:
         """Pin a host tensor's memory for as long as it lives, which speeds up copies to it."""
 
     def copy_to_host(self, rows: Tensor, host: Tensor) -> None:
-        """Copy rows from the device into a host tensor, and wait for the copy."""
+        """Queue a copy of rows into a host tensor. Wait for a later `mark` before reading it."""
 
     def mark(self) -> Any:
         """Record the moment at which the device finishes the work queued so far."""

@@ -5,7 +5,7 @@ Kernels write through raw pointers, so a wrong shape would corrupt memory that o
 
 from torch import Tensor
 
-from dovetail_kernels.draw import DrawSettings, Masks
+from dovetail_kernels.draw import DrawSettings, Masks, PenaltyCounts
 from dovetail_kernels.interface import KVCache, Norm, PagedBatch, Weight
 
 
@@ -51,6 +51,12 @@ def masks(given: Masks | None, rows: int, size: int) -> None:
         expect("The masks' row index", given.of_row, rows)
         if given.bits.shape[1] * 32 < size:
             raise ValueError(f"A mask has {given.bits.shape[1]} words, too few for {size} tokens.")
+
+
+def penalties(given: PenaltyCounts, rows: int, size: int) -> None:
+    expect("The table of counts", given.counts, given.counts.shape[0], size)
+    for name, column in zip(PenaltyCounts._fields[1:], given[1:], strict=True):
+        expect(name, column, rows)
 
 
 def settings(given: DrawSettings, rows: int) -> None:

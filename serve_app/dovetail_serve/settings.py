@@ -127,6 +127,9 @@ class Settings(BaseModel):
     speculation: Annotated[Speculation, _OR_OFF] = _setting(
         "ngram", "ngram drafts from a sequence's own tokens, or off."
     )
+    async_scheduling: bool | None = _setting(
+        None, "Start each step before the last one's tokens are read. On by default on a GPU."
+    )
     stages: int = _setting(1, "Actors that share each replica's layers.", gt=0, le=64)
 
     thinking_budget: int = _setting(2048, "Reasoning tokens at medium reasoning_effort.", gt=0)

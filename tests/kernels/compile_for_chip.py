@@ -25,7 +25,7 @@ from dovetail_engine.loader.config import model_from_config
 from dovetail_engine.models import llama
 from dovetail_engine.models.common import Biases
 from dovetail_kernels import gpu
-from dovetail_kernels.draw import Changes, DrawSettings, Masks
+from dovetail_kernels.draw import Changes, DrawSettings, Masks, PenaltyCounts
 from dovetail_kernels.gpu.backend import TritonKernels
 from dovetail_kernels.interface import Heads, PagedBatch
 from dovetail_kernels.quantised import SCHEMES
@@ -62,6 +62,8 @@ def call_everything(model, fused_variants):
     settings = DrawSettings(*(empty(rows, dtype=kind) for kind in kinds))
     kernels.mask(logits, masks)
     kernels.change(logits, Changes(empty(9), empty(9), logits[0, :9], logits[0, :9]))
+    shifts = empty(len(logits)).double()
+    kernels.penalise(logits, PenaltyCounts(logits, shifts.long(), shifts.float(), shifts, shifts))
     kernels.summarise(logits)
     kernels.sample_candidates(kernels.top_k(logits, 20), settings)
     for probs in (False, True):

@@ -13,7 +13,7 @@ from dovetail_kernels.quantised import SCHEMES
 from tests import backends
 
 BY_NAME = {check.name: check for check in checks.CHECKS}
-COPIES = {"upload", "download", "copy_to_host"}
+COPIES = {"upload", "download", "start_download", "copy_to_host"}
 NOT_KERNELS = {"activation_dtype", "pack", "new_cache", "pin", "mark", "seconds"}
 OPERATIONS = {name for name, _ in inspect.getmembers(Kernels, inspect.isfunction) if name[0] != "_"}
 
@@ -28,6 +28,7 @@ WRITES_TO = {
     "silu_gate": 1,
     "mask": 0,
     "change": 0,
+    "penalise": 0,
     "copy_to_host": 1,
 }
 
@@ -40,6 +41,7 @@ def spoiled(name, spoil):
     def operation(*arguments):
         given = result = sound(*arguments)
         given = arguments[WRITES_TO[name]] if name in WRITES_TO else given
+        given = given() if name == "start_download" else given
         while isinstance(given, tuple | list):
             given = given[0]
         spoil(torch.as_tensor(given))

@@ -16,7 +16,7 @@ class MetadataBuilder:
     def __init__(self, grammars: GrammarCompiler, options: EngineOptions) -> None:
         self.plugins = Plugins(options.logits_processors)
         self._grammars, self._dump = grammars, options.dump_logits
-        self._all_on_host = options.dump_logits or options.sampling_path != "auto"
+        self.all_on_host = options.all_on_host
 
     def fill_masks(self, sequences: Iterable[Sequence], deadline: float) -> list[Sequence]:
         """Bring grammars' masks up to date, and return the sequences that there was no time for.
@@ -47,7 +47,7 @@ class MetadataBuilder:
         """
         names = sequence.tool_names
         redrawing = names and names.redrawing and position == sequence.generated
-        if sequence.plain and not (self._all_on_host or redrawing):
+        if sequence.plain and not (self.all_on_host or redrawing):
             return None
         params, metadata = sequence.params, sequence.metadata(position)
         metadata.dump = self._dump

@@ -211,7 +211,7 @@ class Scheduler:
         self.cache.free(sequence.table)
         self.free_slots.append(sequence.table.slot)
         del sequence.table
-        sequence.computed = 0
+        sequence.computed = sequence.counted = 0
 
     def _drop_finished(self) -> None:
         # A step in flight still writes to its pages, so they are freed only once it is complete.

@@ -25,15 +25,19 @@ class Sequence:
         room = max_model_len - len(self.tokens)
         self.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         state = factory.create(request, self.max_tokens)
-        self.parser, self.rules, self.grammar, self.tool_names, self.thinking_budget = state
-        self.stateful = bool(params.logits_processor_args) or any(r.stateful for r in self.rules)
-        self.plain = not (self.rules or self.stateful) and params.logprobs is None
-        """Whether the settings in its slot say all that the sampler needs to know."""
+        self.parser, self.rules, self.grammar, self.tool_names = state[:4]
+        self.thinking_budget, self.penalties = state.thinking_budget, state.penalties
+        plugins = params.logits_processor_args
+        self.stateful = bool(plugins or self.penalties) or any(r.stateful for r in self.rules)
+        self.plain = not (self.rules or plugins) and params.logprobs is None
+        """Whether its slot holds all that the sampler needs to know."""
         self.finished = False
         scored = params.prompt_logprobs is not None and request.delivered == 0
         self.prompt_scores: list[TokenEvent] | None = [] if scored else None
 
         self.computed = 0
+        self.counted = 0
+        """How many of its tokens are in its slot's counts for penalties."""
         self.page_hashes = PageHashes(params.cache_salt or "")
         self.cached_tokens = 0
         """How much of the prompt was in the prefix cache when it was first admitted."""
@@ -71,6 +75,7 @@ class Sequence:
             counter=noise_counter(request.choice, position),
             request_id=request.id,
             logprobs=params.logprobs,
+            penalties=self.penalties,
         )
 
     def fold(self, events: Iterable[TokenEvent]) -> list[EngineOutput]:

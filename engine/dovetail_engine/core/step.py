@@ -7,6 +7,7 @@ from dovetail_engine.core.scheduler import ScheduledBatch
 from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.core.stats import StatsRecorder
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
+from dovetail_engine.protocol.sampling import TokenHistory
 from dovetail_engine.protocol.step import (
     NO_TOKEN,
     ModelOutput,
@@ -75,6 +76,7 @@ class Step:
                 inputs.rows.append(row + ahead)
                 inputs.slots.append(sequence.table.slot)
                 inputs.positions.append(generated + ahead)
+        _update_counts([sequence for sequence in self._next_row if sequence.penalties], inputs)
         return inputs
 
     def commit(self, result: ModelOutput) -> list[EngineOutput]:
@@ -130,3 +132,16 @@ class Step:
         if sequence.finished:
             self._stats.ended(sequence, outputs[-1])
         return verification == "accepted" and not sequence.finished
+
+
+def _update_counts(penalised: list[Sequence], inputs: SamplingInput) -> None:
+    """Send the tokens that the counts in these sequences' slots lack."""
+    for sequence in penalised:
+        slot, tokens, prompt = sequence.table.slot, sequence.tokens, sequence.request.prompt
+        if sequence.counted:
+            for token in tokens[sequence.counted :]:
+                inputs.count_updates.extend((slot, token))
+        else:
+            seen = [] if sequence.params.repetition_penalty == 1 else list(prompt)
+            inputs.new_counts[slot] = TokenHistory(seen, tokens[len(prompt) :])
+        sequence.counted = len(tokens)

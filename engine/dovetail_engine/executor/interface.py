@@ -6,7 +6,10 @@ from dovetail_engine.protocol.step import ModelOutput, SamplingInput, SchedulerO
 
 
 class Executor(Protocol):
-    """A step is `execute`, then `sample`, and later `collect`. Steps finish in order."""
+    """A step is `execute`, then `sample`, and later `collect`. Steps finish in order.
+
+    Under `async_scheduling`, the next step's `execute` may come before this one's `collect`.
+    """
 
     max_in_flight: int
     """How many steps can be started before the oldest must be collected."""

@@ -15,13 +15,13 @@ class LocalExecutor:
         self.worker.execute(step)
 
     def sample(self, inputs: SamplingInput) -> None:
-        self._inputs = inputs
+        self._pending = self.worker.sample(inputs)
 
     def collect(self) -> ModelOutput:
-        return self.worker.sample(self._inputs)
+        return self._pending()
 
     def resample(self, inputs: SamplingInput, open_rows: list[int]) -> ModelOutput:
-        return self.worker.sample(inputs, open_rows)
+        return self.worker.sample(inputs, open_rows)()
 
     def cancel(self, request_id: str) -> None:
         assert self.worker.sampler is not None

@@ -41,7 +41,7 @@ def run_stage(
     """Run one stage's layers. The last stage also samples."""
     worker.execute(incoming.step, incoming.activations)
     if worker.sampler:
-        return worker.sample(incoming.sampling), StageTiming(worker.forward_seconds())
+        return worker.sample(incoming.sampling)(), StageTiming(worker.forward_seconds())
     return _hand_on(worker, incoming.step, incoming.sampling)
 
 

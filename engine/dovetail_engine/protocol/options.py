@@ -40,6 +40,7 @@ class EngineOptions:
     prefix_cache: bool = True
     replay_cache_mb: float = 64
     speculation: Speculation = "ngram"
+    async_scheduling: bool | None = None
     stages: int = 1
     thinking_budget: int = 2048
     confidence_stop: bool = False
@@ -51,6 +52,11 @@ class EngineOptions:
     dump_logits: bool = False
     max_replicas: int = 1
     """How many engines may share this machine's memory."""
+
+    @property
+    def all_on_host(self) -> bool:
+        """Whether no row is drawn on the device."""
+        return self.dump_logits or self.sampling_path != "auto"
 
     def __post_init__(self) -> None:
         choices = {"device": Device, "dtype": Dtype, "sampling_path": SamplingPath}

@@ -14,6 +14,8 @@ CHANGE_ORDER = ("bans", "penalties", "bias")
 SETTINGS = np.dtype(
     [(name, np.float64) for name in ("temperature", "top_p", "min_p")]
     + [(name, np.int64) for name in ("top_k", "seed", "counter", "candidates")]
+    + [("repetition", np.float32), ("penalised", np.int32)]
+    + [(name, np.float64) for name in ("frequency", "presence")]
 )
 """A row in a table of sampling settings. Its fields are those of `SamplingMetadata`."""
 
@@ -26,8 +28,14 @@ class LogitChange(NamedTuple):
     shift: float | np.ndarray = 0.0
 
 
+class PenaltySettings(NamedTuple):
+    repetition: float = 1.0
+    frequency: float = 0.0
+    presence: float = 0.0
+
+
 class TokenHistory(NamedTuple):
-    """A sequence's tokens so far, as a plug-in sees them."""
+    """A sequence's tokens so far."""
 
     prompt: list[int]
     output: list[int]
@@ -51,6 +59,9 @@ class SamplingMetadata:
     greedy_from: float | None = None
     """The top-1 probability from which the row is greedy. Only the host can act on this."""
 
+    penalties: PenaltySettings | None = None
+    """These apply to the counts in the row's slot. The host has none, and takes `changes`."""
+
     error: str | None = None
     """Why no token can be drawn."""
     forced: int | None = None
@@ -73,9 +84,13 @@ class SamplingMetadata:
         return self.figures or self.logprobs is not None
 
     @property
+    def needs_host(self) -> bool:
+        return bool(self.plugins or self.dump or self.greedy_from)
+
+    @property
     def candidates(self) -> int:
         """How many of the row's best tokens are enough for its draw, or 0 if it needs them all."""
-        if self.changes or self.described:
+        if self.changes or self.penalties or self.described:
             return 0
         return 1 if self.greedy else self.top_k if 0 < self.top_k <= MAX_CANDIDATES else 0
 
@@ -83,7 +98,9 @@ class SamplingMetadata:
     def settings(self) -> tuple[float, ...]:
         """Its row in a table of `SETTINGS`."""
         filters = self.temperature, self.top_p, self.min_p, self.top_k
-        return *filters, self.seed, self.counter, self.candidates
+        repetition, *shifts = self.penalties or PenaltySettings()
+        penalties = repetition, self.penalties is not None, *shifts
+        return *filters, self.seed, self.counter, self.candidates, *penalties
 
     def allow_only(self, mask: np.ndarray) -> None:
         self.mask = mask if self.mask is None else self.mask & mask

@@ -10,10 +10,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dovetail_engine.protocol.outputs import TokenEvent
-from dovetail_engine.protocol.sampling import SampledToken, SamplingMetadata
+from dovetail_engine.protocol.sampling import SampledToken, SamplingMetadata, TokenHistory
 from dovetail_engine.protocol.timings import SampleTiming, StageTiming
 
 NO_TOKEN = -1
+
+
+def last_token_of(slot: int) -> int:
+    """Stands for a token that the host has yet to see: the last one drawn for this slot."""
+    return ~slot
 
 
 def _column() -> "array[int]":
@@ -28,7 +33,7 @@ class SchedulerOutput:
     starts: "array[int]" = field(default_factory=_column)
     counts: "array[int]" = field(default_factory=_column)
     tokens: "array[int]" = field(default_factory=_column)
-    """Those tokens, sequence after sequence. Each is a row of the step."""
+    """Those tokens, sequence after sequence, each a row. A negative one is a `last_token_of`."""
     new_requests: dict[int, SamplingMetadata] = field(default_factory=dict)
     """For each slot that was just taken, its request's settings at output position 0."""
     page_updates: "array[int]" = field(default_factory=_column)
@@ -53,6 +58,12 @@ class SamplingInput:
     metadata: dict[int, SamplingMetadata] = field(default_factory=dict)
     """For each draw that is not plain. The others take the settings in their slots."""
     prompt_logprobs: list[PromptLogprobsRequest] = field(default_factory=list)
+    new_counts: dict[int, TokenHistory] = field(default_factory=dict)
+    """For a slot's first draw under penalties, the tokens that its counts start from."""
+    count_updates: "array[int]" = field(default_factory=_column)
+    """Output tokens to add to the counts before the draws, as pairs of slot and token."""
+    keep_tokens: bool = False
+    """Whether each slot keeps the token drawn for it, for a step that starts before it is read."""
 
 
 @dataclass

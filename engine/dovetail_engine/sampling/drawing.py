@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.sampling import CHANGE_ORDER, SETTINGS, SampledToken, SamplingMetadata
-from dovetail_kernels.draw import FLOAT_MAX, Changes, DrawSettings, Masks
+from dovetail_kernels.draw import FLOAT_MAX, Changes, DrawSettings, Masks, PenaltyCounts
 from dovetail_kernels.interface import Kernels, Weight
 
 LOGPROB_FLOOR = -9999.0
@@ -22,6 +22,8 @@ class SamplingBatch(NamedTuple):
     settings: np.ndarray
     metadata: dict[int, SamplingMetadata]
     """By row, in ascending order."""
+    penalties: PenaltyCounts | None = None
+    """From the request slots, if any row has penalties."""
 
     @classmethod
     def of(cls, rows: Sequence[SamplingMetadata]) -> Self:
@@ -45,6 +47,8 @@ def apply_edits(kernels: Kernels, logits: Tensor, batch: SamplingBatch) -> None:
     if masks := _masks(kernels, batch):
         kernels.mask(logits, masks)
     for kind in CHANGE_ORDER:
+        if kind == "penalties" and batch.penalties:
+            kernels.penalise(logits, batch.penalties)
         changes = {row: m.changes[kind] for row, m in batch.metadata.items() if kind in m.changes}
         if changes:
             counts = [len(change.ids) for change in changes.values()]
@@ -61,7 +65,7 @@ def apply_edits(kernels: Kernels, logits: Tensor, batch: SamplingBatch) -> None:
 def with_edits(kernels: Kernels, raw: Tensor, batch: SamplingBatch) -> Tensor:
     """The edited logits. They are `raw` itself, unless a row's raw figures are still needed."""
     rows = batch.metadata.values()
-    if not any(row.mask is not None or row.changes for row in rows):
+    if not (batch.penalties or any(row.mask is not None or row.changes for row in rows)):
         return raw
     logits = raw.clone() if any(row.described for row in rows) else raw
     apply_edits(kernels, logits, batch)

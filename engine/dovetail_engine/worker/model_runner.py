@@ -106,6 +106,7 @@ class ModelRunner:
         inputs[1] = -1  # This position marks a row of padding.
         inputs[:, : len(slots)] = step.tokens, starts, slots * self.slots.pages_per_slot
         self._inputs[: inputs.size].copy_(self._kernels.upload([inputs.ravel()])[0])
+        self.slots.fill_tokens(inputs[0], self._inputs)
 
     def _run(self, rows: int, decode_rows: int) -> None:
         tokens, positions, first_page = self._inputs[: 3 * aligned(rows)].view(3, -1)[:, :rows]

@@ -13,7 +13,7 @@ from torch import Tensor
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.outputs import TokenEvent
-from dovetail_engine.protocol.sampling import SampledToken, SamplingMetadata
+from dovetail_engine.protocol.sampling import PenaltySettings, SampledToken, SamplingMetadata
 from dovetail_engine.protocol.step import (
     NO_TOKEN,
     ModelOutput,
@@ -27,7 +27,11 @@ from dovetail_engine.sampling.host.paths import HostPaths, SamplerPool
 from dovetail_engine.sampling.host.sampler import warm_up_metadata
 from dovetail_engine.sampling.host.staging import StagingBuffer
 from dovetail_engine.worker.head_selector import HeadSelector
+from dovetail_engine.worker.slots import RequestSlots, TokenCounts
 from dovetail_kernels.interface import Kernels, Weight
+
+Pending = Callable[[], ModelOutput]
+"""Waits for draws that have been started. It must be called before the next ones are."""
 
 
 class Sampler:
@@ -47,14 +51,17 @@ class Sampler:
         """Requests whose rows need no more host work. Any thread may add to it."""
         rows = capacity.max_sampled_rows
         self.host = HostPaths(kernels, StagingBuffer(rows, vocab_size), options, pool)
-        self._selector = HeadSelector()
+        self._selector, self._counts = HeadSelector(), TokenCounts(kernels, capacity, vocab_size)
         self._logits = torch.empty(rows, head.out_features, device=kernels.device)
         self._kept: tuple[list[int], Tensor] | None = None
 
     def warm_up(self, hidden: Tensor) -> None:
         """Run every variant of every kernel, on as many of these rows as a batch can have."""
         kernels, hidden = self.kernels, hidden[: len(self._logits)]
-        batch = SamplingBatch.of([warm_up_metadata(self._size)] * len(hidden))
+        metadata = warm_up_metadata(self._size)
+        metadata.penalties = PenaltySettings()
+        batch, no_slots = SamplingBatch.of([metadata] * len(hidden)), np.full(len(hidden), -1)
+        batch = batch._replace(penalties=self._counts.penalties(no_slots, batch.settings))
         raw = self.logits(hidden)
         # The edited copy has another row stride, for which Triton may compile another variant.
         for edited in (raw, drawing.with_edits(kernels, raw, batch)):
@@ -71,32 +78,37 @@ class Sampler:
         self.kernels.linear(hidden, self._head, logits)
         return logits[:, : self._size]
 
-    def sample(self, hidden: Tensor, inputs: SamplingInput, settings: np.ndarray) -> ModelOutput:
-        """Score the prompt tokens and draw the tokens that a step asks for."""
+    def sample(self, hidden: Tensor, inputs: SamplingInput, slots: RequestSlots) -> Pending:
+        """Score the prompt tokens and start the draws that a step asks for."""
         self.timings, self._kept = {}, None
         scores = [self._score(hidden, request) for request in inputs.prompt_logprobs]
-        output = self._draw(inputs, settings, lambda rows: self._select(hidden, rows), head=True)
-        output.prompt_logprobs = scores
-        self.cancelled.clear()
-        return output
+        pending = self._draw(inputs, slots, lambda rows: self._select(hidden, rows), head=True)
+
+        def finish() -> ModelOutput:
+            output = pending()
+            output.prompt_logprobs = scores
+            self.cancelled.clear()
+            return output
+
+        return finish
 
     def resample(
-        self, hidden: Tensor, inputs: SamplingInput, settings: np.ndarray, open_rows: list[int]
-    ) -> ModelOutput:
+        self, hidden: Tensor, inputs: SamplingInput, slots: RequestSlots, open_rows: list[int]
+    ) -> Pending:
         """Draw more from the same step. The head is read once, for all rows that may be asked for.
 
         The time is added to the step's `timings`.
         """
         if self._kept is None:
             started = self.kernels.mark()
-            self._kept = open_rows, self.logits(self._select(hidden, open_rows))
+            self._kept = open_rows, self.logits(self._select(hidden, np.array(open_rows)))
             self._record("device", SampleTiming(self.kernels.seconds(started, self.kernels.mark())))
         kept_rows, logits = self._kept
 
-        def select(rows: list[int]) -> Tensor:
-            return self._select(logits, [kept_rows.index(row) for row in rows])
+        def select(rows: np.ndarray) -> Tensor:
+            return self._select(logits, np.array([kept_rows.index(row) for row in rows]))
 
-        return self._draw(inputs, settings, select, head=False)
+        return self._draw(inputs, slots, select, head=False)
 
     def _score(self, hidden: Tensor, request: PromptLogprobsRequest) -> list[TokenEvent]:
         """Describe the given next token of each row, a slice of rows at a time."""
@@ -115,47 +127,55 @@ class Sampler:
     def _draw(
         self,
         inputs: SamplingInput,
-        settings: np.ndarray,
-        select: Callable[[list[int]], Tensor],
+        slots: RequestSlots,
+        select: Callable[[np.ndarray], Tensor],
         head: bool,
-    ) -> ModelOutput:
+    ) -> Pending:
         """`select` gives some rows' final states if `head` is true, and their logits if not."""
         output = ModelOutput(array("i", [NO_TOKEN]) * len(inputs.rows), sample_timings=self.timings)
+        self._counts.update(inputs)
         on_device, on_host = self._route(inputs, output)
+        if inputs.keep_tokens and output.sampled:
+            forced = {inputs.slots[d]: s.event.token for d, s in output.sampled.items() if s.event}
+            slots.keep_tokens(np.array([*forced]), self._upload([*forced.values()]))
         # Draws are put in the order of their paths, so each path's logits are one block.
-        order = on_device + on_host["host"] + on_host["pool"]
-        if not order:
-            return output
+        order = np.concatenate([on_device, *filter(None, on_host.values())])
+        if not len(order):
+            return lambda: output
         kernels, started = self.kernels, self.kernels.mark()
-        rows = select([inputs.rows[draw] for draw in order])
-        metadata = {i: inputs.metadata[d] for i, d in enumerate(on_device) if d in inputs.metadata}
-        batch = SamplingBatch(settings.take(on_device), metadata)
+        rows, batch = select(np.asarray(inputs.rows)[order]), self._batch(inputs, slots, on_device)
 
-        needs = batch.settings["candidates"].tolist()
-        shape = (
-            (len(needs), max(needs)) if head and len(needs) == len(rows) and all(needs) else None
-        )
+        needs = batch.settings["candidates"]
+        fits = head and len(needs) == len(order) and needs.all()
+        shape = (len(needs), int(needs.max())) if fits else None
         fused = shape is not None and self._selector.prefers_fused(shape)
-        if fused:
-            drawn = drawing.draw_fused(kernels, rows, self._head, self._size, max(needs), batch)
+        if shape and fused:
+            drawn = drawing.draw_fused(kernels, rows, self._head, self._size, shape[1], batch)
         else:
             rows = self.logits(rows) if head else rows
             raw = rows[: len(on_device)]
             edited = drawing.with_edits(kernels, raw, batch)
-            drawn = drawing.draw(kernels, raw, edited, batch) if on_device else []
-        # The head has run on the device, even if no row is drawn there.
-        self._record("device", SampleTiming(seconds := kernels.seconds(started, kernels.mark())))
-        if shape:
-            self._selector.record(shape, fused, seconds)
-        if on_device:
-            self._read_back(drawn, batch, on_device, output)
-        if len(order) > len(on_device):
-            self._sample_on_host(rows[len(on_device) :], inputs, on_host, output)
-        return output
+            drawn = drawing.draw(kernels, raw, edited, batch) if len(on_device) else []
+        if drawn and inputs.keep_tokens:
+            slots.keep_tokens(np.asarray(inputs.slots)[on_device], drawn[0])
+        ended, download = kernels.mark(), kernels.start_download(drawn) if drawn else None
+        finish_host = self._start_on_host(rows[len(on_device) :], inputs, on_host, output)
+
+        def finish() -> ModelOutput:
+            # The head has run on the device, even if no row is drawn there.
+            self._record("device", SampleTiming(seconds := kernels.seconds(started, ended)))
+            if shape:
+                self._selector.record(shape, fused, seconds)
+            if download:
+                self._read_back(download, batch, on_device, output)
+            finish_host()
+            return output
+
+        return finish
 
     def _route(
         self, inputs: SamplingInput, output: ModelOutput
-    ) -> tuple[list[int], dict[str, list[int]]]:
+    ) -> tuple[np.ndarray, dict[str, list[int]]]:
         """The draws for the device and for each host path. Those that need no logits end here."""
         live = {}
         for draw, row in inputs.metadata.items():
@@ -167,47 +187,66 @@ class Sampler:
                 )
             elif row.request_id not in self.cancelled:
                 live[draw] = row
-        on_host = self.host.choose(live)
+        on_host, draws = self.host.choose(live), np.arange(len(inputs.rows))
         elsewhere = (inputs.metadata.keys() - live).union(*on_host.values())
-        return [draw for draw in range(len(inputs.rows)) if draw not in elsewhere], on_host
+        return np.delete(draws, [*elsewhere]) if elsewhere else draws, on_host
+
+    def _batch(
+        self, inputs: SamplingInput, slots: RequestSlots, draws: np.ndarray
+    ) -> SamplingBatch:
+        settings, known = slots.settings(inputs).take(draws), inputs.metadata
+        metadata = (
+            {i: known[d] for i, d in enumerate(draws.tolist()) if d in known} if known else {}
+        )
+        penalties = self._counts.penalties(np.asarray(inputs.slots)[draws], settings)
+        return SamplingBatch(settings, metadata, penalties)
 
     def _read_back(
-        self, drawn: list[Tensor], batch: SamplingBatch, draws: list[int], output: ModelOutput
+        self,
+        download: Callable[[], list[np.ndarray]],
+        batch: SamplingBatch,
+        draws: np.ndarray,
+        output: ModelOutput,
     ) -> None:
         started = time.perf_counter()
-        arrays = self.kernels.download(drawn)
+        arrays = download()
         copied = sum(each.nbytes for each in arrays)
         self._record("device", SampleTiming(0.0, time.perf_counter() - started, copied, len(draws)))
-        sampled = drawing.sampled_tokens(arrays, batch, "device")
-        for row, (draw, token) in enumerate(zip(draws, arrays[0].tolist(), strict=True)):
-            if row in sampled:
-                output.sampled[draw] = sampled[row]
-            else:
-                output.tokens[draw] = token
+        np.asarray(output.tokens)[draws] = arrays[0]
+        for row, sampled in drawing.sampled_tokens(arrays, batch, "device").items():
+            draw = int(draws[row])
+            output.tokens[draw], output.sampled[draw] = NO_TOKEN, sampled
 
-    def _sample_on_host(
+    def _start_on_host(
         self,
         logits: Tensor,
         inputs: SamplingInput,
         paths: dict[str, list[int]],
         output: ModelOutput,
-    ) -> None:
+    ) -> Callable[[], None]:
+        started, first = {}, 0
         for path, draws in paths.items():
-            if draws:
-                block, logits = logits[: len(draws)], logits[len(draws) :]
-                rows = [inputs.metadata[draw] for draw in draws]
-                sampled, timing = self.host.sample(path, block, rows, self.cancelled)
-                output.sampled |= {draws[row]: result for row, result in sampled.items()}
+            if rows := [inputs.metadata[draw] for draw in draws]:
+                block = logits[first : first + len(rows)]
+                started[path], first = self.host.start(path, block, first, rows), first + len(rows)
+
+        def finish() -> None:
+            for path, pending in started.items():
+                sampled, timing = pending(self.cancelled)
+                output.sampled |= {paths[path][row]: result for row, result in sampled.items()}
                 self._record(path, timing)
+
+        return finish
 
     def _record(self, path: str, timing: SampleTiming) -> None:
         before = self.timings.get(path)
         self.timings[path] = SampleTiming(*map(operator.add, before, timing)) if before else timing
 
-    def _select(self, rows: Tensor, places: list[int]) -> Tensor:
-        if places == list(range(places[0], places[0] + len(places))):
-            return rows[places[0] : places[0] + len(places)]
+    def _select(self, rows: Tensor, places: np.ndarray) -> Tensor:
+        first, count = int(places[0]), len(places)
+        if count == 1 or (places == np.arange(first, first + count)).all():
+            return rows[first : first + count]
         return rows.index_select(0, self._upload(places))
 
-    def _upload(self, numbers: Sequence[int]) -> Tensor:
+    def _upload(self, numbers: Sequence[int] | np.ndarray) -> Tensor:
         return self.kernels.upload([np.array(numbers, np.int64)])[0]

@@ -2,10 +2,12 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.protocol.sampling import SETTINGS
 from dovetail_engine.protocol.step import SamplingInput, SchedulerOutput
+from dovetail_kernels.draw import PenaltyCounts
 from dovetail_kernels.interface import Kernels
 
 
@@ -24,6 +26,7 @@ class RequestSlots:
         self.page_tables = torch.zeros(shape, dtype=torch.int32, device=kernels.device)
         """For each group of layers, the page lists of all slots, end to end."""
         self._settings = np.zeros(capacity.max_batch_size, SETTINGS)
+        self.last_tokens = self.page_tables.new_zeros(capacity.max_batch_size)
 
     def update(self, scheduled: SchedulerOutput) -> None:
         for slot, metadata in scheduled.new_requests.items():
@@ -35,6 +38,17 @@ class RequestSlots:
             uploaded = self._kernels.upload([places, pages.astype(np.int32)])
             self.page_tables.view(-1).index_copy_(0, *uploaded)
 
+    def fill_tokens(self, tokens: np.ndarray, uploaded: Tensor) -> None:
+        """In the device's copy of `tokens`, put each slot's last token where it is asked for."""
+        if len(rows := (tokens < 0).nonzero()[0]):
+            places, slots = self._kernels.upload([rows, ~tokens[rows]])
+            uploaded.index_copy_(0, places, self.last_tokens.index_select(0, slots))
+
+    def keep_tokens(self, slots: np.ndarray, tokens: Tensor) -> None:
+        """A failed draw gives -1. It is kept as 0, so that the row after it can still be run."""
+        (places,) = self._kernels.upload([slots.astype(np.int64)])
+        self.last_tokens.index_copy_(0, places, tokens.clamp(min=0).int())
+
     def settings(self, inputs: SamplingInput) -> np.ndarray:
         """The sampling settings of each draw."""
         settings = self._settings.take(inputs.slots)
@@ -42,3 +56,34 @@ class RequestSlots:
         for draw, metadata in inputs.metadata.items():
             settings[draw] = metadata.settings
         return settings
+
+
+class TokenCounts:
+    """For penalties: how often each slot's request has seen each token. Only a sampler has them."""
+
+    def __init__(self, kernels: Kernels, capacity: Capacity, vocab_size: int) -> None:
+        self._kernels, self._size = kernels, vocab_size
+        # A row is cleared when it is first needed, so on a CPU the others take no memory.
+        self._counts = torch.empty(capacity.max_batch_size, vocab_size, device=kernels.device)
+
+    def update(self, inputs: SamplingInput) -> None:
+        for slot, history in inputs.new_counts.items():
+            self._counts[slot].zero_()
+            self._add(slot * self._size + np.unique(np.array(history.prompt, np.int64)), 0.5)
+            self._add(slot * self._size + np.array(history.output, np.int64), 1.0)
+        if inputs.count_updates:
+            slots, tokens = np.array(inputs.count_updates, np.int64).reshape(-1, 2).T
+            self._add(slots * self._size + tokens, 1.0)
+
+    def penalties(self, slots: np.ndarray, settings: np.ndarray) -> PenaltyCounts | None:
+        """The kernel's argument for rows of these slots and settings, if any has penalties."""
+        if not settings["penalised"].any():
+            return None
+        columns = [settings[name].copy() for name in PenaltyCounts._fields[2:]]
+        slots = np.where(settings["penalised"], slots, -1).astype(np.int64)
+        return PenaltyCounts(self._counts, *self._kernels.upload([slots, *columns]))
+
+    def _add(self, places: np.ndarray, amount: float) -> None:
+        if len(places):
+            amounts = np.full(len(places), amount, np.float32)
+            self._counts.view(-1).index_add_(0, *self._kernels.upload([places, amounts]))

@@ -1,5 +1,7 @@
 """One device's part of a model: its layers and their pages, and on the last stage the sampler."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -66,18 +68,32 @@ class Worker:
         """The residual stream's own bytes, so that nothing is lost. None if the step has failed."""
         return None if self._states is None else self._states.view(torch.uint8).cpu().numpy()
 
-    def sample(self, inputs: SamplingInput, open_rows: list[int] | None = None) -> ModelOutput:
-        """With `open_rows`, this is a further call for the same step: see `Executor.resample`."""
+    def sample(
+        self, inputs: SamplingInput, open_rows: list[int] | None = None
+    ) -> Callable[[], ModelOutput]:
+        """Start the draws. The function returned waits for them, and can follow the next `execute`.
+
+        With `open_rows`, this is a further call for the same step: see `Executor.resample`.
+        """
         assert self.sampler is not None
         if self._states is None:
-            return ModelOutput(error=OUT_OF_DEVICE_MEMORY)
-        settings = self.runner.slots.settings(inputs)
+            return _out_of_memory
+        slots, forward = self.runner.slots, (self._started, self._finished)
         try:
             if open_rows is None:
-                output = self.sampler.sample(self._states, inputs, settings)
+                pending = self.sampler.sample(self._states, inputs, slots)
             else:
-                output = self.sampler.resample(self._states, inputs, settings, open_rows)
+                pending = self.sampler.resample(self._states, inputs, slots, open_rows)
         except torch.OutOfMemoryError:
-            return ModelOutput(error=OUT_OF_DEVICE_MEMORY)
-        output.forward_seconds = self.forward_seconds()
-        return output
+            return _out_of_memory
+
+        def finish() -> ModelOutput:
+            output = pending()
+            output.forward_seconds = self.kernels.seconds(*forward)
+            return output
+
+        return finish
+
+
+def _out_of_memory() -> ModelOutput:
+    return ModelOutput(error=OUT_OF_DEVICE_MEMORY)

@@ -14,7 +14,7 @@ from dovetail_kernels.cpu.ops import attention, paging, rowwise
 from dovetail_kernels.cpu.runtime.memory import Arena
 from dovetail_kernels.cpu.runtime.thread_pool import Launch, Program, ThreadPool
 from dovetail_kernels.cpu.sampling import edits, head, ranking, sampler, summary
-from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, Summary
+from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
 from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, Weight
 from dovetail_kernels.quantised import Quantised
 
@@ -115,6 +115,10 @@ class CpuKernels:
     def change(self, logits: Tensor, changes: Changes) -> None:
         self._run(edits.change(logits, changes))
 
+    def penalise(self, logits: Tensor, penalties: PenaltyCounts) -> None:
+        shapes.penalties(penalties, *logits.shape)
+        self._run(edits.penalise(logits, penalties))
+
     def sample(self, logits: Tensor, settings: DrawSettings, probs: bool = False) -> Tensor:
         shapes.settings(settings, logits.shape[0])
         tokens = torch.empty(len(logits), dtype=torch.int64)
@@ -132,6 +136,9 @@ class CpuKernels:
 
     def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
         return [tensor.numpy() for tensor in tensors]
+
+    def start_download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+        return functools.partial(self.download, tensors)
 
     def pin(self, host: Tensor) -> None:
         pass

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels import shapes
-from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, Summary
+from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
 from dovetail_kernels.gpu.gemm import linear, quantised
 from dovetail_kernels.gpu.ops import attention, paging, rowwise
 from dovetail_kernels.gpu.sampling import edits, head, ranking, sampler, summary
@@ -117,6 +117,10 @@ class TritonKernels:
     def change(self, logits: Tensor, changes: Changes) -> None:
         edits.change(logits, changes)
 
+    def penalise(self, logits: Tensor, penalties: PenaltyCounts) -> None:
+        shapes.penalties(penalties, *logits.shape)
+        edits.penalise(logits, penalties)
+
     def sample(self, logits: Tensor, settings: DrawSettings, probs: bool = False) -> Tensor:
         shapes.settings(settings, logits.shape[0])
         return sampler.sample(logits, settings, probs)
@@ -139,12 +143,24 @@ class TritonKernels:
         ]
 
     def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
-        joined = torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors]).cpu().numpy()
-        parts = np.split(joined, np.cumsum([tensor.nbytes for tensor in tensors])[:-1])
-        return [
-            part.view(str(tensor.dtype).removeprefix("torch.")).reshape(tensor.shape)
-            for part, tensor in zip(parts, tensors, strict=True)
-        ]
+        return self.start_download(tensors)()
+
+    def start_download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+        joined = torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors])
+        staged = torch.empty(len(joined), dtype=torch.uint8, pin_memory=self._on_gpu)
+        staged.copy_(joined, non_blocking=True)
+        copied = self.mark()
+
+        def finish() -> list[np.ndarray]:
+            if self._on_gpu:
+                copied.synchronize()
+            parts = np.split(staged.numpy(), np.cumsum([each.nbytes for each in tensors])[:-1])
+            return [
+                part.view(str(tensor.dtype).removeprefix("torch.")).reshape(tensor.shape)
+                for part, tensor in zip(parts, tensors, strict=True)
+            ]
+
+        return finish
 
     def pin(self, host: Tensor) -> None:
         if self._on_gpu:
@@ -159,7 +175,7 @@ class TritonKernels:
 
     def copy_to_host(self, rows: Tensor, host: Tensor) -> None:
         shapes.expect("The host's buffer", host, *rows.shape)
-        host.copy_(rows)
+        host.copy_(rows, non_blocking=True)
 
     def mark(self) -> Any:
         if not self._on_gpu:

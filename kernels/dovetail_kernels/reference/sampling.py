@@ -13,6 +13,7 @@ from dovetail_kernels.draw import (
     Changes,
     DrawSettings,
     Masks,
+    PenaltyCounts,
     Summary,
 )
 
@@ -86,6 +87,14 @@ def edit(logits: Tensor, masks: Masks, changes: Changes) -> Tensor:
     old = edited[changes.rows, changes.ids]
     penalised = torch.where(old > 0, old / changes.penalties, old * changes.penalties)
     return edited.index_put((changes.rows, changes.ids), penalised + changes.shifts)
+
+
+def penalise(logits: Tensor, penalties: PenaltyCounts) -> Tensor:
+    slots, repetition, frequency, presence = (column[:, None] for column in penalties[1:])
+    counts = penalties.counts[penalties.slots] * (slots >= 0)
+    shifts = -frequency * counts.floor().double() - presence * (counts >= 1)
+    penalised = torch.where(logits > 0, logits / repetition, logits * repetition) + shifts.float()
+    return penalised.where(counts > 0, logits)
 
 
 def sample(logits: Tensor, settings: DrawSettings) -> Tensor:

@@ -1,11 +1,12 @@
 """Summaries, top-k, edits and the fused head, against float64 and against each other."""
 
+import numpy as np
 import pytest
 import torch
 
 from dovetail_kernels import head_topk, pack_head, sample, top_p_sampling_from_probs
 from dovetail_kernels.cpu.backend import CpuKernels
-from dovetail_kernels.draw import Changes, Masks
+from dovetail_kernels.draw import Changes, Masks, PenaltyCounts
 from dovetail_kernels.interface import Norm
 from dovetail_kernels.reference import decoder
 from dovetail_kernels.reference import sampling as reference
@@ -32,6 +33,18 @@ def test_summaries_and_top_k_match_the_reference(kernels, size):
             kernels.top_k(on_device, k), reference.top_k(logits, k), strict=True
         ):
             assert actual.tolist() == expected.tolist()
+
+
+def test_penalties_match_a_hand_calculation(kernels):
+    # Unseen, in the prompt, in the output twice, and in the prompt and once in the output.
+    counts = torch.zeros(2, 1099)
+    counts[1, -4:] = torch.tensor([0, 0.5, 2, 1.5])
+    logits = torch.tensor([[6.0], [-6.0], [6.0]]).repeat(1, 1100).to(kernels.device)
+    settings = [np.full(3, 2, np.float32), np.full(3, 0.25), np.full(3, 1.0)]
+    columns = kernels.upload([counts.numpy(), np.array([1, 1, -1]), *settings])
+    kernels.penalise(logits[:, :1099], PenaltyCounts(*columns))
+    assert logits[:, -5:].tolist() == [[6, 3, 1.5, 1.75, 6], [-6, -12, -13.5, -13.25, -6], [6] * 5]
+    assert (logits[:, :-5].abs() == 6).all()
 
 
 def test_masks_and_changes_match_the_reference_to_the_bit(kernels):

@@ -56,40 +56,50 @@ class HostPaths:
     def choose(self, rows: dict[int, SamplingMetadata]) -> dict[str, list[int]]:
         """The keys of the rows that take each of the two paths. The rest stay on the device."""
         setting, pool = self._options.sampling_path, self._pool
-        paths: dict[str, list[int]] = {"host": [], "pool": []}
+        paths: dict[str, list[int]] = {"pool": [], "host": []}
         for key, row in rows.items():
             if row.plugins:
                 paths["pool" if pool and setting != "host" else "host"].append(key)
-            elif setting != "auto" or row.dump or row.greedy_from:
+            elif setting != "auto" or row.needs_host:
                 paths["host"].append(key)
         many = setting == "auto" and len(paths["host"]) > 1 and not self._options.dump_logits
         if pool and (setting == "pool" or many):
             # Rows without plug-ins need no protection, so they run inline until an actor is up.
             pool.start(self._staging, wait=False)
             if pool.ready:
-                return {"host": [], "pool": paths["pool"] + paths["host"]}
+                return {"pool": paths["pool"] + paths["host"], "host": []}
         return paths
 
-    def sample(
-        self, path: str, logits: Tensor, rows: list[SamplingMetadata], cancelled: Container[str]
-    ) -> tuple[dict[int, SampledToken], SampleTiming]:
-        """Each row's result by its place in `logits`. The pool skips cancelled requests."""
-        staged, started = self._staging.logits[: len(rows)], time.perf_counter()
+    def start(
+        self, path: str, logits: Tensor, first: int, rows: list[SamplingMetadata]
+    ) -> Callable[[Container[str]], tuple[dict[int, SampledToken], SampleTiming]]:
+        """Queue a copy to the staging rows from `first` on, which must be 0 for the pool.
+
+        The function returned waits for it, and gives each row's result by its place in `logits`.
+        It takes the requests that have been cancelled, which the pool skips.
+        """
+        kernels, staged = self._kernels, self._staging.logits[first : first + len(rows)]
+        started = kernels.mark()
         try:
-            self._kernels.copy_to_host(logits, staged)
+            kernels.copy_to_host(logits, staged)
         except (RuntimeError, OSError, MemoryError) as error:
             log.exception("Logits could not be copied to the host.")
-            message = f"The logits could not be copied to the host: {error}"
-            return dict.fromkeys(
-                range(len(rows)), SampledToken(None, message, path)
-            ), SampleTiming()
-        copied = time.perf_counter()
-        if path == "pool" and self._pool:
-            sampled = _sample_in_pool(self._pool, rows, cancelled)
-        else:
-            sampled = dict(enumerate(self.inline.sample(staged, rows)))
-        seconds = time.perf_counter() - copied
-        return sampled, SampleTiming(seconds, copied - started, staged.nbytes, len(sampled))
+            failed = SampledToken(
+                None, f"The logits could not be copied to the host: {error}", path
+            )
+            return lambda _: (dict.fromkeys(range(len(rows)), failed), SampleTiming())
+        copied = kernels.mark()
+
+        def finish(cancelled: Container[str]) -> tuple[dict[int, SampledToken], SampleTiming]:
+            copy_seconds, began = kernels.seconds(started, copied), time.perf_counter()
+            if path == "pool" and self._pool:
+                sampled = _sample_in_pool(self._pool, rows, cancelled)
+            else:
+                sampled = dict(enumerate(self.inline.sample(staged, rows)))
+            seconds = time.perf_counter() - began
+            return sampled, SampleTiming(seconds, copy_seconds, staged.nbytes, len(sampled))
+
+        return finish
 
 
 def _sample_in_pool(

@@ -7,6 +7,7 @@ from dovetail_engine.grammar.compiler import GrammarCompiler, needs_grammar
 from dovetail_engine.protocol.constraints import StructuredOutput, Turn
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.request import Request
+from dovetail_engine.protocol.sampling import PenaltySettings
 from dovetail_engine.sampling.rules.adaptive import AdaptiveSampling
 from dovetail_engine.sampling.rules.allowed_tokens import AllowedTokens
 from dovetail_engine.sampling.rules.base import Rule
@@ -14,7 +15,7 @@ from dovetail_engine.sampling.rules.grammar import GrammarRule
 from dovetail_engine.sampling.rules.guards import MarkerGuard, thinking_guards
 from dovetail_engine.sampling.rules.logit_bias import LogitBias
 from dovetail_engine.sampling.rules.min_tokens import MinTokens
-from dovetail_engine.sampling.rules.penalties import Penalties
+from dovetail_engine.sampling.rules.penalties import HostPenalties, penalty_settings
 from dovetail_engine.sampling.rules.thinking import ThinkingControl, ThinkingLimits
 from dovetail_engine.sampling.rules.tool_names import ToolNameGuard
 from dovetail_engine.text.formats.registry import DEFAULT_TOOL_FORMAT, TOOL_FORMATS
@@ -32,6 +33,8 @@ class SequenceState(NamedTuple):
     tool_names: ToolNameGuard | None
     thinking_budget: int | None
     """The budget after it has been lowered to fit `max_tokens`."""
+    penalties: PenaltySettings | None
+    """Those that the worker applies from the counts in the request's slot."""
 
 
 class RuleFactory:
@@ -76,14 +79,16 @@ class RuleFactory:
             rules.append(grammar)
         if params.allowed_token_ids is not None:
             rules.append(AllowedTokens(params.allowed_token_ids, vocabulary.size))
-        if params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1:
-            rules.append(Penalties(request))
+        adaptive, penalties = params.adaptive_sampling, penalty_settings(params)
+        adaptive = self._options.adaptive_sampling if adaptive is None else adaptive
+        if penalties and (adaptive or params.logits_processor_args or self._options.all_on_host):
+            rules.append(HostPenalties(request, penalties))
+            penalties = None
         if params.logit_bias:
             rules.append(LogitBias(params.logit_bias))
-        adaptive = params.adaptive_sampling
-        if self._options.adaptive_sampling if adaptive is None else adaptive:
+        if adaptive:
             rules.append(AdaptiveSampling(parser, constrained))
         names = None
         if use and use.choice == "auto" and not constrained and params.allowed_token_ids is None:
             names = ToolNameGuard(use, parser, speller, vocabulary)
-        return SequenceState(parser, rules, grammar, names, budget)
+        return SequenceState(parser, rules, grammar, names, budget, penalties)

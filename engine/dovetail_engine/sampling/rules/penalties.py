@@ -3,25 +3,30 @@
 import numpy as np
 
 from dovetail_engine.protocol.outputs import TokenEvent
+from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.request import Request
-from dovetail_engine.protocol.sampling import LogitChange, SamplingMetadata
+from dovetail_engine.protocol.sampling import LogitChange, PenaltySettings, SamplingMetadata
 from dovetail_engine.sampling.rules.base import Rule
 
 _FP32 = np.finfo(np.float32)
 
 
-class Penalties(Rule):
-    """Keeps a list of the distinct tokens seen, so the cost of a step grows with their number.
+def penalty_settings(params: SamplingParams) -> PenaltySettings | None:
+    """The repetition penalty counts the prompt and the output. The other two count the output."""
+    repetition = min(max(params.repetition_penalty or 1.0, float(_FP32.tiny)), float(_FP32.max))
+    settings = PenaltySettings(repetition, params.frequency_penalty, params.presence_penalty)
+    return None if settings == PenaltySettings() else settings
 
-    The repetition penalty counts the prompt and the output. The other two count only the output.
+
+class HostPenalties(Rule):
+    """For rows that may be sampled on the host, far from the counts in the request slots.
+
+    It keeps a list of the distinct tokens seen, so the cost of a step grows with their number.
     """
 
-    def __init__(self, request: Request) -> None:
-        params = request.params
-        self._presence, self._frequency = params.presence_penalty, params.frequency_penalty
-        repetition = params.repetition_penalty or 1.0
-        self._repetition = min(max(repetition, float(_FP32.tiny)), float(_FP32.max))
-        seen = dict.fromkeys(request.prompt if repetition != 1 else ())
+    def __init__(self, request: Request, settings: PenaltySettings) -> None:
+        self._repetition, self._frequency, self._presence = settings
+        seen = dict.fromkeys(request.prompt if settings.repetition != 1 else ())
         self._slots = {token: slot for slot, token in enumerate(seen)}
         self._ids = np.array([*seen, 0], np.int32)
         self._counts = np.zeros_like(self._ids)

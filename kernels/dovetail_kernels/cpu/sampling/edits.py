@@ -6,9 +6,17 @@ import numpy as np
 from torch import Tensor
 
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, function
-from dovetail_kernels.cpu.runtime.simd import WIDTH, flags_of, load, store, where
+from dovetail_kernels.cpu.runtime.simd import (
+    WIDTH,
+    flags_of,
+    lane_bits,
+    load,
+    lowest_bit,
+    store,
+    where,
+)
 from dovetail_kernels.cpu.runtime.thread_pool import Launch
-from dovetail_kernels.draw import Changes, Masks
+from dovetail_kernels.draw import Changes, Masks, PenaltyCounts
 
 _CHANGES_PER_TASK = 8192
 
@@ -64,3 +72,36 @@ def change(logits: Tensor, changes: Changes) -> Launch:
     count = len(changes.ids)
     tasks = -(-count // _CHANGES_PER_TASK)
     return Launch(_change, tasks, _ChangeArgs(logits, logits.stride(0), *changes, count))
+
+
+class _PenaliseArgs(NamedTuple):
+    logits: Pointer
+    stride: int
+    size: int
+    counts: Pointer
+    slots: Pointer
+    repetition: Pointer
+    frequency: Pointer
+    presence: Pointer
+
+
+@entry_point
+def _penalise(arguments: Pointer, row: int) -> None:
+    a = arguments[0]
+    if a.slots[row] < 0:
+        return
+    logits, counts = a.logits + row * a.stride, a.counts + a.slots[row] * a.size
+    penalty, frequency, presence = a.repetition[row], a.frequency[row], a.presence[row]
+    for start in range(0, a.size, WIDTH):
+        seen = lane_bits(load(counts + start, a.size - start, 0.0) > 0.0)
+        while seen:
+            token = start + lowest_bit(seen)
+            seen &= seen - 1
+            logit, times = logits[token], int(counts[token])
+            shift = np.float32(-frequency * times - presence * (times > 0))
+            logits[token] = (logit / penalty if logit > 0 else logit * penalty) + shift
+
+
+def penalise(logits: Tensor, penalties: PenaltyCounts) -> Launch:
+    arguments = _PenaliseArgs(logits, logits.stride(0), logits.shape[1], *penalties)
+    return Launch(_penalise, len(logits), arguments)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dovetail_kernels.draw import Changes, Masks
+from dovetail_kernels.draw import Changes, Masks, PenaltyCounts
 
 _BLOCK = 1024
 
@@ -63,3 +63,33 @@ def _change(
 def change(logits: Tensor, changes: Changes) -> None:
     count = len(changes.ids)
     _change[(triton.cdiv(count, _BLOCK),)](logits, logits.stride(0), *changes, count, _BLOCK)
+
+
+@triton.jit(do_not_specialize=["stride"])
+def _penalise(
+    logits: tl.tensor,
+    stride: int,
+    size: int,
+    counts: tl.tensor,
+    slots: tl.tensor,
+    repetition: tl.tensor,
+    frequency: tl.tensor,
+    presence: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + row)
+    if slot >= 0:
+        tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        count = tl.load(counts + slot * size + tokens, tokens < size, 0.0)
+        places, seen = logits + row * stride + tokens, count > 0.0
+        logit, penalty = tl.load(places, seen, 0.0), tl.load(repetition + row)
+        times = count.to(tl.int32).to(tl.float64)
+        shift = -tl.load(frequency + row) * times - tl.load(presence + row) * tl.minimum(times, 1.0)
+        penalised = tl.where(logit > 0.0, tl.div_rn(logit, penalty), logit * penalty)
+        tl.store(places, penalised + shift.to(tl.float32), seen)
+
+
+def penalise(logits: Tensor, penalties: PenaltyCounts) -> None:
+    rows, size = logits.shape
+    _penalise[(rows, triton.cdiv(size, _BLOCK))](logits, logits.stride(0), size, *penalties, _BLOCK)
