@@ -18,6 +18,14 @@ _BATCH_DEFAULTS = {"cpu": (32, 288), "cuda": (256, 4096)}  # sequences, tokens
 _GPU_MARGIN = 256 << 20  # This covers the allocator's rounding, and kernels that load later.
 
 
+class MemorySnapshot(NamedTuple):
+    """A device's memory before a worker is loaded."""
+
+    free: int
+    reserved: int = 0
+    """What torch holds of a GPU for this process, such as another engine's weights."""
+
+
 class MemoryNeeds(NamedTuple):
     """What one worker needs for its weights, and for each position of a KV page."""
 
@@ -44,8 +52,17 @@ def wanted_capacity(
     )
 
 
-def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info()[0] if device.type == "cuda" else machine.available_memory()
+def _release_gpu_memory() -> None:
+    """The driver counts a dropped engine's blocks as taken until torch hands them back."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def measure_memory(device: torch.device) -> MemorySnapshot:
+    if device.type != "cuda":
+        return MemorySnapshot(machine.available_memory())
+    _release_gpu_memory()
+    return MemorySnapshot(torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved())
 
 
 def check_fit(needs: MemoryNeeds, options: EngineOptions, free: int) -> None:
@@ -68,28 +85,35 @@ def gpu_cache_bytes(
     wanted: Capacity,
     needs: MemoryNeeds,
     options: EngineOptions,
-    free_at_first: int,
+    at_first: MemorySnapshot,
     dry_run: Callable[[Capacity, int], object],
 ) -> int:
     """What is left of `gpu_memory_utilization` once everything else has been seen at its peak.
 
     `dry_run` builds a model runner with a small cache, captures its graphs and runs its largest
     step. Graphs hold the cache's address, so that runner is dropped and they are captured again.
+
+    The share counts what torch has reserved for this engine. The fall in free memory would also
+    count whatever another process has loaded meanwhile.
     """
     group_pages = wanted.max_batch_size + wanted.pages_for(wanted.max_batch_tokens)
     small = replace(wanted, pages=len(wanted.groups) * group_pages)
     runner = dry_run(small, wanted.longest_chunk)
     free, total = torch.cuda.mem_get_info()
+    taken = torch.cuda.memory_reserved() - at_first.reserved
     del runner
-    gc.collect()
-    torch.cuda.empty_cache()
-    free += small.pages * small.page_size * needs.token_bytes
-    taken, allowed = free_at_first - free, int(options.gpu_memory_utilization * total)
+    _release_gpu_memory()
+    small_cache = small.pages * small.page_size * needs.token_bytes
+    free, taken = free + small_cache, taken - small_cache
+    allowed = int(options.gpu_memory_utilization * total)
     room = min(allowed - taken, free - _GPU_MARGIN)
     if room <= 0:
+        advice = "Raise gpu_memory_utilization (and num_gpus, if it is under 1)"
+        if taken < allowed:
+            advice = "Stop what else is using the GPU"
         raise ModelError(
             f"No GPU memory is left for the KV cache: weights and a full step take "
-            f"{taken / GIB:.1f} GiB, of {min(allowed, free_at_first) / GIB:.1f} GiB. Raise "
-            "gpu_memory_utilization, or lower max_batch_tokens or max_batch_size."
+            f"{taken / GIB:.1f} GiB, of {min(allowed, taken + free) / GIB:.1f} GiB. {advice}, "
+            "or lower max_batch_tokens or max_batch_size."
         )
     return room

@@ -53,8 +53,8 @@ def load_worker(
         model.weight_bytes(held, source.weights, dtype), layout.token_bytes(held.layers, dtype)
     )
     wanted = sizing.wanted_capacity(model.config.max_positions, layout, options, kernels)
-    free = sizing.free_memory(device)
-    sizing.check_fit(needs, options, free)
+    memory = sizing.measure_memory(device)
+    sizing.check_fit(needs, options, memory.free)
 
     with explaining_out_of_memory():
         model.load(held, WeightLoader(source.weights, kernels, dtype, wanted.max_model_len))
@@ -64,9 +64,9 @@ def load_worker(
         if options.kv_cache_gb is not None:
             kv_bytes = int(options.kv_cache_gb * GIB)
         elif device.type == "cuda":
-            kv_bytes = sizing.gpu_cache_bytes(wanted, needs, options, free, worker.dry_run)
+            kv_bytes = sizing.gpu_cache_bytes(wanted, needs, options, memory, worker.dry_run)
         else:
-            kv_bytes = sizing.cpu_cache_bytes(wanted, needs, options, free)
+            kv_bytes = sizing.cpu_cache_bytes(wanted, needs, options, memory.free)
     return worker, wanted.within(kv_bytes, needs.token_bytes, options.max_model_len is not None)
 
 

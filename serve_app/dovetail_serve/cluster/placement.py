@@ -63,5 +63,11 @@ def stage_bundles(settings: Settings) -> dict[str, Any]:
 
 
 def engine_options(settings: Settings) -> EngineOptions:
-    """Give the options of a replica or stage on this node, with its share of the cores."""
-    return dataclasses.replace(settings.engine_options(), threads=settings.local_threads())
+    """Give the options of a replica or stage on this node, with its share of cores and GPU."""
+    share = settings.gpu_memory_utilization
+    if settings.num_gpus and settings.num_gpus < 1:
+        # Ray puts other work on the rest of the GPU, and does not divide its memory.
+        share = min(share, EngineOptions.gpu_memory_utilization * settings.num_gpus)
+    return dataclasses.replace(
+        settings.engine_options(), threads=settings.local_threads(), gpu_memory_utilization=share
+    )

@@ -22,7 +22,7 @@ from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.step import ModelOutput
 from dovetail_engine.protocol.timings import StageTiming
 from dovetail_engine.telemetry.metrics import EngineMetrics
-from dovetail_engine.worker.loading import ModelSource, load_worker
+from dovetail_engine.worker.loading import ModelSource, explaining_out_of_memory, load_worker
 from dovetail_serve.cluster import placement
 from dovetail_serve.cluster.messages import FROZEN_S, HEARTBEAT_S
 from dovetail_serve.cluster.sampler_pool import ActorPool
@@ -60,8 +60,13 @@ class StageActor:
             return ModelError(f"Stage {self._index}: {error}")  # Raised, Ray would add a traceback.
         return capacity
 
-    async def start(self, capacity: Capacity) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._worker.start, capacity))
+    async def start(self, capacity: Capacity) -> ModelError | None:
+        try:
+            with explaining_out_of_memory():
+                await asyncio.wrap_future(self._thread.submit(self._worker.start, capacity))
+        except ModelError as error:
+            return ModelError(f"Stage {self._index}: {error}")
+        return None
 
     async def accept(self, step: int, tensors: IntermediateTensors) -> None:
         self._arrivals[step].set_result((tensors, time.perf_counter()))
@@ -114,7 +119,8 @@ class StageActors:
         return loaded
 
     def start(self, capacity: Capacity) -> None:
-        ray.get([actor.start.remote(capacity) for actor in self._actors])
+        for error in filter(None, ray.get([a.start.remote(capacity) for a in self._actors])):
+            raise error
 
     def send(self, tensors: IntermediateTensors) -> None:
         step = next(self._steps)

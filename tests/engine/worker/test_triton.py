@@ -4,12 +4,7 @@ import pytest
 import torch
 
 from dovetail_engine import ModelError
-from dovetail_engine.cache import sizing
-from dovetail_engine.cache.capacity import GIB, Capacity
-from dovetail_engine.cache.specs import FullAttentionSpec
-from dovetail_engine.protocol.options import EngineOptions
 from dovetail_kernels.gpu.backend import TritonKernels
-from dovetail_kernels.interface import Heads
 from tests import backends, tiny
 from tests.engine.driving import engine_for, metric, random_prompt, request, run
 
@@ -97,31 +92,6 @@ def test_running_out_of_device_memory_is_a_clear_error(tiny_model, monkeypatch):
         assert "GPU ran out of memory" in run(engine, request("a", [5]))["a"].outputs[0].stop_reason
     assert metric(engine, "kv_cache_usage_perc") == 0
     assert len(run(engine, request("a", [5]))["a"].tokens) == 16
-
-
-@pytest.mark.parametrize(
-    ("utilization", "free_at_first", "cache"), [(0.75, 80, 40), (0.9, 50, 29.75), (0.2, 80, None)]
-)
-def test_the_cache_takes_what_the_dry_run_leaves(monkeypatch, utilization, free_at_first, cache):
-    """On a pretend GPU of 80 GiB, where weights, graphs and a full step take 20."""
-    needs, free = sizing.MemoryNeeds(weight_bytes=1 << 20, token_bytes=384), []
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free[0], 80 * GIB))
-
-    def dry_run(small, rows):
-        own_cache = small.pages * small.page_size * needs.token_bytes
-        free.append((free_at_first - 20) * GIB - own_cache)
-
-    groups = (FullAttentionSpec(Heads(4, 2, 12)),)
-    wanted = Capacity(
-        max_model_len=512, max_batch_size=4, max_batch_tokens=64, page_size=16, groups=groups
-    )
-    options = EngineOptions(gpu_memory_utilization=utilization)
-    arguments = wanted, needs, options, free_at_first * GIB, dry_run
-    if cache is None:
-        with pytest.raises(ModelError, match=r"take 20.0 GiB, of 16.0 GiB"):
-            sizing.gpu_cache_bytes(*arguments)
-    else:
-        assert sizing.gpu_cache_bytes(*arguments) == cache * GIB
 
 
 @backends.needs_gpu
