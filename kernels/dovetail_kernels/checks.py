@@ -224,7 +224,7 @@ def _quantised(scheme: Scheme, t: CheckTarget) -> Pairs:
     ids = torch.randint(size, (_ROWS,), dtype=torch.int32)
     t.kernels.embed(t.put(ids), weight, out := t.blank(_ROWS, depth))
     yield out, plain[ids]
-    for rows in (67, 1):
+    for rows in (513, 67, 1):  # A GPU has one kernel for prompts, and several tiles for decode.
         x, out = t.activations(rows, depth), t.blank(rows, size)
         t.kernels.linear(t.put(x), weight, out)
         yield out, (logits := decoder.linear(x, plain))

@@ -80,10 +80,17 @@ def call_quantised(config, name, fused_variants, biases=(False,)):
     for biased in biases:
         weight = kernels.pack(matrix, out[0] if biased else None)
         kernels.linear(x[:8], weight, out[:8])
-    kernels.linear(x, weight, out)
     kernels.embed(empty(300), weight, x)
     for count, k in fused_variants:
         kernels.head_topk(x[:count], weight, size, k, None)
+
+
+def call_matmul(config, name, batch_invariant):
+    """The projection back to the residual stream, which is narrow enough for K to be split."""
+    kernels, shape = TritonKernels(META, batch_invariant), (config.hidden_size, 12_288)
+    x, out = (empty(8, width, dtype=config.dtype) for width in reversed(shape))
+    matrix = random_quantised(SCHEMES[name], *shape, META) if name else x.new_empty(shape)
+    kernels.linear(x, kernels.pack(matrix), out)  # The first call compiles every tile.
 
 
 def main(capability, everything):
@@ -100,8 +107,11 @@ def main(capability, everything):
     call_everything(qwen3("Qwen3-8B"), variants)
     call_everything(qwen3("Qwen3-0.6B", dtype="float16"), [(1, 1)])
     call_quantised(large, "Q5_K", [(1, 1)])  # It has high bits, steps and minima.
+    call_matmul(large, None, batch_invariant=True)
     if everything:
         for name in SCHEMES:
+            for batch_invariant in (False, True):
+                call_matmul(large, name, batch_invariant)
             call_quantised(large, name, [(1, 1), (32, 64)], biases=(False, True))
         call_quantised(replace(small, dtype=torch.float16, hidden_size=576), "Q5_0", [(32, 64)])
         call_quantised(replace(small, dtype=torch.float32), "Q6_K", [(32, 64)])

@@ -35,6 +35,7 @@ class TritonKernels:
         self.device = device
         self.batch_invariant = batch_invariant
         """Whether a row's results must have the same bits whatever else is in its step."""
+        self._dispatch = linear.LinearDispatch(batch_invariant)
         self._on_gpu = device.type == "cuda"
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._side = torch.cuda.Stream(device) if self._on_gpu else None
@@ -63,7 +64,7 @@ class TritonKernels:
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         shapes.linear(x, weight, out)
-        linear.linear(x, weight, out)
+        self._dispatch.linear(x, weight, out)
 
     def rms_norm(
         self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, add_scale: float = 1.0

@@ -7,6 +7,7 @@ import torch
 from dovetail_engine.loader.gguf.blocks import to_quantised
 from dovetail_kernels.cpu.backend import CpuKernels
 from dovetail_kernels.draw import Masks
+from dovetail_kernels.gpu.gemm.linear import FUSED_ROWS
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_kernels.reference import decoder as reference
 from dovetail_kernels.reference.matrices import random_quantised
@@ -83,7 +84,7 @@ def test_float_weights_fill_their_columns_of_a_wider_tensor(kernels, dtype, bias
         assert wide[:, :3].isnan().all() and wide[:, -5:].isnan().all()
 
 
-@pytest.mark.parametrize("rows", [2, 70])
+@pytest.mark.parametrize("rows", [2, FUSED_ROWS + 1])
 def test_logits_are_fp32_whatever_the_activations(kernels, dtype, rows):
     matrix, weights = matrices("Q6_K", 40, 1)
     x = activations(kernels, dtype, rows, 256)
@@ -95,8 +96,8 @@ def test_logits_are_fp32_whatever_the_activations(kernels, dtype, rows):
 def test_a_large_batch_gets_every_slice_of_the_weights(kernels, half, monkeypatch):
     monkeypatch.setattr("dovetail_kernels.gpu.gemm.linear._WIDENED_BYTES", 1)
     matrix, weights = matrices("Q4_0", 150, 2)
-    x, bias = activations(kernels, half, 65, 64), torch.randn(150).to(half)
-    out = blank(x, 65, 150)
+    x, bias = activations(kernels, half, FUSED_ROWS + 1, 64), torch.randn(150).to(half)
+    out = blank(x, len(x), 150)
     kernels.linear(x, kernels.pack(matrix, bias), out)
     assert_product(out, x, weights, bias)
 
@@ -135,7 +136,7 @@ def test_packed_weights_take_at_most_half_again_their_size_in_the_file(kernels, 
     assert 8 * weight.data.untyped_storage().nbytes() <= 1.5 * file_bits[name] * 128 * 1024
 
 
-@pytest.mark.parametrize("rows", [3, 70])
+@pytest.mark.parametrize("rows", [3, FUSED_ROWS + 1])
 def test_a_captured_quantised_step_reads_its_inputs_anew(kernels, half, rows):
     matrix, weights = matrices("Q4_K", 40, 1)
     x = activations(kernels, half, rows, 256)

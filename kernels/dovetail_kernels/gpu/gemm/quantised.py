@@ -1,4 +1,4 @@
-"""Quantised matrices: their layout on the device, and the kernels that read it.
+"""Quantised matrices: their layout on the device, and how kernels read it.
 
 A row of a matrix is one run of bytes, as many as in a GGUF file and a few for the steps:
 
@@ -14,10 +14,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from dovetail_kernels.interface import Weight
 from dovetail_kernels.quantised import Quantised, Scheme
 
-_ROWS, _COLUMNS, _STEP = 32, 32, 128
+_ROWS, _STEP = 32, 128
 
 
 def _squeeze(fields: Tensor, bits: int) -> Tensor:
@@ -103,7 +102,9 @@ def load_weights(
     codes = _load_fields(rows, present, first, DEPTH, STEP, 8 if BITS == 8 else 4)
     if BITS == 5 or BITS == 6:
         codes |= _load_fields(rows + DEPTH // 2, present, first, DEPTH, STEP, BITS - 4) << 4
-    grouped = tl.reshape(codes, [rows.shape[0], STEP // GROUP, GROUP]).to(tl.float32)
+    # These are the bits of the float 2²³ + code, which spares a conversion for each weight.
+    raised = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+    raised = tl.reshape(raised, [rows.shape[0], STEP // GROUP, GROUP])
 
     groups = first // GROUP + tl.arange(0, STEP // GROUP)[None, :]
     inside = present & (groups < DEPTH // GROUP)
@@ -113,9 +114,9 @@ def load_weights(
     scale = _load_factors(scales, steps, inside, groups, BLOCK // GROUP)
     if OFFSET:
         minimum = _load_factors(minima, steps + DEPTH // GROUP, inside, groups, BLOCK // GROUP)
-        weights = grouped * scale - minimum
+        weights = (raised - (1 << 23)) * scale - minimum
     else:
-        weights = (grouped - (1 << (BITS - 1))) * scale
+        weights = (raised - ((1 << 23) + (1 << (BITS - 1)))) * scale
     return tl.reshape(weights, [rows.shape[0], STEP])
 
 
@@ -150,49 +151,4 @@ def widen(data: Tensor, scheme: Scheme, ids: Tensor | None, out: Tensor) -> None
     count, depth = out.shape
     _widen[(triton.cdiv(count, _ROWS), triton.cdiv(depth, _STEP))](
         data, data.stride(0), ids, out, count, depth, _ROWS, _STEP, **constants(scheme)
-    )
-
-
-@triton.jit(do_not_specialize=["row_count"])
-def _quantised_linear(
-    x: tl.tensor,
-    matrix: tl.tensor,
-    stride: int,
-    bias: tl.tensor,
-    out: tl.tensor,
-    out_stride: int,
-    row_count: int,
-    size: int,
-    DEPTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    BLOCK: tl.constexpr,
-    OFFSET: tl.constexpr,
-) -> None:
-    # The product is made transposed: tensor cores take their left operand from registers.
-    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
-    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
-    starts, present = matrix + columns * stride, columns < size
-    sums = tl.zeros([COLUMNS, ROWS], tl.float32)
-    for first in range(0, DEPTH, STEP):
-        down = first + tl.arange(0, STEP)[:, None]
-        inputs = tl.load(x + rows * DEPTH + down, (rows < row_count) & (down < DEPTH), 0.0)
-        weights = load_weights(starts, present, first, DEPTH, STEP, BITS, GROUP, BLOCK, OFFSET)
-        sums = tl.dot(weights.to(inputs.dtype), inputs, sums, input_precision="ieee")
-    if bias is not None:
-        sums += tl.load(bias + columns, present, 0.0).to(tl.float32)
-    inside = present & (rows < row_count)
-    tl.store(out + rows * out_stride + columns, sums.to(out.dtype.element_ty), inside)
-
-
-def linear(x: Tensor, weight: Weight, out: Tensor) -> None:
-    """The fused kernel. It suits few rows, since each block of rows dequantises the weights."""
-    rows, size = out.shape
-    _quantised_linear[(triton.cdiv(rows, _ROWS), triton.cdiv(size, _COLUMNS))](
-        *(x, weight.data, weight.data.stride(0), weight.bias, out, out.stride(0), rows, size),
-        *(weight.in_features, _ROWS, _COLUMNS, _STEP),
-        **constants(weight.scheme),
     )

@@ -123,7 +123,7 @@ def head_topk(
         STEP=128 // hidden.itemsize,
         KEPT=kept,
         **constants(scheme),
-        num_warps=8 if scheme else 4,  # With four, widening a tile spills registers.
+        num_warps=8 if scheme or row_block > 16 else 4,  # With four, these spill registers.
         num_stages=4,
     )
     return top_k(ranks, k), merge_parts(parts)
