@@ -79,10 +79,9 @@ def paged(
     cache = kernels.new_cache(sequences * pages_each, heads, config.dtype)
     cache.keys.normal_()
     cache.values.normal_()
-    positions = torch.arange(context - chunk, context, device=device).repeat(sequences)
-    first_page = torch.arange(sequences, device=device).repeat_interleave(chunk) * pages_each
-    pages = torch.randperm(len(cache.keys), device=device)
-    batch = PagedBatch(positions.int(), first_page.int(), pages.int(), rows * (chunk == 1))
+    chunks = [(index * pages_each, range(context - chunk, context)) for index in range(sequences)]
+    pages = torch.randperm(len(cache.keys), device=device).int()
+    batch = PagedBatch.of(kernels, cache, pages, chunks)
     qkv = torch.randn(rows, heads.fused_width, device=device)
     qkv = qkv.to(kernels.activation_dtype(config.dtype))
     table = config.rope.table(context, heads.dim).to(device)
@@ -92,7 +91,7 @@ def paged(
     )
 
     def rope_in_torch() -> Tensor:
-        cos, sin = table[positions, None].to(qkv.dtype).chunk(2, -1)
+        cos, sin = table[batch.positions, None].to(qkv.dtype).chunk(2, -1)
         low, high = qkv.view(rows, -1, heads.dim)[:, : -heads.kv].chunk(2, -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 

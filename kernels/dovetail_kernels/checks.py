@@ -20,6 +20,7 @@ Pairs = Iterator[tuple[Tensor, Tensor]]
 
 # No size is a multiple of a vector, a tile or a page.
 _ROWS, _WIDTH, _SIZE, _TOKENS = 7, 70, 1099, 37
+_CONTEXT = 133  # A GPU splits a decode row's context of this length.
 _HEADS = Heads(query=4, kv=2, dim=64)
 _EPS = 0.5  # A norm's `eps` is large, so that a missing one shows even in bf16.
 _FP32_ERROR = 4e-6  # What fp32 arithmetic may lose in a whole operation.
@@ -84,33 +85,32 @@ def _silu_gate(t: CheckTarget) -> Pairs:
 
 
 def _cached_steps(
-    t: CheckTarget,
+    t: CheckTarget, tokens: int, window: int | None = None
 ) -> Iterator[tuple[Tensor, PagedBatch, KVCache, tuple[Tensor, ...]]]:
     """Run `rope_and_cache` for a prefill and a decode step. Also yields the reference q, k, v."""
-    qkv, angles = t.activations(_TOKENS, _HEADS.fused_width), torch.rand(_TOKENS, _HEADS.dim // 2)
+    qkv, angles = t.activations(tokens, _HEADS.fused_width), torch.rand(tokens, _HEADS.dim // 2)
     table, weights = torch.cat([angles.cos(), angles.sin()], dim=1), torch.rand(2, _HEADS.dim) + 0.5
     rotary = Rotary(table, *(Norm(weight, _EPS) for weight in weights))
     on_device = Rotary(t.put(table), *(Norm(t.put(weight), _EPS) for weight in weights))
-    pages = torch.randperm(-(-_TOKENS // t.kernels.page_size), dtype=torch.int32)
+    pages = torch.randperm(-(-tokens // t.kernels.page_size), dtype=torch.int32)
     cache = t.kernels.new_cache(len(pages), _HEADS, t.dtype)
-    for start, end in [(0, _TOKENS - 1), (_TOKENS - 1, _TOKENS)]:
-        positions, rows = torch.arange(start, end, dtype=torch.int32), t.put(qkv[start:end])
-        first_page, decode_rows = torch.zeros_like(positions), int(len(positions) == 1)
-        batch = PagedBatch(t.put(positions), t.put(first_page), t.put(pages), decode_rows)
+    for start, end in [(0, tokens - 1), (tokens - 1, tokens)]:
+        rows = t.put(qkv[start:end])
+        batch = PagedBatch.of(t.kernels, cache, t.put(pages), [(0, range(start, end))], window)
         t.kernels.rope_and_cache(rows, on_device, batch, cache)
         yield rows, batch, cache, decoder.rope(qkv[:end], _HEADS, rotary)
 
 
 def _rope_and_cache(t: CheckTarget) -> Pairs:
     """Checks the queries. Each back end lays out its own pages, so `attention` checks those."""
-    for rows, _, _, (queries, _, _) in _cached_steps(t):
+    for rows, _, _, (queries, _, _) in _cached_steps(t, _TOKENS):
         yield rows[:, : _HEADS.query * _HEADS.dim], queries[-len(rows) :].flatten(1)
 
 
 def _attention(t: CheckTarget) -> Pairs:
-    for rows, batch, cache, (queries, keys, values) in _cached_steps(t):
-        stored = queries.to(rows.dtype), keys.to(t.dtype), values.to(t.dtype)
-        for window, scale in [(None, None), (20, 0.2)]:
+    for tokens, window, scale in [(_CONTEXT, None, None), (_TOKENS, 20, 0.2)]:
+        for rows, batch, cache, (queries, keys, values) in _cached_steps(t, tokens, window):
+            stored = queries.to(rows.dtype), keys.to(t.dtype), values.to(t.dtype)
             out = t.blank(len(rows), _HEADS.query * _HEADS.dim)
             t.kernels.attention(rows, batch, cache, window, out, scale)
             yield out, decoder.attention(*stored, window, scale)[-len(rows) :]

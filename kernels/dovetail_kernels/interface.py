@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
@@ -69,22 +69,62 @@ class Rotary:
 
 
 @dataclass(frozen=True)
+class StepShape:
+    """Sequence `i` has `counts[i]` rows from position `starts[i]`. Padding fills up to `rows`."""
+
+    starts: np.ndarray
+    counts: np.ndarray  # None of them is zero.
+    rows: int
+    max_sequences: int
+
+
+@runtime_checkable
+class AttentionPlanner(Protocol):
+    """A back end whose attention reads its work from the device, and takes rows of padding."""
+
+    def plan_attention(self, step: StepShape, cache: KVCache, window: int | None) -> np.ndarray:
+        """The int32 work list of a step, for all layers with this window and shape of cache.
+
+        Its length is a multiple of four. It grows with `step.rows` and `step.max_sequences`, and
+        depends on nothing else in the step, so a captured step can be replayed on another list.
+        """
+
+
+@dataclass(frozen=True)
 class PagedBatch:
     """Attention metadata: each row's position in its sequence, and that sequence's pages.
 
     Position `p` of row `r`'s sequence is in page `pages[first_page[r] + p // page_size]`.
-    A sequence's rows are adjacent, and their positions ascend. Each sequence has a `first_page` of
+    A sequence's rows are adjacent, and so are their positions. Each sequence has a `first_page` of
     its own, but these need not ascend with the rows: `pages` may be a fixed table with a row for
     each request slot. Entries past a sequence's last page are never read.
 
-    The first `num_decode_rows` rows are attended to one by one, which suits decode rows and short
-    drafts. If the back end pads its steps, those among them at position -1 are padding.
+    An `AttentionPlanner` needs the `work_list` that it made. Its padding is at position -1.
     """
 
     positions: Tensor  # int32 [rows]
     first_page: Tensor  # int32 [rows]
     pages: Tensor  # int32, one-dimensional: the page table
-    num_decode_rows: int = 0
+    work_list: Tensor | None = None
+
+    @classmethod
+    def of(
+        cls,
+        kernels: "Kernels",
+        cache: KVCache,
+        pages: Tensor,
+        chunks: Sequence[tuple[int, range]],
+        window: int | None = None,
+    ) -> Self:
+        """A batch with no padding, from each sequence's `first_page` and its rows' positions."""
+        columns = [[p for _, run in chunks for p in run], [f for f, run in chunks for _ in run]]
+        arrays = [np.array(column, np.int32) for column in columns]
+        if isinstance(kernels, AttentionPlanner):
+            starts, counts = np.array([(run.start, len(run)) for _, run in chunks]).T
+            step = StepShape(starts, counts, len(arrays[0]), len(chunks))
+            arrays.append(kernels.plan_attention(step, cache, window))
+        positions, first_page, *work = (torch.from_numpy(a).to(kernels.device) for a in arrays)
+        return cls(positions, first_page, pages, *work)
 
 
 class Kernels(Protocol):
@@ -96,7 +136,7 @@ class Kernels(Protocol):
     device: torch.device
     page_size: int
     pads_decode_steps: bool
-    """Whether decode steps are padded to a few batch sizes, because each capture is costly."""
+    """Whether steps are padded to a few row counts, because each capture is costly."""
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type of activations, for weights of `dtype`."""
@@ -207,5 +247,5 @@ class Kernels(Protocol):
     def capture(self, operations: Callable[[], object]) -> Callable[[], object]:
         """Record the decoder's operations that a function calls, to replay on the same tensors.
 
-        Capturing may also run the function.
+        Capturing may also run the function. A back end that cannot record returns the function.
         """

@@ -50,8 +50,8 @@ def call_everything(model, fused_variants):
     size = config.vocab_size
     weights = WeightLoader(RandomWeights(META, model), kernels, config.dtype, 64)
     model.load(model.stage(0, 1), weights)
-    batch = PagedBatch(empty(rows), empty(rows), empty(64), num_decode_rows=8)
-    cache = LayerCache(kernels.new_cache(64, config.heads, config.dtype), batch)
+    buffer = kernels.new_cache(64, config.heads, config.dtype)
+    cache = LayerCache(buffer, PagedBatch.of(kernels, buffer, empty(64), [(0, range(rows))]))
     context = ForwardContext(Workspace(kernels, config.dtype, rows), rows)
     model.forward(context, empty(rows), [cache] * len(model.layers))
     kernels.scale(empty(rows, config.hidden_size, dtype=config.dtype), 12.0)

@@ -6,7 +6,6 @@ import itertools
 import logging
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,20 +15,25 @@ from dovetail_engine.layers.attention import LayerCache
 from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.layers.module import ForwardContext, Workspace
 from dovetail_engine.layers.norm import HIDDEN, RESIDUAL
+from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.step import SchedulerOutput
-from dovetail_engine.worker.slots import RequestSlots, aligned
-from dovetail_kernels.interface import Kernels, PagedBatch
+from dovetail_engine.worker.slots import RequestSlots
+from dovetail_engine.worker.step_inputs import StepInputs
+from dovetail_kernels.interface import Kernels
 
 log = logging.getLogger(__name__)
 
 _CAPTURED_SHAPES = 128
-_SHORT_CHUNK = (
-    32  # A chunk up to this length, such as a token and its draft, is run as decode rows.
-)
+_GRAPH_ROWS = 1024  # A larger step hides its launches, so padding it would only add work.
 
 
-def _buckets(largest: int) -> list[int]:
-    return [*(n for n in (1, 2, 4, 8, 16, 24, *range(32, largest, 16)) if n < largest), largest]
+def graph_buckets(capacity: Capacity) -> list[int]:
+    """The row counts that get a graph. From 128 rows on, padding adds at most an eighth."""
+    largest = min(max(_GRAPH_ROWS, capacity.max_sampled_rows), capacity.max_batch_tokens)
+    sizes = [1, 2, 4, 8, 16, 24, 32]
+    while sizes[-1] < largest:
+        sizes.append(sizes[-1] + max(16, 1 << (sizes[-1].bit_length() - 4)))
+    return [*(size for size in sizes if size < largest), largest]
 
 
 def dummy_step(capacity: Capacity, chunks: Sequence[Sequence[int]], start: int) -> SchedulerOutput:
@@ -46,11 +50,21 @@ def dummy_step(capacity: Capacity, chunks: Sequence[Sequence[int]], start: int) 
     return step
 
 
-class ModelRunner:
-    """A step is replayed from a capture of its shape.
+def _mixed_step(capacity: Capacity, rows: int, vocab_size: int) -> SchedulerOutput:
+    """A prompt and some single tokens, as many as fit in the cache and in `rows`."""
+    prompt = min(rows - rows // 4, capacity.longest_chunk)
+    spare_pages = capacity.pages // len(capacity.groups) - capacity.pages_for(prompt)
+    singles = min(rows - prompt, capacity.max_batch_size - 1, spare_pages)
+    tokens = [(1 + row) % vocab_size for row in range(prompt + singles)]
+    return dummy_step(capacity, [tokens[:prompt], *([token] for token in tokens[prompt:])], 0)
 
-    Where captures are cheap, every row count gets one. On a GPU, decode steps are padded to a few
-    buckets, each with a CUDA graph, and steps that hold a long chunk run eagerly.
+
+class ModelRunner:
+    """A step is replayed from a capture of its row count.
+
+    Where captures are cheap, every row count gets one. On a GPU, a step is padded to one of a few
+    `buckets`, each with a CUDA graph that serves any mix of prompts, drafts and decode rows. A step
+    that is larger than them all runs eagerly.
     """
 
     def __init__(
@@ -66,10 +80,11 @@ class ModelRunner:
         self._workspace = workspace = Workspace(kernels, dtype, capacity.max_batch_tokens)
         self._residual = workspace.buffer(RESIDUAL, model.config.hidden_size)
         self._hidden = workspace.buffer(HIDDEN, model.config.hidden_size)
-        size = 3 * aligned(capacity.max_batch_tokens)
-        self._inputs = torch.zeros(size, dtype=torch.int32, device=kernels.device)
+        by_group = dict(zip(self._groups, self._caches, strict=True))
+        self._inputs = StepInputs(kernels, capacity, self.slots, by_group)
         self._captures = functools.lru_cache(_CAPTURED_SHAPES)(self._capture)
         self.buckets: list[int] = []
+        self._graphs: list[Callable[[], object]] = []
         if kernels.pads_decode_steps:
             self._capture_buckets(capacity)
 
@@ -82,75 +97,70 @@ class ModelRunner:
         if incoming is not None:
             self._residual[:rows].view(torch.uint8).copy_(incoming)
         if not self._kernels.pads_decode_steps:
-            self._upload(step, rows)
+            self._inputs.upload(step, rows)
             self._captures(rows)()
-        elif self.buckets and rows <= self.buckets[-1] and max(step.counts) <= _SHORT_CHUNK:
-            bucket = self.buckets[bisect.bisect_left(self.buckets, rows)]
-            self._upload(step, bucket)
-            self._captures(bucket)()
+        elif (index := bisect.bisect_left(self.buckets, rows)) < len(self.buckets):
+            self._inputs.upload(step, self.buckets[index])
+            self._graphs[index]()
         else:
-            self._upload(step, rows)
-            self._run(rows, len([*itertools.takewhile(lambda count: count == 1, step.counts)]))
+            self._inputs.upload(step, rows)
+            self._run(rows)
         return (self._hidden if self._model.held.last else self._residual)[:rows]
 
-    def _upload(self, step: SchedulerOutput, rows: int) -> None:
-        """Update the slots, and lay out tokens, positions and first pages, padded to `rows`."""
-        self.slots.update(step)
-        starts, slots = np.asarray(step.starts), np.asarray(step.slots)
-        if len(step.tokens) > len(slots):
-            counts = np.asarray(step.counts)
-            first_rows = counts.cumsum() - counts
-            starts = (starts - first_rows).repeat(counts) + np.arange(len(step.tokens))
-            slots = slots.repeat(counts)
-        inputs = np.zeros((3, aligned(rows)), np.int32)
-        inputs[1] = -1  # This position marks a row of padding.
-        inputs[:, : len(slots)] = step.tokens, starts, slots * self.slots.pages_per_slot
-        self._inputs[: inputs.size].copy_(self._kernels.upload([inputs.ravel()])[0])
-        self.slots.fill_tokens(inputs[0], self._inputs)
-
-    def _run(self, rows: int, decode_rows: int) -> None:
-        tokens, positions, first_page = self._inputs[: 3 * aligned(rows)].view(3, -1)[:, :rows]
-        tables = self.slots.page_tables
-        batches = [PagedBatch(positions, first_page, table, decode_rows) for table in tables]
+    def _run(self, rows: int) -> None:
+        tokens, batches = self._inputs.views(rows)
         pairs = zip(self._caches, self._groups, strict=True)
         caches = [LayerCache(buffer, batches[group]) for buffer, group in pairs]
         self._model.forward(ForwardContext(self._workspace, rows), tokens, caches)
 
     def _capture(self, rows: int) -> Callable[[], object]:
-        decode_rows = rows if self._kernels.pads_decode_steps else 0
-        return self._kernels.capture(functools.partial(self._run, rows, decode_rows))
+        return self._kernels.capture(functools.partial(self._run, rows))
 
     def _capture_buckets(self, capacity: Capacity) -> None:
-        buckets = _buckets(min(capacity.max_batch_size, capacity.max_batch_tokens))
-        self._captures = functools.cache(self._capture)
+        buckets = graph_buckets(capacity)
         try:
             # The largest goes first, so that the others fit in its scratch memory.
-            for bucket in reversed(buckets):
-                self._check_replay(capacity, bucket)
+            graphs = [self._checked_graph(capacity, bucket) for bucket in reversed(buckets)]
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            log.warning("Decode steps will run without CUDA graphs, which is slower: %s", error)
+            failure = str(error)  # The error itself would keep its frames, and their graphs.
         else:
-            self.buckets = buckets
+            self.buckets, self._graphs = buckets, graphs[::-1]
+            return
+        # A CUDA error can be fatal to the process, so the engine goes on only if eager steps work.
+        # They also compile the kernels that the captures would have.
+        try:
+            for bucket in buckets:
+                self._trial(capacity, bucket, functools.partial(self._run, bucket))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise ModelError(
+                f"The GPU cannot run a step. Capturing a CUDA graph failed ({failure}), and so did "
+                f"a step without one ({error})."
+            ) from error
+        log.warning("Steps will run without CUDA graphs, which is slower: %s", failure)
 
-    def _check_replay(self, capacity: Capacity, bucket: int) -> None:
-        """Capture a bucket on one step, and compare it with the eager result on the next."""
-        rows = min(max(bucket - 1, 1), capacity.pages // len(capacity.groups))
-        vocab_size = self._model.config.vocab_size
+    def _checked_graph(self, capacity: Capacity, bucket: int) -> Callable[[], object]:
+        """Capture a bucket on one token, and compare it with the eager result on a mixed step."""
+        self._inputs.upload(dummy_step(capacity, [[0]], 0), bucket)
+        self._residual[:bucket].zero_()
+        eager = functools.partial(self._run, bucket)
+        replay = self._kernels.capture(eager)
+        if replay is not eager:
+            replayed, expected = (self._trial(capacity, bucket, run) for run in (replay, eager))
+            if not torch.allclose(replayed, expected, rtol=2e-2, atol=2e-2):
+                raise RuntimeError(f"a replay of {bucket} rows differs from the eager step.")
+        return replay
 
-        def upload(position: int) -> None:
-            chunks = [[(position + 2 * row) % vocab_size] for row in range(rows)]
-            self._upload(dummy_step(capacity, chunks, position), bucket)
-            self._residual.fill_(position + 1)  # This is what a later stage starts from.
-
-        upload(0)
-        replay = self._captures(bucket)
-        self._run(bucket, bucket)
-        upload(1)
-        replay()
-        replayed = self._hidden[:rows].clone()
-        upload(1)
-        self._run(bucket, bucket)
-        if not torch.allclose(replayed, self._hidden[:rows], rtol=2e-2, atol=2e-2):
-            raise RuntimeError(f"a replay of {bucket} rows differs from the eager step.")
+    def _trial(self, capacity: Capacity, bucket: int, run: Callable[[], object]) -> Tensor:
+        """Run a mixed step, and wait for the device, so that any error of its own is raised."""
+        step = _mixed_step(capacity, bucket, self._model.config.vocab_size)
+        self._inputs.upload(step, bucket)
+        self._residual[:bucket].fill_(1)  # This is what a later stage starts from.
+        self._hidden[:bucket].zero_()
+        started = self._kernels.mark()
+        run()
+        self._kernels.seconds(started, self._kernels.mark())
+        return self._hidden[: len(step.tokens)].clone()

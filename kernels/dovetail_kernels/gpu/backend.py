@@ -15,14 +15,15 @@ from torch import Tensor
 from dovetail_kernels import shapes
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
 from dovetail_kernels.gpu.gemm import linear, quantised
-from dovetail_kernels.gpu.ops import attention, paging, rowwise
+from dovetail_kernels.gpu.ops import attention, paging, rowwise, work_list
 from dovetail_kernels.gpu.sampling import edits, head, ranking, sampler, summary
-from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, Weight
+from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, StepShape, Weight
 from dovetail_kernels.quantised import Quantised
 
 log = logging.getLogger(__name__)
 
 _ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer that is aligned to less.
+_PROGRAMS_PER_MULTIPROCESSOR = 8  # Two run at once, and a few rounds even out their lengths.
 
 
 class TritonKernels:
@@ -39,6 +40,11 @@ class TritonKernels:
         self._on_gpu = device.type == "cuda"
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._side = torch.cuda.Stream(device) if self._on_gpu else None
+        self.attention_programs = _PROGRAMS_PER_MULTIPROCESSOR
+        """How many programs of attention keep the device busy."""
+        if self._on_gpu:
+            properties = torch.cuda.get_device_properties(device)
+            self.attention_programs *= properties.multi_processor_count
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
@@ -81,6 +87,9 @@ class TritonKernels:
         shapes.paged_rows(qkv, batch, cache)
         paging.rope_and_cache(qkv, rotary, batch, cache)
 
+    def plan_attention(self, step: StepShape, cache: KVCache, window: int | None) -> np.ndarray:
+        return work_list.plan(self._tiling(cache), step, window)
+
     def attention(
         self,
         qkv: Tensor,
@@ -91,7 +100,12 @@ class TritonKernels:
         scale: float | None = None,
     ) -> None:
         shapes.attention(qkv, batch, cache, out)
-        attention.attention(qkv, batch, cache, window, out, scale)
+        attention.attention(qkv, batch, cache, window, out, scale, self._tiling(cache))
+
+    def _tiling(self, cache: KVCache) -> work_list.Tiling:
+        return work_list.Tiling(
+            cache.heads, cache.keys.itemsize, self.attention_programs, self.batch_invariant
+        )
 
     def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
         shapes.silu_gate(gate_up, out)
@@ -196,13 +210,19 @@ class TritonKernels:
             return operations
         # A warm-up run compiles the kernels and initialises cuBLAS. Neither can be captured.
         side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            operations()
-        torch.cuda.current_stream().wait_stream(side)
+        try:
+            with torch.cuda.stream(side):
+                operations()
+        finally:
+            torch.cuda.current_stream().wait_stream(side)
         # Graphs never run at once and leave nothing in their scratch memory, so they share it.
         graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
         pool = sibling.pool() if sibling else None
-        with torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
+        # If ending the capture fails, torch leaves `side` current. The outer context undoes that.
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"),
+        ):
             operations()
         self._graphs.add(graph)
         return graph.replay

@@ -24,7 +24,7 @@ def test_two_stages_on_triton(tiny_model, monkeypatch):
     device = backends.select("triton", monkeypatch)
     options = {"device": device, "max_batch_size": 2, "kv_cache_gb": 0.001, "dtype": "float32"}
     split, later = staged_engine(tiny_model(), stages=2, **options)
-    assert later.workers[0].runner.buckets == [1, 2]
+    assert later.workers[0].runner.buckets[:3] == [1, 2, 4]
     monkeypatch.undo()
     expected = answers(engine_for(tiny_model()), BATCH[0])["0"]
     assert answers(split, BATCH[0])["0"].tokens == expected.tokens

@@ -37,7 +37,7 @@ def assert_gives_transformers_logits(engine, folder, tolerance, rms=None):
 @pytest.mark.parametrize("variant", [v for v in tiny.VARIANTS if v != "llama"])
 def test_each_architecture_gives_transformers_logits(triton_engine, tiny_model, variant):
     engine = triton_engine(variant, max_batch_tokens=19)
-    assert engine.executor.worker.runner.buckets == [1, 2, 4]
+    assert engine.executor.worker.runner.buckets == [1, 2, 4, 8, 16, 19]
     assert_gives_transformers_logits(engine, tiny_model(variant), 2e-4)
 
 
@@ -59,7 +59,7 @@ def test_a_graph_that_replays_wrongly_is_dropped_with_a_warning(
     triton_engine, tiny_model, monkeypatch, caplog
 ):
     monkeypatch.setattr(TritonKernels, "capture", lambda self, operations: lambda: None)
-    engine = triton_engine()
+    engine = triton_engine(max_batch_tokens=8)
     assert engine.executor.worker.runner.buckets == []
     assert "without CUDA graphs" in caplog.text
     assert_gives_transformers_logits(engine, tiny_model(), 2e-4)

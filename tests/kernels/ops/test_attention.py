@@ -1,7 +1,5 @@
 """Rotary, the cache write and paged attention together, against dense float64 attention."""
 
-import itertools
-
 import pytest
 import torch
 
@@ -45,10 +43,9 @@ def attend_in_steps(
                 behind = max(position + 1 - window, 0) // kernels.page_size
                 free(cache, pages[slot * row_length :][:behind])
         rows = [(s, done[s] + i) for s, count in enumerate(counts) for i in range(count)]
-        columns = [[p for _, p in rows], [slots[s] * row_length for s, _ in rows]]
-        tensors = (torch.tensor(c, dtype=torch.int32, device=kernels.device) for c in columns)
-        decode_rows = len(list(itertools.takewhile(lambda n: n == 1, filter(None, counts))))
-        batch = PagedBatch(*tensors, pages, decode_rows)
+        runs = zip(slots, done, counts, strict=True)
+        chunks = [(slot * row_length, range(p, p + count)) for slot, p, count in runs if count]
+        batch = PagedBatch.of(kernels, cache, pages, chunks, window)
         qkv = torch.stack([sequences[s][p] for s, p in rows])
         out = blank(qkv, len(rows), heads.query * heads.dim)
         kernels.rope_and_cache(qkv, rotary, batch, cache)
@@ -67,6 +64,7 @@ def attend_in_steps(
         (Heads(14, 2, 6), 40, {"rope": False}),
         (Heads(25, 1, 8), 1, {}),
         (Heads(1, 1, 256), 130, {}),
+        (Heads(4, 1, 128), None, {}),
     ],
     ids=str,
 )

@@ -1,8 +1,14 @@
-"""Paged grouped-query attention.
+"""Paged grouped-query attention, for prompts, drafts and decode rows alike.
 
-The query heads that share a KV head are rows of one tile, so each page is read once for them all.
-Prefill chunks are tiled along their tokens. A decode row has too little work for that, so its
-context is split over programs, and a second kernel merges their parts (flash decoding).
+A tile holds adjacent tokens of one sequence, each with the query heads that share a KV head, so a
+page is read once for them all. A program takes one item of the step's work list: a tile and a part
+of its context. A second kernel merges the parts of tiles that were split (flash decoding).
+
+With `batch_invariant`, a row's result is defined by its position: one softmax for each span of its
+context, merged from the first to the last. A program merges the spans that it has in registers, and
+`_merge_parts` goes on from there, so the bits do not depend on where a tile is split. Every row
+goes through the same compiled kernel, whose blocks of keys also lie at fixed positions. A block
+that only a row's neighbours see multiplies that row's sums by one and adds zero.
 """
 
 import torch
@@ -10,14 +16,39 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dovetail_kernels.gpu.ops import work_list
 from dovetail_kernels.gpu.ops.paging import PAGE, slot_of
 from dovetail_kernels.interface import KVCache, PagedBatch
 
 _NO_WINDOW = 1 << 30
 _LOG2_E = 1.4426950408889634
-_PROGRAMS = 1024  # This gives several programs to each multiprocessor of the largest GPUs.
-_MAX_SPLITS = tl.constexpr(32)
-_SPAN_STEP = tl.constexpr(128)
+_ITEM_WIDTH = tl.constexpr(work_list.ITEM_WIDTH)
+_MERGED_HEADS = 4
+_PARTS_IN_FLIGHT = tl.constexpr(8)
+_NO_PEAK = tl.constexpr(-1e30)  # It is finite, so that the difference of two is not NaN.
+
+
+@triton.jit
+def _empty(ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr) -> tl.tuple:
+    """A softmax over no keys: weighted values, the peak score and the total weight."""
+    sums = tl.zeros([ROWS, DIM_BLOCK], tl.float32)
+    return sums, tl.full([ROWS], _NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
+
+
+@triton.jit
+def _merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
+    """The softmax over two sets of keys. If either is empty, it is exactly the other."""
+    sums, peak, total = earlier
+    later_sums, later_peak, later_total = later
+    new_peak = tl.maximum(peak, later_peak)
+    shrink, later_shrink = tl.exp2(peak - new_peak), tl.exp2(later_peak - new_peak)
+    sums = sums * shrink[:, None] + later_sums * later_shrink[:, None]
+    return sums, new_peak, total * shrink + later_total * later_shrink
+
+
+@triton.jit
+def _normalise(sums: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return sums * tl.div_rn(1.0, tl.maximum(total, 1e-30))[:, None]
 
 
 @triton.jit
@@ -25,34 +56,32 @@ def _attend(
     q: tl.tensor,
     positions: tl.tensor,
     cache: tl.tuple,
-    head: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
-    window: int,
+    window: tl.tensor,
     scale: float,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tuple:
-    """An online softmax from `start` to `stop`. Returns weighted values, peak and total weight.
+    """An online softmax over the keys from `start` to `stop`.
 
-    Slots from `stop` on are never loaded: they may hold another sequence's infinities.
+    No other slot is loaded: it may be in a freed page, or hold another sequence's infinities.
     """
-    keys, values, pages = cache
+    keys, values, pages, head = cache
     dims = tl.arange(0, q.shape[1])[None, :]
-    sums = tl.zeros(q.shape, tl.float32)
-    peak = tl.full([q.shape[0]], -1e30, tl.float32)
-    total = tl.zeros([q.shape[0]], tl.float32)
-    for first in range(start, stop, KEYS):
+    sums, peak, total = _empty(q.shape[0], q.shape[1])
+    for first in range(start // KEYS * KEYS, stop, KEYS):
         at = first + tl.arange(0, KEYS)
-        page = tl.load(pages + at // PAGE, at < stop, 0)
+        wanted = (at >= start) & (at < stop)
+        page = tl.load(pages + at // PAGE, wanted, 0)
         places = slot_of(page, head, at, KV_HEADS, DIM)[:, None] + dims
-        inside = (at < stop)[:, None] & (dims < DIM)
+        inside = wanted[:, None] & (dims < DIM)
         k = tl.load(keys + places, inside, 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        age = positions[:, None] - at[None, :]
-        seen = (age >= 0) & (age < window) & (at < stop)[None, :]
-        scores = tl.where(seen, scores, float("-inf"))
+        # As an unsigned number, the age of a later key is past every window.
+        age = (positions[:, None] - at[None, :]).to(tl.uint32)
+        scores = tl.where(age < window.to(tl.uint32), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         shrink = tl.exp2(peak - new_peak)
@@ -63,131 +92,109 @@ def _attend(
     return sums, peak, total
 
 
-@triton.jit(do_not_specialize=["first_row", "row_count", "window"])
-def _attend_chunks(
+@triton.jit(do_not_specialize=["items_offset", "window"])
+def _attend_tiles(
     qkv: tl.tensor,
     positions: tl.tensor,
     first_page: tl.tensor,
     pages: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    work: tl.tensor,
+    part_sums: tl.tensor,
+    part_weights: tl.tensor,
     out: tl.tensor,
-    first_row: int,
-    row_count: int,
+    items_offset: int,
     window: int,
     scale: float,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
-    KEYS: tl.constexpr,
     QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPAN: tl.constexpr,
+    INVARIANT: tl.constexpr,
 ) -> None:
-    """A program takes adjacent rows, and makes one pass for each sequence among them."""
-    tokens: tl.constexpr = QUERIES // GROUP
-    head = tl.program_id(1)
-    # The last rows of a chunk have the most to read, so they start first.
-    row = first_row + (tl.num_programs(0) - 1 - tl.program_id(0)) * tokens
-    end = tl.minimum(row + tokens, row_count)
-    rows = row + tl.arange(0, QUERIES) // GROUP
+    item = work + items_offset + tl.program_id(0) // KV_HEADS * _ITEM_WIDTH
+    row, tokens = tl.load(item), tl.load(item + 1)
+    split, splits = tl.load(item + 2), tl.load(item + 3)
+    if tokens == 0:
+        return
+    head = tl.program_id(0) % KV_HEADS
+    token = tl.arange(0, QUERIES) // GROUP
     members = head * GROUP + tl.arange(0, QUERIES) % GROUP
     dims = tl.arange(0, DIM_BLOCK)[None, :]
-    present = rows < end
-    source = (rows.to(tl.int64) * (GROUP + 2) * KV_HEADS + members) * DIM
-    target = (rows.to(tl.int64) * GROUP * KV_HEADS + members) * DIM
-    q = tl.load(qkv + source[:, None] + dims, present[:, None] & (dims < DIM), 0.0)
-    at = tl.load(positions + rows, present, -1)
-    owners = tl.load(first_page + rows, present, -1)
-    while row < end:
-        owner = tl.load(first_page + row)
-        mine = owners == owner
-        start = tl.maximum(tl.load(positions + row) + 1 - window, 0) // PAGE * PAGE
-        stop = tl.max(tl.where(mine, at, -1)) + 1
-        cache = keys, values, pages + owner
-        sums, _, total = _attend(
-            q, at, cache, head, start, stop, window, scale, KV_HEADS, DIM, KEYS
-        )
-        result = (sums / tl.maximum(total, 1e-30)[:, None]).to(out.dtype.element_ty)
-        tl.store(out + target[:, None] + dims, result, mine[:, None] & (dims < DIM))
-        row = tl.max(tl.where(mine, rows, row)) + 1
+    present = token < tokens
+    inside = present[:, None] & (dims < DIM)
+    tile = qkv + row.to(tl.int64) * ((GROUP + 2) * KV_HEADS * DIM)
+    q = tl.load(
+        tile + ((token * (GROUP + 2) * KV_HEADS + members) * DIM)[:, None] + dims, inside, 0.0
+    )
+    position = tl.load(positions + row)
+    at = position + token
+    cache = keys, values, pages + tl.load(first_page + row), head
+    oldest, end = tl.maximum(position + 1 - window, 0), position + tokens
+    base = oldest // SPAN
+    spans = tl.cdiv(end, SPAN) - base
+    if INVARIANT:
+        # Only the earliest spans can be merged here, so each later split takes a single one.
+        last = base + spans - splits + split
+        softmax = _empty(QUERIES, DIM_BLOCK)
+        for span in range(tl.where(split == 0, base, last), last + 1):
+            start, stop = tl.maximum(span * SPAN, oldest), tl.minimum((span + 1) * SPAN, end)
+            softmax = _merge(
+                softmax, _attend(q, at, cache, start, stop, window, scale, KV_HEADS, DIM, KEYS)
+            )
+    else:
+        start = tl.maximum((base + spans * split // splits) * SPAN, oldest)
+        stop = tl.minimum((base + spans * (split + 1) // splits) * SPAN, end)
+        softmax = _attend(q, at, cache, start, stop, window, scale, KV_HEADS, DIM, KEYS)
+    sums, peak, total = softmax
+    if splits == 1:
+        target = out + row.to(tl.int64) * (GROUP * KV_HEADS * DIM)
+        target += ((token * GROUP * KV_HEADS + members) * DIM)[:, None] + dims
+        tl.store(target, _normalise(sums, total).to(out.dtype.element_ty), inside)
+    else:
+        part = (tl.load(work + row) + token * splits + split) * (GROUP * KV_HEADS) + members
+        tl.store(part_sums + part[:, None] * DIM + dims, sums, inside)
+        tl.store(part_weights + 2 * part, peak, present)
+        tl.store(part_weights + 2 * part + 1, total, present)
 
 
 @triton.jit
-def _split(position: tl.tensor, window: int, splits: int) -> tl.tuple:
-    """Where a row's context starts, and how much of it goes to each program."""
-    start = tl.maximum(position + 1 - window, 0) // PAGE * PAGE
-    steps = tl.cdiv(position + 1 - start, splits * _SPAN_STEP)
-    return start, tl.maximum(steps, 1) * _SPAN_STEP
-
-
-@triton.jit(do_not_specialize=["window", "splits"])
-def _attend_decode_rows(
-    qkv: tl.tensor,
-    positions: tl.tensor,
-    first_page: tl.tensor,
-    pages: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    parts: tl.tensor,
-    log_totals: tl.tensor,
-    splits: int,
-    window: int,
-    scale: float,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    KEYS: tl.constexpr,
-    QUERIES: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1)
-    split = tl.program_id(2)
-    position = tl.load(positions + row)
-    start, span = _split(position, window, splits)
-    start += split * span
-    if start > position:
-        return
-    stop = tl.minimum(start + span, position + 1)
-    members = head * GROUP + tl.arange(0, QUERIES)
-    present = tl.arange(0, QUERIES) < GROUP
-    dims = tl.arange(0, DIM_BLOCK)[None, :]
-    inside = present[:, None] & (dims < DIM)
-    q = tl.load(qkv + ((row * (GROUP + 2) * KV_HEADS + members) * DIM)[:, None] + dims, inside, 0.0)
-    at = tl.zeros([QUERIES], tl.int32) + position
-    cache = keys, values, pages + tl.load(first_page + row)
-    sums, peak, total = _attend(q, at, cache, head, start, stop, window, scale, KV_HEADS, DIM, KEYS)
-    part = (row * GROUP * KV_HEADS + members) * splits + split
-    tl.store(parts + part[:, None] * DIM + dims, sums / total[:, None], inside)
-    tl.store(log_totals + part, peak + tl.log2(total), present)
-
-
-@triton.jit(do_not_specialize=["window", "splits"])
-def _merge_splits(
-    parts: tl.tensor,
-    log_totals: tl.tensor,
+def _merge_parts(
+    work: tl.tensor,
+    part_sums: tl.tensor,
+    part_weights: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
-    splits: int,
-    window: int,
+    HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ) -> None:
-    """Merge the parts of one head of one row. A padding row has none, and gets zeros."""
-    row = tl.program_id(0).to(tl.int64)
-    query = row * tl.num_programs(1) + tl.program_id(1)
-    position = tl.load(positions + row)
-    start, span = _split(position, window, splits)
-    split = tl.arange(0, _MAX_SPLITS)
-    dims = tl.arange(0, DIM_BLOCK)
-    used = start + split * span <= position
-    part = query * splits + split
-    logs = tl.load(log_totals + part, used, -1e30)
-    weights = tl.exp2(logs - tl.max(logs))
-    inside = used[:, None] & (dims < DIM)[None, :]
-    values = tl.load(parts + part[:, None] * DIM + dims[None, :], inside, 0.0)
-    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + query * DIM + dims, merged.to(out.dtype.element_ty), dims < DIM)
+    """Merge a row's parts in order, for a few heads. A row of padding has none, and gets zeros."""
+    row = tl.program_id(0)
+    first, end = tl.load(work + row), tl.load(work + row + 1)
+    if (first == end) & (tl.load(positions + row) >= 0):
+        return
+    heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
+    dims = tl.arange(0, DIM_BLOCK)[None, :]
+    softmax = _empty(HEAD_BLOCK, DIM_BLOCK)
+    for start in range(first, end, _PARTS_IN_FLIGHT):
+        # The loop is unrolled so that the loads, which do not wait for the merges, can overlap.
+        for step in tl.static_range(_PARTS_IN_FLIGHT):
+            part = (start + step) * HEADS + heads
+            used = (heads < HEADS) & (part < end * HEADS)
+            sums = tl.load(
+                part_sums + part[:, None] * DIM + dims, used[:, None] & (dims < DIM), 0.0
+            )
+            peak = tl.load(part_weights + 2 * part, used, _NO_PEAK)
+            softmax = _merge(softmax, (sums, peak, tl.load(part_weights + 2 * part + 1, used, 0.0)))
+    target = out + ((row.to(tl.int64) * HEADS + heads) * DIM)[:, None] + dims
+    merged = _normalise(softmax[0], softmax[2]).to(out.dtype.element_ty)
+    tl.store(target, merged, (heads < HEADS)[:, None] & (dims < DIM))
 
 
 def attention(
@@ -197,36 +204,40 @@ def attention(
     window: int | None,
     out: Tensor,
     scale: float | None,
+    tiling: work_list.Tiling,
 ) -> None:
-    heads, rows, decode_rows = cache.heads, len(qkv), batch.num_decode_rows
-    window = min(window or _NO_WINDOW, _NO_WINDOW)
-    dim_block = max(16, triton.next_power_of_2(heads.dim))
-    group_block = max(16, triton.next_power_of_2(heads.group))
-    # Tiles of at most 16 KiB, so that the smallest GPUs' 99 KiB of shared memory is enough.
-    tile_rows = max(16, min(64, 16384 // (dim_block * qkv.itemsize)))
-    inputs = qkv, batch.positions, batch.first_page, batch.pages, cache.keys, cache.values
-    shared = {
-        "window": window,
-        "scale": _LOG2_E / heads.dim**0.5 if scale is None else _LOG2_E * scale,
-        "KV_HEADS": heads.kv,
-        "GROUP": heads.group,
-        "DIM": heads.dim,
-        "DIM_BLOCK": dim_block,
-        "KEYS": tile_rows,
-        "num_stages": 2,
-    }
-    if decode_rows:
-        splits = min(max(_PROGRAMS // (decode_rows * heads.kv), 4), _MAX_SPLITS.value)
-        log_totals = qkv.new_empty((decode_rows, heads.query, splits), dtype=torch.float32)
-        parts = log_totals.new_empty((*log_totals.shape, heads.dim))
-        _attend_decode_rows[(decode_rows, heads.kv, splits)](
-            *inputs, parts, log_totals, splits, QUERIES=group_block, num_warps=4, **shared
-        )
-        _merge_splits[(decode_rows, heads.query)](
-            parts, log_totals, batch.positions, out, splits, window, heads.dim, dim_block
-        )
-    if rows > decode_rows:
-        queries = max(2 * tile_rows, group_block)
-        _attend_chunks[(triton.cdiv(rows - decode_rows, queries // heads.group), heads.kv)](
-            *inputs, out, decode_rows, rows, QUERIES=queries, num_warps=8, **shared
-        )
+    heads, rows, work = cache.heads, len(qkv), batch.work_list
+    offset = work_list.items_offset(rows)
+    if work is None or len(work) <= offset:
+        raise ValueError(f"The batch needs the work list that plan_attention gives {rows} rows.")
+    parts = tiling.max_parts(rows), heads.query
+    part_sums = qkv.new_empty((*parts, heads.dim), dtype=torch.float32)
+    part_weights = qkv.new_empty((*parts, 2), dtype=torch.float32)
+    # Both kernels must round a merge alike, so the compiler may not choose which products to fuse.
+    fuses = not tiling.batch_invariant
+    _attend_tiles[((len(work) - offset) // work_list.ITEM_WIDTH * heads.kv,)](
+        *(qkv, batch.positions, batch.first_page, batch.pages, cache.keys, cache.values),
+        *(work, part_sums, part_weights, out, offset),
+        window=min(window or _NO_WINDOW, _NO_WINDOW),
+        scale=_LOG2_E / heads.dim**0.5 if scale is None else _LOG2_E * scale,
+        KV_HEADS=heads.kv,
+        GROUP=heads.group,
+        DIM=heads.dim,
+        DIM_BLOCK=tiling.dim_block,
+        QUERIES=tiling.queries,
+        KEYS=tiling.keys,
+        SPAN=tiling.span,
+        INVARIANT=tiling.batch_invariant,
+        num_warps=4,
+        num_stages=3,  # A stage goes to the page table. With fewer, no key is loaded ahead.
+        enable_fp_fusion=fuses,
+    )
+    _merge_parts[(rows, triton.cdiv(heads.query, _MERGED_HEADS))](
+        *(work, part_sums, part_weights, batch.positions, out),
+        HEADS=heads.query,
+        DIM=heads.dim,
+        HEAD_BLOCK=_MERGED_HEADS,
+        DIM_BLOCK=tiling.dim_block,
+        num_warps=4,
+        enable_fp_fusion=fuses,
+    )

@@ -1,0 +1,78 @@
+"""A step's inputs on the device, at addresses that depend only on its row count."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dovetail_engine.cache.capacity import Capacity
+from dovetail_engine.cache.specs import SlidingWindowSpec
+from dovetail_engine.protocol.step import SchedulerOutput
+from dovetail_engine.worker.slots import RequestSlots, aligned
+from dovetail_kernels.interface import AttentionPlanner, Kernels, KVCache, PagedBatch, StepShape
+
+
+class StepInputs:
+    """One buffer holds the tokens, their positions, their first pages and attention's work lists.
+
+    Groups of layers with the same cache spec share a work list. The host's copy is made anew for
+    each step, because the transfer of the last one may still be pending.
+    """
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        capacity: Capacity,
+        slots: RequestSlots,
+        caches: dict[int, KVCache],
+    ) -> None:
+        """`caches` has a KV buffer for each group of which this worker holds a layer."""
+        self._kernels, self._capacity, self._slots = kernels, capacity, slots
+        self._planner = kernels if isinstance(kernels, AttentionPlanner) else None
+        self._caches = {capacity.groups[group]: cache for group, cache in caches.items()}
+        size = sum(self._sizes(capacity.max_batch_tokens))
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=kernels.device)
+
+    def upload(self, step: SchedulerOutput, rows: int) -> None:
+        """Update the slots, and lay the step out with padding up to `rows`."""
+        self._slots.update(step)
+        starts, counts, slots = map(np.asarray, (step.starts, step.counts, step.slots))
+        positions = starts
+        if len(step.tokens) > len(slots):
+            first_rows = counts.cumsum() - counts
+            positions = (starts - first_rows).repeat(counts) + np.arange(len(step.tokens))
+            slots = slots.repeat(counts)
+        columns = np.zeros((3, aligned(rows)), np.int32)
+        columns[1] = -1  # This position marks a row of padding.
+        columns[:, : len(slots)] = step.tokens, positions, slots * self._slots.pages_per_slot
+        inputs = columns.ravel()
+        if self._planner:
+            inputs = np.concatenate([inputs, *self._work_lists(starts, counts, rows)])
+        self._buffer[: len(inputs)].copy_(self._kernels.upload([inputs])[0])
+        self._slots.fill_tokens(columns[0], self._buffer)
+
+    def views(self, rows: int) -> tuple[Tensor, list[PagedBatch]]:
+        """Where `upload` puts a step of `rows` rows: its tokens, and a batch for each group."""
+        sizes = self._sizes(rows)
+        columns, *lists = self._buffer[: sum(sizes)].split(sizes)
+        tokens, positions, first_page = columns.view(3, -1)[:, :rows]
+        by_spec = dict(zip(self._caches, lists, strict=False))
+        groups = zip(self._capacity.groups, self._slots.page_tables, strict=True)
+        return tokens, [PagedBatch(positions, first_page, t, by_spec.get(s)) for s, t in groups]
+
+    def _sizes(self, rows: int) -> Sequence[int]:
+        """All work lists for a row count are equally long, so a step of one token tells."""
+        one_token = np.zeros(1, np.int32), np.ones(1, np.int32)
+        return [3 * aligned(rows), *map(len, self._work_lists(*one_token, rows))]
+
+    def _work_lists(self, starts: np.ndarray, counts: np.ndarray, rows: int) -> list[np.ndarray]:
+        if not self._planner:
+            return []
+        shape = StepShape(starts, counts, rows, self._capacity.max_batch_size)
+        return [
+            self._planner.plan_attention(
+                shape, cache, spec.window if isinstance(spec, SlidingWindowSpec) else None
+            )
+            for spec, cache in self._caches.items()
+        ]
