@@ -11,6 +11,7 @@ from dovetail_engine.protocol.errors import ModelError
 log = logging.getLogger(__name__)
 
 GIB = 2**30
+_MIN_DRAFT_ROWS = 32  # Even a full batch has room for so many draft tokens.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class Capacity:
     @property
     def max_sampled_rows(self) -> int:
         """The rows of logits that exist at once: a batch and its drafts, or part of a prompt."""
-        return max(self.max_batch_size, 32)
+        return self.max_batch_size + max(_MIN_DRAFT_ROWS, self.max_batch_size // 4)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -148,4 +148,16 @@ def test_drafts_leave_a_row_of_logits_for_each_sequence_that_also_scores_its_pro
     repeating = {"max_tokens": 99, "allowed_token_ids": [60, 61], "logit_bias": {60: 50}}
     submit(engine, *(request(f"r{i}", [60] * 9, **repeating) for i in range(4)))
     submit(engine, *(request(f"s{i}", [5, 6], max_tokens=1, prompt_logprobs=0) for i in range(20)))
-    assert len(engine.step()) == engine.capacity.max_sampled_rows == 32
+    assert len(engine.step()) == engine.capacity.max_sampled_rows == 64
+
+
+@pytest.mark.parametrize(("batch", "draft_rows"), [(32, 32), (160, 40)])
+def test_a_full_batch_still_drafts(tiny_model, batch, draft_rows):
+    engine = engine_for(tiny_model(), speculation="ngram", max_batch_size=batch)
+    engine.scheduler.speculator.cost.of_next_row = lambda rows: 0
+    repeating = {"max_tokens": 99, "allowed_token_ids": [60, 61], "logit_bias": {60: 50}}
+    submit(engine, *(request(str(i), [60] * 4, **repeating) for i in range(batch)))
+    while engine.scheduler.waiting or not all(s.generated for s in engine.scheduler.running):
+        engine.step()
+    assert len(engine.scheduler.running) == batch
+    assert len(engine.step()) == batch + draft_rows
