@@ -1,6 +1,43 @@
-"""Triton's launches as no-ops, on a machine with no GPU. It needs `TRITON_INTERPRET` to be off."""
+"""The GPU engine on a machine with no GPU, with every launch as a no-op.
 
+Triton still binds each launch's arguments and looks its variant up, so `TRITON_INTERPRET` must be
+off. Tensors are in the host's memory, where weights and KV pages are never touched and so take
+none. Small tensors start as zeros, so every token that is drawn is 0.
+"""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import triton
+from torch import Tensor
 from triton.backends.compiler import GPUTarget
+
+from benchmarks.shapes import SHAPES, RandomWeights
+from dovetail_engine.builder import build_engine
+from dovetail_engine.cache import sizing
+from dovetail_engine.core.engine import Engine
+from dovetail_engine.layers.linear_methods import Matrix
+from dovetail_engine.loader.config import model_from_config
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.text.vocabulary import Vocabulary
+from dovetail_engine.worker.loading import ModelSource
+from dovetail_kernels.gpu.backend import TritonKernels
+from dovetail_kernels.interface import Kernels, Weight
+from dovetail_kernels.quantised import SCHEMES
+from dovetail_kernels.reference.matrices import random_quantised
+
+PADDED_VOCABULARY = Vocabulary(151_669, frozenset(), lambda token: b"x")
+"""Qwen3's tokenizer has fewer ids than its head has rows."""
+
+_CPU, _META = torch.device("cpu"), torch.device("meta")
+_H100 = mock.Mock(multi_processor_count=132)
+_ZEROED_BYTES = 1 << 16
 
 
 class AbsentChip:
@@ -17,3 +54,162 @@ class AbsentChip:
 
     def get_current_stream(self, device: int) -> int:
         return 0
+
+
+class Launch(NamedTuple):
+    """A Triton kernel, a cuBLAS product or a graph's replay. Tensors are left out."""
+
+    name: str
+    grid: tuple[int, ...] = ()
+    scalars: tuple[object, ...] = ()
+
+
+REPLAY = Launch("replay")
+
+
+class Launches:
+    def __init__(self) -> None:
+        self.variants: list[Variant] = []
+        """Those that Triton would have compiled, in order."""
+        self._log: list[Launch] | None = None
+
+    @contextlib.contextmanager
+    def recorded(self) -> Iterator[list[Launch]]:
+        """The launches in this block. An outer block does not see them."""
+        outer, self._log = self._log, []
+        try:
+            yield self._log
+        finally:
+            self._log = outer
+
+    def add(self, name: str, grid: tuple[int, ...] = (), arguments: tuple[Any, ...] = ()) -> None:
+        if self._log is not None:
+            scalars = tuple(each for each in arguments if not isinstance(each, Tensor))
+            self._log.append(Launch(name, grid, scalars))
+
+
+@dataclass
+class Variant:
+    """Stands in for a compiled kernel in Triton's cache."""
+
+    name: str
+    key: str
+    compile: Callable[[], Any]
+    launches: Launches
+    function = packed_metadata = None
+
+    def launch_metadata(self, *_: object) -> None:
+        pass
+
+    def run(self, *arguments: Any) -> None:
+        # Six arguments for the driver come between the grid and the kernel's own.
+        self.launches.add(self.name, arguments[:3], arguments[9:])
+
+
+class NoOpKernels(TritonKernels):
+    """It chooses tiles and grids as it would for an H100."""
+
+    def __init__(self, launches: Launches, batch_invariant: bool) -> None:
+        properties = mock.Mock(return_value=_H100)
+        with mock.patch.multiple(torch.cuda, Stream=mock.Mock(), get_device_properties=properties):
+            super().__init__(torch.device("cuda"), batch_invariant)
+        self.device, self._on_gpu, self.launches = _CPU, False, launches
+
+    def capture(self, operations: Callable[[], object]) -> Callable[[], object]:
+        operations()
+        return functools.partial(self.launches.add, REPLAY.name)
+
+
+@dataclass(frozen=True)
+class _UntouchedMethod:
+    """A linear method whose matrices are only shapes, and whose weights are never written."""
+
+    scheme: str | None
+
+    def concatenate(self, parts: list[tuple[int, int]]) -> tuple[int, int]:
+        return sum(rows for rows, _ in parts), parts[0][1]
+
+    def equal(self, a: object, b: object) -> bool:
+        return False
+
+    def pack(self, kernels: Kernels, data: Any, bias: Tensor | None, dtype: torch.dtype) -> Weight:
+        return replace(_untouched(self.scheme, data, dtype), bias=bias)
+
+
+@functools.cache  # The layers share their weights, which saves address space too.
+def _untouched(scheme: str | None, shape: tuple[int, int], dtype: torch.dtype) -> Weight:
+    if scheme is None:
+        matrix: Any = torch.empty(shape, dtype=dtype, device=_META)
+    else:
+        matrix = random_quantised(SCHEMES[scheme], *shape, _META)
+    weight = TritonKernels(_META).pack(matrix)
+    return replace(weight, data=torch.empty_like(weight.data, device=_CPU))
+
+
+class _UntouchedWeights(RandomWeights):
+    def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        return Matrix(_UntouchedMethod(self.scheme), (rows, columns))
+
+
+def _zeroing(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def zeroed(*arguments: Any, **keywords: Any) -> Tensor:
+        tensor = allocate(*arguments, **keywords)
+        return tensor.zero_() if tensor.nbytes <= _ZEROED_BYTES else tensor
+
+    return zeroed
+
+
+@contextlib.contextmanager
+def no_op_launches(capability: int = 90) -> Iterator[Launches]:
+    """In this block, Triton compiles and launches nothing, and torch multiplies no matrices."""
+    if triton.knobs.runtime.interpret:
+        raise RuntimeError("Launches cannot be no-ops under TRITON_INTERPRET=1.")
+    triton.runtime.driver.set_active(AbsentChip(capability))
+    launches, real_compile, caches = Launches(), triton.JITFunction._do_compile, []
+
+    def new_variant(kernel: Any, key: str, signature: Any, device: int, *rest: Any) -> Variant:
+        compile_it = functools.partial(real_compile, kernel, key, signature, device, *rest)
+        launches.variants.append(variant := Variant(kernel.__name__, key, compile_it, launches))
+        caches.append(cache := kernel.device_caches[device][0])
+        cache[key] = variant
+        return variant
+
+    def product(*matrices: Tensor, out: Tensor, **_: object) -> None:
+        launches.add("cuBLAS", out.shape)
+
+    empty, empty_like = _zeroing(torch.empty), _zeroing(torch.empty_like)
+    try:
+        with (
+            mock.patch.object(triton.JITFunction, "_do_compile", new_variant),
+            mock.patch.multiple(torch, mm=product, addmm=product),
+            mock.patch.multiple(torch, empty=empty, empty_like=empty_like),
+            mock.patch.multiple(Tensor, is_cuda=True, new_empty=_zeroing(Tensor.new_empty)),
+        ):
+            yield launches
+    finally:
+        for cache in caches:
+            cache.clear()
+
+
+def no_op_engine(
+    launches: Launches,
+    config: dict[str, Any] = SHAPES["Qwen3-8B"],
+    scheme: str | None = None,
+    vocabulary: Vocabulary = PADDED_VOCABULARY,
+    **settings: Any,
+) -> Engine:
+    """A warmed-up engine with a GPU's defaults. `scheme` names a type of quantised weights."""
+    gc.collect()  # An earlier engine's activations take real memory.
+    model = model_from_config(config)
+    source = ModelSource(model, _UntouchedWeights(_CPU, model, scheme), vocabulary)
+    defaults = {"device": "cpu", "kv_cache_gb": 32, "async_scheduling": True, "threads": 1}
+    options = EngineOptions(**defaults | settings)
+    kernels = NoOpKernels(launches, options.batch_invariant)
+    with (
+        mock.patch("dovetail_engine.worker.loading.new_kernels", return_value=kernels),
+        mock.patch("dovetail_engine.machine.available_memory", return_value=80 << 30),
+        mock.patch.dict(sizing._BATCH_DEFAULTS, cpu=sizing._BATCH_DEFAULTS["cuda"]),
+        # The host's own sampler launches nothing, and would wait for Numba.
+        mock.patch("dovetail_engine.sampling.host.sampler.HostSampler.warm_up"),
+    ):
+        return build_engine(source, options)

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from dovetail_engine.layers.causal_lm import CausalLM
-from dovetail_engine.layers.linear_methods import FloatMethod, Matrix
+from dovetail_engine.layers.linear_methods import BlockMethod, FloatMethod, Matrix
 from dovetail_engine.loader.config import model_from_config
 from dovetail_engine.text.vocabulary import Vocabulary
 from dovetail_engine.worker.loading import ModelSource
+from dovetail_kernels.quantised import SCHEMES
+from dovetail_kernels.reference.matrices import random_quantised
 
 
 def _qwen3(hidden: int, inner: int, layers: int, heads: int, **more: Any) -> dict[str, Any]:
@@ -53,7 +55,9 @@ def kv_bytes(model: CausalLM) -> int:
 
 
 class RandomWeights:
-    def __init__(self, device: torch.device, model: CausalLM) -> None:
+    def __init__(self, device: torch.device, model: CausalLM, scheme: str | None = None) -> None:
+        """With `scheme`, matrices are quantised if their rows divide into its blocks."""
+        self.scheme = scheme
         self._device, self._dtype, self._model = device, model.config.dtype, model
 
     def __contains__(self, name: str) -> bool:
@@ -64,6 +68,9 @@ class RandomWeights:
         return weights.fill_(1) if "norm" in name else weights.normal_(std=0.02)
 
     def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        if self.scheme and columns % (scheme := SCHEMES[self.scheme]).block == 0:
+            matrix = random_quantised(scheme, rows, columns, self._device)
+            return Matrix(BlockMethod(scheme), matrix)
         return Matrix(FloatMethod(), self.take(name, rows, columns))
 
     def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
@@ -73,7 +80,9 @@ class RandomWeights:
         pass
 
 
-def random_model(shape: str, device: torch.device, **changes: Any) -> ModelSource:
+def random_model(
+    shape: str, device: torch.device, scheme: str | None = None, **changes: Any
+) -> ModelSource:
     model = model_from_config(SHAPES[shape] | changes)
     vocabulary = Vocabulary(model.config.vocab_size, frozenset(), lambda token: b"x")
-    return ModelSource(model, RandomWeights(device, model), vocabulary)
+    return ModelSource(model, RandomWeights(device, model, scheme), vocabulary)

@@ -1,6 +1,9 @@
 import functools
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -59,6 +62,15 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def device(backend, monkeypatch):
     return backends.select(backend, monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def uninterpreted():
+    """Calls a function in a process whose Triton kernels are for the compiler."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES=""):
+            pool.submit(int).result()  # The process starts with its first task.
+        yield lambda function, *given, **named: pool.submit(function, *given, **named).result()
 
 
 @pytest.fixture(scope="session")
