@@ -45,6 +45,8 @@ def build_engine(
         raise ModelError("More than one stage needs Ray's actors. Use the server.")
     options = replace(options, threads=options.threads or machine.available_cores())
     worker, capacity = load_worker(source, options, 0, pool)
+    if options.async_scheduling is None:
+        options = replace(options, async_scheduling=worker.kernels.device.type != "cpu")
     executor: Executor = LocalExecutor(worker)
     if later:
         # A page has the same number in every stage, so all get as many as the smallest can hold.

@@ -1,4 +1,4 @@
-"""Later pipeline stages in this process. Messages are pickled, as they are between actors."""
+"""Later pipeline stages and the sampler pool in this process, with their messages pickled."""
 
 import pickle
 from collections import deque
@@ -7,6 +7,8 @@ from dovetail_engine.builder import load_engine
 from dovetail_engine.executor.pipeline import run_stage
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.sampling.host.plugins import Plugins
+from dovetail_engine.sampling.host.sampler import HostSampler
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_engine.worker.loading import ModelSource, load_worker
 from tests.engine.driving import PLAIN
@@ -43,9 +45,26 @@ class LocalStages:
         return pickle.loads(sent), timings
 
 
-def staged_engine(folder, **settings):
+class LocalPool:
+    """It reads each row from the staging buffer only when asked, and answers last row first."""
+
+    ready = True
+
+    def __init__(self, plugins):
+        self._sampler = HostSampler(Plugins(plugins), 1, "pool")
+
+    def start(self, staging, wait):
+        self._staging = staging
+
+    def sample(self, rows, wanted):
+        for row, metadata in reversed(pickle.loads(pickle.dumps(rows)).items()):
+            if wanted(row):
+                yield row, *self._sampler.sample(self._staging.logits[row : row + 1], [metadata])
+
+
+def staged_engine(folder, pool=None, **settings):
     """An engine of any number of stages, and the later ones if there are any."""
     checkpoint, options = Checkpoint(str(folder)), EngineOptions(**PLAIN | settings)
     later = LocalStages(checkpoint, options) if options.stages > 1 else None
     metrics = EngineMetrics(stages=options.stages)
-    return load_engine(checkpoint, options, metrics, later=later), later
+    return load_engine(checkpoint, options, metrics, pool, later), later

@@ -56,7 +56,7 @@ class KVCacheManager:
         self._capacity, self._specs = capacity, capacity.groups
         length = capacity.max_model_len
         self._limits = [capacity.group_pages(spec, length) for spec in self._specs]
-        self._frees_pages = any(spec.first_needed(length) for spec in self._specs)
+        self.frees_pages = any(spec.first_needed(length) for spec in self._specs)
 
     def cached_prefix(self, hashes: Sequence[bytes]) -> int:
         """The most pages of these that can be skipped, since all that is read after them is cached.
@@ -111,11 +111,10 @@ class KVCacheManager:
 
     def free_unneeded(self, table: PageTable, computed: int) -> None:
         """Free the pages that lie behind a window. No step in flight may be reading them."""
-        if self._frees_pages:
-            for held, first in zip(table.groups, self._first_pages(computed), strict=True):
-                if first > held.first:
-                    self.pool.release(held.pages[: first - held.first])
-                    held.first, held.pages = first, held.pages[first - held.first :]
+        for held, first in zip(table.groups, self._first_pages(computed), strict=True):
+            if first > held.first:
+                self.pool.release(held.pages[: first - held.first])
+                held.first, held.pages = first, held.pages[first - held.first :]
 
     def free(self, table: PageTable) -> None:
         # In order of position, so that all groups keep the same prefix for the longest.

@@ -9,10 +9,11 @@ from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.core.metadata_builder import MetadataBuilder
 from dovetail_engine.core.pacing import PrefillPacer
 from dovetail_engine.core.replay import ReplayCache
-from dovetail_engine.core.scheduler import Scheduler
+from dovetail_engine.core.scheduler import ScheduledBatch, Scheduler
 from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.core.stats import StatsRecorder
 from dovetail_engine.core.step import Step
+from dovetail_engine.core.stop_checks import StopChecks
 from dovetail_engine.executor.interface import Executor
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.outputs import EngineOutput
@@ -41,6 +42,8 @@ class Engine:
         self.executor, self.capacity = executor, capacity
         self.vocabulary, self.metrics = vocabulary, metrics
         self._in_flight: deque[Step] = deque()
+        self._async = bool(options.async_scheduling) and executor.max_in_flight == 1
+        self._checks = StopChecks(vocabulary, capacity.max_batch_size)
         self._rules = RuleFactory(vocabulary, options)
         self._builder = MetadataBuilder(self._rules.grammars, options)
         self._defaults = SAMPLING_DEFAULTS | dict(sampling_defaults)
@@ -48,7 +51,7 @@ class Engine:
         replay_bytes = int(options.replay_cache_mb * 2**20)
         self._replay = ReplayCache(replay_bytes) if replay_bytes else None
         drafter = DRAFTERS.get(options.speculation)
-        speculator = Speculator(drafter, executor.can_resample) if drafter else None
+        speculator = Speculator(drafter, executor.can_resample, self._async) if drafter else None
         self.scheduler = scheduler = Scheduler(
             capacity, options, speculator, pacer, metrics.preemptions.inc, on_leave=self._remember
         )
@@ -66,25 +69,38 @@ class Engine:
         self._rules.warm_up()
 
     def step(self) -> list[EngineOutput]:
-        """Start as many steps as the executor can have in flight, then finish the oldest."""
+        """Start as many steps as the executor can have in flight, then finish the oldest.
+
+        Under `async_scheduling` the next forward pass is queued first. Its draws start in the next
+        call, when the rules have seen this step's tokens.
+        """
+        steps, depth, scheduler = self._in_flight, self.executor.max_in_flight, self.scheduler
         try:
-            while len(self._in_flight) < self.executor.max_in_flight and self._start_step():
-                pass
-            return self._finish_step() if self._in_flight else []
+            if self._async and steps:
+                self._start_draws(steps[0])
+            while len(steps) < depth and (batch := scheduler.schedule(depth)):
+                self._start_draws(self._start_forward(batch))
+            if not steps:
+                return []
+            drawing = steps[0].drawing_on_device() if self._async else None
+            if drawing is not None and (batch := scheduler.schedule_ahead(drawing)):
+                self._start_forward(batch)
+            return self._finish_step()
         except BaseException:
-            while self._in_flight:
-                self.scheduler.complete(self._in_flight.popleft().batch, succeeded=False)
+            while steps:
+                scheduler.complete(steps.popleft().batch, succeeded=False)
             raise
 
-    def _start_step(self) -> bool:
-        if (batch := self.scheduler.schedule(self.executor.max_in_flight)) is None:
-            return False
-        self._in_flight.append(step := Step(batch, self._builder, self._stats))
+    def _start_forward(self, batch: ScheduledBatch) -> Step:
+        self._in_flight.append(step := Step(batch, self._builder, self._checks, self._stats))
         self._stats.scheduled(batch)
         self.executor.execute(batch.output)
+        return step
+
+    def _start_draws(self, step: Step) -> None:
         # On a GPU the forward pass has only been queued, so the rules work beside it.
-        self.executor.sample(step.sampling_input())
-        return True
+        step.find_rows()
+        self.executor.sample(step.sampling_input(keep_tokens=self._async))
 
     def _finish_step(self) -> list[EngineOutput]:
         step, result = self._in_flight[0], self.executor.collect()

@@ -40,11 +40,19 @@ class MetadataBuilder:
             rule.deferrals += 1
         return [sequence for sequence, _ in due[done:]]
 
-    def build(self, sequence: Sequence, position: int) -> SamplingMetadata | None:
-        """The metadata of an output position, or None if the settings in the slot are enough.
+    def build(self, sequences: list[Sequence], positions: list[int]) -> dict[int, SamplingMetadata]:
+        """The metadata of each draw for which its slot is not enough.
 
         Only a sequence that is not `stateful` can be asked about a position past its next.
         """
+        return {
+            draw: metadata
+            for draw, sequence in enumerate(sequences)
+            if not sequence.plain or sequence.tool_names or self.all_on_host
+            if (metadata := self._build(sequence, positions[draw]))
+        }
+
+    def _build(self, sequence: Sequence, position: int) -> SamplingMetadata | None:
         names = sequence.tool_names
         redrawing = names and names.redrawing and position == sequence.generated
         if sequence.plain and not (self.all_on_host or redrawing):

@@ -14,7 +14,7 @@ from dovetail_engine.core.request_queue import RequestQueue
 from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.core.token_budget import TokenBudget
 from dovetail_engine.protocol.options import EngineOptions
-from dovetail_engine.protocol.step import ModelOutput, SchedulerOutput
+from dovetail_engine.protocol.step import ModelOutput, SchedulerOutput, last_token_of
 from dovetail_engine.spec_decode.speculator import Speculator
 
 
@@ -23,6 +23,8 @@ class ScheduledBatch(NamedTuple):
 
     output: SchedulerOutput
     sequences: list[Sequence]
+    admitted: list[Sequence]
+    """Those of them that have just taken their slots."""
     drafts: dict[Sequence, list[int]]
     """The draft tokens that follow some sequences' known tokens in `output`."""
     prefill_work: int
@@ -54,17 +56,35 @@ class Scheduler:
         self.free_slots = list(reversed(range(capacity.max_batch_size)))
         self._capacity, self._prefix_cache = capacity, options.prefix_cache
         self._on_preempt, self._on_leave = on_preempt, on_leave
+        self._victim_in_flight = False
 
     def schedule(self, max_in_flight: int) -> ScheduledBatch | None:
         """Choose the next step. Its sequences are in flight until `complete`."""
         short = [s for s in self.running if len(s.tokens) > s.table.covered and not s.in_flight]
-        stalled = {s for s in short if s in self.running and not self._make_room(s)}
-        if self.waiting and not stalled:
-            self._admit_waiting()
+        stalled = self._find_pages(short)
         ready = [s for s in self.running if not (s.in_flight or s in stalled)]
         # A step leaves enough sequences for each of the other steps that can be in flight.
         chosen = self.budget.share(ready, self.running, most=-(-len(self.running) // max_in_flight))
         return self._batch(chosen, self._drafts(chosen)) if chosen else None
+
+    def schedule_ahead(self, drawing: list[Sequence]) -> ScheduledBatch | None:
+        """Choose the step after the one in flight, which leaves `drawing` their tokens in slots.
+
+        None means that it is better to wait for those tokens, to preempt or to draft.
+        """
+        if self.speculator and self.speculator.expects_drafts(drawing):
+            return None
+        for s in drawing:
+            s.awaited = len(s.tokens) + 1 < s.prompt_length + s.max_tokens
+        short = [s for s in self.running if len(s.tokens) + s.awaited > s.table.covered]
+        self._victim_in_flight = False
+        if self._find_pages(short) or self._victim_in_flight:
+            return None
+        # A sliding window has pages for one step at a time, so a long prompt can't run ahead in it.
+        unpaged = {s for s in short if s.in_flight and s.scheduled + s.behind > s.table.covered}
+        ready = [s for s in self.running if s.behind and not (s.finished or s in unpaged)]
+        chosen = self.budget.share(ready, self.running, most=len(ready))
+        return self._batch(chosen, {}) if chosen else None
 
     def record_cost(self, batch: ScheduledBatch, result: ModelOutput) -> None:
         """Learn from a step's timings how many draft and prefill rows the next ones can afford."""
@@ -77,19 +97,22 @@ class Scheduler:
 
     def complete(self, batch: ScheduledBatch, succeeded: bool) -> None:
         """Take a step's sequences out of flight. A step that failed ends them all."""
-        size = self._capacity.page_size
-        for sequence, count in zip(batch.sequences, batch.output.counts, strict=True):
-            sequence.in_flight = False
+        size, step, slides = self._capacity.page_size, batch.output, self.cache.frees_pages
+        for sequence, start, count in zip(batch.sequences, step.starts, step.counts, strict=True):
+            sequence.in_flight -= 1
+            sequence.awaited = 0
             if not succeeded:
                 sequence.finished = True
-                continue
-            # The last known token is still to be run. Rejected drafts' places are written again.
-            start = sequence.computed
-            sequence.computed = min(start + count, len(sequence.tokens) - 1)
-            if self._prefix_cache and sequence.computed // size > start // size:
-                filled = range(start // size, sequence.computed // size)
-                self.cache.publish(sequence.table, self._hashes(sequence), filled)
-            self.cache.free_unneeded(sequence.table, sequence.computed)
+            elif start == sequence.computed:  # If not, it ran ahead on a token that never came.
+                # The last known token is still to be run. Rejected drafts' places are reused.
+                if (end := start + count) >= len(sequence.tokens):
+                    end = sequence.scheduled = len(sequence.tokens) - 1
+                sequence.computed = end
+                if end // size > start // size and self._prefix_cache:
+                    filled = range(start // size, end // size)
+                    self.cache.publish(sequence.table, self._hashes(sequence), filled)
+                if slides:
+                    self.cache.free_unneeded(sequence.table, end)
         self._drop_finished()
 
     def abort(self, request_id: str) -> None:
@@ -101,27 +124,35 @@ class Scheduler:
     def _batch(
         self, chosen: dict[Sequence, int], drafts: dict[Sequence, list[int]]
     ) -> ScheduledBatch:
-        output = SchedulerOutput()
+        output, admitted, work = SchedulerOutput(), [], self.budget.work(chosen)
+        output.slots.fromlist([sequence.table.slot for sequence in chosen])
+        output.starts.fromlist([sequence.scheduled for sequence in chosen])
+        tokens: list[int] = []
+        counts = []
         for sequence, count in chosen.items():
-            table, start, draft = sequence.table, sequence.computed, drafts.get(sequence, ())
-            sequence.in_flight = True
-            if table.is_new:
-                table.is_new, output.new_requests[table.slot] = False, sequence.metadata(0)
+            table, start = sequence.table, sequence.scheduled
+            tokens += sequence.tokens[start : start + count] or (last_token_of(table.slot),)
+            if sequence in drafts:
+                tokens += drafts[sequence]
+                count += len(drafts[sequence])
+            counts.append(count)
+            sequence.scheduled += count
+            sequence.in_flight += 1
             if table.updates:
                 output.page_updates.extend(table.updates)
                 table.updates.clear()
-            output.tokens.extend(sequence.tokens[start : start + count])
-            output.tokens.extend(draft)
-            output.slots.append(table.slot)
-            output.starts.append(start)
-            output.counts.append(count + len(draft))
-        return ScheduledBatch(output, list(chosen), drafts, self.budget.work(chosen))
+            if table.is_new:
+                table.is_new, output.new_requests[table.slot] = False, sequence.metadata(0)
+                admitted.append(sequence)
+        output.tokens.fromlist(tokens)
+        output.counts.fromlist(counts)
+        return ScheduledBatch(output, list(chosen), admitted, drafts, work)
 
     def _drafts(self, chosen: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """Drafts get what is left of the step, its logits and the pages. They preempt no one."""
-        if not self.speculator:
-            return {}
         rows = sum(chosen.values())
+        if not (self.speculator and self.speculator.affords_drafts(rows)):
+            return {}
         sampling = [sequence for sequence, count in chosen.items() if count == sequence.behind]
         capacity = self._capacity
         room = min(capacity.max_batch_tokens - rows, capacity.max_sampled_rows - len(sampling))
@@ -133,6 +164,13 @@ class Scheduler:
                 draft.pop()
             self.cache.extend(table, known + len(draft))
         return drafts
+
+    def _find_pages(self, short: list[Sequence]) -> set[Sequence]:
+        """Give these sequences pages, and then new ones. Returns those that had to go without."""
+        stalled = {s for s in short if hasattr(s, "table") and not self._make_room(s)}
+        if self.waiting and not stalled:
+            self._admit_waiting()
+        return stalled
 
     def _admit_waiting(self) -> None:
         skipped: set[str] = set()  # Requests that wait for a prefix. Later ones may pass them.
@@ -164,7 +202,8 @@ class Scheduler:
             return False
         self.free_slots.pop()
         self.cache.extend(table, known)
-        sequence.table, sequence.computed = table, len(prefix) * self._capacity.page_size
+        sequence.table = table
+        sequence.computed = sequence.scheduled = len(prefix) * self._capacity.page_size
         if not sequence.started:
             sequence.cached_tokens = min(sequence.computed, len(request.prompt))
         self.running.append(self.waiting.pop(request.id))
@@ -185,11 +224,12 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Give a sequence pages for its known tokens, preempting others or itself if need be."""
-        missing = self.cache.missing(sequence.table, len(sequence.tokens))
+        known = len(sequence.tokens) + sequence.awaited
+        missing = self.cache.missing(sequence.table, known)
         while missing > self.cache.pool.free:
             if self._preempt() in (None, sequence):
                 return False
-        self.cache.extend(sequence.table, len(sequence.tokens))
+        self.cache.extend(sequence.table, known)
         return True
 
     def _preempt(self) -> Sequence | None:
@@ -197,6 +237,7 @@ class Scheduler:
         largest = max(self._shares.values())
         victim = next(s for s in reversed(self.running) if self._shares[s.request.id] == largest)
         if victim.in_flight:
+            self._victim_in_flight = True
             return None
         self._release(victim)
         self.waiting.add_first(victim)
@@ -211,7 +252,7 @@ class Scheduler:
         self.cache.free(sequence.table)
         self.free_slots.append(sequence.table.slot)
         del sequence.table
-        sequence.computed = sequence.counted = 0
+        sequence.computed = sequence.scheduled = sequence.counted = 0
 
     def _drop_finished(self) -> None:
         # A step in flight still writes to its pages, so they are freed only once it is complete.

@@ -1,5 +1,6 @@
 """A request's state inside the engine."""
 
+import functools
 import time
 from collections.abc import Iterable
 
@@ -11,6 +12,8 @@ from dovetail_engine.sampling.rules.factory import RuleFactory
 from dovetail_engine.spec_decode.drafters import Drafter
 from dovetail_kernels.draw import noise_counter, signed_seed
 
+_plain_event = functools.cache(TokenEvent)
+
 
 class Sequence:
     """`computed` tokens, whose keys and values are cached, catch up with the known `tokens`."""
@@ -21,7 +24,7 @@ class Sequence:
     def __init__(self, request: Request, factory: RuleFactory, max_model_len: int) -> None:
         self.request = request
         self.params = params = request.params
-        self.tokens = list(request.prompt)
+        self.tokens, self.prompt_length = list(request.prompt), len(request.prompt)
         room = max_model_len - len(self.tokens)
         self.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         state = factory.create(request, self.max_tokens)
@@ -36,12 +39,17 @@ class Sequence:
         self.prompt_scores: list[TokenEvent] | None = [] if scored else None
 
         self.computed = 0
+        self.scheduled = 0
+        """What `computed` will be if the steps in flight go as planned."""
+        self.awaited = 0
+        """1 while a step is planned with a token that only the device has seen."""
         self.counted = 0
         """How many of its tokens are in its slot's counts for penalties."""
         self.page_hashes = PageHashes(params.cache_salt or "")
         self.cached_tokens = 0
         """How much of the prompt was in the prefix cache when it was first admitted."""
-        self.in_flight = False
+        self.in_flight = 0
+        """How many unfinished steps it is in."""
         self.drafter: Drafter | None = None
         self.replay_key: bytes | None = None
         self.events: list[TokenEvent] | None = None
@@ -56,12 +64,18 @@ class Sequence:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+        return len(self.tokens) - self.prompt_length
 
     @property
     def behind(self) -> int:
-        """How many known tokens are still to be computed. A decoding sequence is one behind."""
-        return len(self.tokens) - self.computed
+        """How many known tokens are still to be scheduled. A decoding sequence is one behind."""
+        return len(self.tokens) + self.awaited - self.scheduled
+
+    @property
+    def passes_text_through(self) -> bool:
+        """Whether no rule or parser reads its tokens, so only an end token or the limit ends it."""
+        watched = self.params.stop_token_ids or self.tool_names or self.prompt_scores is not None
+        return self.plain and self.parser.passes_through and not watched
 
     def metadata(self, position: int) -> SamplingMetadata:
         """The request's sampling settings at an output position, before any rule's edits."""
@@ -102,6 +116,30 @@ class Sequence:
         if self.generated >= self.max_tokens:
             return self._end(event, "length")
         return self._output(event)
+
+    def pass_through(self, token: int) -> EngineOutput:
+        """`advance`, for a sequence that `passes_text_through` and a token that does not end it."""
+        event, request = _plain_event(token), self.request
+        self.tokens.append(token)
+        if self.events is not None:
+            self.events.append(event)
+        text, cached = self.parser.detokenizer.feed(token), self.cached_tokens
+        fields = (
+            request.id,
+            request.index,
+            event,
+            text,
+            "",
+            (),
+            0,
+            None,
+            None,
+            0,
+            None,
+            cached,
+            None,
+        )
+        return tuple.__new__(EngineOutput, fields)  # The usual call takes twice as long.
 
     def end_without_token(self, reason: FinishReason, detail: str | None = None) -> EngineOutput:
         self.finished = True

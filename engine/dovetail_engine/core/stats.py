@@ -1,6 +1,7 @@
 """Records what the engine has done in its metrics and its trace."""
 
 import time
+from collections import Counter
 
 from dovetail_engine.core.scheduler import ScheduledBatch
 from dovetail_engine.core.sequence import Sequence
@@ -18,12 +19,13 @@ class StatsRecorder:
         self._trace = Trace(options.trace_file) if options.trace_file else None
         self._traced: list[TraceEntry] = []
         self._generated = 0
+        self.traces = self._trace is not None
 
     def scheduled(self, batch: ScheduledBatch) -> None:
         metrics = self._metrics
         if batch.drafts:
             metrics.draft_tokens.inc(sum(map(len, batch.drafts.values())))
-        for sequence in batch.sequences:
+        for sequence in batch.admitted:
             if not sequence.started:
                 sequence.started = True
                 metrics.queue_time.observe(time.monotonic() - sequence.arrived_at)
@@ -45,6 +47,18 @@ class StatsRecorder:
                 details = details._replace(origin="draft")
             entry = TraceEntry(sequence.request, sequence.generated, details, verification)
             self._traced.append(entry)
+
+    def passed(self, sequences: list[Sequence]) -> None:
+        """Record a token of each sequence, when there is no trace to write."""
+        now = time.monotonic()
+        self._generated += len(sequences)
+        for then, count in Counter([sequence.last_token_at for sequence in sequences]).items():
+            if then is not None:
+                self._metrics.inter_token.observe(now - then, count)
+        for sequence in sequences:
+            if sequence.last_token_at is None:
+                self._metrics.first_token.observe(now - sequence.arrived_at)
+            sequence.last_token_at = now
 
     def replayed(self, sequence: Sequence, outputs: list[EngineOutput]) -> None:
         """A sequence's newest tokens came from the replay cache. Any thread may call this."""

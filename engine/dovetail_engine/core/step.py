@@ -6,6 +6,7 @@ from dovetail_engine.core.metadata_builder import MetadataBuilder
 from dovetail_engine.core.scheduler import ScheduledBatch
 from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.core.stats import StatsRecorder
+from dovetail_engine.core.stop_checks import StopChecks
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
 from dovetail_engine.protocol.sampling import TokenHistory
 from dovetail_engine.protocol.step import (
@@ -31,27 +32,40 @@ class Step:
     """
 
     def __init__(
-        self, batch: ScheduledBatch, builder: MetadataBuilder, stats: StatsRecorder
+        self,
+        batch: ScheduledBatch,
+        builder: MetadataBuilder,
+        checks: StopChecks,
+        stats: StatsRecorder,
     ) -> None:
-        self.batch, self._builder, self._stats = batch, builder, stats
+        self.batch, self._builder, self._checks, self._stats = batch, builder, checks, stats
         self._drafts = dict(batch.drafts)  # What is left of each to verify.
         self._next_row: dict[Sequence, int] = {}  # Of each sequence that can still get a token.
+        self._draft_draws: dict[Sequence, range] = {}  # These follow all sequences' first draws.
         self._scoring: dict[Sequence, PromptLogprobsRequest] = {}
         self._only_scored: list[Sequence] = []
         self._mask_seconds = MASK_SECONDS
-        row = 0
-        for sequence, count in zip(batch.sequences, batch.output.counts, strict=True):
-            start, known = sequence.computed, len(sequence.tokens)
+        for sequence in batch.admitted:
+            checks.admit(sequence)
+
+    def find_rows(self) -> None:
+        """Find the rows to draw from and to score, once its sequences' earlier steps are done."""
+        step, row = self.batch.output, 0
+        for sequence, start, count in zip(
+            self.batch.sequences, step.starts, step.counts, strict=True
+        ):
+            first, row, known = row, row + count, len(sequence.tokens)
+            if sequence.finished or start != sequence.computed:
+                continue  # It ran ahead of its end, or on a token that never came.
             if (scores := sequence.prompt_scores) is not None:
                 # Tokens that were scored before a preemption are not scored again.
                 targets = sequence.request.prompt[len(scores) + 1 : start + count + 1]
-                first, alternatives = row + len(scores) - start, sequence.params.prompt_logprobs
-                self._scoring[sequence] = PromptLogprobsRequest(first, targets, alternatives or 0)
+                at, alternatives = first + len(scores) - start, sequence.params.prompt_logprobs
+                self._scoring[sequence] = PromptLogprobsRequest(at, targets, alternatives or 0)
             if start + count >= known and sequence.max_tokens:
-                self._next_row[sequence] = row + known - 1 - start
+                self._next_row[sequence] = first + known - 1 - start
             elif start + count >= known:
                 self._only_scored.append(sequence)
-            row += count
 
     @property
     def open_rows(self) -> list[int]:
@@ -62,22 +76,44 @@ class Step:
             for ahead in range(len(self._drafts.get(sequence, ())) + 1)
         ]
 
-    def sampling_input(self) -> SamplingInput:
-        inputs = SamplingInput(prompt_logprobs=list(self._scoring.values()))
+    def sampling_input(self, keep_tokens: bool = False) -> SamplingInput:
+        scoring, keep_tokens = list(self._scoring.values()), keep_tokens and not self.batch.drafts
+        inputs = self._inputs = SamplingInput(prompt_logprobs=scoring, keep_tokens=keep_tokens)
         began = time.monotonic()
         for deferred in self._builder.fill_masks(self._next_row, began + self._mask_seconds):
             del self._next_row[deferred]
         self._mask_seconds -= time.monotonic() - began
-        for sequence, row in self._next_row.items():
-            generated = sequence.generated
-            for ahead in range(self._draws(sequence)):
-                if metadata := self._builder.build(sequence, generated + ahead):
-                    inputs.metadata[len(inputs.rows)] = metadata
-                inputs.rows.append(row + ahead)
-                inputs.slots.append(sequence.table.slot)
-                inputs.positions.append(generated + ahead)
-        _update_counts([sequence for sequence in self._next_row if sequence.penalties], inputs)
+        sequences, rows = list(self._next_row), list(self._next_row.values())
+        positions = [len(sequence.tokens) - sequence.prompt_length for sequence in sequences]
+        _update_counts([sequence for sequence in sequences if sequence.penalties], inputs)
+        self._draft_draws = {}
+        for sequence, draft in self._drafts.items():
+            if sequence in self._next_row and not sequence.stateful:
+                self._draft_draws[sequence] = range(len(rows), len(rows) + len(draft))
+                sequences += [sequence] * len(draft)
+                rows += [self._next_row[sequence] + 1 + i for i in range(len(draft))]
+                positions += [sequence.generated + 1 + i for i in range(len(draft))]
+        inputs.rows.fromlist(rows)
+        inputs.slots.fromlist([sequence.table.slot for sequence in sequences])
+        inputs.positions.fromlist(positions)
+        inputs.metadata.update(self._builder.build(sequences, positions))
         return inputs
+
+    def drawing_on_device(self) -> list[Sequence] | None:
+        """The sequences whose slots get their tokens, or None if no step should run ahead.
+
+        Rows for the host sit the next step out. If they are the most, that step is not worth it.
+        """
+        if not self._inputs.keep_tokens:
+            return None
+        absent = {
+            draw
+            for draw, row in self._inputs.metadata.items()
+            if row.error or row.needs_host or self._builder.all_on_host
+        }
+        if 2 * len(absent) > len(self._next_row):
+            return None
+        return [sequence for draw, sequence in enumerate(self._next_row) if draw not in absent]
 
     def commit(self, result: ModelOutput) -> list[EngineOutput]:
         """Give the sequences the answer to `sampling_input`."""
@@ -85,19 +121,18 @@ class Step:
         if result.error:
             unfinished = (sequence for sequence in self.batch.sequences if not sequence.finished)
             return [sequence.end_without_token("error", result.error) for sequence in unfinished]
-        outputs, first = self._commit_scores(result), 0
-        for sequence, row in open_before.items():
-            draws = self._draws(sequence)
-            for draw in range(first, first + draws):
-                if not self._commit_draw(sequence, result, draw, outputs):
-                    break
-            else:
-                self._next_row[sequence] = row + draws
-            first += draws
+        outputs, tracing = self._commit_scores(result), self._stats.traces
+        passing, passed = self._checks.passing(self._inputs, result).tolist(), []
+        for draw, sequence in enumerate(open_before):
+            if passing[draw] and not (sequence.finished or tracing or sequence in self._drafts):
+                outputs.append(sequence.pass_through(result.tokens[draw]))
+                passed.append(sequence)
+                continue
+            draws = [draw, *self._draft_draws.get(sequence, ())]
+            if all(self._commit_draw(sequence, result, each, outputs) for each in draws):
+                self._next_row[sequence] = open_before[sequence] + len(draws)
+        self._stats.passed(passed)
         return outputs
-
-    def _draws(self, sequence: Sequence) -> int:
-        return 1 if sequence.stateful else len(self._drafts.get(sequence, ())) + 1
 
     def _commit_scores(self, result: ModelOutput) -> list[EngineOutput]:
         for sequence, events in zip(self._scoring, result.prompt_logprobs, strict=True):

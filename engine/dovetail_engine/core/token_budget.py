@@ -56,4 +56,4 @@ def _would_pause_a_stream(prompts: list[Sequence], running: list[Sequence]) -> b
 
 def _row_work(pacer: PrefillPacer, sequence: Sequence, ahead: int) -> int:
     needs_logits = sequence.behind == 1 or sequence.prompt_scores is not None
-    return pacer.row_work(sequence.computed + ahead, needs_logits)
+    return pacer.row_work(sequence.scheduled + ahead, needs_logits)

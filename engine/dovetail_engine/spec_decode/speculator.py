@@ -8,6 +8,9 @@ from dovetail_engine.spec_decode.drafters import Drafter
 MAX_DRAFT = 16
 
 _MARGIN = 0.05  # This covers what a row costs outside the layers.
+_LEAST_GAIN_IN_ORDER = 0.25
+"""Under `async_scheduling` a step that drafts overlaps no other, so it must gain this much."""
+_POLLED = 8
 
 
 class StepCost:
@@ -52,29 +55,45 @@ S = TypeVar("S", bound=Draftable)
 
 
 class Speculator:
-    def __init__(self, new_drafter: Callable[[], Drafter], can_resample: bool) -> None:
+    def __init__(
+        self, new_drafter: Callable[[], Drafter], can_resample: bool, overlapped: bool = False
+    ) -> None:
         """A draft under a stateful rule can be verified only if the executor `can_resample`."""
         self.cost = StepCost()
         self._new_drafter, self._can_resample = new_drafter, can_resample
+        self._least_gain = _LEAST_GAIN_IN_ORDER if overlapped else 0.0
+
+    def affords_drafts(self, rows: int) -> bool:
+        """Whether even a sure draft token would raise the rate of a step of this many rows."""
+        return self._break_even(rows, rows) < 1
+
+    def expects_drafts(self, drawing: list[S]) -> bool:
+        """Whether drafts look worth waiting for, judged on a few sequences, one token early."""
+        rows = len(drawing)
+        if not (rows and self.affords_drafts(rows)):
+            return False
+        polled, least = drawing[:: -(-rows // _POLLED)], self._break_even(rows, rows)
+        chances = [offer[0] for s in polled for offer in self._offers(s, MAX_DRAFT, least)[1:]]
+        return sum(chances) >= self._least_gain * len(polled)
 
     def drafts(self, ready: list[S], rows: int, room: int) -> dict[S, list[int]]:
         """Add up to `room` draft tokens to a step of `rows` rows, while each raises its rate."""
-        useful = float(rows)
-
-        def break_even() -> float:
-            return useful * self.cost.of_next_row(rows) + _MARGIN
-
-        if room <= 0 or (least := break_even()) >= 1:
+        if room <= 0 or (least := self._break_even(rows, rows)) >= 1:
             return {}
         offers = [offer for sequence in ready for offer in self._offers(sequence, room, least)]
         drafts: dict[S, list[int]] = {}
+        drafted, gain = 0, 0.0
         # Chances only fall along a draft, and the sort is stable, so each is taken in order.
         for chance, sequence, token in sorted(offers, key=lambda offer: -offer[0])[:room]:
-            if chance < break_even():
+            if chance < self._break_even(rows + drafted, rows + gain):
                 break
             drafts.setdefault(sequence, []).append(token)
-            rows, useful = rows + 1, useful + chance
-        return drafts
+            drafted, gain = drafted + 1, gain + chance
+        return drafts if gain >= self._least_gain * rows else {}
+
+    def _break_even(self, rows: int, useful: float) -> float:
+        """The chance at which one more row pays, in a step that is expected to give `useful`."""
+        return useful * self.cost.of_next_row(rows) + _MARGIN
 
     def _offers(self, sequence: S, room: int, least: float) -> list[tuple[float, S, int]]:
         """Draft tokens, each with the chance that it and all before it are accepted."""

@@ -5,6 +5,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from dovetail_engine.protocol.timings import StageTiming
+from dovetail_engine.telemetry.histogram import WeightedHistogram
 
 PATHS = ("device", "host", "pool")
 
@@ -68,7 +69,13 @@ class EngineMetrics(MetricSet):
         self.preemptions = add(Counter, "num_preemptions", "Sequences that lost their pages.")
 
         self.first_token = latency("time_to_first_token_seconds", "Arrival to first token.")
-        self.inter_token = latency("inter_token_latency_seconds", "One token to the next.")
+        self.inter_token = WeightedHistogram(
+            "dovetail_inter_token_latency_seconds",
+            "One token to the next.",
+            self._labels,
+            _REQUEST_BUCKETS,
+        )
+        self.registry.register(self.inter_token)
         self.queue_time = latency("request_queue_time_seconds", "Arrival to first step.")
         self.end_to_end = latency("e2e_request_latency_seconds", "Arrival to last token.")
         self.prompt_tokens = add(Counter, "prompt_tokens", "Tokens in prompts.")

@@ -31,9 +31,11 @@ class OutputParser:
         self.last_text = ""
         """All the text that the last token added, including markers."""
         self._vocabulary, self._has_stops = vocabulary, bool(request.params.stop)
-        self._detokenizer = Detokenizer(vocabulary, continues_text=request.turn is None)
+        self.detokenizer = Detokenizer(vocabulary, continues_text=request.turn is None)
         self._text = self._reasoning = ""
         self._deltas: tuple[ToolCallDelta, ...] = ()
+        self.passes_through = self.thought.phase == "after" and not (self.calls or self._has_stops)
+        """Whether there is nothing to look for, so that the answer is the detokenizer's text."""
 
     @property
     def call_opening(self) -> str:
@@ -43,7 +45,7 @@ class OutputParser:
 
     def feed(self, token: int, may_stop: bool) -> None:
         """Parses one more token. Stop strings are sought in it only if `may_stop` is true."""
-        self.last_text = self._detokenizer.feed(token)
+        self.last_text = self.detokenizer.feed(token)
         reasoning, answer = self.thought.feed(self.last_text)
         self._gather(reasoning, self.stops.feed(answer) if may_stop else answer)
         if may_stop and self._has_stops and not self._vocabulary.bytes_of(token):
@@ -60,7 +62,7 @@ class OutputParser:
     def flush(self, cut_off: bool = False) -> None:
         """Releases the text that was held back, once the sequence has ended."""
         if not self.stops.matched:
-            broken = self._detokenizer.flush()
+            broken = self.detokenizer.flush()
             reasoning, answer = self.thought.flush()
             if self.thought.phase == "inside":
                 reasoning += broken

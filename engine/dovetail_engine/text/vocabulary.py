@@ -1,6 +1,7 @@
 """The bytes of each token, and a detokenizer that streams them as whole characters."""
 
 import codecs
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -21,20 +22,32 @@ class Vocabulary:
     spelling_of: Callable[[int], bytes] = lambda _: b""
     """Returns how a token is spelled, even if it is special."""
 
+    @functools.cached_property
+    def text_of(self) -> Callable[[int], str | None]:
+        """Returns what a token adds to the text, or None if that is not whole characters."""
+        bytes_of = self.bytes_of
+
+        @functools.cache
+        def text_of(token: int) -> str | None:
+            try:
+                return bytes_of(token).decode()
+            except UnicodeDecodeError:
+                return None
+
+        return text_of
+
 
 class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, continues_text: bool) -> None:
-        self._bytes_of = vocabulary.bytes_of
+        self._bytes_of, self._text_of = vocabulary.bytes_of, vocabulary.text_of
         self._strip_space = vocabulary.adds_leading_space and not continues_text
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-
-    @property
-    def pending_bytes(self) -> int:
+        self.pending_bytes = 0
         """How many bytes wait for the rest of their character."""
-        return len(self._decoder.getstate()[0])
 
     def feed(self, token: int) -> str:
-        return self.feed_bytes(self.bytes_for(token))
+        text = None if self.pending_bytes or self._strip_space else self._text_of(token)
+        return self.feed_bytes(self.bytes_for(token)) if text is None else text
 
     def bytes_for(self, token: int) -> bytes:
         """Returns the bytes that the next token adds to this text."""
@@ -44,10 +57,13 @@ class Detokenizer:
         return data
 
     def feed_bytes(self, data: bytes) -> str:
-        return self._decoder.decode(data)
+        text = self._decoder.decode(data)
+        self.pending_bytes = len(self._decoder.getstate()[0])
+        return text
 
     def flush(self) -> str:
         """Returns a replacement character if the text ends in the middle of one."""
+        self.pending_bytes = 0
         return self._decoder.decode(b"", final=True)
 
 

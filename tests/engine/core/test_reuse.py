@@ -1,4 +1,4 @@
-"""Prefix cache, replay, drafts and stages save work, and never change an event."""
+"""Prefix cache, replay, drafts, stages and running ahead save time, and never change an event."""
 
 from dataclasses import replace
 from random import Random
@@ -11,13 +11,15 @@ from dovetail_engine.protocol.constraints import Turn
 from dovetail_engine.spec_decode.drafters import DRAFTERS, DraftToken
 from tests.engine.driving import answers, engine_for, metric, random_prompt, request, submit
 from tests.engine.mixed import MIXED_PARAMS
-from tests.engine.staging import staged_engine
+from tests.engine.staging import LocalPool, staged_engine
 
 TOKEN_BYTES = 2 * 5 * 2 * 12 * 4
 KINDS = [
     *MIXED_PARAMS,
     {"allowed_token_ids": [60, 61], "logprobs": 2},
     {"allowed_token_ids": [60, 61, 62], "frequency_penalty": 0.05, "stop": "]]]]"},
+    {"stop": ["e", "aa"]},
+    {"ignore_eos": False, "temperature": 2},
     {"structured_outputs": {"regex": "(ab|cd){4,9}!"}},
     {"temperature": 0, "thinking_token_budget": 9, "confidence_stop": {"min_thinking_tokens": 2}},
     {"adaptive_sampling": True, "top_k": 3},
@@ -56,7 +58,8 @@ SETTINGS = st.fixed_dictionaries(
         "max_batch_tokens": st.sampled_from([288, 7, 30]),
         "max_batch_size": st.sampled_from([32, 30, 3]),
         "kv_cache_gb": st.sampled_from([n * TOKEN_BYTES / 2**30 for n in (160, 2048)]),
-        "stages": st.sampled_from([1, 1, 2, 3]),
+        "stages": st.sampled_from([1, 1, 1, 2, 3]),
+        "async_scheduling": st.sampled_from([True, False]),
     }
 )
 
@@ -64,6 +67,16 @@ CROWDED = {"speculation": "ngram", "max_batch_size": 30, "kv_cache_gb": 2048 * T
 DRAFTING = request("", [60, 61] * 4, n=12, max_tokens=40, allowed_token_ids=[60, 61])
 CROWD = [DRAFTING, DRAFTING, request("", [5, 6], n=12, max_tokens=1, prompt_logprobs=1), DRAFTING]
 """A full batch in which some sequences draft while others score their prompts and draw."""
+
+SQUEEZED = {"async_scheduling": True, "speculation": "ngram", "max_batch_size": 8}
+SQUEEZED |= {"kv_cache_gb": 256 * TOKEN_BYTES / 2**30}
+EVERY_KIND = [
+    replace(
+        request("", random_prompt(9 + i, i), i, **{"max_tokens": 40} | kind),
+        turn=Turn("inside") if "thinking_token_budget" in kind else None,
+    )
+    for i, kind in enumerate(KINDS)
+]
 
 
 @pytest.fixture(scope="module")
@@ -90,25 +103,27 @@ def visible(outputs):
 def test_any_mix_of_requests_and_settings_gives_the_plain_engines_events(tiny_model, plain):
     counts = ["prefix_cache_hits", "replayed_tokens", "num_preemptions"]
     seen = dict.fromkeys([*counts, "spec_decode_num_accepted_tokens"], 0)
-    full_steps_with_drafts = []
+    full_steps_with_drafts, beside_running_ahead = [], set()
 
     @given(
         SETTINGS, st.lists(requests(), min_size=2, max_size=6), st.randoms(use_true_random=False)
     )
     @example(CROWDED, CROWD, Random(0))
     @example(CROWDED | {"max_batch_size": 3, "stages": 2}, CROWD, Random(1))
+    @example(SQUEEZED, EVERY_KIND, Random(2))
     @settings(max_examples=60)
     def check(options, first, random):
-        folder = tiny_model("llama-deep")
-        engine, _ = staged_engine(folder, max_model_len=128, threads=1, **options | PLUGINS)
+        folder, pool = tiny_model("llama-deep"), LocalPool(PLUGINS["logits_processors"])
+        engine, _ = staged_engine(folder, pool, max_model_len=128, threads=1, **options | PLUGINS)
         if engine.scheduler.speculator:  # Rows as good as free, whatever this machine's speed.
             engine.scheduler.speculator.cost.of_next_row = lambda rows: 0
-        execute = engine.executor.execute
+        execute, placeholders = engine.executor.execute, []
 
         def watch(step):
             drafted = engine._in_flight[-1].batch.drafts
             if len(step.slots) == options["max_batch_size"] and any(drafted.values()):
                 full_steps_with_drafts.append(options["max_batch_size"])
+            placeholders.extend(token for token in step.tokens if token < 0)
             execute(step)
 
         engine.executor.execute = watch
@@ -134,11 +149,16 @@ def test_any_mix_of_requests_and_settings_gives_the_plain_engines_events(tiny_mo
         assert engine.scheduler.cache.pool.free == engine.capacity.pages
         assert len(engine.scheduler.free_slots) == options["max_batch_size"]
         for name in seen:
-            seen[name] += metric(engine, f"{name}_total")
+            seen[name] += (count := metric(engine, f"{name}_total"))
+            if count and placeholders:
+                beside_running_ahead.add(name)
+        if placeholders and metric(engine, "sampled_rows_total", path="pool"):
+            beside_running_ahead.add("pool")
 
     check()
     assert all(seen.values()), seen
     assert full_steps_with_drafts
+    assert beside_running_ahead == {*seen, "pool"}
 
 
 @pytest.mark.parametrize("params", KINDS, ids=lambda params: ",".join(params))

@@ -20,9 +20,9 @@ CALLS = {
 }
 
 
-@pytest.fixture(scope="module")
-def engine(tiny_model):
-    return engine_for(tiny_model(), speculation="ngram")
+@pytest.fixture(scope="module", params=[False, True], ids=["in order", "async"])
+def engine(tiny_model, request):
+    return engine_for(tiny_model(), speculation="ngram", async_scheduling=request.param)
 
 
 @pytest.fixture

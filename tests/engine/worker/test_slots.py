@@ -9,11 +9,13 @@ import pytest
 
 from tests.engine.driving import answers, engine_for, random_prompt, request, submit
 
+PLAIN_ROWS = [{}, {"repetition_penalty": 1.2, "presence_penalty": 0.5}]
 
-def decoding(folder, batch):
+
+def decoding(folder, batch, **extra):
     """An engine whose plain rows are all past their prompts, and far from the end of a page."""
     engine = engine_for(folder, threads=1)
-    params = {"max_tokens": 99, "temperature": 0.8, "top_p": 0.95}
+    params = {"max_tokens": 99, "temperature": 0.8, "top_p": 0.95} | extra
     submit(engine, *(request(str(i), [5 + i], i, **params) for i in range(batch)))
     for _ in range(3):
         engine.step()
@@ -54,13 +56,20 @@ def messages_of_a_step(engine):
     return messages
 
 
-def test_a_plain_decode_row_costs_no_object_but_its_output(tiny_model):
-    few, many = (constructed_in(decoding(tiny_model(), batch).step) for batch in (2, 12))
-    assert many - few == {"TokenEvent": 10, "EngineOutput": 10}
+@pytest.mark.parametrize("extra", PLAIN_ROWS)
+def test_a_plain_decode_row_costs_no_object_but_its_output(tiny_model, extra):
+    decoding(tiny_model(), 12, **extra).step()  # A token's event is made once, and then shared.
+    few, many = (constructed_in(decoding(tiny_model(), batch, **extra).step) for batch in (2, 12))
+    assert many == few
+    few, many = (constructed_in(decoding(tiny_model(), n, logprobs=0).step) for n in (2, 12))
+    assert (many - few)["SamplingMetadata"] == 10
 
 
-def test_the_executors_messages_hold_as_many_objects_for_any_number_of_plain_rows(tiny_model):
-    few, many = (messages_of_a_step(decoding(tiny_model(), batch)) for batch in (2, 12))
+@pytest.mark.parametrize("extra", PLAIN_ROWS)
+def test_the_executors_messages_hold_as_many_objects_for_any_number_of_plain_rows(
+    tiny_model, extra
+):
+    few, many = (messages_of_a_step(decoding(tiny_model(), batch, **extra)) for batch in (2, 12))
     assert (len(few[0].slots), len(many[0].slots)) == (2, 12)
     assert len({len([*pickletools.genops(pickle.dumps(each))]) for each in (few, many)}) == 1
 
@@ -72,6 +81,15 @@ def test_settings_and_pages_are_sent_once(tiny_model):
     assert [len(step.new_requests) for step in steps] == [1] + [0] * 59
     indices = [index for step in steps for index in step.page_updates[2::4]]
     assert indices == list(range(engine.capacity.pages_for(99)))
+
+
+def test_a_reused_slot_counts_penalties_from_nothing(tiny_model):
+    asked = request("a", [5], 3, max_tokens=40, repetition_penalty=2, frequency_penalty=1)
+    engine = engine_for(tiny_model(), max_batch_size=1)
+    answers(engine, request("b", random_prompt(90), 9, repetition_penalty=3))
+    # On the host, penalties come from a list that the sequence keeps.
+    expected = answers(engine_for(tiny_model(), sampling_path="host"), asked)["a"].tokens
+    assert answers(engine, asked)["a"].tokens == expected
 
 
 @pytest.mark.parametrize("params", [{"temperature": 0}, {"top_k": 5}, {"top_p": 0.6, "min_p": 0.1}])
