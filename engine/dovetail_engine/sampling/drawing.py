@@ -1,16 +1,18 @@
 """From logits to tokens. Every sampling path runs this code, each with its own kernels."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.sampling import CHANGE_ORDER, SETTINGS, SampledToken, SamplingMetadata
 from dovetail_kernels.draw import FLOAT_MAX, Changes, DrawSettings, Masks, PenaltyCounts
-from dovetail_kernels.interface import Kernels, Weight
+from dovetail_kernels.interface import Kernels
 
 LOGPROB_FLOOR = -9999.0
 NOTHING_LEFT = "No token can be drawn: every one is masked, or its logit is not a number."
@@ -28,6 +30,20 @@ class SamplingBatch(NamedTuple):
     @classmethod
     def of(cls, rows: Sequence[SamplingMetadata]) -> Self:
         return cls(np.array([row.settings for row in rows], SETTINGS), dict(enumerate(rows)))
+
+    @property
+    def described(self) -> dict[int, SamplingMetadata]:
+        """The rows whose raw distribution must be summarised."""
+        return {row: metadata for row, metadata in self.metadata.items() if metadata.described}
+
+
+def copy_rows(kernels: Kernels, logits: Tensor, rows: Sequence[int] | np.ndarray) -> Tensor:
+    """The copy keeps the stride of `logits`. For another, Triton could compile kernels anew."""
+    (count, size), stride = logits.shape, logits.stride(0)
+    padded, places = logits.as_strided((count, stride), (stride, 1)), np.array(rows, np.int64)
+    if padded.is_cpu:  # torch's threads would go on spinning on the kernels' cores.
+        return torch.from_numpy(padded.numpy().take(places, 0))[:, :size]
+    return padded.index_select(0, *kernels.upload([places]))[:, :size]
 
 
 def _settings(kernels: Kernels, batch: SamplingBatch) -> DrawSettings:
@@ -62,21 +78,13 @@ def apply_edits(kernels: Kernels, logits: Tensor, batch: SamplingBatch) -> None:
             kernels.change(logits, Changes(*kernels.upload(columns)))
 
 
-def with_edits(kernels: Kernels, raw: Tensor, batch: SamplingBatch) -> Tensor:
-    """The edited logits. They are `raw` itself, unless a row's raw figures are still needed."""
-    rows = batch.metadata.values()
-    if not (batch.penalties or any(row.mask is not None or row.changes for row in rows)):
-        return raw
-    logits = raw.clone() if any(row.described for row in rows) else raw
-    apply_edits(kernels, logits, batch)
-    return logits
-
-
 def _with_forced(kernels: Kernels, tokens: Tensor, batch: SamplingBatch) -> Tensor:
     forced = {row: m.forced for row, m in batch.metadata.items() if m.forced is not None}
     if not forced:
         return tokens
-    (given,) = kernels.upload([np.array([forced.get(row, -1) for row in range(len(tokens))])])
+    column = np.full(len(tokens), -1, np.int64)
+    column[[*forced]] = [*forced.values()]
+    (given,) = kernels.upload([column])
     return given.where(given >= 0, tokens)
 
 
@@ -86,19 +94,24 @@ def describe(kernels: Kernels, raw: Tensor, tokens: Tensor, alternatives: int) -
     return [chosen, *kernels.summarise(raw), *kernels.top_k(raw, max(alternatives, 1))]
 
 
-def draw(kernels: Kernels, raw: Tensor, edited: Tensor, batch: SamplingBatch) -> list[Tensor]:
-    """The tokens, then their descriptions if any row wants one. All are still on the device."""
-    tokens = _with_forced(kernels, kernels.sample(edited, _settings(kernels, batch)), batch)
-    wanted = [row.logprobs or 0 for row in batch.metadata.values() if row.described]
-    return [tokens, *describe(kernels, raw, tokens, max(wanted))] if wanted else [tokens]
-
-
-def draw_fused(
-    kernels: Kernels, hidden: Tensor, head: Weight, size: int, k: int, batch: SamplingBatch
+def draw(
+    kernels: Kernels, raw: Tensor, edited: Tensor | None, batch: SamplingBatch
 ) -> list[Tensor]:
-    """`draw` for rows that need at most `k` candidates each. No logits are stored."""
-    candidates, _ = kernels.head_topk(hidden, head, size, k, _masks(kernels, batch))
-    return [kernels.sample_candidates(candidates, _settings(kernels, batch))]
+    """The tokens, then the figures of the rows that are described. All are still on the device.
+
+    Without `edited`, the edits are applied here, to `raw` in place. Only the described rows are
+    copied and summarised, so one that wants logprobs adds no work for the others.
+    """
+    described = batch.described
+    kept = copy_rows(kernels, raw, [*described]) if described else None
+    if edited is None:
+        apply_edits(kernels, edited := raw, batch)
+    tokens = _with_forced(kernels, kernels.sample(edited, _settings(kernels, batch)), batch)
+    if kept is None:
+        return [tokens]
+    chosen = tokens.index_select(0, *kernels.upload([np.array([*described], np.int64)]))
+    alternatives = max(row.logprobs or 0 for row in described.values())
+    return [tokens, *describe(kernels, kept, chosen, alternatives)]
 
 
 def described_event(
@@ -124,11 +137,11 @@ def sampled_tokens(
     A row's event holds only what that row asked for, so it does not depend on the batch.
     """
     tokens, *figures = arrays
-    sampled = {}
+    sampled, places = {}, itertools.count()
     for row, metadata in batch.metadata.items():
         event = TokenEvent(token := int(tokens[row]))
         if metadata.described:
-            event = described_event(figures, row, token, metadata.logprobs or 0)
+            event = described_event(figures, next(places), token, metadata.logprobs or 0)
             event = event if metadata.logprobs is not None else event._replace(logprob=None)
         if metadata.forced is not None and not metadata.plugins:
             event = event._replace(forced=True)

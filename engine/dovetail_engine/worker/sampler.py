@@ -1,6 +1,9 @@
-"""The decode tail: from a step's final states to tokens, by the path that each row needs."""
+"""The decode tail: from a step's final states to tokens, by the path that each row needs.
 
-import itertools
+The head is one product for all rows, whatever their settings, so no row changes how another's
+logits are summed. Each row then pays for its own edits, filters and figures.
+"""
+
 import operator
 import time
 from array import array
@@ -13,7 +16,7 @@ from torch import Tensor
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.outputs import TokenEvent
-from dovetail_engine.protocol.sampling import PenaltySettings, SampledToken, SamplingMetadata
+from dovetail_engine.protocol.sampling import PenaltySettings, SampledToken
 from dovetail_engine.protocol.step import (
     NO_TOKEN,
     ModelOutput,
@@ -26,7 +29,6 @@ from dovetail_engine.sampling.drawing import SamplingBatch
 from dovetail_engine.sampling.host.paths import HostPaths, SamplerPool
 from dovetail_engine.sampling.host.sampler import warm_up_metadata
 from dovetail_engine.sampling.host.staging import StagingBuffer
-from dovetail_engine.worker.head_selector import HeadSelector
 from dovetail_engine.worker.slots import RequestSlots, TokenCounts
 from dovetail_kernels.interface import Kernels, Weight
 
@@ -51,25 +53,21 @@ class Sampler:
         """Requests whose rows need no more host work. Any thread may add to it."""
         rows = capacity.max_sampled_rows
         self.host = HostPaths(kernels, StagingBuffer(rows, vocab_size), options, pool)
-        self._selector, self._counts = HeadSelector(), TokenCounts(kernels, capacity, vocab_size)
-        self._logits = torch.empty(rows, head.out_features, device=kernels.device)
+        self._counts = TokenCounts(kernels, capacity, vocab_size)
+        # Triton compiles for a pointer's alignment, so every row has the same.
+        stride = -(-head.out_features // 16) * 16
+        self._logits = torch.empty(rows, stride, device=kernels.device)[:, : head.out_features]
         self._kept: tuple[list[int], Tensor] | None = None
 
     def warm_up(self, hidden: Tensor) -> None:
-        """Run every variant of every kernel, on as many of these rows as a batch can have."""
-        kernels, hidden = self.kernels, hidden[: len(self._logits)]
+        """Run every kernel, on one of these rows and on as many as a batch can have."""
         metadata = warm_up_metadata(self._size)
         metadata.penalties = PenaltySettings()
-        batch, no_slots = SamplingBatch.of([metadata] * len(hidden)), np.full(len(hidden), -1)
-        batch = batch._replace(penalties=self._counts.penalties(no_slots, batch.settings))
-        raw = self.logits(hidden)
-        # The edited copy has another row stride, for which Triton may compile another variant.
-        for edited in (raw, drawing.with_edits(kernels, raw, batch)):
-            kernels.download(drawing.draw(kernels, raw, edited, batch))
-        # On a GPU the fused head is compiled for a few ranges of rows and of k.
-        for rows, k in itertools.product((1, 32), (1, 32, 64)) if hidden.is_cuda else [(1, 1)]:
-            few = SamplingBatch.of([SamplingMetadata(1.0, 1.0, 0.0, k, 0, 0)] * rows)
-            drawing.draw_fused(kernels, hidden[[0] * rows], self._head, self._size, k, few)
+        for rows in (1, min(len(hidden), len(self._logits))):
+            batch, no_slots = SamplingBatch.of([metadata] * rows), np.full(rows, -1)
+            batch = batch._replace(penalties=self._counts.penalties(no_slots, batch.settings))
+            drawn = drawing.draw(self.kernels, self.logits(hidden[:rows]), None, batch)
+            self.kernels.download(drawn)
         self.host.inline.warm_up()
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -82,7 +80,7 @@ class Sampler:
         """Score the prompt tokens and start the draws that a step asks for."""
         self.timings, self._kept = {}, None
         scores = [self._score(hidden, request) for request in inputs.prompt_logprobs]
-        pending = self._draw(inputs, slots, lambda rows: self._select(hidden, rows), head=True)
+        pending = self._draw(inputs, slots, lambda rows: self.logits(self._select(hidden, rows)))
 
         def finish() -> ModelOutput:
             output = pending()
@@ -105,10 +103,10 @@ class Sampler:
             self._record("device", SampleTiming(self.kernels.seconds(started, self.kernels.mark())))
         kept_rows, logits = self._kept
 
-        def select(rows: np.ndarray) -> Tensor:
-            return self._select(logits, np.array([kept_rows.index(row) for row in rows]))
+        def logits_of(rows: np.ndarray) -> Tensor:
+            return drawing.copy_rows(self.kernels, logits, [kept_rows.index(row) for row in rows])
 
-        return self._draw(inputs, slots, select, head=False)
+        return self._draw(inputs, slots, logits_of)
 
     def _score(self, hidden: Tensor, request: PromptLogprobsRequest) -> list[TokenEvent]:
         """Describe the given next token of each row, a slice of rows at a time."""
@@ -125,13 +123,8 @@ class Sampler:
         return events
 
     def _draw(
-        self,
-        inputs: SamplingInput,
-        slots: RequestSlots,
-        select: Callable[[np.ndarray], Tensor],
-        head: bool,
+        self, inputs: SamplingInput, slots: RequestSlots, logits_of: Callable[[np.ndarray], Tensor]
     ) -> Pending:
-        """`select` gives some rows' final states if `head` is true, and their logits if not."""
         output = ModelOutput(array("i", [NO_TOKEN]) * len(inputs.rows), sample_timings=self.timings)
         self._counts.update(inputs)
         on_device, on_host = self._route(inputs, output)
@@ -143,29 +136,17 @@ class Sampler:
         if not len(order):
             return lambda: output
         kernels, started = self.kernels, self.kernels.mark()
-        rows, batch = select(np.asarray(inputs.rows)[order]), self._batch(inputs, slots, on_device)
-
-        needs = batch.settings["candidates"]
-        fits = head and len(needs) == len(order) and needs.all()
-        shape = (len(needs), int(needs.max())) if fits else None
-        fused = shape is not None and self._selector.prefers_fused(shape)
-        if shape and fused:
-            drawn = drawing.draw_fused(kernels, rows, self._head, self._size, shape[1], batch)
-        else:
-            rows = self.logits(rows) if head else rows
-            raw = rows[: len(on_device)]
-            edited = drawing.with_edits(kernels, raw, batch)
-            drawn = drawing.draw(kernels, raw, edited, batch) if len(on_device) else []
+        logits = logits_of(np.asarray(inputs.rows)[order])
+        batch, count = self._batch(inputs, slots, on_device), len(on_device)
+        drawn = drawing.draw(kernels, logits[:count], None, batch) if count else []
         if drawn and inputs.keep_tokens:
             slots.keep_tokens(np.asarray(inputs.slots)[on_device], drawn[0])
         ended, download = kernels.mark(), kernels.start_download(drawn) if drawn else None
-        finish_host = self._start_on_host(rows[len(on_device) :], inputs, on_host, output)
+        finish_host = self._start_on_host(logits[count:], inputs, on_host, output)
 
         def finish() -> ModelOutput:
             # The head has run on the device, even if no row is drawn there.
-            self._record("device", SampleTiming(seconds := kernels.seconds(started, ended)))
-            if shape:
-                self._selector.record(shape, fused, seconds)
+            self._record("device", SampleTiming(kernels.seconds(started, ended)))
             if download:
                 self._read_back(download, batch, on_device, output)
             finish_host()
@@ -195,9 +176,10 @@ class Sampler:
         self, inputs: SamplingInput, slots: RequestSlots, draws: np.ndarray
     ) -> SamplingBatch:
         settings, known = slots.settings(inputs).take(draws), inputs.metadata
-        metadata = (
-            {i: known[d] for i, d in enumerate(draws.tolist()) if d in known} if known else {}
-        )
+        metadata = {}
+        if known:
+            rows = np.isin(draws, [*known]).nonzero()[0]
+            metadata = dict(zip(rows.tolist(), map(known.__getitem__, draws[rows]), strict=True))
         penalties = self._counts.penalties(np.asarray(inputs.slots)[draws], settings)
         return SamplingBatch(settings, metadata, penalties)
 

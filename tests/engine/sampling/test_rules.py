@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from dovetail_engine import LLM, ModelError, RequestError, SamplingParams
-from dovetail_engine.worker.head_selector import HeadSelector
 from dovetail_kernels.reference import sampling as reference
 from tests import plugins, tiny
 from tests.engine.driving import engine_for, metric, random_prompt, request, run
@@ -141,31 +140,6 @@ def test_device_and_host_give_the_events_that_each_row_gets_alone(engine, tiny_m
         resumed = replace(r, events=alone.events[:3], delivered=3)
         assert run(engine, resumed)[r.id].outputs == alone.outputs[3:]
     assert metric(on_host, "sampled_rows_total", path="device") == 0
-
-
-def test_the_fused_head_changes_no_token_and_serves_only_rows_that_allow_it(engine, monkeypatch):
-    calls, head_topk = [], engine.executor.worker.sampler.kernels.head_topk
-    monkeypatch.setattr(
-        engine.executor.worker.sampler.kernels,
-        "head_topk",
-        lambda *a: calls.append(a) or head_topk(*a),
-    )
-    eligible, results = [mixed_requests()[i] for i in (0, 1, 6)], []
-    for fused in (False, True):
-        monkeypatch.setattr(HeadSelector, "prefers_fused", lambda self, shape, fused=fused: fused)
-        results.append({name: r.outputs for name, r in run(engine, *eligible).items()})
-    run(engine, *mixed_requests()[:3])
-    assert results[0] == results[1]
-    assert len(calls) == 12
-
-
-@pytest.mark.parametrize("fused_seconds", [1, 3])
-def test_the_faster_head_stays(fused_seconds):
-    race, choices = HeadSelector(), []
-    for _ in range(20):
-        choices.append(fused := race.prefers_fused("shape"))
-        race.record("shape", fused, fused_seconds if fused else 2)
-    assert choices == [True, False] * 4 + [fused_seconds < 2] * 12
 
 
 def test_a_row_with_nothing_left_fails_alone(engine):

@@ -10,7 +10,6 @@ from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.constraints import Turn
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.text.spelling import Speller
-from dovetail_engine.worker.head_selector import HeadSelector
 from tests.engine.driving import PLAIN, metric, request, run
 
 SURE, UNSURE = 20.0, 3.0
@@ -51,11 +50,6 @@ class Scripted:
         result.ending = result.outputs[-1].reasoning_tokens, result.outputs[-1].thinking_closed_by
         result.raw = b"".join(map(self.engine.vocabulary.bytes_of, result.tokens)).decode()
         return result
-
-
-@pytest.fixture(autouse=True)
-def _dense_head(monkeypatch):
-    monkeypatch.setattr(HeadSelector, "prefers_fused", lambda *_: False)
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["one token", "several tokens"])

@@ -8,7 +8,6 @@ import torch
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.constraints import Turn, parse_tool_use
 from dovetail_engine.text.spelling import Speller
-from dovetail_engine.worker.head_selector import HeadSelector
 from tests.engine.driving import answers, engine_for, request
 from tests.schemas import tool
 
@@ -30,7 +29,6 @@ def say(engine, monkeypatch):
     """Runs a model that wants to write a text byte by byte, and then to end."""
     vocabulary, sampler = engine.vocabulary, engine.executor.worker.sampler
     ids = {vocabulary.bytes_of(token): token for token in range(vocabulary.size)}
-    monkeypatch.setattr(HeadSelector, "prefers_fused", lambda *_: False)
     real_sample = sampler.sample
 
     def run(text, form, thinking=None, **params):
