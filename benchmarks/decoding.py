@@ -1,10 +1,14 @@
-"""The engine's decode rate on random weights, beside transformers' `generate`."""
+"""The engine's decode rate on random weights, and the share of time that it waits for the host."""
 
+import contextlib
 import gc
+import itertools
 import random
 import statistics
 import time
 from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import transformers
@@ -21,42 +25,114 @@ from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.request import fan_out
 
 SAMPLER = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
+ENDLESS = SamplingParams(max_tokens=None, **SAMPLER)
+
+_HOLD_CYCLES = 50_000_000  # This is about 25 ms, in which the host can queue a whole step.
 
 
-def metric(engine: Engine, name: str) -> float:
-    labels = {"model_name": "", "replica": ""}
+class StepTimes(NamedTuple):
+    """A decode step's mean seconds: as it is served, and of the device's work alone."""
+
+    whole: float
+    forward: float
+    tail: float
+
+    @property
+    def waiting(self) -> float:
+        return 1 - (self.forward + self.tail) / self.whole
+
+
+def metric(engine: Engine, name: str, **labels: str) -> float:
+    labels |= {"model_name": "", "replica": ""}
     return engine.metrics.registry.get_sample_value(f"dovetail_{name}", labels) or 0
+
+
+def sizes(run: Run) -> tuple[int, int]:
+    """The tokens of each prompt, and the steps to time."""
+    return (4, 2) if run.toy else (128, 32)
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def random_engine(run: Run, shape: str, scheme: str | None = None, **settings: Any) -> Engine:
+    """An engine with slots for two prompts beyond the largest batch. Drop any other first."""
+    release_memory()
+    defaults = {
+        "device": run.device.type,
+        "speculation": "off",
+        "max_batch_size": max(run.batches) + 2,
+        "max_batch_tokens": 16 if run.toy else None,
+        "max_model_len": 32 * sizes(run)[0],
+    }
+    return build_engine(
+        random_model(shape, run.device, scheme), EngineOptions(**defaults | settings)
+    )
+
+
+def add_batch(
+    engine: Engine, name: str, batch: int, prompt_tokens: int, params: SamplingParams
+) -> list[Any]:
+    prompts = [random.choices(range(engine.vocabulary.size), k=prompt_tokens) for _ in range(batch)]
+    sequences = [engine.prepare(r)[0] for r in fan_out(name, prompts, params)]
+    engine.add(sequences)
+    return sequences
 
 
 def start_batch(engine: Engine, batch: int, prompt_tokens: int, params: SamplingParams) -> None:
     """Step until a batch of random prompts is all decoding."""
-    prompts = [random.choices(range(engine.vocabulary.size), k=prompt_tokens) for _ in range(batch)]
-    sequences = [engine.prepare(r)[0] for r in fan_out("batch", prompts, params)]
-    engine.add(sequences)
+    sequences = add_batch(engine, "batch", batch, prompt_tokens, params)
     while not all(sequence.generated for sequence in sequences):
         engine.step()
 
 
-def our_steps(run: Run, shape: str, prompt: int, steps: int) -> Iterator[list[float]]:
-    """For each batch, the median step, its tail, and the time that it leaves the device idle."""
-    settings = {"max_batch_size": max(run.batches), "max_model_len": 4 * prompt + steps}
-    model = random_model(shape, run.device)
-    engine = build_engine(
-        model, EngineOptions(device=run.device.type, speculation="off", **settings)
-    )
+def end_batch(engine: Engine) -> None:
+    engine.abort("batch")
+    engine.step()  # A step may still be in flight.
+
+
+@contextlib.contextmanager
+def host_ahead(engine: Engine, device: torch.device) -> Iterator[None]:
+    """Hold a GPU up before each step, so that the engine's own timings have no wait in them."""
+    execute = engine.executor.execute
+
+    def held(step: Any) -> None:
+        if device.type == "cuda":
+            torch.cuda._sleep(_HOLD_CYCLES)
+        execute(step)
+
+    with mock.patch.object(engine.executor, "execute", held):
+        yield
+
+
+def mean_step(engine: Engine, run: Run, batch: int) -> StepTimes:
+    """The wall clock and the engine's own timings, over the steps of a new batch."""
+
+    def device_seconds() -> tuple[float, float]:
+        tail = metric(engine, "sample_seconds_sum", path="device")
+        return metric(engine, "forward_seconds_sum"), tail
+
+    prompt, steps = sizes(run)
+    start_batch(engine, batch, prompt, ENDLESS)
+    before = device_seconds()
+    engine.step()  # A device may have run ahead while the metrics were read, so this is not timed.
+    started = time.perf_counter()
+    tokens = sum(len(engine.step()) for _ in range(steps))
+    whole, after = (time.perf_counter() - started) / steps, device_seconds()
+    end_batch(engine)
+    if tokens != batch * steps:
+        raise RuntimeError("The batch did not fit the KV cache.")
+    return StepTimes(whole, *((b - a) / (steps + 1) for a, b in zip(before, after, strict=True)))
+
+
+def our_steps(run: Run, shape: str, async_scheduling: bool) -> Iterator[StepTimes]:
+    engine = random_engine(run, shape, async_scheduling=async_scheduling)
     for batch in run.batches:
-        start_batch(engine, batch, prompt, SamplingParams(max_tokens=None, **SAMPLER))
-        times = []
-        for _ in range(steps):
-            started, before = time.perf_counter(), metric(engine, "forward_seconds_sum")
-            if len(engine.step()) != batch:
-                raise RuntimeError("The batch did not fit the KV cache.")
-            whole = time.perf_counter() - started
-            forward = metric(engine, "forward_seconds_sum") - before
-            tail = engine.executor.worker.sampler.timings["device"].sample_seconds
-            times.append((whole, tail, whole - forward - tail))
-        engine.abort("batch")
-        yield [*map(statistics.median, zip(*times, strict=True))]
+        with host_ahead(engine, run.device):
+            device = mean_step(engine, run, batch)
+        yield device._replace(whole=mean_step(engine, run, batch).whole)
 
 
 class StepClock(transformers.StoppingCriteria):
@@ -69,51 +145,62 @@ class StepClock(transformers.StoppingCriteria):
         return tokens.new_zeros(len(tokens), dtype=torch.bool)
 
 
-def their_steps(run: Run, shape: str, prompt: int, steps: int) -> Iterator[float]:
+def their_model(run: Run, shape: str) -> Any:
+    release_memory()
     config = transformers.AutoConfig.for_model(**SHAPES[shape])
     with run.device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=config.dtype).eval()
-    for batch in run.batches:
-        tokens, clock = (
-            torch.randint(config.vocab_size, (batch, prompt)).to(run.device),
-            StepClock(),
-        )
-        model.generate(
-            tokens,
-            attention_mask=torch.ones_like(tokens),
-            max_new_tokens=steps + 1,
-            do_sample=True,
-            stopping_criteria=[clock],
-            **SAMPLER,
-        )
-        yield statistics.median(b - a for a, b in zip(clock.times, clock.times[1:], strict=False))
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=config.dtype).eval()
 
 
-def compare(run: Run, shape: str, bandwidth: float) -> Iterator[list[object]]:
-    model = model_from_config(SHAPES[shape])
-    prompt, steps = (4, 2) if run.toy else (128, 32)
-    ours = list(our_steps(run, shape, prompt, steps))
-    gc.collect()
-    torch.cuda.empty_cache()
-    theirs = their_steps(run, shape, prompt, steps)
+def their_token_times(model: Any, batch: int, prompt: int, count: int) -> list[float]:
+    """The seconds from the call of `generate` to each of `count` tokens."""
+    tokens, clock = torch.randint(model.config.vocab_size, (batch, prompt)), StepClock()
+    started, tokens = time.perf_counter(), tokens.to(model.device)
+    model.generate(
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        max_new_tokens=count,
+        do_sample=True,
+        stopping_criteria=[clock],
+        **SAMPLER,
+    )
+    return [moment - started for moment in clock.times]
+
+
+def beside_transformers(
+    run: Run, shape: str, ours: list[StepTimes], bandwidth: float
+) -> Iterator[list[object]]:
+    model, theirs = model_from_config(SHAPES[shape]), their_model(run, shape)
+    (prompt, steps), weights = sizes(run), read_bytes(model)
     head = model.head_weights * model.config.dtype.itemsize
-    for batch, (step, tail, idle), peer in zip(run.batches, ours, theirs, strict=True):
+    for batch, (step, _, tail) in zip(run.batches, ours, strict=True):
+        times = their_token_times(theirs, batch, prompt, steps + 1)
+        peer = statistics.median(b - a for a, b in itertools.pairwise(times))
         pages = batch * (prompt + steps // 2) * kv_bytes(model)
-        achieved = (read_bytes(model) + pages) / step
         rates = [f"{batch / step:.0f}", f"{batch / peer:.0f}", f"{peer / step:.1f}×"]
-        reading = [f"{achieved / 1e9:.0f}", f"{achieved / bandwidth:.0%}"]
+        shares = [f"{size / step / bandwidth:.0%}" for size in (weights, weights + pages)]
         beyond = f"{(tail - head / bandwidth) / step:.0%}"
-        yield [batch, *rates, *reading, ms(step), ms(tail), beyond, ms(idle)]
+        yield [batch, *rates, f"{weights / step / 1e9:.0f}", *shares, ms(step), ms(tail), beyond]
 
 
 def main() -> None:
     run = options.parse(__doc__, batches=[1, 32, 256], shapes=["Qwen3-0.6B"])
     bandwidth = copy_bandwidth(run.device, 1 << (20 if run.toy else 30))
     print(f"A copy moves {bandwidth / 1e9:.0f} GB/s, counting reads and writes.")
-    columns = ["batch", "tok/s", "transformers tok/s", "speed-up", "GB/s", "of copy", "step ms"]
-    columns += ["tail ms", "tail beyond the head's read, of a step", "waiting for the host, ms"]
     for shape in run.shapes:
-        print_table(f"Decoding {shape}", columns, compare(run, shape, bandwidth))
+        ours = {setting: list(our_steps(run, shape, setting)) for setting in (True, False)}
+        columns = ["batch", "async_scheduling", "step ms", "device ms", "waiting for the host"]
+        waits = [
+            [batch, setting, ms(each.whole), ms(each.forward + each.tail), f"{each.waiting:.1%}"]
+            for setting, times in ours.items()
+            for batch, each in zip(run.batches, times, strict=True)
+        ]
+        print_table(f"The device's wait for the host, {shape}", columns, waits)
+        columns = ["batch", "tok/s", "transformers tok/s", "speed-up", "weights GB/s", "of copy"]
+        columns += ["with KV pages", "step ms", "tail ms", "tail beyond the head's read, of a step"]
+        by_default = ours[run.device.type == "cuda"]
+        compared = beside_transformers(run, shape, by_default, bandwidth)
+        print_table(f"Decoding {shape}", columns, compared)
 
 
 if __name__ == "__main__":

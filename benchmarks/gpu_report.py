@@ -1,37 +1,40 @@
-"""The GPU tests and benchmarks, into one report, within eight minutes."""
+"""The GPU tests and benchmarks, into one report. Each part has its own time, and can run alone."""
 
 import argparse
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
-LIMIT_S = 470
 BOTH_SHAPES = ["--shapes", "Qwen3-0.6B", "Qwen3-8B"]
 PYTEST = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", "triton"]
-KERNEL_TESTS = [
+TEST_FILES = [
     "tests/kernels/gemm/test_linear.py",
     "tests/kernels/ops/test_rowwise.py",
     "tests/kernels/gemm/test_quantised.py",
     "tests/kernels/ops/test_attention.py",
     "tests/kernels/sampling/test_sampler.py",
     "tests/kernels/sampling/test_tail.py",
+    "tests/engine/worker/test_triton.py",
 ]
-
-TESTS = [[*PYTEST, file] for file in [*KERNEL_TESTS, "tests/engine/worker/test_triton.py"]]
 BENCHMARKS = {
-    "The engine": ["benchmarks.decoding", *BOTH_SHAPES],
-    "The decoder's kernels": ["benchmarks.layers", *BOTH_SHAPES],
-    "The tail's kernels": ["benchmarks.tail", *BOTH_SHAPES],
-    "The tail's paths": ["benchmarks.paths"],
+    "decoding": ("The engine's decode steps", BOTH_SHAPES),
+    "workloads": ("Mixed steps, drafts, quantised weights and prompts", ["--shapes", "Qwen3-8B"]),
+    "layers": ("The decoder's kernels", BOTH_SHAPES),
+    "tail": ("The tail's kernels", BOTH_SHAPES),
+    "paths": ("The tail's paths", []),
 }
+PARTS = ["tests", *BENCHMARKS]
 
 
-def run_together(commands: list[list[str]], seconds: float) -> list[tuple[bool, str]]:
+def run_together(
+    commands: list[list[str]], seconds: float, **variables: str
+) -> list[tuple[bool, str]]:
     """Whether each module passed in the time, and what it printed."""
     deadline, results = time.monotonic() + seconds, []
     processes = [
@@ -40,6 +43,7 @@ def run_together(commands: list[list[str]], seconds: float) -> list[tuple[bool, 
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
+            env=os.environ | variables,
         )
         for command in commands
     ]
@@ -53,11 +57,37 @@ def run_together(commands: list[list[str]], seconds: float) -> list[tuple[bool, 
     return results
 
 
-def main() -> None:
+def run_part(part: str, seconds: float, rehearse: bool) -> Iterator[tuple[str, bool, str]]:
+    """The name, the outcome and the report's text of each command in a part."""
+    if part == "tests":
+        # The tests spend their time in Triton's compiler, so they run side by side. Those that are
+        # slow in the interpreter, such as the long contexts, are not slow on a GPU.
+        marks = [] if rehearse else ["-m", ""]
+        results = run_together([[*PYTEST, *marks, file] for file in TEST_FILES], seconds)
+        for file, (passed, printed) in zip(TEST_FILES, results, strict=True):
+            yield file, passed, f"\n## `{file}`\n\n```\n{printed}```"
+        return
+    title, arguments = BENCHMARKS[part]
+    command = [f"benchmarks.{part}", *arguments, *["--toy"] * rehearse]
+    variables = {"DOVETAIL_KERNELS": "triton"} if rehearse else {}
+    ((passed, printed),) = run_together([command], seconds, **variables)
+    yield part, passed, f"\n## {title}\n\n{printed}"
+
+
+def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--seconds", type=float, help="the limit for each part (default: 480)")
     parser.add_argument("--rehearse", action="store_true", help="toy sizes, in the interpreter")
     parser.add_argument("--output", type=Path, default=Path("gpu-report.md"))
-    flags, started = parser.parse_args(), time.monotonic()
+    flags = parser.parse_args()
+    if flags.seconds is None:
+        flags.seconds = 1800 if flags.rehearse else 480  # The interpreter is slow.
+    return flags
+
+
+def main() -> None:
+    flags, started, failed = parse_flags(), time.monotonic(), []
     if not flags.rehearse and not torch.cuda.is_available():
         sys.exit("torch finds no GPU. To try the report out without one, add ARGS=--rehearse.")
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -69,28 +99,22 @@ def main() -> None:
         else torch.cuda.get_device_name()
     )
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))
-    limit = 4 * LIMIT_S if flags.rehearse else LIMIT_S  # The interpreter is slow.
-    failed = []
+    try:
+        flags.output.parent.mkdir(parents=True, exist_ok=True)
+        report = flags.output.open("w", buffering=1, encoding="utf-8")
+    except OSError as error:
+        sys.exit(f"The report cannot be written to {flags.output}: {error.strerror}.")
 
-    with flags.output.open("w", buffering=1) as report:
+    def write(text: str) -> None:
+        print(text, flush=True)
+        print(text, file=report)
 
-        def write(text: str) -> None:
-            print(text, flush=True)
-            print(text, file=report)
-
-        write(f"# {where}\n\n{versions}.")
-        # The tests spend their time in Triton's compiler, so they run side by side.
-        write("\n## Tests")
-        for command, (passed, printed) in zip(TESTS, run_together(TESTS, limit / 2), strict=True):
-            write(f"\n`{command[-1]}`\n\n```\n{printed}```")
-            failed += [] if passed else [command[-1]]
-        if flags.rehearse:
-            os.environ["DOVETAIL_KERNELS"] = "triton"  # The tests choose for themselves.
-        for title, command in BENCHMARKS.items():
-            left = limit - (time.monotonic() - started)
-            ((passed, printed),) = run_together([command + ["--toy"] * flags.rehearse], left)
-            write(f"\n## {title}\n\n{printed}")
-            failed += [] if passed else [command[0]]
+    with report:
+        write(f"# {where}\n\n{versions}. Parts: {', '.join(flags.parts)}.")
+        for part in flags.parts:
+            for name, passed, text in run_part(part, flags.seconds, flags.rehearse):
+                write(text)
+                failed += [] if passed else [name]
         verdict = f"Failed: {', '.join(failed)}" if failed else "Everything passed"
         write(f"\n{verdict}, in {time.monotonic() - started:.0f} s.")
     sys.exit(bool(failed))

@@ -1,18 +1,49 @@
 """The benchmarks still run. What they measure is not judged here."""
 
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from benchmarks import gpu_report
+
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("name", ["decoding", "layers", "tail", "paths"])
+@pytest.mark.parametrize("name", ["decoding", "workloads", "layers", "tail", "paths"])
 def test_a_benchmark_prints_its_ratios_at_toy_sizes(name):
     command = [sys.executable, "-m", f"benchmarks.{name}", "--toy", "--device", "cpu"]
     assert subprocess.check_output(command, cwd=ROOT, text=True).count("× |") >= 2
+
+
+@pytest.mark.slow
+def test_the_hosts_step_is_timed_with_no_gpu():
+    command = [sys.executable, "-m", "benchmarks.host_step", "--steps", "3", "--runs", "1"]
+    compiled = os.environ | {"TRITON_INTERPRET": "0"}
+    printed = subprocess.check_output(command, cwd=ROOT, env=compiled, text=True)
+    rows = [line.split(" | ") for line in printed.splitlines()[-9:]]
+    assert [(row[1], row[4]) for row in rows] == [("1", "1"), ("32", "1"), ("256", "1")] * 3
+
+
+def test_a_part_of_the_gpu_report_that_runs_out_of_time_leaves_the_next_its_own(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "benchmarks").mkdir()
+    for name, source in {"__init__": "", "tail": "while True: pass", "paths": "print(42)"}.items():
+        (tmp_path / f"benchmarks/{name}.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    flags = "--rehearse --parts tail paths --seconds 2 --output new/report.md"
+    monkeypatch.setattr(sys, "argv", ["gpu_report", *flags.split()])
+    with pytest.raises(SystemExit) as ended:
+        gpu_report.main()
+    report = (tmp_path / "new/report.md").read_text()
+    assert ended.value.code
+    assert re.search(r"out of time.*paths\n\n42\n\n\nFailed: tail, in", report, re.DOTALL)
+    assert report.count("## ") == 2
 
 
 @pytest.mark.slow
