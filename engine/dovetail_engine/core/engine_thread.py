@@ -25,7 +25,7 @@ class EngineThread:
     ) -> None:
         self.failure: Exception | None = None
         self._engine, self._deliver, self._on_failure = engine, deliver, on_failure
-        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._busy_since: float | None = None
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
@@ -38,10 +38,11 @@ class EngineThread:
     def add(self, sequences: list[Sequence]) -> None:
         self._commands.put(functools.partial(self._engine.add, sequences))
 
-    def abort(self, sequences: list[Sequence]) -> None:
-        """Give up on one answer's sequences."""
+    def abort(self, sequences: list[Sequence], then: Callable[[], object] = lambda: None) -> None:
+        """Give up on one answer's sequences. No output of theirs is delivered after `then`."""
         request_id = sequences[0].request.id
         self._commands.put(functools.partial(self._engine.abort, request_id))
+        self._commands.put(then)
         self._engine.executor.cancel(request_id)
 
     def _run(self) -> None:

@@ -1,14 +1,22 @@
-"""What the ingress and an engine replica tell each other, besides outputs."""
+"""What the ingress and an engine replica tell each other.
+
+Each answer has a call of its own. Serve routes it and waits for it in a drain, and cancelling it
+aborts the answer. That call carries a refusal or nothing. Admissions and outputs travel on a feed,
+which is one long call that all the answers of an ingress at a replica share.
+
+Serve cannot address a replica. So a call that finds no feed becomes the feed, and the ingress sends
+its answer again.
+"""
 
 from typing import NamedTuple
 
 from dovetail_engine.protocol.request import Request
 
 HEARTBEAT_S = 2
-"""A replica that has no outputs for a call sends an empty list this often."""
+"""A feed with nothing to carry sends an empty message this often, or ends if it has no answers."""
 
 SILENCE_S = 15
-"""After this long with no message, the ingress takes a replica for frozen and moves the answer."""
+"""After this long with no message, the ingress takes a replica for frozen and moves its answers."""
 
 FROZEN_S = 30
 """A replica or a stage that answers no check for this long is killed and replaced."""
@@ -20,6 +28,8 @@ class Caller(NamedTuple):
     actor_name: str
     model: str
     """What it tokenises for. During an update, some engines may hold another model."""
+    epoch: int = 0
+    """It goes up when the ingress gives up on a feed, so that no later call joins that feed."""
 
 
 class GenerateCall(NamedTuple):
@@ -31,7 +41,15 @@ class GenerateCall(NamedTuple):
     """The replicas that lost this answer. If there are any, the queue's limit does not apply."""
     declined_by: frozenset[str] = frozenset()
     """The replicas that have just turned it away."""
-    caller: Caller | None = None
+    caller: Caller = Caller("", "")
+    ticket: str = ""
+    """This call's name on the feed. Another call for the same answer has another ticket."""
+
+
+class FeedOpened(NamedTuple):
+    """The call has become a feed, whose pieces follow. The replica did not look at the request."""
+
+    replica: str
 
 
 class Admitted(NamedTuple):

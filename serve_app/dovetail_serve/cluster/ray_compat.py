@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,11 +32,13 @@ LOOPBACK_VARIABLES = {
 PLAIN_LOG_VARIABLES = {"RAY_DISABLE_WORKER_LOG_PREFIX": "1", "RAY_DEDUP_LOGS": "0"}
 """With these, a driver prints its replicas' lines as they are, so that JSON lines stay JSON."""
 
+_LARGE_MESSAGES = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30)}
+
 TUNING_VARIABLES = PLAIN_LOG_VARIABLES | {
     "RAY_worker_niceness": "0",
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # A frozen replica has nothing to drain.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
-    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30),
+    **_LARGE_MESSAGES,
     # These are the parts of RAY_SERVE_THROUGHPUT_OPTIMIZED that need no other port.
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
@@ -50,6 +52,28 @@ CONNECTION_VARIABLES = {
 }
 """Serve makes this call before it starts uvicorn, in a proxy and in a direct ingress alike."""
 
+FAST_VARIABLES = {"RAY_SERVE_ENABLE_HA_PROXY": "1", "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}
+"""These put HAProxy in the place of Serve's Python proxy, and gRPC in that of actor calls."""
+
+FAST_TUNING_VARIABLES = _LARGE_MESSAGES | {
+    # A change of ingresses reloads HAProxy, and the old process cuts its streams after this long.
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
+}
+"""These go with `FAST_VARIABLES`, and change nothing without them."""
+
+
+def behind_haproxy(environment: Mapping[str, str]) -> bool:
+    return environment.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
+
+
+def missing_fast_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Give what to set for the fast path, or nothing if an ingress with `environment` is on it."""
+    listens_itself = environment.get("RAY_SERVE_ENABLE_DIRECT_INGRESS") == "1"
+    missing = dict(item for item in FAST_VARIABLES.items() if item not in environment.items())
+    if listens_itself or not missing:
+        return {}
+    return missing | {k: v for k, v in FAST_TUNING_VARIABLES.items() if k not in environment}
+
 
 def direct_ingress_variables(port: int) -> dict[str, str]:
     """Give the variables that make a lone ingress replica listen on `port` itself, with no proxy.
@@ -58,6 +82,7 @@ def direct_ingress_variables(port: int) -> dict[str, str]:
     """
     return {
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
+        "RAY_SERVE_ENABLE_HA_PROXY": "0",
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(port),
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(port + 1),
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
@@ -154,6 +179,18 @@ def is_unavailable(handle: Any) -> bool:
     with contextlib.suppress(AttributeError):
         return not handle._router._asyncio_router._deployment_available
     return False
+
+
+def cancel_call(call: Any) -> None:
+    """Cancel a handle's call, even one that was routed so lately that nothing has awaited it.
+
+    Serve's own `cancel` misses such a call if the router runs on the caller's event loop.
+    """
+    call.cancel()
+    routed = getattr(call, "_replica_result_future", None)
+    if asyncio.isfuture(routed) and routed.done() and not routed.cancelled():
+        with contextlib.suppress(Exception):  # Routing failed, so there is nothing to cancel.
+            routed.result().cancel()
 
 
 def start_deleting(application: str) -> None:

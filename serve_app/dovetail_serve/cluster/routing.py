@@ -14,7 +14,10 @@ class PrefixRouter(RequestRouter):
     def initialize_state(self, **_: Any) -> None:
         self._affinity = PrefixAffinity()
         self._sent: dict[str, tuple[str, int]] = {}
-        """For each call in progress from here, its replica and its number of sequences."""
+        """For each call in progress from here, its replica and its number of sequences.
+
+        A call that has become a feed goes on counting, which adds little to a replica in use.
+        """
 
     async def choose_replicas(
         self,

@@ -9,7 +9,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from dovetail_engine.protocol.outputs import EngineOutput, ToolCallDelta
-from dovetail_serve.ingress.generation import BodyT, EventT, Generation, ReplyT, pieces
+from dovetail_serve.ingress.encoding import HOLE, Template
+from dovetail_serve.ingress.generation import (
+    BodyT,
+    Encode,
+    EventT,
+    Generation,
+    ReplyT,
+    pieces,
+    plain_text,
+)
 from dovetail_serve.ingress.service import Service
 
 BlockKind = Literal["reasoning", "text", "call"]
@@ -27,6 +36,7 @@ class OutputBlock:
     parts: list[str] = field(default_factory=list)
     cut_off: bool = False
     """Whether the token limit ended it."""
+    template: Template | None = None
 
     @property
     def text(self) -> str:
@@ -64,6 +74,22 @@ class BlockGeneration(Generation[BodyT, EventT, ReplyT]):
 
     @abstractmethod
     def finished(self, last: EngineOutput) -> Iterator[EventT]: ...
+
+    def template_event(self, block: OutputBlock) -> EventT | None:
+        """Give the event from which the template of a block of text or reasoning is made."""
+        return self.added(block, HOLE)
+
+    def shortcut(self, output: EngineOutput, encode: Encode) -> str | None:
+        if not (text := plain_text(output)) or not self.blocks:
+            return None
+        block = self.blocks[-1]
+        if block.kind != ("text" if output.text else "reasoning"):
+            return None
+        if block.template is None:
+            event = self.template_event(block)
+            block.template = Template(encode(event) if event else "")
+        block.parts.append(text)
+        return block.template.fill(text)
 
     def events(self, output: EngineOutput) -> Iterator[EventT]:
         blocks = self.blocks

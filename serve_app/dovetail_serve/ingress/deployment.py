@@ -1,15 +1,16 @@
 """The ingress deployment."""
 
-import gc
 import ipaddress
 import logging
 import os
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
 from dovetail_serve.cluster import ray_compat
+from dovetail_serve.cluster.garbage import collect_garbage_less_often
 from dovetail_serve.logs import log_to_stderr
 from dovetail_serve.settings import Settings
 
@@ -25,12 +26,13 @@ def warn_if_exposed(host: str, settings: Settings) -> None:
         log.warning("Listening on %s with no api_key: anyone who can reach it can use it.", host)
 
 
-def _keep_pauses_short() -> None:
-    # A collection walks every object that is not frozen, and the libraries have a great many.
-    gc.collect()
-    gc.freeze()
-    # Beside a busy thread, the event loop waits this long for the GIL after each system call.
-    sys.setswitchinterval(0.001)
+def advise_if_slow(environment: Mapping[str, str]) -> None:
+    if missing := ray_compat.missing_fast_variables(environment):
+        log.warning(
+            "Streams pass through Serve's Python proxy or its threads, which costs CPU time for "
+            "each token. For the fast path, set this on every node before Ray starts: %s",
+            " ".join(f"{name}={value}" for name, value in missing.items()),
+        )
 
 
 class Ingress:
@@ -45,7 +47,10 @@ class Ingress:
         self._service = Service(settings, engines)
         self._app = create_app(self._service)
         self._service.warm_up()
-        _keep_pauses_short()
+        collect_garbage_less_often()
+        # Beside a busy thread, the event loop waits this long for the GIL after each system call.
+        sys.setswitchinterval(0.001)
+        advise_if_slow(os.environ)
         host, _ = ray_compat.http_address()
         warn_if_exposed(host, settings)
 

@@ -1,14 +1,29 @@
-"""Writing a whole reply as JSON a little at a time, so that a large one holds up no one."""
+"""Writing JSON cheaply: a stream's events from templates, and a whole reply a little at a time."""
 
 import json
+import secrets
 from collections.abc import Iterator
+from json.encoder import encode_basestring_ascii
 from typing import Any
+
+HOLE = secrets.token_hex(16)
+"""The text that a template's event is made with. No client can know it."""
 
 _SLICE = 4096
 _LEVELS = 5
 """Whatever can be long in a reply is within this many levels of its top."""
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
+
+
+class Template:
+    """An event that is encoded once, with `HOLE` wherever a token's text goes."""
+
+    def __init__(self, encoded: str) -> None:
+        self._parts = encoded.split(f'"{HOLE}"')
+
+    def fill(self, text: str) -> str:
+        return encode_basestring_ascii(text).join(self._parts)
 
 
 class EncodedList:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar, get_args, get_type_hints
 
 from typing_extensions import get_original_bases
@@ -24,6 +24,17 @@ _EVENTS_PER_TURN = 32
 BodyT = TypeVar("BodyT", bound=GenerationBody)
 EventT = TypeVar("EventT", bound=Mapping[str, object])
 ReplyT = TypeVar("ReplyT", bound=Mapping[str, object])
+
+Encode = Callable[[Mapping[str, object]], str]
+"""A function that writes an event as a stream has it."""
+
+
+def plain_text(output: EngineOutput) -> str | None:
+    """Give an output's text or its reasoning, if that is all it has and it fits in one delta."""
+    if output.finish_reason or output.calls or (output.text and output.reasoning):
+        return None
+    text = output.text or output.reasoning
+    return text if len(text) <= MAX_PIECE else None
 
 
 def pieces(whole: Any, size: int = MAX_PIECE) -> list[Any]:
@@ -76,7 +87,14 @@ class Generation(ABC, Generic[BodyT, EventT, ReplyT]):
 
     @abstractmethod
     def events(self, output: EngineOutput) -> Iterable[EventT]:
-        """Turn one output into the protocol's events. This runs for every token."""
+        """Turn one output into the protocol's events."""
+
+    @abstractmethod
+    def shortcut(self, output: EngineOutput, encode: Encode) -> str | None:
+        """Do the work of `events` and `encode` with a template, or give None and do nothing.
+
+        A stream tries this first for every token. Most tokens only add to a text.
+        """
 
     def closing(self) -> Iterable[EventT]:
         return ()
@@ -89,18 +107,18 @@ class Generation(ABC, Generic[BodyT, EventT, ReplyT]):
     async def fold(self, events: AsyncIterator[EventT]) -> ReplyT:
         """Build the whole reply from the events that a stream would have sent."""
 
-    async def batches(self) -> AsyncIterator[Iterator[EventT]]:
+    async def reply(self) -> ReplyT:
+        return await self.fold(self._taking_turns())
+
+    async def _batches(self) -> AsyncIterator[Iterator[EventT]]:
         """Yield all the events that are ready at each wake-up. Read a batch before the next."""
         yield iter(self.opening())
         async for outputs in self.answer:
             yield (event for output in outputs for event in self.events(output))
         yield iter(self.closing())
 
-    async def reply(self) -> ReplyT:
-        return await self.fold(self._taking_turns())
-
     async def _taking_turns(self) -> AsyncIterator[EventT]:
-        async for events in self.batches():
+        async for events in self._batches():
             for count, event in enumerate(events, 1):
                 yield event
                 if count % _EVENTS_PER_TURN == 0:

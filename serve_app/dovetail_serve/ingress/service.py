@@ -21,6 +21,7 @@ from dovetail_serve.cluster.messages import Caller
 from dovetail_serve.ingress import limits
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.ingress.feeds import Feeds
 from dovetail_serve.ingress.metrics import IngressMetrics
 from dovetail_serve.settings import Settings
 
@@ -52,8 +53,8 @@ class Service:
         self._context = serve.get_replica_context()
         self.metrics = IngressMetrics(settings.model_names[0], self._context.replica_id.unique_id)
         actor_name = ray.get_runtime_context().get_actor_name() or ""
-        self._caller = Caller(actor_name, settings.model_at_revision)
-        self._engines, self._streaming_engines = engines, engines.options(stream=True)
+        caller = Caller(actor_name, settings.model_at_revision)
+        self._engines, self._feeds = engines, Feeds(engines.options(stream=True), caller)
 
     def warm_up(self) -> None:
         """Do now what the first chat that spells a marker would, since that holds the GIL."""
@@ -82,8 +83,7 @@ class Service:
                 request.check(self.tokenizer.vocabulary.size, self.max_model_len)
 
     def new_answer(self, requests: list[Request], streamed: bool) -> Answer:
-        on_resume = self.metrics.resumed.inc
-        return Answer(self._streaming_engines, requests, streamed, on_resume, self._caller)
+        return Answer(self._feeds, requests, streamed, self.metrics.resumed.inc)
 
     async def ask_engines(self, method: str) -> list[Any]:
         return await _ask_all(self._engines, method)

@@ -1,6 +1,5 @@
 """Several replicas: routing, failover, the API key, and several nodes."""
 
-import asyncio
 import json
 import os
 import random
@@ -11,13 +10,7 @@ import openai
 import psutil
 import pytest
 
-from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
-from dovetail_engine.protocol.params import SamplingParams
-from dovetail_engine.protocol.request import fan_out
 from dovetail_serve.cluster.affinity import PrefixAffinity
-from dovetail_serve.cluster.messages import Admitted
-from dovetail_serve.ingress.answer import Answer
-from dovetail_serve.ingress.errors import ApiError
 from tests import plugins
 from tests.schemas import tool
 from tests.serve.failover import assert_streams_survive
@@ -182,38 +175,6 @@ def test_a_frozen_step_loop_is_noticed_and_its_stream_moves_on(pair, tmp_path):
     assert pair.stream(**body, logits_processor_args=freeze) == pair.stream(**body)
     wait_until(lambda: sum(engine.is_running() for engine in engines) == 1)
     assert "in one step for over 10 s" in pair.log.read_text()
-
-
-class Doomed:
-    """Replicas that each admit a request, give some tokens and die."""
-
-    def __init__(self, tokens_each):
-        self.generate, self.jobs, self._tokens_each = self, [], tokens_each
-
-    def remote(self, job):
-        self.jobs.append(job)
-        outputs = [[EngineOutput("a", 0, TokenEvent(5))]] * self._tokens_each
-        self._messages = iter([Admitted(str(len(self.jobs))), *outputs])
-        return self
-
-    async def __anext__(self):
-        return next(self._messages, None) or 1 / 0
-
-    def cancel(self):
-        pass
-
-
-@pytest.mark.parametrize(("tokens_each", "tries"), [(0, 2), (3, 5)])
-def test_a_request_that_kills_replicas_gets_a_bounded_number_of_tries(tokens_each, tries):
-    async def scenario():
-        async with Answer(replicas, fan_out("a", [[5]], SamplingParams()), True, print) as answer:
-            return [outputs async for outputs in answer]
-
-    replicas = Doomed(tokens_each)
-    with pytest.raises(ApiError, match=f"{tries} replicas failed"):
-        asyncio.run(scenario())
-    assert [len(job.failed_on) for job in replicas.jobs] == list(range(tries))
-    assert replicas.jobs[-1].requests[0].delivered == tokens_each * (tries - 1)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Each private part of Ray that the server leans on still does what the server expects."""
 
 import ast
+import asyncio
 import dataclasses
 import inspect
 import json
@@ -9,12 +10,14 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
 import ray
 from ray.serve._private import replica
 from ray.serve._private.common import RequestMetadata
+from ray.serve.handle import DeploymentResponseGenerator
 from ray.serve.request_router import PendingRequest, RequestRouter
 
 from dovetail_serve.cluster import ray_compat
@@ -116,6 +119,17 @@ def test_a_router_finds_a_calls_id_and_can_ask_for_a_pause():
     assert "routing_context.should_backoff" in inspect.getsource(RequestRouter)
 
 
+def test_a_call_that_was_routed_but_not_yet_awaited_is_cancelled_too():
+    async def cancel_with(cancel):
+        routed, result = asyncio.Future(), Mock()
+        routed.set_result(result)
+        cancel(DeploymentResponseGenerator(routed, RequestMetadata("a", "b"), False))
+        return result.cancel.called
+
+    cancels = DeploymentResponseGenerator.cancel, ray_compat.cancel_call
+    assert [asyncio.run(cancel_with(cancel)) for cancel in cancels] == [False, True]
+
+
 READ_BACK = """
 import json, sys
 from ray._common.usage import usage_lib
@@ -134,6 +148,7 @@ print(json.dumps({name: known[name] for name in sys.argv[1:]}))
 def test_ray_reads_each_variable():
     variables = ray_compat.LOOPBACK_VARIABLES | ray_compat.TUNING_VARIABLES
     variables |= ray_compat.direct_ingress_variables(8123)
+    variables |= ray_compat.FAST_VARIABLES | ray_compat.FAST_TUNING_VARIABLES
     del variables["RAY_worker_niceness"]  # Ray's C++ reads it. A test above sees its effect.
     command = [sys.executable, "-c", READ_BACK, *variables]
     read = json.loads(subprocess.check_output(command, env=os.environ | variables))

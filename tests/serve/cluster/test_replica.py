@@ -1,21 +1,96 @@
-"""An engine replica in this process, with no Ray, and the ingresses that it will not work for."""
+"""An engine replica and the ingresses' feeds, in this process and with no Ray."""
 
 import asyncio
+import contextlib
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dovetail_engine import SamplingParams
+from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent, ToolCallDelta
 from dovetail_engine.protocol.request import fan_out
-from dovetail_serve.cluster import ray_compat, replica
-from dovetail_serve.cluster.messages import Admitted, Caller, GenerateCall, Unhealthy
+from dovetail_serve.cluster import feed, ray_compat, replica
+from dovetail_serve.cluster.feed import FeedMessage
+from dovetail_serve.cluster.messages import Caller, GenerateCall, Unhealthy
+from dovetail_serve.ingress.answer import Answer
+from dovetail_serve.ingress.feeds import Feeds
 from dovetail_serve.settings import Settings
 
 
+class Handle:
+    """Runs each call in a task of its own, as Serve does, and keeps the messages of its feeds."""
+
+    def __init__(self, engine):
+        self.generate, self._engine = self, engine
+        self.calls, self.messages = [], []
+
+    def remote(self, job):
+        self.calls.append(call := Call(self._engine.generate(job), self.messages))
+        return call
+
+
+class Call:
+    def __init__(self, generator, log):
+        self._queue = asyncio.Queue()
+        self.task = asyncio.create_task(self._run(generator, log))
+        self.cancel = self.task.cancel
+
+    async def _run(self, generator, log):
+        try:
+            async for message in generator:
+                if type(message) is tuple:
+                    log.append(FeedMessage.decode(message[0]))
+                self._queue.put_nowait(message)
+        finally:
+            self._queue.put_nowait(None)
+
+    async def __anext__(self):
+        if (message := await self._queue.get()) is None:
+            raise StopAsyncIteration
+        return message
+
+
+class Cluster:
+    """One replica of the tiny model, and the ingresses that call it."""
+
+    def __init__(self, engine, settings):
+        self.replica, self.settings = engine, settings
+
+    def ingress(self, name):
+        handle = Handle(self.replica)
+        return handle, Feeds(handle, Caller(name, self.settings.model_at_revision))
+
+    async def idle(self):
+        await until(lambda: not (self.replica._engine.load or self.replica._aborting))
+        assert (self.replica._depth, self.replica._charged, self.replica._answers) == (0, 0, {})
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.005)
+
+
+def answer(feeds, name, seed=0, max_tokens=20, streamed=True):
+    params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, seed=seed, temperature=1.5)
+    return Answer(feeds, fan_out(name, [[5]], params), streamed, print)
+
+
+async def tokens(feeds, name, **options):
+    async with answer(feeds, name, **options) as opened:
+        return await rest(opened)
+
+
+async def rest(opened):
+    return [output.event.token async for outputs in opened for output in outputs]
+
+
 @pytest.fixture
-def messages(tiny_model, monkeypatch):
-    """Gives all that a replica of the tiny model sends to a caller."""
-    settings = Settings(model=str(tiny_model()), device="cpu", threads=1, sampling_path="host")
+def run(tiny_model, monkeypatch):
+    """Runs a scenario, which takes a `Cluster`."""
+    plain = {"sampling_path": "host", "speculation": "off", "replay_cache_mb": 0}
+    settings = Settings(model=str(tiny_model()), device="cpu", threads=1, **plain)
     context = SimpleNamespace(replica_id=SimpleNamespace(unique_id="r"))
 
     async def wait_for_replica_death(name, period_s):
@@ -24,29 +99,145 @@ def messages(tiny_model, monkeypatch):
 
     monkeypatch.setattr(replica.serve, "get_replica_context", lambda: context)
     monkeypatch.setattr(replica, "log_to_stderr", lambda: None)
+    monkeypatch.setattr(replica, "collect_garbage_less_often", lambda: None)
     monkeypatch.setattr(ray_compat, "wait_for_replica_death", wait_for_replica_death)
 
-    async def call(name, **other_settings):
+    async def main(scenario):
         engine = replica.EngineReplica.__new__(replica.EngineReplica)
         await engine.__init__(settings)
-        caller = Caller(name, settings.model_copy(update=other_settings).model_at_revision)
-        requests = fan_out("a", [[5]], SamplingParams(max_tokens=400, ignore_eos=True))
-        sent = [each async for each in engine.generate(GenerateCall(requests, True, caller=caller))]
-        async with asyncio.timeout(30):
-            while engine._engine.load:
-                await asyncio.sleep(0.01)
-        return sent
+        async with asyncio.timeout(60):
+            await scenario(cluster := Cluster(engine, settings))
+            await cluster.idle()
 
-    return lambda *args, **options: asyncio.run(call(*args, **options))
+    return lambda scenario: asyncio.run(main(scenario))
 
 
 @pytest.mark.parametrize("change", [{"model": "another"}, {"revision": "newer"}])
-def test_tokens_of_another_model_are_turned_away(messages, change):
-    assert list(map(type, messages("alive", **change))) == [Unhealthy]
+def test_tokens_of_another_model_are_turned_away(run, change):
+    async def scenario(cluster):
+        caller = Caller("a", cluster.settings.model_copy(update=change).model_at_revision)
+        job = GenerateCall(fan_out("a", [[5]], SamplingParams()), True, caller=caller)
+        assert [each async for each in cluster.replica.generate(job)] == [Unhealthy("r")]
+
+    run(scenario)
 
 
-@pytest.mark.parametrize(("caller", "finishes"), [("alive", True), ("dead", False)])
-def test_an_answer_is_dropped_once_its_ingress_is_dead(messages, caller, finishes):
-    verdict, *batches = messages(caller)
-    assert (type(verdict), verdict.replica) == (Admitted, "r")
-    assert any(output.finish_reason for outputs in batches for output in outputs) == finishes
+def test_each_ingress_gets_its_own_outputs_in_at_most_one_message_a_step(run):
+    async def scenario(cluster):
+        (one, first), (two, second) = cluster.ingress("one"), cluster.ingress("two")
+        expected = [await tokens(first, "alone", seed=seed) for seed in range(12)]
+        assert len({tuple(each) for each in expected}) == 12
+        one.messages.clear()
+        steps, step = [], cluster.replica._engine.step
+        cluster.replica._engine.step = lambda: steps.append(1) or step()
+        together = (
+            tokens([first, second][seed % 2], f"r{seed}", seed=seed, streamed=seed < 10)
+            for seed in range(12)
+        )
+        assert await asyncio.gather(*together) == expected
+        for handle in (one, two):
+            carrying = [message for message in handle.messages if message.outputs]
+            assert sum(len(message.outputs) for message in carrying) == 6 * 20
+            assert len(carrying) <= len(steps) < 6 * 20
+
+    run(scenario)
+
+
+def test_a_stream_that_keeps_up_gets_each_token_before_the_next_is_made(run):
+    async def scenario(cluster):
+        loop, read, step = (
+            asyncio.get_running_loop(),
+            asyncio.Semaphore(),
+            cluster.replica._engine.step,
+        )
+
+        def step_once_read():
+            asyncio.run_coroutine_threadsafe(read.acquire(), loop).result()
+            while not (outputs := step()):
+                pass
+            return outputs
+
+        cluster.replica._engine.step = step_once_read
+        sizes = []
+        async with answer(cluster.ingress("one")[1], "a") as opened:
+            async for outputs in opened:
+                sizes.append(len(outputs))
+                read.release()
+        assert sizes == [1] * 20
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(feed, "_UNHURRIED_S", 1000)
+        run(scenario)
+
+
+def test_leaving_aborts_that_answer_alone_even_if_its_call_opened_the_feed(run):
+    async def scenario(cluster):
+        handle, feeds = cluster.ingress("one")
+        async with contextlib.AsyncExitStack() as opener:
+            await opener.enter_async_context(answer(feeds, "leaves", max_tokens=500))
+            async with answer(feeds, "stays", max_tokens=500) as stays:
+                await opener.aclose()
+                assert (len(await rest(stays)), stays.resumes) == (500, 0)
+        assert sum(len(message.outputs) for message in handle.messages) < 1000
+
+    run(scenario)
+
+
+def test_answers_go_on_with_the_same_tokens_when_their_feed_is_cut(run):
+    async def scenario(cluster):
+        handle, feeds = cluster.ingress("one")
+        expected = await tokens(feeds, "whole", max_tokens=500)
+        async with answer(feeds, "cut", max_tokens=500) as opened:
+            await until(lambda: opened.completion_tokens)
+            handle.calls[0].cancel()
+            assert (await rest(opened), opened.resumes) == (expected, 1)
+
+    run(scenario)
+
+
+def test_a_feed_with_no_answers_ends_so_that_a_drain_can(run, monkeypatch):
+    monkeypatch.setattr(feed, "HEARTBEAT_S", 0.05)
+
+    async def scenario(cluster):
+        handle, feeds = cluster.ingress("one")
+        first = await tokens(feeds, "a")
+        await until(lambda: all(call.task.done() for call in handle.calls))
+        assert await tokens(feeds, "b") == first
+
+    run(scenario)
+
+
+def test_an_answer_is_dropped_once_its_ingress_is_dead(run):
+    async def scenario(cluster):
+        handle, caller = Handle(cluster.replica), Caller("dead", cluster.settings.model_at_revision)
+        requests = fan_out("a", [[5]], SamplingParams(max_tokens=500, ignore_eos=True))
+        calls = [handle.remote(GenerateCall(requests, True, caller=caller)) for _ in range(2)]
+        await asyncio.wait([call.task for call in calls])
+        assert await anext(calls[1]) == Unhealthy("r")
+
+    run(scenario)
+
+
+FIGURES = st.none() | st.floats(allow_nan=False)
+EVENTS = st.builds(TokenEvent, st.integers(0, 9), logprob=FIGURES, forced=st.booleans())
+OUTPUTS = st.builds(
+    EngineOutput,
+    st.sampled_from("ab"),
+    st.integers(0, 1),
+    st.none() | EVENTS,
+    text=st.text(max_size=2),
+    calls=st.sampled_from([(), (ToolCallDelta(0, "{", "id", "f"),)]),
+    finish_reason=st.sampled_from([None, "stop"]),
+    stop_reason=st.sampled_from([None, 0, ""]),
+    prompt_scores=st.none() | st.lists(EVENTS, max_size=2),
+)
+
+
+@given(st.lists(OUTPUTS, max_size=4))
+def test_a_message_comes_out_of_its_bounded_pieces_as_it_went_in(monkeypatch, outputs):
+    monkeypatch.setattr(feed, "MAX_PIECE_BYTES", 7)
+    tickets = [output.request_id for output in outputs]
+    pieces, lasts = zip(*FeedMessage(["x"], ["y"], tickets, outputs).encode(), strict=True)
+    assert max(map(len, pieces)) == 7 and lasts == (False,) * (len(pieces) - 1) + (True,)
+    message = FeedMessage.decode(b"".join(pieces))
+    assert repr([*map(list, message)]) == repr([["x"], ["y"], tickets, outputs])

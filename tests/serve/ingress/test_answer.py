@@ -1,19 +1,17 @@
 """Admission across replicas, with scripted replicas in place of Serve."""
 
 import asyncio
+import itertools
 
 import pytest
 
-from dovetail_engine import SamplingParams
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
-from dovetail_engine.protocol.request import fan_out
-from dovetail_serve.cluster.mailbox import Mailbox
 from dovetail_serve.cluster.messages import Admitted, QueueFull, Unhealthy
 from dovetail_serve.ingress import answer as answer_module
-from dovetail_serve.ingress.answer import Answer
+from dovetail_serve.ingress import feeds
+from dovetail_serve.ingress.answer import MAX_BACKLOG
 from dovetail_serve.ingress.errors import ApiError
-
-DIES, FREEZES = ConnectionError(), object()
+from tests.serve.scripted import DIES, FREEZES, ScriptedReplicas, answer_from
 
 
 def token(cached=0, finish_reason=None):
@@ -23,30 +21,6 @@ def token(cached=0, finish_reason=None):
 SERVES = [Admitted("z"), token(finish_reason="stop")]
 
 
-class ScriptedReplicas:
-    """Each call gets the next list of messages."""
-
-    def __init__(self, *calls):
-        self.generate, self.jobs, self._calls = self, [], iter(calls)
-        self.cancelled = []
-
-    def remote(self, job):
-        self.jobs.append(job)
-        self._messages = iter(next(self._calls))
-        return self
-
-    async def __anext__(self):
-        message = next(self._messages, StopAsyncIteration())
-        if message is FREEZES:
-            await asyncio.Event().wait()
-        if isinstance(message, Exception):
-            raise message
-        return message
-
-    def cancel(self):
-        self.cancelled.append(len(self.jobs))
-
-
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
     monkeypatch.setattr(answer_module, "_RETRY_PAUSE_S", 0)
@@ -54,7 +28,7 @@ def _no_pauses(monkeypatch):
 
 def finish(replicas):
     async def scenario():
-        async with Answer(replicas, fan_out("a", [[5]], SamplingParams()), True, print) as answer:
+        async with answer_from(replicas) as answer:
             async for _ in answer:
                 pass
         return answer
@@ -103,17 +77,40 @@ def test_cached_tokens_are_those_of_the_first_replica():
 
 
 def test_a_silent_replica_is_left_and_told_so(monkeypatch):
-    monkeypatch.setattr(answer_module, "SILENCE_S", 0.05)
+    monkeypatch.setattr(feeds, "SILENCE_S", 0.2)
     replicas = ScriptedReplicas([Admitted("x"), [], token(), [], FREEZES], SERVES)
     assert finish(replicas).completion_tokens == 2
     assert (replicas.cancelled, replicas.jobs[1].failed_on) == ([1], {"x"})
 
 
-def test_an_empty_mailbox_gives_a_heartbeat_and_loses_nothing():
-    async def scenario():
-        mailbox = Mailbox()
-        heartbeat = await mailbox.collect(0.01)
-        asyncio.get_running_loop().call_soon(mailbox.post, 1, 2)
-        return heartbeat, await mailbox.collect(60)
+def test_a_call_that_no_replica_acknowledges_is_sent_again_at_no_cost(monkeypatch):
+    monkeypatch.setattr(answer_module, "SILENCE_S", 0.2)
+    monkeypatch.setattr(answer_module, "_CHECK_PERIOD_S", 0.01)
+    replicas = ScriptedReplicas([FREEZES], [FREEZES], SERVES)
+    assert finish(replicas).completion_tokens == 1
+    assert replicas.cancelled[:2] == [1, 2]
+    assert [job.caller.epoch for job in replicas.jobs] == [0, 1, 2]
 
-    assert asyncio.run(scenario()) == ([], [1, 2])
+
+@pytest.mark.parametrize(("tokens_each", "tries"), [(0, 2), (3, 5)])
+def test_a_request_that_kills_replicas_gets_a_bounded_number_of_tries(tokens_each, tries):
+    replicas = ScriptedReplicas(*([Admitted(r), *[token()] * tokens_each, DIES] for r in "uvwxyz"))
+    with pytest.raises(ApiError, match=f"{tries} replicas failed"):
+        finish(replicas)
+    assert [len(job.failed_on) for job in replicas.jobs] == list(range(tries))
+    assert replicas.jobs[-1].requests[0].delivered == tokens_each * (tries - 1)
+
+
+def test_a_client_that_never_reads_holds_a_bounded_backlog():
+    async def scenario():
+        flood = itertools.chain([Admitted("x")], itertools.repeat(token() * 1000))
+        replicas, held = ScriptedReplicas(flood), []
+        async with answer_from(replicas) as answer:
+            while not replicas.cancelled:
+                await asyncio.sleep(0)
+            with pytest.raises(ApiError, match="behind in reading"):
+                async for outputs in answer:
+                    held += outputs
+        return len(held)
+
+    assert MAX_BACKLOG < asyncio.run(asyncio.wait_for(scenario(), 60)) <= MAX_BACKLOG + 2000

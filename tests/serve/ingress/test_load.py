@@ -11,12 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
-from dovetail_engine.protocol.params import SamplingParams
-from dovetail_engine.protocol.request import fan_out
-from dovetail_serve.cluster.messages import Admitted
-from dovetail_serve.ingress.answer import MAX_BACKLOG, Answer
-from dovetail_serve.ingress.errors import ApiError
 from tests.serve.running import BIN, wait_until
 
 ENDLESS = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
@@ -130,45 +124,6 @@ def test_metrics_count_what_was_served(server):
     server.post("/v1/completions", prompt=[5, 6, 7], max_tokens=5, ignore_eos=True, **never_repeat)
     assert {n: server.metric(n, model_name="smol") - before[n] for n in expected} == expected
     assert server.metric("replicas") == 1
-
-
-class Flood:
-    """A replica that answers without end."""
-
-    cancelled = False
-
-    def __init__(self):
-        self.generate, self._messages = self, iter([Admitted("flood")])
-
-    def options(self, **_):
-        return self
-
-    def remote(self, *_):
-        return self
-
-    def __aiter__(self):
-        return self
-
-    async def __anext__(self):
-        await asyncio.sleep(0)
-        return next(self._messages, [EngineOutput("a", 0, TokenEvent(5), "x")] * 1000)
-
-    def cancel(self):
-        self.cancelled = True
-
-
-def test_a_client_that_never_reads_holds_a_bounded_backlog():
-    async def scenario():
-        replica, held = Flood(), []
-        async with Answer(replica, fan_out("a", [[5]], SamplingParams()), True, print) as answer:
-            while not replica.cancelled:
-                await asyncio.sleep(0.01)
-            with pytest.raises(ApiError, match="behind in reading"):
-                async for outputs in answer:
-                    held += outputs
-        return len(held)
-
-    assert MAX_BACKLOG < asyncio.run(asyncio.wait_for(scenario(), 60)) <= MAX_BACKLOG + 1000
 
 
 def test_bench_compares_servers_on_the_work_that_it_asked_for(server, tmp_path):

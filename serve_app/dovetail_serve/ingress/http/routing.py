@@ -123,15 +123,28 @@ async def _generate(
 async def _events(
     generation: Generation, exchange: Exchange, framing: sse.Framing
 ) -> AsyncIterator[str]:
+    """Yield the text of each write: all that is ready, unless that is too much for one turn."""
+    encode, shortcut, text = framing.encode, generation.shortcut, ""
     try:
-        async for events in generation.batches():
-            while len(text := framing.encode(events, _TURN_CHARACTERS)) >= _TURN_CHARACTERS:
-                yield text
-                await asyncio.sleep(0)
+        if opening := "".join(map(encode, generation.opening())):
+            yield opening
+        async for outputs in generation.answer:
+            for output in outputs:
+                plain = shortcut(output, encode)
+                for event in map(encode, generation.events(output)) if plain is None else (plain,):
+                    text += event
+                    if len(text) >= _TURN_CHARACTERS:
+                        yield text
+                        text = ""
+                        await asyncio.sleep(0)
             if text:
                 yield text
+                text = ""
+        text = "".join(map(encode, generation.closing()))
     except Exception as error:
         exchange.error = ApiError.of(error)
-        yield framing.encode(generation.failure(exchange.error))
+        text += "".join(map(encode, generation.failure(exchange.error)))
     if framing.last_data:
-        yield f"data: {framing.last_data}\n\n"
+        text += f"data: {framing.last_data}\n\n"
+    if text:
+        yield text

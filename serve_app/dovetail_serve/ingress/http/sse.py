@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import json
-import sys
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
 from starlette.responses import StreamingResponse
@@ -30,19 +29,11 @@ class Framing:
     """The data of one more event that ends every stream, if the protocol has one."""
     keep_alive: str = ": keep-alive\n\n"
 
-    def encode(self, events: Iterable[Mapping[str, object]], enough: int = sys.maxsize) -> str:
-        """Encode events until they run out, or the text has `enough` characters."""
-        text = ""
-        for event in events:
-            data = _encode(event)
-            if len(data) > _MAX_LINE:  # A client joins an event's lines again.
-                data = _encode_in_lines(event).replace("\n", "\ndata: ")
-            if self.named:
-                text += f"event: {event['type']}\n"
-            text += f"data: {data}\n\n"
-            if len(text) >= enough:
-                break
-        return text
+    def encode(self, event: Mapping[str, object]) -> str:
+        data = _encode(event)
+        if len(data) > _MAX_LINE:  # A client joins an event's lines again.
+            data = _encode_in_lines(event).replace("\n", "\ndata: ")
+        return f"event: {event['type']}\ndata: {data}\n\n" if self.named else f"data: {data}\n\n"
 
 
 class EventStream(StreamingResponse):

@@ -13,9 +13,17 @@ from pydantic import Field
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.request import Request
-from dovetail_serve.ingress.encoding import EncodedList
+from dovetail_serve.ingress.encoding import HOLE, EncodedList, Template
 from dovetail_serve.ingress.errors import ApiError
-from dovetail_serve.ingress.generation import MAX_PIECE, EventT, Generation, ReplyT, pieces
+from dovetail_serve.ingress.generation import (
+    MAX_PIECE,
+    Encode,
+    EventT,
+    Generation,
+    ReplyT,
+    pieces,
+    plain_text,
+)
 from dovetail_serve.ingress.limits import MAX_WHOLE_ANSWER_BYTES
 from dovetail_serve.ingress.openai.logprobs import LogprobBuffer, LogprobEntry, prompt_entries
 from dovetail_serve.ingress.openai.replies import Error, Usage, error_body
@@ -76,6 +84,8 @@ class ChoiceGeneration(
         super().__init__(service, body)
         self._buffers: dict[int, LogprobBuffer | None] = {}
         """Each choice that has begun has an entry, which is None if it needs no logprobs."""
+        self._templates: dict[tuple[int, bool], Template] = {}
+        """By a choice's index, and whether the template is for its reasoning."""
 
     @abstractmethod
     def text_delta(self, index: int, text: str) -> ChoiceT: ...
@@ -120,6 +130,17 @@ class ChoiceGeneration(
             deltas.append(self._finish(output))
         for delta in deltas:
             yield self.chunk([delta])
+
+    def shortcut(self, output: EngineOutput, encode: Encode) -> str | None:
+        if (text := plain_text(output)) is None:
+            return None
+        index, thinking = key = output.sequence, not output.text
+        if (template := self._templates.get(key)) is None:
+            if index not in self._buffers or self._buffers[index] or self.body.return_token_ids:
+                return None
+            blank = EngineOutput("", index, None, *(("", HOLE) if thinking else (HOLE, "")))
+            template = self._templates[key] = Template("".join(map(encode, self.events(blank))))
+        return text and template.fill(text)
 
     def closing(self) -> Iterator[EventT]:
         if self.body.stream_options.include_usage:

@@ -12,8 +12,9 @@ from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.request import Request
 from dovetail_serve.ingress.blocks import BlockGeneration, OutputBlock
+from dovetail_serve.ingress.encoding import HOLE
 from dovetail_serve.ingress.errors import ApiError
-from dovetail_serve.ingress.generation import pieces
+from dovetail_serve.ingress.generation import Encode, pieces
 from dovetail_serve.ingress.limits import MAX_ECHOED_BYTES
 from dovetail_serve.ingress.openai.replies import error_body
 from dovetail_serve.ingress.openai.responses.replies import (
@@ -36,6 +37,8 @@ from dovetail_serve.ingress.openai.responses.request import CUSTOM_INPUT, Respon
 from dovetail_serve.ingress.service import Service
 
 _ID_PREFIX = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_NUMBER_HOLE = -1
+"""The sequence number of a template. Its spelling comes nowhere earlier in the event."""
 _ECHOED = {
     name
     for name, field in ResponsesBody.model_fields.items()
@@ -80,12 +83,14 @@ class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Re
     def added(self, block: OutputBlock, text: str) -> ResponseStreamEvent | None:
         if block.name in self._custom:
             return None  # Its input is a JSON string, which is decoded when the call has ended.
-        within = self._within(block)
-        if block.kind == "text":
-            return {"type": "response.output_text.delta", **within, "delta": text, "logprobs": ()}
-        if block.kind == "reasoning":
-            return {"type": "response.reasoning_text.delta", **within, "delta": text}
-        return {"type": "response.function_call_arguments.delta", **within, "delta": text}
+        return _delta(block, self._within(block), text)
+
+    def template_event(self, block: OutputBlock) -> ResponseStreamEvent:
+        return _delta(block, self._within(block, _NUMBER_HOLE), HOLE)
+
+    def shortcut(self, output: EngineOutput, encode: Encode) -> str | None:
+        event = super().shortcut(output, encode)
+        return event and event.replace(str(_NUMBER_HOLE), str(self._next_number()), 1)
 
     def closed(self, block: OutputBlock) -> Iterator[ResponseStreamEvent]:
         text, custom = block.text, block.name in self._custom
@@ -159,10 +164,10 @@ class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Re
                 response = event["response"]
         return response
 
-    def _within(self, block: OutputBlock) -> WithinItem:
+    def _within(self, block: OutputBlock, number: int | None = None) -> WithinItem:
         """Number the next event, and say which item it belongs to."""
         within: WithinItem = {
-            "sequence_number": self._next_number(),
+            "sequence_number": self._next_number() if number is None else number,
             "item_id": self._item_id(block),
             "output_index": block.index,
         }
@@ -217,6 +222,14 @@ class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Re
             "store": False,
             **self._echo,
         }
+
+
+def _delta(block: OutputBlock, within: WithinItem, text: str) -> ResponseStreamEvent:
+    if block.kind == "text":
+        return {"type": "response.output_text.delta", **within, "delta": text, "logprobs": ()}
+    if block.kind == "reasoning":
+        return {"type": "response.reasoning_text.delta", **within, "delta": text}
+    return {"type": "response.function_call_arguments.delta", **within, "delta": text}
 
 
 def _custom_input(call: OutputBlock) -> str:
