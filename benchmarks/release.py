@@ -45,11 +45,11 @@ def check_imports(root: Path, bytecode: Path) -> None:
 
 
 @contextlib.contextmanager
-def serving_from(root: Path, model: str, bytecode: Path) -> Iterator[Server]:
+def serving_from(root: Path, model: str, bytecode: Path, *flags: str) -> Iterator[Server]:
     sources = os.pathsep.join(str((root / package).parent) for package in PACKAGES)
     variables = f"PYTHONPATH={sources}", f"PYTHONPYCACHEPREFIX={bytecode}"
     python = "env", "-u", "PYTHONDONTWRITEBYTECODE", *variables, sys.executable
-    flags = "--device", "cpu", *NO_SHORTCUTS
+    flags = "--device", "cpu", *NO_SHORTCUTS, *flags
     with serving(*python, "-m", "dovetail_serve", "serve", model, *flags) as server:
         check_imports(root, bytecode)
         yield server

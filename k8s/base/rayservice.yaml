@@ -87,11 +87,15 @@ spec:
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "170"}
                 - {name: RAY_worker_niceness, value: "0"}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
-                # Serve's gRPC between deployments stays off: its keepalive takes minutes to notice
-                # a node that has vanished.
+                # HAProxy in the place of Serve's Python proxy, and gRPC between the deployments.
+                - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+                - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
+                - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "1073741824"}
+                # An update reloads HAProxy, and the old process cuts its streams after this long.
+                - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600"}
                 # A frozen replica has nothing to drain, and holds the pod that its successor needs.
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
-                # Has the proxy bound a request's headers, and ignore an offer of HTTP/2.
+                # Has the ingress bound a request's headers, and ignore an offer of HTTP/2.
                 - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
                   value: dovetail_serve.cluster.connections.install
               # Ray's own health. /health is 503 with no engine, which is no reason to restart a pod.

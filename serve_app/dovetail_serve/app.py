@@ -3,6 +3,7 @@
 Ray reads its variables when it is imported, so only the functions here import it.
 """
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from dovetail_engine.protocol.errors import ModelError
@@ -18,7 +19,7 @@ _SURGE_PERCENT = 25
 
 def app(args: dict[str, Any]) -> "Application":
     """The builder for `serve run` and for a Serve YAML. `args` are settings."""
-    from dovetail_serve.cluster import joining
+    from dovetail_serve.cluster import joining, ray_compat
 
     try:
         settings = load_settings(args)
@@ -27,6 +28,8 @@ def app(args: dict[str, Any]) -> "Application":
         if joining.under_serve_run():
             given = settings.model_fields_set  # The variables too are from the user's own shell.
             joining.check_model(settings)
+            if ray_compat.behind_haproxy(os.environ):
+                given = given | {"host"}  # Serve's own default would be all interfaces.
         if given & {"host", "port"}:
             joining.listen_on(settings.host, settings.port)
         return build(settings, private_cluster=False)

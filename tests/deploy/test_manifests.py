@@ -8,6 +8,8 @@ import ray
 from ray.autoscaler._private.kuberay import node_provider
 from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
+from dovetail_serve.cluster import ray_compat
+from dovetail_serve.ingress.answer import REPLICA_WAIT_S
 from dovetail_serve.settings import SettingsError, load_settings
 from tests.deploy.manifests import container, variables
 from tests.deploy.programs import ROOT
@@ -122,6 +124,14 @@ def test_only_the_autoscaler_holds_a_kubernetes_token_and_its_resources_are_stat
     read_by_ray = [node_provider.IN_CLUSTER_TOKEN_PATH, node_provider.IN_CLUSTER_CA_CERT_PATH]
     assert [f"{mount['mountPath']}/{file}" for file in files] == read_by_ray
     assert autoscaler["resources"]["requests"].keys() == {"cpu", "memory"}
+
+
+def test_every_pod_has_the_fast_path_and_haproxy_outlasts_an_old_ingress(overlay):
+    shipped = ray_compat.FAST_VARIABLES | ray_compat.FAST_TUNING_VARIABLES
+    drain = overlay.application["args"]["drain_timeout_s"]
+    for template in overlay.templates:
+        assert {name: variables(template)[name]["value"] for name in shipped} == shipped
+    assert int(shipped["RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"]) > drain + REPLICA_WAIT_S
 
 
 def test_no_pod_sends_usage_statistics(overlay):

@@ -16,8 +16,9 @@ def under_serve_run() -> bool:
 
 def connect() -> None:
     if not ray.is_initialized():
-        for name, value in ray_compat.CONNECTION_VARIABLES.items():
-            os.environ.setdefault(name, value)  # A Ray that starts here passes it to its proxy.
+        defaults = ray_compat.CONNECTION_VARIABLES | ray_compat.FAST_TUNING_VARIABLES
+        for name, value in defaults.items():
+            os.environ.setdefault(name, value)  # A Ray that starts here passes it to its actors.
         ray_compat.init_like_serve_run()
 
 
