@@ -37,4 +37,10 @@ def misbehave(logits, tokens, arguments):
     raise ValueError("on purpose")
 
 
+def dawdle(logits, tokens, arguments):
+    """Hold an answer back for as long as the given file exists, without changing it."""
+    if Path(arguments).exists():
+        time.sleep(0.1)
+
+
 PATHS = [f"tests.plugins:{name}" for name in ("boost", "spell", "sharpen", "misbehave")]

@@ -20,8 +20,8 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def ray_cluster(folder, *nodes):
-    environment = plain_ray_environment(folder) | {"RAY_SERVE_LOG_TO_STDERR": "0"}
+def ray_cluster(folder, *nodes, **variables):
+    environment = plain_ray_environment(folder) | {"RAY_SERVE_LOG_TO_STDERR": "0"} | variables
     command = [sys.executable, "-m", __name__, json.dumps(nodes), folder / "cluster.json"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=environment, cwd=ROOT, text=True, **pipes) as keeper:

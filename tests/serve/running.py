@@ -15,7 +15,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from dovetail_serve.cluster import local
+from dovetail_serve.cluster import local, ray_compat
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
@@ -38,6 +38,12 @@ def plain_ray_environment(home):
     """Loopback only, with Serve's own defaults: what `serve run` gets on a user's machine."""
     private = local.private_environment(home)
     return os.environ | {k: v for k, v in private.items() if not k.startswith("RAY_SERVE_")}
+
+
+def haproxy_variables():
+    """The set-up that the README and the pods have, with ports that no other test is using."""
+    ports = ("RAY_SERVE_HAPROXY_METRICS_PORT", "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT")
+    return ray_compat.FAST_VARIABLES | {name: str(free_port()) for name in ports}
 
 
 class Server:

@@ -24,7 +24,10 @@ class Runs:
         small = {"max_batch_size": 4, "max_batch_tokens": length + 12, "kv_cache_gb": 0.01}
         self._engine = functools.partial(engine_for, folder, device=device, **small | options)
         self._shared = self._engine(speculation="ngram")
-        self._speculator, self._shared.scheduler.speculator = self._shared.scheduler.speculator, None
+        self._speculator, self._shared.scheduler.speculator = (
+            self._shared.scheduler.speculator,
+            None,
+        )
         # The bias makes the answer go on as the prompt ends, so that drafts are accepted.
         prompt = random_prompt(length - 3) + [REPEATED] * 3
         params = {"max_tokens": TOKENS, "temperature": 0, "logit_bias": {REPEATED: 100}}

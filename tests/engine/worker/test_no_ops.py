@@ -24,7 +24,6 @@ QUANTISED, INVARIANT = {"scheme": "Q4_K"}, {"batch_invariant": True}
     ],
     ids=str,
 )
-@pytest.mark.xfail(reason="warm-up misses a row stride of four kernels")
 def test_no_kernel_variant_is_new_after_warm_up(uninterpreted, layers, settings):
     served, planted = uninterpreted(serving.late_variants, layers, **settings)
     assert not served, "\n".join(served)

@@ -10,13 +10,20 @@ import psutil
 import pytest
 
 from tests import tiny
-from tests.serve.running import BIN, free_port, launched, plain_ray_environment, wait_until
+from tests.serve.running import (
+    BIN,
+    free_port,
+    haproxy_variables,
+    launched,
+    plain_ray_environment,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 
 ENGINE, INGRESS = "ServeReplica:dovetail:Engine", "ServeReplica:dovetail:Ingress"
 STAGE, CONTROLLER = "ray::StageActor", "ray::ServeController"
-COMMANDS = ("serve run", "dovetail serve")
+COMMANDS = ("serve run", "serve run with HAProxy", "dovetail serve")
 WINDOW = 1 << 16
 
 
@@ -30,14 +37,16 @@ def options(tmp_path_factory):
 
 
 def start(command, folder, **settings):
-    """`serve run` has Serve's defaults, as pods do: a proxy, and actor calls in place of gRPC."""
+    """Plain `serve run` has Serve's defaults: a Python proxy, and actor calls in place of gRPC."""
     port = settings["port"] = free_port()
     if command == "dovetail serve":
         words = [f"--{name}={value}" for name, value in settings.items()]
         return launched([BIN / "dovetail", "serve", *words], port, folder)
     words = ["--address", "local", "--name", "dovetail", "dovetail_serve:app"]
     words += [f"{name}={value}" for name, value in settings.items()]
-    return launched([BIN / "serve", "run", *words], port, folder, plain_ray_environment(folder))
+    variables = haproxy_variables() if "HAProxy" in command else {}
+    environment = plain_ray_environment(folder) | variables
+    return launched([BIN / "serve", "run", *words], port, folder, environment)
 
 
 @contextlib.contextmanager
