@@ -104,6 +104,17 @@ class Server:
             connection.sendall(head.encode() + payload)
             yield
 
+    @contextlib.contextmanager
+    def full_queue(self):
+        """Fill the shared server. That takes four requests, since each counts for a quarter."""
+        with contextlib.ExitStack() as requests:
+            for _ in range(4):
+                endless = self.unread_request(prompt="a", max_tokens=2000, ignore_eos=True, n=6)
+                requests.enter_context(endless)
+            wait_until(lambda: self.metric("num_requests_waiting") == 8)
+            wait_until(lambda: self.metric("num_requests_running") == 16)
+            yield
+
     def logged_requests(self):
         lines = self.log.read_text().splitlines()
         return [json.loads(line) for line in lines if '{"time"' in line]

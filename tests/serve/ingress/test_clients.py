@@ -71,8 +71,7 @@ def test_an_unknown_model_raises_not_found(server):
 
 
 def test_a_full_queue_raises_a_rate_limit_error(server):
-    with server.unread_request(prompt="a", max_tokens=2000, ignore_eos=True, n=24):
-        wait_until(lambda: server.metric("num_requests_running") == 16)
+    with server.full_queue():
         assert assert_each_route_raises("RateLimitError", server) == "rate_limit_error"
     wait_until(server.idle)
 

@@ -1,7 +1,6 @@
 """Clients that leave, a queue that fills, and the metrics that show it."""
 
 import asyncio
-import contextlib
 import json
 import random
 import subprocess
@@ -35,11 +34,7 @@ def test_a_client_that_leaves_frees_its_slots_and_pages(server, stream, prompt):
 
 def test_a_full_queue_is_a_429_with_retry_after(server):
     rejected = server.metric("requests_rejected_total", reason="queue_full")
-    with contextlib.ExitStack() as requests:
-        for _ in range(4):
-            requests.enter_context(server.unread_request(**ENDLESS, n=6))
-        wait_until(lambda: server.metric("num_requests_waiting") == 8)
-        wait_until(lambda: server.metric("num_requests_running") == 16)
+    with server.full_queue():
         response = server.post("/v1/completions", prompt="a", stream=True)
         assert (response.status_code, response.headers["retry-after"]) == (429, "1")
         assert server.healthy()

@@ -173,8 +173,8 @@ class ChoiceGeneration(
 
     def _add_logprobs(self, index: int, deltas: list[ChoiceT], entries: list[LogprobEntry]) -> None:
         """Spread the entries over the deltas, and append empty deltas if those are too few."""
-        if deltas and not entries:
-            self.set_logprobs(deltas[0], [])
+        for delta in deltas:
+            self.set_logprobs(delta, [])
         for number, some in enumerate(pieces(entries, _MAX_ENTRIES)):
             if number == len(deltas):
                 deltas.append(self.text_delta(index, ""))
@@ -185,6 +185,8 @@ class ChoiceGeneration(
         delta = self.text_delta(output.sequence, "")
         reason, cause = output.finish_reason, output.stop_reason
         assert reason != "error", "An answer raises on an error, and does not pass it on."
+        if self._buffers[output.sequence]:
+            self.set_logprobs(delta, [])  # A client that asked for them may read every chunk's.
         self.mark_last(delta, output)
         delta["finish_reason"] = reason
         delta["stop_reason"] = cause[:MAX_PIECE] if isinstance(cause, str) else cause
