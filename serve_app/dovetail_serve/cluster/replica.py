@@ -15,6 +15,7 @@ from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_serve.cluster import placement, ray_compat
 from dovetail_serve.cluster.autoscaling import DEPTH
+from dovetail_serve.cluster.garbage import collect_garbage_less_often
 from dovetail_serve.cluster.mailbox import Mailbox
 from dovetail_serve.cluster.messages import (
     HEARTBEAT_S,
@@ -60,6 +61,7 @@ class EngineReplica:
         log_to_stderr()
         self._name = serve.get_replica_context().replica_id.unique_id
         self._engine, later = await asyncio.to_thread(_load, settings, self._name)
+        collect_garbage_less_often()
         self._limit = self._engine.capacity.max_batch_size + settings.max_queued_requests
         self._step_timeout_s = settings.step_timeout_s
         self._model = settings.model_at_revision

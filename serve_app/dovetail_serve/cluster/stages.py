@@ -24,6 +24,7 @@ from dovetail_engine.protocol.timings import StageTiming
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_engine.worker.loading import ModelSource, load_worker
 from dovetail_serve.cluster import placement
+from dovetail_serve.cluster.garbage import collect_garbage_less_often
 from dovetail_serve.cluster.messages import FROZEN_S, HEARTBEAT_S
 from dovetail_serve.cluster.sampler_pool import ActorPool
 from dovetail_serve.logs import log_to_stderr
@@ -62,6 +63,7 @@ class StageActor:
 
     async def start(self, capacity: Capacity) -> None:
         await asyncio.wrap_future(self._thread.submit(self._worker.start, capacity))
+        collect_garbage_less_often()
 
     async def accept(self, step: int, tensors: IntermediateTensors) -> None:
         self._arrivals[step].set_result((tensors, time.perf_counter()))

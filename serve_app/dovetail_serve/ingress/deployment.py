@@ -1,6 +1,5 @@
 """The ingress deployment."""
 
-import gc
 import ipaddress
 import logging
 import os
@@ -10,6 +9,7 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from dovetail_serve.cluster import ray_compat
+from dovetail_serve.cluster.garbage import collect_garbage_less_often
 from dovetail_serve.logs import log_to_stderr
 from dovetail_serve.settings import Settings
 
@@ -25,14 +25,6 @@ def warn_if_exposed(host: str, settings: Settings) -> None:
         log.warning("Listening on %s with no api_key: anyone who can reach it can use it.", host)
 
 
-def _keep_pauses_short() -> None:
-    # A collection walks every object that is not frozen, and the libraries have a great many.
-    gc.collect()
-    gc.freeze()
-    # Beside a busy thread, the event loop waits this long for the GIL after each system call.
-    sys.setswitchinterval(0.001)
-
-
 class Ingress:
     def __init__(self, settings: Settings, engines: DeploymentHandle) -> None:
         # Imported here, so that the process that builds the application needs no transformers.
@@ -45,7 +37,9 @@ class Ingress:
         self._service = Service(settings, engines)
         self._app = create_app(self._service)
         self._service.warm_up()
-        _keep_pauses_short()
+        collect_garbage_less_often()
+        # Beside a busy thread, the event loop waits this long for the GIL after each system call.
+        sys.setswitchinterval(0.001)
         host, _ = ray_compat.http_address()
         warn_if_exposed(host, settings)
 

@@ -24,6 +24,7 @@ def messages(tiny_model, monkeypatch):
 
     monkeypatch.setattr(replica.serve, "get_replica_context", lambda: context)
     monkeypatch.setattr(replica, "log_to_stderr", lambda: None)
+    monkeypatch.setattr(replica, "collect_garbage_less_often", lambda: None)
     monkeypatch.setattr(ray_compat, "wait_for_replica_death", wait_for_replica_death)
 
     async def call(name, **other_settings):

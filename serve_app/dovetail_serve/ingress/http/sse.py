@@ -16,8 +16,7 @@ KEEP_ALIVE_CHECK_S = 4.0
 """A stream that sent nothing between two checks gets a keep-alive, so no gap passes twice this."""
 
 # The output is ASCII, because some clients also split lines at U+2028 and U+0085.
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-_encode_in_lines = json.JSONEncoder(separators=(",\n", ":")).encode
+_encode_in_lines = json.JSONEncoder(separators=(",\n", ":"), allow_nan=False).encode
 
 
 @dataclass(frozen=True)
@@ -34,9 +33,9 @@ class Framing:
         """Encode events until they run out, or the text has `enough` characters."""
         text = ""
         for event in events:
-            data = _encode(event)
-            if len(data) > _MAX_LINE:  # A client joins an event's lines again.
-                data = _encode_in_lines(event).replace("\n", "\ndata: ")
+            data = _encode_in_lines(event)
+            # Only a long event keeps its lines, which a client joins again.
+            data = data.replace("\n", "\ndata: " if len(data) > _MAX_LINE else "")
             if self.named:
                 text += f"event: {event['type']}\n"
             text += f"data: {data}\n\n"

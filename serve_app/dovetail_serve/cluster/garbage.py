@@ -1,0 +1,12 @@
+"""Python's garbage collector, in a process that makes a few short-lived objects for each token."""
+
+import gc
+
+
+def collect_garbage_less_often() -> None:
+    """Call this once the process has loaded what it keeps."""
+    # A collection walks every object that is not frozen, and the libraries have a great many.
+    gc.collect()
+    gc.freeze()
+    # At the default of 700, a step's outputs are walked several times before they are freed.
+    gc.set_threshold(10_000)
