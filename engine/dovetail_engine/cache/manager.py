@@ -28,6 +28,8 @@ class GroupPages:
 
     first: int
     pages: list[int] = field(default_factory=list)
+    reserved: int = 0
+    """How many more the pool has promised it."""
 
     @property
     def end(self) -> int:
@@ -41,7 +43,9 @@ class PageTable:
     slot: int
     groups: list[GroupPages]
     covered: int
-    """Every group has pages for this many tokens, but for those that it no longer needs."""
+    """Every group has reserved the pages that it needs for this many tokens."""
+    allocated: int = 0
+    """The pages of this many tokens have been chosen."""
     is_new: bool = True
     """Whether the workers have yet to hear that the slot has changed hands."""
     updates: list[int] = field(default_factory=list)
@@ -92,16 +96,30 @@ class KVCacheManager:
         return table
 
     def missing(self, table: PageTable, tokens: int) -> int:
-        """How many pages `extend` would take from the pool."""
+        """How many pages `reserve` would take from the pool."""
         return sum(self._shortfalls(table, tokens))
 
-    def extend(self, table: PageTable, tokens: int) -> None:
-        """Allocate pages for `tokens`. A sliding group gets only those that one step can reach."""
-        for group, count in enumerate(self._shortfalls(table, tokens)):
-            held = table.groups[group]
-            held.pages += self.pool.allocate(count)
-            self._note(table, group, held.end - count)
-        table.covered = min(held.end for held in table.groups) * self._capacity.page_size
+    def reserve(self, table: PageTable, tokens: int) -> None:
+        """Reserve pages for `tokens`. A sliding group gets only those that one step can reach."""
+        for held, count in zip(table.groups, self._shortfalls(table, tokens), strict=True):
+            held.reserved += count
+            self.pool.reserved += count
+        pages = min(held.end + held.reserved for held in table.groups)
+        table.covered = pages * self._capacity.page_size
+
+    def allocate(self, table: PageTable, tokens: int) -> None:
+        """Choose the reserved pages that a step is about to write, up to `tokens`.
+
+        Choosing late keeps cached pages for longer, and has a CPU commit the cache's memory in
+        order. A page far ahead would fault in a huge page for every layer, all in one step.
+        """
+        wanted = self._capacity.pages_for(tokens)
+        for group, held in enumerate(table.groups):
+            if (count := wanted - held.end) > 0:
+                held.reserved -= count
+                held.pages += self.pool.allocate(count)
+                self._note(table, group, wanted - count)
+        table.allocated = wanted * self._capacity.page_size
 
     def publish(self, table: PageTable, hashes: Sequence[bytes], pages: range) -> None:
         """Enter pages that have just been filled in the prefix cache."""
@@ -118,6 +136,7 @@ class KVCacheManager:
                     held.first, held.pages = first, held.pages[first - held.first :]
 
     def free(self, table: PageTable) -> None:
+        self.pool.reserved -= sum(held.reserved for held in table.groups)
         # In order of position, so that all groups keep the same prefix for the longest.
         places = [pair for held in table.groups for pair in enumerate(held.pages, held.first)]
         self.pool.release([page for _, page in sorted(places)])
@@ -128,7 +147,7 @@ class KVCacheManager:
     def _shortfalls(self, table: PageTable, tokens: int) -> list[int]:
         wanted = self._capacity.pages_for(tokens)
         return [
-            max(min(wanted, held.first + limit) - held.end, 0)
+            max(min(wanted, held.first + limit) - held.end - held.reserved, 0)
             for held, limit in zip(table.groups, self._limits, strict=True)
         ]
 

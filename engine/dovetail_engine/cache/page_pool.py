@@ -15,10 +15,12 @@ class PagePool:
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._page_of: dict[Hashable, int] = {}
         self._key_of: dict[int, Hashable] = {}
+        self.reserved = 0
+        """How many pages are promised to running sequences, and not yet allocated."""
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._evictable)
+        return len(self._blank) + len(self._evictable) - self.reserved
 
     @property
     def usage(self) -> float:
@@ -37,6 +39,8 @@ class PagePool:
             self._evictable.pop(page, None)
 
     def allocate(self, count: int) -> list[int]:
+        """Take pages that were reserved."""
+        self.reserved -= count
         pages = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
         self.hold(pages)
         return pages

@@ -105,6 +105,8 @@ class Scheduler:
         for sequence, count in chosen.items():
             table, start, draft = sequence.table, sequence.computed, drafts.get(sequence, ())
             sequence.in_flight = True
+            if (end := start + count + len(draft)) > table.allocated:
+                self.cache.allocate(table, end)
             if table.is_new:
                 table.is_new, output.new_requests[table.slot] = False, sequence.metadata(0)
             if table.updates:
@@ -131,7 +133,7 @@ class Scheduler:
             table, known = sequence.table, len(sequence.tokens)
             while draft and self.cache.missing(table, known + len(draft)) > self.cache.pool.free:
                 draft.pop()
-            self.cache.extend(table, known + len(draft))
+            self.cache.reserve(table, known + len(draft))
         return drafts
 
     def _admit_waiting(self) -> None:
@@ -163,7 +165,7 @@ class Scheduler:
         if table is None:
             return False
         self.free_slots.pop()
-        self.cache.extend(table, known)
+        self.cache.reserve(table, known)
         sequence.table, sequence.computed = table, len(prefix) * self._capacity.page_size
         if not sequence.started:
             sequence.cached_tokens = min(sequence.computed, len(request.prompt))
@@ -189,7 +191,7 @@ class Scheduler:
         while missing > self.cache.pool.free:
             if self._preempt() in (None, sequence):
                 return False
-        self.cache.extend(sequence.table, len(sequence.tokens))
+        self.cache.reserve(sequence.table, len(sequence.tokens))
         return True
 
     def _preempt(self) -> Sequence | None:

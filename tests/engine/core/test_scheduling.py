@@ -51,6 +51,21 @@ def test_any_batching_gives_the_same_tokens_and_leaks_no_page(
         assert actual == (expected[: len(actual)] if r.id in aborted else expected)
 
 
+def test_a_long_prompt_reserves_its_pages_but_all_are_written_in_order(tiny_model):
+    engine, written = engine_for(tiny_model(), max_batch_tokens=4), []
+    execute, pool = engine.executor.execute, engine.scheduler.cache.pool
+    engine.executor.execute = lambda step: (written.extend(step.page_updates[3::4]), execute(step))
+    submit(engine, request("stream", [5], max_tokens=90), request("long", random_prompt(300)))
+    engine.step()
+    assert pool.free == engine.capacity.pages - 1 - engine.capacity.pages_for(300)
+    assert written == [0, 1]
+    while engine.load:
+        engine.step()
+    first_uses = [*dict.fromkeys(written)]
+    assert first_uses == sorted(first_uses)
+    assert pool.free == engine.capacity.pages
+
+
 def test_a_cached_prefix_is_not_computed_again_and_gives_the_same_logits(tiny_model):
     engine, prefix = engine_for(tiny_model()), random_prompt(64)
     cold, warm, salted = (

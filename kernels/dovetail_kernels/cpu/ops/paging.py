@@ -21,8 +21,10 @@ PAGE = PANEL
 
 
 def new_cache(arena: Arena, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
-    keys = arena.zeros((pages, heads.kv, heads.dim, PAGE), dtype)
-    values = arena.zeros((pages, heads.kv, count_panels(heads.dim), PAGE, PANEL), dtype)
+    keys = arena.zeros((pages, heads.kv, heads.dim, PAGE), dtype, staggered=True)
+    values = arena.zeros(
+        (pages, heads.kv, count_panels(heads.dim), PAGE, PANEL), dtype, staggered=True
+    )
     return KVCache(keys, values, heads)
 
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 _SLAB = 256 << 20
+_HUGE_PAGE = 2 << 20
+_STAGGER = 317 << 12  # The golden section of a huge page, whose multiples spread evenly over one.
 
 
 class Arena:
@@ -16,9 +18,12 @@ class Arena:
     def __init__(self) -> None:
         self._free = memoryview(b"")
 
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype, staggered: bool = False) -> Tensor:
+        """`staggered` tensors that fill at one pace come to their next huge pages in turn."""
         count = math.prod(shape)
         size = -(-count * dtype.itemsize // 64) * 64
+        if staggered and size > _HUGE_PAGE:
+            size += (_STAGGER - size) % _HUGE_PAGE
         if size > len(self._free):
             slab = mmap.mmap(-1, max(size, _SLAB), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):
