@@ -138,6 +138,8 @@ class Scheduler:
             counts.append(count)
             sequence.scheduled += count
             sequence.in_flight += 1
+            if start + count > table.allocated:
+                self.cache.allocate(table, start + count)
             if table.updates:
                 output.page_updates.extend(table.updates)
                 table.updates.clear()
@@ -162,7 +164,7 @@ class Scheduler:
             table, known = sequence.table, len(sequence.tokens)
             while draft and self.cache.missing(table, known + len(draft)) > self.cache.pool.free:
                 draft.pop()
-            self.cache.extend(table, known + len(draft))
+            self.cache.reserve(table, known + len(draft))
         return drafts
 
     def _find_pages(self, short: list[Sequence]) -> set[Sequence]:
@@ -201,7 +203,7 @@ class Scheduler:
         if table is None:
             return False
         self.free_slots.pop()
-        self.cache.extend(table, known)
+        self.cache.reserve(table, known)
         sequence.table = table
         sequence.computed = sequence.scheduled = len(prefix) * self._capacity.page_size
         if not sequence.started:
@@ -229,7 +231,7 @@ class Scheduler:
         while missing > self.cache.pool.free:
             if self._preempt() in (None, sequence):
                 return False
-        self.cache.extend(sequence.table, known)
+        self.cache.reserve(sequence.table, known)
         return True
 
     def _preempt(self) -> Sequence | None:

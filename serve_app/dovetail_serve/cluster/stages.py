@@ -24,6 +24,7 @@ from dovetail_engine.protocol.timings import StageTiming
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_engine.worker.loading import ModelSource, explaining_out_of_memory, load_worker
 from dovetail_serve.cluster import placement
+from dovetail_serve.cluster.garbage import collect_garbage_less_often
 from dovetail_serve.cluster.messages import FROZEN_S, HEARTBEAT_S
 from dovetail_serve.cluster.sampler_pool import ActorPool
 from dovetail_serve.logs import log_to_stderr
@@ -66,6 +67,7 @@ class StageActor:
                 await asyncio.wrap_future(self._thread.submit(self._worker.start, capacity))
         except ModelError as error:
             return ModelError(f"Stage {self._index}: {error}")
+        collect_garbage_less_often()
         return None
 
     async def accept(self, step: int, tensors: IntermediateTensors) -> None:

@@ -126,8 +126,9 @@ async def _events(
     """Yield the text of each write: all that is ready, unless that is too much for one turn."""
     encode, shortcut, text = framing.encode, generation.shortcut, ""
     try:
-        if opening := "".join(map(encode, generation.opening())):
-            yield opening
+        for event in map(encode, generation.opening()):  # Each can repeat megabytes of the request.
+            yield event
+            await asyncio.sleep(0)
         async for outputs in generation.answer:
             for output in outputs:
                 plain = shortcut(output, encode)
