@@ -56,7 +56,7 @@ class FeedMessage(NamedTuple):
         return cls(received, admitted, tickets, _rows(outputs, EngineOutput))
 
 
-def _columns(rows: Iterable[tuple[Any, ...]], kind: Any) -> dict[str, Sequence[Any]]:
+def _columns(rows: Iterable[Sequence[Any]], kind: Any) -> dict[str, Sequence[Any]]:
     """Give each field's values, leaving out the fields that have their default in every row."""
     defaults = kind._field_defaults
     return {

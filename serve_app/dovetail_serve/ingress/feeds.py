@@ -101,7 +101,8 @@ class Feeds:
         self._caller = self._caller._replace(epoch=self._caller.epoch + 1)
 
     async def _follow(self, attempt: Attempt, job: GenerateCall) -> None:
-        call, ended = None, False
+        call: Any = None
+        ended = False
         try:
             call = self._generate.remote(job)
             verdict = await anext(call, None)
