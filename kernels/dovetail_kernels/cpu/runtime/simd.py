@@ -256,3 +256,15 @@ def exp(x: Vector) -> Vector:
     series = fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24)
     series = fma(fma(fma(fma(series, r, 1 / 6), r, 0.5), r, 1.0), r, 1.0)
     return where(x < -87.0, 0.0, series * reinterpret((reinterpret(shifted) + 127) << 23))
+
+
+ROUGH_ERROR = 1.0625
+"""`rough_exp` is too large by a factor between 1 and this, apart from rounding."""
+
+
+@inline
+def rough_exp(x: Vector) -> Vector:
+    """`eˣ` for x ≤ 0, in three operations: a line between powers of two. It stops at e⁻⁸⁷."""
+    # The sum's lowest bits are a float's exponent and the first 14 bits of its fraction.
+    shifted = fma(maximum(x, -87.0), _LOG2_E * 2**14, 2**23 + 127 * 2**14)
+    return reinterpret(reinterpret(shifted) << 9)

@@ -93,7 +93,13 @@ def _penalise(arguments: Pointer, row: int) -> None:
     logits, counts = a.logits + row * a.stride, a.counts + a.slots[row] * a.size
     penalty, frequency, presence = a.repetition[row], a.frequency[row], a.presence[row]
     for start in range(0, a.size, WIDTH):
-        seen = lane_bits(load(counts + start, a.size - start, 0.0) > 0.0)
+        is_seen = load(counts + start, a.size - start, 0.0) > 0.0
+        seen = lane_bits(is_seen)
+        if seen and frequency == 0.0 and presence == 0.0:
+            values = load(logits + start, a.size - start, 0.0)
+            edited = where(values > 0.0, values / penalty, values * penalty)
+            store(logits + start, a.size - start, where(is_seen, edited, values))
+            continue
         while seen:
             token = start + lowest_bit(seen)
             seen &= seen - 1

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from dovetail_kernels.cpu.runtime.native import inline
-from dovetail_kernels.cpu.runtime.simd import Vector, count_from
+from dovetail_kernels.cpu.runtime.simd import Vector, count_from, reinterpret
 from dovetail_kernels.draw import GOLDEN, MIX32, MIX64
 
 _GOLDEN = np.uint64(GOLDEN)
@@ -56,3 +56,9 @@ def bits_needed(shortfall: float) -> Any:
 @inline
 def bits_from(key: int, first_token: int) -> Vector:
     return _bits(key, count_from(first_token))
+
+
+@inline
+def fraction(bits: Vector) -> Vector:
+    """`bits / 2³²` as floats, rounded down."""
+    return reinterpret((bits >> 9) | 0x3F800000) - 1.0

@@ -16,18 +16,20 @@ from dovetail_kernels.cpu.runtime.native import (
     stack,
 )
 from dovetail_kernels.cpu.runtime.simd import (
+    ROUGH_ERROR,
     WIDTH,
     Vector,
     count_from,
     exp,
     lane_bits,
     lowest_bit,
+    rough_exp,
     splat,
     total,
     where,
 )
 from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
-from dovetail_kernels.cpu.sampling.noise import bits_from, bits_needed, noise, noise_key
+from dovetail_kernels.cpu.sampling.noise import bits_from, bits_needed, fraction, noise, noise_key
 from dovetail_kernels.cpu.sampling.ranking import (
     BLOCK,
     best_ranks,
@@ -52,6 +54,8 @@ _HOTTEST = 1e37  # The highest temperature. Its inverse is still an fp32 number.
 _NEGLIGIBLE = -32.0  # A million tokens this far down hold a 10⁻⁸ share of the mass.
 _FAINT = -9.0  # Blocks this far down share one bound, which saves a logarithm for each.
 _UNREACHABLE = -27.0  # Noise spans less than this, so such a token cannot beat the best one.
+
+_MARGIN = 1.002  # This is far more than all rounding in a bound from `_rough_weights`.
 
 
 class _RowSettings(NamedTuple):
@@ -90,10 +94,38 @@ def _ranked_above(values: Vector, first_token: int, cut: int) -> Vector:
     return (values > logit) | ((values == logit) & (count_from(first_token) < token_of(cut)))
 
 
+@inline
+def _rough_weights(row: _LogitRow, values: Vector) -> Vector:
+    return values * row.scale if row.probs else rough_exp((values - row.peak) * row.scale)
+
+
 @function
-def _mass_above(row: _LogitRow, cut: int, level: float) -> float:
-    """The mass ranked above `cut`, in blocks that reach `level`. The best token's is about 1."""
-    floor = max(logit_of(cut), _at_level(row, level))
+def _surely_within(row: _LogitRow, winner: int, cut: int, share: float) -> bool:
+    """Whether one cheap pass shows that less than `share` of the mass ranks above `winner`.
+
+    Its ties count against it, and faint blocks below it are left out. Nearly every winner that is
+    in the top-p set passes.
+    """
+    logit, lowest = logit_of(winner), logit_of(cut)
+    floor = min(logit, _at_level(row, _FAINT))
+    before, after = 0.0, 0.0
+    for start in range(0, row.size, BLOCK):
+        if row.maxima[start // BLOCK] >= floor:
+            upper, lower = splat(0.0), splat(0.0)
+            for i in range(start, start + BLOCK, WIDTH):
+                values = load_clean(row.logits, i, row.size)
+                weights = where(values > lowest, _rough_weights(row, values), 0.0)
+                upper = upper + where(values >= logit, weights, 0.0)
+                lower = lower + where(values >= logit, 0.0, weights)
+            before, after = before + total(upper), after + total(lower)
+    before, after = before * _MARGIN, after / (ROUGH_ERROR * _MARGIN)
+    return logit > lowest and before < share * (before + after) / _MARGIN
+
+
+@function
+def _mass_above(row: _LogitRow, cut: int) -> float:
+    """The mass ranked above `cut`. The best token's is about 1."""
+    floor = max(logit_of(cut), _at_level(row, _NEGLIGIBLE))
     mass = 0.0
     for start in range(0, row.size, BLOCK):
         if row.maxima[start // BLOCK] >= floor:
@@ -112,20 +144,24 @@ def _noisy_argmax(row: _LogitRow, cut: int, key: int, best: int) -> int:
     winner, winning = best, _log_weight(row, row.peak) + noise(key, token_of(best))
     floor, faint = max(logit_of(cut), _at_level(row, _UNREACHABLE)), _at_level(row, _FAINT)
     faint_limit = bits_needed(winning - _log_weight(row, faint))
+    reach = np.exp(-winning) * _MARGIN
     for start in range(0, row.size, BLOCK):
         peak = row.maxima[start // BLOCK]
         if peak < floor:
             continue
         limit = faint_limit if peak <= faint else bits_needed(winning - _log_weight(row, peak))
-        any_lucky = bits_from(key, start) <= limit
-        for i in range(WIDTH, BLOCK, WIDTH):
-            any_lucky = any_lucky | (bits_from(key, start + i) <= limit)
-        if not lane_bits(any_lucky):
-            continue
+        if limit < 2**32 // BLOCK:  # The block's best logit is then likely to rule it all out.
+            any_lucky = bits_from(key, start) <= limit
+            for i in range(WIDTH, BLOCK, WIDTH):
+                any_lucky = any_lucky | (bits_from(key, start + i) <= limit)
+            if not lane_bits(any_lucky):
+                continue
         for i in range(start, min(start + BLOCK, row.size), WIDTH):
-            lucky = lane_bits(bits_from(key, i) <= limit)
+            # This is `bits_needed` again, with each token's own weight.
+            values = load_clean(row.logits, i, row.size)
+            lucky = lane_bits(fraction(bits_from(key, i)) <= _rough_weights(row, values) * reach)
             if lucky:
-                lucky &= lane_bits(_ranked_above(load_clean(row.logits, i, row.size), i, cut))
+                lucky &= lane_bits(_ranked_above(values, i, cut))
             while lucky:
                 token = i + lowest_bit(lucky)
                 lucky &= lucky - 1
@@ -133,6 +169,7 @@ def _noisy_argmax(row: _LogitRow, cut: int, key: int, best: int) -> int:
                 score = _log_weight(row, logit) + noise(key, token)
                 if score > winning:
                     winner, winning = rank_of(logit, token), score
+                    reach = np.exp(-winning) * _MARGIN
     return winner
 
 
@@ -151,16 +188,11 @@ def _draw_from_row(row: _LogitRow, draw: _RowSettings, best: int) -> int:
     winner = _noisy_argmax(row, cut, draw.key, best)
     if draw.top_p >= 1.0 or winner == best:
         return token_of(winner)
-    share, before = (
-        draw.top_p + (0.0 if row.probs else SLACK),
-        _mass_above(row, winner, _NEGLIGIBLE),
-    )
-    # In a peaked row the few blocks above `_FAINT` nearly always hold enough mass to accept.
-    if before > share * _mass_above(row, cut, _FAINT):
-        allowed = share * _mass_above(row, cut, _NEGLIGIBLE)
-        while before > allowed:
+    share = draw.top_p + (0.0 if row.probs else SLACK)
+    if not _surely_within(row, winner, cut, share):
+        allowed = share * _mass_above(row, cut)
+        while _mass_above(row, winner) > allowed:
             winner = _noisy_argmax(row, winner, draw.key, best)
-            before = _mass_above(row, winner, _NEGLIGIBLE)
     return token_of(winner)
 
 
