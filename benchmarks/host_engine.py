@@ -79,7 +79,7 @@ def main() -> None:
             name,
             spread(ours),
             spread(theirs),
-            f"{statistics.median(ours) / statistics.median(theirs):.2f}",
+            f"{statistics.median(ours) / statistics.median(theirs):.2f}×",
         ]
         for name, (ours, theirs) in figures.items()
     ]

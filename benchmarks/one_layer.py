@@ -38,7 +38,7 @@ def _tokenizer() -> transformers.PreTrainedTokenizerFast:
 
 
 def save_model(folder: Path) -> Path:
-    """Write a Llama of one layer and width 32, with random weights and a chat template."""
+    """Write a Llama of one layer and width 32, with random bf16 weights and a chat template."""
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=VOCABULARY,
@@ -52,6 +52,6 @@ def save_model(folder: Path) -> Path:
         bos_token_id=0,
         eos_token_id=1,
     )
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
     _tokenizer().save_pretrained(folder)
     return Path(folder)
