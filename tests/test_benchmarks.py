@@ -28,6 +28,16 @@ def test_the_hosts_step_is_timed_with_no_gpu():
     assert [(row[1], row[4]) for row in rows] == [("1", "1"), ("32", "1"), ("256", "1")] * 3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "rows"), [("host_engine --runs 1", 2), ("host_http --runs 1 --rounds 1", 4)]
+)
+def test_the_hosts_time_for_a_token_is_compared_with_a_checkout(command, rows):
+    arguments = f"-m benchmarks.{command} {ROOT} --streams 4 --tokens 50".split()
+    printed = subprocess.check_output([sys.executable, *arguments], cwd=ROOT, text=True)
+    assert printed.count("× |") == rows
+
+
 def test_a_part_of_the_gpu_report_that_runs_out_of_time_leaves_the_next_its_own(
     tmp_path, monkeypatch
 ):
