@@ -1,6 +1,7 @@
 """Drafters propose a sequence's next tokens. A draft changes only how soon an answer comes."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 
@@ -13,8 +14,11 @@ class DraftToken(NamedTuple):
 class Drafter(Protocol):
     """Each sequence has a drafter of its own."""
 
-    def propose(self, tokens: Sequence[int], limit: int) -> list[DraftToken]:
-        """Up to `limit` tokens to follow these, which begin with those of the last call."""
+    def propose(self, tokens: Sequence[int], limit: int) -> Iterable[DraftToken]:
+        """Up to `limit` tokens to follow these, which begin with those of the last call.
+
+        The caller reads only those that are worth a row, and does so before its next call.
+        """
 
 
 _LONG = 32  # A match this long is as good as any.
@@ -36,7 +40,7 @@ class SuffixDrafter:
         self._hits = [0.0] * (_LONG.bit_length() + 1)
         self._tries = self._hits.copy()
 
-    def propose(self, tokens: Sequence[int], limit: int) -> list[DraftToken]:
+    def propose(self, tokens: Sequence[int], limit: int) -> Iterable[DraftToken]:
         known = len(self._text)
         self._text += "".join(map(chr, tokens[known:]))
         for position in range(known, len(tokens)):
@@ -46,10 +50,8 @@ class SuffixDrafter:
         if not self._length:
             return []
         # A match that overlaps the end is a cycle, which goes on.
-        cycle = tokens[self._end : self._end + limit]
-        return [
-            DraftToken(cycle[i % len(cycle)], self._chance(self._length + i)) for i in range(limit)
-        ]
+        cycle = itertools.cycle(tokens[self._end : self._end + limit])
+        return map(DraftToken, cycle, map(self._chance, range(self._length, self._length + limit)))
 
     def _follow(self, token: int) -> bool:
         hit, kind = self._text[self._end] == chr(token), self._length.bit_length()

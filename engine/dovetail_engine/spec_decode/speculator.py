@@ -11,6 +11,8 @@ _MARGIN = 0.05  # This covers what a row costs outside the layers.
 _LEAST_GAIN_IN_ORDER = 0.25
 """Under `async_scheduling` a step that drafts overlaps no other, so it must gain this much."""
 _POLLED = 8
+_SEARCHED = 32
+"""A step looks for new matches in about this many sequences, so the others cost no host time."""
 
 
 class StepCost:
@@ -61,6 +63,8 @@ class Speculator:
         """A draft under a stateful rule can be verified only if the executor `can_resample`."""
         self.cost = StepCost()
         self._new_drafter, self._can_resample = new_drafter, can_resample
+        self._offering: set[Draftable] = set()  # These are asked in every step, the others in turn.
+        self._steps = 0
         self._least_gain = _LEAST_GAIN_IN_ORDER if overlapped else 0.0
 
     def affords_drafts(self, rows: int) -> bool:
@@ -80,7 +84,10 @@ class Speculator:
         """Add up to `room` draft tokens to a step of `rows` rows, while each raises its rate."""
         if room <= 0 or (least := self._break_even(rows, rows)) >= 1:
             return {}
-        offers = [offer for sequence in ready for offer in self._offers(sequence, room, least)]
+        period, offering = -(-len(ready) // _SEARCHED), self._offering
+        asked = [s for i, s in enumerate(ready) if s in offering or not (self._steps + i) % period]
+        offers = [offer for sequence in asked for offer in self._offers(sequence, room, least)]
+        self._offering, self._steps = {sequence for _, sequence, _ in offers}, self._steps + 1
         drafts: dict[S, list[int]] = {}
         drafted, gain = 0, 0.0
         # Chances only fall along a draft, and the sort is stable, so each is taken in order.

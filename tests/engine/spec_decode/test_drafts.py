@@ -29,7 +29,7 @@ def test_a_guess_follows_the_longest_suffix_match(pieces):
     drafter, tokens = SuffixDrafter(), []
     for piece in pieces:
         tokens += piece
-        guesses, expected = drafter.propose(tokens, 1), after_longest_matches(tokens)
+        guesses, expected = [*drafter.propose(tokens, 1)], after_longest_matches(tokens)
         assert guesses[0].token in expected if expected else guesses == []
 
 
@@ -40,7 +40,8 @@ def test_a_cycle_is_continued_past_the_end():
 def test_chances_follow_what_came_true():
     def chance_after(tokens):
         drafter = SuffixDrafter()
-        return [drafter.propose(tokens[:end], 1) for end in range(1, len(tokens) + 1)][-1][0].chance
+        drafts = [[*drafter.propose(tokens[:end], 1)] for end in range(1, len(tokens) + 1)]
+        return drafts[-1][0].chance
 
     # After 0 comes something new each time, while each of 1 to 30 is followed as it was before.
     assert chance_after([t for i in range(1, 30) for t in (0, i)] + [0]) < 0.05
@@ -70,6 +71,22 @@ def drafted(batch, chance, left=100, room=100):
 def test_drafts_shorten_with_acceptance_and_load_down_to_nothing():
     assert drafted(1, 0.99) > drafted(1, 0.7) > drafted(1, 0.3) > drafted(1, 0.05) == 0
     assert drafted(4, 0.7) > drafted(16, 0.7) == 0
+
+
+def test_in_a_large_batch_a_sequence_with_a_match_is_found_and_then_drafts_in_every_step():
+    asked = []
+
+    def propose(tokens, limit):
+        asked.append(tokens)
+        return [DraftToken(1, 1.0)] if tokens == [77] else []
+
+    state = {"max_tokens": 100, "generated": 0, "stateful": False, "drafter": None}
+    ready = [Ready(**state, tokens=[number]) for number in range(256)]
+    speculator = Speculator(lambda: SimpleNamespace(propose=propose), True)
+    speculator.cost.knee = 1000
+    drafts = [speculator.drafts(ready, 256, 64) for _ in range(16)]
+    assert drafts[7:] == [{ready[77]: [1]}] * 9
+    assert len(asked) <= 16 * 33
 
 
 def test_a_draft_fits_the_step_and_the_answer():
