@@ -125,29 +125,32 @@ class Scheduler:
         self, chosen: dict[Sequence, int], drafts: dict[Sequence, list[int]]
     ) -> ScheduledBatch:
         output, admitted, work = SchedulerOutput(), [], self.budget.work(chosen)
-        output.slots.fromlist([sequence.table.slot for sequence in chosen])
-        output.starts.fromlist([sequence.scheduled for sequence in chosen])
-        tokens: list[int] = []
-        counts = []
+        slots, starts, counts, tokens = [], [], [], []
         for sequence, count in chosen.items():
-            table, start = sequence.table, sequence.scheduled
-            tokens += sequence.tokens[start : start + count] or (last_token_of(table.slot),)
-            if sequence in drafts:
+            table, start, known = sequence.table, sequence.scheduled, sequence.tokens
+            if count == 1:
+                tokens.append(known[start] if start < len(known) else last_token_of(table.slot))
+            else:
+                tokens += known[start : start + count]
+            if drafts and sequence in drafts:
                 tokens += drafts[sequence]
                 count += len(drafts[sequence])
+            slots.append(table.slot)
+            starts.append(start)
             counts.append(count)
-            sequence.scheduled += count
+            sequence.scheduled = end = start + count
             sequence.in_flight += 1
-            if start + count > table.allocated:
-                self.cache.allocate(table, start + count)
-            if table.updates:
-                output.page_updates.extend(table.updates)
+            if end > table.allocated:  # This always holds for a table that is new.
+                self.cache.allocate(table, end)
+                output.page_updates.fromlist(table.updates)
                 table.updates.clear()
-            if table.is_new:
-                table.is_new, output.new_requests[table.slot] = False, sequence.metadata(0)
-                admitted.append(sequence)
-        output.tokens.fromlist(tokens)
+                if table.is_new:
+                    table.is_new, output.new_requests[table.slot] = False, sequence.metadata(0)
+                    admitted.append(sequence)
+        output.slots.fromlist(slots)
+        output.starts.fromlist(starts)
         output.counts.fromlist(counts)
+        output.tokens.fromlist(tokens)
         return ScheduledBatch(output, list(chosen), admitted, drafts, work)
 
     def _drafts(self, chosen: dict[Sequence, int]) -> dict[Sequence, list[int]]:
@@ -155,7 +158,7 @@ class Scheduler:
         rows = sum(chosen.values())
         if not (self.speculator and self.speculator.affords_drafts(rows)):
             return {}
-        sampling = [sequence for sequence, count in chosen.items() if count == sequence.behind]
+        sampling = [s for s, count in chosen.items() if s.scheduled + count == len(s.tokens)]
         capacity = self._capacity
         room = min(capacity.max_batch_tokens - rows, capacity.max_sampled_rows - len(sampling))
         ready = [sequence for sequence in sampling if sequence.prompt_scores is None]

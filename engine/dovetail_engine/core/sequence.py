@@ -13,10 +13,19 @@ from dovetail_engine.spec_decode.drafters import Drafter
 from dovetail_kernels.draw import noise_counter, signed_seed
 
 _plain_event = functools.cache(TokenEvent)
+_new = tuple.__new__  # A named tuple's own constructor takes twice as long.
 
 
 class Sequence:
     """`computed` tokens, whose keys and values are cached, catch up with the known `tokens`."""
+
+    # Each step reads these for every sequence, and slots keep them in adjacent cache lines.
+    __slots__ = (
+        *("tokens", "table", "computed", "scheduled", "awaited", "in_flight", "finished", "plain"),
+        *("prompt_length", "max_tokens", "prompt_scores", "grammar", "penalties", "tool_names"),
+        *("events", "last_token_at", "counted", "cached_tokens", "_id", "_index", "_detokenizer"),
+        "__dict__",
+    )
 
     table: PageTable
     """Its request slot and its pages. It has them only while it is running."""
@@ -59,6 +68,8 @@ class Sequence:
         self.started = False
         self.last_token_at: float | None = None
 
+        self._id, self._index = request.id, request.index
+        self._detokenizer = self.parser.detokenizer
         self._vocab_size = factory.vocabulary.size
         self._end_tokens = frozenset() if params.ignore_eos else factory.vocabulary.end_tokens
 
@@ -119,27 +130,12 @@ class Sequence:
 
     def pass_through(self, token: int) -> EngineOutput:
         """`advance`, for a sequence that `passes_text_through` and a token that does not end it."""
-        event, request = _plain_event(token), self.request
+        event, text, cached = _plain_event(token), self._detokenizer.feed(token), self.cached_tokens
         self.tokens.append(token)
         if self.events is not None:
             self.events.append(event)
-        text, cached = self.parser.detokenizer.feed(token), self.cached_tokens
-        fields = (
-            request.id,
-            request.index,
-            event,
-            text,
-            "",
-            (),
-            0,
-            None,
-            None,
-            0,
-            None,
-            cached,
-            None,
-        )
-        return tuple.__new__(EngineOutput, fields)  # The usual call takes twice as long.
+        fields = self._id, self._index, event, text, "", (), 0, None, None, 0, None, cached, None
+        return _new(EngineOutput, fields)
 
     def end_without_token(self, reason: FinishReason, detail: str | None = None) -> EngineOutput:
         self.finished = True

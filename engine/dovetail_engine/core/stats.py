@@ -1,7 +1,8 @@
 """Records what the engine has done in its metrics and its trace."""
 
+import itertools
+import operator
 import time
-from collections import Counter
 
 from dovetail_engine.core.scheduler import ScheduledBatch
 from dovetail_engine.core.sequence import Sequence
@@ -11,6 +12,8 @@ from dovetail_engine.protocol.sampling import SampledToken
 from dovetail_engine.protocol.step import ModelOutput
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_engine.telemetry.trace import Trace, TraceEntry
+
+_last_token_at = operator.attrgetter("last_token_at")
 
 
 class StatsRecorder:
@@ -52,13 +55,14 @@ class StatsRecorder:
         """Record a token of each sequence, when there is no trace to write."""
         now = time.monotonic()
         self._generated += len(sequences)
-        for then, count in Counter([sequence.last_token_at for sequence in sequences]).items():
+        for then, group in itertools.groupby(sequences, _last_token_at):
+            alike = [*group]
             if then is not None:
-                self._metrics.inter_token.observe(now - then, count)
-        for sequence in sequences:
-            if sequence.last_token_at is None:
-                self._metrics.first_token.observe(now - sequence.arrived_at)
-            sequence.last_token_at = now
+                self._metrics.inter_token.observe(now - then, len(alike))
+            for sequence in alike:
+                sequence.last_token_at = now
+                if then is None:
+                    self._metrics.first_token.observe(now - sequence.arrived_at)
 
     def replayed(self, sequence: Sequence, outputs: list[EngineOutput]) -> None:
         """A sequence's newest tokens came from the replay cache. Any thread may call this."""

@@ -123,9 +123,10 @@ class Step:
             return [sequence.end_without_token("error", result.error) for sequence in unfinished]
         outputs, tracing = self._commit_scores(result), self._stats.traces
         passing, passed = self._checks.passing(self._inputs, result).tolist(), []
+        tokens, drafts = result.tokens.tolist(), self._drafts
         for draw, sequence in enumerate(open_before):
-            if passing[draw] and not (sequence.finished or tracing or sequence in self._drafts):
-                outputs.append(sequence.pass_through(result.tokens[draw]))
+            if passing[draw] and not (sequence.finished or tracing or sequence in drafts):
+                outputs.append(sequence.pass_through(tokens[draw]))
                 passed.append(sequence)
                 continue
             draws = [draw, *self._draft_draws.get(sequence, ())]
@@ -171,12 +172,15 @@ class Step:
 
 def _update_counts(penalised: list[Sequence], inputs: SamplingInput) -> None:
     """Send the tokens that the counts in these sequences' slots lack."""
+    updates: list[int] = []
     for sequence in penalised:
-        slot, tokens, prompt = sequence.table.slot, sequence.tokens, sequence.request.prompt
-        if sequence.counted:
-            for token in tokens[sequence.counted :]:
-                inputs.count_updates.extend((slot, token))
+        slot, tokens, counted = sequence.table.slot, sequence.tokens, sequence.counted
+        sequence.counted = len(tokens)
+        if counted:
+            for token in tokens[counted:]:
+                updates += slot, token
         else:
+            prompt = sequence.request.prompt
             seen = [] if sequence.params.repetition_penalty == 1 else list(prompt)
             inputs.new_counts[slot] = TokenHistory(seen, tokens[len(prompt) :])
-        sequence.counted = len(tokens)
+    inputs.count_updates.fromlist(updates)

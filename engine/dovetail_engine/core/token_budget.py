@@ -14,7 +14,7 @@ class TokenBudget:
         self, ready: list[Sequence], running: list[Sequence], most: int
     ) -> dict[Sequence, int]:
         """How many known tokens each of at most `most` ready sequences computes in this step."""
-        decoding = [sequence for sequence in ready if sequence.behind == 1]
+        decoding = [s for s in ready if len(s.tokens) + s.awaited - s.scheduled == 1]  # `behind`
         chosen = dict.fromkeys(decoding[: min(self._max_tokens, most)], 1)
         if len(decoding) == len(ready):
             return chosen

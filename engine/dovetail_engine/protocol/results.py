@@ -58,14 +58,16 @@ def _logprobs(event: TokenEvent) -> dict[int, Logprob]:
 def fold_output(result: RequestOutput, output: EngineOutput) -> None:
     choice, event = result.outputs[output.sequence], output.event
     choice.text += output.text
-    choice.reasoning += output.reasoning
-    choice.reasoning_tokens = output.reasoning_tokens
-    choice.thinking_closed_by = output.thinking_closed_by
+    if output.reasoning:
+        choice.reasoning += output.reasoning
     for delta in output.calls:
         if delta.call == len(choice.tool_calls):
             choice.tool_calls.append(ToolCall(delta.id or "", delta.name or "", ""))
         choice.tool_calls[-1].arguments += delta.arguments
-    choice.finish_reason, choice.stop_reason = output.finish_reason, output.stop_reason
+    if output.finish_reason:
+        choice.finish_reason, choice.stop_reason = output.finish_reason, output.stop_reason
+        choice.reasoning_tokens = output.reasoning_tokens
+        choice.thinking_closed_by = output.thinking_closed_by
     if output.prompt_scores is not None:
         result.prompt_logprobs = [None, *map(_logprobs, output.prompt_scores)]
     if event is None:
