@@ -138,9 +138,10 @@ def late_variants(layers, everything=False, **settings):
         return served, [variant.name for variant in launches.variants]
 
 
-def launches_of_steps(layers, steps):
+def launches_of_steps(layers, steps, overlapped):
+    settings = {"kv_cache_gb": layers / 2, "speculation": "off", "async_scheduling": overlapped}
     with no_op_launches() as launches:
-        engine = no_op_engine(launches, qwen3(layers), kv_cache_gb=layers / 2, speculation="off")
+        engine = no_op_engine(launches, qwen3(layers), **settings)
         return [step_launches(engine, launches, *step) for step in steps]
 
 

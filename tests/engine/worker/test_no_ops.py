@@ -30,16 +30,20 @@ def test_no_kernel_variant_is_new_after_warm_up(uninterpreted, layers, settings)
     assert planted, "logits with a new alignment must count as a new variant"
 
 
-@pytest.mark.parametrize("layers", [3, pytest.param(36, marks=slow)])
-def test_a_decode_or_mixed_step_is_one_replay_and_the_tail(uninterpreted, layers):
+@pytest.mark.parametrize(
+    ("layers", "overlapped"), [(3, True), (3, False), pytest.param(36, True, marks=slow)]
+)
+def test_a_decode_or_mixed_step_is_one_replay_and_the_tail(uninterpreted, layers, overlapped):
     # Each pair is a step's decode rows and prompt tokens.
     within, beyond = [(1, 0), (32, 0), (256, 0), (1, 33), (31, 100), (200, 300)], (1, 4000)
-    *graphed, eager = uninterpreted(serving.launches_of_steps, layers, [*within, beyond])
+    steps = [*within, beyond]
+    *graphed, eager = uninterpreted(serving.launches_of_steps, layers, steps, overlapped)
     assert "replay" not in eager
     assert eager.count("_rope_and_cache") == layers
     in_layers = {name for name in eager if eager.count(name) >= layers} - {"cuBLAS"}
-    for first, *tail in graphed:
-        assert first == "replay"
+    for tail in graphed:
+        # Under `async_scheduling`, a call launches one step's tail and then the next one's replay.
+        assert tail.pop(-1 if overlapped else 0) == "replay"
         assert not {"replay", *in_layers} & {*tail}
         assert 0 < len(tail) <= 8
 

@@ -35,8 +35,10 @@ def failure(*arguments, env=None):
         list(map(str, command)), capture_output=True, text=True, timeout=200, env=env
     )
     assert done.returncode == 1
-    (line,) = done.stderr.splitlines()
-    return line
+    # On a joined cluster, the ingress may start and give its advice before the engine fails.
+    lines = [line for line in done.stderr.splitlines() if "For the fast path" not in line]
+    assert len(lines) == 1, done.stderr
+    return lines[0]
 
 
 @pytest.fixture(scope="module")
