@@ -77,6 +77,7 @@ EVERY_KIND = [
     )
     for i, kind in enumerate(KINDS)
 ]
+LONGER_THAN_A_PAGE = [request("", random_prompt(70), seed, max_tokens=20) for seed in (1, 2)]
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +112,7 @@ def test_any_mix_of_requests_and_settings_gives_the_plain_engines_events(tiny_mo
     @example(CROWDED, CROWD, Random(0))
     @example(CROWDED | {"max_batch_size": 3, "stages": 2}, CROWD, Random(1))
     @example(SQUEEZED, EVERY_KIND, Random(2))
+    @example(SQUEEZED | {"replay_cache_mb": 1}, LONGER_THAN_A_PAGE, Random(3))
     @settings(max_examples=60)
     def check(options, first, random):
         folder, pool = tiny_model("llama-deep"), LocalPool(PLUGINS["logits_processors"])
