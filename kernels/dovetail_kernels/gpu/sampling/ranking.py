@@ -17,7 +17,7 @@ CHUNK_BLOCKS = tl.constexpr(8)
 
 
 @dataclass(frozen=True)
-class Tiling:
+class RowBlocks:
     """A row is cut into blocks, few enough that one program can hold the best rank of each.
 
     A chunk is `CHUNK_BLOCKS` blocks, and one program's share of a pass. Both depend on the row's
@@ -93,11 +93,11 @@ def _rank_blocks(
 
 def rank_blocks(rows: Tensor) -> Tensor:
     """The best rank in each block of each row."""
-    tiling = Tiling(rows.shape[1])
-    width = tiling.constants["CHUNKS"] * CHUNK_BLOCKS.value
+    blocks = RowBlocks(rows.shape[1])
+    width = blocks.constants["CHUNKS"] * CHUNK_BLOCKS.value
     bests = rows.new_empty((len(rows), width), dtype=torch.int64)
-    grid = len(rows), tiling.chunks
-    _rank_blocks[grid](rows, rows.stride(0), tiling.size, bests, **tiling.constants)
+    grid = len(rows), blocks.chunks
+    _rank_blocks[grid](rows, rows.stride(0), blocks.size, bests, **blocks.constants)
     return bests
 
 
@@ -148,7 +148,7 @@ def _top_k(
 
 def top_k(rows: Tensor, k: int) -> Candidates:
     """`rows` holds fp32 logits or int64 ranks."""
-    tiling, best = Tiling(rows.shape[1]), Candidates.empty(len(rows), k, rows.device)
-    arguments = rows, rows.stride(0), tiling.size, rank_blocks(rows), *best, k
-    _top_k[(len(rows),)](*arguments, **tiling.constants)
+    blocks, best = RowBlocks(rows.shape[1]), Candidates.empty(len(rows), k, rows.device)
+    arguments = rows, rows.stride(0), blocks.size, rank_blocks(rows), *best, k
+    _top_k[(len(rows),)](*arguments, **blocks.constants)
     return best

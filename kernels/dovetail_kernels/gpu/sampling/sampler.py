@@ -19,7 +19,7 @@ from dovetail_kernels.gpu.sampling.ranking import (
     FLOAT_MAX,
     MAX_K,
     NOTHING,
-    Tiling,
+    RowBlocks,
     clean,
     load_bests,
     load_ranks,
@@ -236,20 +236,22 @@ def _close(
 
 
 def sample(logits: Tensor, settings: DrawSettings, probs: bool) -> Tensor:
-    rows, tiling = len(logits), Tiling(logits.shape[1])
-    constants = tiling.constants | {"PROBS": probs}
+    rows, blocks = len(logits), RowBlocks(logits.shape[1])
+    constants = blocks.constants | {"PROBS": probs}
     tokens, cuts = (logits.new_empty(rows, dtype=torch.int64) for _ in range(2))
     peaks = logits.new_empty(rows)
     partials = tuple(
         logits.new_empty((rows, 2, constants["CHUNKS"]), dtype=dtype)
         for dtype in (torch.float32, torch.float32, torch.int64)
     )
-    inputs = logits, logits.stride(0), tiling.size, tuple(settings)
+    inputs = logits, logits.stride(0), blocks.size, tuple(settings)
     bests = rank_blocks(logits)
     _open[(rows,)](*inputs, bests, cuts, peaks, tokens, num_warps=8, **constants)
     for second in (0, 1):
-        _pass[(rows, tiling.chunks)](*inputs, bests, cuts, peaks, partials, second, **constants)
-    _close[(rows,)](*inputs, cuts, peaks, partials, tokens, num_warps=16, **constants)
+        _pass[(rows, blocks.chunks)](*inputs, bests, cuts, peaks, partials, second, **constants)
+    # Left to itself, ptxas would stop at 64 registers and spill.
+    launch = {"num_warps": 16, "maxnreg": 128}
+    _close[(rows,)](*inputs, cuts, peaks, partials, tokens, **launch, **constants)
     return tokens
 
 
