@@ -14,8 +14,7 @@ def patch_interpreter(monkeypatch):
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
-    binary = InterpreterBuilder.binary_op
+    cast, binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
 
     def widened(x):
         if x.dtype.scalar != tl.bfloat16:
@@ -28,8 +27,12 @@ def patch_interpreter(monkeypatch):
         rounded = torch.from_numpy(np.array(widened(source).data)).bfloat16()
         return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
-    def create_dot(self, a, b, *rest):
-        return dot(self, widened(a), widened(b), *rest)
+    def create_dot(self, a, b, sums, *_):
+        # On some processors BLAS sums a result in an order that depends on its place in the tile,
+        # which a tensor core does not. einsum has one order, and in fp64 its products are exact.
+        left, right = (widened(x).data.astype(np.float64, order="C") for x in (a, b))
+        products = np.einsum("...ik,...kj->...ij", left, right).astype(sums.data.dtype)
+        return TensorHandle(products + sums.data, sums.dtype.scalar)
 
     def binary_op(self, a, b, *rest):
         result = binary(self, widened(a), widened(b), *rest)

@@ -61,6 +61,7 @@ class Runs:
 
     def _logits(self, engine, salt, before=(), after=()):
         rows, draw = {}, drawing.draw
+        params = replace(self._request.params, cache_salt=salt)
 
         def spy(kernels, raw, edited, batch):
             for row, metadata in batch.metadata.items():
@@ -70,7 +71,7 @@ class Runs:
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(drawing, "draw", spy)
-            answers(engine, *before, replace(self._request, salt=salt), *after)
+            answers(engine, *before, replace(self._request, params=params), *after)
         logits = torch.stack([rows[position] for position in range(TOKENS)])
         assert logits.isfinite().all()
         return logits

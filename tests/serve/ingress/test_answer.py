@@ -26,14 +26,15 @@ def _no_pauses(monkeypatch):
     monkeypatch.setattr(answer_module, "_RETRY_PAUSE_S", 0)
 
 
-def finish(replicas):
-    async def scenario():
-        async with answer_from(replicas) as answer:
-            async for _ in answer:
-                pass
-        return answer
+async def read(replicas):
+    async with answer_from(replicas) as answer:
+        async for _ in answer:
+            pass
+    return answer
 
-    return asyncio.run(scenario())
+
+def finish(replicas):
+    return asyncio.run(read(replicas))
 
 
 def test_a_request_that_kills_replicas_before_admission_gets_two_tries():
@@ -79,8 +80,13 @@ def test_cached_tokens_are_those_of_the_first_replica():
 def test_a_silent_replica_is_left_and_told_so(monkeypatch):
     monkeypatch.setattr(feeds, "SILENCE_S", 0.2)
     replicas = ScriptedReplicas([Admitted("x"), [], token(), [], FREEZES], SERVES)
-    assert finish(replicas).completion_tokens == 2
-    assert (replicas.cancelled, replicas.jobs[1].failed_on) == ([1], {"x"})
+
+    async def scenario():
+        assert (await read(replicas)).completion_tokens == 2
+        await asyncio.sleep(0.01)
+        return list(replicas.cancelled)  # The loop's end would cancel every scripted call.
+
+    assert (asyncio.run(scenario()), replicas.jobs[1].failed_on) == ([1], {"x"})
 
 
 def test_a_call_that_no_replica_acknowledges_is_sent_again_at_no_cost(monkeypatch):
