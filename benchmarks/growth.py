@@ -134,7 +134,7 @@ def main() -> None:
     given = parser.parse_args()
     options = EngineOptions(prefix_cache=False, speculation="off", max_model_len=4096)
     checkpoint, before = Checkpoint(given.model), psutil.Process().memory_info().rss
-    engine = load_engine(checkpoint, options)
+    engine = load_engine(checkpoint, options, paced=True)
     loaded = psutil.Process().memory_info().rss - before
     tables = {
         "weights": (weights(given.model, loaded), "file MB, resident MB that loading added, ratio"),

@@ -1,16 +1,21 @@
 """The engine's CPU time per token on the one-layer model, beside that of an earlier commit.
 
-Both run through the public `LLM` class with one kernel thread, and take turns in fresh processes.
+Both run through the public `LLM` class with one kernel thread, each in a process of its own. They
+take short turns, so that both runs of a pair meet the machine in much the same state.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
+import operator
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -22,12 +27,12 @@ from benchmarks.timing import device_name, print_table, spread
 CASES = {"plain": {}, "repetition penalty 1.1": {"repetition_penalty": 1.1}}
 
 # This runs against either commit, so it uses released names only.
-_TURN = """
+_TURNS = """
 import json, random, sys, time
 import dovetail_engine
 from dovetail_engine import LLM, SamplingParams
 
-model, streams, tokens, cases = json.loads(sys.argv[1])
+model, streams, tokens = json.loads(sys.argv[1])
 llm = LLM(model, device="cpu", threads=1, max_batch_size=streams)
 random.seed(0)
 
@@ -42,19 +47,31 @@ def microseconds_per_token(extra):
     return spent * 1e6 / sum(len(result.outputs[0].token_ids) for result in results)
 
 microseconds_per_token({})
-figures = {name: microseconds_per_token(extra) for name, extra in cases.items()}
-print(json.dumps([dovetail_engine.__file__, figures]))
+print(dovetail_engine.__file__, flush=True)
+for line in sys.stdin:
+    print(microseconds_per_token(json.loads(line)), flush=True)
 """
 
 
-def turn(root: Path, model: Path, streams: int, tokens: int) -> dict[str, float]:
+@contextlib.contextmanager
+def engine_from(
+    root: Path, model: Path, streams: int, tokens: int
+) -> Iterator[Callable[[object], float]]:
+    """Yields a function that runs one turn, with these sampling parameters added."""
     sources = os.pathsep.join(str((root / package).parent) for package in PACKAGES)
-    command = sys.executable, "-c", _TURN, json.dumps([str(model), streams, tokens, CASES])
-    variables = os.environ | {"PYTHONPATH": sources}
-    imported, figures = json.loads(subprocess.check_output(command, env=variables))
-    if not Path(imported).is_relative_to(root):
-        sys.exit(f"The engine had to come from {root}, but came from {imported}.")
-    return figures
+    command = sys.executable, "-c", _TURNS, json.dumps([str(model), streams, tokens])
+    variables, pipe = os.environ | {"PYTHONPATH": sources}, subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=variables, text=True) as process:
+        assert process.stdout is not None
+        read = process.stdout.readline
+        if not Path(imported := read().strip()).is_relative_to(root):
+            sys.exit(f"The engine had to come from {root}, but came from {imported}.")
+
+        def turn(extra: object) -> float:
+            print(json.dumps(extra), file=process.stdin, flush=True)
+            return float(read())
+
+        yield turn
 
 
 def main() -> None:
@@ -62,24 +79,25 @@ def main() -> None:
     parser.add_argument("earlier", nargs="?", default="35d3afe", help="A commit or a folder.")
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=200)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=15)
     given = parser.parse_args()
 
     figures: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         scratch = Path(folder).resolve()
         model = save_model(scratch / "model")
         roots = ROOT, checkout(given.earlier, scratch / "earlier")
-        for _ in range(given.runs):
-            for side, root in enumerate(roots):
-                for name, value in turn(root, model, given.streams, given.tokens).items():
-                    figures[name][side].append(value)
+        load = model, given.streams, given.tokens
+        turns = [stack.enter_context(engine_from(root, *load)) for root in roots]
+        for _, name in itertools.product(range(given.runs), CASES):
+            for side, turn in enumerate(turns):
+                figures[name][side].append(turn(CASES[name]))
     rows = [
         [
             name,
             spread(ours),
             spread(theirs),
-            f"{statistics.median(ours) / statistics.median(theirs):.2f}×",
+            f"{statistics.median(map(operator.truediv, ours, theirs)):.2f}×",
         ]
         for name, (ours, theirs) in figures.items()
     ]
