@@ -33,9 +33,9 @@ def timed(call: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def read_prompt(engine: Engine, length: int) -> list[float]:
+def read_prompt(engine: Engine, length: int, name: str = "run") -> list[float]:
     """Start a sequence, and give the time of each step up to its first token."""
-    (request,) = fan_out("run", [random.choices(range(1000, 30000), k=length)], PARAMS)
+    (request,) = fan_out(name, [random.choices(range(1000, 30000), k=length)], PARAMS)
     sequence: Sequence = engine.prepare(request)[0]
     engine.add([sequence])
     steps = []
@@ -107,7 +107,8 @@ def stall(engine: Engine) -> Iterator[list[object]]:
     read_prompt(engine, 16)
     stream = engine.scheduler.running[0]
     usual, before = decode_step(engine), stream.generated
-    gaps = read_prompt(engine, 2000)
+    gaps = read_prompt(engine, 2000, "long")
+    engine.abort("long")
     engine.abort("run")
     yield [ms(usual), ms(sum(gaps)), len(gaps), stream.generated - before, ms(max(gaps))]
 
