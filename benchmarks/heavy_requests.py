@@ -108,7 +108,7 @@ REQUESTS: dict[str, Callable[[], HeavyRequest]] = {
     "many_stops": lambda: _text(n=32, stop=[f"{n:e>256}" for n in range(64)], **_ENDLESS),
     "many_biases": lambda: _text(n=42, logit_bias=dict.fromkeys(range(_VOCABULARY), 1), **_ENDLESS),
     "many_choices": lambda: _text(n=1024, stream=True, **_ENDLESS),
-    "many_prompts": lambda: _text(prompt=[_ids(2040, n) for n in range(1024)]),
+    "many_prompts": lambda: _text(prompt=[_ids(MAX_TOKEN_IDS // 1024 - 1, n) for n in range(1024)]),
     "many_texts": lambda: _text(6, prompt=[f"{n} " + "word " * 800 for n in range(1024)]),
     "full_window": lambda: _text(8, prompt=_ids(WINDOW - 1)),
     "full_windows": lambda: _text(prompt=_ids(WINDOW - 1, 1), n=1024),

@@ -6,6 +6,7 @@ The token events so far are all the state that an answer has, so it can go on at
 import asyncio
 import contextlib
 import time
+from array import array
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import Self
@@ -99,10 +100,14 @@ class Answer:
 
     async def _submit(self) -> str:
         """Go from replica to replica until one admits what is unfinished, and give its name."""
-        requests = [
-            replace(self.requests[index], events=tuple(events), delivered=len(events))
-            for index, events in self._unfinished.items()
-        ]
+        # A list of ints is unpickled in one call, which would hold up the replica's step loop.
+        prompts = {id(request.prompt): request.prompt for request in self.requests}
+        packed = {key: array("i", prompt) for key, prompt in prompts.items()}
+        requests = []
+        for index, events in self._unfinished.items():
+            request = self.requests[index]
+            prompt, done = packed[id(request.prompt)], tuple(events)
+            requests.append(replace(request, prompt=prompt, events=done, delivered=len(done)))
         job = GenerateCall(requests, self._streamed, self._failed_on)
         deadline = time.monotonic() + REPLICA_WAIT_S
         while True:

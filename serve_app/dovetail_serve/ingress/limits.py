@@ -15,7 +15,7 @@ MAX_DEPTH = 128
 MAX_DIGITS = 400
 """Reading and writing an integer takes time in the square of its length."""
 MAX_VALUES = 1 << 17
-MAX_TOKEN_IDS = 1 << 21
+MAX_TOKEN_IDS = 1 << 20
 """Integers are cheap, so the fields that list token ids may hold this many more values."""
 MAX_FLOATS = 1 << 14
 """Writing a float takes ten times as long as any other value. `logit_bias` is never written."""
@@ -106,7 +106,7 @@ def check_parsed(fields: dict[str, Any]) -> None:
     ids = _values_within([rest.pop(name, None) for name in _TOKEN_ID_FIELDS])
     biases = _values_within([rest.pop("logit_bias", None)])
     others = _values_within(rest.values())
-    if len(fields) + len(biases) + len(others) > MAX_VALUES or len(ids) > MAX_TOKEN_IDS:
+    if len(fields) + len(biases) + len(others) + max(len(ids) - MAX_TOKEN_IDS, 0) > MAX_VALUES:
         raise _too_many_values()
     if sum(type(value) is float for value in others) > MAX_FLOATS:
         raise _too_many_floats()

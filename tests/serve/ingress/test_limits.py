@@ -46,9 +46,9 @@ def test_the_quick_count_is_exact_wherever_the_slices_fall(monkeypatch, value, s
 
 def test_the_limits_on_values_and_token_ids_are_exact():
     parse(other=[0] * (limits.MAX_VALUES - 2))
-    assert len(parse(prompt=[0] * limits.MAX_TOKEN_IDS).prompt) == 1 << 21
-    for fields in ({"other": [0] * (limits.MAX_VALUES - 1)}, {"prompt": [0] * ((1 << 21) + 1)}):
-        with pytest.raises(RequestError, match="131072 values, and 2097152 token ids"):
+    assert len(parse(prompt=[0] * limits.MAX_TOKEN_IDS).prompt) == 1 << 20
+    for fields in ({"other": [0] * (limits.MAX_VALUES - 1)}, {"prompt": [0] * (9 << 17)}):
+        with pytest.raises(RequestError, match="131072 values, and 1048576 token ids"):
             parse(**fields)
 
 
