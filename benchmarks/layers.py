@@ -14,7 +14,7 @@ from benchmarks.timing import ms, print_table
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.loader.config import model_from_config
 from dovetail_kernels.backends import new_kernels
-from dovetail_kernels.interface import Kernels, Norm, PagedBatch, Rotary
+from dovetail_kernels.interface import Kernels, Norm, PagedBatch, Rotary, Routing
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_kernels.reference.decoder import dequantise
 from dovetail_kernels.reference.matrices import random_quantised
@@ -70,6 +70,48 @@ def quantised(kernels: Kernels, config: ModelConfig, name: str, rows: int) -> It
         yield f"head_topk, {name}", ours, lambda: product().topk(20), weight.data.nbytes
 
 
+def experts(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]:
+    """Each row chooses 8 of 32 experts, which together are four times the dense block."""
+    device, width, count, top_k = kernels.device, config.hidden_size, 32, 8
+    like = {"device": device, "dtype": kernels.activation_dtype(config.dtype)}
+    matrices = torch.randn(count, config.intermediate_size // 4, width, device=device).to(
+        config.dtype
+    )
+    x, logits = torch.randn(rows, width, **like), torch.randn(rows, count, device=device)
+    copies, out = (torch.randn(rows * top_k, size, **like) for size in (width, matrices.shape[1]))
+    routing, positions = (
+        Routing.empty(rows, top_k, count, device),
+        torch.arange(rows).int().to(device),
+    )
+    route = partial(kernels.route, logits, positions, True, routing)
+    route()
+    counts, sources = routing.starts.diff().tolist(), routing.places.flatten().argsort() // top_k
+    groups = [
+        pair
+        for pair in zip(copies.to(config.dtype).split(counts), matrices, strict=True)
+        if len(pair[0])
+    ]
+
+    def route_in_torch() -> object:
+        best, chosen = logits.topk(top_k)
+        return best.softmax(1), chosen.flatten().argsort()
+
+    yield "route", route, route_in_torch, logits.nbytes
+    yield "permute", partial(kernels.permute, x, routing, copies), lambda: x[sources], copies.nbytes
+    yield (
+        "grouped_linear",
+        partial(kernels.grouped_linear, copies, kernels.pack_stack([*matrices]), routing, out),
+        lambda: [functional.linear(*pair) for pair in groups],
+        len(groups) * matrices[0].nbytes,
+    )
+    yield (
+        "combine",
+        partial(kernels.combine, copies, routing, x),
+        lambda: (copies[routing.places] * routing.weights[:, :, None]).sum(1),
+        copies.nbytes,
+    )
+
+
 def paged(
     kernels: Kernels, config: ModelConfig, sequences: int, chunk: int, context: int
 ) -> Iterator[Contest]:
@@ -114,6 +156,7 @@ def measure(run: Run, config: ModelConfig) -> Iterator[list[object]]:
     groups = [(n, dense(kernels, config, n)) for n in run.batches]
     schemes = ["Q6_K"] if run.toy else SCHEMES
     groups += [(n, quantised(kernels, config, name, n)) for name in schemes for n in run.batches]
+    groups += [(n, experts(kernels, config, n)) for n in run.batches]
     groups += [(n, paged(kernels, config, n, 1, context)) for n in run.batches]
     groups += [(1, paged(kernels, config, 1, 1, 16 * context))]
     groups += [(context, paged(kernels, config, 1, context, context))]

@@ -39,7 +39,8 @@ def poison_outputs(monkeypatch, kernels_class):
             given = signature.bind(*arguments, **keywords).arguments
             out = given.pop("out", None)
             inputs = [x.data_ptr() for x in given.values() if isinstance(x, torch.Tensor)]
-            if out is None or not out.is_floating_point() or out.data_ptr() in inputs:
+            floats = isinstance(out, torch.Tensor) and out.is_floating_point()
+            if not floats or out.data_ptr() in inputs:
                 return operation(*arguments, **keywords)
             before = out.clone()
             out.fill_(torch.nan)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts
-from dovetail_kernels.interface import Heads, Kernels, KVCache, Norm, PagedBatch, Rotary
+from dovetail_kernels.interface import Heads, Kernels, KVCache, Norm, PagedBatch, Rotary, Routing
 from dovetail_kernels.quantised import SCHEMES, Scheme
-from dovetail_kernels.reference import decoder, sampling
+from dovetail_kernels.reference import decoder, experts, sampling
 from dovetail_kernels.reference.matrices import random_quantised
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
@@ -21,6 +21,7 @@ Pairs = Iterator[tuple[Tensor, Tensor]]
 # No size is a multiple of a vector, a tile or a page.
 _ROWS, _WIDTH, _SIZE, _TOKENS = 7, 70, 1099, 37
 _CONTEXT = 133  # A GPU splits a decode row's context of this length.
+_EXPERTS, _TOP_K = 5, 3
 _HEADS = Heads(query=4, kv=2, dim=64)
 _EPS = 0.5  # A norm's `eps` is large, so that a missing one shows even in bf16.
 _FP32_ERROR = 4e-6  # What fp32 arithmetic may lose in a whole operation.
@@ -82,6 +83,45 @@ def _silu_gate(t: CheckTarget) -> Pairs:
     gate_up, out = t.activations(_ROWS, 2 * _WIDTH), t.blank(_ROWS, _WIDTH)
     t.kernels.silu_gate(t.put(gate_up), out)
     yield out, decoder.silu_gate(gate_up)
+
+
+def _routed(t: CheckTarget, renormalise: bool = True) -> tuple[Routing, Tensor, Tensor]:
+    """A routing, and the experts and weights that it should have."""
+    logits = torch.randn(_TOKENS, _EXPERTS) * 2
+    logits[2] = logits[2].round()  # ties
+    routing = Routing.empty(_TOKENS, _TOP_K, _EXPERTS, t.kernels.device)
+    positions = torch.arange(_TOKENS, dtype=torch.int32)
+    t.kernels.route(t.put(logits), t.put(positions), renormalise, routing)
+    return routing, *experts.route(logits, _TOP_K, renormalise)
+
+
+def _route(t: CheckTarget) -> Pairs:
+    for renormalise in (True, False):
+        routing, chosen, weights = _routed(t, renormalise)
+        yield routing.experts.long(), chosen
+        yield routing.weights, weights
+        yield routing.places.flatten().long(), chosen.flatten().argsort(stable=True).argsort()
+
+
+def _permute(t: CheckTarget) -> Pairs:
+    routing, x = _routed(t)[0], t.activations(_TOKENS, _WIDTH)
+    t.kernels.permute(t.put(x), routing, out := t.blank(_TOKENS * _TOP_K, _WIDTH))
+    yield out[routing.places], x[:, None].expand(-1, _TOP_K, -1)
+
+
+def _grouped_linear(t: CheckTarget) -> Pairs:
+    (routing, chosen, _), x = _routed(t), t.activations(_TOKENS, _WIDTH)
+    matrices = [t.matrix(_CONTEXT, _WIDTH) for _ in range(_EXPERTS)]
+    t.kernels.permute(t.put(x), routing, copies := t.blank(_TOKENS * _TOP_K, _WIDTH))
+    out = t.blank(len(copies), _CONTEXT)
+    t.kernels.grouped_linear(copies, t.kernels.pack_stack(matrices), routing, out)
+    yield out[routing.places], experts.project(x, matrices, chosen)
+
+
+def _combine(t: CheckTarget) -> Pairs:
+    (routing, _, weights), x = _routed(t), t.activations(_TOKENS * _TOP_K, _WIDTH)
+    t.kernels.combine(t.put(x), routing, out := t.blank(_TOKENS, _WIDTH))
+    yield out, experts.combine(x[routing.places.cpu()], weights)
 
 
 def _cached_steps(
@@ -282,6 +322,10 @@ CHECKS = (
     Check("rope_and_cache", _rope_and_cache, _one_rounding),
     Check("attention", _attention, _attention_limit),
     Check("silu_gate", _silu_gate, _one_rounding),
+    Check("route", _route, _fp32),
+    Check("permute", _permute, _exact),
+    Check("grouped_linear", _grouped_linear, _one_rounding),
+    Check("combine", _combine, _one_rounding),
     Check("capture", _capture, _one_rounding),
     Check("head_topk", _head_topk, _fp32),
     Check("summarise", _summarise, _fp32),

@@ -16,7 +16,10 @@ MAX_HEAD_DIM = 256
 
 @dataclass(frozen=True)
 class Weight:
-    """A `[out_features, in_features]` matrix, in the layout of the back end that packed it."""
+    """A `[out_features, in_features]` matrix, in the layout of the back end that packed it.
+
+    A stack holds one such matrix for each expert, along the first dimension of `data`.
+    """
 
     data: Tensor
     bias: Tensor | None
@@ -66,6 +69,25 @@ class Rotary:
     table: Tensor | None  # fp32 [positions, dim]: dim/2 cosines, then dim/2 sines
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each row's experts. A row has a copy for each of them, and the copies are sorted by expert.
+
+    A row of padding has no copies: its experts and places are -1, and its weights are 0.
+    """
+
+    experts: Tensor  # int32 [rows, top_k], ascending along each row
+    weights: Tensor  # fp32 [rows, top_k]
+    places: Tensor  # int32 [rows, top_k]: where each copy stands in the sorted order
+    starts: Tensor  # int32 [experts + 1]: each expert's first place, and then the number of copies
+
+    @classmethod
+    def empty(cls, rows: int, top_k: int, experts: int, device: torch.device) -> Self:
+        kinds = torch.int32, torch.float32, torch.int32
+        columns = [torch.empty(rows, top_k, dtype=kind, device=device) for kind in kinds]
+        return cls(columns[0], columns[1], columns[2], columns[0].new_empty(experts + 1))
 
 
 @dataclass(frozen=True)
@@ -144,6 +166,9 @@ class Kernels(Protocol):
     def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight:
         """Copy a `[out_features, in_features]` matrix to the device, in this back end's layout."""
 
+    def pack_stack(self, matrices: Sequence[Tensor | Quantised]) -> Weight:
+        """`pack` a matrix for each expert. They have one shape and one format."""
+
     def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
         """Allocate one layer's KV cache pages."""
 
@@ -187,6 +212,22 @@ class Kernels(Protocol):
 
     def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
         """`out = silu(gate) * up`, where a row holds `gate` and then `up`."""
+
+    def route(self, logits: Tensor, positions: Tensor, renormalise: bool, out: Routing) -> None:
+        """Choose each row's experts from its fp32 logits, unless its position is -1.
+
+        The lower id wins a tie, and NaN counts as -inf. The weights are a softmax over the chosen
+        experts if `renormalise` is set, and otherwise over all of them.
+        """
+
+    def permute(self, x: Tensor, routing: Routing, out: Tensor) -> None:
+        """Copy each row to its places. `out` has `rows * top_k` rows."""
+
+    def grouped_linear(self, x: Tensor, stack: Weight, routing: Routing, out: Tensor) -> None:
+        """`linear` on permuted rows, each by its expert's matrix. Unused experts are not read."""
+
+    def combine(self, x: Tensor, routing: Routing, out: Tensor) -> None:
+        """Undo `permute`: a row is the weighted sum of its copies, in ascending order of expert."""
 
     def head_topk(
         self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None

@@ -6,7 +6,7 @@ Kernels write through raw pointers, so a wrong shape would corrupt memory that o
 from torch import Tensor
 
 from dovetail_kernels.draw import DrawSettings, Masks, PenaltyCounts
-from dovetail_kernels.interface import KVCache, Norm, PagedBatch, Weight
+from dovetail_kernels.interface import KVCache, Norm, PagedBatch, Routing, Weight
 
 
 def expect(name: str, tensor: Tensor, *shape: int) -> None:
@@ -44,6 +44,32 @@ def attention(qkv: Tensor, batch: PagedBatch, cache: KVCache, out: Tensor) -> No
 
 def silu_gate(gate_up: Tensor, out: Tensor) -> None:
     expect("The input of silu_gate", gate_up, out.shape[0], 2 * out.shape[1])
+
+
+def _routing(given: Routing, rows: int) -> int:
+    """Returns the number of copies that the rows can have."""
+    top_k = given.experts.shape[1]
+    for name in ("experts", "weights", "places"):
+        expect(f"The routing's {name}", getattr(given, name), rows, top_k)
+    return rows * top_k
+
+
+def route(logits: Tensor, positions: Tensor, out: Routing) -> None:
+    rows, experts = logits.shape
+    expect("positions", positions, rows)
+    expect("The routing's starts", out.starts, experts + 1)
+    if _routing(out, rows) > rows * experts:
+        raise ValueError(f"A row cannot choose {out.experts.shape[1]} of {experts} experts.")
+
+
+def permuted(rows: Tensor, routing: Routing, copies: Tensor) -> None:
+    expect("The permuted rows", copies, _routing(routing, rows.shape[0]), rows.shape[1])
+
+
+def grouped_linear(x: Tensor, stack: Weight, routing: Routing, out: Tensor) -> None:
+    expect("The routing's starts", routing.starts, stack.data.shape[0] + 1)
+    expect("The input of grouped_linear", x, routing.places.numel(), stack.in_features)
+    expect("The output of grouped_linear", out, x.shape[0], stack.out_features)
 
 
 def masks(given: Masks | None, rows: int, size: int) -> None:

@@ -14,7 +14,7 @@ from tests import backends
 
 BY_NAME = {check.name: check for check in checks.CHECKS}
 COPIES = {"upload", "download", "start_download", "copy_to_host"}
-NOT_KERNELS = {"activation_dtype", "pack", "new_cache", "pin", "mark", "seconds"}
+NOT_KERNELS = {"activation_dtype", "pack", "pack_stack", "new_cache", "pin", "mark", "seconds"}
 OPERATIONS = {name for name, _ in inspect.getmembers(Kernels, inspect.isfunction) if name[0] != "_"}
 
 # The place of the argument that an operation writes to. The others return their results.
@@ -26,6 +26,10 @@ WRITES_TO = {
     "rope_and_cache": 0,
     "attention": 4,
     "silu_gate": 1,
+    "route": 3,
+    "permute": 2,
+    "grouped_linear": 3,
+    "combine": 2,
     "mask": 0,
     "change": 0,
     "penalise": 0,
@@ -42,6 +46,7 @@ def spoiled(name, spoil):
         given = result = sound(*arguments)
         given = arguments[WRITES_TO[name]] if name in WRITES_TO else given
         given = given() if name == "start_download" else given
+        given = given.weights if name == "route" else given
         while isinstance(given, tuple | list):
             given = given[0]
         spoil(torch.as_tensor(given))

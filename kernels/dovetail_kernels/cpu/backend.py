@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor
 from dovetail_kernels import shapes
 from dovetail_kernels.cpu.gemm import codes, integers, linear
 from dovetail_kernels.cpu.ops import attention, paging, rowwise
+from dovetail_kernels.cpu.ops import routing as router
 from dovetail_kernels.cpu.runtime.memory import Arena
 from dovetail_kernels.cpu.runtime.thread_pool import Launch, Program, ThreadPool
 from dovetail_kernels.cpu.sampling import edits, head, ranking, sampler, summary
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
-from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, Weight
+from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, Routing, Weight
 from dovetail_kernels.quantised import Quantised
 
 
@@ -37,11 +39,14 @@ class CpuKernels:
 
     def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight:
         weight = linear.new_weight(self._arena, matrix, bias)
-        if isinstance(matrix, Quantised):
-            self._run(codes.pack(matrix, weight))
-        else:
-            self._run(linear.pack(matrix.contiguous(), weight))
+        self._fill(matrix, weight)
         return weight
+
+    def pack_stack(self, matrices: Sequence[Tensor | Quantised]) -> Weight:
+        stack = linear.new_weight(self._arena, matrices[0], None, len(matrices))
+        for matrix, data in zip(matrices, stack.data, strict=True):
+            self._fill(matrix, replace(stack, data=data))
+        return stack
 
     def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
         return paging.new_cache(self._arena, pages, heads, dtype)
@@ -86,6 +91,23 @@ class CpuKernels:
     def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
         shapes.silu_gate(gate_up, out)
         self._run(rowwise.silu_gate(gate_up, out))
+
+    def route(self, logits: Tensor, positions: Tensor, renormalise: bool, out: Routing) -> None:
+        shapes.route(logits, positions, out)
+        self._run(*router.route(logits, positions, renormalise, out))
+
+    def permute(self, x: Tensor, routing: Routing, out: Tensor) -> None:
+        shapes.permuted(x, routing, out)
+        self._run(router.permute(x, routing, out))
+
+    def grouped_linear(self, x: Tensor, stack: Weight, routing: Routing, out: Tensor) -> None:
+        shapes.grouped_linear(x, stack, routing, out)
+        (rounding, inputs), threads = self._inputs_for(x, stack), self._pool.threads
+        self._run(*rounding, linear.grouped_linear(inputs, stack, routing.starts, out, threads))
+
+    def combine(self, x: Tensor, routing: Routing, out: Tensor) -> None:
+        shapes.permuted(out, routing, x)
+        self._run(router.combine(x, routing, out))
 
     def head_topk(
         self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None
@@ -163,6 +185,12 @@ class CpuKernels:
             )
         finally:
             self._captured = None
+
+    def _fill(self, matrix: Tensor | Quantised, weight: Weight) -> None:
+        if isinstance(matrix, Quantised):
+            self._run(codes.pack(matrix, weight))
+        else:
+            self._run(linear.pack(matrix.contiguous(), weight))
 
     def _inputs_for(self, x: Tensor, weight: Weight | Tensor) -> tuple[list[Launch], Tensor]:
         """Return the launches that prepare a weight's inputs, and those inputs.

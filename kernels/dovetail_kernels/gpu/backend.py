@@ -6,6 +6,7 @@ import logging
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,18 @@ from dovetail_kernels import shapes
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
 from dovetail_kernels.gpu.gemm import linear, quantised
 from dovetail_kernels.gpu.ops import attention, paging, rowwise, work_list
+from dovetail_kernels.gpu.ops import routing as router
 from dovetail_kernels.gpu.sampling import edits, head, ranking, sampler, summary
-from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, StepShape, Weight
+from dovetail_kernels.interface import (
+    Heads,
+    KVCache,
+    Norm,
+    PagedBatch,
+    Rotary,
+    Routing,
+    StepShape,
+    Weight,
+)
 from dovetail_kernels.quantised import Quantised
 
 log = logging.getLogger(__name__)
@@ -57,6 +68,13 @@ class TritonKernels:
         data = matrix.to(self.device, memory_format=torch.contiguous_format, copy=True)
         bias = None if bias is None else bias.to(data, copy=True)
         return Weight(data, bias, data.shape[0], data.shape[1])
+
+    def pack_stack(self, matrices: Sequence[Tensor | Quantised]) -> Weight:
+        first = self.pack(matrices[0])
+        data = first.data.new_empty(len(matrices), *first.data.shape)
+        for expert, matrix in enumerate(matrices):
+            data[expert] = self.pack(matrix).data
+        return replace(first, data=data)
 
     def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
         return paging.new_cache(pages, heads, dtype, self.device)
@@ -110,6 +128,22 @@ class TritonKernels:
     def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
         shapes.silu_gate(gate_up, out)
         rowwise.silu_gate(gate_up, out)
+
+    def route(self, logits: Tensor, positions: Tensor, renormalise: bool, out: Routing) -> None:
+        shapes.route(logits, positions, out)
+        router.route(logits, positions, renormalise, out)
+
+    def permute(self, x: Tensor, routing: Routing, out: Tensor) -> None:
+        shapes.permuted(x, routing, out)
+        router.permute(x, routing, out)
+
+    def grouped_linear(self, x: Tensor, stack: Weight, routing: Routing, out: Tensor) -> None:
+        shapes.grouped_linear(x, stack, routing, out)
+        self._dispatch.grouped_linear(x, stack, routing.starts, out)
+
+    def combine(self, x: Tensor, routing: Routing, out: Tensor) -> None:
+        shapes.permuted(out, routing, x)
+        router.combine(x, routing, out)
 
     def head_topk(
         self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None

@@ -1,4 +1,4 @@
-"""Linear layers and the embedding look-up, on weights packed into panels."""
+"""Linear layers, stacks of experts and the embedding look-up, on weights packed into panels."""
 
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from dovetail_kernels.cpu.gemm.panels import (
     read_column,
 )
 from dovetail_kernels.cpu.runtime.memory import Arena
-from dovetail_kernels.cpu.runtime.native import CodeByte, Pointer, entry_point, stack
+from dovetail_kernels.cpu.runtime.native import CodeByte, Pointer, entry_point, inline, stack
 from dovetail_kernels.cpu.runtime.thread_pool import Coded, Launch
 from dovetail_kernels.interface import Weight
 from dovetail_kernels.quantised import Quantised
@@ -32,16 +32,18 @@ _TASK_WORK = 1 << 24  # Multiply-adds in a task, which take about a third of a m
 _NEAR = 1024  # A lone tile prefetches this many values ahead.
 
 
-def new_weight(arena: Arena, matrix: Tensor | Quantised, bias: Tensor | None) -> Weight:
-    """Allocate a matrix's panels and copy its bias. A missing bias is stored as zeros."""
+def new_weight(
+    arena: Arena, matrix: Tensor | Quantised, bias: Tensor | None, *stacked: int
+) -> Weight:
+    """Allocate a matrix's panels, or a stack's, and copy its bias. A missing bias is all zeros."""
     columns, depth = matrix.shape
     if isinstance(matrix, Quantised):
         scheme, dtype = matrix.scheme, torch.int8
         length = depth // scheme.block * scheme.block_bytes
     else:
         scheme, dtype, length = None, matrix.dtype, depth
-    data = arena.zeros((count_panels(columns), length, PANEL), dtype)
-    initial = arena.zeros((len(data) * PANEL,), torch.float32)
+    data = arena.zeros((*stacked, count_panels(columns), length, PANEL), dtype)
+    initial = arena.zeros((count_panels(columns) * PANEL,), torch.float32)
     if bias is not None:
         initial[:columns] = bias
     return Weight(data, initial, columns, depth, scheme)
@@ -50,7 +52,7 @@ def new_weight(arena: Arena, matrix: Tensor | Quantised, bias: Tensor | None) ->
 def panels_of(weight: Weight) -> tuple[Tensor | Coded, int]:
     """A weight as kernel arguments: a pointer to its first panel, and the stride between panels."""
     panels = Coded(weight.data, weight.scheme) if weight.scheme else weight.data
-    return panels, weight.data.stride(0)
+    return panels, weight.data.stride(-3)
 
 
 class _PackArgs(NamedTuple):
@@ -109,18 +111,15 @@ class _LinearArgs(NamedTuple):
     strips: int
 
 
-@entry_point
-def _linear(arguments: Pointer, task: int) -> None:
-    a = arguments[0]
-    block, strip = divmod(task, a.strips)
-    first = block * a.row_block
-    rows = min(a.row_block, a.rows - first)
+@inline
+def _multiply_strip(a: Any, weight: Pointer, first: int, rows: int, strip: int) -> None:
+    """Multiply `rows` rows from `first` on by one of the `a.strips` runs of a weight's panels."""
     inputs = (a.x + first * a.x_stride, a.x_stride)
     panels = (a.columns + PANEL - 1) // PANEL
     ragged = stack(_RAGGED, np.float32)
     for index in range(strip * panels // a.strips, (strip + 1) * panels // a.strips):
         column = index * PANEL
-        panel = a.weight + index * a.panel_size
+        panel = weight + index * a.panel_size
         out = a.out + (first * a.out_stride + column)
         width = a.columns - column
         target = (out, a.out_stride) if width >= PANEL else (ragged, np.int64(PANEL))
@@ -129,6 +128,14 @@ def _linear(arguments: Pointer, task: int) -> None:
             for r in range(rows):
                 for c in range(width):
                     out[r * a.out_stride + c] = ragged[r * PANEL + c]
+
+
+@entry_point
+def _linear(arguments: Pointer, task: int) -> None:
+    a = arguments[0]
+    block, strip = divmod(task, a.strips)
+    first = block * a.row_block
+    _multiply_strip(a, a.weight, first, min(a.row_block, a.rows - first), strip)
 
 
 def linear(x: Tensor, weight: Weight, out: Tensor, threads: int) -> Launch:
@@ -141,6 +148,54 @@ def linear(x: Tensor, weight: Weight, out: Tensor, threads: int) -> Launch:
     tensors = x, x.stride(0), *panels_of(weight), weight.bias, out, out.stride(0)
     arguments = _LinearArgs(*tensors, rows, columns, depth, row_block, strips)
     return Launch(_linear, blocks * strips, arguments)
+
+
+class _GroupedArgs(NamedTuple):
+    x: Pointer
+    x_stride: int
+    weight: Pointer
+    panel_size: int
+    bias: Pointer
+    out: Pointer
+    out_stride: int
+    columns: int
+    depth: int
+    strips: int
+    starts: Pointer
+    experts: int
+    expert_size: int
+
+
+@entry_point
+def _grouped_linear(arguments: Pointer, task: int) -> None:
+    a = arguments[0]
+    block, strip = divmod(task, a.strips)
+    for expert in range(a.experts):
+        start, count = a.starts[expert], a.starts[expert + 1] - a.starts[expert]
+        blocks = (count + ROW_BLOCK - 1) // ROW_BLOCK
+        if block < blocks:
+            first, end = block * count // blocks, (block + 1) * count // blocks
+            _multiply_strip(a, a.weight + expert * a.expert_size, start + first, end - first, strip)
+            return
+        block -= blocks
+
+
+def grouped_linear(x: Tensor, weight: Weight, starts: Tensor, out: Tensor, threads: int) -> Launch:
+    """There are tasks for the most blocks that any routing has. Those left over return at once."""
+    copies, experts, columns, depth = (
+        len(x),
+        len(weight.data),
+        weight.out_features,
+        weight.in_features,
+    )
+    used = min(copies, experts)
+    row_block = min(max(copies // used, 8), ROW_BLOCK)
+    strips = max(-(-_TASKS_PER_THREAD * threads // used), row_block * columns * depth // _TASK_WORK)
+    strips = min(max(strips, threads), count_panels(columns))
+    tensors = x, x.stride(0), *panels_of(weight), weight.bias, out, out.stride(0)
+    sizes = columns, depth, strips, starts, experts, weight.data.stride(0)
+    blocks = used + (copies - used) // ROW_BLOCK
+    return Launch(_grouped_linear, blocks * strips, _GroupedArgs(*tensors, *sizes))
 
 
 class _EmbedArgs(NamedTuple):

@@ -2,7 +2,8 @@
 
 Float weights go to cuBLAS. Quantised weights go to the Triton matmul, which dequantises them in
 registers, for up to `FUSED_ROWS` rows. For more they are dequantised in slices, which go to cuBLAS.
-With `batch_invariant`, every product goes to the Triton matmul, with one shape of tile.
+With `batch_invariant`, every product goes to the Triton matmul, with one shape of tile. Experts
+always go to the grouped matmul.
 """
 
 import math
@@ -14,6 +15,7 @@ import triton
 from torch import Tensor
 
 from dovetail_kernels.gpu.gemm import quantised
+from dovetail_kernels.gpu.gemm.grouped import grouped_matmul
 from dovetail_kernels.gpu.gemm.matmul import Tile, matmul
 from dovetail_kernels.interface import Weight
 
@@ -67,6 +69,8 @@ _INVARIANT: _Paths = {
     128: partial(matmul, tile=_INVARIANT_TILE),
     math.inf: partial(matmul, tile=_INVARIANT_TILE._replace(split=False)),
 }
+_GROUPED = {8: Tile(rows=16, columns=64, step_bytes=256, warps=4), math.inf: _INVARIANT_TILE}
+"""Tiles for experts, each under the most rows that an average expert has when it is chosen."""
 
 
 class LinearDispatch:
@@ -75,20 +79,30 @@ class LinearDispatch:
     def __init__(self, batch_invariant: bool) -> None:
         self._float = _INVARIANT if batch_invariant else _FLOAT
         self._quantised = _INVARIANT if batch_invariant else _QUANTISED
+        self._grouped = {math.inf: _INVARIANT_TILE} if batch_invariant else _GROUPED
         self._compiles = not triton.knobs.runtime.interpret
         self._compiled: set[tuple[object, ...]] = set()
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         paths = self._quantised if weight.scheme else self._float
-        if self._compiles and len(paths) > 1:
-            self._compile(paths, x, weight, out)
+        if len(paths) > 1 and self._is_new(x, weight, out):
+            for path in paths.values():
+                path(x[:1], weight, out[:1])
         rows = x.shape[0]
         next(path for most, path in paths.items() if rows <= most)(x, weight, out)
 
-    def _compile(self, paths: _Paths, x: Tensor, weight: Weight, out: Tensor) -> None:
+    def grouped_linear(self, x: Tensor, stack: Weight, starts: Tensor, out: Tensor) -> None:
+        if len(self._grouped) > 1 and self._is_new(x, stack, out):
+            for tile in self._grouped.values():
+                grouped_matmul(x, stack, starts, out, tile)
+        rows = x.shape[0] / stack.data.shape[0]
+        tile = next(tile for most, tile in self._grouped.items() if rows <= most)
+        grouped_matmul(x, stack, starts, out, tile)
+
+    def _is_new(self, x: Tensor, weight: Weight, out: Tensor) -> bool:
+        """Whether this is the first product of its kind, whose kernels are yet to be compiled."""
         layer = weight.data.shape, weight.scheme, weight.bias is None
         key = *layer, x.dtype, out.dtype, out.stride(0), out.storage_offset()
-        if key not in self._compiled:
-            for path in paths.values():
-                path(x[:1], weight, out[:1])
-            self._compiled.add(key)
+        new = self._compiles and key not in self._compiled
+        self._compiled.add(key)
+        return new

@@ -48,6 +48,38 @@ def _store(
     tl.store(out + columns, sums.to(out.dtype.element_ty), mask)
 
 
+@triton.jit
+def add_products(
+    sums: tl.tensor,
+    inputs: tl.tensor,
+    has_input: tl.tensor,
+    weights: tl.tensor,
+    has_weight: tl.tensor,
+    start: int,
+    end: int,
+    DEPTH: tl.constexpr,
+    STEP: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OFFSET: tl.constexpr,
+) -> tl.tensor:
+    """Add a span of K, for the rows that `inputs` `[1, m]` and `weights` `[n, 1]` point to.
+
+    The product is made transposed: tensor cores take their left operand from registers.
+    """
+    for first in range(start, end, STEP):
+        down = first + tl.arange(0, STEP)[:, None]
+        x = tl.load(inputs + down, has_input & (down < DEPTH), 0.0)
+        if BITS == 0:
+            across = first + tl.arange(0, STEP)[None, :]
+            w = tl.load(weights + across, has_weight & (across < DEPTH), 0.0)
+        else:
+            w = load_weights(weights, has_weight, first, DEPTH, STEP, BITS, GROUP, BLOCK, OFFSET)
+        sums = tl.dot(w.to(x.dtype), x, sums, input_precision="ieee")
+    return sums
+
+
 @triton.jit(do_not_specialize=["row_count"])
 def _matmul(
     x: tl.tensor,
@@ -74,21 +106,24 @@ def _matmul(
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
     starts, present = matrix + columns * stride, columns < size
-    # The product is made transposed: tensor cores take their left operand from registers.
     total = tl.zeros([COLUMNS, ROWS], tl.float32)
     for span in range(SPANS):
         start = (tl.program_id(2) * SPANS + span) * SPAN
-        sums = tl.zeros([COLUMNS, ROWS], tl.float32)
-        for first in range(start, tl.minimum(start + SPAN, DEPTH), STEP):
-            down = first + tl.arange(0, STEP)[:, None]
-            inputs = tl.load(x + rows * DEPTH + down, (rows < row_count) & (down < DEPTH), 0.0)
-            if BITS == 0:
-                across = first + tl.arange(0, STEP)[None, :]
-                w = tl.load(starts + across, present & (across < DEPTH), 0.0)
-            else:
-                w = load_weights(starts, present, first, DEPTH, STEP, BITS, GROUP, BLOCK, OFFSET)
-            sums = tl.dot(w.to(inputs.dtype), inputs, sums, input_precision="ieee")
-        total += sums
+        total += add_products(
+            tl.zeros([COLUMNS, ROWS], tl.float32),
+            x + rows * DEPTH,
+            rows < row_count,
+            starts,
+            present,
+            start,
+            tl.minimum(start + SPAN, DEPTH),
+            DEPTH,
+            STEP,
+            BITS,
+            GROUP,
+            BLOCK,
+            OFFSET,
+        )
     out += (tl.program_id(2) * row_count + rows) * out_stride
     _store(out, total, bias, columns, size, present & (rows < row_count))
 

@@ -1,0 +1,83 @@
+"""The grouped matmul: rows that are sorted by expert, each times its expert's matrix.
+
+The grid has the most tiles that any routing of the rows can need, so a graph serves every routing.
+A program finds its expert from the counts on the device, and those left over return at once.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dovetail_kernels.gpu.gemm.matmul import Tile, add_products
+from dovetail_kernels.gpu.gemm.quantised import constants
+from dovetail_kernels.interface import Weight
+
+
+@triton.jit
+def _grouped_matmul(
+    x: tl.tensor,
+    stack: tl.tensor,
+    stride: int,
+    starts: tl.tensor,
+    out: tl.tensor,
+    out_stride: int,
+    size: int,
+    EXPERTS: tl.constexpr,
+    IDS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OFFSET: tl.constexpr,
+) -> None:
+    # Columns vary fastest, so that one expert's tiles run together and share its weights in L2.
+    strips = tl.cdiv(size, COLUMNS)
+    tile, strip = tl.program_id(0) // strips, tl.program_id(0) % strips
+    ids = tl.arange(0, IDS)
+    counts = tl.load(starts + ids + 1, ids < EXPERTS, 0) - tl.load(starts + ids, ids < EXPERTS, 0)
+    tiles = tl.cdiv(counts, ROWS)
+    earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(earlier.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+    first = tl.load(starts + expert) + (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS
+    rows = (first + tl.arange(0, ROWS)).to(tl.int64)[None, :]
+    columns = (strip * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
+    has_row, has_column = rows < tl.load(starts + expert + 1), columns < size
+    sums = add_products(
+        tl.zeros([COLUMNS, ROWS], tl.float32),
+        x + rows * DEPTH,
+        has_row,
+        stack + (expert * size + columns) * stride,
+        has_column,
+        0,
+        DEPTH,
+        DEPTH,
+        STEP,
+        BITS,
+        GROUP,
+        BLOCK,
+        OFFSET,
+    )
+    tl.store(out + rows * out_stride + columns, sums.to(out.dtype.element_ty), has_row & has_column)
+
+
+def grouped_matmul(x: Tensor, stack: Weight, starts: Tensor, out: Tensor, tile: Tile) -> None:
+    (copies, size), experts = out.shape, stack.data.shape[0]
+    used = min(copies, experts)
+    tiles = used + (copies - used) // tile.rows
+    _grouped_matmul[(tiles * triton.cdiv(size, tile.columns),)](
+        *(x, stack.data, stack.data.stride(1), starts, out, out.stride(0), size),
+        EXPERTS=experts,
+        IDS=triton.next_power_of_2(experts),
+        DEPTH=stack.in_features,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        STEP=tile.step_bytes // x.itemsize,
+        **constants(stack.scheme),
+        num_warps=tile.warps,
+        num_stages=3 if stack.scheme else 4,
+    )
