@@ -23,6 +23,8 @@ class CallSyntax(NamedTuple):
     closer: str = ""
     separator: str = ""
     """This joins the calls that share one opener."""
+    alias: str = ""
+    """Another opener with the same first character, which is read but never asked for."""
 
 
 class ToolCallParser(ABC):
@@ -82,12 +84,12 @@ class ToolCallParser(ABC):
         return "" if self._state == self._between or (self.begun and held.isspace()) else held
 
     def _text(self, char: str) -> None:
-        opener = self._syntax.opener
-        if not (opener and self._hold(char, opener)):
+        opener, alias = self._syntax.opener, self._syntax.alias
+        if not (opener and (self._hold(char, opener) or (alias and self._hold(char, alias)))):
             self._give_up()
             if not (opener and self._hold(char, opener)):
                 self._content.append(char)
-        elif self._marker == opener:
+        elif self._marker and self._marker in (opener, alias):
             self._marker, self._state = "", self._lead
 
     def _hold(self, char: str, marker: str) -> bool:

@@ -66,7 +66,7 @@ def test_forced_tokens_are_not_drawn(llm):
     assert metric(llm._engine, "sampled_rows_total", path="device") == before
 
 
-@pytest.fixture(params=["hermes", "xml", "llama3", "mistral", "mistral_args"])
+@pytest.fixture(params=["hermes", "xml", "llama3", "mistral", "mistral_args", "granite"])
 def any_format(llm, request, monkeypatch):
     monkeypatch.setattr(llm._template, "tool_format", request.param)
     return llm

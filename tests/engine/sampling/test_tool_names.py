@@ -14,6 +14,7 @@ from tests.schemas import tool
 CALLS = {
     "hermes": '<tool_call>\n{"name": "%s", "arguments": {"name": "x"}}\n</tool_call>',
     "mistral": '[TOOL_CALLS][{"name": "got", "arguments": {}}, {"name": "%s", "arguments": {}}]',
+    "granite": '<|tool_call|>[{"name": "%s", "arguments": {}}]',
     "mistral_args": "[TOOL_CALLS]%s[ARGS]{}",
     "xml": "<tool_call>\n<function=%s>\n</function>\n</tool_call>",
 }

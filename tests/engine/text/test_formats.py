@@ -36,6 +36,7 @@ def tokenizer(smollm2):
         ("<tool_call><function=f><parameter=p>", "xml"),
         ("[TOOL_CALLS]{{ name }}[ARGS]", "mistral_args"),
         ("[TOOL_CALLS] [", "mistral"),
+        ("<|start_of_role|> <|tool_call|>", "granite"),
         ("<|start_header_id|>ipython", "llama3"),
         ("{{ messages }}", "hermes"),
     ],

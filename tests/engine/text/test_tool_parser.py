@@ -56,6 +56,9 @@ def parse(tool_format, *parts, parallel=True):
         ("llama3", f"{F}; {G}".replace("arguments", "parameters"), "", BOTH),
         ("llama3", '{"name": "Ann", "parameters": {}} is JSON', None, []),
         ("llama3", f"Try {G}", None, []),
+        ("granite", f"a <tool_call>[{F}, {G}]", "a", BOTH),
+        ("granite", f"So [x]<|tool_call|>[{F}, {G}]", "So [x]", BOTH),
+        ("granite", f"<|tool_call|>[{F}]\n<|tool_call|>[{G}]", "", BOTH),
         ("mistral", f"So [x][TOOL_CALLS] [{F}, {G}]", "So [x]", BOTH),
         (
             "mistral_args",

@@ -25,7 +25,7 @@ _RESULT_OPENER, _RESULT_CLOSER = "<tool_response>", "</tool_response>"
 
 class HermesFormat(ToolFormat, ToolWriter):
     name = "hermes"
-    markers = (_OPENER, _CLOSER)
+    markers: tuple[str, ...] = (_OPENER, _CLOSER)
     syntax = CallSyntax(_OPENER, _CLOSER)
     parser_class = JsonCallParser
 

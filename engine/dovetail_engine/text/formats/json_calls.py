@@ -38,6 +38,12 @@ def further_calls(use: ToolUse, another: str) -> str:
     return f"({another})*" if use.parallel else ""
 
 
+def list_call_rules(use: ToolUse, terms: LarkTerms) -> list[str]:
+    """Returns the Lark rules that define `opened` as a JSON list of calls."""
+    others = further_calls(use, '", " call')
+    return [f'opened: " "? "[" call {others} "]"', *object_call_rules(use, terms)]
+
+
 class JsonNesting:
     """Tracks the depth of a JSON text, and ignores the brackets inside strings."""
 
@@ -135,3 +141,10 @@ class JsonCallParser(ToolCallParser):
         self._nesting.feed(char)
         if self._nesting.depth == 0:
             self._end()
+
+
+class JsonListParser(JsonCallParser):
+    """Parses calls that stand in one JSON list."""
+
+    def _is_padding(self, char: str) -> bool:
+        return char.isspace() or char == "["

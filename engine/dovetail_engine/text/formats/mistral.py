@@ -7,11 +7,7 @@ import re
 
 from dovetail_engine.protocol.constraints import ToolUse
 from dovetail_engine.text.formats.base import LarkTerms, ToolFormat
-from dovetail_engine.text.formats.json_calls import (
-    JsonCallParser,
-    further_calls,
-    object_call_rules,
-)
+from dovetail_engine.text.formats.json_calls import JsonListParser, list_call_rules
 from dovetail_engine.text.messages import Message, with_short_ids
 from dovetail_engine.text.tool_calls import CallSyntax
 
@@ -29,20 +25,14 @@ class MistralFamilyFormat(ToolFormat):
         return with_short_ids(message)
 
 
-class MistralCallParser(JsonCallParser):
-    def _is_padding(self, char: str) -> bool:
-        return char.isspace() or char == "["
-
-
 class MistralFormat(MistralFamilyFormat):
     name = "mistral"
     markers = (TOOL_CALLS,)
     syntax = CallSyntax(TOOL_CALLS, closer="]", separator=",")
-    parser_class = MistralCallParser
+    parser_class = JsonListParser
 
     def detect(self, template: str) -> bool:
         return TOOL_CALLS in template
 
     def call_rules(self, use: ToolUse, terms: LarkTerms) -> list[str]:
-        others = further_calls(use, '", " call')
-        return [f'opened: " "? "[" call {others} "]"', *object_call_rules(use, terms)]
+        return list_call_rules(use, terms)

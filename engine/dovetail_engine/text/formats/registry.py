@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from dovetail_engine.text.formats.base import MarkerFormat, ThinkingFormat, ToolFormat
+from dovetail_engine.text.formats.granite import GraniteFormat
 from dovetail_engine.text.formats.hermes import HermesFormat
 from dovetail_engine.text.formats.llama3 import Llama3Format
 from dovetail_engine.text.formats.mistral import MistralFormat
@@ -18,6 +19,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     for each in (
         XmlFormat(),  # Its templates also match the default format.
         DEFAULT_TOOL_FORMAT,
+        GraniteFormat(),
         MistralArgsFormat(),  # Its templates also match the older Mistral format.
         MistralFormat(),
         Llama3Format(),
