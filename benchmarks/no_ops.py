@@ -135,6 +135,10 @@ class _UntouchedMethod:
     def pack(self, kernels: Kernels, data: Any, bias: Tensor | None, dtype: torch.dtype) -> Weight:
         return replace(_untouched(self.scheme, data, dtype), bias=bias)
 
+    def pack_stack(self, kernels: Kernels, parts: list[Any], dtype: torch.dtype) -> Weight:
+        one = _untouched(self.scheme, parts[0], dtype)
+        return replace(one, data=one.data.expand(len(parts), -1, -1))
+
 
 @functools.cache  # The layers share their weights, which saves address space too.
 def _untouched(scheme: str | None, shape: tuple[int, int], dtype: torch.dtype) -> Weight:

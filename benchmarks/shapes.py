@@ -32,6 +32,15 @@ def _qwen3(hidden: int, inner: int, layers: int, heads: int, **more: Any) -> dic
 SHAPES = {
     "Qwen3-0.6B": _qwen3(1024, 3072, 28, 16, tie_word_embeddings=True),
     "Qwen3-8B": _qwen3(4096, 12_288, 36, 32),
+    "Qwen3-30B-A3B": _qwen3(
+        *(2048, 6144, 48, 32),
+        model_type="qwen3_moe",
+        num_key_value_heads=4,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+    ),
     "toy": _qwen3(
         32, 48, 1, 2, num_key_value_heads=1, head_dim=16, vocab_size=200, dtype="float16"
     ),
@@ -72,6 +81,9 @@ class RandomWeights:
             matrix = random_quantised(scheme, rows, columns, self._device)
             return Matrix(BlockMethod(scheme), matrix)
         return Matrix(FloatMethod(), self.take(name, rows, columns))
+
+    def take_stack(self, name: str, count: int, rows: int, columns: int) -> list[Matrix]:
+        return [self.take_matrix(name, rows, columns) for _ in range(count)]
 
     def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
         return weight_bytes(self._model) // len(self._model.layers) if "layers" in prefix else 0

@@ -1,7 +1,9 @@
 """Tiny GGUF files, written by the gguf package from the checkpoints of `tests.tiny`."""
 
 import json
+import re
 import shutil
+from collections import defaultdict
 
 import gguf
 import numpy as np
@@ -25,6 +27,12 @@ VARIANTS = {
     "qwen3": tiny.VARIANTS["qwen3"],
     "smollm3": ("smollm3", {"num_hidden_layers": 5}),
 }
+MIXTURES = {
+    "mixtral": ("mixtral", tiny.ROUTED),
+    "qwen3_moe": tiny.MIXTURES["qwen3_moe"],
+    "granitemoe": tiny.MIXTURES["granitemoe"],
+}
+_ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 """Every row holds a whole block of a K-quant."""
 
@@ -43,7 +51,7 @@ def random_blocks(kind, rows, depth, random, size=0.05):
 
 
 def save_twin(folder, variant, **shape):
-    kind, options = VARIANTS[variant]
+    kind, options = (VARIANTS | MIXTURES)[variant]
     return tiny.save_random(folder, kind, options | shape)
 
 
@@ -63,6 +71,13 @@ def _metadata(folder, config, arch):
         "attention.key_length": getattr(config, "head_dim", None),
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "rope.freq_base": float(rope["rope_theta"]),
+        "expert_count": getattr(config, "num_local_experts", None),
+        "expert_used_count": getattr(config, "num_experts_per_tok", None),
+        "expert_feed_forward_length": getattr(config, "moe_intermediate_size", None),
+        "embedding_scale": getattr(config, "embedding_multiplier", None),
+        "attention.scale": getattr(config, "attention_multiplier", None),
+        "residual_scale": getattr(config, "residual_multiplier", None),
+        "logit_scale": getattr(config, "logits_scaling", None),
     }
     if rope["rope_type"] in ("linear", "yarn"):
         keys["rope.scaling.type"], keys["rope.scaling.factor"] = rope["rope_type"], rope["factor"]
@@ -85,6 +100,21 @@ def _llama3_divisors(config):
     )
     slowed, _ = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS["llama3"](config)
     return (plain / slowed.numpy()).astype(np.float32)
+
+
+def _expert_matrices(name, weight):
+    """The experts' matrices in a tensor, as views, each after its stack's name and its index."""
+    if found := re.search(r"layers\.(\d+)\.\w+\.experts\.(\d+)\.([a-z\d]+)", name):
+        part = {"w1": "gate", "w3": "up", "w2": "down"}.get(found[3], found[3])
+        return [(f"blk.{found[1]}.ffn_{part}_exps.weight", int(found[2]), weight)]
+    if found := re.search(r"layers\.(\d+)\.\w+\.(input|output)_linear", name):
+        parts = ["gate", "up"] if found[2] == "input" else ["down"]
+        return [
+            (f"blk.{found[1]}.ffn_{part}_exps.weight", expert, matrix)
+            for part, stack in zip(parts, weight.chunk(len(parts), dim=1), strict=True)
+            for expert, matrix in enumerate(stack)
+        ]
+    return []
 
 
 def write_file(path, arch, metadata, tensors, **splitting):
@@ -110,23 +140,36 @@ def convert(twin, target, kinds="F32", metadata=(), tensors=(), arch=None, **spl
     """
     shutil.copytree(twin, target, dirs_exist_ok=True)
     config, random = transformers.AutoConfig.from_pretrained(twin), np.random.default_rng(0)
-    family = "llama" if config.model_type == "mistral" else config.model_type
-    layout = gguf.MODEL_ARCH[family.upper()]
+    family = _ARCHITECTURES.get(config.model_type, config.model_type)
+    layout = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}[family]
     names = gguf.get_tensor_name_map(layout, config.num_hidden_layers)
     heads = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}
     weights, stored = load_file(twin / "model.safetensors"), {}
-    for name, weight in weights.items():
-        renamed = names.get_name(name, try_suffixes=(".weight", ".bias"))
+    stacks = defaultdict(dict)
+
+    def store(renamed, weight):
+        """The bytes and the type of a tensor, and the values that they hold."""
         module, order = renamed.split(".")[-2], np.arange(len(weight))
         if module in heads and not family.startswith("qwen"):
             order = order.reshape(heads[module], 2, -1).swapaxes(1, 2).ravel()
-        kind = "F32" if weight.ndim == 1 else kinds if isinstance(kinds, str) else kinds[module]
+        floats = weight.ndim == 1 or module == "ffn_gate_inp"
+        kind = "F32" if floats else kinds if isinstance(kinds, str) else kinds[module]
         if kind.endswith("_K"):  # The package decodes these, but cannot make them.
             raw = random_blocks(kind, *weight.shape, random)
         else:
             raw = gguf.quantize(weight.numpy(), Kind[kind])
-        stored[renamed] = raw[order], kind
-        weights[name] = torch.tensor(gguf.dequantize(raw, Kind[kind]))
+        return (raw[order], kind), torch.tensor(gguf.dequantize(raw, Kind[kind]))
+
+    for name, weight in weights.items():
+        if parts := _expert_matrices(name, weight):
+            for renamed, expert, matrix in parts:
+                stacks[renamed][expert], values = store(renamed, matrix)
+                matrix.copy_(values)
+        else:
+            renamed = names.get_name(name, try_suffixes=(".weight", ".bias"))
+            stored[renamed], weights[name] = store(renamed, weight)
+    for renamed, stack in stacks.items():
+        stored[renamed] = np.stack([stack[expert][0] for expert in sorted(stack)]), stack[0][1]
     save_file(weights, target / "model.safetensors", {"format": "pt"})
     if config.rope_parameters["rope_type"] == "llama3":
         stored["rope_freqs.weight"] = _llama3_divisors(config), "F32"

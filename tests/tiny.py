@@ -40,6 +40,26 @@ VARIANTS = {
     "smollm3": ("smollm3", SLIDING | {"no_rope_layer_interval": 2, "num_key_value_heads": 4}),
 }
 
+ROUTED = {"num_local_experts": 5, "num_experts_per_tok": 3}
+QWEN3_ROUTED = ROUTED | {"moe_intermediate_size": 22, "head_dim": 16}
+GRANITE = {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.11,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 3.0,
+    "attention_bias": True,
+    "tie_word_embeddings": True,
+}
+MIXTURES = {
+    "mixtral": ("mixtral", ROUTED | {"sliding_window": 11}),
+    "qwen3_moe": ("qwen3_moe", QWEN3_ROUTED | {"norm_topk_prob": True}),
+    "qwen3_moe-partly-dense": (
+        "qwen3_moe",
+        QWEN3_ROUTED | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1]},
+    ),
+    "granitemoe": ("granitemoe", ROUTED | GRANITE),
+}
+
 DEEP = {"llama-deep": ("llama", {"num_hidden_layers": 5, "tie_word_embeddings": True})}
 """Layers enough for three stages."""
 
@@ -64,7 +84,7 @@ def save_tokenizer(folder):
 
 
 def save_model(folder, variant, **saving):
-    return save_random(folder, *(VARIANTS | DEEP)[variant], **saving)
+    return save_random(folder, *(VARIANTS | MIXTURES | DEEP)[variant], **saving)
 
 
 def save_random(folder, kind, options, **saving):
@@ -81,7 +101,7 @@ def save_random(folder, kind, options, **saving):
 
 def transformers_logits(folder, tokens):
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0]

@@ -15,6 +15,7 @@ from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.sampling.host.paths import SamplerPool
+from dovetail_engine.spec_decode.speculator import StepCost
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_engine.worker.loading import ModelSource, explaining_out_of_memory, load_worker
 
@@ -66,8 +67,8 @@ def build_engine(
         capacity.pages * capacity.page_size * token_bytes / GIB,
         capacity.pages * capacity.page_size // len(capacity.groups),
     )
-    pacer = (
-        PrefillPacer(model.layer_weights, model.head_weights, model.cache_specs) if paced else None
-    )
+    row_weights, head_weights = int(model.weights_read(1)), model.head_weights
+    pacer = PrefillPacer(row_weights, head_weights, model.cache_specs) if paced else None
+    cost = StepCost(lambda rows: model.weights_read(rows) + head_weights)
     metrics, defaults = metrics or EngineMetrics(), source.sampling_defaults
-    return Engine(executor, capacity, source.vocabulary, defaults, options, metrics, pacer)
+    return Engine(executor, capacity, source.vocabulary, defaults, options, metrics, pacer, cost)

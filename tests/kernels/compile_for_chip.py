@@ -93,6 +93,14 @@ def call_matmul(config, name, batch_invariant):
     kernels.linear(x, kernels.pack(matrix), out)  # The first call compiles every tile.
 
 
+def call_experts(scheme):
+    model, kernels = qwen3("Qwen3-30B-A3B"), TritonKernels(META)
+    block, config = model.layers[0].mlp, model.config
+    block.load(WeightLoader(RandomWeights(META, model, scheme), kernels, config.dtype, 64))
+    context = ForwardContext(Workspace(kernels, config.dtype, 8), 8)
+    block.forward(context, empty(8, config.hidden_size, dtype=config.dtype), empty(8))
+
+
 def main(capability, everything):
     triton.runtime.driver.set_active(AbsentChip(capability))
     variants_used, run = {}, triton.JITFunction.run
@@ -108,11 +116,13 @@ def main(capability, everything):
     call_everything(qwen3("Qwen3-0.6B", dtype="float16"), [(1, 1)])
     call_quantised(large, "Q5_K", [(1, 1)])  # It has high bits, steps and minima.
     call_matmul(large, None, batch_invariant=True)
+    call_experts(None)
     if everything:
         for name in SCHEMES:
             for batch_invariant in (False, True):
                 call_matmul(large, name, batch_invariant)
             call_quantised(large, name, [(1, 1), (32, 64)], biases=(False, True))
+            call_experts(name)
         call_quantised(replace(small, dtype=torch.float16, hidden_size=576), "Q5_0", [(32, 64)])
         call_quantised(replace(small, dtype=torch.float32), "Q6_K", [(32, 64)])
         call_everything(qwen3("Qwen3-0.6B", dtype="float32"), [(32, 64)])

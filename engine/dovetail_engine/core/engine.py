@@ -21,7 +21,7 @@ from dovetail_engine.protocol.params import SAMPLING_DEFAULTS, SamplingParams
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.sampling.rules.factory import RuleFactory
 from dovetail_engine.spec_decode.drafters import DRAFTERS
-from dovetail_engine.spec_decode.speculator import Speculator
+from dovetail_engine.spec_decode.speculator import Speculator, StepCost
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_engine.text.vocabulary import Vocabulary
 
@@ -38,6 +38,7 @@ class Engine:
         options: EngineOptions,
         metrics: EngineMetrics,
         pacer: PrefillPacer | None = None,
+        cost: StepCost | None = None,
     ) -> None:
         self.executor, self.capacity = executor, capacity
         self.vocabulary, self.metrics = vocabulary, metrics
@@ -51,7 +52,7 @@ class Engine:
         replay_bytes = int(options.replay_cache_mb * 2**20)
         self._replay = ReplayCache(replay_bytes) if replay_bytes else None
         drafter = DRAFTERS.get(options.speculation)
-        speculator = Speculator(drafter, executor.can_resample, self._async) if drafter else None
+        speculator = drafter and Speculator(drafter, executor.can_resample, self._async, cost)
         self.scheduler = scheduler = Scheduler(
             capacity, options, speculator, pacer, metrics.preemptions.inc, on_leave=self._remember
         )

@@ -50,6 +50,10 @@ class CausalLM:
     def head_weights(self) -> int:
         return self.config.vocab_size * self.config.hidden_size
 
+    def weights_read(self, rows: int) -> float:
+        """What a step of `rows` rows reads of the layers' weights, which experts make less."""
+        return sum(layer.weights_read(rows) for layer in self.layers)
+
     def stage(self, index: int, stages: int) -> LayerRange:
         head_size = self.head_weights * len(self.layers) / self.layer_weights
         return LayerRange.of_stage(index, stages, len(self.layers), head_size)

@@ -5,6 +5,7 @@ from dovetail_engine.layers.attention import Attention, LayerCache
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.mlp import GatedMLP
 from dovetail_engine.layers.module import ForwardContext, Module
+from dovetail_engine.layers.moe import SparseMoE
 from dovetail_engine.layers.norm import ResidualStream, RMSNorm
 
 
@@ -16,7 +17,7 @@ class DecoderLayer(Module):
         name: str,
         config: ModelConfig,
         attention: Attention,
-        mlp: GatedMLP,
+        mlp: GatedMLP | SparseMoE,
         *,
         residual_scale: float = 1.0,
     ) -> None:
@@ -35,4 +36,4 @@ class DecoderLayer(Module):
         x = residual.normalise(self.attention_norm)
         residual.add(self.attention.forward(context, x, cache), self._residual_scale)
         x = residual.normalise(self.mlp_norm)
-        residual.add(self.mlp.forward(context, x), self._residual_scale)
+        residual.add(self.mlp.forward(context, x, cache.batch.positions), self._residual_scale)

@@ -25,6 +25,9 @@ class LinearMethod(Protocol):
     def pack(self, kernels: Kernels, data: Any, bias: Tensor | None, dtype: torch.dtype) -> Weight:
         """Copy a matrix to the device, for a model that computes in `dtype`."""
 
+    def pack_stack(self, kernels: Kernels, parts: list[Any], dtype: torch.dtype) -> Weight:
+        """`pack` a matrix for each expert."""
+
 
 class Matrix(NamedTuple):
     """An `[out_features, in_features]` matrix as it was read. Only its method looks at `data`."""
@@ -50,6 +53,9 @@ class FloatMethod:
     ) -> Weight:
         return kernels.pack(data.to(dtype), bias)
 
+    def pack_stack(self, kernels: Kernels, parts: list[Tensor], dtype: torch.dtype) -> Weight:
+        return kernels.pack_stack([part.to(dtype) for part in parts])
+
 
 @dataclass(frozen=True)
 class BlockMethod:
@@ -68,3 +74,6 @@ class BlockMethod:
         self, kernels: Kernels, data: Quantised, bias: Tensor | None, dtype: torch.dtype
     ) -> Weight:
         return kernels.pack(data, bias)
+
+    def pack_stack(self, kernels: Kernels, parts: list[Quantised], dtype: torch.dtype) -> Weight:
+        return kernels.pack_stack(parts)

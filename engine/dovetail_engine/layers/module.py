@@ -20,6 +20,11 @@ class Module:
         """The values in its matrices. Norms and biases are too small to count."""
         return sum(child.num_weights for child in self._children())
 
+    def weights_read(self, rows: int) -> float:
+        """How many of them a step of `rows` rows is expected to read."""
+        children = [child.weights_read(rows) for child in self._children()]
+        return sum(children) if children else self.num_weights
+
     def load(self, loader: WeightLoader) -> None:
         for child in self._children():
             child.load(loader)
@@ -36,10 +41,10 @@ class Workspace:
         self._dtype = kernels.activation_dtype(dtype)
         self._buffers: dict[tuple[str, int], Tensor] = {}
 
-    def buffer(self, name: str, width: int) -> Tensor:
+    def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
         if (name, width) not in self._buffers:
-            shape, device = (self._max_rows, width), self.kernels.device
-            self._buffers[name, width] = torch.zeros(shape, dtype=self._dtype, device=device)
+            shape, dtype = (self._max_rows, width), dtype or self._dtype
+            self._buffers[name, width] = torch.zeros(shape, dtype=dtype, device=self.kernels.device)
         return self._buffers[name, width]
 
 
@@ -50,8 +55,11 @@ class ForwardContext:
         self.kernels, self._workspace, self._rows = workspace.kernels, workspace, rows
         self._views: dict[tuple[str, int], Tensor] = {}
 
-    def buffer(self, name: str, width: int) -> Tensor:
-        """`[rows, width]`. It holds its values until the next layer writes to the same name."""
+    def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        """`[rows, width]`. It holds its values until the next layer writes to the same name.
+
+        A name has one `dtype`, which is that of the activations unless it is given.
+        """
         if (name, width) not in self._views:
-            self._views[name, width] = self._workspace.buffer(name, width)[: self._rows]
+            self._views[name, width] = self._workspace.buffer(name, width, dtype)[: self._rows]
         return self._views[name, width]

@@ -1,7 +1,7 @@
 """What a layer loads its weights through."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -21,11 +21,19 @@ class TensorSource(Protocol):
     def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
         """A projection's or an embedding's weight, in the format that it is stored in."""
 
+    def take_stack(self, name: str, count: int, rows: int, columns: int) -> list[Matrix]:
+        """`take_matrix`, for a tensor that holds a matrix for each of `count` experts."""
+
     def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
         """What the tensors with this prefix take in memory, with float matrices in `dtype`."""
 
     def check_all_taken(self, ignored: tuple[str, ...] = ()) -> None:
         """Refuse a checkpoint that has a tensor left, unless its prefix is one of `ignored`."""
+
+
+def _fused(matrices: Sequence[Matrix]) -> Any:
+    parts = [matrix.data for matrix in matrices]
+    return matrices[0].method.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
 class WeightLoader:
@@ -44,10 +52,17 @@ class WeightLoader:
 
     def pack(self, matrices: Sequence[Matrix], biases: Sequence[Tensor] = ()) -> Weight:
         """Fuse matrices that have the same method into one weight."""
-        method, parts = matrices[0].method, [matrix.data for matrix in matrices]
-        data = method.concatenate(parts) if len(parts) > 1 else parts[0]
         bias = torch.cat([*biases]).to(self._dtype) if biases else None
-        return method.pack(self._kernels, data, bias, self._dtype)
+        return matrices[0].method.pack(self._kernels, _fused(matrices), bias, self._dtype)
+
+    def pack_stack(self, stacks: Sequence[Sequence[Matrix]]) -> Weight:
+        """Fuse stacks that have the same method, expert by expert, into one weight."""
+        fused = [_fused(matrices) for matrices in zip(*stacks, strict=True)]
+        return stacks[0][0].method.pack_stack(self._kernels, fused, self._dtype)
+
+    def pack_floats(self, name: str, rows: int, columns: int) -> Weight:
+        """For a matrix that is never quantised at load, such as a router."""
+        return self._kernels.pack(self.source.take(name, rows, columns).to(self._dtype))
 
     def rope_table(self, rope: Rope, dim: int) -> Tensor:
         """Layers that rotate alike share one table."""

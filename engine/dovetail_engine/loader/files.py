@@ -36,8 +36,12 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
     if quantisation := raw.get("quantization_config"):
         method = str(quantisation.get("quant_method", "quantised")).upper()
         raise ModelError(f"{method} checkpoints are not supported. Use the unquantised weights.")
-    if any(raw.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts")):
-        raise ModelError(f"{named} is a mixture of experts (MoE), which is not supported.")
+    has_experts = any(map(raw.get, ("num_experts", "num_local_experts", "n_routed_experts")))
+    if has_experts and not (family and family.has_experts):
+        sparse = ", ".join(each.architecture for each in FAMILIES if each.has_experts)
+        raise ModelError(
+            f"{named} is not supported as a mixture of experts (MoE). These are: {sparse}."
+        )
     supported = [each.architecture for each in FAMILIES]
     if family is None or named not in supported:
         raise ModelError(

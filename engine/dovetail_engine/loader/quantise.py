@@ -31,7 +31,13 @@ def to_q8_0(matrix: Tensor) -> Quantised:
 
 
 def _divides(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 2 and shape[1] % _Q8_0.block == 0
+    return len(shape) > 1 and shape[-1] % _Q8_0.block == 0
+
+
+def _quantised(matrix: Matrix) -> Matrix:
+    if matrix.method == FloatMethod() and _divides(matrix.data.shape):
+        return Matrix(BlockMethod(_Q8_0), to_q8_0(matrix.data))
+    return matrix
 
 
 class Q8Source:
@@ -47,10 +53,10 @@ class Q8Source:
         return self._source.take(name, *shape)
 
     def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        matrix = self._source.take_matrix(name, rows, columns)
-        if matrix.method == FloatMethod() and _divides((rows, columns)):
-            return Matrix(BlockMethod(_Q8_0), to_q8_0(matrix.data))
-        return matrix
+        return _quantised(self._source.take_matrix(name, rows, columns))
+
+    def take_stack(self, name: str, count: int, rows: int, columns: int) -> list[Matrix]:
+        return [*map(_quantised, self._source.take_stack(name, count, rows, columns))]
 
     def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
         weights = sum(map(math.prod, filter(_divides, self._source.float_shapes(prefix))))

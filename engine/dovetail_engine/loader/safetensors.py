@@ -51,6 +51,9 @@ class Safetensors:
     def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
         return Matrix(FloatMethod(), self.take(name, rows, columns))
 
+    def take_stack(self, name: str, count: int, rows: int, columns: int) -> list[Matrix]:
+        return [Matrix(FloatMethod(), each) for each in self.take(name, count, rows, columns)]
+
     def float_shapes(self, prefix: str) -> list[tuple[int, ...]]:
         named = {name: path for name, path in self._unread.items() if name.startswith(prefix)}
         return [tuple(_open(path).get_slice(name).get_shape()) for name, path in named.items()]

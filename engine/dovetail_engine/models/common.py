@@ -2,6 +2,10 @@
 
 from typing import Any, NamedTuple, Protocol, Self
 
+from dovetail_engine.layers.config import ModelConfig
+from dovetail_engine.layers.mlp import GatedMLP
+from dovetail_engine.layers.moe import Experts, SparseMoE
+
 
 class GGUFHeader(Protocol):
     """A GGUF file's header. Keys are given without their architecture's prefix."""
@@ -10,6 +14,9 @@ class GGUFHeader(Protocol):
 
     def number(self, key: str, default: float | None = None) -> float:
         """A float above zero. With no default, a file that lacks the key is refused."""
+
+    def count(self, key: str) -> int:
+        """An integer above zero. A file that lacks the key is refused."""
 
     def flags(self, key: str, length: int) -> list[bool] | None:
         """An array of booleans, if the file has the key."""
@@ -31,6 +38,24 @@ class Biases(NamedTuple):
         """GGUF has no key for them, so the first layer's tensors tell."""
         modules = "attn_q", "attn_output", "ffn_up"
         return cls(*(header.has_tensor(f"blk.0.{module}.bias") for module in modules))
+
+
+def experts_from_transformers(hf: Any, intermediate_size: int, renormalise: bool = True) -> Experts:
+    return Experts(hf.num_local_experts, hf.num_experts_per_tok, intermediate_size, renormalise)
+
+
+def experts_from_gguf(header: GGUFHeader, intermediate_size: int) -> Experts:
+    """llama.cpp renormalises the router's weights for these families, so no key says so."""
+    count, top_k = header.count("expert_count"), header.count("expert_used_count")
+    return Experts(count, top_k, intermediate_size)
+
+
+def feed_forward(
+    layer: str, config: ModelConfig, experts: Experts | None, bias: bool = False
+) -> GatedMLP | SparseMoE:
+    if experts:
+        return SparseMoE(layer, config, experts)
+    return GatedMLP(f"{layer}.mlp", config, bias=bias)
 
 
 def sliding_windows(hf: Any) -> list[int | None]:

@@ -1,13 +1,13 @@
 """Dense Granite 3: Llama's layers, with four constants that scale its activations."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from dovetail_engine.layers.attention import Attention
 from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.decoder import DecoderLayer
-from dovetail_engine.layers.mlp import GatedMLP
-from dovetail_engine.models.common import Biases, GGUFHeader
+from dovetail_engine.layers.moe import Experts
+from dovetail_engine.models.common import Biases, GGUFHeader, feed_forward
 
 
 class GraniteScales(NamedTuple):
@@ -18,24 +18,32 @@ class GraniteScales(NamedTuple):
     logits: float
     """The logits are divided by this."""
 
+    @classmethod
+    def from_transformers(cls, hf: Any) -> Self:
+        given = hf.embedding_multiplier, hf.attention_multiplier, hf.residual_multiplier
+        return cls(*map(float, (*given, hf.logits_scaling)))
+
+    @classmethod
+    def from_gguf(cls, config: ModelConfig, header: GGUFHeader) -> Self:
+        return cls(
+            embedding=header.number("embedding_scale", 1.0),
+            attention=header.number("attention.scale", config.heads.dim**-0.5),
+            residual=header.number("residual_scale", 1.0),
+            logits=header.number("logit_scale"),
+        )
+
 
 def from_transformers(config: ModelConfig, hf: Any) -> CausalLM:
-    given = hf.embedding_multiplier, hf.attention_multiplier, hf.residual_multiplier
-    scales = GraniteScales(*map(float, (*given, hf.logits_scaling)))
-    return _build(config, Biases.from_transformers(hf), scales)
+    return build(config, Biases.from_transformers(hf), GraniteScales.from_transformers(hf))
 
 
 def from_gguf(config: ModelConfig, header: GGUFHeader) -> CausalLM:
-    scales = GraniteScales(
-        embedding=header.number("embedding_scale", 1.0),
-        attention=header.number("attention.scale", config.heads.dim**-0.5),
-        residual=header.number("residual_scale", 1.0),
-        logits=header.number("logit_scale"),
-    )
-    return _build(config, Biases.from_gguf(header), scales)
+    return build(config, Biases.from_gguf(header), GraniteScales.from_gguf(config, header))
 
 
-def _build(config: ModelConfig, biases: Biases, scales: GraniteScales) -> CausalLM:
+def build(
+    config: ModelConfig, biases: Biases, scales: GraniteScales, experts: Experts | None = None
+) -> CausalLM:
     def layer(name: str) -> DecoderLayer:
         attention = Attention(
             f"{name}.self_attn",
@@ -44,7 +52,7 @@ def _build(config: ModelConfig, biases: Biases, scales: GraniteScales) -> Causal
             output_bias=biases.output,
             scale=scales.attention,
         )
-        mlp = GatedMLP(f"{name}.mlp", config, bias=biases.mlp)
+        mlp = feed_forward(name, config, experts, biases.mlp)
         return DecoderLayer(name, config, attention, mlp, residual_scale=scales.residual)
 
     layers = [layer(f"model.layers.{i}") for i in range(config.num_layers)]

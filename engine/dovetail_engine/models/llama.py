@@ -6,8 +6,8 @@ from dovetail_engine.layers.attention import Attention
 from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.decoder import DecoderLayer
-from dovetail_engine.layers.mlp import GatedMLP
-from dovetail_engine.models.common import Biases, GGUFHeader
+from dovetail_engine.layers.moe import Experts
+from dovetail_engine.models.common import Biases, GGUFHeader, feed_forward
 
 
 def from_transformers(config: ModelConfig, hf: Any) -> CausalLM:
@@ -18,7 +18,9 @@ def from_gguf(config: ModelConfig, header: GGUFHeader) -> CausalLM:
     return build(config, Biases.from_gguf(header), [None] * config.num_layers)
 
 
-def build(config: ModelConfig, biases: Biases, windows: list[int | None]) -> CausalLM:
+def build(
+    config: ModelConfig, biases: Biases, windows: list[int | None], experts: Experts | None = None
+) -> CausalLM:
     def layer(name: str, window: int | None) -> DecoderLayer:
         attention = Attention(
             f"{name}.self_attn",
@@ -27,7 +29,7 @@ def build(config: ModelConfig, biases: Biases, windows: list[int | None]) -> Cau
             output_bias=biases.output,
             window=window,
         )
-        mlp = GatedMLP(f"{name}.mlp", config, bias=biases.mlp)
+        mlp = feed_forward(name, config, experts, biases.mlp)
         return DecoderLayer(name, config, attention, mlp)
 
     layers = [layer(f"model.layers.{i}", windows[i]) for i in range(config.num_layers)]

@@ -20,6 +20,7 @@ class Family:
     """Whether llama.cpp's converter puts the query and key rows that rotate together in pairs."""
     activations: tuple[str, ...] = ("silu", "swish")
     """The values of `hidden_act` that its layers compute."""
+    has_experts: bool = False
 
     @property
     def module(self) -> ModuleType:
@@ -33,7 +34,15 @@ FAMILIES = (
     Family("qwen3", "Qwen3ForCausalLM", "qwen3"),
     Family("smollm3", "SmolLM3ForCausalLM", "smollm3", gguf_permutes_qk=True),
     Family("granite", "GraniteForCausalLM", "granite", gguf_permutes_qk=True),
+    Family("mixtral", "MixtralForCausalLM", "llama", gguf_permutes_qk=True, has_experts=True),
+    Family("qwen3_moe", "Qwen3MoeForCausalLM", "qwen3moe", has_experts=True),
+    Family(
+        "granitemoe", "GraniteMoeForCausalLM", "granitemoe", gguf_permutes_qk=True, has_experts=True
+    ),
 )
 
 BY_MODEL_TYPE = {family.model_type: family for family in FAMILIES}
-BY_GGUF_ARCHITECTURE = {f.gguf_architecture: f for f in FAMILIES if f.gguf_architecture}
+BY_GGUF_ARCHITECTURE = {
+    (f.gguf_architecture, f.has_experts): f for f in FAMILIES if f.gguf_architecture
+}
+"""A file of the architecture `llama` may be dense or have experts, so the key says which."""

@@ -1,5 +1,6 @@
 """Chooses which draft tokens are worth a row in the next step."""
 
+import functools
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
@@ -16,14 +17,17 @@ _SEARCHED = 32
 
 
 class StepCost:
-    """A step takes about `sqrt(knee² + rows²)`: reading weights, and arithmetic for each row.
+    """A step takes about `sqrt((knee · read)² + rows²)`: reading weights, and arithmetic.
 
-    Below the knee more rows are nearly free, and above it each has its full price. The knee is
-    fitted to the fastest steps seen, since other work on the machine only ever adds time.
+    `read` is the weights that the rows read, over those that one row reads. For a dense model it is
+    1, so below the knee more rows are nearly free, and above it each has its full price. With
+    experts, each of the first rows brings more weights. The knee is fitted to the fastest steps
+    seen, since other work on the machine only ever adds time.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, weights_read: Callable[[int], float] = lambda _: 1.0) -> None:
         self.knee = 4.0
+        self._read = functools.cache(lambda rows: weights_read(rows) / weights_read(1))
         self._fastest: dict[int, float] = {}
 
     def record(self, rows: int, seconds: float) -> None:
@@ -33,12 +37,14 @@ class StepCost:
         fastest[rows] = seconds
         few, many = min(fastest), min(fastest, key=lambda count: fastest[count] / count)
         if many >= 4 * few and fastest[many] > fastest[few]:
-            row_squared = (fastest[many] ** 2 - fastest[few] ** 2) / (many**2 - few**2)
-            self.knee = max(fastest[few] ** 2 / row_squared - few**2, 0) ** 0.5
+            slower = (fastest[many] / fastest[few]) ** 2
+            if (by_arithmetic := slower * self._read(few) ** 2 - self._read(many) ** 2) > 0:
+                self.knee = max((many**2 - slower * few**2) / by_arithmetic, 0) ** 0.5
 
     def of_next_row(self, rows: int) -> float:
         """The cost of one more row, as a share of the whole step."""
-        return rows / (self.knee**2 + rows**2)
+        reading, with_next = (self.knee * self._read(count) for count in (rows, rows + 1))
+        return (reading * (with_next - reading) + rows) / (reading**2 + rows**2)
 
 
 class Draftable(Protocol):
@@ -58,10 +64,14 @@ S = TypeVar("S", bound=Draftable)
 
 class Speculator:
     def __init__(
-        self, new_drafter: Callable[[], Drafter], can_resample: bool, overlapped: bool = False
+        self,
+        new_drafter: Callable[[], Drafter],
+        can_resample: bool,
+        overlapped: bool = False,
+        cost: StepCost | None = None,
     ) -> None:
         """A draft under a stateful rule can be verified only if the executor `can_resample`."""
-        self.cost = StepCost()
+        self.cost = cost or StepCost()
         self._new_drafter, self._can_resample = new_drafter, can_resample
         self._offering: set[Draftable] = set()  # These are asked in every step, the others in turn.
         self._steps = 0

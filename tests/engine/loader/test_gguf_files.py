@@ -51,7 +51,7 @@ def zeros(*shape, kind="F32", dtype=np.float32):
     [
         ({"arch": "mamba"}, "architecture 'mamba'.*llama, qwen2"),
         ({"metadata": {"qwen2.expert_count": 8}}, "MoE"),
-        ({"arch": "qwen3moe", "metadata": {"qwen3moe.expert_count": 8}}, "MoE"),
+        ({"arch": "olmoe", "metadata": {"olmoe.expert_count": 8}}, "olmoe.*MoE.*qwen3moe"),
         ({"metadata": {"general.type": "adapter"}}, "LoRA"),
         ({"metadata": {"qwen2.attention.causal": False}}, "not a causal"),
         ({"metadata": {"qwen2.block_count": None}}, "lacks the key qwen2.block_count"),

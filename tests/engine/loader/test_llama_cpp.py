@@ -113,7 +113,7 @@ def test_published_vocabularies_give_the_ids_that_llama_cpp_expects(llama_cpp, n
         assert backend.encode(spaced, add_special_tokens=False).ids == [*map(int, ids.split())]
 
 
-@pytest.mark.parametrize("variant", gguf_files.VARIANTS)
+@pytest.mark.parametrize("variant", gguf_files.VARIANTS | gguf_files.MIXTURES)
 def test_each_converted_architecture_gives_transformers_logits(
     llama_cpp, convert, smollm2, tmp_path, variant
 ):

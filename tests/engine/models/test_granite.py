@@ -7,19 +7,10 @@ from tests import tiny
 from tests.engine.driving import answers, engine_for, random_prompt, request, run
 from tests.engine.staging import staged_engine
 
-OPTIONS = {
-    "embedding_multiplier": 12.0,
-    "attention_multiplier": 0.11,
-    "residual_multiplier": 0.22,
-    "logits_scaling": 3.0,
-    "attention_bias": True,
-    "tie_word_embeddings": True,
-}
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tiny.save_random(tmp_path_factory.mktemp("granite"), "granite", OPTIONS)
+    return tiny.save_random(tmp_path_factory.mktemp("granite"), "granite", tiny.GRANITE)
 
 
 def assert_gives_transformers_logits(engine, folder):
@@ -38,13 +29,7 @@ def test_gguf_gives_transformers_logits(folder, tmp_path):
     pytest.importorskip("gguf")
     from tests.gguf_files import convert
 
-    keys = {
-        "granite.embedding_scale": OPTIONS["embedding_multiplier"],
-        "granite.attention.scale": OPTIONS["attention_multiplier"],
-        "granite.residual_scale": OPTIONS["residual_multiplier"],
-        "granite.logit_scale": OPTIONS["logits_scaling"],
-    }
-    assert_gives_transformers_logits(engine_for(convert(folder, tmp_path, metadata=keys)), folder)
+    assert_gives_transformers_logits(engine_for(convert(folder, tmp_path)), folder)
 
 
 def test_the_last_residual_of_a_stage_is_scaled_too(folder):

@@ -56,6 +56,20 @@ def test_the_knee_is_found_through_noise():
     assert cost.knee == pytest.approx(7)
 
 
+def test_with_experts_a_second_row_is_priced_by_the_weights_that_it_brings():
+    def read(rows):
+        return 4 * (1 - 0.75**rows)
+
+    def seconds(rows):
+        return 0.01 * math.hypot(7 * read(rows), rows)
+
+    cost = StepCost(read)
+    for rows in (200, 16, 1, 3):
+        cost.record(rows, seconds(rows))
+    assert cost.knee == pytest.approx(7)
+    assert cost.of_next_row(1) == pytest.approx(seconds(2) / seconds(1) - 1, rel=0.01)
+
+
 class Ready(SimpleNamespace):
     __hash__, __eq__ = object.__hash__, object.__eq__
 

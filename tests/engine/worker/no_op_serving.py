@@ -116,17 +116,21 @@ def step_launches(engine, launches, decoding, prompt_tokens):
     return [launch.name for launch in launched]
 
 
-def qwen3(layers):
-    return SHAPES["Qwen3-8B"] | {"num_hidden_layers": layers}
+def qwen3(layers, shape="Qwen3-8B"):
+    return SHAPES[shape] | {"num_hidden_layers": layers}
 
 
-def late_variants(layers, everything=False, **settings):
+def late_variants(layers, everything=False, shape="Qwen3-8B", **settings):
     """The variants that are new after warm-up: from serving, and then from a planted fault."""
     features = FEATURES + (TEXT_FEATURES + HOST_FEATURES) * everything
     vocabulary = text_vocabulary() if everything else PADDED_VOCABULARY
     with no_op_launches() as launches:
         engine = no_op_engine(
-            launches, qwen3(layers), vocabulary=vocabulary, kv_cache_gb=layers / 2, **settings
+            launches,
+            qwen3(layers, shape),
+            vocabulary=vocabulary,
+            kv_cache_gb=layers / 2,
+            **settings,
         )
         launches.variants.clear()
         serve_everything(engine, features)
@@ -145,12 +149,12 @@ def launches_of_steps(layers, steps, overlapped):
         return [step_launches(engine, launches, *step) for step in steps]
 
 
-def graph_allocations(**settings):
+def graph_allocations(shape="Qwen3-8B", **settings):
     """What each graph allocates. Serving fails if a graph would not hold what its step needs."""
     allocations = []
     capture = functools.partialmethod(checked_capture, allocations=allocations)
     with no_op_launches() as launches, mock.patch.object(NoOpKernels, "capture", capture):
-        engine = no_op_engine(launches, qwen3(1), kv_cache_gb=0.5, **settings)
+        engine = no_op_engine(launches, qwen3(1, shape), kv_cache_gb=0.5, **settings)
         for count, length in [(1, 1), (1, 3000), (3, 40), (40, 5), (256, 1)]:
             serve(engine, [{"max_tokens": 8}] * count, length)
     return allocations

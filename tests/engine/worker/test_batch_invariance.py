@@ -100,6 +100,11 @@ def test_logits_are_bit_equal_alone_in_a_batch_chunked_cached_and_drafted(runs):
 
 
 @pytest.mark.slow
+def test_so_are_the_logits_of_a_mixture_of_experts(runs):
+    assert ways_that_differ(runs(*tiny.MIXTURES["qwen3_moe"], batch_invariant=True)) == []
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

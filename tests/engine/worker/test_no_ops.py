@@ -8,6 +8,7 @@ from tests.engine.worker import no_op_serving as serving
 
 slow = pytest.mark.slow
 QUANTISED, INVARIANT = {"scheme": "Q4_K"}, {"batch_invariant": True}
+EXPERTS = {"shape": "Qwen3-30B-A3B"}
 
 
 @pytest.mark.parametrize(
@@ -16,6 +17,7 @@ QUANTISED, INVARIANT = {"scheme": "Q4_K"}, {"batch_invariant": True}
         # Layers after the second launch nothing new.
         (2, {"everything": True}),
         (2, QUANTISED),
+        pytest.param(2, EXPERTS, marks=slow),
         pytest.param(2, INVARIANT, marks=slow),
         pytest.param(2, INVARIANT | {"scheme": "Q8_0"}, marks=slow),
         pytest.param(2, {"dtype": "float16", "async_scheduling": False}, marks=slow),
@@ -49,7 +51,9 @@ def test_a_decode_or_mixed_step_is_one_replay_and_the_tail(uninterpreted, layers
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, *(pytest.param(s, marks=slow) for s in (QUANTISED, INVARIANT))], ids=str
+    "settings",
+    [{}, *(pytest.param(s, marks=slow) for s in (QUANTISED, INVARIANT, EXPERTS))],
+    ids=str,
 )
 def test_captured_steps_read_nothing_on_the_host_and_allocate_little(uninterpreted, settings):
     graphs = uninterpreted(serving.graph_allocations, **settings)
@@ -89,7 +93,7 @@ def test_a_captures_allocations_are_listed_and_its_views_are_not():
 
 
 @slow
-@pytest.mark.parametrize("shape", ["Qwen3-0.6B", "Qwen3-8B"])
+@pytest.mark.parametrize("shape", ["Qwen3-0.6B", "Qwen3-8B", "Qwen3-30B-A3B"])
 @pytest.mark.parametrize("settings", [{}, QUANTISED, {"scheme": "Q8_0"}, INVARIANT], ids=str)
 def test_no_variant_that_the_engine_warms_up_spills_on_sm_90(uninterpreted, shape, settings):
     variants = uninterpreted(serving.warm_variants_on_sm_90, shape, **settings)

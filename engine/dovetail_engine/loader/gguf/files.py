@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dovetail_engine.loader import hub
 from dovetail_engine.loader.gguf.header import read_header
-from dovetail_engine.models.registry import BY_GGUF_ARCHITECTURE
+from dovetail_engine.models.registry import BY_GGUF_ARCHITECTURE, Family
 from dovetail_engine.protocol.errors import ModelError
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
@@ -63,7 +63,7 @@ class GGUFFiles:
         self.path = self.metadata.path
         self.architecture: str = self.metadata.get("general.architecture", str)
         self._refuse_unsupported()
-        self.family = BY_GGUF_ARCHITECTURE[self.architecture]
+        self.family = self._find_family()
 
     def fetch_weights(self) -> Path:
         """The weights came with the header."""
@@ -75,6 +75,9 @@ class GGUFFiles:
     def number(self, key: str, default: float | None = None) -> float:
         defaults = [] if default is None else [default]
         return self.metadata.positive(f"{self.architecture}.{key}", float, *defaults)
+
+    def count(self, key: str) -> int:
+        return self.metadata.positive(f"{self.architecture}.{key}", int)
 
     def flags(self, key: str, length: int) -> list[bool] | None:
         key = f"{self.architecture}.{key}"
@@ -97,12 +100,17 @@ class GGUFFiles:
         kind = self.architecture
         if self.metadata.get("general.type", str, "model") == "adapter":
             raise ModelError(f"{self.path} is a LoRA adapter. Merge it into its base model first.")
-        if self.metadata.get(f"{kind}.expert_count", int, 0):
-            raise ModelError(f"{self.path} is a mixture of experts (MoE), which is not supported.")
-        if kind not in BY_GGUF_ARCHITECTURE:
-            raise ModelError(
-                f"The architecture {kind[:60]!r} of {self.path} is not supported. "
-                f"These are: {', '.join(BY_GGUF_ARCHITECTURE)}."
-            )
         if not self.metadata.get(f"{kind}.attention.causal", bool, True):
             raise ModelError(f"{self.path} is not a causal model, so it cannot generate text.")
+
+    def _find_family(self) -> Family:
+        kind = self.architecture
+        has_experts = bool(self.metadata.get(f"{kind}.expert_count", int, 0))
+        if family := BY_GGUF_ARCHITECTURE.get((kind, has_experts)):
+            return family
+        supported = [name for name, sparse in BY_GGUF_ARCHITECTURE if sparse == has_experts]
+        sort = "as a mixture of experts (MoE)" if has_experts else "as a dense model"
+        raise ModelError(
+            f"The architecture {kind[:60]!r} of {self.path} is not supported {sort}. "
+            f"These are: {', '.join(supported)}."
+        )

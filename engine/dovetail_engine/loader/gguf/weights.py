@@ -30,6 +30,7 @@ _IN_LAYER = {
     "ffn_gate": "mlp.gate_proj",
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
 }
 _ROTATED = re.compile(r"\.[qk]_proj\.")
 
@@ -37,13 +38,15 @@ _ROTATED = re.compile(r"\.[qk]_proj\.")
 def _renamed(name: str) -> str:
     if inner := re.fullmatch(r"blk\.(\d+)\.(\w+)(.*)", name):
         index, module, rest = inner.groups()
+        if stack := re.fullmatch(r"ffn_(\w+)_exps\.weight", module + rest):
+            return f"model.layers.{index}.mlp.experts.{stack[1]}_proj"
         return f"model.layers.{index}.{_IN_LAYER.get(module, module)}{rest}"
     module, dot, rest = name.partition(".")
     return f"{_OUTER.get(module, module)}{dot}{rest}"
 
 
 def _stays_quantised(stored: GGUFTensor) -> bool:
-    return stored.kind in SCHEMES and len(stored.shape) == 2
+    return stored.kind in SCHEMES and len(stored.shape) > 1
 
 
 class GGUFWeights:
@@ -75,6 +78,14 @@ class GGUFWeights:
         stored = self._claim(name, (rows, columns))
         blocks = to_quantised(stored.kind, self._rows(name, stored))
         return Matrix(BlockMethod(blocks.scheme), blocks)
+
+    def take_stack(self, name: str, count: int, rows: int, columns: int) -> list[Matrix]:
+        stored = self._claim(name, (count, rows, columns))
+        parts = np.split(stored.map(), count)
+        if not _stays_quantised(stored):
+            return [Matrix(FloatMethod(), to_floats(stored.kind, part)) for part in parts]
+        method = BlockMethod(SCHEMES[stored.kind])
+        return [Matrix(method, to_quantised(stored.kind, part)) for part in parts]
 
     def float_shapes(self, prefix: str) -> list[tuple[int, ...]]:
         return [s.shape for s in self._under(prefix).values() if not _stays_quantised(s)]

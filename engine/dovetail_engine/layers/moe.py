@@ -1,0 +1,101 @@
+"""The sparse mixture of experts, whose rows are grouped so that each expert is read once a step."""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dovetail_engine.layers.config import ModelConfig
+from dovetail_engine.layers.expert_layouts import find_router, take_experts
+from dovetail_engine.layers.linear_methods import Matrix
+from dovetail_engine.layers.module import ForwardContext, Module
+from dovetail_engine.layers.norm import HIDDEN
+from dovetail_engine.layers.weights import WeightLoader
+from dovetail_engine.protocol.errors import ModelError
+from dovetail_kernels.interface import Routing, Weight
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    top_k: int
+    intermediate_size: int
+    renormalise: bool = True
+    """Whether the weights of a row's `top_k` experts are scaled to add up to one."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.top_k <= self.count:
+            raise ModelError(f"A token cannot be routed to {self.top_k} of {self.count} experts.")
+
+
+class SparseMoE(Module):
+    """A router sends each row to `top_k` experts, each a SwiGLU block, and mixes what they give."""
+
+    _router: Weight
+    _gate_up: list[Weight]
+    _down: list[Weight]
+
+    def __init__(self, layer: str, config: ModelConfig, experts: Experts) -> None:
+        """`layer` is the decoder layer's name. The names inside it are read from the checkpoint."""
+        self._layer, self._width, self._experts = layer, config.hidden_size, experts
+
+    @property
+    def num_weights(self) -> int:
+        return self._experts.count * self._width * (3 * self._experts.intermediate_size + 1)
+
+    def weights_read(self, rows: int) -> float:
+        """This takes the rows to choose their experts evenly and independently."""
+        return self.num_weights * (1 - (1 - self._experts.top_k / self._experts.count) ** rows)
+
+    def load(self, loader: WeightLoader) -> None:
+        count, inner = self._experts.count, self._experts.intermediate_size
+        block, router = find_router(loader.source, self._layer)
+        self._router = loader.pack_floats(router, count, self._width)
+        stacks = take_experts(loader.source, block, count, self._width, inner)
+        self._gate_up, self._down = (_pack(loader, some) for some in stacks)
+
+    def forward(self, context: ForwardContext, x: Tensor, positions: Tensor) -> Tensor:
+        kernels, top_k, inner = (
+            context.kernels,
+            self._experts.top_k,
+            self._experts.intermediate_size,
+        )
+        copies, gate_up, gated = (
+            context.buffer(f"expert_{name}", top_k * width).view(-1, width)
+            for name, width in [("rows", self._width), ("gate_up", 2 * inner), ("gated", inner)]
+        )
+        routing = self._route(context, x, positions)
+        kernels.permute(x, routing, copies)
+        _project(context, copies, self._gate_up, routing, gate_up)
+        kernels.silu_gate(gate_up, gated)
+        _project(context, gated, self._down, routing, copies)
+        kernels.combine(copies, routing, out := context.buffer(HIDDEN, self._width))
+        return out
+
+    def _route(self, context: ForwardContext, x: Tensor, positions: Tensor) -> Routing:
+        count, top_k = self._experts.count, self._experts.top_k
+        routing = Routing(
+            experts=context.buffer("expert_ids", top_k, torch.int32),
+            weights=context.buffer("expert_weights", top_k, torch.float32),
+            places=context.buffer("expert_places", top_k, torch.int32),
+            starts=context.buffer("expert_starts", count + 1, torch.int32)[0],
+        )
+        logits = context.buffer("router_logits", count, torch.float32)
+        context.kernels.linear(x, self._router, logits)
+        context.kernels.route(logits, positions, self._experts.renormalise, routing)
+        return routing
+
+
+def _pack(loader: WeightLoader, stacks: list[list[Matrix]]) -> list[Weight]:
+    """A checkpoint may store the projections in different formats. Only like ones are fused."""
+    runs = itertools.groupby(stacks, lambda stack: stack[0].method)
+    return [loader.pack_stack([*alike]) for _, alike in runs]
+
+
+def _project(
+    context: ForwardContext, x: Tensor, stacks: list[Weight], routing: Routing, out: Tensor
+) -> None:
+    parts = out.split([stack.out_features for stack in stacks], dim=1)
+    for stack, part in zip(stacks, parts, strict=True):
+        context.kernels.grouped_linear(x, stack, routing, part)
