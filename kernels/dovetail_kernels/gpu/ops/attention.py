@@ -228,7 +228,7 @@ def attention(
         KEYS=tiling.keys,
         SPAN=tiling.span,
         INVARIANT=tiling.batch_invariant,
-        num_warps=4,
+        num_warps=4 if qkv.itemsize == 2 else 8,  # In fp32, four would spill registers.
         num_stages=3,  # A stage goes to the page table. With fewer, no key is loaded ahead.
         enable_fp_fusion=fuses,
     )

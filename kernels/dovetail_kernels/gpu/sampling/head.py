@@ -103,7 +103,8 @@ def head_topk(
     hidden: Tensor, matrix: Tensor, scheme: Scheme | None, size: int, k: int, masks: Masks | None
 ) -> tuple[Candidates, Summary]:
     rows, depth = hidden.shape
-    row_block, kept = (16 if rows <= 16 else 32), (1 if k == 1 else 32 if k <= 32 else 64)
+    row_block = 16 if rows <= 16 or hidden.itemsize > 2 else 32
+    kept = 1 if k == 1 else 32 if k <= 32 else 64
     tiles = triton.cdiv(size, _COLUMNS)
     # A strip is several times as wide as what it keeps, or the selection would save nothing.
     tiles_per_strip = max(triton.cdiv(tiles, _STRIPS), kept // 8)
@@ -120,10 +121,11 @@ def head_topk(
         DEPTH=depth,
         ROWS=row_block,
         COLUMNS=_COLUMNS,
-        STEP=128 // hidden.itemsize,
+        STEP=64 if hidden.itemsize == 2 else scheme.group if scheme else 32,
         KEPT=kept,
         **constants(scheme),
-        num_warps=8 if scheme or row_block > 16 else 4,  # With four, these spill registers.
+        num_warps=8 if scheme or row_block * hidden.itemsize > 32 else 4,  # Four would spill.
+        maxnreg=255,  # Left to itself, ptxas may stop at 128 and spill.
         num_stages=4,
     )
     return top_k(ranks, k), merge_parts(parts)
