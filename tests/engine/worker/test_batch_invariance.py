@@ -124,7 +124,7 @@ def test_an_order_that_follows_the_row_count_shows_in_every_way(runs, monkeypatc
     """So each of the comparisons can fail. The fault is a step over K that varies with the rows."""
 
     def faulty(x, weight, out):
-        step_bytes = 64 << {1: 0, 19: 1}.get(len(x), 2)
+        step_bytes = 64 << {1: 0, 24: 1}.get(len(x), 2)  # The whole prompt is padded to 24 rows.
         linear.matmul(x, weight, out, linear._INVARIANT_TILE._replace(step_bytes=step_bytes))
 
     monkeypatch.setattr(linear, "_INVARIANT", {float("inf"): faulty})
