@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -51,7 +50,7 @@ def free_port() -> int:
 
 @contextlib.contextmanager
 def _running(
-    command: Sequence[str], port: int, stop: signal.Signals, env: Mapping[str, str] | None = None
+    command: Sequence[str], port: int, env: Mapping[str, str] | None = None
 ) -> Iterator[Server]:
     url = f"http://127.0.0.1:{port}"
     with tempfile.NamedTemporaryFile() as log:
@@ -64,7 +63,7 @@ def _running(
             yield Server(url, psutil.Process(server.pid))
         finally:
             children = psutil.Process(server.pid).children(True) if server.poll() is None else []
-            server.send_signal(stop)
+            server.terminate()  # A job in a shell's background ignores SIGINT.
             server.wait()
             for straggler in psutil.wait_procs(children, timeout=2)[1]:
                 with contextlib.suppress(psutil.NoSuchProcess):
@@ -74,7 +73,7 @@ def _running(
 def serving(*command: str) -> contextlib.AbstractContextManager[Server]:
     """Run a command that takes `--port`, and wait for its first answer."""
     port = free_port()
-    return _running([*command, "--port", str(port)], port, signal.SIGTERM)
+    return _running([*command, "--port", str(port)], port)
 
 
 def dovetail(model: str, *flags: str) -> contextlib.AbstractContextManager[Server]:
@@ -90,5 +89,5 @@ def serve_run(variables: Mapping[str, str], **settings: object) -> Iterator[Serv
     with tempfile.TemporaryDirectory() as home:
         private = os.environ | local.private_environment(Path(home))
         plain = {k: v for k, v in private.items() if not k.startswith("RAY_SERVE_")}
-        with _running(command, port, signal.SIGINT, plain | dict(variables)) as server:
+        with _running(command, port, plain | dict(variables)) as server:
             yield server
