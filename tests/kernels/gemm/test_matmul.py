@@ -46,7 +46,7 @@ def product(kernels, x, weight, dtype):
 def test_decode_on_quantised_weights_never_writes_them_out(
     triton_kernels, monkeypatch, rows, columns
 ):
-    monkeypatch.setattr("dovetail_kernels.gpu.gemm.linear.LinearDispatch._compile", lambda *_: None)
+    monkeypatch.setattr("dovetail_kernels.gpu.gemm.linear.LinearDispatch._is_new", lambda *_: False)
     monkeypatch.delattr("dovetail_kernels.gpu.gemm.quantised.widen")
     kernels = triton_kernels(batch_invariant=False)
     weight, expected = layer(kernels, "Q4_K", torch.bfloat16, columns)
