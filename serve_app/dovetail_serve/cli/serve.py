@@ -20,7 +20,7 @@ def _add_setting_flags(command: Any) -> Any:
     for name, field in Settings.model_fields.items():
         kind: Any = list[str] if field.default == () else str
         spelling, text, panel = _flag(name), field.description or "", "Settings"
-        if field.annotation is bool:
+        if field.annotation in (bool, bool | None):
             # In one panel with the rest, their second column would get the longest flags cut short.
             kind, spelling, panel = bool, f"{spelling}/--no-{spelling[2:]}", "Switches"
         if not field.is_required() and field.default not in (None, ()):

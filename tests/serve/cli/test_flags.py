@@ -39,3 +39,17 @@ def test_help_shows_every_flag_whole_at_80_columns(command):
 )
 def test_an_unknown_flag_gets_a_hint(words, hint):
     assert hint in str(CliRunner().invoke(cli, ["serve", *words.split()]).exception)
+
+
+@pytest.mark.parametrize(
+    ("flags", "value"),
+    [([], None), (["--async-scheduling"], True), (["--no-async-scheduling"], False)],
+)
+def test_a_switch_whose_default_follows_the_device_takes_no_value(monkeypatch, flags, value):
+    started = []
+    monkeypatch.setattr(
+        "dovetail_serve.cli.launch.serve_until_stopped",
+        lambda settings, _: started.append(settings),
+    )
+    assert CliRunner().invoke(cli, ["serve", "m", *flags]).exit_code == 0
+    assert [settings.async_scheduling for settings in started] == [value]
