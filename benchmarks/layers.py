@@ -16,6 +16,7 @@ from dovetail_engine.loader.config import model_from_config
 from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.interface import Kernels, Norm, PagedBatch, Rotary, Routing
 from dovetail_kernels.quantised import SCHEMES
+from dovetail_kernels.recurrent import TAPS, DeltaShape, DeltaWeights, StateBatch
 from dovetail_kernels.reference.decoder import dequantise
 from dovetail_kernels.reference.matrices import random_quantised
 
@@ -50,6 +51,8 @@ def dense(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]
         lambda: functional.silu(gate_up[:, :inner]) * gate_up[:, inner:],
         3 * gated.nbytes,
     )
+    ours = partial(kernels.sigmoid_gate, x, add, normed)
+    yield "sigmoid_gate", ours, lambda: x * add.sigmoid(), 3 * x.nbytes
 
 
 def quantised(kernels: Kernels, config: ModelConfig, name: str, rows: int) -> Iterator[Contest]:
@@ -112,6 +115,34 @@ def experts(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contes
     )
 
 
+def delta_net(
+    kernels: Kernels, config: ModelConfig, sequences: int, chunk: int, heads: int
+) -> Iterator[Contest]:
+    """torch runs only the recurrence, with no convolution or norms."""
+    shape, device, rows = DeltaShape(heads, heads, 128, 128), kernels.device, sequences * chunk
+    like = {"device": device, "dtype": kernels.activation_dtype(config.dtype)}
+    sizes = (TAPS, shape.channels), (heads,), (heads,), (128,)
+    taps, rates, biases, norm = (-torch.rand(size, device=device) for size in sizes)
+    weights = DeltaWeights(taps, rates, biases, norm, 1e-6)
+    states = kernels.new_states(sequences, shape)
+    for tensor in (states.matrices, states.log, states.inputs):
+        tensor.uniform_(0, 0.1)
+    table = [[i * chunk, chunk, 9, 8, 8 + chunk, i, i, 0] for i in range(sequences)]
+    batch = StateBatch(*(torch.tensor(x, device=device).int() for x in (table, [-1] * rows)))
+    projected, out = (torch.randn(rows, n, **like) for n in (shape.fused_width, shape.out_width))
+    scratch = torch.empty(rows, shape.scratch_width, device=device)
+    state = torch.zeros(sequences * heads, 128, 128, device=device)
+    q, k, v = functional.normalize(torch.randn(3, len(state), 1, 128, device=device), dim=-1)
+
+    def in_torch() -> None:
+        for _ in range(chunk):
+            state.mul_(0.9).baddbmm_(k.mT, (v - k @ state) * 0.5)
+            torch.bmm(q, state)
+
+    ours = partial(kernels.delta_net, projected, weights, batch, states, scratch, out)
+    yield f"delta_net, {'decode' if chunk == 1 else 'prompt'}", ours, in_torch, 2 * state.nbytes
+
+
 def paged(
     kernels: Kernels, config: ModelConfig, sequences: int, chunk: int, context: int
 ) -> Iterator[Contest]:
@@ -160,6 +191,9 @@ def measure(run: Run, config: ModelConfig) -> Iterator[list[object]]:
     groups += [(n, paged(kernels, config, n, 1, context)) for n in run.batches]
     groups += [(1, paged(kernels, config, 1, 1, 16 * context))]
     groups += [(context, paged(kernels, config, 1, context, context))]
+    heads = 1 if run.toy else 16
+    groups += [(n, delta_net(kernels, config, n, 1, heads)) for n in run.batches]
+    groups += [(context // 4, delta_net(kernels, config, 1, context // 4, heads))]
     for rows, contests in groups:
         for name, *calls, moved in contests:
             ours, theirs = map(run.seconds, calls)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dovetail_engine.cache.specs import CacheSpec
 from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.layers.linear_methods import BlockMethod, FloatMethod, Matrix
 from dovetail_engine.loader.config import model_from_config
@@ -41,6 +42,15 @@ SHAPES = {
         moe_intermediate_size=768,
         norm_topk_prob=True,
     ),
+    "Qwen3.5-0.8B": _qwen3(
+        *(1024, 3584, 24, 8),
+        model_type="qwen3_5_text",
+        vocab_size=248_320,
+        num_key_value_heads=2,
+        head_dim=256,
+        linear_num_value_heads=16,
+        tie_word_embeddings=True,
+    ),
     "toy": _qwen3(
         32, 48, 1, 2, num_key_value_heads=1, head_dim=16, vocab_size=200, dtype="float16"
     ),
@@ -60,7 +70,8 @@ def read_bytes(model: CausalLM) -> int:
 
 def kv_bytes(model: CausalLM) -> int:
     """The keys and values of one token."""
-    return sum(spec.token_bytes(model.config.dtype) for spec in model.cache_specs)
+    paged = (spec for spec in model.cache_specs if isinstance(spec, CacheSpec))
+    return sum(spec.token_bytes(model.config.dtype) for spec in paged)
 
 
 class RandomWeights:

@@ -51,7 +51,7 @@ def random_blocks(kind, rows, depth, random, size=0.05):
 
 
 def save_twin(folder, variant, **shape):
-    kind, options = (VARIANTS | MIXTURES)[variant]
+    kind, options = (VARIANTS | MIXTURES | tiny.HYBRIDS)[variant]
     return tiny.save_random(folder, kind, options | shape)
 
 

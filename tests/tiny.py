@@ -1,8 +1,15 @@
 """Tiny random checkpoints, saved by transformers, that need no network."""
 
+import json
+import re
+import shutil
+
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from dovetail_engine.models.registry import BY_MODEL_TYPE
 
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -60,6 +67,21 @@ MIXTURES = {
     "granitemoe": ("granitemoe", ROUTED | GRANITE),
 }
 
+DELTA = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 8,
+}
+SHARED = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 22}
+HYBRIDS = {
+    "qwen3_5": ("qwen3_5_text", DELTA | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA | SHARED | {"shared_expert_intermediate_size": 26}),
+}
+
 DEEP = {"llama-deep": ("llama", {"num_hidden_layers": 5, "tie_word_embeddings": True})}
 """Layers enough for three stages."""
 
@@ -84,18 +106,35 @@ def save_tokenizer(folder):
 
 
 def save_model(folder, variant, **saving):
-    return save_random(folder, *(VARIANTS | MIXTURES | DEEP)[variant], **saving)
+    return save_random(folder, *(VARIANTS | MIXTURES | HYBRIDS | DEEP)[variant], **saving)
 
 
 def save_random(folder, kind, options, **saving):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **SHAPE | options)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # At its usual size, a state forgets within a token or two.
+            parameter.data -= 5
         if parameter.ndim == 1:  # Norms start at one and biases at zero, which would hide them.
             parameter.data += 0.3 * torch.randn_like(parameter)
     model.save_pretrained(folder, **saving)
     save_tokenizer(folder)
+    return folder
+
+
+def save_multimodal(folder, text_model, prefix="model.language_model.", extra=()):
+    """The published layout of a family whose checkpoints also hold a vision tower."""
+    shutil.copytree(text_model, folder, dirs_exist_ok=True)
+    inner = json.loads((folder / "config.json").read_text())
+    family = BY_MODEL_TYPE[inner["model_type"]]
+    outer = {key: inner.pop(key) for key in ("dtype", "tie_word_embeddings", "architectures")}
+    outer |= {"architectures": [family.wrapper], "text_config": inner}
+    outer |= {"model_type": family.model_type.removesuffix("_text")}
+    (folder / "config.json").write_text(json.dumps(outer))
+    tensors = load_file(folder / "model.safetensors")
+    renamed = {re.sub(r"^model\.(language_model\.)?", prefix, k): v for k, v in tensors.items()}
+    save_file(renamed | dict(extra), folder / "model.safetensors", {"format": "pt"})
     return folder
 
 

@@ -50,11 +50,10 @@ def build_engine(
         options = replace(options, async_scheduling=worker.kernels.device.type != "cpu")
     executor: Executor = LocalExecutor(worker)
     if later:
-        # A page has the same number in every stage, so all get as many as the smallest can hold.
-        capacities = [capacity, *later.capacities()]
-        if len({each.page_size for each in capacities}) > 1:
+        others = later.capacities()
+        if any(each.page_size != capacity.page_size for each in others):
             raise ModelError("The stages' machines have processors of different vector widths.")
-        capacity = min(capacities, key=lambda each: each.pages)
+        capacity = capacity.shared_with(others)
         later.start(capacity)
         executor = PipelineExecutor(worker, later, options.stages)
     with explaining_out_of_memory():
@@ -67,6 +66,8 @@ def build_engine(
         capacity.pages * capacity.page_size * token_bytes / GIB,
         capacity.pages * capacity.page_size // len(capacity.groups),
     )
+    if capacity.states:
+        log.info("There is room for %d recurrent states, snapshots included.", capacity.states)
     row_weights, head_weights = int(model.weights_read(1)), model.head_weights
     pacer = PrefillPacer(row_weights, head_weights, model.cache_specs) if paced else None
     cost = StepCost(lambda rows: model.weights_read(rows) + head_weights)

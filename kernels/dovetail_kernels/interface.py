@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
 from dovetail_kernels.quantised import Quantised, Scheme
+from dovetail_kernels.recurrent import DeltaShape, DeltaStates, DeltaWeights, StateBatch
 
 MAX_HEAD_DIM = 256
 
@@ -69,6 +70,11 @@ class Rotary:
     table: Tensor | None  # fp32 [positions, dim]: dim/2 cosines, then dim/2 sines
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+
+    @property
+    def dim(self) -> int:
+        """How many of a head's first values rotate."""
+        return 0 if self.table is None else self.table.shape[1]
 
 
 @dataclass(frozen=True)
@@ -172,6 +178,9 @@ class Kernels(Protocol):
     def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
         """Allocate one layer's KV cache pages."""
 
+    def new_states(self, count: int, shape: DeltaShape) -> DeltaStates:
+        """Allocate one delta-net layer's states."""
+
     def embed(self, ids: Tensor, table: Weight, out: Tensor) -> None:
         """`out[r] = table[ids[r]]`, for int32 ids."""
 
@@ -212,6 +221,25 @@ class Kernels(Protocol):
 
     def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
         """`out = silu(gate) * up`, where a row holds `gate` and then `up`."""
+
+    def sigmoid_gate(
+        self, x: Tensor, gates: Tensor, out: Tensor, add: Tensor | None = None
+    ) -> None:
+        """`out = x * sigmoid(gates) + add`, with a gate for each value or for each row.
+
+        `out` may be `x` or `add`.
+        """
+
+    def delta_net(
+        self,
+        projected: Tensor,
+        weights: DeltaWeights,
+        batch: StateBatch,
+        states: DeltaStates,
+        scratch: Tensor,
+        out: Tensor,
+    ) -> None:
+        """All of a gated delta net between its projections. `scratch` is fp32."""
 
     def route(self, logits: Tensor, positions: Tensor, renormalise: bool, out: Routing) -> None:
         """Choose each row's experts from its fp32 logits, unless its position is -1.

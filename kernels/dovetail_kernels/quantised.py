@@ -64,6 +64,11 @@ class Quantised:
     def tensors(self) -> tuple[Tensor | None, ...]:
         return self.codes, self.scales, self.steps, self.minima, self.minimum_steps
 
+    def select(self, rows: Tensor) -> Self:
+        """The matrix of just these rows."""
+        chosen: list = [None if tensor is None else tensor[rows] for tensor in self.tensors]
+        return type(self)(self.scheme, *chosen)
+
     @classmethod
     def stack(cls, parts: Sequence[Self]) -> Self:
         """Concatenate the rows of several matrices that share a scheme."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dovetail_kernels.draw import DrawSettings, Masks, PenaltyCounts
 from dovetail_kernels.interface import KVCache, Norm, PagedBatch, Routing, Weight
+from dovetail_kernels.recurrent import COLUMNS, TAPS, DeltaShape, DeltaWeights, StateBatch
 
 
 def expect(name: str, tensor: Tensor, *shape: int) -> None:
@@ -44,6 +45,29 @@ def attention(qkv: Tensor, batch: PagedBatch, cache: KVCache, out: Tensor) -> No
 
 def silu_gate(gate_up: Tensor, out: Tensor) -> None:
     expect("The input of silu_gate", gate_up, out.shape[0], 2 * out.shape[1])
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor, out: Tensor, add: Tensor | None) -> None:
+    expect("The gates", gates, x.shape[0], 1 if gates.shape[1] == 1 else x.shape[1])
+    expect("The output of sigmoid_gate", out, *x.shape)
+    if add is not None:
+        expect("The addend of sigmoid_gate", add, *x.shape)
+
+
+def delta_net(
+    projected: Tensor,
+    weights: DeltaWeights,
+    batch: StateBatch,
+    shape: DeltaShape,
+    scratch: Tensor,
+    out: Tensor,
+) -> None:
+    rows = batch.snapshots.shape[0]
+    expect("The sequences", batch.sequences, batch.sequences.shape[0], COLUMNS)
+    expect("The taps", weights.taps, TAPS, shape.channels)
+    expect("The input of delta_net", projected, rows, shape.fused_width)
+    expect("The scratch of delta_net", scratch, rows, shape.scratch_width)
+    expect("The output of delta_net", out, rows, shape.out_width)
 
 
 def _routing(given: Routing, rows: int) -> int:

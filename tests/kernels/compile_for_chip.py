@@ -19,6 +19,7 @@ import triton
 from benchmarks.no_ops import AbsentChip
 from benchmarks.shapes import SHAPES, RandomWeights
 from dovetail_engine.layers.attention import LayerCache
+from dovetail_engine.layers.delta_net import LayerState
 from dovetail_engine.layers.module import ForwardContext, Workspace
 from dovetail_engine.layers.weights import WeightLoader
 from dovetail_engine.loader.config import model_from_config
@@ -29,6 +30,7 @@ from dovetail_kernels.draw import Changes, DrawSettings, Masks, PenaltyCounts
 from dovetail_kernels.gpu.backend import TritonKernels
 from dovetail_kernels.interface import Heads, PagedBatch
 from dovetail_kernels.quantised import SCHEMES
+from dovetail_kernels.recurrent import COLUMNS, StateBatch
 from dovetail_kernels.reference.matrices import random_quantised
 from tests.kernels.resources import resources_of
 
@@ -52,8 +54,8 @@ def call_everything(model, fused_variants):
     model.load(model.stage(0, 1), weights)
     buffer = kernels.new_cache(64, config.heads, config.dtype)
     cache = LayerCache(buffer, PagedBatch.of(kernels, buffer, empty(64), [(0, range(rows))]))
-    context = ForwardContext(Workspace(kernels, config.dtype, rows), rows)
-    model.forward(context, empty(rows), [cache] * len(model.layers))
+    context = ForwardContext(Workspace(kernels, config.dtype, rows), empty(rows), empty(rows))
+    model.forward(context, [cache] * len(model.layers))
     kernels.scale(empty(rows, config.hidden_size, dtype=config.dtype), 12.0)
 
     logits = empty(rows, size, dtype=torch.float32)
@@ -97,8 +99,26 @@ def call_experts(scheme):
     model, kernels = qwen3("Qwen3-30B-A3B"), TritonKernels(META)
     block, config = model.layers[0].mlp, model.config
     block.load(WeightLoader(RandomWeights(META, model, scheme), kernels, config.dtype, 64))
-    context = ForwardContext(Workspace(kernels, config.dtype, 8), 8)
-    block.forward(context, empty(8, config.hidden_size, dtype=config.dtype), empty(8))
+    context = ForwardContext(Workspace(kernels, config.dtype, 8), empty(8), empty(8))
+    block.forward(context, empty(8, config.hidden_size, dtype=config.dtype))
+
+
+def call_hybrid():
+    """A delta net with three value heads to a key head, gated attention and a shared expert."""
+    layers = {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 48}
+    model = qwen3("Qwen3.5-0.8B", model_type="qwen3_5_moe_text", num_experts=16, **layers)
+    kernels, config, rows = TritonKernels(META), model.config, 8
+    model.load(
+        model.stage(0, 1), WeightLoader(RandomWeights(META, model), kernels, config.dtype, 64)
+    )
+    states = kernels.new_states(4, model.cache_specs[0].shape)
+    buffer = kernels.new_cache(64, config.heads, config.dtype)
+    caches = [
+        LayerState(states, StateBatch(empty(4, COLUMNS), empty(rows))),
+        LayerCache(buffer, PagedBatch.of(kernels, buffer, empty(64), [(0, range(rows))])),
+    ]
+    workspace = Workspace(kernels, config.dtype, rows)
+    model.forward(ForwardContext(workspace, empty(rows), empty(rows)), caches)
 
 
 def main(capability, everything):
@@ -117,6 +137,7 @@ def main(capability, everything):
     call_quantised(large, "Q5_K", [(1, 1)])  # It has high bits, steps and minima.
     call_matmul(large, None, batch_invariant=True)
     call_experts(None)
+    call_hybrid()
     if everything:
         for name in SCHEMES:
             for batch_invariant in (False, True):

@@ -14,7 +14,8 @@ from tests import backends
 
 BY_NAME = {check.name: check for check in checks.CHECKS}
 COPIES = {"upload", "download", "start_download", "copy_to_host"}
-NOT_KERNELS = {"activation_dtype", "pack", "pack_stack", "new_cache", "pin", "mark", "seconds"}
+NOT_KERNELS = {"activation_dtype", "pack", "pack_stack", "new_cache", "new_states"}
+NOT_KERNELS |= {"pin", "mark", "seconds"}
 OPERATIONS = {name for name, _ in inspect.getmembers(Kernels, inspect.isfunction) if name[0] != "_"}
 
 # The place of the argument that an operation writes to. The others return their results.
@@ -26,6 +27,8 @@ WRITES_TO = {
     "rope_and_cache": 0,
     "attention": 4,
     "silu_gate": 1,
+    "sigmoid_gate": 2,
+    "delta_net": 5,
     "route": 3,
     "permute": 2,
     "grouped_linear": 3,

@@ -2,6 +2,8 @@
 
 import bisect
 import logging
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -23,6 +25,8 @@ class Capacity:
     groups: tuple[CacheSpec, ...]
     """The spec of each group of layers. A sequence has a page table for each."""
     pages: int = 0
+    states: int = 0
+    """Recurrent states, if the model has any: one for each running sequence, and the snapshots."""
 
     @property
     def longest_chunk(self) -> int:
@@ -45,10 +49,30 @@ class Capacity:
     def sequence_pages(self, length: int) -> int:
         return sum(self.group_pages(spec, length) for spec in self.groups)
 
-    def within(self, kv_bytes: int, token_bytes: int, length_is_explicit: bool) -> Self:
-        """This capacity with as many pages as fit. They must hold a sequence of `max_model_len`."""
-        page_bytes = token_bytes * self.page_size
-        pages = max(kv_bytes, 0) // page_bytes
+    @property
+    def batch_pages(self) -> int:
+        """What a full batch of the longest sequences holds."""
+        return self.max_batch_size * self.sequence_pages(self.max_model_len)
+
+    def within(
+        self, kv_bytes: int, token_bytes: int, length_is_explicit: bool, state_bytes: int = 0
+    ) -> Self:
+        """This capacity with as many pages as fit. They must hold a sequence of `max_model_len`.
+
+        Recurrent states take up to half of the memory, or what a full batch's pages leave.
+        """
+        page_bytes, states = token_bytes * self.page_size, self.states
+        if state_bytes:
+            if state_bytes > kv_bytes:
+                raise ModelError(
+                    f"A sequence's recurrent state needs {state_bytes / GIB:.3g} GiB, and the KV "
+                    f"cache has {max(kv_bytes, 0) / GIB:.3g} GiB. Raise kv_cache_gb."
+                )
+            room = max(kv_bytes // 2, kv_bytes - self.batch_pages * page_bytes, state_bytes)
+            states = min(states, room // state_bytes)
+        # A pipeline stage may have no paged layer, and then it leaves the count to the others.
+        spare = max(kv_bytes - states * state_bytes, 0)
+        pages = spare // page_bytes if page_bytes else sys.maxsize
         length = bisect.bisect(range(1, self.max_model_len + 1), pages, key=self.sequence_pages)
         if length < self.max_model_len:
             needed = self.sequence_pages(self.max_model_len) * page_bytes
@@ -59,4 +83,10 @@ class Capacity:
             if length_is_explicit or length == 0:
                 raise ModelError(f"{shortage}. Lower max_model_len, or raise kv_cache_gb.")
             log.warning("%s, so max_model_len is lowered to that.", shortage)
-        return replace(self, max_model_len=length, pages=pages)
+        return replace(self, max_model_len=length, pages=pages, states=states)
+
+    def shared_with(self, others: Sequence[Self]) -> Self:
+        """A page or a state has the same number in every stage, so all get the fewest."""
+        every = [self, *others]
+        fewest_states = min(each.states for each in every)
+        return replace(min(every, key=lambda each: each.pages), states=fewest_states)

@@ -7,11 +7,11 @@ full-attention group next. A model with one kind of layer has one group, and a b
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
-from dovetail_engine.cache.specs import CacheSpec
+from dovetail_engine.cache.specs import CacheSpec, LayerSpec, RecurrentSpec
 from dovetail_kernels.interface import Heads
 
 _MAX_GROUPS = 8  # Each group costs every sequence a page table.
@@ -31,14 +31,17 @@ def _group_size(counts: list[int]) -> int:
 
 
 class CacheLayout:
-    def __init__(self, specs: Sequence[CacheSpec]) -> None:
+    def __init__(self, specs: Sequence[LayerSpec]) -> None:
         """`specs` has an entry for each layer of the whole model."""
+        self.specs = specs
         layers_of: dict[CacheSpec, list[int]] = defaultdict(list)
         for layer, spec in enumerate(specs):
-            layers_of[spec].append(layer)
+            if isinstance(spec, CacheSpec):
+                layers_of[spec].append(layer)
         size = _group_size([len(layers) for layers in layers_of.values()])
         self.groups: list[CacheSpec] = []
-        self.group_of_layer = [0] * len(specs)
+        self.group_of_layer: dict[int, int] = {}
+        """This has the layers that have pages."""
         for spec, layers in layers_of.items():
             count = -(-len(layers) // size)
             # Layers are dealt in turn, so that a pipeline stage holds about as many of each group.
@@ -46,17 +49,25 @@ class CacheLayout:
                 self.group_of_layer[layer] = len(self.groups) + place % count
             self.groups += [spec] * count
 
-    def buffers(self, layers: range) -> list[tuple[Heads, int]]:
-        """The key of each layer's KV buffer, on a worker that holds just these layers."""
-        keys, seen = [], Counter[int]()
+    def buffers(self, layers: Iterable[int]) -> dict[int, tuple[Heads, int]]:
+        """The key of each paged layer's KV buffer, on a worker that holds just these layers."""
+        keys, seen = {}, Counter[int]()
         for layer in layers:
-            group = self.group_of_layer[layer]
-            keys.append((self.groups[group].heads, seen[group]))
-            seen[group] += 1
+            if (group := self.group_of_layer.get(layer)) is not None:
+                keys[layer] = self.groups[group].heads, seen[group]
+                seen[group] += 1
         return keys
 
-    def token_bytes(self, layers: range, dtype: torch.dtype) -> int:
+    def token_bytes(self, layers: Iterable[int], dtype: torch.dtype) -> int:
         """What one position of one page takes on that worker."""
-        specs = (self.groups[self.group_of_layer[layer]] for layer in layers)
-        by_buffer = dict(zip(self.buffers(layers), specs, strict=True))
-        return sum(spec.token_bytes(dtype) for spec in by_buffer.values())
+        groups = {key: self.group_of_layer[layer] for layer, key in self.buffers(layers).items()}
+        return sum(self.groups[group].token_bytes(dtype) for group in groups.values())
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(spec, RecurrentSpec) for spec in self.specs)
+
+    def state_bytes(self, layers: Iterable[int]) -> int:
+        """What one recurrent state takes on that worker."""
+        held = (self.specs[layer] for layer in layers)
+        return sum(spec.shape.state_bytes for spec in held if isinstance(spec, RecurrentSpec))

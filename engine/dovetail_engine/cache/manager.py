@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from dovetail_engine.cache.capacity import Capacity
@@ -62,10 +62,13 @@ class KVCacheManager:
         self._limits = [capacity.group_pages(spec, length) for spec in self._specs]
         self.frees_pages = any(spec.first_needed(length) for spec in self._specs)
 
-    def cached_prefix(self, hashes: Sequence[bytes]) -> int:
+    def cached_prefix(
+        self, hashes: Sequence[bytes], can_end: Callable[[bytes], bool] | None = None
+    ) -> int:
         """The most pages of these that can be skipped, since all that is read after them is cached.
 
         Full attention needs every page of a prefix, and a sliding window only the last few.
+        `can_end` is a further test of the last page's hash.
         """
         longest, last_miss = 0, [-1] * len(self._specs)
         at_the_end = self._first_pages(len(hashes) * self._capacity.page_size)
@@ -76,7 +79,8 @@ class KVCacheManager:
                         return longest
                     last_miss[group] = index
             needed = self._first_pages((index + 1) * self._capacity.page_size)
-            if all(miss < first for miss, first in zip(last_miss, needed, strict=True)):
+            cached = all(miss < first for miss, first in zip(last_miss, needed, strict=True))
+            if cached and (can_end is None or can_end(digest)):
                 longest = index + 1
         return longest
 

@@ -1,4 +1,4 @@
-"""The pool of KV pages: reference counts, and the prefix cache's index of full pages."""
+"""A pool of KV pages or of recurrent states: reference counts, and the prefix cache's index."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
@@ -49,6 +49,14 @@ class PagePool:
         """Offer a full page, which is never written again, to later sequences."""
         if self._page_of.setdefault(key, page) == page:
             self._key_of[page] = key
+
+    def forget(self, key: Hashable) -> None:
+        """Take a page out of the prefix cache, if it is there."""
+        if (page := self._page_of.pop(key, None)) is not None:
+            del self._key_of[page]
+            if page in self._evictable:
+                del self._evictable[page]
+                self._blank.append(page)
 
     def release(self, pages: Sequence[int]) -> None:
         # Going backwards evicts a sequence's end before the start that it depends on.

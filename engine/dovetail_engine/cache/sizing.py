@@ -15,6 +15,7 @@ from dovetail_engine.protocol.options import EngineOptions
 from dovetail_kernels.interface import Kernels
 
 _BATCH_DEFAULTS = {"cpu": (32, 288), "cuda": (256, 4096)}  # sequences, tokens
+_SNAPSHOTS_PER_SEQUENCE = 3
 _GPU_MARGIN = 256 << 20  # This covers the allocator's rounding, and kernels that load later.
 
 
@@ -27,10 +28,15 @@ class MemorySnapshot(NamedTuple):
 
 
 class MemoryNeeds(NamedTuple):
-    """What one worker needs for its weights, and for each position of a KV page."""
+    """What one worker needs for its weights, each position of a KV page and each state."""
 
     weight_bytes: int
     token_bytes: int
+    state_bytes: int = 0
+
+    def cache_bytes(self, capacity: Capacity) -> int:
+        paged = capacity.pages * capacity.page_size * self.token_bytes
+        return paged + capacity.states * self.state_bytes
 
 
 def wanted_capacity(
@@ -43,12 +49,15 @@ def wanted_capacity(
             f"{max_positions} positions."
         )
     sequences, tokens = _BATCH_DEFAULTS[kernels.device.type]
+    sequences = options.max_batch_size or sequences
+    snapshots = _SNAPSHOTS_PER_SEQUENCE * sequences * options.prefix_cache
     return Capacity(
         max_model_len=options.max_model_len or max_positions,
-        max_batch_size=options.max_batch_size or sequences,
+        max_batch_size=sequences,
         max_batch_tokens=options.max_batch_tokens or tokens,
         page_size=kernels.page_size,
         groups=tuple(layout.groups),
+        states=sequences + snapshots if layout.is_recurrent else 0,
     )
 
 
@@ -76,9 +85,8 @@ def check_fit(needs: MemoryNeeds, options: EngineOptions, free: int) -> None:
 
 def cpu_cache_bytes(wanted: Capacity, needs: MemoryNeeds, options: EngineOptions, free: int) -> int:
     """What a full batch needs, within this worker's share of half the memory."""
-    pages = wanted.max_batch_size * wanted.sequence_pages(wanted.max_model_len)
     share = (free - needs.weight_bytes) // 2 // (options.max_replicas * options.stages)
-    return min(pages * wanted.page_size * needs.token_bytes, share)
+    return min(needs.cache_bytes(replace(wanted, pages=wanted.batch_pages)), share)
 
 
 def gpu_cache_bytes(
@@ -97,13 +105,13 @@ def gpu_cache_bytes(
     count whatever another process has loaded meanwhile.
     """
     group_pages = wanted.max_batch_size + wanted.pages_for(wanted.max_batch_tokens)
-    small = replace(wanted, pages=len(wanted.groups) * group_pages)
+    small = replace(wanted, pages=len(wanted.groups) * group_pages, states=min(wanted.states, 2))
     runner = dry_run(small, wanted.longest_chunk)
     free, total = torch.cuda.mem_get_info()
     taken = torch.cuda.memory_reserved() - at_first.reserved
     del runner
     _release_gpu_memory()
-    small_cache = small.pages * small.page_size * needs.token_bytes
+    small_cache = needs.cache_bytes(small)
     free, taken = free + small_cache, taken - small_cache
     allowed = int(options.gpu_memory_utilization * total)
     room = min(allowed - taken, free - _GPU_MARGIN)

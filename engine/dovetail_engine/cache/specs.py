@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from dovetail_kernels.interface import Heads
+from dovetail_kernels.recurrent import DeltaShape
 
 
 @dataclass(frozen=True)
@@ -38,3 +39,13 @@ class SlidingWindowSpec(CacheSpec):
 
     def first_needed(self, position: int) -> int:
         return max(position + 1 - self.window, 0)
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    """A state of fixed size for each sequence, and no pages."""
+
+    shape: DeltaShape
+
+
+LayerSpec = CacheSpec | RecurrentSpec

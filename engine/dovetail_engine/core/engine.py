@@ -21,9 +21,10 @@ from dovetail_engine.protocol.params import SAMPLING_DEFAULTS, SamplingParams
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.sampling.rules.factory import RuleFactory
 from dovetail_engine.spec_decode.drafters import DRAFTERS
-from dovetail_engine.spec_decode.speculator import Speculator, StepCost
+from dovetail_engine.spec_decode.speculator import MAX_DRAFT, Speculator, StepCost
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_engine.text.vocabulary import Vocabulary
+from dovetail_kernels.recurrent import MAX_UNSETTLED
 
 
 class Engine:
@@ -52,7 +53,10 @@ class Engine:
         replay_bytes = int(options.replay_cache_mb * 2**20)
         self._replay = ReplayCache(replay_bytes) if replay_bytes else None
         drafter = DRAFTERS.get(options.speculation)
-        speculator = drafter and Speculator(drafter, executor.can_resample, self._async, cost)
+        longest = MAX_UNSETTLED - 1 if capacity.states else MAX_DRAFT
+        speculator = drafter and Speculator(
+            drafter, executor.can_resample, self._async, cost, longest
+        )
         self.scheduler = scheduler = Scheduler(
             capacity, options, speculator, pacer, metrics.preemptions.inc, on_leave=self._remember
         )

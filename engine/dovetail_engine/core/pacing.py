@@ -7,7 +7,7 @@ import statistics
 from collections import Counter, deque
 from collections.abc import Iterable
 
-from dovetail_engine.cache.specs import CacheSpec
+from dovetail_engine.cache.specs import CacheSpec, LayerSpec
 
 PREFILL_SECONDS = 0.12
 """What prefill may add to a step in which another request is decoding."""
@@ -19,9 +19,9 @@ MIN_PREFILL_ROWS = 16
 class PrefillPacer:
     """A row's work is counted in multiply-adds, whose price is learnt from recent steps."""
 
-    def __init__(self, layer_weights: int, head_weights: int, specs: Iterable[CacheSpec]) -> None:
+    def __init__(self, layer_weights: int, head_weights: int, specs: Iterable[LayerSpec]) -> None:
         self._layer_weights, self._head_weights = layer_weights, head_weights
-        self._specs = Counter(specs)
+        self._specs = Counter(spec for spec in specs if isinstance(spec, CacheSpec))
         self._prices: deque[float] = deque(maxlen=5)
 
     def row_work(self, position: int, needs_logits: bool) -> int:

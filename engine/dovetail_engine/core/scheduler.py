@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.manager import KVCacheManager
+from dovetail_engine.cache.states import StateManager, StateStep
 from dovetail_engine.core.pacing import PrefillPacer
 from dovetail_engine.core.request_queue import RequestQueue
 from dovetail_engine.core.sequence import Sequence
@@ -29,6 +30,14 @@ class ScheduledBatch(NamedTuple):
     """The draft tokens that follow some sequences' known tokens in `output`."""
     prefill_work: int
     """The whole step's work, as the pacer counts it, if the step has enough prefill to tell."""
+    snapshots: dict[Sequence, StateStep]
+
+
+class _Prefix(NamedTuple):
+    hashes: list[bytes]
+    """Those of the pages that can be skipped."""
+    paged: int
+    """How many pages are cached, which is more if a recurrent state for them is not."""
 
 
 class Scheduler:
@@ -48,6 +57,7 @@ class Scheduler:
         on_leave: Callable[[Sequence], None],
     ) -> None:
         self.cache, self.speculator = KVCacheManager(capacity), speculator
+        self.states = StateManager(capacity, options.prefix_cache) if capacity.states else None
         self.budget = TokenBudget(capacity.max_batch_tokens, pacer)
         self.running: list[Sequence] = []
         """These are in order of admission."""
@@ -98,6 +108,9 @@ class Scheduler:
     def complete(self, batch: ScheduledBatch, succeeded: bool) -> None:
         """Take a step's sequences out of flight. A step that failed ends them all."""
         size, step, slides = self._capacity.page_size, batch.output, self.cache.frees_pages
+        for sequence, held in batch.snapshots.items():
+            assert self.states is not None
+            self.states.complete(sequence.states, held, sequence.page_hashes, succeeded)
         for sequence, start, count in zip(batch.sequences, step.starts, step.counts, strict=True):
             sequence.in_flight -= 1
             sequence.awaited = 0
@@ -126,6 +139,9 @@ class Scheduler:
     ) -> ScheduledBatch:
         output, admitted, work = SchedulerOutput(), [], self.budget.work(chosen)
         slots, starts, counts, tokens = [], [], [], []
+        snapshots = (
+            self._schedule_states(self.states, chosen, drafts, output) if self.states else {}
+        )
         for sequence, count in chosen.items():
             table, start, known = sequence.table, sequence.scheduled, sequence.tokens
             if count == 1:
@@ -151,7 +167,22 @@ class Scheduler:
         output.starts.fromlist(starts)
         output.counts.fromlist(counts)
         output.tokens.fromlist(tokens)
-        return ScheduledBatch(output, list(chosen), admitted, drafts, work)
+        return ScheduledBatch(output, list(chosen), admitted, drafts, work, snapshots)
+
+    def _schedule_states(
+        self,
+        states: StateManager,
+        chosen: dict[Sequence, int],
+        drafts: dict[Sequence, list[int]],
+        output: SchedulerOutput,
+    ) -> dict[Sequence, StateStep]:
+        held, row = {}, 0
+        for s, count in chosen.items():
+            span = range(s.scheduled, s.scheduled + count + len(drafts.get(s, ())))
+            if step := states.schedule(s.states, span, len(s.tokens), self._hashes(s), row, output):
+                held[s] = step
+            row += len(span)
+        return held
 
     def _drafts(self, chosen: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """Drafts get what is left of the step, its logits and the pages. They preempt no one."""
@@ -190,25 +221,33 @@ class Scheduler:
             elif not (self._admit(sequence, prefix) or (displaces and self._preempt())):
                 return
 
-    def _cached_prefix(self, sequence: Sequence) -> list[bytes] | None:
-        """The hashes of the pages that are cached, or None if more are about to be."""
+    def _cached_prefix(self, sequence: Sequence) -> _Prefix | None:
+        """What is cached of a sequence, or None if more is about to be."""
         # The last token is always computed, for its logits, and scoring needs every row.
         if not self._prefix_cache or sequence.prompt_scores is not None:
-            return []
+            return _Prefix([], 0)
         hashes = self._hashes(sequence)[: (len(sequence.tokens) - 1) // self._capacity.page_size]
         hits = self.cache.cached_prefix(hashes)
-        return None if hits < len(hashes) and self._is_coming(hits, hashes[hits]) else hashes[:hits]
+        if hits < len(hashes) and self._is_coming(hits, hashes[hits]):
+            return None
+        usable = self.cache.cached_prefix(hashes, self.states.has_snapshot) if self.states else hits
+        if usable < hits and self._snapshot_is_coming(hits, hashes[hits - 1]):
+            return None
+        return _Prefix(hashes[:usable], hits)
 
-    def _admit(self, sequence: Sequence, prefix: list[bytes]) -> bool:
+    def _admit(self, sequence: Sequence, prefix: _Prefix) -> bool:
         """Start a sequence if it has a slot and its known tokens fit, so none begins in vain."""
         known, request = len(sequence.tokens), sequence.request
-        table = self.cache.admit(self.free_slots[-1], prefix, known) if self.free_slots else None
-        if table is None:
+        if not self.free_slots or (self.states and not self.states.pool.free):
             return False
+        if (table := self.cache.admit(self.free_slots[-1], prefix.hashes, known)) is None:
+            return False
+        if self.states:
+            sequence.states = self.states.admit(*prefix, sequence.prompt_length)
         self.free_slots.pop()
         self.cache.reserve(table, known)
         sequence.table = table
-        sequence.computed = sequence.scheduled = len(prefix) * self._capacity.page_size
+        sequence.computed = sequence.scheduled = len(prefix.hashes) * self._capacity.page_size
         if not sequence.started:
             sequence.cached_tokens = min(sequence.computed, len(request.prompt))
         self.running.append(self.waiting.pop(request.id))
@@ -225,6 +264,14 @@ class Scheduler:
         return any(
             other.computed < end and other.page_hashes[index : index + 1] == [digest]
             for other in self.running
+        )
+
+    def _snapshot_is_coming(self, pages: int, digest: bytes) -> bool:
+        end = pages * self._capacity.page_size
+        return any(
+            other.computed <= end and other.page_hashes[pages - 1] == digest
+            for other in self.running
+            if end in other.states.lasting
         )
 
     def _make_room(self, sequence: Sequence) -> bool:
@@ -255,6 +302,8 @@ class Scheduler:
         if not self._shares[sequence.request.id]:
             del self._shares[sequence.request.id]
         self.cache.free(sequence.table)
+        if self.states:
+            self.states.free(sequence.states)
         self.free_slots.append(sequence.table.slot)
         del sequence.table
         sequence.computed = sequence.scheduled = sequence.counted = 0

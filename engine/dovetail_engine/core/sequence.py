@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable
 
 from dovetail_engine.cache.manager import PageHashes, PageTable
+from dovetail_engine.cache.states import SequenceStates
 from dovetail_engine.protocol.outputs import EngineOutput, FinishReason, TokenEvent
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.protocol.sampling import SamplingMetadata
@@ -29,6 +30,8 @@ class Sequence:
 
     table: PageTable
     """Its request slot and its pages. It has them only while it is running."""
+    states: SequenceStates
+    """The same for a model with recurrent layers."""
 
     def __init__(self, request: Request, factory: RuleFactory, max_model_len: int) -> None:
         self.request = request

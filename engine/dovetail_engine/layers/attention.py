@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from dovetail_engine.cache.specs import CacheSpec, FullAttentionSpec, SlidingWindowSpec
@@ -10,7 +11,7 @@ from dovetail_engine.layers.linear import Linear
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN, RMSNorm
 from dovetail_engine.layers.weights import WeightLoader
-from dovetail_kernels.interface import KVCache, PagedBatch, Rotary
+from dovetail_kernels.interface import KVCache, PagedBatch, Rotary, Weight
 
 
 class LayerCache(NamedTuple):
@@ -43,8 +44,7 @@ class Attention(Module):
         self.qkv = Linear(width, parts, bias=qkv_bias)
         self.output = Linear(queries, {f"{name}.o_proj": width}, bias=output_bias)
         self.query_norm, self.key_norm = (
-            RMSNorm(f"{name}.{part}_norm", heads.dim, config.norm_eps) if qk_norm else None
-            for part in "qk"
+            RMSNorm(f"{name}.{part}_norm", config, heads.dim) if qk_norm else None for part in "qk"
         )
 
     @property
@@ -59,8 +59,43 @@ class Attention(Module):
         self._rotary = Rotary(table, *(n.norm for n in (self.query_norm, self.key_norm) if n))
 
     def forward(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
+        return self.output.forward(context, self._attend(context, x, cache), HIDDEN)
+
+    def _attend(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
         kernels, attended = context.kernels, context.buffer("attended", self.output.in_features)
         qkv = self.qkv.forward(context, x, "qkv")
         kernels.rope_and_cache(qkv, self._rotary, cache.batch, cache.buffer)
         kernels.attention(qkv, cache.batch, cache.buffer, self._window, attended, self._scale)
+        return attended
+
+
+class GatedAttention(Attention):
+    """Each head's query is followed by a gate, whose sigmoid scales that head's output."""
+
+    _gate: Weight
+
+    def __init__(self, name: str, config: ModelConfig, *, bias: bool) -> None:
+        super().__init__(name, config, qkv_bias=bias, output_bias=bias, qk_norm=True)
+        self._name, self._bias = name, bias
+
+    @property
+    def num_weights(self) -> int:
+        return super().num_weights + self.output.num_weights
+
+    def weights_read(self, rows: int) -> float:
+        return self.num_weights
+
+    def load(self, loader: WeightLoader) -> None:
+        name, rows = f"{self._name}.q_proj", 2 * self.output.in_features
+        both = loader.projection(name, rows, self.qkv.in_features, self._bias)
+        halves = torch.arange(rows).view(-1, 2, self._heads.dim).unbind(1)
+        queries, gates = (both.select(half.flatten()) for half in halves)
+        self._gate = loader.pack([gates])
+        self.qkv.given[name] = queries
+        super().load(loader)
+
+    def forward(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
+        attended = self._attend(context, x, cache)
+        context.kernels.linear(x, self._gate, gates := context.buffer("gates", attended.shape[1]))
+        context.kernels.sigmoid_gate(attended, gates, attended)
         return self.output.forward(context, attended, HIDDEN)

@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from dovetail_engine.cache.specs import CacheSpec
-from dovetail_engine.layers.attention import LayerCache
+from dovetail_engine.cache.specs import LayerSpec
 from dovetail_engine.layers.config import ModelConfig
-from dovetail_engine.layers.decoder import DecoderLayer
+from dovetail_engine.layers.decoder import Cache, DecoderLayer
 from dovetail_engine.layers.layer_range import LayerRange
 from dovetail_engine.layers.module import ForwardContext
 from dovetail_engine.layers.norm import ResidualStream, RMSNorm
-from dovetail_engine.layers.weights import TensorSource, WeightLoader
+from dovetail_engine.layers.weights import Projection, TensorSource, WeightLoader
 from dovetail_kernels.interface import Weight
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -33,13 +31,13 @@ class CausalLM:
     ) -> None:
         self.config, self.layers, self._embedding_scale = config, layers, embedding_scale
         # The head is linear, so scaling its input scales the logits at no cost.
-        self._norm = RMSNorm("model.norm", config.hidden_size, config.norm_eps, scale=logit_scale)
+        self._norm = RMSNorm("model.norm", config, scale=logit_scale)
         self._embedding: Weight | None = None
         self.head: Weight | None = None
         """The sampler multiplies by it, for just the rows that need logits."""
 
     @property
-    def cache_specs(self) -> list[CacheSpec]:
+    def cache_specs(self) -> list[LayerSpec]:
         return [layer.cache_spec for layer in self.layers]
 
     @property
@@ -74,29 +72,27 @@ class CausalLM:
             self.layers[index].load(loader)
         shape = self.config.vocab_size, self.config.hidden_size
         embedding = source.take_matrix(_EMBEDDING, *shape) if held.first else None
-        self._embedding = embedding and loader.pack([embedding])
+        self._embedding = embedding and loader.pack([Projection(embedding)])
         if held.last:
             self._norm.load(loader)
             name = self._head_name(source)
             head = (name == _EMBEDDING and embedding) or source.take_matrix(name, *shape)
             # Some checkpoints store a tied head a second time. One copy is kept.
             same = embedding and head.equals(embedding)
-            self.head = self._embedding if same else loader.pack([head])
+            self.head = self._embedding if same else loader.pack([Projection(head)])
         others = [f"{layer.name}." for i, layer in enumerate(self.layers) if i not in held.layers]
         others += [] if held.first else [_EMBEDDING]
         others += [] if held.last else [f"{self._norm.name}.", _HEAD]
-        source.check_all_taken(ignored=tuple(others))
+        source.check_all_taken(ignored=(*others, "mtp."))
 
-    def forward(
-        self, context: ForwardContext, tokens: Tensor, caches: Sequence[LayerCache]
-    ) -> None:
+    def forward(self, context: ForwardContext, caches: Sequence[Cache]) -> None:
         """Fill the rows' pages, and leave their normalised final states in the `HIDDEN` buffer.
 
         Between pipeline stages, the rows leave and arrive in the `RESIDUAL` buffer.
         """
         residual = ResidualStream(context, self.config.hidden_size)
         if self._embedding:
-            context.kernels.embed(tokens, self._embedding, residual.values)
+            context.kernels.embed(context.tokens, self._embedding, residual.values)
             if self._embedding_scale != 1:
                 context.kernels.scale(residual.values, self._embedding_scale)
         layers = [self.layers[index] for index in self.held.layers]

@@ -19,6 +19,8 @@ class ModelConfig:
     rope: Rope
     max_positions: int
     norm_eps: float
+    norm_offset: float = 0.0
+    """This is added to the stored weights of the norms."""
     dtype: torch.dtype
     """The type that the checkpoint stores its float weights in."""
     tied_head: bool

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from dovetail_engine.layers.module import ForwardContext, Module
-from dovetail_engine.layers.weights import WeightLoader
+from dovetail_engine.layers.weights import Projection, WeightLoader
 from dovetail_kernels.interface import Weight
 
 
@@ -16,22 +16,23 @@ class Linear(Module):
         self.in_features, self.out_features = in_features, sum(outputs.values())
         self._outputs, self._bias = outputs, bias
         self._weights: list[Weight] = []
+        self.given: dict[str, Projection] = {}
+        """Projections that `load` takes from here, because they are not stored as they are used."""
 
     @property
     def num_weights(self) -> int:
         return self.in_features * self.out_features
 
     def load(self, loader: WeightLoader) -> None:
-        source, widths = loader.source, self._outputs
-        matrices = {
-            name: source.take_matrix(f"{name}.weight", width, self.in_features)
-            for name, width in widths.items()
-        }
+        parts = [
+            self.given.pop(name)
+            if name in self.given
+            else loader.projection(name, rows, self.in_features, self._bias)
+            for name, rows in self._outputs.items()
+        ]
         # A checkpoint may store the projections in different formats. Only like ones are fused.
-        for _, alike in itertools.groupby(matrices, lambda name: matrices[name].method):
-            names = list(alike)
-            biases = [source.take(f"{name}.bias", widths[name]) for name in names if self._bias]
-            self._weights.append(loader.pack([matrices[name] for name in names], biases))
+        runs = itertools.groupby(parts, lambda part: part.matrix.method)
+        self._weights = [loader.pack([*alike]) for _, alike in runs]
 
     def forward(self, context: ForwardContext, x: Tensor, into: str) -> Tensor:
         """`x @ weight.T + bias`, in the buffer named `into`."""

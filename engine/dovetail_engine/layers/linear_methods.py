@@ -20,6 +20,8 @@ class LinearMethod(Protocol):
     def concatenate(self, parts: list[Any]) -> Any:
         """One matrix with the rows of all the parts."""
 
+    def select(self, data: Any, rows: Tensor) -> Any: ...
+
     def equal(self, a: Any, b: Any) -> bool: ...
 
     def pack(self, kernels: Kernels, data: Any, bias: Tensor | None, dtype: torch.dtype) -> Weight:
@@ -35,6 +37,9 @@ class Matrix(NamedTuple):
     method: LinearMethod
     data: Any
 
+    def select(self, rows: Tensor) -> "Matrix":
+        return Matrix(self.method, self.method.select(self.data, rows))
+
     def equals(self, other: "Matrix") -> bool:
         same_format = self.method == other.method
         return self is other or (same_format and self.method.equal(self.data, other.data))
@@ -44,6 +49,9 @@ class Matrix(NamedTuple):
 class FloatMethod:
     def concatenate(self, parts: list[Tensor]) -> Tensor:
         return torch.cat(parts)
+
+    def select(self, data: Tensor, rows: Tensor) -> Tensor:
+        return data[rows]
 
     def equal(self, a: Tensor, b: Tensor) -> bool:
         return torch.equal(a, b)
@@ -65,6 +73,9 @@ class BlockMethod:
 
     def concatenate(self, parts: list[Quantised]) -> Quantised:
         return Quantised.stack(parts)
+
+    def select(self, data: Quantised, rows: Tensor) -> Quantised:
+        return data.select(rows)
 
     def equal(self, a: Quantised, b: Quantised) -> bool:
         pairs = zip(a.tensors, b.tensors, strict=True)

@@ -17,8 +17,7 @@ class GatedMLP(Module):
         self.gate_up = Linear(width, halves, bias=bias)
         self.down = Linear(inner, {f"{name}.down_proj": width}, bias=bias)
 
-    def forward(self, context: ForwardContext, x: Tensor, positions: Tensor) -> Tensor:
-        """It has no use for `positions`, which tell a mixture of experts what is padding."""
+    def forward(self, context: ForwardContext, x: Tensor, into: str = HIDDEN) -> Tensor:
         gated = context.buffer("gated", self.down.in_features)
         context.kernels.silu_gate(self.gate_up.forward(context, x, "gate_up"), gated)
-        return self.down.forward(context, gated, HIDDEN)
+        return self.down.forward(context, gated, into)

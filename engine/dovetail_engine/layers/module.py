@@ -49,10 +49,12 @@ class Workspace:
 
 
 class ForwardContext:
-    """The kernels and the buffers of one forward pass over `rows` tokens."""
+    """The kernels and the buffers of one forward pass over some tokens."""
 
-    def __init__(self, workspace: Workspace, rows: int) -> None:
-        self.kernels, self._workspace, self._rows = workspace.kernels, workspace, rows
+    def __init__(self, workspace: Workspace, tokens: Tensor, positions: Tensor) -> None:
+        """A row of padding has the position -1."""
+        self.kernels, self.tokens, self.positions = workspace.kernels, tokens, positions
+        self._workspace, self._rows = workspace, len(tokens)
         self._views: dict[tuple[str, int], Tensor] = {}
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.expert_layouts import find_router, take_experts
 from dovetail_engine.layers.linear_methods import Matrix
+from dovetail_engine.layers.mlp import GatedMLP
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN
 from dovetail_engine.layers.weights import WeightLoader
@@ -55,7 +56,7 @@ class SparseMoE(Module):
         stacks = take_experts(loader.source, block, count, self._width, inner)
         self._gate_up, self._down = (_pack(loader, some) for some in stacks)
 
-    def forward(self, context: ForwardContext, x: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, context: ForwardContext, x: Tensor) -> Tensor:
         kernels, top_k, inner = (
             context.kernels,
             self._experts.top_k,
@@ -65,7 +66,7 @@ class SparseMoE(Module):
             context.buffer(f"expert_{name}", top_k * width).view(-1, width)
             for name, width in [("rows", self._width), ("gate_up", 2 * inner), ("gated", inner)]
         )
-        routing = self._route(context, x, positions)
+        routing = self._route(context, x)
         kernels.permute(x, routing, copies)
         _project(context, copies, self._gate_up, routing, gate_up)
         kernels.silu_gate(gate_up, gated)
@@ -73,7 +74,7 @@ class SparseMoE(Module):
         kernels.combine(copies, routing, out := context.buffer(HIDDEN, self._width))
         return out
 
-    def _route(self, context: ForwardContext, x: Tensor, positions: Tensor) -> Routing:
+    def _route(self, context: ForwardContext, x: Tensor) -> Routing:
         count, top_k = self._experts.count, self._experts.top_k
         routing = Routing(
             experts=context.buffer("expert_ids", top_k, torch.int32),
@@ -83,8 +84,30 @@ class SparseMoE(Module):
         )
         logits = context.buffer("router_logits", count, torch.float32)
         context.kernels.linear(x, self._router, logits)
-        context.kernels.route(logits, positions, self._experts.renormalise, routing)
+        context.kernels.route(logits, context.positions, self._experts.renormalise, routing)
         return routing
+
+
+class SharedExpertMoE(Module):
+    """A mixture, plus a dense block of `intermediate_size` that is scaled by a gate's sigmoid."""
+
+    _gate: Weight
+
+    def __init__(self, layer: str, config: ModelConfig, experts: Experts) -> None:
+        self._name, self._width = f"{layer}.mlp.shared_expert", config.hidden_size
+        self.routed, self.shared = SparseMoE(layer, config, experts), GatedMLP(self._name, config)
+
+    def load(self, loader: WeightLoader) -> None:
+        super().load(loader)
+        self._gate = loader.pack_floats(f"{self._name}_gate.weight", 1, self._width)
+
+    def forward(self, context: ForwardContext, x: Tensor) -> Tensor:
+        gates = context.buffer("shared_gates", 1, torch.float32)
+        context.kernels.linear(x, self._gate, gates)
+        shared = self.shared.forward(context, x, "shared_expert")
+        out = self.routed.forward(context, x)
+        context.kernels.sigmoid_gate(shared, gates, out, add=out)
+        return out
 
 
 def _pack(loader: WeightLoader, stacks: list[list[Matrix]]) -> list[Weight]:

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.weights import WeightLoader
 from dovetail_kernels.interface import Norm
@@ -13,13 +14,16 @@ HIDDEN, RESIDUAL = "hidden", "residual"
 class RMSNorm(Module):
     norm: Norm
 
-    def __init__(self, name: str, width: int, eps: float, *, scale: float = 1.0) -> None:
-        """`scale` multiplies the output. It is folded into the weight."""
-        self.name, self._width, self._eps, self._scale = name, width, eps, scale
+    def __init__(
+        self, name: str, config: ModelConfig, width: int = 0, *, scale: float = 1.0
+    ) -> None:
+        """`width` replaces the hidden size. `scale` multiplies the output, by way of the weight."""
+        self.name, self._config, self._scale = name, config, scale
+        self._width = width or config.hidden_size
 
     def load(self, loader: WeightLoader) -> None:
-        weight = loader.vector(f"{self.name}.weight", self._width)
-        self.norm = Norm(weight.mul_(self._scale), self._eps)
+        weight = loader.vector(f"{self.name}.weight", self._width).add_(self._config.norm_offset)
+        self.norm = Norm(weight.mul_(self._scale), self._config.norm_eps)
 
 
 class ResidualStream:

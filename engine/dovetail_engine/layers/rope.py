@@ -1,7 +1,7 @@
 """Rotary position tables: default, linear, llama3 and yarn."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -41,14 +41,20 @@ class Rope:
     gain: float = 1.0
     divisors: tuple[float, ...] = ()
     """If given, each frequency is also slowed by its own."""
+    share: float = 1.0
+    """How much of each head rotates, from its start."""
 
     @classmethod
     def parse(cls, settings: dict[str, Any], max_positions: int) -> Self:
+        if not 0 < (share := settings.get("partial_rotary_factor") or 1.0) <= 1:
+            raise ModelError(f"partial_rotary_factor must be above 0 and at most 1, not {share}.")
+        return replace(cls._of_kind(settings, max_positions), share=share)
+
+    @classmethod
+    def _of_kind(cls, settings: dict[str, Any], max_positions: int) -> Self:
         kind, theta = settings.get("rope_type", "default"), float(settings["rope_theta"])
         if kind not in _KINDS:
             raise ModelError(f"The rope kind {kind} is not supported. These are: {_KINDS}.")
-        if settings.get("partial_rotary_factor") not in (None, 1):
-            raise ModelError("A partial_rotary_factor other than 1 is not supported.")
         if kind == "default":
             return cls(theta)
         trained = settings.get("original_max_position_embeddings") or max_positions
@@ -67,8 +73,14 @@ class Rope:
         stretched = int(self.trained_length * self.factor) if self.kind == "yarn" else 0
         return max(max_positions, stretched)
 
-    def table(self, positions: int, dim: int) -> Tensor:
-        """`[positions, dim]`: each position's cosines, then its sines."""
+    def rotary_dim(self, head_dim: int) -> int:
+        if (dim := int(head_dim * self.share + 1e-6)) % 2 or not dim:
+            raise ModelError(f"Rotating {dim} of a head's {head_dim} values is not supported.")
+        return dim
+
+    def table(self, positions: int, head_dim: int) -> Tensor:
+        """`[positions, rotary_dim]`: each position's cosines, then its sines."""
+        dim = self.rotary_dim(head_dim)
         frequencies = 1.0 / self.theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
         slowed = self._slowed_share(frequencies)
         frequencies = frequencies * (1 - slowed) + frequencies / self.factor * slowed

@@ -1,7 +1,7 @@
 """What a layer loads its weights through."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -31,6 +31,15 @@ class TensorSource(Protocol):
         """Refuse a checkpoint that has a tensor left, unless its prefix is one of `ignored`."""
 
 
+class Projection(NamedTuple):
+    matrix: Matrix
+    bias: Tensor | None = None
+
+    def select(self, rows: Tensor) -> "Projection":
+        """The projection onto just these outputs."""
+        return Projection(self.matrix.select(rows), None if self.bias is None else self.bias[rows])
+
+
 def _fused(matrices: Sequence[Matrix]) -> Any:
     parts = [matrix.data for matrix in matrices]
     return matrices[0].method.concatenate(parts) if len(parts) > 1 else parts[0]
@@ -46,13 +55,19 @@ class WeightLoader:
         self._positions = positions
         self._rope_tables: dict[tuple[Rope, int], Tensor] = {}
 
-    def vector(self, name: str, width: int) -> Tensor:
+    def vector(self, name: str, *shape: int) -> Tensor:
         """A copy on the device, in fp32."""
-        return self.source.take(name, width).to(self._kernels.device, torch.float32, copy=True)
+        return self.source.take(name, *shape).to(self._kernels.device, torch.float32, copy=True)
 
-    def pack(self, matrices: Sequence[Matrix], biases: Sequence[Tensor] = ()) -> Weight:
-        """Fuse matrices that have the same method into one weight."""
-        bias = torch.cat([*biases]).to(self._dtype) if biases else None
+    def projection(self, name: str, rows: int, columns: int, bias: bool) -> Projection:
+        matrix = self.source.take_matrix(f"{name}.weight", rows, columns)
+        return Projection(matrix, self.source.take(f"{name}.bias", rows) if bias else None)
+
+    def pack(self, parts: Sequence[Projection]) -> Weight:
+        """Fuse projections that have the same method into one weight."""
+        matrices = [part.matrix for part in parts]
+        biases = [part.bias for part in parts if part.bias is not None]
+        bias = torch.cat(biases).to(self._dtype) if biases else None
         return matrices[0].method.pack(self._kernels, _fused(matrices), bias, self._dtype)
 
     def pack_stack(self, stacks: Sequence[Sequence[Matrix]]) -> Weight:

@@ -18,7 +18,10 @@ def model_from_config(raw: dict[str, Any]) -> CausalLM:
         hf = AutoConfig.for_model(**raw)
     except Exception as error:  # Its validators raise several kinds.
         raise ModelError(f"config.json is not valid: {' '.join(str(error).split())}") from error
-    return BY_MODEL_TYPE[raw["model_type"]].module.from_transformers(_common_config(hf), hf)
+    family, config = BY_MODEL_TYPE[raw["model_type"]], _common_config(hf)
+    if config.rope.share != 1 and not family.partial_rope:
+        raise ModelError(f"{family.architecture} has no partial_rotary_factor other than 1.")
+    return family.module.from_transformers(config, hf)
 
 
 def _common_config(hf: Any) -> ModelConfig:
@@ -28,7 +31,7 @@ def _common_config(hf: Any) -> ModelConfig:
     return ModelConfig(
         vocab_size=hf.vocab_size,
         hidden_size=hf.hidden_size,
-        intermediate_size=hf.intermediate_size,
+        intermediate_size=getattr(hf, "intermediate_size", 0),
         num_layers=hf.num_hidden_layers,
         heads=heads,
         rope=rope,

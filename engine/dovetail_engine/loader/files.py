@@ -29,6 +29,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def _text_config(raw: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal checkpoint serves its text model, whose config takes a few outer keys."""
+    family, inner = BY_MODEL_TYPE.get(f"{raw.get('model_type')}_text"), raw.get("text_config")
+    if not (family and family.wrapper and isinstance(inner, dict)):
+        return raw
+    kept = "architectures", "quantization_config", "dtype", "torch_dtype", "tie_word_embeddings"
+    outer = {key: raw[key] for key in (*kept, "eos_token_id") if raw.get(key)}
+    return inner | outer | {"model_type": family.model_type}
+
+
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
     family = BY_MODEL_TYPE.get(str(raw.get("model_type")))
     usual = family.architecture if family else raw.get("model_type")
@@ -43,7 +53,7 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
             f"{named} is not supported as a mixture of experts (MoE). These are: {sparse}."
         )
     supported = [each.architecture for each in FAMILIES]
-    if family is None or named not in supported:
+    if family is None or named not in (*supported, family.wrapper):
         raise ModelError(
             f"The architecture {named} is not supported. These are: {', '.join(supported)}."
         )
@@ -67,7 +77,7 @@ class ModelFiles:
             self._refuse_untagged_gguf()
         if not (self.folder / "config.json").exists():
             raise ModelError(f"{model} has no config.json.")
-        self.config = read_json(self.folder / "config.json")
+        self.config = _text_config(read_json(self.folder / "config.json"))
         _refuse_unsupported(self.config)
         generation = self.folder / "generation_config.json"
         self.generation_config = read_json(generation) if generation.exists() else {}

@@ -1,8 +1,9 @@
 """Reads weights from safetensors files, so that each is checked and none goes unused."""
 
 import math
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,6 +12,25 @@ from torch import Tensor
 from dovetail_engine.layers.linear_methods import FloatMethod, Matrix
 from dovetail_engine.loader.files import read_json
 from dovetail_engine.protocol.errors import ModelError
+
+_TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
+_OUTSIDE = re.compile(r"^(language_model\.(?=lm_head\.)|model\.(?=mtp\.))")
+_OTHER_MODALITIES = re.compile(
+    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
+)
+
+
+class _Stored(NamedTuple):
+    path: Path
+    name: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(_open(self.path).get_slice(self.name).get_shape())
+
+    def read(self) -> Tensor:
+        # Mapped anew for each tensor, so that the file's pages leave memory as loading goes.
+        return _open(self.path).get_tensor(self.name)
 
 
 def _open(path: Path) -> Any:
@@ -21,6 +41,8 @@ def _open(path: Path) -> Any:
 
 
 class Safetensors:
+    """A multimodal checkpoint's text model has the names that it would have alone."""
+
     def __init__(self, folder: Path) -> None:
         index = folder / "model.safetensors.index.json"
         # As in transformers, the single file comes first: an earlier save may have left the index.
@@ -30,9 +52,12 @@ class Safetensors:
             files = sorted(set(read_json(index).get("weight_map", {}).values()))
         else:
             raise ModelError(f"{folder} has no model.safetensors. Pickled weights are not read.")
-        self._unread: dict[str, Path] = {}
-        for file in files:
-            self._unread |= dict.fromkeys(_open(folder / file).keys(), folder / file)
+        self._unread = {
+            _OUTSIDE.sub("", _TEXT_MODEL.sub("model.", name)): _Stored(folder / file, name)
+            for file in files
+            for name in _open(folder / file).keys()  # noqa: SIM118
+            if not _OTHER_MODALITIES.match(name)
+        }
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
@@ -40,8 +65,7 @@ class Safetensors:
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self._unread:
             raise ModelError(f"The checkpoint lacks the tensor {name}.")
-        # Mapped anew for each tensor, so that the file's pages leave memory as loading goes.
-        tensor = _open(self._unread.pop(name)).get_tensor(name)
+        tensor = self._unread.pop(name).read()
         if tensor.shape != shape:
             raise ModelError(f"{name} is {tuple(tensor.shape)}, but config.json implies {shape}.")
         if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
@@ -55,8 +79,7 @@ class Safetensors:
         return [Matrix(FloatMethod(), each) for each in self.take(name, count, rows, columns)]
 
     def float_shapes(self, prefix: str) -> list[tuple[int, ...]]:
-        named = {name: path for name, path in self._unread.items() if name.startswith(prefix)}
-        return [tuple(_open(path).get_slice(name).get_shape()) for name, path in named.items()]
+        return [stored.shape for name, stored in self._unread.items() if name.startswith(prefix)]
 
     def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
         return sum(map(math.prod, self.float_shapes(prefix))) * dtype.itemsize

@@ -21,10 +21,14 @@ class Family:
     activations: tuple[str, ...] = ("silu", "swish")
     """The values of `hidden_act` that its layers compute."""
     has_experts: bool = False
+    wrapper: str | None = None
+    """The multimodal architecture whose `text_config` this is. Its type lacks the `_text`."""
+    partial_rope: bool = False
+    """Whether transformers' code for it reads `partial_rotary_factor`."""
 
     @property
     def module(self) -> ModuleType:
-        return importlib.import_module(f"{__package__}.{self.model_type}")
+        return importlib.import_module(f"{__package__}.{self.model_type.removesuffix('_text')}")
 
 
 FAMILIES = (
@@ -38,6 +42,17 @@ FAMILIES = (
     Family("qwen3_moe", "Qwen3MoeForCausalLM", "qwen3moe", has_experts=True),
     Family(
         "granitemoe", "GraniteMoeForCausalLM", "granitemoe", gguf_permutes_qk=True, has_experts=True
+    ),
+    Family(
+        *("qwen3_5_text", "Qwen3_5ForCausalLM", "qwen35"),
+        wrapper="Qwen3_5ForConditionalGeneration",
+        partial_rope=True,
+    ),
+    Family(
+        *("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", "qwen35moe"),
+        wrapper="Qwen3_5MoeForConditionalGeneration",
+        has_experts=True,
+        partial_rope=True,
     ),
 )
 

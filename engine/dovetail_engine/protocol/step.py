@@ -38,6 +38,10 @@ class SchedulerOutput:
     """For each slot that was just taken, its request's settings at output position 0."""
     page_updates: "array[int]" = field(default_factory=_column)
     """New entries of the page tables, as runs of group, slot, index in the sequence, and page."""
+    states: "array[int]" = field(default_factory=_column)
+    """For each sequence of a recurrent model, a `StateBatch`'s `SETTLED` to `TARGET`."""
+    snapshots: "array[int]" = field(default_factory=_column)
+    """Pairs of a row, and the state that is to hold all of its sequence's tokens before it."""
 
 
 class PromptLogprobsRequest(NamedTuple):

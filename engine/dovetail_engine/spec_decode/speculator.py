@@ -69,12 +69,13 @@ class Speculator:
         can_resample: bool,
         overlapped: bool = False,
         cost: StepCost | None = None,
+        max_draft: int = MAX_DRAFT,
     ) -> None:
         """A draft under a stateful rule can be verified only if the executor `can_resample`."""
         self.cost = cost or StepCost()
         self._new_drafter, self._can_resample = new_drafter, can_resample
         self._offering: set[Draftable] = set()  # These are asked in every step, the others in turn.
-        self._steps = 0
+        self._steps, self._max_draft = 0, max_draft
         self._least_gain = _LEAST_GAIN_IN_ORDER if overlapped else 0.0
 
     def affords_drafts(self, rows: int) -> bool:
@@ -114,7 +115,7 @@ class Speculator:
 
     def _offers(self, sequence: S, room: int, least: float) -> list[tuple[float, S, int]]:
         """Draft tokens, each with the chance that it and all before it are accepted."""
-        limit = min(MAX_DRAFT, room, sequence.max_tokens - sequence.generated - 1)
+        limit = min(self._max_draft, room, sequence.max_tokens - sequence.generated - 1)
         if limit <= 0 or (sequence.stateful and not self._can_resample):
             return []
         sequence.drafter = sequence.drafter or self._new_drafter()

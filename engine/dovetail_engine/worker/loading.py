@@ -50,7 +50,9 @@ def load_worker(
     dtype = choose_dtype(options, model.config.dtype, interpreted)
     held, layout = model.stage(stage, options.stages), CacheLayout(model.cache_specs)
     needs = sizing.MemoryNeeds(
-        model.weight_bytes(held, source.weights, dtype), layout.token_bytes(held.layers, dtype)
+        model.weight_bytes(held, source.weights, dtype),
+        layout.token_bytes(held.layers, dtype),
+        layout.state_bytes(held.layers),
     )
     wanted = sizing.wanted_capacity(model.config.max_positions, layout, options, kernels)
     memory = sizing.measure_memory(device)
@@ -67,7 +69,8 @@ def load_worker(
             kv_bytes = sizing.gpu_cache_bytes(wanted, needs, options, memory, worker.dry_run)
         else:
             kv_bytes = sizing.cpu_cache_bytes(wanted, needs, options, memory.free)
-    return worker, wanted.within(kv_bytes, needs.token_bytes, options.max_model_len is not None)
+    explicit = options.max_model_len is not None
+    return worker, wanted.within(kv_bytes, needs.token_bytes, explicit, needs.state_bytes)
 
 
 @contextlib.contextmanager

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from dovetail_engine.cache.capacity import Capacity
-from dovetail_engine.cache.layout import CacheLayout
-from dovetail_engine.layers.attention import LayerCache
 from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.layers.module import ForwardContext, Workspace
 from dovetail_engine.layers.norm import HIDDEN, RESIDUAL
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.step import SchedulerOutput
+from dovetail_engine.worker.caches import LayerCaches
 from dovetail_engine.worker.slots import RequestSlots
 from dovetail_engine.worker.step_inputs import StepInputs
 from dovetail_kernels.interface import Kernels
@@ -44,6 +43,8 @@ def dummy_step(capacity: Capacity, chunks: Sequence[Sequence[int]], start: int) 
         step.starts.append(start)
         step.counts.append(len(tokens))
         step.tokens.extend(tokens)
+        if capacity.states:
+            step.states.extend((start, start + len(tokens) - 1, slot, slot))
         indices = range(capacity.pages_for(start + len(tokens)))
         for group, index in itertools.product(range(len(capacity.groups)), indices):
             step.page_updates.extend((group, slot, index, next(pages)))
@@ -54,7 +55,8 @@ def _mixed_step(capacity: Capacity, rows: int, vocab_size: int) -> SchedulerOutp
     """A prompt and some single tokens, as many as fit in the cache and in `rows`."""
     prompt = min(rows - rows // 4, capacity.longest_chunk)
     spare_pages = capacity.pages // len(capacity.groups) - capacity.pages_for(prompt)
-    singles = min(rows - prompt, capacity.max_batch_size - 1, spare_pages)
+    sequences = min(capacity.max_batch_size, capacity.states or capacity.max_batch_size)
+    singles = min(rows - prompt, sequences - 1, spare_pages)
     tokens = [(1 + row) % vocab_size for row in range(prompt + singles)]
     return dummy_step(capacity, [tokens[:prompt], *([token] for token in tokens[prompt:])], 0)
 
@@ -72,16 +74,11 @@ class ModelRunner:
     ) -> None:
         self._model, self._kernels = model, kernels
         self.slots = RequestSlots(kernels, capacity)
-        layout, layers = CacheLayout(model.cache_specs), model.held.layers
-        keys = layout.buffers(layers)
-        buffers = {key: kernels.new_cache(capacity.pages, key[0], dtype) for key in {*keys}}
-        self._caches = [buffers[key] for key in keys]
-        self._groups = [layout.group_of_layer[layer] for layer in layers]
+        self._caches = LayerCaches(kernels, model.cache_specs, model.held.layers, capacity, dtype)
         self._workspace = workspace = Workspace(kernels, dtype, capacity.max_batch_tokens)
         self._residual = workspace.buffer(RESIDUAL, model.config.hidden_size)
         self._hidden = workspace.buffer(HIDDEN, model.config.hidden_size)
-        by_group = dict(zip(self._groups, self._caches, strict=True))
-        self._inputs = StepInputs(kernels, capacity, self.slots, by_group)
+        self._inputs = StepInputs(kernels, capacity, self.slots, self._caches.by_group)
         self._captures = functools.lru_cache(_CAPTURED_SHAPES)(self._capture)
         self.buckets: list[int] = []
         self._graphs: list[Callable[[], object]] = []
@@ -108,10 +105,9 @@ class ModelRunner:
         return (self._hidden if self._model.held.last else self._residual)[:rows]
 
     def _run(self, rows: int) -> None:
-        tokens, batches = self._inputs.views(rows)
-        pairs = zip(self._caches, self._groups, strict=True)
-        caches = [LayerCache(buffer, batches[group]) for buffer, group in pairs]
-        self._model.forward(ForwardContext(self._workspace, rows), tokens, caches)
+        views = self._inputs.views(rows)
+        context = ForwardContext(self._workspace, views.tokens, views.paged[0].positions)
+        self._model.forward(context, self._caches.bind(views))
 
     def _capture(self, rows: int) -> Callable[[], object]:
         return self._kernels.capture(functools.partial(self._run, rows))

@@ -1,6 +1,7 @@
 """A step's inputs on the device, at addresses that depend only on its row count."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +12,19 @@ from dovetail_engine.cache.specs import SlidingWindowSpec
 from dovetail_engine.protocol.step import SchedulerOutput
 from dovetail_engine.worker.slots import RequestSlots, aligned
 from dovetail_kernels.interface import AttentionPlanner, Kernels, KVCache, PagedBatch, StepShape
+from dovetail_kernels.recurrent import COLUMNS, COUNT, ROW, SETTLED, START, TARGET, StateBatch
+
+
+class StepViews(NamedTuple):
+    tokens: Tensor
+    paged: list[PagedBatch]
+    """There is one for each group of layers."""
+    recurrent: StateBatch
+    """This is empty unless the model has recurrent layers."""
 
 
 class StepInputs:
-    """One buffer holds the tokens, their positions, their first pages and attention's work lists.
+    """One buffer holds the tokens, their positions and first pages, the states and the work lists.
 
     Groups of layers with the same cache spec share a work list. The host's copy is made anew for
     each step, because the transfer of the last one may still be pending.
@@ -47,24 +57,40 @@ class StepInputs:
         columns[1] = -1  # This position marks a row of padding.
         columns[:, : len(slots)] = step.tokens, positions, slots * self._slots.pages_per_slot
         inputs = columns.ravel()
-        if self._planner:
-            inputs = np.concatenate([inputs, *self._work_lists(starts, counts, rows)])
+        if self._planner or self._capacity.states:
+            lists = self._work_lists(starts, counts, rows)
+            inputs = np.concatenate([inputs, *self._states(step, rows), *lists])
         self._buffer[: len(inputs)].copy_(self._kernels.upload([inputs])[0])
         self._slots.fill_tokens(columns[0], self._buffer)
 
-    def views(self, rows: int) -> tuple[Tensor, list[PagedBatch]]:
-        """Where `upload` puts a step of `rows` rows: its tokens, and a batch for each group."""
+    def views(self, rows: int) -> StepViews:
+        """Where `upload` puts a step of `rows` rows."""
         sizes = self._sizes(rows)
-        columns, *lists = self._buffer[: sum(sizes)].split(sizes)
+        columns, sequences, snapshots, *lists = self._buffer[: sum(sizes)].split(sizes)
         tokens, positions, first_page = columns.view(3, -1)[:, :rows]
         by_spec = dict(zip(self._caches, lists, strict=False))
         groups = zip(self._capacity.groups, self._slots.page_tables, strict=True)
-        return tokens, [PagedBatch(positions, first_page, t, by_spec.get(s)) for s, t in groups]
+        paged = [PagedBatch(positions, first_page, t, by_spec.get(s)) for s, t in groups]
+        return StepViews(tokens, paged, StateBatch(sequences.view(-1, COLUMNS), snapshots[:rows]))
 
     def _sizes(self, rows: int) -> Sequence[int]:
         """All work lists for a row count are equally long, so a step of one token tells."""
         one_token = np.zeros(1, np.int32), np.ones(1, np.int32)
-        return [3 * aligned(rows), *map(len, self._work_lists(*one_token, rows))]
+        parts = *self._states(SchedulerOutput(), rows), *self._work_lists(*one_token, rows)
+        return [3 * aligned(rows), *map(len, parts)]
+
+    def _states(self, step: SchedulerOutput, rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """The two tensors of a `StateBatch`, flat."""
+        if not self._capacity.states:
+            return np.zeros(0, np.int32), np.zeros(0, np.int32)
+        sequences = np.zeros((min(rows, self._capacity.max_batch_size), COLUMNS), np.int32)
+        running, counts = sequences[: len(step.slots)], np.asarray(step.counts)
+        running[:, ROW], running[:, COUNT] = counts.cumsum() - counts, counts
+        running[:, START] = step.starts
+        running[:, SETTLED : TARGET + 1] = np.reshape(step.states, (-1, 4))
+        snapshots = np.full(aligned(rows), -1, np.int32)
+        snapshots[step.snapshots[::2]] = step.snapshots[1::2]
+        return sequences.ravel(), snapshots
 
     def _work_lists(self, starts: np.ndarray, counts: np.ndarray, rows: int) -> list[np.ndarray]:
         if not self._planner:

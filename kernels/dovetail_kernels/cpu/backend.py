@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dovetail_kernels import shapes
 from dovetail_kernels.cpu.gemm import codes, integers, linear
-from dovetail_kernels.cpu.ops import attention, paging, rowwise
+from dovetail_kernels.cpu.ops import attention, delta_net, paging, rowwise
 from dovetail_kernels.cpu.ops import routing as router
 from dovetail_kernels.cpu.runtime.memory import Arena
 from dovetail_kernels.cpu.runtime.thread_pool import Launch, Program, ThreadPool
@@ -19,6 +19,7 @@ from dovetail_kernels.cpu.sampling import edits, head, ranking, sampler, summary
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
 from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, Routing, Weight
 from dovetail_kernels.quantised import Quantised
+from dovetail_kernels.recurrent import DeltaShape, DeltaStates, DeltaWeights, StateBatch
 
 
 class CpuKernels:
@@ -50,6 +51,9 @@ class CpuKernels:
 
     def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
         return paging.new_cache(self._arena, pages, heads, dtype)
+
+    def new_states(self, count: int, shape: DeltaShape) -> DeltaStates:
+        return delta_net.new_states(self._arena, count, shape)
 
     def embed(self, ids: Tensor, table: Weight, out: Tensor) -> None:
         shapes.embed(ids, table, out)
@@ -91,6 +95,24 @@ class CpuKernels:
     def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
         shapes.silu_gate(gate_up, out)
         self._run(rowwise.silu_gate(gate_up, out))
+
+    def sigmoid_gate(
+        self, x: Tensor, gates: Tensor, out: Tensor, add: Tensor | None = None
+    ) -> None:
+        shapes.sigmoid_gate(x, gates, out, add)
+        self._run(rowwise.sigmoid_gate(x, gates, out, add))
+
+    def delta_net(
+        self,
+        projected: Tensor,
+        weights: DeltaWeights,
+        batch: StateBatch,
+        states: DeltaStates,
+        scratch: Tensor,
+        out: Tensor,
+    ) -> None:
+        shapes.delta_net(projected, weights, batch, states.shape, scratch, out)
+        self._run(*delta_net.delta_net(projected, weights, batch, states, scratch, out))
 
     def route(self, logits: Tensor, positions: Tensor, renormalise: bool, out: Routing) -> None:
         shapes.route(logits, positions, out)

@@ -16,7 +16,7 @@ from torch import Tensor
 from dovetail_kernels import shapes
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
 from dovetail_kernels.gpu.gemm import linear, quantised
-from dovetail_kernels.gpu.ops import attention, paging, rowwise, work_list
+from dovetail_kernels.gpu.ops import attention, delta_net, paging, rowwise, work_list
 from dovetail_kernels.gpu.ops import routing as router
 from dovetail_kernels.gpu.sampling import edits, head, ranking, sampler, summary
 from dovetail_kernels.interface import (
@@ -30,6 +30,7 @@ from dovetail_kernels.interface import (
     Weight,
 )
 from dovetail_kernels.quantised import Quantised
+from dovetail_kernels.recurrent import DeltaShape, DeltaStates, DeltaWeights, StateBatch
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +79,9 @@ class TritonKernels:
 
     def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
         return paging.new_cache(pages, heads, dtype, self.device)
+
+    def new_states(self, count: int, shape: DeltaShape) -> DeltaStates:
+        return delta_net.new_states(count, shape, self.device)
 
     def embed(self, ids: Tensor, table: Weight, out: Tensor) -> None:
         shapes.embed(ids, table, out)
@@ -128,6 +132,24 @@ class TritonKernels:
     def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
         shapes.silu_gate(gate_up, out)
         rowwise.silu_gate(gate_up, out)
+
+    def sigmoid_gate(
+        self, x: Tensor, gates: Tensor, out: Tensor, add: Tensor | None = None
+    ) -> None:
+        shapes.sigmoid_gate(x, gates, out, add)
+        rowwise.sigmoid_gate(x, gates, out, add)
+
+    def delta_net(
+        self,
+        projected: Tensor,
+        weights: DeltaWeights,
+        batch: StateBatch,
+        states: DeltaStates,
+        scratch: Tensor,
+        out: Tensor,
+    ) -> None:
+        shapes.delta_net(projected, weights, batch, states.shape, scratch, out)
+        delta_net.delta_net(projected, weights, batch, states, scratch, out)
 
     def route(self, logits: Tensor, positions: Tensor, renormalise: bool, out: Routing) -> None:
         shapes.route(logits, positions, out)

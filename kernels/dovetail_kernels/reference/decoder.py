@@ -30,6 +30,11 @@ def silu_gate(gate_up: Tensor) -> Tensor:
     return gate * torch.sigmoid(gate) * up
 
 
+def sigmoid_gate(x: Tensor, gates: Tensor, add: Tensor | None = None) -> Tensor:
+    gated = x.double() * gates.double().sigmoid()
+    return gated if add is None else gated + add.double()
+
+
 def rope(qkv: Tensor, heads: Heads, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
     """Split one whole sequence into queries, keys and values, each `[tokens, heads, dim]`."""
     by_head = qkv.double().unflatten(1, (-1, heads.dim))
@@ -41,8 +46,8 @@ def rope(qkv: Tensor, heads: Heads, rotary: Rotary) -> tuple[Tensor, Tensor, Ten
         if rotary.table is None:
             return x
         cos, sin = rotary.table[: len(x), None].double().chunk(2, dim=-1)
-        low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        low, high = x[..., : rotary.dim].chunk(2, dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, x[..., rotary.dim :]], -1)
 
     return turn(queries, rotary.query_norm), turn(keys, rotary.key_norm), values
 

@@ -32,8 +32,8 @@ def test_groups_are_few_and_nearly_full(specs, groups, buffers):
 @given(st.lists(st.sampled_from([FULL, SLIDING, WIDE]), min_size=1, max_size=70), st.data())
 def test_on_any_stage_no_two_layers_of_a_group_share_a_buffer(specs, data):
     layout = CacheLayout(specs)
-    assert [layout.groups[group] for group in layout.group_of_layer] == specs
+    assert [layout.groups[layout.group_of_layer[layer]] for layer in range(len(specs))] == specs
     layers = range(data.draw(st.integers(0, len(specs) - 1)), len(specs))
     buffers = layout.buffers(layers)
-    assert [heads for heads, _ in buffers] == [specs[layer].heads for layer in layers]
-    assert len({*zip(buffers, layout.group_of_layer[layers.start :], strict=True)}) == len(layers)
+    assert [heads for heads, _ in buffers.values()] == [specs[layer].heads for layer in layers]
+    assert len({(buffers[layer], layout.group_of_layer[layer]) for layer in layers}) == len(layers)

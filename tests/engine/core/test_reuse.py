@@ -101,7 +101,12 @@ def visible(outputs):
     return [output._replace(cached_tokens=0) for output in outputs]
 
 
-def test_any_mix_of_requests_and_settings_gives_the_plain_engines_events(tiny_model, plain):
+@pytest.mark.parametrize(("variant", "examples"), [("llama-deep", 60), ("qwen3_5", 30)])
+def test_any_mix_of_requests_and_settings_gives_the_plain_engines_events(
+    tiny_model, variant, examples
+):
+    folder = tiny_model(variant)
+    plain = engine_for(folder, prefix_cache=False, threads=1, **PLUGINS)
     counts = ["prefix_cache_hits", "replayed_tokens", "num_preemptions"]
     seen = dict.fromkeys([*counts, "spec_decode_num_accepted_tokens"], 0)
     full_steps_with_drafts, beside_running_ahead = [], set()
@@ -113,9 +118,9 @@ def test_any_mix_of_requests_and_settings_gives_the_plain_engines_events(tiny_mo
     @example(CROWDED | {"max_batch_size": 3, "stages": 2}, CROWD, Random(1))
     @example(SQUEEZED, EVERY_KIND, Random(2))
     @example(SQUEEZED | {"replay_cache_mb": 1}, LONGER_THAN_A_PAGE, Random(3))
-    @settings(max_examples=60)
+    @settings(max_examples=examples)
     def check(options, first, random):
-        folder, pool = tiny_model("llama-deep"), LocalPool(PLUGINS["logits_processors"])
+        pool = LocalPool(PLUGINS["logits_processors"])
         engine, _ = staged_engine(folder, pool, max_model_len=128, threads=1, **options | PLUGINS)
         if engine.scheduler.speculator:  # Rows as good as free, whatever this machine's speed.
             engine.scheduler.speculator.cost.of_next_row = lambda rows: 0
@@ -149,6 +154,8 @@ def test_any_mix_of_requests_and_settings_gives_the_plain_engines_events(tiny_mo
                 bare = answers(plain, without_figures(asked))[asked.id]
                 assert bare.tokens == [o.event.token for o in by_choice(expected)[0]]
         assert engine.scheduler.cache.pool.free == engine.capacity.pages
+        if states := engine.scheduler.states:
+            assert states.pool.free == engine.capacity.states
         assert len(engine.scheduler.free_slots) == options["max_batch_size"]
         for name in seen:
             seen[name] += (count := metric(engine, f"{name}_total"))

@@ -102,7 +102,9 @@ def test_smollm3s_vocabulary_gives_the_tokens_of_its_twin(convert):
     assert_same_tokenizer(ours, Checkpoint(str(folder)).tokenizer)
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "starcoder"])
+@pytest.mark.parametrize(
+    "name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "starcoder"]
+)
 def test_published_vocabularies_give_the_ids_that_llama_cpp_expects(llama_cpp, name):
     file = llama_cpp / f"models/ggml-vocab-{name}.gguf"
     texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
@@ -113,7 +115,7 @@ def test_published_vocabularies_give_the_ids_that_llama_cpp_expects(llama_cpp, n
         assert backend.encode(spaced, add_special_tokens=False).ids == [*map(int, ids.split())]
 
 
-@pytest.mark.parametrize("variant", gguf_files.VARIANTS | gguf_files.MIXTURES)
+@pytest.mark.parametrize("variant", gguf_files.VARIANTS | gguf_files.MIXTURES | tiny.HYBRIDS)
 def test_each_converted_architecture_gives_transformers_logits(
     llama_cpp, convert, smollm2, tmp_path, variant
 ):
@@ -126,7 +128,8 @@ def test_each_converted_architecture_gives_transformers_logits(
         for file in smollm2.glob("tokenizer*"):
             shutil.copy(file, folder)
     prompt = random_prompt(150)
-    actual = logits(convert(folder, "--outtype", "f32"), prompt)[0]
+    flags = ["--no-mtp"] if variant in tiny.HYBRIDS else []
+    actual = logits(convert(folder, "--outtype", "f32", *flags), prompt)[0]
     expected = tiny.transformers_logits(folder, prompt)[-1, :-8]
     torch.testing.assert_close(actual, expected, rtol=2e-4, atol=2e-4)
 
@@ -140,7 +143,8 @@ def test_quantize_makes_the_weights_that_llama_quantize_does(smollm2, quantise):
         "model.layers.29.mlp.down_proj.weight": (576, 1536),
     }.items():
         a, b = (source.take_matrix(name, *shape) for source in (ours, theirs))
-        assert torch.equal(a.codes, b.codes) and torch.equal(a.scales, b.scales)
+        assert torch.equal(a.data.codes, b.data.codes)
+        assert torch.equal(a.data.scales, b.data.scales)
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])

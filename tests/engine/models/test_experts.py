@@ -1,8 +1,7 @@
-"""Mixtures of experts give transformers' logits in every layout, and the same bits in any step."""
+"""Mixtures of experts give transformers' logits in every layout."""
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,8 +11,8 @@ from dovetail_engine import LLM, SamplingParams
 from dovetail_engine.loader.files import ModelFiles
 from dovetail_engine.protocol.errors import ModelError
 from tests import tiny
-from tests.engine.driving import answers, engine_for, metric, random_prompt, request, run
-from tests.engine.staging import staged_engine
+from tests.engine.driving import answers, engine_for, random_prompt, request, run
+from tests.engine.models.oracle import SMALL, assert_gives_transformers_logits
 
 PUBLISHED = {
     "mixtral": "block_sparse_moe.experts.4.w3.weight",
@@ -21,14 +20,6 @@ PUBLISHED = {
     "granitemoe": "block_sparse_moe.input_linear.weight",
 }
 """A tensor that only the published layout has."""
-SMALL = {"max_batch_size": 1, "max_batch_tokens": 19, "kv_cache_gb": 0.01}
-
-
-def assert_gives_transformers_logits(engine, folder, error=5e-5):
-    prompt = random_prompt(25)
-    result = run(engine, request("a", prompt, max_tokens=3))["a"]
-    expected = tiny.transformers_logits(folder, prompt + result.tokens[:-1])[24:, :300]
-    torch.testing.assert_close(torch.stack(result.logits), expected, rtol=0, atol=error)
 
 
 @pytest.mark.parametrize("variant", tiny.MIXTURES)
@@ -105,35 +96,6 @@ def test_quantize_gives_the_bits_of_a_q8_0_file_and_leaves_the_router_in_floats(
     engines = engine_for(twin, quantize="q8_0", dtype="float32"), engine_for(file, dtype="float32")
     ours, theirs = (torch.stack(run(engine, asked)["a"].logits) for engine in engines)
     assert torch.equal(ours, theirs)
-
-
-@pytest.mark.parametrize("variant", PUBLISHED)
-def test_logprobs_have_the_same_bits_however_a_request_is_run(tiny_model, variant):
-    folder, params = tiny_model(variant), {"max_tokens": 40, "logprobs": 3}
-    asked = request("a", [60, 61] * 20, allowed_token_ids=[60, 61], **params)
-    others = [request(str(i), random_prompt(30 + i, i), i, **params) for i in range(5)]
-    plain = engine_for(folder, threads=1)
-    alone = answers(plain, asked)["a"].events
-
-    drafting = engine_for(folder, speculation="ngram")
-    drafting.scheduler.speculator.cost.of_next_row = lambda rows: 0
-    token_bytes = sum(s.token_bytes(torch.float32) for s in plain.executor.worker.model.cache_specs)
-    squeezed = engine_for(folder, max_model_len=96, kv_cache_gb=192 * token_bytes / 2**30)
-    engines = {
-        "cached": plain,
-        "chunked": engine_for(folder, max_batch_tokens=7, threads=3),
-        "overlapped": engine_for(folder, async_scheduling=True),
-        "staged": staged_engine(folder, stages=2)[0],
-        "preempted": squeezed,
-    }
-    for way, engine in engines.items():
-        assert answers(engine, *others, asked)["a"].events == alone, way
-    assert answers(drafting, asked)["a"].events == alone
-    resumed = answers(engine_for(folder), replace(asked, events=tuple(alone[:13])))
-    assert resumed["a"].events[-27:] == alone[13:]
-    assert metric(plain, "prefix_cache_hits_total") > 0
-    assert metric(squeezed, "num_preemptions_total") > 0
-    assert metric(drafting, "spec_decode_num_accepted_tokens_total") > 0
 
 
 @pytest.fixture(scope="module")

@@ -100,8 +100,10 @@ def test_logits_are_bit_equal_alone_in_a_batch_chunked_cached_and_drafted(runs):
 
 
 @pytest.mark.slow
-def test_so_are_the_logits_of_a_mixture_of_experts(runs):
-    assert ways_that_differ(runs(*tiny.MIXTURES["qwen3_moe"], batch_invariant=True)) == []
+@pytest.mark.parametrize("variant", ["qwen3_moe", "qwen3_5_moe"])
+def test_so_are_the_logits_of_other_families(runs, variant):
+    kind, config = (tiny.MIXTURES | tiny.HYBRIDS)[variant]
+    assert ways_that_differ(runs(kind, config, length=25, batch_invariant=True)) == []
 
 
 @pytest.mark.slow

@@ -58,6 +58,7 @@ def _rope(files: GGUFFiles, positions: int, dim: int) -> Rope:
     if settings["rope_theta"] <= 1:
         metadata.refuse(f"{prefix}.freq_base", "above one")
     rope = Rope.parse(settings, positions)
+    dim = rope.rotary_dim(dim)
     return replace(
         rope, gain=rope.gain * (scaling("attn_factor") or 1), divisors=_divisors(files, dim)
     )
@@ -79,7 +80,7 @@ def _count_layers(files: GGUFFiles) -> int:
     count = metadata.positive(f"{kind}.block_count", int)
     if f"blk.{count - 1}.attn_norm.weight" not in files.tensors or count > len(files.tensors):
         raise ModelError(f"{files.path} lacks the tensors of its {count} layers.")
-    return count
+    return files.num_layers
 
 
 def _dtype(files: GGUFFiles) -> torch.dtype:
@@ -90,7 +91,10 @@ def _dtype(files: GGUFFiles) -> torch.dtype:
 
 
 def model_from_header(files: GGUFFiles) -> CausalLM:
-    return files.family.module.from_gguf(_common_config(files), files)
+    config = _common_config(files)
+    if config.rope.share != 1 and not files.family.partial_rope:
+        raise ModelError(f"{files.architecture} has no partial_rotary_factor other than 1.")
+    return files.family.module.from_gguf(config, files)
 
 
 def _common_config(files: GGUFFiles) -> ModelConfig:
@@ -109,10 +113,11 @@ def _common_config(files: GGUFFiles) -> ModelConfig:
     rope = _rope(files, positions, heads.dim)
     if max(positions, rope.trained_length * rope.factor) > _MAX_POSITIONS:
         raise ModelError(f"{files.path} claims a context of more than {_MAX_POSITIONS:,} tokens.")
+    dense_default = [0] if f"{kind}.expert_shared_feed_forward_length" in metadata.values else []
     return ModelConfig(
         vocab_size=embedding.shape[0],
         hidden_size=hidden,
-        intermediate_size=metadata.positive(f"{kind}.feed_forward_length", int),
+        intermediate_size=metadata.positive(f"{kind}.feed_forward_length", int, *dense_default),
         heads=heads,
         num_layers=_count_layers(files),
         rope=rope,

@@ -69,6 +69,15 @@ class GGUFFiles:
         """The weights came with the header."""
         return self.path
 
+    @property
+    def num_layers(self) -> int:
+        """The blocks of a multi-token head follow these."""
+        blocks = self.count("block_count")
+        key = f"{self.architecture}.nextn_predict_layers"
+        if not 0 <= (extra := self.metadata.get(key, int, 0)) < blocks:
+            self.metadata.refuse(key, "fewer than the blocks")
+        return blocks - extra
+
     def has_tensor(self, name: str) -> bool:
         return name in self.tensors
 

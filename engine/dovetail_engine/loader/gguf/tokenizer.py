@@ -43,6 +43,8 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _LLAMA3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _QWEN2 = rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
+_MARKED_WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}[\p{{L}}\p{{M}}]+"
+_QWEN35 = rf"{_MARKED_WORDS}|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _TEKKEN = rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 
 _PRE_TOKENIZERS = {
@@ -55,6 +57,7 @@ _PRE_TOKENIZERS = {
         ),
         ("smaug-bpe", "dbrx"): _PreTokenizer((_LLAMA3,), whole_words=True),
         ("qwen2", "deepseek-r1-qwen"): _PreTokenizer((_QWEN2,), composes=True),
+        ("qwen35",): _PreTokenizer((_QWEN35,), composes=True),
         ("tekken",): _PreTokenizer((_TEKKEN,), whole_words=True, adds_bos=True),
     }.items()
     for name in names

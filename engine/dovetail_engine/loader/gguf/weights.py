@@ -12,37 +12,13 @@ from dovetail_engine.layers.linear_methods import BlockMethod, FloatMethod, Matr
 from dovetail_engine.loader.gguf.blocks import FLOATS, can_widen, to_floats, to_quantised
 from dovetail_engine.loader.gguf.files import GGUFFiles
 from dovetail_engine.loader.gguf.header import GGUFTensor
+from dovetail_engine.loader.gguf.names import renamed
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_kernels.quantised import SCHEMES
 
 log = logging.getLogger(__name__)
 
-_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_IN_LAYER = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "ffn_gate_inp": "mlp.gate",
-}
 _ROTATED = re.compile(r"\.[qk]_proj\.")
-
-
-def _renamed(name: str) -> str:
-    if inner := re.fullmatch(r"blk\.(\d+)\.(\w+)(.*)", name):
-        index, module, rest = inner.groups()
-        if stack := re.fullmatch(r"ffn_(\w+)_exps\.weight", module + rest):
-            return f"model.layers.{index}.mlp.experts.{stack[1]}_proj"
-        return f"model.layers.{index}.{_IN_LAYER.get(module, module)}{rest}"
-    module, dot, rest = name.partition(".")
-    return f"{_OUTER.get(module, module)}{dot}{rest}"
 
 
 def _stays_quantised(stored: GGUFTensor) -> bool:
@@ -53,7 +29,7 @@ class GGUFWeights:
     def __init__(self, files: GGUFFiles, head_dim: int) -> None:
         self._path, self._head_dim = files.path, head_dim
         self._interleaved = files.family.gguf_permutes_qk
-        self._unread = {_renamed(name): stored for name, stored in files.tensors.items()}
+        self._unread = {renamed(name, files): stored for name, stored in files.tensors.items()}
         self._unread.pop("rope_freqs.weight", None)  # It is part of the config.
         others = sorted({s.kind for s in self._unread.values()} - FLOATS.keys() - SCHEMES.keys())
         if unreadable := [kind for kind in others if not can_widen(kind)]:
@@ -110,7 +86,8 @@ class GGUFWeights:
     def _claim(self, name: str, shape: tuple[int, ...]) -> GGUFTensor:
         if name not in self._unread:
             raise ModelError(f"{self._path} lacks the tensor for {name}.")
-        if (stored := self._unread.pop(name)).shape != shape:
+        stored = self._unread.pop(name)
+        if shape not in (stored.shape, (1, *stored.shape)):  # A single row is stored as a vector.
             raise ModelError(
                 f"In {self._path}, {name} is {stored.shape}, but the metadata implies {shape}."
             )

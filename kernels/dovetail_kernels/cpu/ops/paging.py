@@ -41,6 +41,7 @@ class _RopeArgs(NamedTuple):
     query_heads: int
     kv_heads: int
     dim: int
+    rotary_dim: int
     eps: float
 
 
@@ -66,7 +67,7 @@ def _rope_and_cache(arguments: Pointer, row: int) -> None:
         if present(norm):
             normalise(head, norm, a.eps, a.dim, head)
         if present(a.table):
-            _rotate(head, a.table + position * a.dim, a.dim // 2)
+            _rotate(head, a.table + position * a.rotary_dim, a.rotary_dim // 2)
 
     page, slot = a.pages[a.first_page[row] + position // PAGE], position % PAGE
     panels = (a.dim + PANEL - 1) // PANEL
@@ -93,6 +94,7 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCach
         query_heads=cache.heads.query,
         kv_heads=cache.heads.kv,
         dim=cache.heads.dim,
+        rotary_dim=rotary.dim,
         eps=rotary.query_norm.eps if rotary.query_norm else 0.0,
     )
     return Launch(_rope_and_cache, len(qkv), arguments)

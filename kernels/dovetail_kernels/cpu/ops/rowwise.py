@@ -1,4 +1,4 @@
-"""Operations on one row at a time: RMSNorm, scaling and the gated activation."""
+"""Operations on one row at a time: RMSNorm, scaling and gates."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, function, present
-from dovetail_kernels.cpu.runtime.simd import WIDTH, exp, fma, load, splat, store, total, where
+from dovetail_kernels.cpu.runtime.simd import WIDTH, fma, load, sigmoid, splat, store, total
 from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
 from dovetail_kernels.interface import Norm
 
@@ -82,12 +82,34 @@ def _silu_gate(arguments: Pointer, row: int) -> None:
     for i in range(0, a.width, WIDTH):
         left = a.width - i
         gate, up = load(gates + i, left, 0.0), load(gates + (a.width + i), left, 0.0)
-        # The sigmoid from exp(-|gate|), which cannot overflow.
-        negative = gate < 0.0
-        small = exp(where(negative, gate, gate * -1.0))
-        sigmoid = where(negative, small, 1.0) / (small + 1.0)
-        store(a.out + (row * a.width + i), left, gate * sigmoid * up)
+        store(a.out + (row * a.width + i), left, gate * sigmoid(gate) * up)
 
 
 def silu_gate(gate_up: Tensor, out: Tensor) -> Launch:
     return Launch(_silu_gate, len(out), _SiluGateArgs(gate_up, out, out.shape[1]))
+
+
+class _SigmoidGateArgs(NamedTuple):
+    x: Pointer
+    gates: Pointer
+    add: Pointer
+    out: Pointer
+    width: int
+    gate_width: int
+
+
+@entry_point
+def _sigmoid_gate(arguments: Pointer, row: int) -> None:
+    a = arguments[0]
+    gates = a.gates + row * a.gate_width
+    for i in range(0, a.width, WIDTH):
+        at, left = row * a.width + i, a.width - i
+        gate = splat(gates[0]) if a.gate_width == 1 else load(gates + i, left, 0.0)
+        gated = load(a.x + at, left, 0.0) * sigmoid(gate)
+        store(a.out + at, left, gated + load(a.add + at, left, 0.0) if present(a.add) else gated)
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor, out: Tensor, add: Tensor | None) -> Launch:
+    addend = Absent() if add is None else add
+    arguments = _SigmoidGateArgs(x, gates, addend, out, x.shape[1], gates.shape[1])
+    return Launch(_sigmoid_gate, len(x), arguments)

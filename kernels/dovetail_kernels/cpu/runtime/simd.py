@@ -258,6 +258,14 @@ def exp(x: Vector) -> Vector:
     return where(x < -87.0, 0.0, series * reinterpret((reinterpret(shifted) + 127) << 23))
 
 
+@inline
+def sigmoid(x: Vector) -> Vector:
+    """It is made from `exp(-|x|)`, which cannot overflow."""
+    negative = x < 0.0
+    small = exp(where(negative, x, x * -1.0))
+    return where(negative, small, 1.0) / (small + 1.0)
+
+
 ROUGH_ERROR = 1.0625
 """`rough_exp` is too large by a factor between 1 and this, apart from rounding."""
 

@@ -34,27 +34,34 @@ def _rotate(
     position: tl.tensor,
     eps: float,
     DIM: tl.constexpr,
+    TURNED: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
-    """Copy heads from `source` to `target`, applying the norm and the rotation if present."""
-    half: tl.constexpr = DIM // 2
+    """Copy heads from `source` to `target`, applying the norm and the rotation if present.
+
+    Only the first `TURNED` pairs rotate. The values after theirs are paired up too, at angle zero.
+    """
     pairs = tl.arange(0, HALF_BLOCK)[None, :]
-    paired = pairs < half
+    paired = pairs < DIM // 2
     inside = present & paired
-    low = tl.load(source + pairs, inside, 0.0).to(tl.float32)
-    high = tl.load(source + half + pairs, inside, 0.0).to(tl.float32)
+    lows, highs = pairs, pairs + DIM // 2
+    if 2 * TURNED < DIM:
+        lows = tl.where(pairs < TURNED, pairs, pairs + TURNED)
+        highs = tl.where(pairs < TURNED, pairs + TURNED, highs)
+    low = tl.load(source + lows, inside, 0.0).to(tl.float32)
+    high = tl.load(source + highs, inside, 0.0).to(tl.float32)
     if norm is not None:
         scale = 1.0 / tl.sqrt(tl.sum(low * low + high * high, 1) / DIM + eps)
-        low = low * scale[:, None] * tl.load(norm + pairs, paired, 0.0)
-        high = high * scale[:, None] * tl.load(norm + half + pairs, paired, 0.0)
+        low = low * scale[:, None] * tl.load(norm + lows, paired, 0.0)
+        high = high * scale[:, None] * tl.load(norm + highs, paired, 0.0)
     if table is not None:
-        cos = tl.load(table + position * DIM + pairs, paired, 0.0)
-        sin = tl.load(table + position * DIM + half + pairs, paired, 0.0)
+        cos = tl.load(table + position * 2 * TURNED + pairs, pairs < TURNED, 1.0)
+        sin = tl.load(table + (position * 2 + 1) * TURNED + pairs, pairs < TURNED, 0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
     # Queries are rewritten in place, and several threads may hold copies of one value.
     tl.debug_barrier()
-    tl.store(target + pairs, low.to(target.dtype.element_ty), inside)
-    tl.store(target + half + pairs, high.to(target.dtype.element_ty), inside)
+    tl.store(target + lows, low.to(target.dtype.element_ty), inside)
+    tl.store(target + highs, high.to(target.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -72,6 +79,7 @@ def _rope_and_cache(
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    TURNED: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
@@ -83,14 +91,15 @@ def _rope_and_cache(
     first = tl.program_id(1) * HEAD_BLOCK
     heads = (first + tl.arange(0, HEAD_BLOCK))[:, None]
     q = qkv + (row * (QUERY_HEADS + 2 * KV_HEADS) + heads) * DIM
-    _rotate(q, q, heads < QUERY_HEADS, query_norm, table, position, eps, DIM, HALF_BLOCK)
+    _rotate(q, q, heads < QUERY_HEADS, query_norm, table, position, eps, DIM, TURNED, HALF_BLOCK)
     if first < KV_HEADS:
         page = tl.load(pages + tl.load(first_page + row) + position // PAGE)
         slot = slot_of(page, heads, position, KV_HEADS, DIM)
         k = q + QUERY_HEADS * DIM
         v = k + KV_HEADS * DIM
-        _rotate(k, keys + slot, heads < KV_HEADS, key_norm, table, position, eps, DIM, HALF_BLOCK)
-        _rotate(v, values + slot, heads < KV_HEADS, None, None, position, eps, DIM, HALF_BLOCK)
+        kv = heads < KV_HEADS
+        _rotate(k, keys + slot, kv, key_norm, table, position, eps, DIM, TURNED, HALF_BLOCK)
+        _rotate(v, values + slot, kv, None, None, position, eps, DIM, DIM // 2, HALF_BLOCK)
 
 
 def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache) -> None:
@@ -109,6 +118,7 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCach
         QUERY_HEADS=heads.query,
         KV_HEADS=heads.kv,
         DIM=heads.dim,
+        TURNED=(rotary.dim or heads.dim) // 2,
         HEAD_BLOCK=head_block,
         HALF_BLOCK=triton.next_power_of_2(heads.dim // 2),
         num_warps=2,

@@ -1,4 +1,4 @@
-"""Operations on one row at a time: RMSNorm with its residual, scaling and the gated activation."""
+"""Operations on one row at a time: RMSNorm with its residual, scaling and gates."""
 
 import triton
 import triton.language as tl
@@ -73,3 +73,29 @@ def _silu_gate(
 def silu_gate(gate_up: Tensor, out: Tensor) -> None:
     rows, width = out.shape
     _silu_gate[(rows, triton.cdiv(width, _BLOCK))](gate_up, out, width, _BLOCK)
+
+
+@triton.jit
+def _sigmoid_gate(
+    x: tl.tensor,
+    gates: tl.tensor,
+    add: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATE_WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, places = columns < WIDTH, row * WIDTH + columns
+    gate = tl.load(gates + row) if GATE_WIDTH == 1 else tl.load(gates + places, inside, 0.0)
+    gated = tl.load(x + places, inside, 0.0).to(tl.float32) / (1.0 + tl.exp(-gate.to(tl.float32)))
+    if add is not None:
+        gated += tl.load(add + places, inside, 0.0).to(tl.float32)
+    tl.store(out + places, gated.to(out.dtype.element_ty), inside)
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor, out: Tensor, add: Tensor | None) -> None:
+    rows, width = x.shape
+    grid = rows, triton.cdiv(width, _BLOCK)
+    _sigmoid_gate[grid](x, gates, add, out, width, gates.shape[1], _BLOCK)

@@ -1,0 +1,80 @@
+"""Qwen3.5 and 3.6: gated delta nets, with gated attention in every fourth layer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from dovetail_engine.layers.attention import GatedAttention
+from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.layers.config import ModelConfig
+from dovetail_engine.layers.decoder import DecoderLayer, FeedForward
+from dovetail_engine.layers.delta_net import GatedDeltaNet, check_shape
+from dovetail_engine.layers.mlp import GatedMLP
+from dovetail_engine.models.common import GGUFHeader
+from dovetail_engine.protocol.errors import ModelError
+from dovetail_kernels.recurrent import DeltaShape
+
+
+class Hybrid(NamedTuple):
+    recurrent: Sequence[bool]
+    """Whether each layer is a delta net."""
+    shape: DeltaShape
+    inputs: Mapping[str, int]
+    attention_bias: bool = False
+
+
+def _inputs(shape: DeltaShape, fused_z: bool = False, fused_a: bool = False) -> dict[str, int]:
+    qkv, z, heads = shape.channels, shape.out_width, shape.value_heads
+    first = {"in_proj_qkv_z": qkv + z} if fused_z else {"in_proj_qkv": qkv, "in_proj_z": z}
+    last = {"in_proj_b_a": 2 * heads} if fused_a else {"in_proj_b": heads, "in_proj_a": heads}
+    return first | last
+
+
+def hybrid_from_transformers(hf: Any) -> Hybrid:
+    heads = hf.linear_num_key_heads, hf.linear_num_value_heads
+    shape = DeltaShape(*heads, hf.linear_key_head_dim, hf.linear_value_head_dim)
+    check_shape(shape, hf.linear_conv_kernel_dim)
+    recurrent = [kind == "linear_attention" for kind in hf.layer_types]
+    return Hybrid(recurrent, shape, _inputs(shape), hf.attention_bias)
+
+
+def hybrid_from_gguf(config: ModelConfig, header: GGUFHeader) -> Hybrid:
+    """The converter reorders the value heads, and may fuse neighbouring projections."""
+    key_heads, value_heads = header.count("ssm.group_count"), header.count("ssm.time_step_rank")
+    dims = header.count("ssm.state_size"), header.count("ssm.inner_size") // value_heads
+    shape = DeltaShape(key_heads, value_heads, *dims, tiled=True)
+    check_shape(shape, header.count("ssm.conv_kernel"))
+    recurrent = [header.has_tensor(f"blk.{i}.ssm_a") for i in range(config.num_layers)]
+    first = recurrent.index(True) if any(recurrent) else 0
+    fused = (
+        header.has_tensor(f"blk.{first}.{n}.weight") for n in ("attn_qkv_gate", "ssm_beta_alpha")
+    )
+    return Hybrid(recurrent, shape, _inputs(shape, *fused))
+
+
+def from_transformers(config: ModelConfig, hf: Any) -> CausalLM:
+    return build(replace(config, norm_offset=1.0), hybrid_from_transformers(hf), _dense)
+
+
+def from_gguf(config: ModelConfig, header: GGUFHeader) -> CausalLM:
+    return build(config, hybrid_from_gguf(config, header), _dense)
+
+
+def _dense(layer: str, config: ModelConfig) -> FeedForward:
+    return GatedMLP(f"{layer}.mlp", config)
+
+
+def build(
+    config: ModelConfig, hybrid: Hybrid, mlp: Callable[[str, ModelConfig], FeedForward]
+) -> CausalLM:
+    def layer(name: str, recurrent: bool) -> DecoderLayer:
+        if recurrent:
+            delta_net = GatedDeltaNet(f"{name}.linear_attn", config, hybrid.shape, hybrid.inputs)
+            return DecoderLayer(name, config, delta_net, mlp(name, config))
+        attention = GatedAttention(f"{name}.self_attn", config, bias=hybrid.attention_bias)
+        return DecoderLayer(name, config, attention, mlp(name, config))
+
+    if all(hybrid.recurrent):
+        raise ModelError("A model with no attention layer is not supported.")
+    layers = [layer(f"model.layers.{i}", each) for i, each in enumerate(hybrid.recurrent)]
+    return CausalLM(config, layers)

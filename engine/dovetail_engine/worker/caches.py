@@ -1,0 +1,48 @@
+"""The memory in which a worker's layers keep earlier tokens: KV buffers and recurrent states."""
+
+from collections.abc import Sequence
+
+import torch
+
+from dovetail_engine.cache.capacity import Capacity
+from dovetail_engine.cache.layout import CacheLayout
+from dovetail_engine.cache.specs import LayerSpec, RecurrentSpec
+from dovetail_engine.layers.attention import LayerCache
+from dovetail_engine.layers.decoder import Cache
+from dovetail_engine.layers.delta_net import LayerState
+from dovetail_engine.worker.step_inputs import StepViews
+from dovetail_kernels.interface import Kernels
+
+
+class LayerCaches:
+    def __init__(
+        self,
+        kernels: Kernels,
+        specs: Sequence[LayerSpec],
+        layers: Sequence[int],
+        capacity: Capacity,
+        dtype: torch.dtype,
+    ) -> None:
+        """`specs` are those of the whole model, of which the worker holds `layers`."""
+        layout, self._layers = CacheLayout(specs), layers
+        keys, self._groups = layout.buffers(layers), layout.group_of_layer
+        buffers = {
+            key: kernels.new_cache(capacity.pages, key[0], dtype) for key in {*keys.values()}
+        }
+        self._buffers = {layer: buffers[key] for layer, key in keys.items()}
+        self._states = {
+            layer: kernels.new_states(capacity.states, spec.shape)
+            for layer in layers
+            if isinstance(spec := specs[layer], RecurrentSpec)
+        }
+        self.by_group = {self._groups[layer]: buffer for layer, buffer in self._buffers.items()}
+        """A KV buffer for each group of which the worker holds a layer."""
+
+    def bind(self, views: StepViews) -> list[Cache]:
+        """Each layer's memory, with a step's places in it."""
+        return [
+            LayerState(self._states[layer], views.recurrent)
+            if layer in self._states
+            else LayerCache(self._buffers[layer], views.paged[self._groups[layer]])
+            for layer in self._layers
+        ]

@@ -1,0 +1,192 @@
+"""Checks of the operations that a model's layers use."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from dovetail_kernels.checks.target import (
+    CONTEXT,
+    EPS,
+    ROWS,
+    SIZE,
+    TOKENS,
+    WIDTH,
+    CheckTarget,
+    Pairs,
+)
+from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, Routing
+from dovetail_kernels.quantised import Scheme
+from dovetail_kernels.recurrent import TAPS, DeltaShape, DeltaWeights, StateBatch
+from dovetail_kernels.reference import decoder, experts, recurrent
+from dovetail_kernels.reference.matrices import random_quantised
+
+_EXPERTS, _TOP_K = 5, 3
+_HEADS = Heads(query=4, kv=2, dim=64)
+_DELTA = DeltaShape(key_heads=2, value_heads=4, key_dim=20, value_dim=40)
+
+
+def embed(t: CheckTarget) -> Pairs:
+    table, out = t.matrix(SIZE, WIDTH), t.blank(ROWS, WIDTH)
+    ids = torch.randint(SIZE, (ROWS,), dtype=torch.int32)
+    t.kernels.embed(t.put(ids), t.kernels.pack(table), out)
+    yield out, table[ids]
+
+
+def linear(t: CheckTarget) -> Pairs:
+    matrix = t.matrix(SIZE, WIDTH)
+    for rows, bias in [(1, None), (TOKENS, torch.randn(SIZE).to(t.dtype))]:
+        x, out = t.activations(rows, WIDTH), t.blank(rows, SIZE)
+        t.kernels.linear(t.put(x), t.kernels.pack(matrix, bias), out)
+        yield out, decoder.linear(x, matrix, bias)
+
+
+def rms_norm(t: CheckTarget) -> Pairs:
+    x, add, weight = t.activations(ROWS, WIDTH), t.activations(ROWS, WIDTH), torch.randn(WIDTH)
+    for added, add_scale in [(None, 1.0), (t.put(add), 1.0), (t.put(add), 0.22)]:
+        total = x if added is None else decoder.add_residual(x, add, add_scale)
+        residual, out = t.put(x), t.blank(ROWS, WIDTH)
+        t.kernels.rms_norm(residual, Norm(t.put(weight), EPS), out, added, add_scale)
+        yield residual, total
+        yield out, decoder.rms_norm(residual.cpu(), Norm(weight, EPS))
+
+
+def scale(t: CheckTarget) -> Pairs:
+    x = t.activations(ROWS, WIDTH)
+    t.kernels.scale(scaled := t.put(x), 11.3)
+    yield scaled, decoder.scale(x, 11.3)
+
+
+def silu_gate(t: CheckTarget) -> Pairs:
+    gate_up, out = t.activations(ROWS, 2 * WIDTH), t.blank(ROWS, WIDTH)
+    t.kernels.silu_gate(t.put(gate_up), out)
+    yield out, decoder.silu_gate(gate_up)
+
+
+def sigmoid_gate(t: CheckTarget) -> Pairs:
+    x, add = t.activations(ROWS, WIDTH), t.activations(ROWS, WIDTH)
+    for gates, added in [(t.activations(ROWS, WIDTH), None), (torch.randn(ROWS, 1), add)]:
+        out = t.blank(ROWS, WIDTH)
+        t.kernels.sigmoid_gate(t.put(x), t.put(gates), out, None if added is None else t.put(add))
+        yield out, decoder.sigmoid_gate(x, gates, added)
+
+
+def delta_net(t: CheckTarget) -> Pairs:
+    """A prompt, three rows that the next step takes back, and a start from a snapshot."""
+    heads, projected = _DELTA.value_heads, t.activations(16, _DELTA.fused_width)
+    taps, rates = torch.randn(TAPS, _DELTA.channels), -torch.rand(heads) / 2
+    biases, norm = torch.randn(heads), torch.randn(_DELTA.value_dim)
+    weights = DeltaWeights(taps, rates, biases, norm, 1e-3)
+    on_device = DeltaWeights(t.put(taps), t.put(rates), t.put(biases), t.put(norm), 1e-3)
+    expected, states = (
+        recurrent.delta_net(projected, _DELTA, weights),
+        t.kernels.new_states(3, _DELTA),
+    )
+    for start, end, *places in [(0, 13, 0, 8, 0, 0), (10, 16, 8, 15, 0, 0), (6, 8, 6, 7, 1, 2)]:
+        sequences = torch.tensor([[0, end - start, start, *places, 0]], dtype=torch.int32)
+        snapshots = torch.tensor([1 if p == 6 and not start else -1 for p in range(start, end)])
+        batch = StateBatch(t.put(sequences), t.put(snapshots.int()))
+        scratch = t.put(torch.zeros(end - start, _DELTA.scratch_width))
+        out = t.blank(end - start, _DELTA.out_width)
+        t.kernels.delta_net(t.put(projected[start:end]), on_device, batch, states, scratch, out)
+        yield out, expected[start:end]
+
+
+def _routed(t: CheckTarget, renormalise: bool = True) -> tuple[Routing, Tensor, Tensor]:
+    """A routing, and the experts and weights that it should have."""
+    logits = torch.randn(TOKENS, _EXPERTS) * 2
+    logits[2] = logits[2].round()  # ties
+    routing = Routing.empty(TOKENS, _TOP_K, _EXPERTS, t.kernels.device)
+    positions = torch.arange(TOKENS, dtype=torch.int32)
+    t.kernels.route(t.put(logits), t.put(positions), renormalise, routing)
+    return routing, *experts.route(logits, _TOP_K, renormalise)
+
+
+def route(t: CheckTarget) -> Pairs:
+    for renormalise in (True, False):
+        routing, chosen, weights = _routed(t, renormalise)
+        yield routing.experts.long(), chosen
+        yield routing.weights, weights
+        yield routing.places.flatten().long(), chosen.flatten().argsort(stable=True).argsort()
+
+
+def permute(t: CheckTarget) -> Pairs:
+    routing, x = _routed(t)[0], t.activations(TOKENS, WIDTH)
+    t.kernels.permute(t.put(x), routing, out := t.blank(TOKENS * _TOP_K, WIDTH))
+    yield out[routing.places], x[:, None].expand(-1, _TOP_K, -1)
+
+
+def grouped_linear(t: CheckTarget) -> Pairs:
+    (routing, chosen, _), x = _routed(t), t.activations(TOKENS, WIDTH)
+    matrices = [t.matrix(CONTEXT, WIDTH) for _ in range(_EXPERTS)]
+    t.kernels.permute(t.put(x), routing, copies := t.blank(TOKENS * _TOP_K, WIDTH))
+    out = t.blank(len(copies), CONTEXT)
+    t.kernels.grouped_linear(copies, t.kernels.pack_stack(matrices), routing, out)
+    yield out[routing.places], experts.project(x, matrices, chosen)
+
+
+def combine(t: CheckTarget) -> Pairs:
+    (routing, _, weights), x = _routed(t), t.activations(TOKENS * _TOP_K, WIDTH)
+    t.kernels.combine(t.put(x), routing, out := t.blank(TOKENS, WIDTH))
+    yield out, experts.combine(x[routing.places.cpu()], weights)
+
+
+def _cached_steps(
+    t: CheckTarget, tokens: int, window: int | None = None
+) -> Iterator[tuple[Tensor, PagedBatch, KVCache, tuple[Tensor, ...]]]:
+    """Run `rope_and_cache` for a prefill and a decode step. Also yields the reference q, k, v."""
+    qkv, angles = t.activations(tokens, _HEADS.fused_width), torch.rand(tokens, _HEADS.dim // 2)
+    table, weights = torch.cat([angles.cos(), angles.sin()], dim=1), torch.rand(2, _HEADS.dim) + 0.5
+    rotary = Rotary(table, *(Norm(weight, EPS) for weight in weights))
+    on_device = Rotary(t.put(table), *(Norm(t.put(weight), EPS) for weight in weights))
+    pages = torch.randperm(-(-tokens // t.kernels.page_size), dtype=torch.int32)
+    cache = t.kernels.new_cache(len(pages), _HEADS, t.dtype)
+    for start, end in [(0, tokens - 1), (tokens - 1, tokens)]:
+        rows = t.put(qkv[start:end])
+        batch = PagedBatch.of(t.kernels, cache, t.put(pages), [(0, range(start, end))], window)
+        t.kernels.rope_and_cache(rows, on_device, batch, cache)
+        yield rows, batch, cache, decoder.rope(qkv[:end], _HEADS, rotary)
+
+
+def rope_and_cache(t: CheckTarget) -> Pairs:
+    """Checks the queries. Each back end lays out its own pages, so `attention` checks those."""
+    for rows, _, _, (queries, _, _) in _cached_steps(t, TOKENS):
+        yield rows[:, : _HEADS.query * _HEADS.dim], queries[-len(rows) :].flatten(1)
+
+
+def attention(t: CheckTarget) -> Pairs:
+    for tokens, window, scale in [(CONTEXT, None, None), (TOKENS, 20, 0.2)]:
+        for rows, batch, cache, (queries, keys, values) in _cached_steps(t, tokens, window):
+            stored = queries.to(rows.dtype), keys.to(t.dtype), values.to(t.dtype)
+            out = t.blank(len(rows), _HEADS.query * _HEADS.dim)
+            t.kernels.attention(rows, batch, cache, window, out, scale)
+            yield out, decoder.attention(*stored, window, scale)[-len(rows) :]
+
+
+def capture(t: CheckTarget) -> Pairs:
+    gate_up, out = t.put(t.activations(ROWS, 2 * WIDTH)), t.blank(ROWS, WIDTH)
+    replay = t.kernels.capture(lambda: t.kernels.silu_gate(gate_up, out))
+    gate_up.copy_(t.activations(ROWS, 2 * WIDTH))
+    replay()
+    yield out, decoder.silu_gate(gate_up.cpu())
+
+
+def quantised(scheme: Scheme, t: CheckTarget) -> Pairs:
+    """`embed`, `linear` and `head_topk`, on one matrix of a scheme."""
+    size, depth = 77, 3 * scheme.block
+    matrix = random_quantised(scheme, size, depth)
+    weight = t.kernels.pack(matrix)
+    # Triton rounds the weights to the type of the activations.
+    plain = decoder.dequantise(matrix).to(t.kernels.activation_dtype(t.dtype))
+    ids = torch.randint(size, (ROWS,), dtype=torch.int32)
+    t.kernels.embed(t.put(ids), weight, out := t.blank(ROWS, depth))
+    yield out, plain[ids]
+    for rows in (513, 67, 1):  # A GPU has one kernel for prompts, and several tiles for decode.
+        x, out = t.activations(rows, depth), t.blank(rows, size)
+        t.kernels.linear(t.put(x), weight, out)
+        yield out, (logits := decoder.linear(x, plain))
+    # Near ties may fall either way, so an id is judged by the logit that it points to.
+    best, summary = t.kernels.head_topk(t.put(x), weight, size, 4, None)
+    yield best.values, logits.topk(4).values
+    yield best.values, logits.gather(1, best.ids.cpu())
+    yield summary.logsumexp, logits.logsumexp(1)

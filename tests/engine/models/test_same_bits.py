@@ -1,0 +1,41 @@
+"""On a CPU, each family gives the same bits however a request is run."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests import tiny
+from tests.engine.driving import answers, engine_for, metric, random_prompt, request
+from tests.engine.staging import staged_engine
+
+FAMILIES = ["mixtral", "qwen3_moe", "granitemoe", *tiny.HYBRIDS]
+
+
+@pytest.mark.parametrize("variant", FAMILIES)
+def test_logprobs_have_the_same_bits_however_a_request_is_run(tiny_model, variant):
+    folder, params = tiny_model(variant), {"max_tokens": 40, "logprobs": 3}
+    asked = request("a", [60, 61] * 20, allowed_token_ids=[60, 61], **params)
+    others = [request(str(i), random_prompt(30 + i, i), i, **params) for i in range(5)]
+    plain = engine_for(folder, threads=1)
+    alone = answers(plain, asked)["a"].events
+
+    drafting = engine_for(folder, speculation="ngram")
+    drafting.scheduler.speculator.cost.of_next_row = lambda rows: 0
+    squeezed = engine_for(folder, max_model_len=96)
+    pool = squeezed.scheduler.cache.pool
+    pool.reserved = pool.free - 2 * squeezed.capacity.sequence_pages(96)
+    engines = {
+        "cached": plain,
+        "chunked": engine_for(folder, max_batch_tokens=7, threads=3),
+        "overlapped": engine_for(folder, async_scheduling=True),
+        "staged": staged_engine(folder, stages=2)[0],
+        "preempted": squeezed,
+    }
+    for way, engine in engines.items():
+        assert answers(engine, *others, asked)["a"].events == alone, way
+    assert answers(drafting, asked)["a"].events == alone
+    resumed = answers(engine_for(folder), replace(asked, events=tuple(alone[:13])))
+    assert resumed["a"].events[-27:] == alone[13:]
+    assert metric(plain, "prefix_cache_hits_total") > 0
+    assert metric(squeezed, "num_preemptions_total") > 0
+    assert metric(drafting, "spec_decode_num_accepted_tokens_total") > 0
