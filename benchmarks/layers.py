@@ -16,7 +16,7 @@ from dovetail_engine.loader.config import model_from_config
 from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.interface import Kernels, Norm, PagedBatch, Rotary, Routing
 from dovetail_kernels.quantised import SCHEMES
-from dovetail_kernels.recurrent import TAPS, DeltaShape, DeltaWeights, StateBatch
+from dovetail_kernels.recurrent import INPUTS_KEPT, TAPS, DeltaShape, DeltaWeights, StateBatch
 from dovetail_kernels.reference.decoder import dequantise
 from dovetail_kernels.reference.matrices import random_quantised
 
@@ -141,6 +141,9 @@ def delta_net(
 
     ours = partial(kernels.delta_net, projected, weights, batch, states, scratch, out)
     yield f"delta_net, {'decode' if chunk == 1 else 'prompt'}", ours, in_torch, 2 * state.nbytes
+    history, shifted = torch.zeros(sequences, INPUTS_KEPT, out.shape[1], device=device), out.clone()
+    ours = partial(kernels.shift, out, batch, history, shifted)
+    yield "shift", ours, lambda: out.roll(1, 0), 2 * out.nbytes
 
 
 def paged(

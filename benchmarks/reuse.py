@@ -107,17 +107,22 @@ def caches(engine: Engine, runs: int) -> Iterator[list[object]]:
         yield [name, f"{seconds * 1e3:.1f}", f"{times[0] / seconds:.0f}×", f"{passes:.0f}"]
 
 
-def drafts(engine: Engine, prompts: list[list[int]], runs: int, **params: object) -> list[object]:
-    """Runs with and without take turns, and must give the same tokens."""
+def drafts(
+    engine: Engine, prompts: list[list[int]], runs: int, batch: int = 1, **params: object
+) -> list[object]:
+    """Runs with and without take turns, and must give the same tokens.
+
+    Each run starts one further on in `prompts`.
+    """
     speculation, rates, whole = engine.scheduler.speculator, ([], []), []
     counters = [f"spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft")]
     before = [metric(engine, name) for name in counters]
     for seed in range(runs):
-        pair = []
+        pair, some = [], [prompts[(seed + i) % len(prompts)] for i in range(batch)]
         for arm, own in zip((None, speculation), rates, strict=True):
             engine.scheduler.speculator = arm
             asked = SamplingParams(seed=seed, cache_salt=str(random.random()), **params)
-            pair.append(timed := generate(engine, prompts, asked))
+            pair.append(timed := generate(engine, some, asked))
             own.append((len(timed.tokens) - 1) / timed.rest)
         if pair[0].tokens != pair[1].tokens:
             raise RuntimeError("Drafts changed the answer.")
@@ -126,17 +131,20 @@ def drafts(engine: Engine, prompts: list[list[int]], runs: int, **params: object
     shown = [*map(spread, rates)]
     ratios = [on / off for off, on in zip(*rates, strict=True)], whole
     medians = [f"{statistics.median(ratio):.2f}×" for ratio in ratios]
-    return [len(prompts), *shown, *medians, f"{right:.0f} of {run:.0f}"]
+    return [batch, *shown, *medians, f"{right:.0f} of {run:.0f}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("parts", nargs="+", choices=["caches", "rewrite", "chat"])
+    parser.add_argument("--draft-model", help="draft with this model, beside suffix matches")
     parser.add_argument("--runs", type=int, default=3)
     given = parser.parse_args()
     checkpoint, runs = Checkpoint(given.model), given.runs
-    engine = load_engine(checkpoint, EngineOptions(max_model_len=2048, speculation="ngram"))
+    engine = load_engine(
+        checkpoint, EngineOptions(max_model_len=2048, draft_model=given.draft_model)
+    )
     template = ChatTemplate(checkpoint.tokenizer)
 
     def prompt(text: str) -> list[int]:
@@ -151,12 +159,13 @@ def main() -> None:
         row = drafts(engine, [prompt(REWRITE)], runs, temperature=0, max_tokens=400)
         rows.append(["rewriting a file", *row])
     if "chat" in given.parts:
-        for batch, tokens in [(1, 256), (16, 96)]:
-            row = drafts(engine, [*map(prompt, CHATS[:batch])], runs, max_tokens=tokens, **SAMPLER)
-            rows.append(["open chat", *row])
+        for batch, tokens, temperature in [(1, 128, 0), (1, 128, 0.8), (16, 48, 0.8)]:
+            params = SAMPLER | {"max_tokens": tokens, "temperature": temperature}
+            row = drafts(engine, [*map(prompt, CHATS)], runs, batch, **params)
+            rows.append([f"open chat at {temperature}", *row])
         # Flat draws from the whole vocabulary, which hardly ever repeat.
         noise = {"temperature": 100, "ignore_eos": True}
-        row = drafts(engine, [prompt(CHATS[0])], runs, max_tokens=256, **noise)
+        row = drafts(engine, [prompt(CHATS[0])], runs, max_tokens=128, **noise)
         rows.append(["nothing to find", *row])
     if rows:
         columns = ["task", "batch", "tok/s without", "tok/s with", "ratio", "with the prompt"]

@@ -82,6 +82,8 @@ HYBRIDS = {
     "qwen3_5_moe": ("qwen3_5_moe_text", DELTA | SHARED | {"shared_expert_intermediate_size": 26}),
 }
 
+MTP_NORMS = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
+
 DEEP = {"llama-deep": ("llama", {"num_hidden_layers": 5, "tie_word_embeddings": True})}
 """Layers enough for three stages."""
 
@@ -120,6 +122,21 @@ def save_random(folder, kind, options, **saving):
             parameter.data += 0.3 * torch.randn_like(parameter)
     model.save_pretrained(folder, **saving)
     save_tokenizer(folder)
+    return folder
+
+
+def add_mtp(folder):
+    """Give a Qwen3.5 checkpoint a multi-token head, whose layer is like its attention layer."""
+    tensors, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(1)
+    width = len(tensors["model.norm.weight"])
+    shapes = {f"{name}.weight": (width,) for name in MTP_NORMS} | {"fc.weight": (width, 2 * width)}
+    for name, tensor in tensors.items():
+        if name.startswith("model.layers.2."):
+            shapes[name.replace("model.layers.2.", "layers.0.")] = tensor.shape
+    head = {f"mtp.{n}": 0.15 * torch.randn(s, generator=generator) for n, s in shapes.items()}
+    save_file(tensors | head, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text()) | {"mtp_num_hidden_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 

@@ -15,9 +15,11 @@ from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.sampling.host.paths import SamplerPool
-from dovetail_engine.spec_decode.speculator import StepCost
+from dovetail_engine.spec_decode.model_drafter import DraftModel
+from dovetail_engine.spec_decode.step_cost import StepCost
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_engine.worker.loading import ModelSource, explaining_out_of_memory, load_worker
+from dovetail_engine.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,24 @@ def load_engine(
     later: LaterStages | None = None,
     paced: bool = False,
 ) -> Engine:
-    return build_engine(ModelSource.open(checkpoint, options), options, metrics, pool, later, paced)
+    draft = None
+    if options.draft_model and options.speculation in ("auto", "draft"):
+        small = Checkpoint(str(options.draft_model))
+        _check_draft(checkpoint, small, options.draft_model)
+        draft = ModelSource.open(small, options)
+    source = replace(ModelSource.open(checkpoint, options), draft=draft)
+    return build_engine(source, options, metrics, pool, later, paced)
+
+
+def _check_draft(checkpoint: Checkpoint, draft: Checkpoint, name: str) -> None:
+    """The draft model reads the model's token ids as they are."""
+    ours, theirs = (each.tokenizer.backend.get_vocab() for each in (checkpoint, draft))
+    short, long = sorted((ours, theirs), key=len)
+    if (
+        short.items() - long.items()
+        or draft.config.vocab_size < checkpoint.tokenizer.vocabulary.size
+    ):
+        raise ModelError(f"The draft model {name} does not have the model's token ids.")
 
 
 def build_engine(
@@ -59,7 +78,9 @@ def build_engine(
     with explaining_out_of_memory():
         worker.start(capacity)
     model = source.model
-    token_bytes = CacheLayout(model.cache_specs).token_bytes(model.held.layers, worker.dtype)
+    token_bytes = CacheLayout(model.cache_specs).token_bytes(
+        model.caches_of(model.held), worker.dtype
+    )
     log.info(
         "Running on %s in %s, with a window of %d tokens and %.2f GiB of KV cache (%d tokens).",
         *(worker.kernels.device, str(worker.dtype).removeprefix("torch."), capacity.max_model_len),
@@ -72,4 +93,16 @@ def build_engine(
     pacer = PrefillPacer(row_weights, head_weights, model.cache_specs) if paced else None
     cost = StepCost(lambda rows: model.weights_read(rows) + head_weights)
     metrics, defaults = metrics or EngineMetrics(), source.sampling_defaults
-    return Engine(executor, capacity, source.vocabulary, defaults, options, metrics, pacer, cost)
+    drafting = _draft_model(source, worker)
+    vocabulary = source.vocabulary
+    return Engine(executor, capacity, vocabulary, defaults, options, metrics, pacer, cost, drafting)
+
+
+def _draft_model(source: ModelSource, worker: Worker) -> DraftModel | None:
+    if not worker.drafter:
+        return None
+    model, small = source.model, source.draft.model if source.draft else source.model
+    read = (model.mtp or small).weights_read(1) + small.head_weights
+    log.info("Drafting with the %s.", "multi-token head" if model.mtp else "draft model")
+    size = read / (model.weights_read(1) + model.head_weights)
+    return DraftModel(worker.drafter, shares_cache=model.mtp is not None, size=size)

@@ -193,7 +193,10 @@ class Kernels(Protocol):
     def rms_norm(
         self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, add_scale: float = 1.0
     ) -> None:
-        """`x += add * add_scale`, then `out = norm(x)`. `out` may be `add`."""
+        """`x += add * add_scale`, then `out = norm(x)`.
+
+        `out` may be `add`, or some of the columns of a wider tensor.
+        """
 
     def scale(self, x: Tensor, factor: float) -> None:
         """`x *= factor`, in place. The product is taken in fp32."""
@@ -240,6 +243,12 @@ class Kernels(Protocol):
         out: Tensor,
     ) -> None:
         """All of a gated delta net between its projections. `scratch` is fp32."""
+
+    def shift(self, x: Tensor, batch: StateBatch, history: Tensor, out: Tensor) -> None:
+        """Give each row the one before it in its sequence, or zeros at position 0.
+
+        `history` is fp32 `[states, INPUTS_KEPT, width]`, and keeps each sequence's last rows.
+        """
 
     def route(self, logits: Tensor, positions: Tensor, renormalise: bool, out: Routing) -> None:
         """Choose each row's experts from its fp32 logits, unless its position is -1.

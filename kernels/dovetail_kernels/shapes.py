@@ -7,7 +7,14 @@ from torch import Tensor
 
 from dovetail_kernels.draw import DrawSettings, Masks, PenaltyCounts
 from dovetail_kernels.interface import KVCache, Norm, PagedBatch, Routing, Weight
-from dovetail_kernels.recurrent import COLUMNS, TAPS, DeltaShape, DeltaWeights, StateBatch
+from dovetail_kernels.recurrent import (
+    COLUMNS,
+    INPUTS_KEPT,
+    TAPS,
+    DeltaShape,
+    DeltaWeights,
+    StateBatch,
+)
 
 
 def expect(name: str, tensor: Tensor, *shape: int) -> None:
@@ -68,6 +75,13 @@ def delta_net(
     expect("The input of delta_net", projected, rows, shape.fused_width)
     expect("The scratch of delta_net", scratch, rows, shape.scratch_width)
     expect("The output of delta_net", out, rows, shape.out_width)
+
+
+def shift(x: Tensor, batch: StateBatch, history: Tensor, out: Tensor) -> None:
+    expect("The sequences", batch.sequences, batch.sequences.shape[0], COLUMNS)
+    expect("The snapshots", batch.snapshots, x.shape[0])
+    expect("The history", history, history.shape[0], INPUTS_KEPT, x.shape[1])
+    expect("The output of shift", out, *x.shape)
 
 
 def _routing(given: Routing, rows: int) -> int:

@@ -125,8 +125,9 @@ class Settings(BaseModel):
         64, "MiB of greedy and seeded answers to keep for repeats; 0 is off.", ge=0
     )
     speculation: Annotated[Speculation, _OR_OFF] = _setting(
-        "ngram", "ngram drafts from a sequence's own tokens, or off."
+        "auto", "Draft from suffix matches (ngram), also with a model (mtp, draft), or not (off)."
     )
+    draft_model: str | None = _setting(None, "A small model with the same tokens, to draft with.")
     async_scheduling: bool | None = _setting(
         None, "Start each step before the last one's tokens are read. On by default on a GPU."
     )

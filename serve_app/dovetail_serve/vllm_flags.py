@@ -15,7 +15,9 @@ _ADVICE = {
     "block_size": "Leave it out: the page size is fixed.",
     "swap_space cpu_offload_gb": "Nothing is offloaded. To save memory, use `quantize`.",
     "quantization q": "Use `quantize`, or name a GGUF file as the model.",
-    "speculative_config speculative_model num_speculative_tokens": "Use `speculation`.",
+    "speculative_config speculative_model num_speculative_tokens": (
+        "Use `speculation` and `draft_model`."
+    ),
     "allowed_origins": "Use `cors_origins`.",
     "enable_auto_tool_choice tool_call_parser": (
         "Leave it out: tool calls are always on, in the format of the chat template."

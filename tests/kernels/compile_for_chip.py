@@ -30,7 +30,7 @@ from dovetail_kernels.draw import Changes, DrawSettings, Masks, PenaltyCounts
 from dovetail_kernels.gpu.backend import TritonKernels
 from dovetail_kernels.interface import Heads, PagedBatch
 from dovetail_kernels.quantised import SCHEMES
-from dovetail_kernels.recurrent import COLUMNS, StateBatch
+from dovetail_kernels.recurrent import COLUMNS, INPUTS_KEPT, StateBatch
 from dovetail_kernels.reference.matrices import random_quantised
 from tests.kernels.resources import resources_of
 
@@ -117,6 +117,8 @@ def call_hybrid():
         LayerState(states, StateBatch(empty(4, COLUMNS), empty(rows))),
         LayerCache(buffer, PagedBatch.of(kernels, buffer, empty(64), [(0, range(rows))])),
     ]
+    history = empty(4, INPUTS_KEPT, config.hidden_size, dtype=torch.float32)
+    caches += [caches[1], caches[0]._replace(states=history)]
     workspace = Workspace(kernels, config.dtype, rows)
     model.forward(ForwardContext(workspace, empty(rows), empty(rows)), caches)
 

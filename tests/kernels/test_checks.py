@@ -29,6 +29,7 @@ WRITES_TO = {
     "silu_gate": 1,
     "sigmoid_gate": 2,
     "delta_net": 5,
+    "shift": 3,
     "route": 3,
     "permute": 2,
     "grouped_linear": 3,

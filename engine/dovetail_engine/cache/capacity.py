@@ -54,6 +54,9 @@ class Capacity:
         """What a full batch of the longest sequences holds."""
         return self.max_batch_size * self.sequence_pages(self.max_model_len)
 
+    def longest_within(self, pages: int) -> int:
+        return bisect.bisect(range(1, self.max_model_len + 1), pages, key=self.sequence_pages)
+
     def within(
         self, kv_bytes: int, token_bytes: int, length_is_explicit: bool, state_bytes: int = 0
     ) -> Self:
@@ -73,7 +76,7 @@ class Capacity:
         # A pipeline stage may have no paged layer, and then it leaves the count to the others.
         spare = max(kv_bytes - states * state_bytes, 0)
         pages = spare // page_bytes if page_bytes else sys.maxsize
-        length = bisect.bisect(range(1, self.max_model_len + 1), pages, key=self.sequence_pages)
+        length = self.longest_within(pages)
         if length < self.max_model_len:
             needed = self.sequence_pages(self.max_model_len) * page_bytes
             shortage = (

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from dovetail_engine.cache.specs import CacheSpec, LayerSpec, RecurrentSpec
+from dovetail_engine.cache.specs import CacheSpec, LayerSpec, StateSpec
 from dovetail_kernels.interface import Heads
 
 _MAX_GROUPS = 8  # Each group costs every sequence a page table.
@@ -65,9 +65,9 @@ class CacheLayout:
 
     @property
     def is_recurrent(self) -> bool:
-        return any(isinstance(spec, RecurrentSpec) for spec in self.specs)
+        return any(isinstance(spec, StateSpec) for spec in self.specs)
 
     def state_bytes(self, layers: Iterable[int]) -> int:
         """What one recurrent state takes on that worker."""
         held = (self.specs[layer] for layer in layers)
-        return sum(spec.shape.state_bytes for spec in held if isinstance(spec, RecurrentSpec))
+        return sum(spec.state_bytes for spec in held if isinstance(spec, StateSpec))

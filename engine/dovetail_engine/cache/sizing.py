@@ -16,6 +16,7 @@ from dovetail_kernels.interface import Kernels
 
 _BATCH_DEFAULTS = {"cpu": (32, 288), "cuda": (256, 4096)}  # sequences, tokens
 _SNAPSHOTS_PER_SEQUENCE = 3
+_DRAFT_SHARE = 0.05
 _GPU_MARGIN = 256 << 20  # This covers the allocator's rounding, and kernels that load later.
 
 
@@ -59,6 +60,21 @@ def wanted_capacity(
         groups=tuple(layout.groups),
         states=sequences + snapshots if layout.is_recurrent else 0,
     )
+
+
+def draft_capacity(
+    main: Capacity, max_positions: int, layout: CacheLayout, needs: MemoryNeeds, free: int
+) -> Capacity:
+    """A draft model's, which follows as many sequences and as far as a share of `free` allows."""
+    length, room = min(main.max_model_len, max_positions), int(free * _DRAFT_SHARE)
+    wanted = replace(main, max_model_len=length, groups=tuple(layout.groups), states=0)
+    if needs.state_bytes:
+        states = min(max(room // 2 // needs.state_bytes, 1), main.max_batch_size)
+        wanted, room = replace(wanted, states=states), room - states * needs.state_bytes
+    pages = min(wanted.batch_pages, room // (needs.token_bytes * main.page_size))
+    if (length := wanted.longest_within(pages)) == 0:
+        raise ModelError("Not enough memory is left for the draft model's KV cache.")
+    return replace(wanted, max_model_len=length, pages=pages)
 
 
 def _release_gpu_memory() -> None:

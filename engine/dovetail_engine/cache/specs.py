@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from dovetail_kernels.interface import Heads
-from dovetail_kernels.recurrent import DeltaShape
+from dovetail_kernels.recurrent import INPUTS_KEPT, DeltaShape
 
 
 @dataclass(frozen=True)
@@ -47,5 +47,21 @@ class RecurrentSpec:
 
     shape: DeltaShape
 
+    @property
+    def state_bytes(self) -> int:
+        return self.shape.state_bytes
 
-LayerSpec = CacheSpec | RecurrentSpec
+
+@dataclass(frozen=True)
+class HistorySpec:
+    """A sequence's last few rows of this width, which are kept with its recurrent state."""
+
+    width: int
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * INPUTS_KEPT * self.width
+
+
+StateSpec = RecurrentSpec | HistorySpec
+LayerSpec = CacheSpec | StateSpec

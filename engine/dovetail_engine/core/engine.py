@@ -19,9 +19,12 @@ from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.params import SAMPLING_DEFAULTS, SamplingParams
 from dovetail_engine.protocol.request import Request
+from dovetail_engine.protocol.step import MAX_DRAFT
 from dovetail_engine.sampling.rules.factory import RuleFactory
 from dovetail_engine.spec_decode.drafters import DRAFTERS
-from dovetail_engine.spec_decode.speculator import MAX_DRAFT, Speculator, StepCost
+from dovetail_engine.spec_decode.model_drafter import DraftModel, ModelDrafter
+from dovetail_engine.spec_decode.speculator import Speculator
+from dovetail_engine.spec_decode.step_cost import StepCost
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_engine.text.vocabulary import Vocabulary
 from dovetail_kernels.recurrent import MAX_UNSETTLED
@@ -40,6 +43,7 @@ class Engine:
         metrics: EngineMetrics,
         pacer: PrefillPacer | None = None,
         cost: StepCost | None = None,
+        draft_model: DraftModel | None = None,
     ) -> None:
         self.executor, self.capacity = executor, capacity
         self.vocabulary, self.metrics = vocabulary, metrics
@@ -52,14 +56,17 @@ class Engine:
         self._stats = StatsRecorder(metrics, options)
         replay_bytes = int(options.replay_cache_mb * 2**20)
         self._replay = ReplayCache(replay_bytes) if replay_bytes else None
-        drafter = DRAFTERS.get(options.speculation)
-        longest = MAX_UNSETTLED - 1 if capacity.states else MAX_DRAFT
+        drafter = None if options.speculation == "off" else DRAFTERS["ngram"]
+        recurrent = capacity.states or (draft_model and draft_model.proposer.capacity.states)
+        longest = MAX_UNSETTLED - 1 if recurrent else MAX_DRAFT
         speculator = drafter and Speculator(
             drafter, executor.can_resample, self._async, cost, longest
         )
         self.scheduler = scheduler = Scheduler(
             capacity, options, speculator, pacer, metrics.preemptions.inc, on_leave=self._remember
         )
+        if speculator and draft_model:
+            speculator.model = ModelDrafter(draft_model, scheduler.cache, options.prefix_cache)
         metrics.waiting.set_function(lambda: len(scheduler.waiting))
         metrics.running.set_function(lambda: len(scheduler.running))
         metrics.kv_usage.set_function(lambda: scheduler.cache.pool.usage)

@@ -301,6 +301,8 @@ class Scheduler:
         self._shares[sequence.request.id] -= 1
         if not self._shares[sequence.request.id]:
             del self._shares[sequence.request.id]
+        if self.speculator and self.speculator.model:
+            self.speculator.model.release(sequence)
         self.cache.free(sequence.table)
         if self.states:
             self.states.free(sequence.states)

@@ -28,6 +28,10 @@ class StatsRecorder:
         metrics = self._metrics
         if batch.drafts:
             metrics.draft_tokens.inc(sum(map(len, batch.drafts.values())))
+            for position in range(max(map(len, batch.drafts.values()))):
+                metrics.drafted_at[position].inc(
+                    sum(len(d) > position for d in batch.drafts.values())
+                )
         for sequence in batch.admitted:
             if not sequence.started:
                 sequence.started = True
@@ -42,14 +46,17 @@ class StatsRecorder:
         """Record a token, just before its sequence takes it. A plain row has no `details`."""
         self._time_token(sequence)
         self._generated += 1
-        if verification == "accepted":
-            self._metrics.accepted_tokens.inc()
         if self._trace:
             details = details or SampledToken(event)
             if verification == "accepted" and details.origin == "decoded":
                 details = details._replace(origin="draft")
             entry = TraceEntry(sequence.request, sequence.generated, details, verification)
             self._traced.append(entry)
+
+    def accepted(self, position: int) -> None:
+        """`position` is the token's place in its draft."""
+        self._metrics.accepted_tokens.inc()
+        self._metrics.accepted_at[position].inc()
 
     def passed(self, sequences: list[Sequence]) -> None:
         """Record a token of each sequence, when there is no trace to write."""

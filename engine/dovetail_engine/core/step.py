@@ -163,6 +163,8 @@ class Step:
         if draft := self._drafts.get(sequence):
             verification = "accepted" if event.token == draft[0] else "rejected"
             self._drafts[sequence] = draft[1:]
+            if verification == "accepted":
+                self._stats.accepted(len(self.batch.drafts[sequence]) - len(draft))
         self._stats.sampled(sequence, event, sampled, verification)
         outputs.append(sequence.advance(event))
         if sequence.finished:

@@ -61,10 +61,15 @@ class Attention(Module):
     def forward(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
         return self.output.forward(context, self._attend(context, x, cache), HIDDEN)
 
+    def cache_rows(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
+        """Write the rows' keys and values to their pages, and return the fused projection."""
+        qkv = self.qkv.forward(context, x, "qkv")
+        context.kernels.rope_and_cache(qkv, self._rotary, cache.batch, cache.buffer)
+        return qkv
+
     def _attend(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
         kernels, attended = context.kernels, context.buffer("attended", self.output.in_features)
-        qkv = self.qkv.forward(context, x, "qkv")
-        kernels.rope_and_cache(qkv, self._rotary, cache.batch, cache.buffer)
+        qkv = self.cache_rows(context, x, cache)
         kernels.attention(qkv, cache.batch, cache.buffer, self._window, attended, self._scale)
         return attended
 

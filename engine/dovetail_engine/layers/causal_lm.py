@@ -9,6 +9,7 @@ from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.decoder import Cache, DecoderLayer
 from dovetail_engine.layers.layer_range import LayerRange
 from dovetail_engine.layers.module import ForwardContext
+from dovetail_engine.layers.mtp import MTP_PREFIX, MultiTokenHead
 from dovetail_engine.layers.norm import ResidualStream, RMSNorm
 from dovetail_engine.layers.weights import Projection, TensorSource, WeightLoader
 from dovetail_kernels.interface import Weight
@@ -28,17 +29,26 @@ class CausalLM:
         *,
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
+        mtp: MultiTokenHead | None = None,
     ) -> None:
         self.config, self.layers, self._embedding_scale = config, layers, embedding_scale
         # The head is linear, so scaling its input scales the logits at no cost.
         self._norm = RMSNorm("model.norm", config, scale=logit_scale)
+        self.mtp = mtp
+        """Set it to None before loading, unless it is to draft. It needs a single stage."""
         self._embedding: Weight | None = None
         self.head: Weight | None = None
         """The sampler multiplies by it, for just the rows that need logits."""
 
     @property
     def cache_specs(self) -> list[LayerSpec]:
-        return [layer.cache_spec for layer in self.layers]
+        """Each layer's, and then those of the multi-token head."""
+        own = [layer.cache_spec for layer in self.layers]
+        return own + self.mtp.cache_specs if self.mtp else own
+
+    def caches_of(self, held: LayerRange) -> range:
+        """Which of `cache_specs` a stage has."""
+        return range(held.layers.start, len(self.cache_specs) if held.last else held.layers.stop)
 
     @property
     def layer_weights(self) -> int:
@@ -63,6 +73,8 @@ class CausalLM:
             names.add(_EMBEDDING)
         if held.last:
             names |= {f"{self._norm.name}.", self._head_name(source)}
+        if self.mtp:
+            names.add(MTP_PREFIX)
         return sum(source.bytes_of(name, dtype) for name in names)
 
     def load(self, held: LayerRange, loader: WeightLoader) -> None:
@@ -80,10 +92,13 @@ class CausalLM:
             # Some checkpoints store a tied head a second time. One copy is kept.
             same = embedding and head.equals(embedding)
             self.head = self._embedding if same else loader.pack([Projection(head)])
+        if self.mtp:
+            self.mtp.load(loader)
         others = [f"{layer.name}." for i, layer in enumerate(self.layers) if i not in held.layers]
         others += [] if held.first else [_EMBEDDING]
         others += [] if held.last else [f"{self._norm.name}.", _HEAD]
-        source.check_all_taken(ignored=(*others, "mtp."))
+        others += [] if self.mtp else [MTP_PREFIX]
+        source.check_all_taken(ignored=tuple(others))
 
     def forward(self, context: ForwardContext, caches: Sequence[Cache]) -> None:
         """Fill the rows' pages, and leave their normalised final states in the `HIDDEN` buffer.
@@ -96,10 +111,17 @@ class CausalLM:
             if self._embedding_scale != 1:
                 context.kernels.scale(residual.values, self._embedding_scale)
         layers = [self.layers[index] for index in self.held.layers]
-        for layer, cache in zip(layers, caches, strict=True):
+        for layer, cache in zip(layers, caches, strict=not self.mtp):
             layer.forward(context, residual, cache)
         # Before the last stage, a norm is run only for its addition to the residual stream.
         residual.normalise(self._norm if self.held.last else layers[-1].mlp_norm)
+        if self.mtp and self._embedding:
+            self.mtp.follow(context, self._embedding, *caches[len(layers) :])
+
+    def draft(self, context: ForwardContext, caches: Sequence[Cache]) -> None:
+        """`forward` for the multi-token head alone."""
+        assert self.mtp and self._embedding
+        self.mtp.draft(context, self._embedding, *caches[len(self.layers) :])
 
     def _head_name(self, source: TensorSource) -> str:
         return _EMBEDDING if self.config.tied_head and _HEAD not in source else _HEAD

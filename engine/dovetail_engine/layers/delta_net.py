@@ -1,7 +1,7 @@
 """The gated delta net, a layer that keeps a recurrent state in place of keys and values."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from dovetail_kernels.recurrent import (
     MAX_DELTA_DIM,
     TAPS,
     DeltaShape,
-    DeltaStates,
     DeltaWeights,
     StateBatch,
 )
@@ -26,7 +25,8 @@ from dovetail_kernels.recurrent import (
 class LayerState(NamedTuple):
     """One layer's recurrent states, and which of them this step's sequences use."""
 
-    states: DeltaStates
+    states: Any
+    """`DeltaStates` for a `RecurrentSpec`, and a tensor for a `HistorySpec`."""
     batch: StateBatch
 
 

@@ -10,6 +10,7 @@ from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.decoder import DecoderLayer, FeedForward
 from dovetail_engine.layers.delta_net import GatedDeltaNet, check_shape
 from dovetail_engine.layers.mlp import GatedMLP
+from dovetail_engine.layers.mtp import MTP_LAYER, MultiTokenHead
 from dovetail_engine.models.common import GGUFHeader
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_kernels.recurrent import DeltaShape
@@ -77,4 +78,4 @@ def build(
     if all(hybrid.recurrent):
         raise ModelError("A model with no attention layer is not supported.")
     layers = [layer(f"model.layers.{i}", each) for i, each in enumerate(hybrid.recurrent)]
-    return CausalLM(config, layers)
+    return CausalLM(config, layers, mtp=MultiTokenHead(config, layer(MTP_LAYER, False)))

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 Quantize = Literal["q8_0"]
-Speculation = Literal["off", "ngram"]
+Speculation = Literal["auto", "off", "ngram", "mtp", "draft"]
 SamplingPath = Literal["auto", "host", "pool"]
 
 
@@ -39,7 +39,8 @@ class EngineOptions:
     batch_invariant: bool = False
     prefix_cache: bool = True
     replay_cache_mb: float = 64
-    speculation: Speculation = "ngram"
+    speculation: Speculation = "auto"
+    draft_model: str | None = None
     async_scheduling: bool | None = None
     stages: int = 1
     thinking_budget: int = 2048
@@ -74,5 +75,11 @@ class EngineOptions:
             raise ValueError("gpu_memory_utilization must be above 0 and at most 1.")
         if self.chat_template_date is not None:
             object.__setattr__(self, "chat_template_date", iso_date(self.chat_template_date))
+        if self.speculation == "draft" and not self.draft_model:
+            raise ValueError("speculation=draft needs draft_model, which names a small model.")
+        if self.draft_model and self.speculation in ("ngram", "mtp"):
+            raise ValueError(f"speculation={self.speculation} has no use for draft_model.")
+        if self.speculation == "mtp" and self.stages > 1:
+            raise ValueError("speculation=mtp needs a single stage. Use ngram or draft.")
         if self.dump_logits and not self.trace_file:
             raise ValueError("dump_logits needs trace_file, which it writes to.")

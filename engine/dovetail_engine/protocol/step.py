@@ -14,6 +14,8 @@ from dovetail_engine.protocol.sampling import SampledToken, SamplingMetadata, To
 from dovetail_engine.protocol.timings import SampleTiming, StageTiming
 
 NO_TOKEN = -1
+MAX_DRAFT = 16
+"""The most draft tokens that a sequence has in a step."""
 
 
 def last_token_of(slot: int) -> int:

@@ -78,4 +78,4 @@ class SuffixDrafter:
 
 
 DRAFTERS: dict[str, Callable[[], Drafter]] = {"ngram": SuffixDrafter}
-"""The drafter for each value of the `speculation` setting."""
+"""The drafters that need no model. Suffix matches are used beside a model too."""

@@ -1,12 +1,14 @@
 """Chooses which draft tokens are worth a row in the next step."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol, TypeVar
 
-from dovetail_engine.spec_decode.drafters import Drafter
-
-MAX_DRAFT = 16
+from dovetail_engine.protocol.step import MAX_DRAFT
+from dovetail_engine.spec_decode.draft_cache import Running
+from dovetail_engine.spec_decode.drafters import Drafter, DraftToken
+from dovetail_engine.spec_decode.model_drafter import ModelDrafter
+from dovetail_engine.spec_decode.step_cost import StepCost
 
 _MARGIN = 0.05  # This covers what a row costs outside the layers.
 _LEAST_GAIN_IN_ORDER = 0.25
@@ -16,50 +18,17 @@ _SEARCHED = 32
 """A step looks for new matches in about this many sequences, so the others cost no host time."""
 
 
-class StepCost:
-    """A step takes about `sqrt((knee · read)² + rows²)`: reading weights, and arithmetic.
-
-    `read` is the weights that the rows read, over those that one row reads. For a dense model it is
-    1, so below the knee more rows are nearly free, and above it each has its full price. With
-    experts, each of the first rows brings more weights. The knee is fitted to the fastest steps
-    seen, since other work on the machine only ever adds time.
-    """
-
-    def __init__(self, weights_read: Callable[[int], float] = lambda _: 1.0) -> None:
-        self.knee = 4.0
-        self._read = functools.cache(lambda rows: weights_read(rows) / weights_read(1))
-        self._fastest: dict[int, float] = {}
-
-    def record(self, rows: int, seconds: float) -> None:
-        fastest = self._fastest
-        if seconds >= fastest.get(rows, float("inf")):
-            return
-        fastest[rows] = seconds
-        few, many = min(fastest), min(fastest, key=lambda count: fastest[count] / count)
-        if many >= 4 * few and fastest[many] > fastest[few]:
-            slower = (fastest[many] / fastest[few]) ** 2
-            if (by_arithmetic := slower * self._read(few) ** 2 - self._read(many) ** 2) > 0:
-                self.knee = max((many**2 - slower * few**2) / by_arithmetic, 0) ** 0.5
-
-    def of_next_row(self, rows: int) -> float:
-        """The cost of one more row, as a share of the whole step."""
-        reading, with_next = (self.knee * self._read(count) for count in (rows, rows + 1))
-        return (reading * (with_next - reading) + rows) / (reading**2 + rows**2)
-
-
-class Draftable(Protocol):
+class Draftable(Running, Protocol):
     """What the speculator needs of a sequence."""
 
-    tokens: list[int]
     max_tokens: int
     stateful: bool
     drafter: Drafter | None
 
-    @property
-    def generated(self) -> int: ...
-
 
 S = TypeVar("S", bound=Draftable)
+_Offer = tuple[float, S, int]
+"""A sequence's draft token, after the chance that it and all before it are accepted."""
 
 
 class Speculator:
@@ -73,6 +42,8 @@ class Speculator:
     ) -> None:
         """A draft under a stateful rule can be verified only if the executor `can_resample`."""
         self.cost = cost or StepCost()
+        self.model: ModelDrafter | None = None
+        """It drafts for the sequences whose suffix matches are less sure than it is."""
         self._new_drafter, self._can_resample = new_drafter, can_resample
         self._offering: set[Draftable] = set()  # These are asked in every step, the others in turn.
         self._steps, self._max_draft = 0, max_draft
@@ -89,7 +60,14 @@ class Speculator:
             return False
         polled, least = drawing[:: -(-rows // _POLLED)], self._break_even(rows, rows)
         chances = [offer[0] for s in polled for offer in self._offers(s, MAX_DRAFT, least)[1:]]
-        return sum(chances) >= self._least_gain * len(polled)
+        if sum(chances) >= self._least_gain * len(polled):
+            return True
+        if not (model := self.model):
+            return False
+        model.fade(drawing)
+        hopes = {s: model.chance(s) for s in drawing if self._limit(s, MAX_DRAFT) > 1}
+        chosen = self._worth_a_round(model, rows, rows, hopes, 0, 0.0)
+        return bool(chosen) and sum(hopes[s] for s in chosen) >= self._least_gain * rows
 
     def drafts(self, ready: list[S], rows: int, room: int) -> dict[S, list[int]]:
         """Add up to `room` draft tokens to a step of `rows` rows, while each raises its rate."""
@@ -99,6 +77,8 @@ class Speculator:
         asked = [s for i, s in enumerate(ready) if s in offering or not (self._steps + i) % period]
         offers = [offer for sequence in asked for offer in self._offers(sequence, room, least)]
         self._offering, self._steps = {sequence for _, sequence, _ in offers}, self._steps + 1
+        if self.model:
+            offers = self._with_model(self.model, offers, ready, rows, room)
         drafts: dict[S, list[int]] = {}
         drafted, gain = 0, 0.0
         # Chances only fall along a draft, and the sort is stable, so each is taken in order.
@@ -109,19 +89,53 @@ class Speculator:
             drafted, gain = drafted + 1, gain + chance
         return drafts if gain >= self._least_gain * rows else {}
 
+    def _with_model(
+        self, model: ModelDrafter, offers: list[_Offer[S]], ready: list[S], rows: int, room: int
+    ) -> list[_Offer[S]]:
+        model.learn(ready)
+        matched = {sequence for chance, sequence, _ in offers if chance >= model.chance(sequence)}
+        limits = {s: limit for s in ready if s not in matched and (limit := self._limit(s, room))}
+        drafts = model.draft(limits, functools.partial(self._worth_a_round, model, rows, room))
+        offers = [offer for offer in offers if offer[1] not in drafts]
+        return offers + [offer for s, draft in drafts.items() for offer in _chained(s, draft, 0.0)]
+
+    def _worth_a_round(
+        self,
+        model: ModelDrafter,
+        rows: int,
+        room: int,
+        hopes: dict[S, float],
+        drafted: int,
+        gain: float,
+    ) -> list[S]:
+        """The sequences whose next draft tokens pay for their rows and for a pass of `model`."""
+        useful, least = rows + gain, self._break_even(rows + drafted, rows + gain)
+        chosen = [sequence for sequence, hope in hopes.items() if hope > least][: room - drafted]
+        if not chosen:
+            return []
+        cost = model.round_cost(len(chosen), self.cost.seconds(rows + drafted))
+        return chosen if sum(hopes[s] - least for s in chosen) > useful * cost else []
+
     def _break_even(self, rows: int, useful: float) -> float:
         """The chance at which one more row pays, in a step that is expected to give `useful`."""
         return useful * self.cost.of_next_row(rows) + _MARGIN
 
-    def _offers(self, sequence: S, room: int, least: float) -> list[tuple[float, S, int]]:
-        """Draft tokens, each with the chance that it and all before it are accepted."""
-        limit = min(self._max_draft, room, sequence.max_tokens - sequence.generated - 1)
-        if limit <= 0 or (sequence.stateful and not self._can_resample):
+    def _limit(self, sequence: S, room: int) -> int:
+        if sequence.stateful and not self._can_resample:
+            return 0
+        return max(min(self._max_draft, room, sequence.max_tokens - sequence.generated - 1), 0)
+
+    def _offers(self, sequence: S, room: int, least: float) -> list[_Offer[S]]:
+        if not (limit := self._limit(sequence, room)):
             return []
         sequence.drafter = sequence.drafter or self._new_drafter()
-        offers, chance = [], 1.0
-        for draft in sequence.drafter.propose(sequence.tokens, limit):
-            if (chance := chance * draft.chance) < least:
-                break
-            offers.append((chance, sequence, draft.token))
-        return offers
+        return _chained(sequence, sequence.drafter.propose(sequence.tokens, limit), least)
+
+
+def _chained(sequence: S, draft: Iterable[DraftToken], least: float) -> list[_Offer[S]]:
+    offers, chance = [], 1.0
+    for each in draft:
+        if (chance := chance * each.chance) < least:
+            break
+        offers.append((chance, sequence, each.token))
+    return offers

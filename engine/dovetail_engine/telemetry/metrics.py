@@ -4,6 +4,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from dovetail_engine.protocol.step import MAX_DRAFT
 from dovetail_engine.protocol.timings import StageTiming
 from dovetail_engine.telemetry.histogram import WeightedHistogram
 
@@ -88,6 +89,18 @@ class EngineMetrics(MetricSet):
         )
         self.accepted_tokens = add(
             Counter, "spec_decode_num_accepted_tokens", "Draft tokens accepted."
+        )
+        positions = tuple(map(str, range(MAX_DRAFT)))
+        self.drafted_at, self.accepted_at = (
+            [
+                *add_by(
+                    "position", positions, Counter, f"spec_decode_num_{name}_per_pos", text
+                ).values()
+            ]
+            for name, text in [
+                ("draft_tokens", "Draft tokens that were run, by their place in the draft."),
+                ("accepted_tokens", "Draft tokens accepted, by their place in the draft."),
+            ]
         )
         self.reasoning_tokens = add(Counter, "reasoning_tokens", "Tokens in thoughts.")
         reasons = ("model", "budget", "confidence", "loop")

@@ -6,12 +6,13 @@ import torch
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.layout import CacheLayout
-from dovetail_engine.cache.specs import LayerSpec, RecurrentSpec
+from dovetail_engine.cache.specs import HistorySpec, LayerSpec, RecurrentSpec
 from dovetail_engine.layers.attention import LayerCache
 from dovetail_engine.layers.decoder import Cache
 from dovetail_engine.layers.delta_net import LayerState
 from dovetail_engine.worker.step_inputs import StepViews
 from dovetail_kernels.interface import Kernels
+from dovetail_kernels.recurrent import INPUTS_KEPT
 
 
 class LayerCaches:
@@ -30,11 +31,14 @@ class LayerCaches:
             key: kernels.new_cache(capacity.pages, key[0], dtype) for key in {*keys.values()}
         }
         self._buffers = {layer: buffers[key] for layer, key in keys.items()}
-        self._states = {
-            layer: kernels.new_states(capacity.states, spec.shape)
-            for layer in layers
-            if isinstance(spec := specs[layer], RecurrentSpec)
-        }
+        self._states: dict[int, object] = {}
+        for layer in layers:
+            match specs[layer]:
+                case RecurrentSpec(shape):
+                    self._states[layer] = kernels.new_states(capacity.states, shape)
+                case HistorySpec(width):
+                    size = capacity.states, INPUTS_KEPT, width
+                    self._states[layer] = torch.empty(size, device=kernels.device)
         self.by_group = {self._groups[layer]: buffer for layer, buffer in self._buffers.items()}
         """A KV buffer for each group of which the worker holds a layer."""
 

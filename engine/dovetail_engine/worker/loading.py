@@ -11,6 +11,7 @@ from dovetail_engine.cache import sizing
 from dovetail_engine.cache.capacity import GIB, Capacity
 from dovetail_engine.cache.layout import CacheLayout
 from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.layers.mtp import MTP_MARK
 from dovetail_engine.layers.weights import TensorSource, WeightLoader
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.errors import OUT_OF_DEVICE_MEMORY, ModelError
@@ -18,9 +19,11 @@ from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.sampling.host.paths import SamplerPool
 from dovetail_engine.text.vocabulary import Vocabulary
 from dovetail_engine.worker.device import choose_device, choose_dtype
+from dovetail_engine.worker.model_runner import ModelRunner
 from dovetail_engine.worker.sampler import Sampler
 from dovetail_engine.worker.worker import Worker
 from dovetail_kernels.backends import interpreting, new_kernels
+from dovetail_kernels.interface import Kernels, Weight
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class ModelSource:
     weights: TensorSource
     vocabulary: Vocabulary
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    draft: "ModelSource | None" = None
+    """A small model that drafts for this one. The first stage loads it."""
 
     @classmethod
     def open(cls, checkpoint: Checkpoint, options: EngineOptions) -> Self:
@@ -48,14 +53,18 @@ def load_worker(
     kernels = new_kernels(device, options.threads or 1, options.batch_invariant)
     interpreted = device.type == "cpu" and interpreting()
     dtype = choose_dtype(options, model.config.dtype, interpreted)
+    model.mtp = model.mtp if _drafts_with_mtp(source, options) else None
     held, layout = model.stage(stage, options.stages), CacheLayout(model.cache_specs)
     needs = sizing.MemoryNeeds(
         model.weight_bytes(held, source.weights, dtype),
-        layout.token_bytes(held.layers, dtype),
-        layout.state_bytes(held.layers),
+        layout.token_bytes(model.caches_of(held), dtype),
+        layout.state_bytes(model.caches_of(held)),
     )
     wanted = sizing.wanted_capacity(model.config.max_positions, layout, options, kernels)
     memory = sizing.measure_memory(device)
+    draft = source.draft and _load_draft(source.draft, options, kernels, dtype, wanted)
+    if draft:
+        memory = memory._replace(free=sizing.measure_memory(device).free)
     sizing.check_fit(needs, options, memory.free)
 
     with explaining_out_of_memory():
@@ -63,6 +72,8 @@ def load_worker(
         head, size = model.head, source.vocabulary.size
         sampler = Sampler(kernels, head, size, wanted, options, pool) if head else None
         worker = Worker(model, kernels, dtype, sampler, warms_up=not interpreted)
+        if draft:
+            worker.draft_with(*draft, source.vocabulary.size)
         if options.kv_cache_gb is not None:
             kv_bytes = int(options.kv_cache_gb * GIB)
         elif device.type == "cuda":
@@ -71,6 +82,37 @@ def load_worker(
             kv_bytes = sizing.cpu_cache_bytes(wanted, needs, options, memory.free)
     explicit = options.max_model_len is not None
     return worker, wanted.within(kv_bytes, needs.token_bytes, explicit, needs.state_bytes)
+
+
+def _drafts_with_mtp(source: ModelSource, options: EngineOptions) -> bool:
+    has_head = source.model.mtp is not None and MTP_MARK in source.weights
+    if options.speculation == "mtp" and not has_head:
+        raise ModelError(
+            "speculation is mtp, but this checkpoint has no multi-token head that Dovetail reads."
+        )
+    wanted = options.speculation in ("auto", "mtp") and not options.draft_model
+    return has_head and wanted and options.stages == 1
+
+
+def _load_draft(
+    source: ModelSource,
+    options: EngineOptions,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    main: Capacity,
+) -> tuple[ModelRunner, Weight]:
+    """Its cache is small, because drafts pay only while few sequences are running."""
+    model, free = source.model, sizing.measure_memory(kernels.device).free
+    model.mtp = None
+    held, layout = model.stage(0, 1), CacheLayout(model.cache_specs)
+    sizes = layout.token_bytes(held.layers, dtype), layout.state_bytes(held.layers)
+    needs = sizing.MemoryNeeds(model.weight_bytes(held, source.weights, dtype), *sizes)
+    sizing.check_fit(needs, options, free)
+    capacity = sizing.draft_capacity(main, model.config.max_positions, layout, needs, free)
+    with explaining_out_of_memory():
+        model.load(held, WeightLoader(source.weights, kernels, dtype, capacity.max_model_len))
+        assert model.head is not None
+        return ModelRunner(model, kernels, dtype, capacity), model.head
 
 
 @contextlib.contextmanager

@@ -70,11 +70,26 @@ class ModelRunner:
     """
 
     def __init__(
-        self, model: CausalLM, kernels: Kernels, dtype: torch.dtype, capacity: Capacity
+        self,
+        model: CausalLM,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        capacity: Capacity,
+        drafts_for: "ModelRunner | None" = None,
     ) -> None:
-        self._model, self._kernels = model, kernels
-        self.slots = RequestSlots(kernels, capacity)
-        self._caches = LayerCaches(kernels, model.cache_specs, model.held.layers, capacity, dtype)
+        """With `drafts_for`, it runs the multi-token head on that runner's slots and caches."""
+        self._model, self._kernels, self.capacity = model, kernels, capacity
+        self._forward = model.draft if drafts_for else model.forward
+        self.slots: RequestSlots = (
+            drafts_for.slots if drafts_for else RequestSlots(kernels, capacity)
+        )
+        self._caches: LayerCaches = (
+            drafts_for._caches
+            if drafts_for
+            else LayerCaches(
+                kernels, model.cache_specs, model.caches_of(model.held), capacity, dtype
+            )
+        )
         self._workspace = workspace = Workspace(kernels, dtype, capacity.max_batch_tokens)
         self._residual = workspace.buffer(RESIDUAL, model.config.hidden_size)
         self._hidden = workspace.buffer(HIDDEN, model.config.hidden_size)
@@ -107,7 +122,7 @@ class ModelRunner:
     def _run(self, rows: int) -> None:
         views = self._inputs.views(rows)
         context = ForwardContext(self._workspace, views.tokens, views.paged[0].positions)
-        self._model.forward(context, self._caches.bind(views))
+        self._forward(context, self._caches.bind(views))
 
     def _capture(self, rows: int) -> Callable[[], object]:
         return self._kernels.capture(functools.partial(self._run, rows))

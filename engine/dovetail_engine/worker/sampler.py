@@ -46,7 +46,7 @@ class Sampler:
         options: EngineOptions,
         pool: SamplerPool | None,
     ) -> None:
-        self.kernels, self._head, self._size = kernels, head, vocab_size
+        self.kernels, self.head, self.vocab_size = kernels, head, vocab_size
         self.timings: dict[str, SampleTiming] = {}
         """Those of the last step, by path."""
         self.cancelled: set[str] = set()
@@ -61,7 +61,7 @@ class Sampler:
 
     def warm_up(self, hidden: Tensor) -> None:
         """Run every kernel, on one of these rows and on as many as a batch can have."""
-        metadata = warm_up_metadata(self._size)
+        metadata = warm_up_metadata(self.vocab_size)
         metadata.penalties = PenaltySettings()
         for rows in (1, min(len(hidden), len(self._logits))):
             batch, no_slots = SamplingBatch.of([metadata] * rows), np.full(rows, -1)
@@ -73,8 +73,8 @@ class Sampler:
     def logits(self, hidden: Tensor) -> Tensor:
         """The raw logits of the tokenizer's ids. They are valid until the next call."""
         logits = self._logits[: len(hidden)]
-        self.kernels.linear(hidden, self._head, logits)
-        return logits[:, : self._size]
+        self.kernels.linear(hidden, self.head, logits)
+        return logits[:, : self.vocab_size]
 
     def sample(self, hidden: Tensor, inputs: SamplingInput, slots: RequestSlots) -> Pending:
         """Score the prompt tokens and start the draws that a step asks for."""

@@ -1,6 +1,7 @@
 """One device's part of a model: its layers and their pages, and on the last stage the sampler."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,11 +11,13 @@ from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.protocol.errors import OUT_OF_DEVICE_MEMORY
 from dovetail_engine.protocol.step import ModelOutput, SamplingInput, SchedulerOutput
+from dovetail_engine.worker.drafting import DraftRunner
 from dovetail_engine.worker.model_runner import ModelRunner, dummy_step
 from dovetail_engine.worker.sampler import Sampler
-from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface import Kernels, Weight
 
 _PREFILL_ROWS = 80  # This is enough for a GPU to take the kernels that it has for prompts.
+_MTP_ROWS = 64  # A multi-token head drafts for at most this many sequences in a step.
 
 
 class Worker:
@@ -34,10 +37,20 @@ class Worker:
         self.model, self.kernels, self.sampler = model, kernels, sampler
         self.dtype, self._warms_up = dtype, warms_up
         self._states: Tensor | None = None
+        self.drafter: DraftRunner | None = None
 
     def start(self, capacity: Capacity) -> None:
         rows = _PREFILL_ROWS if self.kernels.pads_decode_steps else 2
         self.runner = self.dry_run(capacity, min(rows, capacity.longest_chunk))
+        if self.model.mtp and self.sampler:
+            few = replace(capacity, max_batch_tokens=min(capacity.max_batch_size, _MTP_ROWS))
+            runner = ModelRunner(self.model, self.kernels, self.dtype, few, self.runner)
+            self.draft_with(runner, self.sampler.head, self.sampler.vocab_size)
+
+    def draft_with(self, runner: ModelRunner, head: Weight, vocab_size: int) -> None:
+        self.drafter = DraftRunner(runner, self.kernels, head, vocab_size)
+        if self._warms_up:
+            self.drafter.warm_up()
 
     def dry_run(self, capacity: Capacity, rows: int) -> ModelRunner:
         """Reserve pages and run each kernel, so that no request waits for the compiler."""

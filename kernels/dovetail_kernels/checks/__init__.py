@@ -65,6 +65,7 @@ CHECKS = (
     Check("silu_gate", layers.silu_gate, _one_rounding),
     Check("sigmoid_gate", layers.sigmoid_gate, _one_rounding),
     Check("delta_net", layers.delta_net, _one_rounding),
+    Check("shift", layers.shift, _exact),
     Check("route", layers.route, _fp32),
     Check("permute", layers.permute, _exact),
     Check("grouped_linear", layers.grouped_linear, _one_rounding),

@@ -17,7 +17,7 @@ from dovetail_kernels.checks.target import (
 )
 from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, Routing
 from dovetail_kernels.quantised import Scheme
-from dovetail_kernels.recurrent import TAPS, DeltaShape, DeltaWeights, StateBatch
+from dovetail_kernels.recurrent import INPUTS_KEPT, TAPS, DeltaShape, DeltaWeights, StateBatch
 from dovetail_kernels.reference import decoder, experts, recurrent
 from dovetail_kernels.reference.matrices import random_quantised
 
@@ -71,8 +71,16 @@ def sigmoid_gate(t: CheckTarget) -> Pairs:
         yield out, decoder.sigmoid_gate(x, gates, added)
 
 
+def _state_steps(t: CheckTarget) -> Iterator[tuple[slice, StateBatch]]:
+    """A prompt, a step that takes three rows back, and a start from a snapshot, which is redone."""
+    steps = [(0, 13, 0, 8, 0, 0), (10, 16, 8, 15, 0, 0), (6, 7, 6, 6, 1, 2), (6, 8, 6, 7, 2, 2)]
+    for start, end, *places in steps:
+        sequences = torch.tensor([[0, end - start, start, *places, 0]])
+        snapshots = torch.tensor([1 if p == 6 and not start else -1 for p in range(start, end)])
+        yield slice(start, end), StateBatch(t.put(sequences.int()), t.put(snapshots.int()))
+
+
 def delta_net(t: CheckTarget) -> Pairs:
-    """A prompt, three rows that the next step takes back, and a start from a snapshot."""
     heads, projected = _DELTA.value_heads, t.activations(16, _DELTA.fused_width)
     taps, rates = torch.randn(TAPS, _DELTA.channels), -torch.rand(heads) / 2
     biases, norm = torch.randn(heads), torch.randn(_DELTA.value_dim)
@@ -82,14 +90,18 @@ def delta_net(t: CheckTarget) -> Pairs:
         recurrent.delta_net(projected, _DELTA, weights),
         t.kernels.new_states(3, _DELTA),
     )
-    for start, end, *places in [(0, 13, 0, 8, 0, 0), (10, 16, 8, 15, 0, 0), (6, 8, 6, 7, 1, 2)]:
-        sequences = torch.tensor([[0, end - start, start, *places, 0]], dtype=torch.int32)
-        snapshots = torch.tensor([1 if p == 6 and not start else -1 for p in range(start, end)])
-        batch = StateBatch(t.put(sequences), t.put(snapshots.int()))
-        scratch = t.put(torch.zeros(end - start, _DELTA.scratch_width))
-        out = t.blank(end - start, _DELTA.out_width)
-        t.kernels.delta_net(t.put(projected[start:end]), on_device, batch, states, scratch, out)
-        yield out, expected[start:end]
+    for rows, batch in _state_steps(t):
+        scratch = t.put(torch.zeros(len(batch.snapshots), _DELTA.scratch_width))
+        out = t.blank(len(scratch), _DELTA.out_width)
+        t.kernels.delta_net(t.put(projected[rows]), on_device, batch, states, scratch, out)
+        yield out, expected[rows]
+
+
+def shift(t: CheckTarget) -> Pairs:
+    x, history = t.activations(16, WIDTH), t.put(torch.full((3, INPUTS_KEPT, WIDTH), torch.nan))
+    for rows, batch in _state_steps(t):
+        t.kernels.shift(t.put(x[rows]), batch, history, out := t.blank(*x[rows].shape))
+        yield out, recurrent.shift(x)[rows]
 
 
 def _routed(t: CheckTarget, renormalise: bool = True) -> tuple[Routing, Tensor, Tensor]:

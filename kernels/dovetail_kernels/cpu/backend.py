@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dovetail_kernels import shapes
 from dovetail_kernels.cpu.gemm import codes, integers, linear
-from dovetail_kernels.cpu.ops import attention, delta_net, paging, rowwise
+from dovetail_kernels.cpu.ops import attention, delta_net, paging, rowwise, shift
 from dovetail_kernels.cpu.ops import routing as router
 from dovetail_kernels.cpu.runtime.memory import Arena
 from dovetail_kernels.cpu.runtime.thread_pool import Launch, Program, ThreadPool
@@ -113,6 +113,10 @@ class CpuKernels:
     ) -> None:
         shapes.delta_net(projected, weights, batch, states.shape, scratch, out)
         self._run(*delta_net.delta_net(projected, weights, batch, states, scratch, out))
+
+    def shift(self, x: Tensor, batch: StateBatch, history: Tensor, out: Tensor) -> None:
+        shapes.shift(x, batch, history, out)
+        self._run(shift.shift(x, batch, history, out))
 
     def route(self, logits: Tensor, positions: Tensor, renormalise: bool, out: Routing) -> None:
         shapes.route(logits, positions, out)

@@ -16,7 +16,7 @@ from torch import Tensor
 from dovetail_kernels import shapes
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
 from dovetail_kernels.gpu.gemm import linear, quantised
-from dovetail_kernels.gpu.ops import attention, delta_net, paging, rowwise, work_list
+from dovetail_kernels.gpu.ops import attention, delta_net, paging, rowwise, shift, work_list
 from dovetail_kernels.gpu.ops import routing as router
 from dovetail_kernels.gpu.sampling import edits, head, ranking, sampler, summary
 from dovetail_kernels.interface import (
@@ -150,6 +150,10 @@ class TritonKernels:
     ) -> None:
         shapes.delta_net(projected, weights, batch, states.shape, scratch, out)
         delta_net.delta_net(projected, weights, batch, states, scratch, out)
+
+    def shift(self, x: Tensor, batch: StateBatch, history: Tensor, out: Tensor) -> None:
+        shapes.shift(x, batch, history, out)
+        shift.shift(x, batch, history, out)
 
     def route(self, logits: Tensor, positions: Tensor, renormalise: bool, out: Routing) -> None:
         shapes.route(logits, positions, out)

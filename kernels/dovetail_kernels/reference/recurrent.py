@@ -30,3 +30,7 @@ def delta_net(projected: Tensor, shape: DeltaShape, weights: DeltaWeights) -> Te
         outputs.append(torch.einsum("hkv,hk->hv", state, q[t]))
     normed = rms_norm(torch.stack(outputs), Norm(weights.norm, weights.eps))
     return normed.flatten(1) * functional.silu(z)
+
+
+def shift(x: Tensor) -> Tensor:
+    return functional.pad(x.double(), (0, 0, 1, -1))

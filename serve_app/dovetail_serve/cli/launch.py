@@ -80,6 +80,8 @@ def _own_cluster(settings: Settings) -> Iterator[None]:
         tempfile.TemporaryDirectory(prefix="dovetail-") as home,
     ):
         find_files(settings.model, settings.revision).fetch_weights()
+        if settings.draft_model and settings.speculation != "off":
+            find_files(settings.draft_model).fetch_weights()
         os.environ.update(local.private_environment(Path(home)))
         direct = settings.ingress_replicas == 1
         os.environ.update(ray_compat.direct_ingress_variables(settings.port) if direct else {})

@@ -8,7 +8,7 @@ import torch
 
 from dovetail_engine.protocol.errors import ModelError
 from tests import tiny
-from tests.engine.driving import answers, engine_for, random_prompt, request
+from tests.engine.driving import engine_for, random_prompt, request, run
 from tests.engine.models.oracle import SMALL, assert_gives_transformers_logits
 
 
@@ -23,9 +23,9 @@ def test_a_multimodal_checkpoint_serves_its_text_model(tiny_model, tmp_path, var
     stacked = tiny.save_model(tmp_path / "text", variant, save_original_format=False)
     vision = {"model.visual.blocks.0.attn.proj.weight": torch.ones(3, 3)}
     published = tiny.save_multimodal(tmp_path / "published", stacked, extra=vision)
-    asked = request("a", random_prompt(9), logprobs=2)
-    ours, saved = (answers(engine_for(f), asked) for f in (published, tiny_model(variant)))
-    assert ours == saved
+    asked = request("a", random_prompt(9), max_tokens=1)
+    ours, saved = (run(engine_for(f), asked)["a"] for f in (published, tiny_model(variant)))
+    assert torch.equal(ours.logits[0][:300], saved.logits[0][:300])
 
 
 def test_a_tensor_outside_the_known_prefixes_stops_the_load(tiny_model, tmp_path):

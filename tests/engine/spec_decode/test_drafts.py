@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dovetail_engine.spec_decode.drafters import DraftToken, SuffixDrafter
-from dovetail_engine.spec_decode.speculator import Speculator, StepCost
+from dovetail_engine.spec_decode.speculator import Speculator
+from dovetail_engine.spec_decode.step_cost import StepCost
 
 
 def after_longest_matches(tokens):

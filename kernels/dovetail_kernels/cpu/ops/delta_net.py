@@ -18,6 +18,7 @@ from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, function, 
 from dovetail_kernels.cpu.runtime.simd import (
     WIDTH,
     Vector,
+    copy,
     fma,
     load,
     sigmoid,
@@ -85,12 +86,6 @@ class _DeltaArgs(NamedTuple):
 
 
 @inline
-def _copy(source: Pointer, target: Pointer, count: int) -> None:
-    for i in range(0, count, WIDTH):
-        store(target + i, count - i, load(source + i, count - i, 0.0))
-
-
-@inline
 def _dot(a: Pointer, b: Pointer, count: int) -> float:
     sums = splat(0.0)
     for i in range(0, count, WIDTH):
@@ -150,10 +145,10 @@ def _convolve(arguments: Pointer, task: int) -> None:
             _write_gates(a, row, value_head)
         if a.snapshots[row] >= 0:
             for p in range(oldest, position):
-                _copy(_input(a, s, p) + first, _kept_input(a, a.snapshots[row], p) + first, dim)
+                copy(_input(a, s, p) + first, _kept_input(a, a.snapshots[row], p) + first, dim)
     lacking = start if s[SOURCE] == s[TARGET] else max(start + 1 - TAPS, 0)
     for p in range(max(lacking, end - INPUTS_KEPT), end):
-        _copy(_input(a, s, p) + first, _kept_input(a, s[TARGET], p) + first, dim)
+        copy(_input(a, s, p) + first, _kept_input(a, s[TARGET], p) + first, dim)
 
 
 @inline
@@ -208,7 +203,7 @@ def _run_strip(a: _DeltaArgs, s: Pointer, head: int, column: int) -> None:
         if position < start:
             continue
         if a.snapshots[row] >= 0:
-            _copy(source, matrices + a.snapshots[row] * state_size, size)
+            copy(source, matrices + a.snapshots[row] * state_size, size)
         beta, decay = mixed[a.channels + head], mixed[a.channels + a.value_heads + head]
         values = mixed + (2 * a.key_heads * dim + head * a.value_dim + column)
         low = fma(read[0], -decay, load(values, left, 0.0)) * beta
@@ -223,7 +218,7 @@ def _run_strip(a: _DeltaArgs, s: Pointer, head: int, column: int) -> None:
             store(entry + (dim + column), left, low)
             store(entry + (dim + column + WIDTH), left - WIDTH, high)
             if left <= _STRIP:  # The other strips have finished with what this overwrites.
-                _copy(key, entry, dim)
+                copy(key, entry, dim)
                 entry[entry_size - 1] = decay
 
 

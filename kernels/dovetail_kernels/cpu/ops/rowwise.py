@@ -29,6 +29,7 @@ class _RmsNormArgs(NamedTuple):
     weight: Pointer
     out: Pointer
     width: int
+    out_stride: int
     eps: float
     add_scale: float
 
@@ -42,12 +43,13 @@ def _rms_norm(arguments: Pointer, row: int) -> None:
         for i in range(0, a.width, WIDTH):
             left = a.width - i
             store(x + i, left, load(x + i, left, 0.0) + load(add + i, left, 0.0) * a.add_scale)
-    normalise(x, a.weight, a.eps, a.width, a.out + row * a.width)
+    normalise(x, a.weight, a.eps, a.width, a.out + row * a.out_stride)
 
 
 def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None, add_scale: float) -> Launch:
     addend = Absent() if add is None else add
-    arguments = _RmsNormArgs(x, addend, norm.weight, out, x.shape[1], norm.eps, float(add_scale))
+    sizes = x.shape[1], out.stride(0)
+    arguments = _RmsNormArgs(x, addend, norm.weight, out, *sizes, norm.eps, float(add_scale))
     return Launch(_rms_norm, len(x), arguments)
 
 

@@ -13,7 +13,16 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from dovetail_kernels.cpu.runtime.native import F32, I16, I32, I64, Signed, call_llvm, inline
+from dovetail_kernels.cpu.runtime.native import (
+    F32,
+    I16,
+    I32,
+    I64,
+    Pointer,
+    Signed,
+    call_llvm,
+    inline,
+)
 
 WIDTH = 16
 
@@ -227,6 +236,12 @@ def reinterpret(_: Any, vector: Any) -> Signed:
     """The bits of floats as words, or of words as floats."""
     result, kind = (WORDS, _WORDS) if vector == FLOATS else (FLOATS, _FLOATS)
     return result(vector), lambda c, builder, s, args: builder.bitcast(args[0], kind)
+
+
+@inline
+def copy(source: Pointer, target: Pointer, count: int) -> None:
+    for i in range(0, count, WIDTH):
+        store(target + i, count - i, load(source + i, count - i, 0.0))
 
 
 @inline

@@ -10,14 +10,20 @@ import triton.language as tl
 from torch import Tensor
 
 from dovetail_kernels import recurrent
-from dovetail_kernels.recurrent import DeltaShape, DeltaStates, DeltaWeights, StateBatch
-
-_COLUMNS, _KEPT, _LOGGED = map(
-    tl.constexpr, (recurrent.COLUMNS, recurrent.INPUTS_KEPT, recurrent.MAX_UNSETTLED)
+from dovetail_kernels.gpu.ops.states import (
+    COLUMNS,
+    COUNT,
+    KEPT,
+    LOGGED,
+    ROW,
+    SETTLED,
+    SETTLES,
+    SOURCE,
+    START,
+    TARGET,
+    kept,
 )
-_ROW, _COUNT, _START = map(tl.constexpr, (recurrent.ROW, recurrent.COUNT, recurrent.START))
-_SETTLED, _SETTLES = map(tl.constexpr, (recurrent.SETTLED, recurrent.SETTLES))
-_SOURCE, _TARGET = map(tl.constexpr, (recurrent.SOURCE, recurrent.TARGET))
+from dovetail_kernels.recurrent import DeltaShape, DeltaStates, DeltaWeights, StateBatch
 
 
 def new_states(count: int, shape: DeltaShape, device: torch.device) -> DeltaStates:
@@ -28,14 +34,6 @@ def new_states(count: int, shape: DeltaShape, device: torch.device) -> DeltaStat
         torch.empty(count, recurrent.INPUTS_KEPT, shape.channels, device=device),
         shape,
     )
-
-
-@triton.jit
-def _kept(
-    inputs: tl.tensor, state: tl.tensor, position: tl.tensor, CHANNELS: tl.constexpr
-) -> tl.tensor:
-    """Where a state keeps an input. The position may be just below zero."""
-    return inputs + (state.to(tl.int64) * _KEPT + (position + _KEPT) % _KEPT) * CHANNELS
 
 
 @triton.jit
@@ -54,11 +52,11 @@ def _convolve(
 ) -> None:
     """A program takes one head of one sequence's queries, keys or values."""
     channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
-    s, head = sequences + tl.program_id(0) * _COLUMNS, tl.program_id(1)
-    count = tl.load(s + _COUNT)
+    s, head = sequences + tl.program_id(0) * COLUMNS, tl.program_id(1)
+    count = tl.load(s + COUNT)
     if count == 0:
         return
-    start, source, target = tl.load(s + _START), tl.load(s + _SOURCE), tl.load(s + _TARGET)
+    start, source, target = tl.load(s + START), tl.load(s + SOURCE), tl.load(s + TARGET)
     is_value = head >= 2 * KEY_HEADS
     first = tl.minimum(head, 2 * KEY_HEADS) * KEY_DIM
     columns = first + tl.maximum(head - 2 * KEY_HEADS, 0) * VALUE_DIM + tl.arange(0, BLOCK)
@@ -68,24 +66,24 @@ def _convolve(
     w1 = tl.load(taps + channels + columns, inside, 0.0)
     w2 = tl.load(taps + 2 * channels + columns, inside, 0.0)
     w3 = tl.load(taps + 3 * channels + columns, inside, 0.0)
-    x0 = tl.load(_kept(inputs, source, start - 3, channels), inside & (start > 2), 0.0)
-    x1 = tl.load(_kept(inputs, source, start - 2, channels), inside & (start > 1), 0.0)
-    x2 = tl.load(_kept(inputs, source, start - 1, channels), inside & (start > 0), 0.0)
+    x0 = tl.load(kept(inputs, source, start - 3, channels), inside & (start > 2), 0.0)
+    x1 = tl.load(kept(inputs, source, start - 2, channels), inside & (start > 1), 0.0)
+    x2 = tl.load(kept(inputs, source, start - 1, channels), inside & (start > 0), 0.0)
     tl.debug_barrier()  # Several threads may hold copies of a value that is about to be replaced.
-    tl.store(_kept(inputs, target, start - 3, channels), x0, inside & (count + 3 <= _KEPT))
-    tl.store(_kept(inputs, target, start - 2, channels), x1, inside & (count + 2 <= _KEPT))
-    tl.store(_kept(inputs, target, start - 1, channels), x2, inside & (count + 1 <= _KEPT))
-    first_row = tl.load(s + _ROW).to(tl.int64)
+    tl.store(kept(inputs, target, start - 3, channels), x0, inside & (count + 3 <= KEPT))
+    tl.store(kept(inputs, target, start - 2, channels), x1, inside & (count + 2 <= KEPT))
+    tl.store(kept(inputs, target, start - 1, channels), x2, inside & (count + 1 <= KEPT))
+    first_row = tl.load(s + ROW).to(tl.int64)
     for i in range(count):
         row, position = first_row + i, start + i
         snapshot = tl.load(snapshots + row)
         if snapshot >= 0:
-            tl.store(_kept(inputs, snapshot, position - 3, channels), x0, inside)
-            tl.store(_kept(inputs, snapshot, position - 2, channels), x1, inside)
-            tl.store(_kept(inputs, snapshot, position - 1, channels), x2, inside)
+            tl.store(kept(inputs, snapshot, position - 3, channels), x0, inside)
+            tl.store(kept(inputs, snapshot, position - 2, channels), x1, inside)
+            tl.store(kept(inputs, snapshot, position - 1, channels), x2, inside)
         given = projected + row * (channels + VALUE_HEADS * (VALUE_DIM + 2))
         x3 = tl.load(given + columns, inside, 0.0).to(tl.float32)
-        tl.store(_kept(inputs, target, position, channels), x3, inside & (count - i <= _KEPT))
+        tl.store(kept(inputs, target, position, channels), x3, inside & (count - i <= KEPT))
         y = tl.fma(x3, w3, tl.fma(x2, w2, tl.fma(x1, w1, x0 * w0)))
         y = y / (1.0 + tl.exp(-y))
         squares = (tl.sum(y * y) + 1e-6) * tl.where(head < KEY_HEADS, KEY_DIM, 1)
@@ -123,29 +121,30 @@ def _recur(
     channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
     state_size: tl.constexpr = VALUE_HEADS * VALUE_DIM * KEY_DIM
     entry_size: tl.constexpr = KEY_DIM + VALUE_DIM + 1
-    s, head = sequences + tl.program_id(0) * _COLUMNS, tl.program_id(1)
-    count = tl.load(s + _COUNT)
+    s, head = sequences + tl.program_id(0) * COLUMNS, tl.program_id(1)
+    count = tl.load(s + COUNT)
     if count == 0:
         return
-    start, settled, settles = tl.load(s + _START), tl.load(s + _SETTLED), tl.load(s + _SETTLES)
-    source, target = tl.load(s + _SOURCE).to(tl.int64), tl.load(s + _TARGET).to(tl.int64)
+    start, settled, settles = tl.load(s + START), tl.load(s + SETTLED), tl.load(s + SETTLES)
+    source, target = tl.load(s + SOURCE).to(tl.int64), tl.load(s + TARGET).to(tl.int64)
     ks, vs = tl.arange(0, KEY_BLOCK), tl.arange(0, VALUE_BLOCK)
     in_key, in_value = ks < KEY_DIM, vs < VALUE_DIM
     inside, places = in_value[:, None] & in_key[None, :], vs[:, None] * KEY_DIM + ks[None, :]
     matrices += head * VALUE_DIM * KEY_DIM
-    log += (target * VALUE_HEADS + head) * _LOGGED * entry_size
+    log += (target * VALUE_HEADS + head) * LOGGED * entry_size
     state = tl.load(matrices + source * state_size + places, inside & (settled > 0), 0.0)
     tl.debug_barrier()  # Here and below, every thread has read what is written next.
-    for position in range(settled, start):
+    for i in range(start - settled):
+        position = settled + i
         if position == settles:
             tl.store(matrices + target * state_size + places, state, inside)
-        entry = log + position % _LOGGED * entry_size
+        entry = log + position % LOGGED * entry_size
         key, delta = tl.load(entry + ks, in_key, 0.0), tl.load(entry + KEY_DIM + vs, in_value, 0.0)
         state = _updated(state, tl.load(entry + entry_size - 1), key, delta)
 
     key_head = head % KEY_HEADS if TILED else head // (VALUE_HEADS // KEY_HEADS)
     rate, bias = tl.load(rates + head), tl.load(biases + head)
-    first_row = tl.load(s + _ROW).to(tl.int64)
+    first_row = tl.load(s + ROW).to(tl.int64)
     for i in range(count):
         row, snapshot = first_row + i, tl.load(snapshots + first_row + i)
         if start + i == settles:
@@ -164,7 +163,7 @@ def _recur(
         tl.debug_barrier()
         tl.store(values, tl.sum(state * query[None, :], 1), in_value)
         if start + i >= settles:
-            logged = log + (start + i) % _LOGGED * entry_size
+            logged = log + (start + i) % LOGGED * entry_size
             tl.store(logged + ks, key, in_key)
             tl.store(logged + KEY_DIM + vs, delta, in_value)
             tl.store(logged + entry_size - 1, decay)

@@ -18,11 +18,13 @@ def _rms_norm(
     eps: float,
     add_scale: float,
     WIDTH: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    row = tl.program_id(0).to(tl.int64)
+    places = row * WIDTH + columns
     values = tl.load(x + places, inside, 0.0)
     if add is not None:
         addend = tl.load(add + places, inside, 0.0).to(tl.float32) * add_scale
@@ -31,7 +33,7 @@ def _rms_norm(
     wide = values.to(tl.float32)
     inverse = 1.0 / tl.sqrt(tl.sum(wide * wide) / WIDTH + eps)
     normed = wide * inverse * tl.load(weight + columns, inside, 0.0)
-    tl.store(out + places, normed.to(out.dtype.element_ty), inside)
+    tl.store(out + row * OUT_STRIDE + columns, normed.to(out.dtype.element_ty), inside)
 
 
 def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None, add_scale: float) -> None:
@@ -39,7 +41,16 @@ def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None, add_scale: 
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
     _rms_norm[(rows,)](
-        x, add, norm.weight, out, norm.eps, float(add_scale), width, block, num_warps=warps
+        x,
+        add,
+        norm.weight,
+        out,
+        norm.eps,
+        float(add_scale),
+        width,
+        out.stride(0),
+        block,
+        num_warps=warps,
     )
 
 

@@ -1,0 +1,163 @@
+"""Where a drafting model keeps its keys and values, and the steps that it runs on them."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from dovetail_engine.cache.capacity import Capacity
+from dovetail_engine.cache.manager import KVCacheManager, PageHashes, PageTable
+from dovetail_engine.cache.states import SequenceStates, StateManager
+from dovetail_engine.protocol.sampling import SamplingMetadata
+from dovetail_engine.protocol.step import SchedulerOutput
+
+
+class Running(Protocol):
+    """What drafting needs of a running sequence that is in no step."""
+
+    tokens: list[int]
+    computed: int
+    table: PageTable
+    states: SequenceStates
+    page_hashes: PageHashes
+
+    @property
+    def generated(self) -> int: ...
+
+    def metadata(self, position: int) -> SamplingMetadata: ...
+
+
+class DraftCache(Protocol):
+    def schedule(self, sequence: Running, draft: list[int], step: SchedulerOutput) -> bool:
+        """Add what `step` has room for. True if its last row then gives the token after `draft`."""
+
+    def release(self, sequence: Running) -> None:
+        """The sequence is about to lose its slot."""
+
+
+def _has_pages(cache: KVCacheManager, table: PageTable, end: int, step: SchedulerOutput) -> bool:
+    """Take pages for `end` tokens, if they are free."""
+    if end > table.allocated:
+        if cache.missing(table, end) > cache.pool.free:
+            return False
+        cache.reserve(table, end)
+        if end > table.covered:
+            return False
+        cache.allocate(table, end)
+        step.page_updates.fromlist(table.updates)
+        table.updates.clear()
+    return True
+
+
+def _add_rows(step: SchedulerOutput, slot: int, start: int, tokens: list[int]) -> None:
+    step.slots.append(slot)
+    step.starts.append(start)
+    step.counts.append(len(tokens))
+    step.tokens.fromlist(tokens)
+
+
+class SharedCache:
+    """A multi-token head has a layer in the model's own pages, which each step keeps filled."""
+
+    def __init__(self, cache: KVCacheManager, max_rows: int) -> None:
+        self._cache, self._max_rows = cache, max_rows
+
+    def schedule(self, sequence: Running, draft: list[int], step: SchedulerOutput) -> bool:
+        table, last = sequence.table, len(sequence.tokens) - 1
+        if table.is_new or sequence.computed != last or len(step.tokens) == self._max_rows:
+            return False
+        if not _has_pages(self._cache, table, last + len(draft) + 1, step):
+            return False
+        _add_rows(step, table.slot, last + len(draft), (draft or sequence.tokens)[-1:])
+        step.states.extend((last, last, sequence.states.own, sequence.states.own))
+        return True
+
+    def release(self, sequence: Running) -> None:
+        pass
+
+
+@dataclass(slots=True)
+class _Follower:
+    """A sequence as the draft model has it: `computed` known tokens, and then `guessed`."""
+
+    table: PageTable
+    states: SequenceStates | None
+    computed: int
+    published: int
+    """How many of its pages have been offered to the prefix cache."""
+    guessed: list[int] = field(default_factory=list)
+
+
+class OwnCache:
+    """A draft model reads a sequence only once it is asked to draft, a chunk in each step."""
+
+    def __init__(self, capacity: Capacity, prefix_cache: bool) -> None:
+        self.cache, self._capacity = KVCacheManager(capacity), capacity
+        self.states = StateManager(capacity, prefix_cache=False) if capacity.states else None
+        self._prefix_cache = prefix_cache and not self.states
+        self._followers: dict[Running, _Follower] = {}
+
+    def schedule(self, sequence: Running, draft: list[int], step: SchedulerOutput) -> bool:
+        known, capacity = len(sequence.tokens), self._capacity
+        if known + len(draft) > capacity.max_model_len:
+            return False
+        if not (follower := self._followers.get(sequence) or self._admit(sequence)):
+            return False
+        if not draft:
+            self._keep_right_guesses(sequence, follower)
+        start = follower.computed + len(follower.guessed)
+        # Half a step is left for the others, and bounds the pause while a prompt is read.
+        room = min(-(-capacity.max_batch_tokens // 2), capacity.max_batch_tokens - len(step.tokens))
+        tokens = draft[-1:] or sequence.tokens[start : start + room]
+        span = range(start, start + len(tokens))
+        if not (room and _has_pages(self.cache, follower.table, span.stop, step)):
+            return False
+        if self.states and follower.states:
+            self.states.schedule(follower.states, span, known, [], 0, step)
+        _add_rows(step, follower.table.slot, start, tokens)
+        if draft:
+            follower.guessed += tokens
+        else:
+            self._advance(sequence, follower, span.stop)
+        return span.stop >= known
+
+    def release(self, sequence: Running) -> None:
+        if follower := self._followers.pop(sequence, None):
+            self.cache.free(follower.table)
+            if self.states and follower.states:
+                self.states.free(follower.states)
+
+    def _admit(self, sequence: Running) -> _Follower | None:
+        known, size = len(sequence.tokens), self._capacity.page_size
+        hashes = sequence.page_hashes[: (known - 1) // size] if self._prefix_cache else []
+        prefix = hashes[: self.cache.cached_prefix(hashes)]
+        if self.states and not self.states.pool.free:
+            return None
+        if (table := self.cache.admit(sequence.table.slot, prefix, known)) is None:
+            return None
+        self.cache.reserve(table, known)
+        states = self.states.admit([], 0, 0) if self.states else None
+        self._followers[sequence] = follower = _Follower(
+            table, states, len(prefix) * size, len(prefix)
+        )
+        return follower
+
+    def _keep_right_guesses(self, sequence: Running, follower: _Follower) -> None:
+        """The last known token is always run, for its logits."""
+        last = len(sequence.tokens) - 1
+        end, guessed, follower.guessed = min(follower.computed, last), follower.guessed, []
+        for token in guessed:
+            if end == last or token != sequence.tokens[end]:
+                break
+            end += 1
+        self._advance(sequence, follower, end)
+        self.cache.free_unneeded(follower.table, end)
+
+    def _advance(self, sequence: Running, follower: _Follower, end: int) -> None:
+        size = self._capacity.page_size
+        if self._prefix_cache:
+            sequence.page_hashes.catch_up(sequence.tokens, size)
+            full = min(end, len(sequence.tokens) - 1) // size
+            self.cache.publish(
+                follower.table, sequence.page_hashes, range(follower.published, full)
+            )
+            follower.published = full
+        follower.computed = end

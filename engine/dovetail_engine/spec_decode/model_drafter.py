@@ -1,0 +1,159 @@
+"""Drafts with a model, a token at a time for all sequences, for as long as that pays.
+
+A draft token is drawn with the settings and the noise of the position that it guesses. Where the
+two models' logits are close, the same noise picks the same token, at any temperature.
+"""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, TypeVar
+
+from dovetail_engine.cache.capacity import Capacity
+from dovetail_engine.cache.manager import KVCacheManager
+from dovetail_engine.protocol.sampling import SamplingMetadata
+from dovetail_engine.protocol.step import SchedulerOutput
+from dovetail_engine.spec_decode.draft_cache import DraftCache, OwnCache, Running, SharedCache
+from dovetail_engine.spec_decode.drafters import DraftToken
+from dovetail_engine.spec_decode.step_cost import StepCost
+
+_FIRST_CHANCE = 0.7
+_PRIOR_WEIGHT = 4
+_MEMORY = 0.98
+_LEVELS = 8  # A chance is learnt for each of this many levels of the draft model's confidence.
+
+
+class Proposer(Protocol):
+    capacity: Capacity
+
+    def propose(
+        self, step: SchedulerOutput, rows: Sequence[int], settings: Sequence[SamplingMetadata]
+    ) -> list[tuple[int, float]]:
+        """Run a step, and draw from `rows`. Each token comes with its row's highest probability."""
+
+
+class DraftModel(NamedTuple):
+    proposer: Proposer
+    shares_cache: bool
+    size: float
+    """The weights that it reads for a token, over those that the model reads."""
+
+
+@dataclass(slots=True)
+class _Rate:
+    """A share of hits that forgets, so that it returns to its prior when it is not tested."""
+
+    prior: float = _FIRST_CHANCE
+    hits: float = 0.0
+    tries: float = 0.0
+
+    @property
+    def value(self) -> float:
+        return (self.hits + _PRIOR_WEIGHT * self.prior) / (self.tries + _PRIOR_WEIGHT)
+
+    def fade(self, memory: float) -> None:
+        self.hits, self.tries = self.hits * memory, self.tries * memory
+
+    def record(self, hit: bool) -> None:
+        self.hits, self.tries = self.hits + hit, self.tries + 1
+
+
+@dataclass(slots=True)
+class _Record:
+    """How a sequence's drafts have fared, and its last one, which began at position `start`."""
+
+    rate: _Rate = field(default_factory=_Rate)
+    start: int = 0
+    draft: list[tuple[int, _Rate]] = field(default_factory=list)
+
+
+S = TypeVar("S", bound=Running)
+
+
+class ModelDrafter:
+    def __init__(self, model: DraftModel, pages: KVCacheManager, prefix_cache: bool) -> None:
+        """`pages` are those of the model that it drafts for."""
+        capacity, self._model, self._cost = model.proposer.capacity, model, StepCost()
+        self.cache: DraftCache = (
+            SharedCache(pages, capacity.max_batch_tokens)
+            if model.shares_cache
+            else OwnCache(capacity, prefix_cache)
+        )
+        self._records: dict[Running, _Record] = {}
+        self._levels = [_Rate(0.4 + 0.6 * (level + 0.5) / _LEVELS) for level in range(_LEVELS)]
+
+    def chance(self, sequence: Running) -> float:
+        """That its next draft token is accepted."""
+        record = self._records.get(sequence)
+        return record.rate.value if record else _FIRST_CHANCE
+
+    def round_cost(self, sequences: int, step_seconds: float | None) -> float:
+        """What a token for each of this many sequences takes, as a share of the model's step."""
+        seconds = self._cost.seconds(sequences)
+        return seconds / step_seconds if seconds and step_seconds else self._model.size
+
+    def fade(self, sequences: Sequence[Running]) -> None:
+        """Let a step pass, so that a sequence whose drafts failed is tried again in time."""
+        for record in filter(None, map(self._records.get, sequences)):
+            record.rate.fade(_MEMORY)
+
+    def learn(self, sequences: Sequence[Running]) -> None:
+        """Compare their last drafts with what came, once in each step that could draft."""
+        self.fade(sequences)
+        for sequence in sequences:
+            if record := self._records.get(sequence):
+                came = sequence.tokens[record.start :]
+                for (token, level), true in zip(record.draft, came, strict=False):
+                    level.fade(_MEMORY**0.25)
+                    level.record(token == true)
+                    record.rate.record(token == true)
+                    if token != true:
+                        break
+                record.draft = []
+
+    def draft(
+        self,
+        limits: Mapping[S, int],
+        worth_a_round: Callable[[dict[S, float], int, float], list[S]],
+    ) -> dict[S, list[DraftToken]]:
+        """`worth_a_round` chooses who gets another token.
+
+        It is given the chance of each such token, and the count and the total chance so far.
+        """
+        drafts: dict[S, list[DraftToken]] = {}
+        reach, drafted, gain = dict.fromkeys(limits, 1.0), 0, 0.0
+        while chosen := worth_a_round(
+            {s: r * self.chance(s) for s, r in reach.items()}, drafted, gain
+        ):
+            before, reach = reach, {}
+            for sequence, token in self._round(chosen, drafts).items():
+                drafts.setdefault(sequence, []).append(token)
+                drafted, gain = drafted + 1, gain + before[sequence] * token.chance
+                if len(drafts[sequence]) < limits[sequence]:
+                    reach[sequence] = before[sequence] * token.chance
+        return drafts
+
+    def release(self, sequence: Running) -> None:
+        self._records.pop(sequence, None)
+        self.cache.release(sequence)
+
+    def _round(self, chosen: list[S], drafts: Mapping[S, list[DraftToken]]) -> dict[S, DraftToken]:
+        started, step, drawing, settings = time.perf_counter(), SchedulerOutput(), {}, []
+        for sequence in chosen:
+            so_far = [each.token for each in drafts.get(sequence, ())]
+            if self.cache.schedule(sequence, so_far, step):
+                drawing[sequence] = len(step.tokens) - 1
+                settings.append(sequence.metadata(sequence.generated + len(so_far)))
+        if not step.tokens:
+            return {}
+        drawn, tokens = self._model.proposer.propose(step, [*drawing.values()], settings), {}
+        if drawing:  # Only then has the device been waited for.
+            self._cost.record(len(step.tokens), time.perf_counter() - started)
+        for sequence, (token, confidence) in zip(drawing, drawn, strict=True):
+            if token >= 0:
+                record = self._records.setdefault(sequence, _Record())
+                level = self._levels[min(int(confidence * _LEVELS), _LEVELS - 1)]
+                record.start = len(sequence.tokens)
+                record.draft.append((token, level))
+                tokens[sequence] = DraftToken(token, level.value)
+        return tokens

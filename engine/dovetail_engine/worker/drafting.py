@@ -1,0 +1,39 @@
+"""Runs a model that drafts: a small one with weights of its own, or a multi-token head."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from dovetail_engine.protocol.sampling import SamplingMetadata
+from dovetail_engine.protocol.step import SchedulerOutput
+from dovetail_engine.sampling import drawing
+from dovetail_engine.sampling.host.sampler import warm_up_metadata
+from dovetail_engine.worker.model_runner import ModelRunner, dummy_step
+from dovetail_kernels.interface import Kernels, Weight
+
+
+class DraftRunner:
+    def __init__(self, runner: ModelRunner, kernels: Kernels, head: Weight, size: int) -> None:
+        """Tokens are drawn from the first `size` rows of `head`."""
+        self.capacity = runner.capacity
+        self._runner, self._kernels, self._head, self._size = runner, kernels, head, size
+        shape = self.capacity.max_batch_size, -(-head.out_features // 16) * 16
+        self._logits = torch.empty(shape, device=kernels.device)[:, : head.out_features]
+
+    def warm_up(self) -> None:
+        self.propose(dummy_step(self.capacity, [[0]], 0), [0], [warm_up_metadata(self._size)])
+
+    def propose(
+        self, step: SchedulerOutput, rows: Sequence[int], settings: Sequence[SamplingMetadata]
+    ) -> list[tuple[int, float]]:
+        kernels, hidden = self._kernels, self._runner.forward(step)
+        if not rows:
+            return []
+        logits = self._logits[: len(rows)]
+        kernels.linear(drawing.copy_rows(kernels, hidden, rows), self._head, logits)
+        logits, batch = logits[:, : self._size], drawing.SamplingBatch.of(settings)
+        peaks, totals, _ = kernels.summarise(logits)
+        drawn = drawing.draw(kernels, logits, logits, batch._replace(metadata={}))
+        tokens, peak, total = kernels.download([*drawn, peaks, totals])
+        return [*zip(tokens.tolist(), np.nan_to_num(np.exp(peak - total)).tolist(), strict=True)]
