@@ -46,11 +46,14 @@ def dense(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]
     # A factor of -1 keeps the values finite however often it is applied.
     yield "scale", partial(kernels.scale, add, -1.0), partial(add.mul_, -1.0), 2 * add.nbytes
     yield (
-        "silu_gate",
-        partial(kernels.silu_gate, gate_up, gated),
+        "glu",
+        partial(kernels.glu, gate_up, gated),
         lambda: functional.silu(gate_up[:, :inner]) * gate_up[:, inner:],
         3 * gated.nbytes,
     )
+    logits = torch.randn(rows, config.vocab_size, device=kernels.device)
+    ours = partial(kernels.softcap, logits, 30.0)
+    yield "softcap", ours, lambda: logits.div_(30).tanh_().mul_(30), 2 * logits.nbytes
     ours = partial(kernels.sigmoid_gate, x, add, normed)
     yield "sigmoid_gate", ours, lambda: x * add.sigmoid(), 3 * x.nbytes
 

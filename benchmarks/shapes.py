@@ -93,8 +93,13 @@ class RandomWeights:
             return Matrix(BlockMethod(scheme), matrix)
         return Matrix(FloatMethod(), self.take(name, rows, columns))
 
-    def take_stack(self, name: str, count: int, rows: int, columns: int) -> list[Matrix]:
+    def take_stack(
+        self, name: str, count: int, rows: int, columns: int, transposed: bool = False
+    ) -> list[Matrix]:
         return [self.take_matrix(name, rows, columns) for _ in range(count)]
+
+    def discard(self, *prefixes: str) -> None:
+        pass
 
     def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
         return weight_bytes(self._model) // len(self._model.layers) if "layers" in prefix else 0

@@ -43,6 +43,9 @@ def random_blocks(kind, rows, depth, random, size=0.05):
     """Random bytes, but for the fp16 scales, which give weights of about this size."""
     block, block_bytes = gguf.GGML_QUANT_SIZES[Kind[kind]]
     blocks = random.integers(0, 256, (rows * depth // block, block_bytes), np.uint8)
+    if kind == "MXFP4":
+        blocks[:, 0] = round(126 + np.log2(size)) - blocks[:, 0] % 3
+        return blocks.reshape(rows, -1)
     halves, places = blocks.view(np.float16), [place // 2 for place in _HALVES.get(kind, (0,))]
     halves[:, places] = 1
     size /= np.sqrt(np.square(gguf.dequantize(blocks, Kind[kind])).mean())
@@ -51,7 +54,7 @@ def random_blocks(kind, rows, depth, random, size=0.05):
 
 
 def save_twin(folder, variant, **shape):
-    kind, options = (VARIANTS | MIXTURES | tiny.HYBRIDS)[variant]
+    kind, options = (VARIANTS | MIXTURES | tiny.HYBRIDS | tiny.OTHERS)[variant]
     return tiny.save_random(folder, kind, options | shape)
 
 

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved by transformers, that need no network."""
 
+import copy
 import json
 import re
 import shutil
@@ -82,6 +83,49 @@ HYBRIDS = {
     "qwen3_5_moe": ("qwen3_5_moe_text", DELTA | SHARED | {"shared_expert_intermediate_size": 26}),
 }
 
+LONGROPE = {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
+LONGROPE |= {"short_factor": [1.0, 1.3, 1.9], "long_factor": [1.5, 4.0, 9.0]}
+GEMMA = {"sliding_window": 9, "head_dim": 16, "num_hidden_layers": 4, "tie_word_embeddings": True}
+GEMMA4 = GEMMA | {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 2.5,
+}
+NO_PER_LAYER = {"hidden_size_per_layer_input": 0}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+OTHERS = {
+    "gpt_oss": (
+        "gpt_oss",
+        ROUTED
+        | {"sliding_window": 9, "head_dim": 16, "intermediate_size": 64, "hidden_size": 64}
+        | {"rope_parameters": YARN | {"truncate": False}, "initializer_range": 0.3},
+    ),
+    "phi3": (
+        "phi3",
+        {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16, "sliding_window": 11},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA
+        | {"num_hidden_layers": 6, "query_pre_attn_scalar": 11}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 900.0},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 307}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4-experts": (
+        "gemma4_text",
+        GEMMA4
+        | NO_PER_LAYER
+        | KEYS_AS_VALUES
+        | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 3}
+        | {"moe_intermediate_size": 22},
+    ),
+    "gemma4-unified": ("gemma4_unified_text", GEMMA4 | KEYS_AS_VALUES),
+}
 MTP_NORMS = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
 
 DEEP = {"llama-deep": ("llama", {"num_hidden_layers": 5, "tie_word_embeddings": True})}
@@ -108,18 +152,21 @@ def save_tokenizer(folder):
 
 
 def save_model(folder, variant, **saving):
-    return save_random(folder, *(VARIANTS | MIXTURES | HYBRIDS | DEEP)[variant], **saving)
+    return save_random(folder, *(VARIANTS | MIXTURES | HYBRIDS | OTHERS | DEEP)[variant], **saving)
 
 
 def save_random(folder, kind, options, **saving):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SHAPE | options)
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(SHAPE | options))
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # At its usual size, a state forgets within a token or two.
             parameter.data -= 5
-        if parameter.ndim == 1:  # Norms start at one and biases at zero, which would hide them.
+        if parameter.ndim == 1 or name.endswith("bias"):  # Neutral values would hide them.
             parameter.data += 0.3 * torch.randn_like(parameter)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     model.save_pretrained(folder, **saving)
     save_tokenizer(folder)
     return folder

@@ -1,7 +1,8 @@
 """The operations that every back end provides, and the values that they exchange."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
@@ -12,7 +13,7 @@ from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, Pena
 from dovetail_kernels.quantised import Quantised, Scheme
 from dovetail_kernels.recurrent import DeltaShape, DeltaStates, DeltaWeights, StateBatch
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Weight:
     out_features: int
     in_features: int
     scheme: Scheme | None = None
+    order: Tensor | None = None
+    """As in `Quantised`. Only `linear` takes a weight that has one."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,20 @@ class Norm:
 
     weight: Tensor  # fp32
     eps: float
+
+
+@dataclass(frozen=True)
+class Gating:
+    """`g · sigmoid(slope · (g + cubic · g³)) · (u + offset)`, where `g, |u| ≤ limit`."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    offset: float = 0.0
+
+
+SILU = Gating()
+GELU_TANH = Gating(slope=math.sqrt(8 / math.pi), cubic=0.044715)
 
 
 @dataclass(frozen=True)
@@ -70,6 +87,9 @@ class Rotary:
     table: Tensor | None  # fp32 [positions, dim]: dim/2 cosines, then dim/2 sines
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    queries_only: bool = field(default=False, kw_only=True)
+    """For a layer that reads another's pages: its keys and values are not read or written."""
 
     @property
     def dim(self) -> int:
@@ -172,8 +192,10 @@ class Kernels(Protocol):
     def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight:
         """Copy a `[out_features, in_features]` matrix to the device, in this back end's layout."""
 
-    def pack_stack(self, matrices: Sequence[Tensor | Quantised]) -> Weight:
-        """`pack` a matrix for each expert. They have one shape and one format."""
+    def pack_stack(
+        self, matrices: Sequence[Tensor | Quantised], biases: Tensor | None = None
+    ) -> Weight:
+        """`pack` a matrix for each expert, of one shape and format. `biases` has a row for each."""
 
     def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
         """Allocate one layer's KV cache pages."""
@@ -198,8 +220,11 @@ class Kernels(Protocol):
         `out` may be `add`, or some of the columns of a wider tensor.
         """
 
-    def scale(self, x: Tensor, factor: float) -> None:
-        """`x *= factor`, in place. The product is taken in fp32."""
+    def scale(self, x: Tensor, factor: float, add: Tensor | None = None) -> None:
+        """`x = (x + add) * factor`, in place and in fp32."""
+
+    def softcap(self, x: Tensor, cap: float) -> None:
+        """`x = cap * tanh(x / cap)`, in place, for fp32 rows at any distance from each other."""
 
     def rope_and_cache(
         self, qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache
@@ -214,16 +239,24 @@ class Kernels(Protocol):
         window: int | None,
         out: Tensor,
         scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         """`softmax(scale · q Kᵀ) V` over the last `window` positions up to each row's own.
 
         `scale` is `1 / sqrt(dim)` unless given. If a sequence's first row is at position `p`, its
         pages that lie wholly before position `p + 1 - window` are never read, and neither are
         their entries in the page table. The caller may give those pages to other sequences.
+
+        `sinks` has one more score for each query head, in fp32. It is unscaled, and has no value.
         """
 
-    def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
-        """`out = silu(gate) * up`, where a row holds `gate` and then `up`."""
+    def glu(
+        self, gate_up: Tensor, out: Tensor, gating: Gating = SILU, up: Tensor | None = None
+    ) -> None:
+        """A gated activation. A row holds the gates and then `up`, unless that is given apart.
+
+        If it is, it may be some of the columns of a wider tensor.
+        """
 
     def sigmoid_gate(
         self, x: Tensor, gates: Tensor, out: Tensor, add: Tensor | None = None
@@ -250,11 +283,19 @@ class Kernels(Protocol):
         `history` is fp32 `[states, INPUTS_KEPT, width]`, and keeps each sequence's last rows.
         """
 
-    def route(self, logits: Tensor, positions: Tensor, renormalise: bool, out: Routing) -> None:
+    def route(
+        self,
+        logits: Tensor,
+        positions: Tensor,
+        renormalise: bool,
+        out: Routing,
+        scales: Tensor | None = None,
+    ) -> None:
         """Choose each row's experts from its fp32 logits, unless its position is -1.
 
         The lower id wins a tie, and NaN counts as -inf. The weights are a softmax over the chosen
-        experts if `renormalise` is set, and otherwise over all of them.
+        experts if `renormalise` is set, and otherwise over all of them. Then each is multiplied
+        by its expert's entry in `scales`, which is fp32.
         """
 
     def permute(self, x: Tensor, routing: Routing, out: Tensor) -> None:

@@ -4,11 +4,12 @@
 
 A code belongs to one weight, the two steps to a group of weights along a row, and the scale and
 the minimum to a block of groups. GGUF's types all have this form, so converting them is lossless.
+So do FP8, MXFP4 and the integer formats of safetensors, which have no steps.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -24,6 +25,14 @@ class Scheme:
     """If this equals `group` there are no steps."""
     offset: bool = False
     """Whether there are minima. If so the codes are unsigned, and otherwise signed."""
+    code: Literal["integer", "e4m3", "e2m1"] = "integer"
+    """The other two are small floats, of which `Quantised.codes` holds the bits."""
+    scale_bytes: int = 2
+    """Scales and minima are fp16 or fp32, or with one byte just an fp32's exponent."""
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return {1: torch.uint8, 2: torch.float16, 4: torch.float32}[self.scale_bytes]
 
     @property
     def stepped(self) -> bool:
@@ -31,7 +40,7 @@ class Scheme:
 
     @property
     def block_bytes(self) -> int:
-        factors = 2 + self.stepped * self.block // self.group
+        factors = self.scale_bytes + self.stepped * self.block // self.group
         return self.block * self.bits // 8 + factors * (1 + self.offset)
 
 
@@ -42,7 +51,16 @@ SCHEMES = {
     "Q4_K": Scheme(4, 32, 256, offset=True),
     "Q5_K": Scheme(5, 32, 256, offset=True),
     "Q6_K": Scheme(6, 16, 256),
+    "MXFP4": Scheme(4, 32, 32, code="e2m1", scale_bytes=1),
+    "FP8": Scheme(8, 128, 128, code="e4m3", scale_bytes=4),
+    "INT4": Scheme(4, 128, 128, scale_bytes=4),
+    "UINT4": Scheme(4, 128, 128, offset=True, scale_bytes=4),
 }
+"""The last three stand for families, whose groups may be any of `GROUPS` and integers 8 bits."""
+
+GROUPS = 128, 64, 32
+E2M1_VALUES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
+"""By the three low bits of a code. The fourth is the sign."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +69,12 @@ class Quantised:
 
     scheme: Scheme
     codes: Tensor  # int8 [out, in]
-    scales: Tensor  # fp16 [out, in / block]
+    scales: Tensor  # scale_dtype [out, in / block]
     steps: Tensor | None = None  # int8 [out, in / group]
-    minima: Tensor | None = None  # fp16 [out, in / block]
+    minima: Tensor | None = None  # scale_dtype [out, in / block]
     minimum_steps: Tensor | None = None  # int8 [out, in / group]
+    order: Tensor | None = None  # int32 [in]
+    """The input that each column multiplies, if the columns were sorted by their groups."""
 
     @property
     def shape(self) -> torch.Size:
@@ -67,11 +87,11 @@ class Quantised:
     def select(self, rows: Tensor) -> Self:
         """The matrix of just these rows."""
         chosen: list = [None if tensor is None else tensor[rows] for tensor in self.tensors]
-        return type(self)(self.scheme, *chosen)
+        return replace(type(self)(self.scheme, *chosen), order=self.order)
 
     @classmethod
     def stack(cls, parts: Sequence[Self]) -> Self:
-        """Concatenate the rows of several matrices that share a scheme."""
+        """Concatenate the rows of several matrices that share a scheme and an order."""
         fields: list = [*zip(*(part.tensors for part in parts), strict=True)]
         stacked: list = [None if field[0] is None else torch.cat(field) for field in fields]
-        return cls(parts[0].scheme, *stacked)
+        return replace(cls(parts[0].scheme, *stacked), order=parts[0].order)

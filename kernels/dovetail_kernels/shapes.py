@@ -50,8 +50,17 @@ def attention(qkv: Tensor, batch: PagedBatch, cache: KVCache, out: Tensor) -> No
     expect("The output of attention", out, qkv.shape[0], cache.heads.query * cache.heads.dim)
 
 
-def silu_gate(gate_up: Tensor, out: Tensor) -> None:
-    expect("The input of silu_gate", gate_up, out.shape[0], 2 * out.shape[1])
+def scale(x: Tensor, add: Tensor | None) -> None:
+    if add is not None:
+        expect("The addend of scale", add, *x.shape)
+
+
+def glu(gate_up: Tensor, out: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Returns the gates and `up`."""
+    rows, width = out.shape
+    expect("The input of glu", gate_up, rows, 2 * width if up is None else width)
+    expect("The up projection of glu", up := gate_up[:, width:] if up is None else up, rows, width)
+    return gate_up[:, :width], up
 
 
 def sigmoid_gate(x: Tensor, gates: Tensor, out: Tensor, add: Tensor | None) -> None:

@@ -76,10 +76,12 @@ def test_a_masked_load_without_other_gives_nan(monkeypatch, dtype):
 
 def test_a_row_that_an_operation_leaves_out_does_not_keep_its_last_result(monkeypatch):
     backends.select("triton", monkeypatch)
-    kernels, sound = TritonKernels(torch.device("cpu")), rowwise.silu_gate
-    kernels.silu_gate(gate_up := torch.randn(3, 8), out := torch.zeros(3, 4))
-    monkeypatch.setattr(rowwise, "silu_gate", lambda x, out: sound(x[:-1], out[:-1]))
-    kernels.silu_gate(gate_up, out)
+    kernels, sound = TritonKernels(torch.device("cpu")), rowwise.glu
+    kernels.glu(gate_up := torch.randn(3, 8), out := torch.zeros(3, 4))
+    monkeypatch.setattr(
+        rowwise, "glu", lambda *given: sound(*(x[:-1] for x in given[:3]), given[3])
+    )
+    kernels.glu(gate_up, out)
     assert out.isnan().all(1).tolist() == [False, False, True]
 
 

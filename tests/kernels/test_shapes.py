@@ -25,7 +25,7 @@ def operations(kernels):
         "rms_norm": lambda out: kernels.rms_norm(x, Norm(x[0], 1e-6), out),
         "rope_and_cache": lambda qkv: kernels.rope_and_cache(qkv, Rotary(None), batch, cache),
         "attention": lambda out: kernels.attention(x.repeat(1, 3), batch, cache, None, out),
-        "silu_gate": lambda out: kernels.silu_gate(x.repeat(1, 2), out),
+        "glu": lambda out: kernels.glu(x.repeat(1, 2), out),
         "mask": lambda logits: kernels.mask(logits, Masks(ids[:, None], ids)),
         "sample": lambda logits: kernels.sample(logits, settings(ROWS)),
         "copy_to_host": lambda host: kernels.copy_to_host(x, host),

@@ -63,5 +63,12 @@ class HistorySpec:
         return 4 * INPUTS_KEPT * self.width
 
 
+@dataclass(frozen=True)
+class SharedSpec:
+    """Nothing of its own: it reads the pages of an earlier layer."""
+
+    layer: int
+
+
 StateSpec = RecurrentSpec | HistorySpec
-LayerSpec = CacheSpec | StateSpec
+LayerSpec = CacheSpec | StateSpec | SharedSpec

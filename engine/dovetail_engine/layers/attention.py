@@ -1,17 +1,18 @@
 """Grouped-query attention over the paged KV cache."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dovetail_engine.cache.specs import CacheSpec, FullAttentionSpec, SlidingWindowSpec
+from dovetail_engine.cache.specs import FullAttentionSpec, LayerSpec, SharedSpec, SlidingWindowSpec
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.linear import Linear
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN, RMSNorm
 from dovetail_engine.layers.weights import WeightLoader
-from dovetail_kernels.interface import KVCache, PagedBatch, Rotary, Weight
+from dovetail_kernels.interface import KVCache, Norm, PagedBatch, Rotary, Weight
 
 
 class LayerCache(NamedTuple):
@@ -32,15 +33,24 @@ class Attention(Module):
         qkv_bias: bool = False,
         output_bias: bool = False,
         qk_norm: bool = False,
+        value_norm: bool = False,
+        fused: bool = False,
+        sinks: bool = False,
         rope: bool = True,
         window: int | None = None,
         scale: float | None = None,
     ) -> None:
-        """`qk_norm` normalises each query and key head, and `scale` replaces 1/√dim."""
+        """`qk_norm` normalises each query and key head. `value_norm` has no weight.
+
+        With `fused`, the projections are stored as one. `scale` replaces 1/√dim.
+        """
+        self._name, self._value_norm, self._has_sinks = name, value_norm, sinks
+        self._eps = config.norm_eps
         self._heads = heads = config.heads
         self._rope, self._window, self._scale = config.rope if rope else None, window, scale
         width, queries, keys = config.hidden_size, heads.query * heads.dim, heads.kv * heads.dim
         parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        parts = {f"{name}.qkv_proj": heads.fused_width} if fused else parts
         self.qkv = Linear(width, parts, bias=qkv_bias)
         self.output = Linear(queries, {f"{name}.o_proj": width}, bias=output_bias)
         self.query_norm, self.key_norm = (
@@ -48,7 +58,7 @@ class Attention(Module):
         )
 
     @property
-    def cache_spec(self) -> CacheSpec:
+    def cache_spec(self) -> LayerSpec:
         if self._window:
             return SlidingWindowSpec(self._heads, self._window)
         return FullAttentionSpec(self._heads)
@@ -56,7 +66,12 @@ class Attention(Module):
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
         table = loader.rope_table(self._rope, self._heads.dim) if self._rope else None
-        self._rotary = Rotary(table, *(n.norm for n in (self.query_norm, self.key_norm) if n))
+        norms = [each.norm for each in (self.query_norm, self.key_norm) if each]
+        if self._value_norm:
+            norms.append(Norm(torch.ones_like(norms[0].weight), self._eps))
+        self._rotary = Rotary(table, *norms)
+        name = f"{self._name}.sinks"
+        self._sinks = loader.vector(name, self._heads.query) if self._has_sinks else None
 
     def forward(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
         return self.output.forward(context, self._attend(context, x, cache), HIDDEN)
@@ -70,7 +85,9 @@ class Attention(Module):
     def _attend(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
         kernels, attended = context.kernels, context.buffer("attended", self.output.in_features)
         qkv = self.cache_rows(context, x, cache)
-        kernels.attention(qkv, cache.batch, cache.buffer, self._window, attended, self._scale)
+        kernels.attention(
+            qkv, cache.batch, cache.buffer, self._window, attended, self._scale, self._sinks
+        )
         return attended
 
 
@@ -81,7 +98,7 @@ class GatedAttention(Attention):
 
     def __init__(self, name: str, config: ModelConfig, *, bias: bool) -> None:
         super().__init__(name, config, qkv_bias=bias, output_bias=bias, qk_norm=True)
-        self._name, self._bias = name, bias
+        self._bias = bias
 
     @property
     def num_weights(self) -> int:
@@ -104,3 +121,42 @@ class GatedAttention(Attention):
         context.kernels.linear(x, self._gate, gates := context.buffer("gates", attended.shape[1]))
         context.kernels.sigmoid_gate(attended, gates, attended)
         return self.output.forward(context, attended, HIDDEN)
+
+
+class KeysAsValuesAttention(Attention):
+    """The values are the keys' projection, before its norm and its rotation."""
+
+    def load(self, loader: WeightLoader) -> None:
+        rows = self._heads.kv * self._heads.dim
+        keys = loader.projection(f"{self._name}.k_proj", rows, self.qkv.in_features, bias=False)
+        self.qkv.given = {f"{self._name}.{part}_proj": keys for part in "kv"}
+        super().load(loader)
+
+
+class SharingAttention(Attention):
+    """It has only queries, and reads the keys and values of the layer `source`."""
+
+    def __init__(
+        self, name: str, config: ModelConfig, source: int, *, window: int | None, scale: float
+    ) -> None:
+        super().__init__(name, config, qk_norm=True, window=window, scale=scale)
+        self._source, self.key_norm = source, None
+        self.qkv = Linear(
+            config.hidden_size, {f"{name}.q_proj": self.output.in_features}, bias=False
+        )
+
+    @property
+    def cache_spec(self) -> LayerSpec:
+        return SharedSpec(self._source)
+
+    def load(self, loader: WeightLoader) -> None:
+        super().load(loader)
+        self._rotary = replace(self._rotary, queries_only=True)
+        # Most checkpoints still hold the tensors that such a layer has no use for.
+        loader.source.discard(f"{self._name}.k_", f"{self._name}.v_")
+
+    def cache_rows(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
+        qkv = context.buffer("qkv", self._heads.fused_width)
+        self.qkv.write(context, x, qkv[:, : self.qkv.out_features])
+        context.kernels.rope_and_cache(qkv, self._rotary, cache.batch, cache.buffer)
+        return qkv

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
-from dovetail_engine.cache.specs import LayerSpec
+from dovetail_engine.cache.specs import LayerSpec, SharedSpec
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.decoder import Cache, DecoderLayer
 from dovetail_engine.layers.layer_range import LayerRange
 from dovetail_engine.layers.module import ForwardContext
 from dovetail_engine.layers.mtp import MTP_PREFIX, MultiTokenHead
 from dovetail_engine.layers.norm import ResidualStream, RMSNorm
+from dovetail_engine.layers.per_layer_inputs import PerLayerEmbedding
 from dovetail_engine.layers.weights import Projection, TensorSource, WeightLoader
+from dovetail_engine.protocol.errors import ModelError
 from dovetail_kernels.interface import Weight
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -29,11 +31,14 @@ class CausalLM:
         *,
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
+        logit_cap: float | None = None,
+        per_layer: PerLayerEmbedding | None = None,
         mtp: MultiTokenHead | None = None,
     ) -> None:
         self.config, self.layers, self._embedding_scale = config, layers, embedding_scale
         # The head is linear, so scaling its input scales the logits at no cost.
         self._norm = RMSNorm("model.norm", config, scale=logit_scale)
+        self.logit_cap, self._per_layer = logit_cap or None, per_layer
         self.mtp = mtp
         """Set it to None before loading, unless it is to draft. It needs a single stage."""
         self._embedding: Weight | None = None
@@ -63,6 +68,12 @@ class CausalLM:
         return sum(layer.weights_read(rows) for layer in self.layers)
 
     def stage(self, index: int, stages: int) -> LayerRange:
+        shares = any(isinstance(spec, SharedSpec) for spec in self.cache_specs)
+        if stages > 1 and (shares or self._per_layer):
+            raise ModelError(
+                "A model with per-layer embeddings, or with layers that share keys and values, "
+                "cannot be split. Set stages to 1."
+            )
         head_size = self.head_weights * len(self.layers) / self.layer_weights
         return LayerRange.of_stage(index, stages, len(self.layers), head_size)
 
@@ -73,8 +84,8 @@ class CausalLM:
             names.add(_EMBEDDING)
         if held.last:
             names |= {f"{self._norm.name}.", self._head_name(source)}
-        if self.mtp:
-            names.add(MTP_PREFIX)
+        names |= {MTP_PREFIX} if self.mtp else set()
+        names |= set(self._per_layer.PREFIXES if self._per_layer else ())
         return sum(source.bytes_of(name, dtype) for name in names)
 
     def load(self, held: LayerRange, loader: WeightLoader) -> None:
@@ -92,8 +103,8 @@ class CausalLM:
             # Some checkpoints store a tied head a second time. One copy is kept.
             same = embedding and head.equals(embedding)
             self.head = self._embedding if same else loader.pack([Projection(head)])
-        if self.mtp:
-            self.mtp.load(loader)
+        for part in filter(None, (self._per_layer, self.mtp)):
+            part.load(loader)
         others = [f"{layer.name}." for i, layer in enumerate(self.layers) if i not in held.layers]
         others += [] if held.first else [_EMBEDDING]
         others += [] if held.last else [f"{self._norm.name}.", _HEAD]
@@ -110,6 +121,8 @@ class CausalLM:
             context.kernels.embed(context.tokens, self._embedding, residual.values)
             if self._embedding_scale != 1:
                 context.kernels.scale(residual.values, self._embedding_scale)
+        if self._per_layer:
+            self._per_layer.forward(context, residual.values)
         layers = [self.layers[index] for index in self.held.layers]
         for layer, cache in zip(layers, caches, strict=not self.mtp):
             layer.forward(context, residual, cache)

@@ -6,7 +6,7 @@ import torch
 
 from dovetail_engine.layers.rope import Rope
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_kernels.interface import MAX_HEAD_DIM, Heads
+from dovetail_kernels.interface import MAX_HEAD_DIM, SILU, Gating, Heads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +21,7 @@ class ModelConfig:
     norm_eps: float
     norm_offset: float = 0.0
     """This is added to the stored weights of the norms."""
+    gating: Gating = SILU
     dtype: torch.dtype
     """The type that the checkpoint stores its float weights in."""
     tied_head: bool

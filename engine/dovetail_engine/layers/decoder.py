@@ -43,3 +43,21 @@ class DecoderLayer(Module):
         residual.add(self.attention.forward(context, x, cache), self._residual_scale)
         x = residual.normalise(self.mlp_norm)
         residual.add(self.mlp.forward(context, x), self._residual_scale)
+
+
+class SandwichLayer(DecoderLayer):
+    """`x += norm(attention(norm(x)))`, then `x += norm(mlp(norm(x)))`."""
+
+    def __init__(
+        self, name: str, config: ModelConfig, attention: Attention, mlp: FeedForward
+    ) -> None:
+        super().__init__(name, config, attention, mlp)
+        self.after_attention = RMSNorm(f"{name}.post_attention_layernorm", config)
+        self.mlp_norm = RMSNorm(f"{name}.pre_feedforward_layernorm", config)
+        self.after_mlp = RMSNorm(f"{name}.post_feedforward_layernorm", config)
+
+    def forward(self, context: ForwardContext, residual: ResidualStream, cache: Any) -> None:
+        x = self.attention.forward(context, residual.normalise(self.attention_norm), cache)
+        residual.add(self.after_attention.forward(context, x))
+        x = self.mlp.forward(context, residual.normalise(self.mlp_norm))
+        residual.add(self.after_mlp.forward(context, x))

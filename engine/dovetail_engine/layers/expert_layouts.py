@@ -7,8 +7,7 @@ published one.
 import itertools
 from typing import NamedTuple
 
-from dovetail_engine.layers.linear_methods import Matrix
-from dovetail_engine.layers.weights import TensorSource
+from dovetail_engine.layers.weights import Stack, TensorSource
 
 _BLOCKS = "mlp", "block_sparse_moe"
 _ROUTERS = "gate", "router", "router.layer"
@@ -44,16 +43,16 @@ def find_router(source: TensorSource, layer: str) -> tuple[str, str]:
 
 def take_experts(
     source: TensorSource, block: str, count: int, width: int, inner: int
-) -> tuple[list[list[Matrix]], list[list[Matrix]]]:
+) -> tuple[list[Stack], list[Stack]]:
     """The stacks that make up the gate and up projections, and the one of the down projection."""
     present = (each for each in _LAYOUTS if f"{block}.{each.gate_up[0].format(0)}" in source)
     layout = next(present, _LAYOUTS[0])
 
-    def take(name: str, rows: int, columns: int) -> list[Matrix]:
+    def take(name: str, rows: int, columns: int) -> Stack:
         if "{}" not in name:
-            return source.take_stack(f"{block}.{name}", count, rows, columns)
+            return Stack(source.take_stack(f"{block}.{name}", count, rows, columns))
         names = (f"{block}.{name.format(expert)}" for expert in range(count))
-        return [source.take_matrix(each, rows, columns) for each in names]
+        return Stack([source.take_matrix(each, rows, columns) for each in names])
 
     rows = 2 * inner // len(layout.gate_up)
     return [take(name, rows, width) for name in layout.gate_up], [take(layout.down, width, inner)]

@@ -36,7 +36,9 @@ class Linear(Module):
 
     def forward(self, context: ForwardContext, x: Tensor, into: str) -> Tensor:
         """`x @ weight.T + bias`, in the buffer named `into`."""
-        out = context.buffer(into, self.out_features)
+        return self.write(context, x, context.buffer(into, self.out_features))
+
+    def write(self, context: ForwardContext, x: Tensor, out: Tensor) -> Tensor:
         parts = out.split([weight.out_features for weight in self._weights], dim=1)
         for weight, part in zip(self._weights, parts, strict=True):
             context.kernels.linear(x, weight, part)

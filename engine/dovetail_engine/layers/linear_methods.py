@@ -4,7 +4,7 @@ The loader gives each matrix its method, so one model can mix formats and no lay
 has. A packed `Weight` carries its format on to the kernels, which choose how to multiply by it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -27,7 +27,9 @@ class LinearMethod(Protocol):
     def pack(self, kernels: Kernels, data: Any, bias: Tensor | None, dtype: torch.dtype) -> Weight:
         """Copy a matrix to the device, for a model that computes in `dtype`."""
 
-    def pack_stack(self, kernels: Kernels, parts: list[Any], dtype: torch.dtype) -> Weight:
+    def pack_stack(
+        self, kernels: Kernels, parts: list[Any], biases: Tensor | None, dtype: torch.dtype
+    ) -> Weight:
         """`pack` a matrix for each expert."""
 
 
@@ -61,15 +63,19 @@ class FloatMethod:
     ) -> Weight:
         return kernels.pack(data.to(dtype), bias)
 
-    def pack_stack(self, kernels: Kernels, parts: list[Tensor], dtype: torch.dtype) -> Weight:
-        return kernels.pack_stack([part.to(dtype) for part in parts])
+    def pack_stack(
+        self, kernels: Kernels, parts: list[Tensor], biases: Tensor | None, dtype: torch.dtype
+    ) -> Weight:
+        return kernels.pack_stack([part.to(dtype) for part in parts], biases)
 
 
 @dataclass(frozen=True)
 class BlockMethod:
-    """Integer codes with a scale for each block, as in GGUF. They stay quantised in memory."""
+    """Codes with a scale for each block, as in GGUF. They stay quantised in memory."""
 
     scheme: Scheme
+    order: bytes = field(default=b"", repr=False)
+    """That of the columns, if they were sorted. Matrices in different orders cannot be fused."""
 
     def concatenate(self, parts: list[Quantised]) -> Quantised:
         return Quantised.stack(parts)
@@ -86,5 +92,7 @@ class BlockMethod:
     ) -> Weight:
         return kernels.pack(data, bias)
 
-    def pack_stack(self, kernels: Kernels, parts: list[Quantised], dtype: torch.dtype) -> Weight:
-        return kernels.pack_stack(parts)
+    def pack_stack(
+        self, kernels: Kernels, parts: list[Quantised], biases: Tensor | None, dtype: torch.dtype
+    ) -> Weight:
+        return kernels.pack_stack(parts, biases)

@@ -9,15 +9,21 @@ from dovetail_engine.layers.norm import HIDDEN
 
 
 class GatedMLP(Module):
-    """SwiGLU: `down(silu(gate(x)) * up(x))`."""
+    """`down(activation(gate(x)) * up(x))`. With `fused`, the first two are stored as one."""
 
-    def __init__(self, name: str, config: ModelConfig, *, bias: bool = False) -> None:
+    def __init__(
+        self, name: str, config: ModelConfig, *, bias: bool = False, fused: bool = False
+    ) -> None:
         width, inner = config.hidden_size, config.intermediate_size
         halves = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        self.gate_up = Linear(width, halves, bias=bias)
+        self._gating, stored = (
+            config.gating,
+            {f"{name}.gate_up_proj": 2 * inner} if fused else halves,
+        )
+        self.gate_up = Linear(width, stored, bias=bias)
         self.down = Linear(inner, {f"{name}.down_proj": width}, bias=bias)
 
     def forward(self, context: ForwardContext, x: Tensor, into: str = HIDDEN) -> Tensor:
         gated = context.buffer("gated", self.down.in_features)
-        context.kernels.silu_gate(self.gate_up.forward(context, x, "gate_up"), gated)
+        context.kernels.glu(self.gate_up.forward(context, x, "gate_up"), gated, self._gating)
         return self.down.forward(context, gated, into)

@@ -18,18 +18,18 @@ class Module:
     @property
     def num_weights(self) -> int:
         """The values in its matrices. Norms and biases are too small to count."""
-        return sum(child.num_weights for child in self._children())
+        return sum(child.num_weights for child in self.children())
 
     def weights_read(self, rows: int) -> float:
         """How many of them a step of `rows` rows is expected to read."""
-        children = [child.weights_read(rows) for child in self._children()]
+        children = [child.weights_read(rows) for child in self.children()]
         return sum(children) if children else self.num_weights
 
     def load(self, loader: WeightLoader) -> None:
-        for child in self._children():
+        for child in self.children():
             child.load(loader)
 
-    def _children(self) -> Iterator["Module"]:
+    def children(self) -> Iterator["Module"]:
         return (value for value in vars(self).values() if isinstance(value, Module))
 
 

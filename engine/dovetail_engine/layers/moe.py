@@ -8,11 +8,10 @@ from torch import Tensor
 
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.expert_layouts import find_router, take_experts
-from dovetail_engine.layers.linear_methods import Matrix
 from dovetail_engine.layers.mlp import GatedMLP
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN
-from dovetail_engine.layers.weights import WeightLoader
+from dovetail_engine.layers.weights import Stack, WeightLoader
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_kernels.interface import Routing, Weight
 
@@ -29,9 +28,12 @@ class Experts:
         if not 0 < self.top_k <= self.count:
             raise ModelError(f"A token cannot be routed to {self.top_k} of {self.count} experts.")
 
+    def weights(self, width: int) -> int:
+        return self.count * width * (3 * self.intermediate_size + 1)
+
 
 class SparseMoE(Module):
-    """A router sends each row to `top_k` experts, each a SwiGLU block, and mixes what they give."""
+    """A router sends each row to `top_k` experts, each a gated block, and mixes what they give."""
 
     _router: Weight
     _gate_up: list[Weight]
@@ -39,43 +41,59 @@ class SparseMoE(Module):
 
     def __init__(self, layer: str, config: ModelConfig, experts: Experts) -> None:
         """`layer` is the decoder layer's name. The names inside it are read from the checkpoint."""
-        self._layer, self._width, self._experts = layer, config.hidden_size, experts
+        self.layer, self.width, self.experts = layer, config.hidden_size, experts
+        self._gating = config.gating
+        self.scales: Tensor | None = None
+        """If set, each expert's weight is multiplied by its own."""
 
     @property
     def num_weights(self) -> int:
-        return self._experts.count * self._width * (3 * self._experts.intermediate_size + 1)
+        return self.experts.weights(self.width)
 
     def weights_read(self, rows: int) -> float:
         """This takes the rows to choose their experts evenly and independently."""
-        return self.num_weights * (1 - (1 - self._experts.top_k / self._experts.count) ** rows)
+        unused = (1 - self.experts.top_k / self.experts.count) ** rows
+        return self.experts.weights(self.width) * (1 - unused)
 
     def load(self, loader: WeightLoader) -> None:
-        count, inner = self._experts.count, self._experts.intermediate_size
-        block, router = find_router(loader.source, self._layer)
-        self._router = loader.pack_floats(router, count, self._width)
-        stacks = take_experts(loader.source, block, count, self._width, inner)
-        self._gate_up, self._down = (_pack(loader, some) for some in stacks)
+        count, inner = self.experts.count, self.experts.intermediate_size
+        block, router = find_router(loader.source, self.layer)
+        stacks = take_experts(loader.source, block, count, self.width, inner)
+        self.pack(loader, loader.pack_floats(router, count, self.width), *stacks)
+
+    def pack(
+        self, loader: WeightLoader, router: Weight, gate_up: list[Stack], down: list[Stack]
+    ) -> None:
+        self._router, self._gate_up, self._down = (
+            router,
+            _pack(loader, gate_up),
+            _pack(loader, down),
+        )
 
     def forward(self, context: ForwardContext, x: Tensor) -> Tensor:
+        return self.mix(context, x, x)
+
+    def mix(self, context: ForwardContext, x: Tensor, routed: Tensor) -> Tensor:
+        """The router reads `routed`, and the experts read `x`."""
         kernels, top_k, inner = (
             context.kernels,
-            self._experts.top_k,
-            self._experts.intermediate_size,
+            self.experts.top_k,
+            self.experts.intermediate_size,
         )
         copies, gate_up, gated = (
             context.buffer(f"expert_{name}", top_k * width).view(-1, width)
-            for name, width in [("rows", self._width), ("gate_up", 2 * inner), ("gated", inner)]
+            for name, width in [("rows", self.width), ("gate_up", 2 * inner), ("gated", inner)]
         )
-        routing = self._route(context, x)
+        routing = self._route(context, routed)
         kernels.permute(x, routing, copies)
         _project(context, copies, self._gate_up, routing, gate_up)
-        kernels.silu_gate(gate_up, gated)
+        kernels.glu(gate_up, gated, self._gating)
         _project(context, gated, self._down, routing, copies)
-        kernels.combine(copies, routing, out := context.buffer(HIDDEN, self._width))
+        kernels.combine(copies, routing, out := context.buffer(HIDDEN, self.width))
         return out
 
     def _route(self, context: ForwardContext, x: Tensor) -> Routing:
-        count, top_k = self._experts.count, self._experts.top_k
+        count, top_k = self.experts.count, self.experts.top_k
         routing = Routing(
             experts=context.buffer("expert_ids", top_k, torch.int32),
             weights=context.buffer("expert_weights", top_k, torch.float32),
@@ -84,7 +102,9 @@ class SparseMoE(Module):
         )
         logits = context.buffer("router_logits", count, torch.float32)
         context.kernels.linear(x, self._router, logits)
-        context.kernels.route(logits, context.positions, self._experts.renormalise, routing)
+        context.kernels.route(
+            logits, context.positions, self.experts.renormalise, routing, self.scales
+        )
         return routing
 
 
@@ -110,9 +130,13 @@ class SharedExpertMoE(Module):
         return out
 
 
-def _pack(loader: WeightLoader, stacks: list[list[Matrix]]) -> list[Weight]:
+def _pack(loader: WeightLoader, stacks: list[Stack]) -> list[Weight]:
     """A checkpoint may store the projections in different formats. Only like ones are fused."""
-    runs = itertools.groupby(stacks, lambda stack: stack[0].method)
+    if any(
+        matrix.method != stack.matrices[0].method for stack in stacks for matrix in stack.matrices
+    ):
+        raise ModelError("The experts of one layer are stored in different formats.")
+    runs = itertools.groupby(stacks, lambda stack: stack.matrices[0].method)
     return [loader.pack_stack([*alike]) for _, alike in runs]
 
 

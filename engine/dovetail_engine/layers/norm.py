@@ -25,6 +25,11 @@ class RMSNorm(Module):
         weight = loader.vector(f"{self.name}.weight", self._width).add_(self._config.norm_offset)
         self.norm = Norm(weight.mul_(self._scale), self._config.norm_eps)
 
+    def forward(self, context: ForwardContext, x: Tensor) -> Tensor:
+        """Normalise in place."""
+        context.kernels.rms_norm(x, self.norm, x)
+        return x
+
 
 class ResidualStream:
     """An addition waits for the next norm, so that one kernel does both."""
@@ -37,6 +42,13 @@ class ResidualStream:
 
     def add(self, update: Tensor, scale: float = 1.0) -> None:
         self._update, self._scale = update, scale
+
+    def rescale(self, factor: float) -> Tensor:
+        """Make the addition now, and multiply the stream. The addition must be unscaled."""
+        assert self._scale == 1
+        update, self._update = self._update, None
+        self._kernels.scale(self.values, factor, update)
+        return self.values
 
     def normalise(self, norm: RMSNorm) -> Tensor:
         update, self._update = self._update, None

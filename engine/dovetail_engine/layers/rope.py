@@ -1,4 +1,4 @@
-"""Rotary position tables: default, linear, llama3 and yarn."""
+"""Rotary position tables: default, linear, llama3, yarn, longrope and proportional."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dovetail_engine.protocol.errors import ModelError
 
-_KINDS = ("default", "linear", "llama3", "yarn")
+_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
 def _yarn_gain(settings: dict[str, Any], factor: float) -> float:
@@ -41,6 +41,10 @@ class Rope:
     gain: float = 1.0
     divisors: tuple[float, ...] = ()
     """If given, each frequency is also slowed by its own."""
+    long_divisors: tuple[float, ...] = ()
+    """These take over for a context that can pass `trained_length`, so cached keys stay valid."""
+    turning: float = 1.0
+    """The share of the pairs that turn. The slowest others stand still."""
     share: float = 1.0
     """How much of each head rotates, from its start."""
 
@@ -48,7 +52,10 @@ class Rope:
     def parse(cls, settings: dict[str, Any], max_positions: int) -> Self:
         if not 0 < (share := settings.get("partial_rotary_factor") or 1.0) <= 1:
             raise ModelError(f"partial_rotary_factor must be above 0 and at most 1, not {share}.")
-        return replace(cls._of_kind(settings, max_positions), share=share)
+        rope = cls._of_kind(settings, max_positions)
+        if settings.get("rope_type") == "proportional":
+            return replace(rope, turning=share)
+        return replace(rope, share=share)
 
     @classmethod
     def _of_kind(cls, settings: dict[str, Any], max_positions: int) -> Self:
@@ -57,10 +64,17 @@ class Rope:
             raise ModelError(f"The rope kind {kind} is not supported. These are: {_KINDS}.")
         if kind == "default":
             return cls(theta)
+        if kind == "proportional":
+            return cls(theta, "linear", settings.get("factor") or 1.0)
         trained = settings.get("original_max_position_embeddings") or max_positions
         factor = settings.get("factor") or max_positions / trained
         if kind == "linear":
             return cls(theta, kind, factor)
+        if kind == "longrope":
+            gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
+            short, long = (tuple(settings[f"{name}_factor"]) for name in ("short", "long"))
+            rope = cls(theta, trained_length=trained, divisors=short, long_divisors=long)
+            return replace(rope, gain=settings.get("attention_factor") or gain)
         if kind == "llama3":
             turns = settings["low_freq_factor"], settings["high_freq_factor"]
             return cls(theta, kind, factor, trained, *turns)
@@ -84,8 +98,12 @@ class Rope:
         frequencies = 1.0 / self.theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
         slowed = self._slowed_share(frequencies)
         frequencies = frequencies * (1 - slowed) + frequencies / self.factor * slowed
-        if self.divisors:
-            frequencies /= torch.tensor(self.divisors)
+        long = self.long_divisors and positions > self.trained_length
+        if divisors := self.long_divisors if long else self.divisors:
+            if len(divisors) != len(frequencies):
+                raise ModelError(f"The rope has {len(divisors)} factors for {dim // 2} pairs.")
+            frequencies /= torch.tensor(divisors)
+        frequencies[int(self.turning * dim // 2) :] = 0
         # The angles are rounded to fp32, as they were in training.
         angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies).double()
         return (torch.cat([angles.cos(), angles.sin()], dim=1) * self.gain).float()

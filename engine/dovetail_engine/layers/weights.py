@@ -21,8 +21,16 @@ class TensorSource(Protocol):
     def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
         """A projection's or an embedding's weight, in the format that it is stored in."""
 
-    def take_stack(self, name: str, count: int, rows: int, columns: int) -> list[Matrix]:
-        """`take_matrix`, for a tensor that holds a matrix for each of `count` experts."""
+    def take_stack(
+        self, name: str, count: int, rows: int, columns: int, transposed: bool = False
+    ) -> list[Matrix]:
+        """`take_matrix`, for a tensor that holds a matrix for each of `count` experts.
+
+        With `transposed`, each is stored as `[columns, rows]` floats.
+        """
+
+    def discard(self, *prefixes: str) -> None:
+        """Leave any tensors with these prefixes unread."""
 
     def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
         """What the tensors with this prefix take in memory, with float matrices in `dtype`."""
@@ -38,6 +46,17 @@ class Projection(NamedTuple):
     def select(self, rows: Tensor) -> "Projection":
         """The projection onto just these outputs."""
         return Projection(self.matrix.select(rows), None if self.bias is None else self.bias[rows])
+
+
+class Stack(NamedTuple):
+    """A projection for each expert."""
+
+    matrices: list[Matrix]
+    biases: Tensor | None = None
+
+    def select(self, rows: Tensor) -> "Stack":
+        matrices = [matrix.select(rows) for matrix in self.matrices]
+        return Stack(matrices, None if self.biases is None else self.biases[:, rows])
 
 
 def _fused(matrices: Sequence[Matrix]) -> Any:
@@ -70,14 +89,16 @@ class WeightLoader:
         bias = torch.cat(biases).to(self._dtype) if biases else None
         return matrices[0].method.pack(self._kernels, _fused(matrices), bias, self._dtype)
 
-    def pack_stack(self, stacks: Sequence[Sequence[Matrix]]) -> Weight:
+    def pack_stack(self, stacks: Sequence[Stack]) -> Weight:
         """Fuse stacks that have the same method, expert by expert, into one weight."""
-        fused = [_fused(matrices) for matrices in zip(*stacks, strict=True)]
-        return stacks[0][0].method.pack_stack(self._kernels, fused, self._dtype)
+        fused = [_fused(matrices) for matrices in zip(*(s.matrices for s in stacks), strict=True)]
+        biases = [stack.biases for stack in stacks if stack.biases is not None]
+        bias = torch.cat(biases, dim=1).to(self._dtype) if biases else None
+        return stacks[0].matrices[0].method.pack_stack(self._kernels, fused, bias, self._dtype)
 
-    def pack_floats(self, name: str, rows: int, columns: int) -> Weight:
+    def pack_floats(self, name: str, rows: int, columns: int, bias: Tensor | None = None) -> Weight:
         """For a matrix that is never quantised at load, such as a router."""
-        return self._kernels.pack(self.source.take(name, rows, columns).to(self._dtype))
+        return self._kernels.pack(self.source.take(name, rows, columns).to(self._dtype), bias)
 
     def rope_table(self, rope: Rope, dim: int) -> Tensor:
         """Layers that rotate alike share one table."""

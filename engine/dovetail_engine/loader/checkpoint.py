@@ -47,5 +47,5 @@ class Checkpoint:
         if isinstance(self.files, GGUFFiles):
             source = GGUFWeights(self.files, self.config.heads.dim)
         else:
-            source = Safetensors(self.files.fetch_weights())
+            source = Safetensors(self.files.fetch_weights(), self.files.quantisation)
         return Q8Source(source) if quantize == "q8_0" else source

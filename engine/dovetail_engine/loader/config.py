@@ -25,9 +25,14 @@ def model_from_config(raw: dict[str, Any]) -> CausalLM:
 
 
 def _common_config(hf: Any) -> ModelConfig:
-    dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
-    heads = checked_heads(hf.num_attention_heads, hf.num_key_value_heads, dim)
-    rope = Rope.parse(hf.rope_parameters, hf.max_position_embeddings)
+    """Where layers differ, the heads are those of the last, and the rope that of the full ones."""
+    mixed = getattr(hf, "is_heterogeneous", False)
+    last = hf.per_layer_config[hf.num_hidden_layers - 1] if mixed else hf
+    dim = getattr(last, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+    heads = checked_heads(hf.num_attention_heads, last.num_key_value_heads, dim)
+    rope = Rope.parse(
+        hf.rope_parameters.get("full_attention", hf.rope_parameters), hf.max_position_embeddings
+    )
     return ModelConfig(
         vocab_size=hf.vocab_size,
         hidden_size=hf.hidden_size,

@@ -10,6 +10,7 @@ from huggingface_hub.utils import disable_progress_bars
 
 from dovetail_engine.loader import hub
 from dovetail_engine.loader.gguf.files import GGUFFiles, fetch_tagged, tags
+from dovetail_engine.loader.quantisation_config import QuantisationConfig
 from dovetail_engine.models.registry import BY_MODEL_TYPE, FAMILIES
 from dovetail_engine.protocol.errors import ModelError
 
@@ -43,10 +44,8 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
     family = BY_MODEL_TYPE.get(str(raw.get("model_type")))
     usual = family.architecture if family else raw.get("model_type")
     named = (raw.get("architectures") or [usual])[0]
-    if quantisation := raw.get("quantization_config"):
-        method = str(quantisation.get("quant_method", "quantised")).upper()
-        raise ModelError(f"{method} checkpoints are not supported. Use the unquantised weights.")
     has_experts = any(map(raw.get, ("num_experts", "num_local_experts", "n_routed_experts")))
+    QuantisationConfig.parse(raw.get("quantization_config"), has_experts)
     if has_experts and not (family and family.has_experts):
         sparse = ", ".join(each.architecture for each in FAMILIES if each.has_experts)
         raise ModelError(
@@ -57,7 +56,10 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
         raise ModelError(
             f"The architecture {named} is not supported. These are: {', '.join(supported)}."
         )
-    if (activation := raw.get("hidden_act")) not in (None, *family.activations):
+    if (activation := raw.get("hidden_activation") or raw.get("hidden_act")) not in (
+        None,
+        *family.activations,
+    ):
         wanted = family.activations[0]
         raise ModelError(f"The activation {activation} is not supported, only {wanted}.")
 
@@ -79,6 +81,7 @@ class ModelFiles:
             raise ModelError(f"{model} has no config.json.")
         self.config = _text_config(read_json(self.folder / "config.json"))
         _refuse_unsupported(self.config)
+        self.quantisation = QuantisationConfig.parse(self.config.get("quantization_config"))
         generation = self.folder / "generation_config.json"
         self.generation_config = read_json(generation) if generation.exists() else {}
 

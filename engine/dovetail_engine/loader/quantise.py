@@ -55,8 +55,13 @@ class Q8Source:
     def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
         return _quantised(self._source.take_matrix(name, rows, columns))
 
-    def take_stack(self, name: str, count: int, rows: int, columns: int) -> list[Matrix]:
-        return [*map(_quantised, self._source.take_stack(name, count, rows, columns))]
+    def take_stack(
+        self, name: str, count: int, rows: int, columns: int, transposed: bool = False
+    ) -> list[Matrix]:
+        return [*map(_quantised, self._source.take_stack(name, count, rows, columns, transposed))]
+
+    def discard(self, *prefixes: str) -> None:
+        self._source.discard(*prefixes)
 
     def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
         weights = sum(map(math.prod, filter(_divides, self._source.float_shapes(prefix))))

@@ -1,7 +1,9 @@
 """Reads weights from safetensors files, so that each is checked and none goes unused."""
 
+import itertools
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,22 +13,33 @@ from torch import Tensor
 
 from dovetail_engine.layers.linear_methods import FloatMethod, Matrix
 from dovetail_engine.loader.files import read_json
+from dovetail_engine.loader.quantisation_config import QuantisationConfig
+from dovetail_engine.loader.quantised_tensors import (
+    ACTIVATION_SCALES,
+    COMPANIONS,
+    PACKED,
+    mxfp4,
+    read_module,
+)
 from dovetail_engine.protocol.errors import ModelError
+from dovetail_kernels.reference.decoder import dequantise
 
 _TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
 _OUTSIDE = re.compile(r"^(language_model\.(?=lm_head\.)|model\.(?=mtp\.))")
 _OTHER_MODALITIES = re.compile(
     r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
 )
+_FLOATS = "F16", "BF16", "F32", "F64"
+
+
+def _packed_bytes(kind: str) -> float:
+    """What an element of packed codes takes in memory, with its share of the widened scales."""
+    return 4.25 if kind == "I32" else 1.04
 
 
 class _Stored(NamedTuple):
     path: Path
     name: str
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(_open(self.path).get_slice(self.name).get_shape())
 
     def read(self) -> Tensor:
         # Mapped anew for each tensor, so that the file's pages leave memory as loading goes.
@@ -43,7 +56,7 @@ def _open(path: Path) -> Any:
 class Safetensors:
     """A multimodal checkpoint's text model has the names that it would have alone."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config: QuantisationConfig | None = None) -> None:
         index = folder / "model.safetensors.index.json"
         # As in transformers, the single file comes first: an earlier save may have left the index.
         if (folder / "model.safetensors").exists():
@@ -59,37 +72,111 @@ class Safetensors:
             if not _OTHER_MODALITIES.match(name)
         }
 
+        self._config = config or QuantisationConfig()
+        if self._config.method:
+            self._unread = {
+                n: s for n, s in self._unread.items() if not n.endswith(ACTIVATION_SCALES)
+            }
+        self._packed_modules: set[str] = set()
+
     def __contains__(self, name: str) -> bool:
-        return name in self._unread
+        module = name.removesuffix("weight")
+        return name in self._unread or any(module + part in self._unread for part in PACKED)
 
     def take(self, name: str, *shape: int) -> Tensor:
+        if len(shape) == 2 and self._is_quantised(name):
+            data = self.take_matrix(name, *shape).data
+            return data if isinstance(data, Tensor) else dequantise(data)
+        tensor = self._take_raw(name, shape)
+        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
+            raise ModelError(f"{name} is {tensor.dtype}, and the checkpoint has no scales for it.")
+        return tensor
+
+    def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        if not self._is_quantised(name):
+            return Matrix(FloatMethod(), self.take(name, rows, columns))
+        self._packed_modules.add(module := name.removesuffix("weight"))
+        parts = (part for part in ("weight", *PACKED, *COMPANIONS) if module + part in self._unread)
+        tensors = {part: self._unread.pop(module + part).read() for part in parts}
+        return self._read_module(name, tensors, rows, columns)
+
+    def take_stack(
+        self, name: str, count: int, rows: int, columns: int, transposed: bool = False
+    ) -> list[Matrix]:
+        if f"{name}_blocks" in self._unread:
+            blocks = self._take_raw(f"{name}_blocks", (count, rows, columns // 32, 16), torch.uint8)
+            scales = self._take_raw(f"{name}_scales", blocks.shape[:3], torch.uint8)
+            return [*map(mxfp4, blocks, scales)]
+        if f"{name}_scale_inv" in self._unread and not transposed:
+            stack = self._take_raw(name, (count, rows, columns))
+            pairs = zip(stack, self._unread.pop(f"{name}_scale_inv").read(), strict=True)
+            modules = ({"weight": weight, "weight_scale": scales} for weight, scales in pairs)
+            return [self._read_module(name, each, rows, columns) for each in modules]
+        stack = (
+            self.take(name, count, columns, rows).mT
+            if transposed
+            else self.take(name, count, rows, columns)
+        )
+        return [Matrix(FloatMethod(), each) for each in stack]
+
+    def discard(self, *prefixes: str) -> None:
+        self._unread = {n: s for n, s in self._unread.items() if not n.startswith(prefixes)}
+
+    def float_shapes(self, prefix: str) -> list[tuple[int, ...]]:
+        return [shape for kind, shape in self._headers(prefix) if kind in _FLOATS]
+
+    def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
+        sizes = ((kind, math.prod(shape)) for kind, shape in self._headers(prefix))
+        return int(
+            sum(n * (dtype.itemsize if k in _FLOATS else _packed_bytes(k)) for k, n in sizes)
+        )
+
+    def check_all_taken(self, ignored: tuple[str, ...] = ()) -> None:
+        named = (name for name in self._unread if not name.startswith(ignored))
+        if left := sorted(name for name in named if not self._is_idle(name)):
+            raise ModelError(
+                f"The checkpoint has {len(left)} tensors that config.json has no place for, "
+                f"such as {left[0]}."
+            )
+
+    def _is_idle(self, name: str) -> bool:
+        """Older checkpoints hold the rotary frequencies, and older GPTQ a zero for each bias."""
+        if name.removesuffix("bias") in self._packed_modules:
+            return not self._unread[name].read().any()
+        return name.endswith("rotary_emb.inv_freq")
+
+    def _is_quantised(self, name: str) -> bool:
+        module, signs = name.removesuffix("weight"), (*PACKED, "weight_scale", "weight_scale_inv")
+        return any(module + part in self._unread for part in signs)
+
+    def _headers(self, prefix: str) -> Iterator[tuple[str, tuple[int, ...]]]:
+        under = (stored for name, stored in self._unread.items() if name.startswith(prefix))
+        for path, tensors in itertools.groupby(under, lambda stored: stored.path):
+            file = _open(path)
+            slices = (file.get_slice(stored.name) for stored in tensors)
+            yield from ((each.get_dtype(), tuple(each.get_shape())) for each in slices)
+
+    def _take_raw(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None
+    ) -> Tensor:
         if name not in self._unread:
             raise ModelError(f"The checkpoint lacks the tensor {name}.")
         tensor = self._unread.pop(name).read()
         if tensor.shape != shape:
             raise ModelError(f"{name} is {tuple(tensor.shape)}, but config.json implies {shape}.")
-        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
-            raise ModelError(f"{name} is {tensor.dtype}: FP8 and integer weights are not read.")
+        if dtype not in (None, tensor.dtype):
+            raise ModelError(f"{name} is {tensor.dtype}, but it must be {dtype}.")
         return tensor
 
-    def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        return Matrix(FloatMethod(), self.take(name, rows, columns))
-
-    def take_stack(self, name: str, count: int, rows: int, columns: int) -> list[Matrix]:
-        return [Matrix(FloatMethod(), each) for each in self.take(name, count, rows, columns)]
-
-    def float_shapes(self, prefix: str) -> list[tuple[int, ...]]:
-        return [stored.shape for name, stored in self._unread.items() if name.startswith(prefix)]
-
-    def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
-        return sum(map(math.prod, self.float_shapes(prefix))) * dtype.itemsize
-
-    def check_all_taken(self, ignored: tuple[str, ...] = ()) -> None:
-        # Older checkpoints stored the rotary frequencies, which follow from the config.
-        named = (name for name in self._unread if not name.startswith(ignored))
-        left = sorted(name for name in named if not name.endswith("rotary_emb.inv_freq"))
-        if left:
+    def _read_module(
+        self, name: str, tensors: dict[str, Tensor], rows: int, columns: int
+    ) -> Matrix:
+        try:
+            return read_module(tensors, rows, columns, self._config)
+        except KeyError as error:
+            module = name.removesuffix("weight")
+            raise ModelError(f"The checkpoint lacks the tensor {module}{error.args[0]}.") from error
+        except (ValueError, RuntimeError, IndexError) as error:
             raise ModelError(
-                f"The checkpoint has {len(left)} tensors that config.json has no place for, "
-                f"such as {left[0]}."
-            )
+                f"Cannot read {name} as {rows} by {columns} weights: {error}."
+            ) from error

@@ -18,6 +18,12 @@ class GGUFHeader(Protocol):
     def count(self, key: str) -> int:
         """An integer above zero. A file that lacks the key is refused."""
 
+    def optional_count(self, key: str) -> int:
+        """`count`, or zero if the file has zero or lacks the key."""
+
+    def counts(self, key: str, length: int) -> list[int]:
+        """A count for each layer, from an array or from a single one."""
+
     def flags(self, key: str, length: int) -> list[bool] | None:
         """An array of booleans, if the file has the key."""
 

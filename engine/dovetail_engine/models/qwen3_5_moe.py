@@ -10,6 +10,8 @@ from dovetail_engine.layers.moe import Experts, SharedExpertMoE
 from dovetail_engine.models import qwen3_5
 from dovetail_engine.models.common import GGUFHeader, experts_from_gguf
 
+GGUF_NAMES = qwen3_5.GGUF_NAMES
+
 
 def from_transformers(config: ModelConfig, hf: Any) -> CausalLM:
     experts = Experts(hf.num_experts, hf.num_experts_per_tok, hf.moe_intermediate_size)

@@ -11,6 +11,8 @@ class Family:
 
     - `from_transformers(config, hf)`, where `hf` is transformers' config object;
     - `from_gguf(config, header)`, if the family has a GGUF architecture of its own.
+
+    Its `GGUF_NAMES`, if it has any, add to the names of tensors in `loader/gguf/names.py`.
     """
 
     model_type: str
@@ -23,13 +25,19 @@ class Family:
     has_experts: bool = False
     wrapper: str | None = None
     """The multimodal architecture whose `text_config` this is. Its type lacks the `_text`."""
+    module_name: str | None = None
+    """Another family's module, if that builds this one too."""
+    optional_experts: bool = False
     partial_rope: bool = False
     """Whether transformers' code for it reads `partial_rotary_factor`."""
 
     @property
     def module(self) -> ModuleType:
-        return importlib.import_module(f"{__package__}.{self.model_type.removesuffix('_text')}")
+        name = self.module_name or self.model_type.removesuffix("_text")
+        return importlib.import_module(f"{__package__}.{name}")
 
+
+_GELU = ("gelu_pytorch_tanh",)
 
 FAMILIES = (
     Family("llama", "LlamaForCausalLM", "llama", gguf_permutes_qk=True),
@@ -54,10 +62,33 @@ FAMILIES = (
         has_experts=True,
         partial_rope=True,
     ),
+    Family("gpt_oss", "GptOssForCausalLM", "gpt-oss", has_experts=True),
+    Family("phi3", "Phi3ForCausalLM", "phi3", partial_rope=True),
+    Family(
+        *("gemma3_text", "Gemma3ForCausalLM", "gemma3"),
+        wrapper="Gemma3ForConditionalGeneration",
+        activations=_GELU,
+    ),
+    Family(
+        *("gemma4_text", "Gemma4ForCausalLM", "gemma4"),
+        wrapper="Gemma4ForConditionalGeneration",
+        activations=_GELU,
+        has_experts=True,
+        optional_experts=True,
+    ),
+    Family(
+        *("gemma4_unified_text", "Gemma4UnifiedForCausalLM"),
+        wrapper="Gemma4UnifiedForConditionalGeneration",
+        activations=_GELU,
+        module_name="gemma4",
+    ),
 )
 
 BY_MODEL_TYPE = {family.model_type: family for family in FAMILIES}
 BY_GGUF_ARCHITECTURE = {
-    (f.gguf_architecture, f.has_experts): f for f in FAMILIES if f.gguf_architecture
+    (family.gguf_architecture, sparse): family
+    for family in FAMILIES
+    if family.gguf_architecture
+    for sparse in {family.has_experts, family.has_experts and not family.optional_experts}
 }
 """A file of the architecture `llama` may be dense or have experts, so the key says which."""

@@ -6,7 +6,7 @@ import torch
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.layout import CacheLayout
-from dovetail_engine.cache.specs import HistorySpec, LayerSpec, RecurrentSpec
+from dovetail_engine.cache.specs import HistorySpec, LayerSpec, RecurrentSpec, SharedSpec
 from dovetail_engine.layers.attention import LayerCache
 from dovetail_engine.layers.decoder import Cache
 from dovetail_engine.layers.delta_net import LayerState
@@ -36,6 +36,11 @@ class LayerCaches:
             match specs[layer]:
                 case RecurrentSpec(shape):
                     self._states[layer] = kernels.new_states(capacity.states, shape)
+                case SharedSpec(source):
+                    self._buffers[layer], self._groups[layer] = (
+                        self._buffers[source],
+                        self._groups[source],
+                    )
                 case HistorySpec(width):
                     size = capacity.states, INPUTS_KEPT, width
                     self._states[layer] = torch.empty(size, device=kernels.device)

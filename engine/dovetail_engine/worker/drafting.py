@@ -10,12 +10,14 @@ from dovetail_engine.protocol.step import SchedulerOutput
 from dovetail_engine.sampling import drawing
 from dovetail_engine.sampling.host.sampler import warm_up_metadata
 from dovetail_engine.worker.model_runner import ModelRunner, dummy_step
-from dovetail_kernels.interface import Kernels, Weight
+from dovetail_kernels.interface import Kernels
 
 
 class DraftRunner:
-    def __init__(self, runner: ModelRunner, kernels: Kernels, head: Weight, size: int) -> None:
-        """Tokens are drawn from the first `size` rows of `head`."""
+    def __init__(self, runner: ModelRunner, kernels: Kernels, size: int) -> None:
+        """Tokens are drawn from the first `size` rows of the model's head."""
+        head = runner.model.head
+        assert head is not None
         self.capacity = runner.capacity
         self._runner, self._kernels, self._head, self._size = runner, kernels, head, size
         shape = self.capacity.max_batch_size, -(-head.out_features // 16) * 16
@@ -32,6 +34,8 @@ class DraftRunner:
             return []
         logits = self._logits[: len(rows)]
         kernels.linear(drawing.copy_rows(kernels, hidden, rows), self._head, logits)
+        if cap := self._runner.model.logit_cap:
+            kernels.softcap(logits, cap)
         logits, batch = logits[:, : self._size], drawing.SamplingBatch.of(settings)
         peaks, totals, _ = kernels.summarise(logits)
         drawn = drawing.draw(kernels, logits, logits, batch._replace(metadata={}))

@@ -23,7 +23,7 @@ from dovetail_engine.worker.model_runner import ModelRunner
 from dovetail_engine.worker.sampler import Sampler
 from dovetail_engine.worker.worker import Worker
 from dovetail_kernels.backends import interpreting, new_kernels
-from dovetail_kernels.interface import Kernels, Weight
+from dovetail_kernels.interface import Kernels
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,12 @@ def load_worker(
     with explaining_out_of_memory():
         model.load(held, WeightLoader(source.weights, kernels, dtype, wanted.max_model_len))
         head, size = model.head, source.vocabulary.size
-        sampler = Sampler(kernels, head, size, wanted, options, pool) if head else None
+        sampler = (
+            Sampler(kernels, head, size, wanted, options, pool, model.logit_cap) if head else None
+        )
         worker = Worker(model, kernels, dtype, sampler, warms_up=not interpreted)
         if draft:
-            worker.draft_with(*draft, source.vocabulary.size)
+            worker.draft_with(draft, source.vocabulary.size)
         if options.kv_cache_gb is not None:
             kv_bytes = int(options.kv_cache_gb * GIB)
         elif device.type == "cuda":
@@ -100,7 +102,7 @@ def _load_draft(
     kernels: Kernels,
     dtype: torch.dtype,
     main: Capacity,
-) -> tuple[ModelRunner, Weight]:
+) -> ModelRunner:
     """Its cache is small, because drafts pay only while few sequences are running."""
     model, free = source.model, sizing.measure_memory(kernels.device).free
     model.mtp = None
@@ -111,8 +113,7 @@ def _load_draft(
     capacity = sizing.draft_capacity(main, model.config.max_positions, layout, needs, free)
     with explaining_out_of_memory():
         model.load(held, WeightLoader(source.weights, kernels, dtype, capacity.max_model_len))
-        assert model.head is not None
-        return ModelRunner(model, kernels, dtype, capacity), model.head
+        return ModelRunner(model, kernels, dtype, capacity)
 
 
 @contextlib.contextmanager

@@ -78,7 +78,7 @@ class ModelRunner:
         drafts_for: "ModelRunner | None" = None,
     ) -> None:
         """With `drafts_for`, it runs the multi-token head on that runner's slots and caches."""
-        self._model, self._kernels, self.capacity = model, kernels, capacity
+        self.model, self._kernels, self.capacity = model, kernels, capacity
         self._forward = model.draft if drafts_for else model.forward
         self.slots: RequestSlots = (
             drafts_for.slots if drafts_for else RequestSlots(kernels, capacity)
@@ -117,7 +117,7 @@ class ModelRunner:
         else:
             self._inputs.upload(step, rows)
             self._run(rows)
-        return (self._hidden if self._model.held.last else self._residual)[:rows]
+        return (self._hidden if self.model.held.last else self._residual)[:rows]
 
     def _run(self, rows: int) -> None:
         views = self._inputs.views(rows)
@@ -167,7 +167,7 @@ class ModelRunner:
 
     def _trial(self, capacity: Capacity, bucket: int, run: Callable[[], object]) -> Tensor:
         """Run a mixed step, and wait for the device, so that any error of its own is raised."""
-        step = _mixed_step(capacity, bucket, self._model.config.vocab_size)
+        step = _mixed_step(capacity, bucket, self.model.config.vocab_size)
         self._inputs.upload(step, bucket)
         self._residual[:bucket].fill_(1)  # This is what a later stage starts from.
         self._hidden[:bucket].zero_()

@@ -45,7 +45,9 @@ class Sampler:
         capacity: Capacity,
         options: EngineOptions,
         pool: SamplerPool | None,
+        logit_cap: float | None = None,
     ) -> None:
+        self._logit_cap = logit_cap
         self.kernels, self.head, self.vocab_size = kernels, head, vocab_size
         self.timings: dict[str, SampleTiming] = {}
         """Those of the last step, by path."""
@@ -74,6 +76,8 @@ class Sampler:
         """The raw logits of the tokenizer's ids. They are valid until the next call."""
         logits = self._logits[: len(hidden)]
         self.kernels.linear(hidden, self.head, logits)
+        if self._logit_cap:
+            self.kernels.softcap(logits, self._logit_cap)
         return logits[:, : self.vocab_size]
 
     def sample(self, hidden: Tensor, inputs: SamplingInput, slots: RequestSlots) -> Pending:

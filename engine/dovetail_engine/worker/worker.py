@@ -14,7 +14,7 @@ from dovetail_engine.protocol.step import ModelOutput, SamplingInput, SchedulerO
 from dovetail_engine.worker.drafting import DraftRunner
 from dovetail_engine.worker.model_runner import ModelRunner, dummy_step
 from dovetail_engine.worker.sampler import Sampler
-from dovetail_kernels.interface import Kernels, Weight
+from dovetail_kernels.interface import Kernels
 
 _PREFILL_ROWS = 80  # This is enough for a GPU to take the kernels that it has for prompts.
 _MTP_ROWS = 64  # A multi-token head drafts for at most this many sequences in a step.
@@ -45,10 +45,10 @@ class Worker:
         if self.model.mtp and self.sampler:
             few = replace(capacity, max_batch_tokens=min(capacity.max_batch_size, _MTP_ROWS))
             runner = ModelRunner(self.model, self.kernels, self.dtype, few, self.runner)
-            self.draft_with(runner, self.sampler.head, self.sampler.vocab_size)
+            self.draft_with(runner, self.sampler.vocab_size)
 
-    def draft_with(self, runner: ModelRunner, head: Weight, vocab_size: int) -> None:
-        self.drafter = DraftRunner(runner, self.kernels, head, vocab_size)
+    def draft_with(self, runner: ModelRunner, vocab_size: int) -> None:
+        self.drafter = DraftRunner(runner, self.kernels, vocab_size)
         if self._warms_up:
             self.drafter.warm_up()
 

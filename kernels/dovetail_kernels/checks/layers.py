@@ -15,7 +15,16 @@ from dovetail_kernels.checks.target import (
     CheckTarget,
     Pairs,
 )
-from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, Routing
+from dovetail_kernels.interface import (
+    GELU_TANH,
+    Gating,
+    Heads,
+    KVCache,
+    Norm,
+    PagedBatch,
+    Rotary,
+    Routing,
+)
 from dovetail_kernels.quantised import Scheme
 from dovetail_kernels.recurrent import INPUTS_KEPT, TAPS, DeltaShape, DeltaWeights, StateBatch
 from dovetail_kernels.reference import decoder, experts, recurrent
@@ -55,12 +64,24 @@ def scale(t: CheckTarget) -> Pairs:
     x = t.activations(ROWS, WIDTH)
     t.kernels.scale(scaled := t.put(x), 11.3)
     yield scaled, decoder.scale(x, 11.3)
+    t.kernels.scale(scaled := t.put(x), 0.7, t.put(add := t.activations(ROWS, WIDTH)))
+    yield scaled, decoder.scale(x, 0.7, add)
 
 
-def silu_gate(t: CheckTarget) -> Pairs:
+def softcap(t: CheckTarget) -> Pairs:
+    logits = torch.randn(ROWS, SIZE + 5) * 4
+    t.kernels.softcap(capped := t.put(logits)[:, :SIZE], 3.0)
+    yield capped, decoder.softcap(logits[:, :SIZE], 3.0)
+
+
+def glu(t: CheckTarget) -> Pairs:
     gate_up, out = t.activations(ROWS, 2 * WIDTH), t.blank(ROWS, WIDTH)
-    t.kernels.silu_gate(t.put(gate_up), out)
-    yield out, decoder.silu_gate(gate_up)
+    t.kernels.glu(t.put(gate_up), out)
+    yield out, decoder.glu(gate_up)
+    for gating in (GELU_TANH, Gating(slope=1.702, limit=0.8, offset=1.0)):
+        gates, ups = t.put(gate_up[:, :WIDTH].contiguous()), t.put(gate_up)[:, WIDTH:]
+        t.kernels.glu(gates, out := t.blank(ROWS, WIDTH), gating, ups)
+        yield out, decoder.glu(gate_up, gating)
 
 
 def sigmoid_gate(t: CheckTarget) -> Pairs:
@@ -110,8 +131,10 @@ def _routed(t: CheckTarget, renormalise: bool = True) -> tuple[Routing, Tensor, 
     logits[2] = logits[2].round()  # ties
     routing = Routing.empty(TOKENS, _TOP_K, _EXPERTS, t.kernels.device)
     positions = torch.arange(TOKENS, dtype=torch.int32)
-    t.kernels.route(t.put(logits), t.put(positions), renormalise, routing)
-    return routing, *experts.route(logits, _TOP_K, renormalise)
+    scales = torch.rand(_EXPERTS) + 0.5
+    t.kernels.route(t.put(logits), t.put(positions), renormalise, routing, t.put(scales))
+    chosen, weights = experts.route(logits, _TOP_K, renormalise)
+    return routing, chosen, weights * scales[chosen]
 
 
 def route(t: CheckTarget) -> Pairs:
@@ -132,9 +155,9 @@ def grouped_linear(t: CheckTarget) -> Pairs:
     (routing, chosen, _), x = _routed(t), t.activations(TOKENS, WIDTH)
     matrices = [t.matrix(CONTEXT, WIDTH) for _ in range(_EXPERTS)]
     t.kernels.permute(t.put(x), routing, copies := t.blank(TOKENS * _TOP_K, WIDTH))
-    out = t.blank(len(copies), CONTEXT)
-    t.kernels.grouped_linear(copies, t.kernels.pack_stack(matrices), routing, out)
-    yield out[routing.places], experts.project(x, matrices, chosen)
+    out, biases = t.blank(len(copies), CONTEXT), torch.randn(_EXPERTS, CONTEXT).to(t.dtype)
+    t.kernels.grouped_linear(copies, t.kernels.pack_stack(matrices, biases), routing, out)
+    yield out[routing.places], experts.project(x, matrices, chosen) + biases[chosen]
 
 
 def combine(t: CheckTarget) -> Pairs:
@@ -148,7 +171,7 @@ def _cached_steps(
 ) -> Iterator[tuple[Tensor, PagedBatch, KVCache, tuple[Tensor, ...]]]:
     """Run `rope_and_cache` for a prefill and a decode step. Also yields the reference q, k, v."""
     qkv, angles = t.activations(tokens, _HEADS.fused_width), torch.rand(tokens, _HEADS.dim // 2)
-    table, weights = torch.cat([angles.cos(), angles.sin()], dim=1), torch.rand(2, _HEADS.dim) + 0.5
+    table, weights = torch.cat([angles.cos(), angles.sin()], dim=1), torch.rand(3, _HEADS.dim) + 0.5
     rotary = Rotary(table, *(Norm(weight, EPS) for weight in weights))
     on_device = Rotary(t.put(table), *(Norm(t.put(weight), EPS) for weight in weights))
     pages = torch.randperm(-(-tokens // t.kernels.page_size), dtype=torch.int32)
@@ -167,20 +190,23 @@ def rope_and_cache(t: CheckTarget) -> Pairs:
 
 
 def attention(t: CheckTarget) -> Pairs:
-    for tokens, window, scale in [(CONTEXT, None, None), (TOKENS, 20, 0.2)]:
+    sunk = torch.randn(_HEADS.query) + 2
+    for tokens, window, scale, sinks in [(CONTEXT, None, None, sunk), (TOKENS, 20, 0.2, None)]:
         for rows, batch, cache, (queries, keys, values) in _cached_steps(t, tokens, window):
             stored = queries.to(rows.dtype), keys.to(t.dtype), values.to(t.dtype)
             out = t.blank(len(rows), _HEADS.query * _HEADS.dim)
-            t.kernels.attention(rows, batch, cache, window, out, scale)
-            yield out, decoder.attention(*stored, window, scale)[-len(rows) :]
+            t.kernels.attention(
+                rows, batch, cache, window, out, scale, None if sinks is None else t.put(sinks)
+            )
+            yield out, decoder.attention(*stored, window, scale, sinks)[-len(rows) :]
 
 
 def capture(t: CheckTarget) -> Pairs:
     gate_up, out = t.put(t.activations(ROWS, 2 * WIDTH)), t.blank(ROWS, WIDTH)
-    replay = t.kernels.capture(lambda: t.kernels.silu_gate(gate_up, out))
+    replay = t.kernels.capture(lambda: t.kernels.glu(gate_up, out))
     gate_up.copy_(t.activations(ROWS, 2 * WIDTH))
     replay()
-    yield out, decoder.silu_gate(gate_up.cpu())
+    yield out, decoder.glu(gate_up.cpu())
 
 
 def quantised(scheme: Scheme, t: CheckTarget) -> Pairs:

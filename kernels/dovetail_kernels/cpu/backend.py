@@ -17,7 +17,17 @@ from dovetail_kernels.cpu.runtime.memory import Arena
 from dovetail_kernels.cpu.runtime.thread_pool import Launch, Program, ThreadPool
 from dovetail_kernels.cpu.sampling import edits, head, ranking, sampler, summary
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
-from dovetail_kernels.interface import Heads, KVCache, Norm, PagedBatch, Rotary, Routing, Weight
+from dovetail_kernels.interface import (
+    SILU,
+    Gating,
+    Heads,
+    KVCache,
+    Norm,
+    PagedBatch,
+    Rotary,
+    Routing,
+    Weight,
+)
 from dovetail_kernels.quantised import Quantised
 from dovetail_kernels.recurrent import DeltaShape, DeltaStates, DeltaWeights, StateBatch
 
@@ -43,8 +53,10 @@ class CpuKernels:
         self._fill(matrix, weight)
         return weight
 
-    def pack_stack(self, matrices: Sequence[Tensor | Quantised]) -> Weight:
-        stack = linear.new_weight(self._arena, matrices[0], None, len(matrices))
+    def pack_stack(
+        self, matrices: Sequence[Tensor | Quantised], biases: Tensor | None = None
+    ) -> Weight:
+        stack = linear.new_weight(self._arena, matrices[0], biases, len(matrices))
         for matrix, data in zip(matrices, stack.data, strict=True):
             self._fill(matrix, replace(stack, data=data))
         return stack
@@ -71,8 +83,12 @@ class CpuKernels:
         shapes.rms_norm(x, norm, out, add)
         self._run(rowwise.rms_norm(x, norm, out, add, add_scale))
 
-    def scale(self, x: Tensor, factor: float) -> None:
-        self._run(rowwise.scale(x, factor))
+    def scale(self, x: Tensor, factor: float, add: Tensor | None = None) -> None:
+        shapes.scale(x, add)
+        self._run(rowwise.scale(x, factor, add))
+
+    def softcap(self, x: Tensor, cap: float) -> None:
+        self._run(rowwise.softcap(x, cap))
 
     def rope_and_cache(
         self, qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache
@@ -88,13 +104,17 @@ class CpuKernels:
         window: int | None,
         out: Tensor,
         scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         shapes.attention(qkv, batch, cache, out)
-        self._run(attention.attention(qkv, batch, cache, window, out, scale, self._pool.threads))
+        self._run(
+            attention.attention(qkv, batch, cache, window, out, scale, sinks, self._pool.threads)
+        )
 
-    def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
-        shapes.silu_gate(gate_up, out)
-        self._run(rowwise.silu_gate(gate_up, out))
+    def glu(
+        self, gate_up: Tensor, out: Tensor, gating: Gating = SILU, up: Tensor | None = None
+    ) -> None:
+        self._run(rowwise.glu(*shapes.glu(gate_up, out, up), out, gating))
 
     def sigmoid_gate(
         self, x: Tensor, gates: Tensor, out: Tensor, add: Tensor | None = None
@@ -118,9 +138,16 @@ class CpuKernels:
         shapes.shift(x, batch, history, out)
         self._run(shift.shift(x, batch, history, out))
 
-    def route(self, logits: Tensor, positions: Tensor, renormalise: bool, out: Routing) -> None:
+    def route(
+        self,
+        logits: Tensor,
+        positions: Tensor,
+        renormalise: bool,
+        out: Routing,
+        scales: Tensor | None = None,
+    ) -> None:
         shapes.route(logits, positions, out)
-        self._run(*router.route(logits, positions, renormalise, out))
+        self._run(*router.route(logits, positions, renormalise, out, scales))
 
     def permute(self, x: Tensor, routing: Routing, out: Tensor) -> None:
         shapes.permuted(x, routing, out)
@@ -221,15 +248,15 @@ class CpuKernels:
     def _inputs_for(self, x: Tensor, weight: Weight | Tensor) -> tuple[list[Launch], Tensor]:
         """Return the launches that prepare a weight's inputs, and those inputs.
 
-        A float weight takes `x` as it is. A quantised weight takes `x` rounded to int16.
+        A float weight takes `x` as it is. One with integer codes takes `x` rounded to int16.
         """
-        if not (isinstance(weight, Weight) and weight.scheme):
+        if not (isinstance(weight, Weight) and weight.scheme) or weight.scheme.code == "e4m3":
             return [], x
         rows, pitch = len(x), integers.row_pitch(x.shape[1])
         if len(self._rounded) < rows * pitch:
             self._rounded = torch.empty(2 * rows * pitch, dtype=torch.int16)
         rounded = self._rounded[: rows * pitch].view(rows, pitch)
-        return [integers.round_rows(x, rounded)], rounded
+        return [integers.round_rows(x, weight.order, rounded)], rounded
 
     def _run(self, *launches: Launch) -> None:
         if self._captured is None:

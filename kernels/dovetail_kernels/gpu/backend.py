@@ -20,6 +20,8 @@ from dovetail_kernels.gpu.ops import attention, delta_net, paging, rowwise, shif
 from dovetail_kernels.gpu.ops import routing as router
 from dovetail_kernels.gpu.sampling import edits, head, ranking, sampler, summary
 from dovetail_kernels.interface import (
+    SILU,
+    Gating,
     Heads,
     KVCache,
     Norm,
@@ -65,17 +67,23 @@ class TritonKernels:
         if isinstance(matrix, Quantised):
             bias = None if bias is None else bias.to(self.device, copy=True)
             rows, depth = matrix.shape
-            return Weight(quantised.pack(matrix, self.device), bias, rows, depth, matrix.scheme)
+            order = None if matrix.order is None else matrix.order.to(self.device)
+            data = quantised.pack(matrix, self.device)
+            return Weight(data, bias, rows, depth, matrix.scheme, order)
         data = matrix.to(self.device, memory_format=torch.contiguous_format, copy=True)
         bias = None if bias is None else bias.to(data, copy=True)
         return Weight(data, bias, data.shape[0], data.shape[1])
 
-    def pack_stack(self, matrices: Sequence[Tensor | Quantised]) -> Weight:
+    def pack_stack(
+        self, matrices: Sequence[Tensor | Quantised], biases: Tensor | None = None
+    ) -> Weight:
         first = self.pack(matrices[0])
         data = first.data.new_empty(len(matrices), *first.data.shape)
         for expert, matrix in enumerate(matrices):
             data[expert] = self.pack(matrix).data
-        return replace(first, data=data)
+        return replace(
+            first, data=data, bias=None if biases is None else biases.to(self.device).contiguous()
+        )
 
     def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
         return paging.new_cache(pages, heads, dtype, self.device)
@@ -92,7 +100,9 @@ class TritonKernels:
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         shapes.linear(x, weight, out)
-        self._dispatch.linear(x, weight, out)
+        self._dispatch.linear(
+            x if weight.order is None else x.index_select(1, weight.order), weight, out
+        )
 
     def rms_norm(
         self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, add_scale: float = 1.0
@@ -100,8 +110,12 @@ class TritonKernels:
         shapes.rms_norm(x, norm, out, add)
         rowwise.rms_norm(x, norm, out, add, add_scale)
 
-    def scale(self, x: Tensor, factor: float) -> None:
-        rowwise.scale(x, factor)
+    def scale(self, x: Tensor, factor: float, add: Tensor | None = None) -> None:
+        shapes.scale(x, add)
+        rowwise.scale(x, factor, add)
+
+    def softcap(self, x: Tensor, cap: float) -> None:
+        rowwise.softcap(x, cap)
 
     def rope_and_cache(
         self, qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache
@@ -120,18 +134,20 @@ class TritonKernels:
         window: int | None,
         out: Tensor,
         scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         shapes.attention(qkv, batch, cache, out)
-        attention.attention(qkv, batch, cache, window, out, scale, self._tiling(cache))
+        attention.attention(qkv, batch, cache, window, out, scale, sinks, self._tiling(cache))
 
     def _tiling(self, cache: KVCache) -> work_list.Tiling:
         return work_list.Tiling(
             cache.heads, cache.keys.itemsize, self.attention_programs, self.batch_invariant
         )
 
-    def silu_gate(self, gate_up: Tensor, out: Tensor) -> None:
-        shapes.silu_gate(gate_up, out)
-        rowwise.silu_gate(gate_up, out)
+    def glu(
+        self, gate_up: Tensor, out: Tensor, gating: Gating = SILU, up: Tensor | None = None
+    ) -> None:
+        rowwise.glu(*shapes.glu(gate_up, out, up), out, gating)
 
     def sigmoid_gate(
         self, x: Tensor, gates: Tensor, out: Tensor, add: Tensor | None = None
@@ -155,9 +171,16 @@ class TritonKernels:
         shapes.shift(x, batch, history, out)
         shift.shift(x, batch, history, out)
 
-    def route(self, logits: Tensor, positions: Tensor, renormalise: bool, out: Routing) -> None:
+    def route(
+        self,
+        logits: Tensor,
+        positions: Tensor,
+        renormalise: bool,
+        out: Routing,
+        scales: Tensor | None = None,
+    ) -> None:
         shapes.route(logits, positions, out)
-        router.route(logits, positions, renormalise, out)
+        router.route(logits, positions, renormalise, out, scales)
 
     def permute(self, x: Tensor, routing: Routing, out: Tensor) -> None:
         shapes.permuted(x, routing, out)

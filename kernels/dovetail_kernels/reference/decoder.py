@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from dovetail_kernels.interface import Heads, Norm, Rotary
-from dovetail_kernels.quantised import Quantised
+from dovetail_kernels.interface import SILU, Gating, Heads, Norm, Rotary
+from dovetail_kernels.quantised import E2M1_VALUES, Quantised
 
 
 def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -21,13 +21,20 @@ def add_residual(x: Tensor, add: Tensor, add_scale: float = 1.0) -> Tensor:
     return x.double() + add.double() * add_scale
 
 
-def scale(x: Tensor, factor: float) -> Tensor:
-    return x.double() * factor
+def scale(x: Tensor, factor: float, add: Tensor | None = None) -> Tensor:
+    return (x.double() if add is None else add_residual(x, add)) * factor
 
 
-def silu_gate(gate_up: Tensor) -> Tensor:
+def softcap(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x.double() / cap)
+
+
+def glu(gate_up: Tensor, gating: Gating = SILU) -> Tensor:
     gate, up = gate_up.double().chunk(2, dim=-1)
-    return gate * torch.sigmoid(gate) * up
+    gate, up = gate.clamp(max=gating.limit), up.clamp(-gating.limit, gating.limit)
+    return (
+        gate * torch.sigmoid(gating.slope * (gate + gating.cubic * gate**3)) * (up + gating.offset)
+    )
 
 
 def sigmoid_gate(x: Tensor, gates: Tensor, add: Tensor | None = None) -> Tensor:
@@ -49,11 +56,17 @@ def rope(qkv: Tensor, heads: Heads, rotary: Rotary) -> tuple[Tensor, Tensor, Ten
         low, high = x[..., : rotary.dim].chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin, x[..., rotary.dim :]], -1)
 
+    values = values if rotary.value_norm is None else rms_norm(values, rotary.value_norm)
     return turn(queries, rotary.query_norm), turn(keys, rotary.key_norm), values
 
 
 def attention(
-    queries: Tensor, keys: Tensor, values: Tensor, window: int | None, scale: float | None = None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    window: int | None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Causal attention over one whole sequence, to `[tokens, heads * dim]`."""
     tokens, heads, dim = queries.shape
@@ -63,7 +76,9 @@ def attention(
     position = torch.arange(tokens, device=queries.device)
     age = position[:, None] - position[None, :]
     scores = scores.masked_fill((age < 0) | (age >= (window or tokens)), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, tokens, 1)], dim=-1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :tokens], values).flatten(1)
 
 
 def dequantise(matrix: Quantised) -> Tensor:
@@ -72,7 +87,17 @@ def dequantise(matrix: Quantised) -> Tensor:
             return 1
         return factors.float().repeat_interleave(matrix.shape[1] // factors.shape[1], dim=1)
 
-    weights = matrix.codes.float() * (spread(matrix.scales) * spread(matrix.steps))
-    if matrix.scheme.offset:
+    scheme, bits = matrix.scheme, matrix.codes.view(torch.uint8)
+    codes = (bits if scheme.offset else matrix.codes).float()
+    if scheme.code == "e4m3":
+        codes = bits.view(torch.float8_e4m3fn).float()
+    elif scheme.code == "e2m1":
+        sizes = codes.new_tensor(E2M1_VALUES)
+        codes = torch.cat([sizes, -sizes])[bits.long()]
+    scales = (
+        matrix.scales if scheme.scale_bytes > 1 else (matrix.scales.int() << 23).view(torch.float32)
+    )
+    weights = codes * (spread(scales) * spread(matrix.steps))
+    if scheme.offset:
         weights -= spread(matrix.minima) * spread(matrix.minimum_steps)
-    return weights
+    return weights if matrix.order is None else weights[:, matrix.order.argsort()]

@@ -13,12 +13,12 @@ import torch
 
 from dovetail_engine import LLM, SamplingParams
 from dovetail_engine.loader.checkpoint import Checkpoint
-from dovetail_engine.loader.gguf.blocks import to_quantised
+from dovetail_engine.loader.gguf.blocks import GGUF_SCHEMES, to_quantised
 from dovetail_engine.loader.gguf.header import GGUFMetadata
 from dovetail_engine.loader.gguf.tokenizer import read_tokenizer
 from dovetail_engine.loader.quantise import to_q8_0
 from dovetail_engine.text.vocabulary import decode
-from dovetail_kernels.quantised import SCHEMES, Quantised
+from dovetail_kernels.quantised import Quantised
 from dovetail_kernels.reference.decoder import dequantise
 from tests import backends, gguf_files, tiny
 from tests.engine.driving import engine_for, random_prompt, request, run
@@ -68,7 +68,7 @@ def test_mixed_types_give_the_logits_of_their_dequantisation(twin, tmp_path, mon
     assert_gives_logits_of(tmp_path, engine, 1e-3, length=9)
 
 
-@pytest.mark.parametrize("kind", SCHEMES)
+@pytest.mark.parametrize("kind", GGUF_SCHEMES)
 def test_blocks_become_quantised_without_loss(kind):
     raw = gguf_files.random_blocks(kind, 700, 768, np.random.default_rng(1))
     expected = torch.from_numpy(gguf.dequantize(raw, Kind[kind]))

@@ -103,7 +103,7 @@ def test_smollm3s_vocabulary_gives_the_tokens_of_its_twin(convert):
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "starcoder"]
+    "name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "starcoder", "gemma-4"]
 )
 def test_published_vocabularies_give_the_ids_that_llama_cpp_expects(llama_cpp, name):
     file = llama_cpp / f"models/ggml-vocab-{name}.gguf"
@@ -115,7 +115,9 @@ def test_published_vocabularies_give_the_ids_that_llama_cpp_expects(llama_cpp, n
         assert backend.encode(spaced, add_special_tokens=False).ids == [*map(int, ids.split())]
 
 
-@pytest.mark.parametrize("variant", gguf_files.VARIANTS | gguf_files.MIXTURES | tiny.HYBRIDS)
+@pytest.mark.parametrize(
+    "variant", gguf_files.VARIANTS | gguf_files.MIXTURES | tiny.HYBRIDS | tiny.OTHERS
+)
 def test_each_converted_architecture_gives_transformers_logits(
     llama_cpp, convert, smollm2, tmp_path, variant
 ):

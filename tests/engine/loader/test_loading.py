@@ -43,9 +43,17 @@ def test_shards_read_like_one_file(folder, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "FP8"),
+        (
+            {"quantization_config": {"quant_method": "awq", "version": "gemv"}},
+            "awq with the layout gemv",
+        ),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "gptq with 3 bits"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantisation bitsandbytes"),
+        (
+            {"quantization_config": {"quant_method": "compressed-tensors", "format": "nvfp4-pack"}},
+            "the format nvfp4-pack",
+        ),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": 7}}, "not valid"),
         ({"num_local_experts": 8}, "LlamaForCausalLM .*MoE.*MixtralForCausalLM"),
         ({"model_type": "deepseek_v3", "n_routed_experts": 8}, "MoE"),
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),

@@ -8,7 +8,7 @@ from tests import tiny
 from tests.engine.driving import answers, engine_for, metric, random_prompt, request
 from tests.engine.staging import staged_engine
 
-FAMILIES = ["mixtral", "qwen3_moe", "granitemoe", *tiny.HYBRIDS]
+FAMILIES = ["mixtral", "qwen3_moe", "granitemoe", *tiny.HYBRIDS, *tiny.OTHERS]
 
 
 @pytest.mark.parametrize("variant", FAMILIES)
@@ -28,9 +28,10 @@ def test_logprobs_have_the_same_bits_however_a_request_is_run(tiny_model, varian
         "cached": plain,
         "chunked": engine_for(folder, max_batch_tokens=7, threads=3),
         "overlapped": engine_for(folder, async_scheduling=True),
-        "staged": staged_engine(folder, stages=2)[0],
         "preempted": squeezed,
     }
+    if variant != "gemma4":
+        engines["staged"] = staged_engine(folder, stages=2)[0]
     for way, engine in engines.items():
         assert answers(engine, *others, asked)["a"].events == alone, way
     assert answers(drafting, asked)["a"].events == alone

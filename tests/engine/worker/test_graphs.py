@@ -16,7 +16,7 @@ from dovetail_kernels.gpu.backend import TritonKernels
 from tests import backends, tiny
 from tests.engine.driving import engine_for, random_prompt, request, run
 
-OPERATIONS = ["embed", "linear", "rms_norm", "scale", "rope_and_cache", "attention", "silu_gate"]
+OPERATIONS = ["embed", "linear", "rms_norm", "scale", "rope_and_cache", "attention", "glu"]
 
 
 @pytest.fixture

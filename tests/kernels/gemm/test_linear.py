@@ -33,11 +33,9 @@ def test_a_captured_step_reads_its_inputs_anew(kernels, dtype):
     x = activations(kernels, dtype, 3, 20)
     matrix = (torch.randn(40, 20) / 5).to(dtype)
     weight, middle, out = kernels.pack(matrix), blank(x, 3, 40), blank(x, 3, 20)
-    replay = kernels.capture(
-        lambda: (kernels.linear(x, weight, middle), kernels.silu_gate(middle, out))
-    )
+    replay = kernels.capture(lambda: (kernels.linear(x, weight, middle), kernels.glu(middle, out)))
     for _ in range(2):
         x.normal_()
         replay()
         assert_matches(middle, reference.linear(x.cpu(), matrix), cublas_error(middle))
-        assert_matches(out, reference.silu_gate(middle))
+        assert_matches(out, reference.glu(middle))

@@ -1,14 +1,16 @@
 """Kernels on quantised weights, against dequantisation followed by a float64 product."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
-from dovetail_engine.loader.gguf.blocks import to_quantised
+from dovetail_engine.loader.gguf.blocks import GGUF_SCHEMES, to_quantised
 from dovetail_kernels.cpu.backend import CpuKernels
 from dovetail_kernels.draw import Masks
 from dovetail_kernels.gpu.gemm.linear import FUSED_ROWS
-from dovetail_kernels.quantised import SCHEMES
+from dovetail_kernels.quantised import SCHEMES, Scheme
 from dovetail_kernels.reference import decoder as reference
 from dovetail_kernels.reference.matrices import random_quantised
 from tests.kernels.tensors import (
@@ -50,7 +52,7 @@ def assert_product(actual, x, weights, bias=None):
     assert (error / (scale + expected.abs())).max() <= limit
 
 
-@every_scheme
+@pytest.mark.parametrize("name", GGUF_SCHEMES)
 def test_linear_matches_ggufs_dequantisation(kernels, half, name):
     gguf = pytest.importorskip("gguf")
     from tests.gguf_files import random_blocks
@@ -72,6 +74,28 @@ def test_linear_fills_its_columns_of_a_wider_tensor(kernels, half, name, rows, c
     kernels.linear(x, kernels.pack(matrix, bias), wide[:, 3:-5])
     assert_product(wide[:, 3:-5], x, weights, bias)
     assert wide[:, :3].isnan().all() and wide[:, -5:].isnan().all()
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        Scheme(8, 64, 64, offset=True, scale_bytes=4),
+        Scheme(8, 32, 32, code="e4m3", scale_bytes=4),
+        Scheme(4, 32, 32, scale_bytes=4),
+    ],
+    ids=str,
+)
+def test_other_groups_and_widths(kernels, half, scheme):
+    matrix, x = random_quantised(scheme, 37, 192), activations(kernels, half, 9, 192)
+    kernels.linear(x, kernels.pack(matrix), out := blank(x, 9, 37))
+    assert_product(out, x, reference.dequantise(matrix))
+
+
+def test_columns_that_were_sorted_by_group_multiply_their_own_inputs(kernels, half):
+    (matrix, weights), order = matrices("UINT4", 37, 2), torch.randperm(256)
+    x = activations(kernels, half, 3, 256)
+    kernels.linear(x, kernels.pack(replace(matrix, order=order.int())), out := blank(x, 3, 37))
+    assert_product(out, x[:, order.to(x.device)], weights)
 
 
 @pytest.mark.parametrize("biased", [False, True])
@@ -132,6 +156,7 @@ def test_the_fused_head_gives_the_best_allowed_logits(kernels, half, name):
 @every_scheme
 def test_packed_weights_take_at_most_half_again_their_size_in_the_file(kernels, name):
     file_bits = {"Q8_0": 8.5, "Q4_0": 4.5, "Q5_0": 5.5, "Q4_K": 4.5, "Q5_K": 5.5, "Q6_K": 6.5625}
+    file_bits |= {"MXFP4": 4.25, "FP8": 8, "INT4": 4.125, "UINT4": 4.156}
     weight = kernels.pack(random_quantised(SCHEMES[name], 128, 1024))
     assert 8 * weight.data.untyped_storage().nbytes() <= 1.5 * file_bits[name] * 128 * 1024
 

@@ -42,9 +42,9 @@ def test_scale_multiplies_its_rows_in_place_when_replayed(kernels, dtype, rows, 
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 2), (3, 23), (2, 1536)])
-def test_silu_gate_matches_the_reference_even_for_huge_gates(kernels, dtype, rows, width):
+def test_glu_matches_the_reference_even_for_huge_gates(kernels, dtype, rows, width):
     gate_up = activations(kernels, dtype, rows, 2 * width) * 4
     gate_up[0, :2] = torch.tensor([-500.0, 500.0])
     out = blank(gate_up, rows, width)
-    kernels.silu_gate(gate_up, out)
-    assert_matches(out, reference.silu_gate(gate_up))
+    kernels.glu(gate_up, out)
+    assert_matches(out, reference.glu(gate_up))

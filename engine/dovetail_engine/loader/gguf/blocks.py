@@ -65,6 +65,10 @@ def _q6_k(blocks: np.ndarray) -> Fields:
     return {"scales": blocks[:, 208:], "steps": blocks[:, 192:208], "codes": codes}
 
 
+def _mxfp4(blocks: np.ndarray) -> Fields:
+    return {"scales": blocks[:, :1], "codes": _spread(blocks[:, 1:], 4, 16)}
+
+
 _LAYOUTS: dict[str, tuple[int, Callable[[np.ndarray], Fields]]] = {
     "Q8_0": (34, _q8_0),
     "Q4_0": (18, _q4_0),
@@ -72,7 +76,9 @@ _LAYOUTS: dict[str, tuple[int, Callable[[np.ndarray], Fields]]] = {
     "Q4_K": (144, _q4_k),
     "Q5_K": (176, _q5_k),
     "Q6_K": (210, _q6_k),
+    "MXFP4": (17, _mxfp4),
 }
+GGUF_SCHEMES = {kind: SCHEMES[kind] for kind in _LAYOUTS}
 
 
 def to_quantised(kind: str, rows: np.ndarray) -> Quantised:
@@ -85,7 +91,7 @@ def to_quantised(kind: str, rows: np.ndarray) -> Quantised:
             fields[name][first : first + step] = field
     tensors = {
         name: torch.from_numpy(field.reshape(len(rows), -1)).view(
-            torch.float16 if name in ("scales", "minima") else torch.int8
+            SCHEMES[kind].scale_dtype if name in ("scales", "minima") else torch.int8
         )
         for name, field in fields.items()
     }

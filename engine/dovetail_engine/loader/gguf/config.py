@@ -12,6 +12,7 @@ from dovetail_engine.layers.rope import Rope
 from dovetail_engine.loader.generation import checked_defaults
 from dovetail_engine.loader.gguf.blocks import FLOATS, to_floats
 from dovetail_engine.loader.gguf.files import GGUFFiles
+from dovetail_engine.loader.gguf.names import ROPE_TENSORS
 from dovetail_engine.protocol.errors import ModelError
 
 _MAX_POSITIONS = 1 << 24  # Positions are fp32 in the rotary table.
@@ -42,10 +43,10 @@ def _rope(files: GGUFFiles, positions: int, dim: int) -> Rope:
 
     factor = scaling("factor") or metadata.positive(f"{prefix}.scale_linear", float, None)
     kind = metadata.get(f"{prefix}.scaling.type", str, "linear" if factor else "none")
-    if kind not in ("none", "linear", "yarn"):
-        metadata.refuse(f"{prefix}.scaling.type", "none, linear or yarn")
+    if kind not in ("none", "linear", "yarn", "longrope"):
+        metadata.refuse(f"{prefix}.scaling.type", "none, linear, yarn or longrope")
     settings = {
-        "rope_type": "default" if kind == "none" else kind,
+        "rope_type": "default" if kind in ("none", "longrope") else kind,
         "rope_theta": metadata.positive(f"{prefix}.freq_base", float, 10_000.0),
         "partial_rotary_factor": metadata.get(f"{prefix}.dimension_count", int, dim) / dim,
         "factor": factor or 1.0,
@@ -59,20 +60,22 @@ def _rope(files: GGUFFiles, positions: int, dim: int) -> Rope:
         metadata.refuse(f"{prefix}.freq_base", "above one")
     rope = Rope.parse(settings, positions)
     dim = rope.rotary_dim(dim)
-    return replace(
-        rope, gain=rope.gain * (scaling("attn_factor") or 1), divisors=_divisors(files, dim)
-    )
+    plain, short, long = (_divisors(files, name, dim) for name in ROPE_TENSORS)
+    if long:
+        trained = metadata.positive(f"{prefix}.scaling.original_context_length", int)
+        rope = replace(rope, trained_length=trained, long_divisors=long)
+    return replace(rope, gain=rope.gain * (scaling("attn_factor") or 1), divisors=plain or short)
 
 
-def _divisors(files: GGUFFiles, dim: int) -> tuple[float, ...]:
-    """Llama 3's scaling, which is stored as its result."""
-    if not (stored := files.tensors.get("rope_freqs.weight")):
+def _divisors(files: GGUFFiles, name: str, dim: int) -> tuple[float, ...]:
+    """The scaling of Llama 3, Gemma 4 and Phi is stored as its result."""
+    if not (stored := files.tensors.get(f"{name}.weight")):
         return ()
     if stored.kind in FLOATS and stored.shape == (dim // 2,):
         divisors = tuple(to_floats(stored.kind, stored.map())[0].tolist())
         if all(0 < divisor < math.inf for divisor in divisors):
             return divisors
-    raise ModelError(f"In {files.path}, rope_freqs must be {dim // 2} floats above zero.")
+    raise ModelError(f"In {files.path}, {name} must be {dim // 2} floats above zero.")
 
 
 def _count_layers(files: GGUFFiles) -> int:
@@ -103,23 +106,29 @@ def _common_config(files: GGUFFiles) -> ModelConfig:
     embedding = tensors.get("token_embd.weight")
     if not embedding or embedding.shape[1:] != (hidden,):
         raise ModelError(f"{files.path} lacks a token_embd.weight that is {hidden} wide.")
+    layers = _count_layers(files)
+
+    def of_last_layer(key: str, default: int | None) -> int:
+        absent = f"{kind}.{key}" not in metadata.values
+        return default if absent and default is not None else files.counts(key, layers)[-1]
+
     queries = metadata.positive(f"{kind}.attention.head_count", int)
     heads = checked_heads(
         queries,
-        metadata.positive(f"{kind}.attention.head_count_kv", int, queries),
+        of_last_layer("attention.head_count_kv", queries),
         metadata.positive(f"{kind}.attention.key_length", int, hidden // queries),
     )
     positions = metadata.positive(f"{kind}.context_length", int)
     rope = _rope(files, positions, heads.dim)
     if max(positions, rope.trained_length * rope.factor) > _MAX_POSITIONS:
         raise ModelError(f"{files.path} claims a context of more than {_MAX_POSITIONS:,} tokens.")
-    dense_default = [0] if f"{kind}.expert_shared_feed_forward_length" in metadata.values else []
+    shared = files.optional_count("expert_shared_feed_forward_length")
     return ModelConfig(
         vocab_size=embedding.shape[0],
         hidden_size=hidden,
-        intermediate_size=metadata.positive(f"{kind}.feed_forward_length", int, *dense_default),
+        intermediate_size=of_last_layer("feed_forward_length", 0 if shared else None),
         heads=heads,
-        num_layers=_count_layers(files),
+        num_layers=layers,
         rope=rope,
         max_positions=rope.reach(positions),
         norm_eps=metadata.positive(f"{kind}.attention.layer_norm_rms_epsilon", float),

@@ -88,6 +88,17 @@ class GGUFFiles:
     def count(self, key: str) -> int:
         return self.metadata.positive(f"{self.architecture}.{key}", int)
 
+    def optional_count(self, key: str) -> int:
+        return self.count(key) if self.metadata.get(f"{self.architecture}.{key}", int, 0) else 0
+
+    def counts(self, key: str, length: int) -> list[int]:
+        whole_key = f"{self.architecture}.{key}"
+        if isinstance(self.metadata.values.get(whole_key, 0), int | float | str):
+            return [self.count(key)] * length
+        if min(counts := [*self.metadata.array(whole_key, int, length)]) < 1:
+            self.metadata.refuse(whole_key, "above zero")
+        return counts
+
     def flags(self, key: str, length: int) -> list[bool] | None:
         key = f"{self.architecture}.{key}"
         return self.metadata.array(key, bool, length) if key in self.metadata.values else None

@@ -18,6 +18,7 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 # A file names at most three end tokens, and often only one of those that its model writes.
 _END_MARKERS = {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"}
 _END_MARKERS |= {"</s>", "<|end|>", "<end_of_turn>", "<｜end▁of▁sentence｜>"}
+_END_MARKERS |= {"<eos>", "<turn|>"}
 
 _TEMPLATE_KEYS = ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
 _BARRED = re.compile(r"<[|｜][\w▁]+[|｜]>")
@@ -46,6 +47,8 @@ _QWEN2 = rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _MARKED_WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}[\p{{L}}\p{{M}}]+"
 _QWEN35 = rf"{_MARKED_WORDS}|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _TEKKEN = rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
+_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_O200K = rf"(?:{_CASED_WORDS}){_ENDING}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 
 _PRE_TOKENIZERS = {
     name: pre
@@ -58,10 +61,16 @@ _PRE_TOKENIZERS = {
         ("smaug-bpe", "dbrx"): _PreTokenizer((_LLAMA3,), whole_words=True),
         ("qwen2", "deepseek-r1-qwen"): _PreTokenizer((_QWEN2,), composes=True),
         ("qwen35",): _PreTokenizer((_QWEN35,), composes=True),
+        ("gpt-4o",): _PreTokenizer((_O200K,), whole_words=True),
         ("tekken",): _PreTokenizer((_TEKKEN,), whole_words=True, adds_bos=True),
     }.items()
     for name in names
 }
+
+
+def _stored_merges(metadata: GGUFMetadata, ids: dict[str, int]) -> list[tuple[str, str]]:
+    pairs = (merge.partition(" ") for merge in metadata.array("tokenizer.ggml.merges", str))
+    return [(a, b) for a, _, b in pairs if a and b and a in ids and b in ids and a + b in ids]
 
 
 def _byte_level(metadata: GGUFMetadata, ids: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
@@ -71,8 +80,7 @@ def _byte_level(metadata: GGUFMetadata, ids: dict[str, int]) -> tuple[tokenizers
             f"The pre-tokenizer {name[:60]!r} of {metadata.path} is not supported. "
             f"These are: {', '.join(_PRE_TOKENIZERS)}."
         )
-    pairs = (merge.partition(" ") for merge in metadata.array("tokenizer.ggml.merges", str))
-    merges = [(a, b) for a, _, b in pairs if a and b and a in ids and b in ids and a + b in ids]
+    merges = _stored_merges(metadata, ids)
     backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=pre.whole_words))
     if pre.composes:
         backend.normalizer = normalizers.NFC()
@@ -83,20 +91,25 @@ def _byte_level(metadata: GGUFMetadata, ids: dict[str, int]) -> tuple[tokenizers
     return backend, pre.adds_bos
 
 
-def _sentencepiece(
+def _scored_merges(
     metadata: GGUFMetadata, ids: dict[str, int], kinds: list[int]
-) -> tuple[tokenizers.Tokenizer, bool]:
-    # Any two pieces that spell a third may merge, and the best-scored result goes first.
+) -> list[tuple[str, str]]:
+    """Any two pieces that spell a third may merge, and the best-scored result goes first."""
     scores = metadata.array("tokenizer.ggml.scores", float, len(kinds))
     normal = {piece: scores[token] for piece, token in ids.items() if kinds[token] == _NORMAL}
     if max(map(len, normal), default=0) > 1024:
         metadata.refuse("tokenizer.ggml.tokens", "pieces of at most 1024 characters")
-    merges = [
+    return [
         (piece[:cut], piece[cut:])
         for piece in sorted(normal, key=normal.__getitem__, reverse=True)
         for cut in range(1, len(piece))
         if piece[:cut] in normal and piece[cut:] in normal
     ]
+
+
+def _sentencepiece(
+    metadata: GGUFMetadata, ids: dict[str, int], kinds: list[int], merges: list[tuple[str, str]]
+) -> tuple[tokenizers.Tokenizer, bool]:
     unknown = next((piece for piece, token in ids.items() if kinds[token] == _UNKNOWN), None)
     model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     backend = tokenizers.Tokenizer(model)
@@ -151,12 +164,16 @@ def read_tokenizer(
         case "gpt2":
             backend, adds_bos = _byte_level(metadata, ids)
             bos, eos = named("bos"), named("eos")
+        case "gemma4":
+            backend, adds_bos = _sentencepiece(metadata, ids, kinds, _stored_merges(metadata, ids))
+            bos, eos = named("bos"), named("eos")
         case "llama":
-            backend, adds_bos = _sentencepiece(metadata, ids, kinds)
+            merges = _scored_merges(metadata, ids, kinds)
+            backend, adds_bos = _sentencepiece(metadata, ids, kinds, merges)
             bos, eos = named("bos", 1), named("eos", 2)
         case _:
             metadata.refuse(
-                "tokenizer.ggml.model", "gpt2 (byte-level BPE) or llama (SentencePiece)"
+                "tokenizer.ggml.model", "gpt2 (byte-level BPE) or llama (SentencePiece), or gemma4"
             )
 
     added = {p: kinds[t] for p, t in ids.items() if kinds[t] in (_UNKNOWN, _CONTROL, _USER_DEFINED)}

@@ -9,12 +9,17 @@ import torch
 from torch import Tensor
 
 from dovetail_engine.layers.linear_methods import BlockMethod, FloatMethod, Matrix
-from dovetail_engine.loader.gguf.blocks import FLOATS, can_widen, to_floats, to_quantised
+from dovetail_engine.loader.gguf.blocks import (
+    FLOATS,
+    GGUF_SCHEMES,
+    can_widen,
+    to_floats,
+    to_quantised,
+)
 from dovetail_engine.loader.gguf.files import GGUFFiles
 from dovetail_engine.loader.gguf.header import GGUFTensor
-from dovetail_engine.loader.gguf.names import renamed
+from dovetail_engine.loader.gguf.names import ROPE_TENSORS, renamed
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_kernels.quantised import SCHEMES
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +27,7 @@ _ROTATED = re.compile(r"\.[qk]_proj\.")
 
 
 def _stays_quantised(stored: GGUFTensor) -> bool:
-    return stored.kind in SCHEMES and len(stored.shape) > 1
+    return stored.kind in GGUF_SCHEMES and len(stored.shape) > 1
 
 
 class GGUFWeights:
@@ -30,15 +35,17 @@ class GGUFWeights:
         self._path, self._head_dim = files.path, head_dim
         self._interleaved = files.family.gguf_permutes_qk
         self._unread = {renamed(name, files): stored for name, stored in files.tensors.items()}
-        self._unread.pop("rope_freqs.weight", None)  # It is part of the config.
-        others = sorted({s.kind for s in self._unread.values()} - FLOATS.keys() - SCHEMES.keys())
+        self.discard(*ROPE_TENSORS)
+        others = sorted(
+            {s.kind for s in self._unread.values()} - FLOATS.keys() - GGUF_SCHEMES.keys()
+        )
         if unreadable := [kind for kind in others if not can_widen(kind)]:
             raise ModelError(f"{self._path} has {unreadable[0]} tensors, which cannot be decoded.")
         if others:
             log.warning(
                 "The %s tensors of %s are widened to floats, which take more memory than the file. "
                 "These types stay quantised: %s.",
-                *(", ".join(others), self._path.name, ", ".join(SCHEMES)),
+                *(", ".join(others), self._path.name, ", ".join(GGUF_SCHEMES)),
             )
 
     def __contains__(self, name: str) -> bool:
@@ -55,13 +62,19 @@ class GGUFWeights:
         blocks = to_quantised(stored.kind, self._rows(name, stored))
         return Matrix(BlockMethod(blocks.scheme), blocks)
 
-    def take_stack(self, name: str, count: int, rows: int, columns: int) -> list[Matrix]:
+    def take_stack(
+        self, name: str, count: int, rows: int, columns: int, transposed: bool = False
+    ) -> list[Matrix]:
+        assert not transposed
         stored = self._claim(name, (count, rows, columns))
         parts = np.split(stored.map(), count)
         if not _stays_quantised(stored):
             return [Matrix(FloatMethod(), to_floats(stored.kind, part)) for part in parts]
-        method = BlockMethod(SCHEMES[stored.kind])
+        method = BlockMethod(GGUF_SCHEMES[stored.kind])
         return [Matrix(method, to_quantised(stored.kind, part)) for part in parts]
+
+    def discard(self, *prefixes: str) -> None:
+        self._unread = {n: s for n, s in self._unread.items() if not n.startswith(prefixes)}
 
     def float_shapes(self, prefix: str) -> list[tuple[int, ...]]:
         return [s.shape for s in self._under(prefix).values() if not _stays_quantised(s)]
@@ -69,7 +82,7 @@ class GGUFWeights:
     def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
         total = sum(map(math.prod, self.float_shapes(prefix))) * dtype.itemsize
         for stored in filter(_stays_quantised, self._under(prefix).values()):
-            scheme = SCHEMES[stored.kind]
+            scheme = GGUF_SCHEMES[stored.kind]
             total += math.prod(stored.shape) // scheme.block * scheme.block_bytes
         return total
 

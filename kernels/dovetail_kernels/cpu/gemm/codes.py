@@ -6,23 +6,26 @@ the codes, `RUN` of a column at a time.
 
 A run is `bits` lines of 16-bit words, with two words for each column: one for its even codes and
 one for its odd ones. Read down the lines, a word's bits are its 16 codes, end to end. So two shifts
-turn a line into the pairs that a 16-bit dot product takes, whatever the number of bits.
+turn a line into the pairs that a 16-bit dot product takes, whatever the number of bits. FP8
+codes are not in runs: `fp8.py` has their layout.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dovetail_kernels.cpu.gemm.panels import PANEL, read_column
-from dovetail_kernels.cpu.runtime.native import FP16, Pointer, cast, entry_point, inline
+from dovetail_kernels.cpu.runtime.native import FP16, Pointer, cast, entry_point, inline, stack
 from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
 from dovetail_kernels.interface import Weight
-from dovetail_kernels.quantised import Quantised, Scheme
+from dovetail_kernels.quantised import E2M1_VALUES, Quantised, Scheme
 
 RUN = 32
 LINE_BYTES = 4 * PANEL
+INTEGER, E4M3, E2M1 = range(3)
+_E2M1_VALUES = np.array([*E2M1_VALUES, *(-value for value in E2M1_VALUES)], np.float32)
 
 
 class BlockLayout(NamedTuple):
@@ -36,20 +39,24 @@ class BlockLayout(NamedTuple):
     minimum_steps: int
     codes: int
     size: int
+    scale_bytes: int
+    code: int
 
     @classmethod
     def of(cls, scheme: Scheme) -> Self:
-        steps = 2 * PANEL * (1 + scheme.offset)
+        steps = scheme.scale_bytes * PANEL * (1 + scheme.offset)
         step_bytes = scheme.stepped * PANEL * scheme.block // scheme.group
         return cls(
             scheme.bits,
             scheme.group,
             scheme.block,
-            minima=2 * PANEL * scheme.offset,
+            minima=scheme.scale_bytes * PANEL * scheme.offset,
             steps=steps * scheme.stepped,
             minimum_steps=(steps + step_bytes) * (scheme.offset and scheme.stepped),
             codes=steps + step_bytes * (1 + scheme.offset),
             size=PANEL * scheme.block_bytes,
+            scale_bytes=scheme.scale_bytes,
+            code=("integer", "e4m3", "e2m1").index(scheme.code),
         )
 
 
@@ -59,7 +66,7 @@ def _layout(scheme: Scheme) -> Tensor:
 
 @inline
 def _read_layout(p: Pointer) -> BlockLayout:
-    return BlockLayout(p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7])
+    return BlockLayout(p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], p[8], p[9])
 
 
 class _PackCodesArgs(NamedTuple):
@@ -96,9 +103,16 @@ def _pack_codes(arguments: Pointer, index: int) -> None:
         for number in range(blocks):
             block = a.panels + (index * blocks + number) * at.size
             source = (index * PANEL + column) * blocks + number
-            cast(block, FP16)[column] = a.scales[source]
-            if at.minima:
-                cast(block + at.minima, FP16)[column] = a.minima[source]
+            for byte in range(at.scale_bytes):
+                place, given = column * at.scale_bytes + byte, source * at.scale_bytes + byte
+                block[place] = a.scales[given]
+                if at.minima:
+                    block[at.minima + place] = a.minima[given]
+            if at.code == E4M3:
+                cast(block, np.float32)[column] *= 256
+                for k in range(at.block):
+                    block[at.codes + k * PANEL + column] = a.codes[source * at.block + k]
+                continue
             for group in range(groups if at.steps else 0):
                 place, step = group * PANEL + column, source * groups + group
                 block[at.steps + place] = a.steps[step]
@@ -110,10 +124,9 @@ def _pack_codes(arguments: Pointer, index: int) -> None:
 
 
 def pack(matrix: Quantised, weight: Weight) -> Launch:
-    types = (torch.int8, torch.float16) * 2 + (torch.int8,)
     codes, scales, steps, minima, minimum_steps = (
-        Absent(dtype) if tensor is None else tensor.contiguous()
-        for tensor, dtype in zip(matrix.tensors, types, strict=True)
+        Absent(torch.int8) if tensor is None else tensor.flatten().view(torch.int8)
+        for tensor in matrix.tensors
     )
     source = codes, scales, steps, minima, minimum_steps, _layout(matrix.scheme)
     return Launch(
@@ -130,14 +143,30 @@ class _EmbedCodesArgs(NamedTuple):
 
 
 @inline
-def _read_code(block: Pointer, at: BlockLayout, column: int, k: int) -> np.int64:
+def _read_code(block: Pointer, at: BlockLayout, column: int, k: int) -> Any:
+    if at.code == E4M3:
+        byte = np.int64(block[at.codes + k * PANEL + column])
+        bits = stack(1, FP16)
+        bits[0] = byte << 7 & ~0x4000
+        return read_column(bits, 0)
     run, place = divmod(k, RUN)
     line, shift = divmod(place // 2 * at.bits, 16)
     start = block + (at.codes + (run * at.bits + line) * LINE_BYTES)
     words = cast(start, np.uint16) + (2 * column + place % 2)
     both = np.int64(words[0]) | (np.int64(words[2 * PANEL]) << 16 if shift + at.bits > 16 else 0)
     code = both >> shift & (1 << at.bits) - 1
-    return code if at.minima else code - (code >> at.bits - 1 << at.bits)
+    if at.code == E2M1:
+        return _E2M1_VALUES[code]
+    return np.float32(code if at.minima else code - (code >> at.bits - 1 << at.bits))
+
+
+@inline
+def _read_factor(factors: Pointer, at: BlockLayout, column: int) -> Any:
+    if at.scale_bytes == 1:
+        return np.float32(2.0 ** (np.int64(cast(factors, np.uint8)[column]) - 127))
+    if at.scale_bytes == 2:
+        return read_column(cast(factors, FP16), column)
+    return cast(factors, np.float32)[column]
 
 
 @entry_point
@@ -149,15 +178,15 @@ def _embed_codes(arguments: Pointer, row: int) -> None:
         number, first = divmod(start, at.block)
         block = a.panels + (index * (a.depth // at.block) + number) * at.size
         place = first // at.group * PANEL + column
-        scale, minimum = read_column(cast(block, FP16), column), np.float32(0)
+        scale, minimum = _read_factor(block, at, column), np.float32(0)
         if at.steps:
             scale *= np.float32(block[at.steps + place])
         if at.minima:
-            minimum = read_column(cast(block + at.minima, FP16), column)
+            minimum = _read_factor(block + at.minima, at, column)
         if at.minimum_steps:
             minimum *= np.float32(block[at.minimum_steps + place])
         for k in range(at.group):
-            code = np.float32(_read_code(block, at, column, first + k))
+            code = _read_code(block, at, column, first + k)
             a.out[row * a.depth + start + k] = scale * code - minimum
 
 

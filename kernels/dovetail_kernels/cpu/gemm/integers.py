@@ -7,13 +7,14 @@ a group the products are summed exactly, and the groups are then added in order,
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from dovetail_kernels.cpu.gemm.codes import LINE_BYTES, RUN, BlockLayout
+from dovetail_kernels.cpu.gemm.codes import E2M1, LINE_BYTES, RUN, BlockLayout
 from dovetail_kernels.cpu.gemm.panels import PANEL, Strided
 from dovetail_kernels.cpu.runtime.native import (
     F32,
@@ -29,6 +30,8 @@ from dovetail_kernels.cpu.runtime.native import (
     each_case,
     emit_prefetch,
     entry_point,
+    present,
+    stack,
 )
 from dovetail_kernels.cpu.runtime.simd import (
     FLOATS,
@@ -43,16 +46,17 @@ from dovetail_kernels.cpu.runtime.simd import (
     splat,
     total,
 )
-from dovetail_kernels.cpu.runtime.thread_pool import Launch
+from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
+from dovetail_kernels.quantised import E2M1_VALUES
 
 TILE_ROWS = 4
 _NEAR = 2048  # A lone tile prefetches this many bytes ahead.
 
 _PAIRS, _SUMS, _FLOATS = (ir.VectorType(*v) for v in [(I16, PANEL), (I32, LANES), (F32, LANES)])
-_FEATURE, _PAIR_PRODUCT = {
-    8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
-    16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
-}.get(LANES, ("", ""))
+_FEATURE, _PAIR_PRODUCT, _SHUFFLE = {
+    8: ("avx2", "llvm.x86.avx2.pmadd.wd", "llvm.x86.avx2.pshuf.b"),
+    16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512", "llvm.x86.avx512.pshuf.b.512"),
+}.get(LANES, ("", "", ""))
 
 
 def row_pitch(depth: int) -> int:
@@ -65,6 +69,7 @@ def row_pitch(depth: int) -> int:
 
 class _RoundArgs(NamedTuple):
     x: Pointer
+    order: Pointer
     out: Pointer
     depth: int
     pitch: int
@@ -84,6 +89,7 @@ def _store_low_halves(_: Any, pointer: Any, vector: Any) -> Signed:
 def _round_row(arguments: Pointer, row: int) -> None:
     a = arguments[0]
     x, out = a.x + row * a.depth, a.out + row * a.pitch
+    gathered = stack(WIDTH, np.float32)
     peaks = poison = splat(0.0)
     for i in range(0, a.depth, WIDTH):
         values = load(x + i, WIDTH, 0.0)
@@ -93,15 +99,18 @@ def _round_row(arguments: Pointer, row: int) -> None:
     for run in range(a.depth // RUN):
         integers = splat(0.0)
         for i in range(run * RUN, (run + 1) * RUN, WIDTH):
-            shifted = fma(load(x + i, WIDTH, 0.0), inverse, ROUND)
+            for lane in range(WIDTH if present(a.order) else 0):
+                gathered[lane] = x[a.order[i + lane]]
+            shifted = fma(load(gathered if present(a.order) else x + i, WIDTH, 0.0), inverse, ROUND)
             _store_low_halves(out + i, shifted)
             integers = integers + (shifted - ROUND)
         figures[run] = total(integers)
     figures[a.depth // RUN] = scale + total(poison)  # NaN, if any input is not finite.
 
 
-def round_rows(x: Tensor, out: Tensor) -> Launch:
-    return Launch(_round_row, len(x), _RoundArgs(x, out, x.shape[1], out.stride(0)))
+def round_rows(x: Tensor, order: Tensor | None, out: Tensor) -> Launch:
+    columns = Absent(torch.int32) if order is None else order
+    return Launch(_round_row, len(x), _RoundArgs(x, columns, out, x.shape[1], out.stride(0)))
 
 
 class _TileWriter:
@@ -139,16 +148,17 @@ class _TileWriter:
     def _add_run(self, block: Any, lines: Any, run: Any, number: Any) -> None:
         b, at = self._b, self._at
         inputs = [b.gep(row, [b.mul(number, I64(RUN))]) for row in self._inputs]
-        for part in range(RUN // at.group):
+        size = min(at.group, RUN)  # A longer group is summed a run at a time.
+        for part in range(RUN // size):
             sums = [[_SUMS(None)] * 2 for _ in self._rows]
-            for pair in range(part * at.group // 2, (part + 1) * at.group // 2):
+            for pair in range(part * size // 2, (part + 1) * size // 2):
                 codes = [self._codes(lines, pair, half) for half in range(2)]
                 for r in self._rows:
                     both = emit_splat(b, self._load(inputs[r], I64(2 * pair), I32), LANES)
                     for half in range(2):
                         product = self._pair_products(codes[half], b.bitcast(both, _PAIRS))
                         sums[r][half] = b.add(sums[r][half], product)
-            group = b.add(b.mul(run, I64(RUN // at.group)), I64(part))
+            group = b.add(b.mul(run, I64(RUN // size)), I64(part))
             for half in range(2):
                 scale = self._factor(block, 0, at.steps, group, half)
                 if at.minima:
@@ -175,7 +185,26 @@ class _TileWriter:
             top = b.or_(b.lshr(words(line), by(spilled)), b.shl(words(line + 1), by(16 - spilled)))
         else:
             top = b.shl(words(line), by(-spilled))
+        if self._at.code == E2M1:
+            return self._doubled_e2m1(top)
         return (b.lshr if self._at.minima else b.ashr)(top, by(16 - bits))
+
+    def _doubled_e2m1(self, top: Any) -> Any:
+        """Twice the value of the code in each word's top four bits, which is an integer."""
+        b, doubled = self._b, [round(2 * value) for value in E2M1_VALUES]
+
+        def by(count: int) -> Any:
+            return _PAIRS([count] * PANEL)
+
+        if binding.get_host_cpu_features().get(_FEATURE):
+            kind = ir.VectorType(I8, 2 * PANEL)
+            table = kind([*doubled, *(-value for value in doubled)] * (PANEL // 8))
+            found = call_llvm(b, _SHUFFLE, kind, table, b.bitcast(b.lshr(top, by(4)), kind))
+            return b.ashr(b.bitcast(found, _PAIRS), by(8))
+        index, sign, size = b.and_(b.lshr(top, by(12)), by(7)), b.ashr(top, by(15)), by(0)
+        for code, value in enumerate(doubled):
+            size = b.select(b.icmp_signed("==", index, by(code)), by(value), size)
+        return b.sub(b.xor(size, sign), sign)
 
     def _pair_products(self, codes: Any, inputs: Any) -> Any:
         """`codes[2i] * inputs[2i] + codes[2i + 1] * inputs[2i + 1]`, in 32 bits."""
@@ -189,8 +218,14 @@ class _TileWriter:
 
     def _factor(self, block: Any, factors: int, steps: int, group: Any, half: int) -> Any:
         """A group's scale or minimum, which is that of its block times the group's step."""
-        b, halves = self._b, ir.VectorType(ir.HalfType(), LANES)
-        factor = b.fpext(self._load(block, I64(factors + half * PANEL), halves), _FLOATS)
+        b, size = self._b, self._at.scale_bytes
+        stored = ir.VectorType({1: I8, 2: ir.HalfType(), 4: F32}[size], LANES)
+        factor = self._load(block, I64(factors + half * LANES * size), stored)
+        if size == 1:  # It is halved, because its codes are doubled.
+            power = b.bitcast(b.shl(b.zext(factor, _SUMS), _SUMS([23] * LANES)), _FLOATS)
+            factor = b.fmul(power, _FLOATS([0.5] * LANES))
+        elif size == 2:
+            factor = b.fpext(factor, _FLOATS)
         if not steps:
             return factor
         place = b.add(b.mul(group, I64(PANEL)), I64(steps + half * LANES))

@@ -7,6 +7,7 @@ import torch
 from numba.extending import overload
 from torch import Tensor
 
+from dovetail_kernels.cpu.gemm.fp8 import multiply_fp8
 from dovetail_kernels.cpu.gemm.integers import multiply_codes
 from dovetail_kernels.cpu.gemm.panels import (
     PANEL,
@@ -38,15 +39,15 @@ def new_weight(
     """Allocate a matrix's panels, or a stack's, and copy its bias. A missing bias is all zeros."""
     columns, depth = matrix.shape
     if isinstance(matrix, Quantised):
-        scheme, dtype = matrix.scheme, torch.int8
+        scheme, dtype, order = matrix.scheme, torch.int8, matrix.order
         length = depth // scheme.block * scheme.block_bytes
     else:
-        scheme, dtype, length = None, matrix.dtype, depth
+        scheme, dtype, order, length = None, matrix.dtype, None, depth
     data = arena.zeros((*stacked, count_panels(columns), length, PANEL), dtype)
-    initial = arena.zeros((count_panels(columns) * PANEL,), torch.float32)
+    initial = arena.zeros((*stacked, count_panels(columns) * PANEL), torch.float32)
     if bias is not None:
-        initial[:columns] = bias
-    return Weight(data, initial, columns, depth, scheme)
+        initial[..., :columns] = bias
+    return Weight(data, initial, columns, depth, scheme, order)
 
 
 def panels_of(weight: Weight) -> tuple[Tensor | Coded, int]:
@@ -93,7 +94,9 @@ def project(
 def _project_by_type(
     rows: Any, depth: Any, panel: Any, size: Any, inputs: Any, initial: Any, out: Any
 ) -> Any:
-    return multiply_codes if isinstance(panel.dtype, CodeByte) else project
+    if not isinstance(panel.dtype, CodeByte):
+        return project
+    return multiply_fp8 if panel.dtype.scheme.code == "e4m3" else multiply_codes
 
 
 class _LinearArgs(NamedTuple):
@@ -112,7 +115,9 @@ class _LinearArgs(NamedTuple):
 
 
 @inline
-def _multiply_strip(a: Any, weight: Pointer, first: int, rows: int, strip: int) -> None:
+def _multiply_strip(
+    a: Any, weight: Pointer, bias: Pointer, first: int, rows: int, strip: int
+) -> None:
     """Multiply `rows` rows from `first` on by one of the `a.strips` runs of a weight's panels."""
     inputs = (a.x + first * a.x_stride, a.x_stride)
     panels = (a.columns + PANEL - 1) // PANEL
@@ -123,7 +128,7 @@ def _multiply_strip(a: Any, weight: Pointer, first: int, rows: int, strip: int) 
         out = a.out + (first * a.out_stride + column)
         width = a.columns - column
         target = (out, a.out_stride) if width >= PANEL else (ragged, np.int64(PANEL))
-        project(rows, a.depth, panel, a.panel_size, inputs, (a.bias + column, np.int64(0)), target)
+        project(rows, a.depth, panel, a.panel_size, inputs, (bias + column, np.int64(0)), target)
         if width < PANEL:
             for r in range(rows):
                 for c in range(width):
@@ -135,7 +140,7 @@ def _linear(arguments: Pointer, task: int) -> None:
     a = arguments[0]
     block, strip = divmod(task, a.strips)
     first = block * a.row_block
-    _multiply_strip(a, a.weight, first, min(a.row_block, a.rows - first), strip)
+    _multiply_strip(a, a.weight, a.bias, first, min(a.row_block, a.rows - first), strip)
 
 
 def linear(x: Tensor, weight: Weight, out: Tensor, threads: int) -> Launch:
@@ -175,7 +180,10 @@ def _grouped_linear(arguments: Pointer, task: int) -> None:
         blocks = (count + ROW_BLOCK - 1) // ROW_BLOCK
         if block < blocks:
             first, end = block * count // blocks, (block + 1) * count // blocks
-            _multiply_strip(a, a.weight + expert * a.expert_size, start + first, end - first, strip)
+            bias = a.bias + expert * ((a.columns + PANEL - 1) // PANEL * PANEL)
+            _multiply_strip(
+                a, a.weight + expert * a.expert_size, bias, start + first, end - first, strip
+            )
             return
         block -= blocks
 

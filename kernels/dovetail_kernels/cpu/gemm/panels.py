@@ -24,6 +24,7 @@ from dovetail_kernels.cpu.runtime.native import (
     I32,
     I64,
     LANES,
+    CodeByte,
     Pointer,
     Signed,
     each_case,
@@ -38,6 +39,8 @@ TILE_ROWS = 6
 
 _REGISTER = ir.VectorType(F32, LANES)
 _UNROLL = 4
+FP8_SCALE_BYTES = 4 * PANEL
+"""A block of FP8 codes follows its scales."""
 
 
 def count_panels(columns: int) -> int:
@@ -125,6 +128,21 @@ def _emit_load(builder: Any, pointer: Any, lane: Any) -> Any:
     return builder.load(builder.bitcast(pointer, ir.VectorType(lane, LANES).as_pointer()), align=2)
 
 
+def emit_fp8_halves(builder: Any, block: Any, offset: Any) -> list[Any]:
+    """A code's bits, moved into an fp16, are its value over 256. The scales make up for it."""
+    halves, words = [], ir.VectorType(I16, LANES)
+    for first in (0, LANES):
+        codes = _emit_load(builder, builder.gep(block, [builder.add(offset, I64(first))]), I8)
+        moved = builder.shl(builder.sext(codes, words), words([7] * LANES))
+        bits = builder.and_(moved, words([~0x4000] * LANES))
+        values = builder.fpext(
+            builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), _REGISTER
+        )
+        scales = _emit_load(builder, builder.gep(block, [I64(4 * first - FP8_SCALE_BYTES)]), F32)
+        halves.append(builder.fmul(values, scales))
+    return halves
+
+
 def _emit_halves(builder: Any, stored: Any, row: Any) -> list[Any]:
     if stored == BF16:
         pairs = _emit_load(builder, row, I32)
@@ -153,7 +171,11 @@ def _emit_tile(builder: Any, stored: Any, rows: int, args: Any) -> None:
     ]
 
     def add_product(k: Any) -> None:
-        halves = _emit_halves(builder, stored, row_of(panel, k))
+        if isinstance(stored, CodeByte):
+            block = builder.extract_value(panel, 0)
+            halves = emit_fp8_halves(builder, block, builder.mul(k, I64(PANEL)))
+        else:
+            halves = _emit_halves(builder, stored, row_of(panel, k))
         for r in range(rows):
             x = emit_splat(builder, builder.load(builder.gep(row_of(inputs, I64(r)), [k])), LANES)
             for half, running in zip(halves, sums[r], strict=True):

@@ -13,7 +13,14 @@ from torch import Tensor
 
 from dovetail_kernels.cpu.gemm.panels import PANEL, multiply
 from dovetail_kernels.cpu.ops.paging import PAGE
-from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, function, inline, stack
+from dovetail_kernels.cpu.runtime.native import (
+    Pointer,
+    entry_point,
+    function,
+    inline,
+    present,
+    stack,
+)
 from dovetail_kernels.cpu.runtime.simd import (
     WIDTH,
     count_from,
@@ -26,7 +33,7 @@ from dovetail_kernels.cpu.runtime.simd import (
     total,
     where,
 )
-from dovetail_kernels.cpu.runtime.thread_pool import Launch
+from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
 from dovetail_kernels.interface import MAX_HEAD_DIM, KVCache, PagedBatch
 
 _SPAN = 128
@@ -44,6 +51,7 @@ class _AttentionArgs(NamedTuple):
     pages: Pointer
     keys: Pointer
     values: Pointer
+    sinks: Pointer
     out: Pointer
     rows: int
     row_block: int
@@ -102,6 +110,8 @@ def _attend(a: _AttentionArgs, head: int, first: int, count: int) -> None:
             store(queries + (q * padded + i), WIDTH, load(source + i, a.dim - i, 0.0) * a.scale)
             store(sums + (q * padded + i), WIDTH, splat(0.0))
         states[2 * q], states[2 * q + 1] = _LOWEST, 0.0
+        if present(a.sinks):
+            states[2 * q], states[2 * q + 1] = a.sinks[head * a.group + member], 1.0
         ends[q] = a.positions[row] + 1
 
     pages = a.pages + a.first_page[first // a.group]
@@ -168,6 +178,7 @@ def attention(
     window: int | None,
     out: Tensor,
     scale: float | None,
+    sinks: Tensor | None,
     threads: int,
 ) -> Launch:
     rows, heads = len(qkv), cache.heads
@@ -179,6 +190,7 @@ def attention(
         pages=batch.pages,
         keys=cache.keys,
         values=cache.values,
+        sinks=Absent() if sinks is None else sinks,
         out=out,
         rows=rows,
         row_block=row_block,

@@ -33,6 +33,7 @@ class _RopeArgs(NamedTuple):
     table: Pointer
     query_norm: Pointer
     key_norm: Pointer
+    value_norm: Pointer
     positions: Pointer
     first_page: Pointer
     pages: Pointer
@@ -42,6 +43,7 @@ class _RopeArgs(NamedTuple):
     kv_heads: int
     dim: int
     rotary_dim: int
+    queries_only: int
     eps: float
 
 
@@ -61,18 +63,22 @@ def _rope_and_cache(arguments: Pointer, row: int) -> None:
     position = a.positions[row]
     turned = a.query_heads + a.kv_heads
     qkv = a.qkv + row * (turned + a.kv_heads) * a.dim
-    for h in range(turned):
+    for h in range(a.query_heads if a.queries_only else turned):
         head = qkv + h * a.dim
         norm = a.query_norm if h < a.query_heads else a.key_norm
         if present(norm):
             normalise(head, norm, a.eps, a.dim, head)
         if present(a.table):
             _rotate(head, a.table + position * a.rotary_dim, a.rotary_dim // 2)
+    if a.queries_only:
+        return
 
     page, slot = a.pages[a.first_page[row] + position // PAGE], position % PAGE
     panels = (a.dim + PANEL - 1) // PANEL
     for h in range(a.kv_heads):
         key, value = qkv + (a.query_heads + h) * a.dim, qkv + (turned + h) * a.dim
+        if present(a.value_norm):
+            normalise(value, a.value_norm, a.eps, a.dim, value)
         keys = a.keys + (page * a.kv_heads + h) * a.dim * PAGE
         values = a.values + ((page * a.kv_heads + h) * panels * PAGE + slot) * PANEL
         for d in range(a.dim):
@@ -86,6 +92,7 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCach
         table=Absent() if rotary.table is None else rotary.table,
         query_norm=rotary.query_norm.weight if rotary.query_norm else Absent(),
         key_norm=rotary.key_norm.weight if rotary.key_norm else Absent(),
+        value_norm=rotary.value_norm.weight if rotary.value_norm else Absent(),
         positions=batch.positions,
         first_page=batch.first_page,
         pages=batch.pages,
@@ -95,6 +102,7 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCach
         kv_heads=cache.heads.kv,
         dim=cache.heads.dim,
         rotary_dim=rotary.dim,
+        queries_only=int(rotary.queries_only),
         eps=rotary.query_norm.eps if rotary.query_norm else 0.0,
     )
     return Launch(_rope_and_cache, len(qkv), arguments)

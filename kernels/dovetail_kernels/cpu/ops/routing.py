@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, inline
+from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, inline, present
 from dovetail_kernels.cpu.runtime.simd import WIDTH, exp, fma, load, maximum, splat, store, total
-from dovetail_kernels.cpu.runtime.thread_pool import Launch
+from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
 from dovetail_kernels.interface import Routing
 
 
@@ -19,6 +19,7 @@ class _RouteArgs(NamedTuple):
     choices: int
     top_k: int
     renormalise: int
+    scales: Pointer
 
 
 @inline
@@ -59,6 +60,8 @@ def _route(arguments: Pointer, row: int) -> None:
     for i in range(0, a.top_k, WIDTH):
         left = a.top_k - i
         store(weights + i, left, exp(load(weights + i, left, -np.inf) - peak) / total(masses))
+    for slot in range(a.top_k if present(a.scales) else 0):
+        weights[slot] *= a.scales[experts[slot]]
 
 
 class _SortArgs(NamedTuple):
@@ -87,9 +90,20 @@ def _sort_copies(arguments: Pointer, _: int) -> None:
             a.places[copy] = a.starts[expert]
 
 
-def route(logits: Tensor, positions: Tensor, renormalise: bool, out: Routing) -> list[Launch]:
+def route(
+    logits: Tensor, positions: Tensor, renormalise: bool, out: Routing, scales: Tensor | None
+) -> list[Launch]:
     (rows, count), top_k = logits.shape, out.experts.shape[1]
-    choice = _RouteArgs(logits, positions, out.experts, out.weights, count, top_k, int(renormalise))
+    choice = _RouteArgs(
+        logits,
+        positions,
+        out.experts,
+        out.weights,
+        count,
+        top_k,
+        int(renormalise),
+        Absent() if scales is None else scales,
+    )
     order = _SortArgs(out.experts, out.places, out.starts, rows * top_k, count)
     return [Launch(_route, rows, choice), Launch(_sort_copies, 1, order)]
 

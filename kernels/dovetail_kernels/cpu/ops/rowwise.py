@@ -1,14 +1,15 @@
 """Operations on one row at a time: RMSNorm, scaling and gates."""
 
+from dataclasses import astuple
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, function, present
-from dovetail_kernels.cpu.runtime.simd import WIDTH, fma, load, sigmoid, splat, store, total
+from dovetail_kernels.cpu.runtime.simd import WIDTH, fma, load, sigmoid, splat, store, total, where
 from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
-from dovetail_kernels.interface import Norm
+from dovetail_kernels.interface import SILU, Gating, Norm
 
 
 @function
@@ -55,6 +56,7 @@ def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None, add_scale: 
 
 class _ScaleArgs(NamedTuple):
     x: Pointer
+    add: Pointer
     width: int
     factor: float
 
@@ -62,33 +64,72 @@ class _ScaleArgs(NamedTuple):
 @entry_point
 def _scale(arguments: Pointer, row: int) -> None:
     a = arguments[0]
-    x = a.x + row * a.width
     for i in range(0, a.width, WIDTH):
-        store(x + i, a.width - i, load(x + i, a.width - i, 0.0) * a.factor)
+        at, left = row * a.width + i, a.width - i
+        x = load(a.x + at, left, 0.0)
+        store(a.x + at, left, (x + load(a.add + at, left, 0.0) if present(a.add) else x) * a.factor)
 
 
-def scale(x: Tensor, factor: float) -> Launch:
-    return Launch(_scale, len(x), _ScaleArgs(x, x.shape[1], float(factor)))
+def scale(x: Tensor, factor: float, add: Tensor | None) -> Launch:
+    addend = Absent() if add is None else add
+    return Launch(_scale, len(x), _ScaleArgs(x, addend, x.shape[1], float(factor)))
 
 
-class _SiluGateArgs(NamedTuple):
-    gate_up: Pointer
-    out: Pointer
+class _SoftcapArgs(NamedTuple):
+    x: Pointer
+    stride: int
     width: int
+    cap: float
 
 
 @entry_point
-def _silu_gate(arguments: Pointer, row: int) -> None:
+def _softcap(arguments: Pointer, row: int) -> None:
     a = arguments[0]
-    gates = a.gate_up + 2 * row * a.width
+    x = a.x + row * a.stride
+    for i in range(0, a.width, WIDTH):
+        doubled = load(x + i, a.width - i, 0.0) * (2 / a.cap)
+        store(x + i, a.width - i, fma(sigmoid(doubled), 2 * a.cap, -a.cap))
+
+
+def softcap(x: Tensor, cap: float) -> Launch:
+    return Launch(_softcap, len(x), _SoftcapArgs(x, x.stride(0), x.shape[1], float(cap)))
+
+
+class _GluArgs(NamedTuple):
+    gates: Pointer
+    gate_stride: int
+    ups: Pointer
+    up_stride: int
+    out: Pointer
+    width: int
+    is_silu: int
+    slope: float
+    cubic: float
+    limit: float
+    offset: float
+
+
+@entry_point
+def _glu(arguments: Pointer, row: int) -> None:
+    a = arguments[0]
+    gates, ups = a.gates + row * a.gate_stride, a.ups + row * a.up_stride
     for i in range(0, a.width, WIDTH):
         left = a.width - i
-        gate, up = load(gates + i, left, 0.0), load(gates + (a.width + i), left, 0.0)
-        store(a.out + (row * a.width + i), left, gate * sigmoid(gate) * up)
+        steepened = gate = load(gates + i, left, 0.0)
+        up = load(ups + i, left, 0.0)
+        if not a.is_silu:
+            gate = where(gate > a.limit, a.limit, gate)
+            up = where(up > a.limit, a.limit, where(up < -a.limit, -a.limit, up)) + a.offset
+            steepened = gate * fma(gate * gate, a.slope * a.cubic, a.slope)
+        store(a.out + (row * a.width + i), left, gate * sigmoid(steepened) * up)
 
 
-def silu_gate(gate_up: Tensor, out: Tensor) -> Launch:
-    return Launch(_silu_gate, len(out), _SiluGateArgs(gate_up, out, out.shape[1]))
+def glu(gates: Tensor, ups: Tensor, out: Tensor, gating: Gating) -> Launch:
+    tensors = gates, gates.stride(0), ups, ups.stride(0), out, out.shape[1]
+    slope, cubic, limit, offset = map(float, astuple(gating))
+    return Launch(
+        _glu, len(out), _GluArgs(*tensors, int(gating == SILU), slope, cubic, limit, offset)
+    )
 
 
 class _SigmoidGateArgs(NamedTuple):

@@ -23,7 +23,7 @@ from numba import types
 
 from dovetail_kernels.cpu.runtime import native
 from dovetail_kernels.cpu.runtime.native import address, fetch_and_increment, load_acquire
-from dovetail_kernels.quantised import SCHEMES, Scheme
+from dovetail_kernels.quantised import Scheme
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ _POINTERS: dict[object, Any] = {
     torch.int16: types.int16,
     torch.int32: types.int32,
     torch.int64: types.int64,
-    **{scheme: native.CodeByte(scheme) for scheme in SCHEMES.values()},
+    torch.uint8: types.uint8,
 }
 _WORDS = 32  # A launch takes this many words: the code's address, the task count, the arguments.
 _LINE = 16  # Counters are this many words apart, so that no two share a cache line.
@@ -79,7 +79,10 @@ class Launch:
 @functools.cache
 def _compile(kernel: Callable[..., None], layout: type, kinds: tuple[Any, ...]) -> Any:
     scalars = {int: types.int64, float: types.float64}
-    fields = [scalars.get(kind) or types.CPointer(_POINTERS[kind]) for kind in kinds]
+    fields = [
+        scalars.get(kind) or types.CPointer(_POINTERS.get(kind) or native.CodeByte(kind))
+        for kind in kinds
+    ]
     signature = types.void(types.CPointer(types.NamedTuple(fields, layout)), types.int64)
     started = time.monotonic()
     code = numba.cfunc(signature, cache=True, error_model="numpy")(kernel)

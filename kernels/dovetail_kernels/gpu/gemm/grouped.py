@@ -18,6 +18,7 @@ def _grouped_matmul(
     x: tl.tensor,
     stack: tl.tensor,
     stride: int,
+    biases: tl.tensor,
     starts: tl.tensor,
     out: tl.tensor,
     out_stride: int,
@@ -31,7 +32,8 @@ def _grouped_matmul(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
-    OFFSET: tl.constexpr,
+    CODE: tl.constexpr,
+    SCALE_BYTES: tl.constexpr,
 ) -> None:
     # Columns vary fastest, so that one expert's tiles run together and share its weights in L2.
     strips = tl.cdiv(size, COLUMNS)
@@ -60,8 +62,11 @@ def _grouped_matmul(
         BITS,
         GROUP,
         BLOCK,
-        OFFSET,
+        CODE,
+        SCALE_BYTES,
     )
+    if biases is not None:
+        sums += tl.load(biases + expert * size + columns, has_column, 0.0).to(tl.float32)
     tl.store(out + rows * out_stride + columns, sums.to(out.dtype.element_ty), has_row & has_column)
 
 
@@ -70,7 +75,7 @@ def grouped_matmul(x: Tensor, stack: Weight, starts: Tensor, out: Tensor, tile: 
     used = min(copies, experts)
     tiles = used + (copies - used) // tile.rows
     _grouped_matmul[(tiles * triton.cdiv(size, tile.columns),)](
-        *(x, stack.data, stack.data.stride(1), starts, out, out.stride(0), size),
+        *(x, stack.data, stack.data.stride(1), stack.bias, starts, out, out.stride(0), size),
         EXPERTS=experts,
         IDS=triton.next_power_of_2(experts),
         DEPTH=stack.in_features,

@@ -62,7 +62,8 @@ def add_products(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
-    OFFSET: tl.constexpr,
+    CODE: tl.constexpr,
+    SCALE_BYTES: tl.constexpr,
 ) -> tl.tensor:
     """Add a span of K, for the rows that `inputs` `[1, m]` and `weights` `[n, 1]` point to.
 
@@ -75,7 +76,9 @@ def add_products(
             across = first + tl.arange(0, STEP)[None, :]
             w = tl.load(weights + across, has_weight & (across < DEPTH), 0.0)
         else:
-            w = load_weights(weights, has_weight, first, DEPTH, STEP, BITS, GROUP, BLOCK, OFFSET)
+            w = load_weights(
+                weights, has_weight, first, DEPTH, STEP, BITS, GROUP, BLOCK, CODE, SCALE_BYTES
+            )
         sums = tl.dot(w.to(x.dtype), x, sums, input_precision="ieee")
     return sums
 
@@ -99,7 +102,8 @@ def _matmul(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
-    OFFSET: tl.constexpr,
+    CODE: tl.constexpr,
+    SCALE_BYTES: tl.constexpr,
 ) -> None:
     """Sum `SPANS` spans of one tile. `out` has `row_count` rows for each program on axis 2."""
     # Row blocks vary fastest, so that those which read the same weights run together.
@@ -122,7 +126,8 @@ def _matmul(
             BITS,
             GROUP,
             BLOCK,
-            OFFSET,
+            CODE,
+            SCALE_BYTES,
         )
     out += (tl.program_id(2) * row_count + rows) * out_stride
     _store(out, total, bias, columns, size, present & (rows < row_count))

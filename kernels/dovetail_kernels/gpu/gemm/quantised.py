@@ -17,6 +17,12 @@ from torch.nn import functional
 from dovetail_kernels.quantised import Quantised, Scheme
 
 _ROWS, _STEP = 32, 128
+_CODES = "signed", "unsigned", "e4m3", "e2m1"
+_SIGNED, _UNSIGNED, _E4M3, _E2M1 = map(tl.constexpr, range(4))
+
+
+def _code_of(scheme: Scheme) -> str:
+    return _CODES[scheme.offset] if scheme.code == "integer" else scheme.code
 
 
 def _squeeze(fields: Tensor, bits: int) -> Tensor:
@@ -29,7 +35,7 @@ def _squeeze(fields: Tensor, bits: int) -> Tensor:
 def pack(matrix: Quantised, device: torch.device) -> Tensor:
     """Pack a matrix into `[out_features, bytes]`, with every row aligned to 16 bytes."""
     bits, codes = matrix.scheme.bits, matrix.codes.to(device).view(torch.uint8)
-    if not matrix.scheme.offset:
+    if _code_of(matrix.scheme) == "signed":
         codes = codes + 2 ** (bits - 1)
     sections = [codes if bits == 8 else _squeeze(codes & 15, 4)]
     if 4 < bits < 8:
@@ -44,7 +50,8 @@ def pack(matrix: Quantised, device: torch.device) -> Tensor:
 def constants(scheme: Scheme | None) -> dict[str, int]:
     """A scheme as kernel arguments. Float weights are marked by `BITS` being 0."""
     s = scheme or Scheme(0, 0, 0)
-    return {"BITS": s.bits, "GROUP": s.group, "BLOCK": s.block, "OFFSET": s.offset}
+    sizes = {"BITS": s.bits, "GROUP": s.group, "BLOCK": s.block, "SCALE_BYTES": s.scale_bytes}
+    return sizes | {"CODE": _CODES.index(_code_of(s))}
 
 
 @triton.jit
@@ -75,12 +82,22 @@ def _load_factors(
     present: tl.tensor,
     groups: tl.tensor,
     GROUPS_IN_BLOCK: tl.constexpr,
+    BYTES: tl.constexpr,
 ) -> tl.tensor:
-    halves = scales.to(tl.pointer_type(tl.float16))
-    factors = tl.load(halves + groups // GROUPS_IN_BLOCK, present, 0.0).to(tl.float32)
+    if BYTES == 1:
+        exponents = tl.load(scales + groups, present, 0).to(tl.int32)
+        factors = (exponents << 23).to(tl.float32, bitcast=True)
+    else:
+        stored = scales.to(tl.pointer_type(tl.float16 if BYTES == 2 else tl.float32))
+        factors = tl.load(stored + groups // GROUPS_IN_BLOCK, present, 0.0).to(tl.float32)
     if GROUPS_IN_BLOCK > 1:
         factors *= tl.load(steps + groups, present, 0).to(tl.int8, bitcast=True).to(tl.float32)
     return factors[:, :, None]
+
+
+@triton.jit
+def _as_half(words: tl.tensor) -> tl.tensor:
+    return words.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
@@ -93,7 +110,8 @@ def load_weights(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
-    OFFSET: tl.constexpr,
+    CODE: tl.constexpr,
+    SCALE_BYTES: tl.constexpr,
 ) -> tl.tensor:
     """`STEP` weights from `first` on, in fp32, of each row that `rows` `[n, 1]` points to.
 
@@ -102,21 +120,26 @@ def load_weights(
     codes = _load_fields(rows, present, first, DEPTH, STEP, 8 if BITS == 8 else 4)
     if BITS == 5 or BITS == 6:
         codes |= _load_fields(rows + DEPTH // 2, present, first, DEPTH, STEP, BITS - 4) << 4
-    # These are the bits of the float 2²³ + code, which spares a conversion for each weight.
-    raised = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
-    raised = tl.reshape(raised, [rows.shape[0], STEP // GROUP, GROUP])
+    words = codes.to(tl.int32)
+    if CODE == _E4M3:  # A small float's bits, moved into an fp16, are its value over a power of 2.
+        values = _as_half((words & 0x80) << 8 | (words & 0x7F) << 7) * 256.0
+    elif CODE == _E2M1:
+        values = _as_half((words & 8) << 12 | (words & 7) << 9) * 16384.0
+    else:  # These are the bits of the float 2²³ + code, which spares a conversion for each weight.
+        zero: tl.constexpr = (1 << 23) + (1 << (BITS - 1) if CODE == _SIGNED else 0)
+        values = (words | 0x4B000000).to(tl.float32, bitcast=True) - zero
+    run: tl.constexpr = GROUP if GROUP < STEP else STEP
+    values = tl.reshape(values, [rows.shape[0], STEP // run, run])
 
-    groups = first // GROUP + tl.arange(0, STEP // GROUP)[None, :]
+    groups = first // GROUP + tl.arange(0, STEP // run)[None, :]
     inside = present & (groups < DEPTH // GROUP)
     scales = rows + DEPTH * BITS // 8
-    minima = scales + DEPTH // BLOCK * 2
-    steps = minima + (DEPTH // BLOCK * 2 if OFFSET else 0)
-    scale = _load_factors(scales, steps, inside, groups, BLOCK // GROUP)
-    if OFFSET:
-        minimum = _load_factors(minima, steps + DEPTH // GROUP, inside, groups, BLOCK // GROUP)
-        weights = (raised - (1 << 23)) * scale - minimum
-    else:
-        weights = (raised - ((1 << 23) + (1 << (BITS - 1)))) * scale
+    minima = scales + DEPTH // BLOCK * SCALE_BYTES
+    steps = minima + (DEPTH // BLOCK * SCALE_BYTES if CODE == _UNSIGNED else 0)
+    weights = values * _load_factors(scales, steps, inside, groups, BLOCK // GROUP, SCALE_BYTES)
+    if CODE == _UNSIGNED:
+        steps += DEPTH // GROUP
+        weights -= _load_factors(minima, steps, inside, groups, BLOCK // GROUP, SCALE_BYTES)
     return tl.reshape(weights, [rows.shape[0], STEP])
 
 
@@ -133,13 +156,14 @@ def _widen(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
-    OFFSET: tl.constexpr,
+    CODE: tl.constexpr,
+    SCALE_BYTES: tl.constexpr,
 ) -> None:
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     first, present = tl.program_id(1) * STEP, rows < count
     chosen = rows if ids is None else tl.load(ids + rows, present, 0).to(tl.int64)
     weights = load_weights(
-        matrix + chosen * stride, present, first, DEPTH, STEP, BITS, GROUP, BLOCK, OFFSET
+        matrix + chosen * stride, present, first, DEPTH, STEP, BITS, GROUP, BLOCK, CODE, SCALE_BYTES
     )
     across = first + tl.arange(0, STEP)[None, :]
     inside = present & (across < DEPTH)

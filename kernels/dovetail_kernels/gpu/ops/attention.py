@@ -21,7 +21,7 @@ from dovetail_kernels.gpu.ops.paging import PAGE, slot_of
 from dovetail_kernels.interface import KVCache, PagedBatch
 
 _NO_WINDOW = 1 << 30
-_LOG2_E = 1.4426950408889634
+_LOG2_E = tl.constexpr(1.4426950408889634)
 _ITEM_WIDTH = tl.constexpr(work_list.ITEM_WIDTH)
 _MERGED_HEADS = 4
 _PARTS_IN_FLIGHT = tl.constexpr(8)
@@ -47,7 +47,13 @@ def _merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _normalise(sums: tl.tensor, total: tl.tensor) -> tl.tensor:
+def _normalise(
+    softmax: tl.tuple, sinks: tl.tensor, heads: tl.tensor, present: tl.tensor
+) -> tl.tensor:
+    """A head's sink takes its share of the total weight, and adds no value."""
+    sums, peak, total = softmax
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + heads, present, 0.0) * _LOG2_E - peak)
     return sums * tl.div_rn(1.0, tl.maximum(total, 1e-30))[:, None]
 
 
@@ -103,6 +109,7 @@ def _attend_tiles(
     work: tl.tensor,
     part_sums: tl.tensor,
     part_weights: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     items_offset: int,
     window: int,
@@ -154,7 +161,9 @@ def _attend_tiles(
     if splits == 1:
         target = out + row.to(tl.int64) * (GROUP * KV_HEADS * DIM)
         target += ((token * GROUP * KV_HEADS + members) * DIM)[:, None] + dims
-        tl.store(target, _normalise(sums, total).to(out.dtype.element_ty), inside)
+        tl.store(
+            target, _normalise(softmax, sinks, members, present).to(out.dtype.element_ty), inside
+        )
     else:
         part = (tl.load(work + row) + token * splits + split) * (GROUP * KV_HEADS) + members
         tl.store(part_sums + part[:, None] * DIM + dims, sums, inside)
@@ -168,6 +177,7 @@ def _merge_parts(
     part_sums: tl.tensor,
     part_weights: tl.tensor,
     positions: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -193,7 +203,7 @@ def _merge_parts(
             peak = tl.load(part_weights + 2 * part, used, _NO_PEAK)
             softmax = _merge(softmax, (sums, peak, tl.load(part_weights + 2 * part + 1, used, 0.0)))
     target = out + ((row.to(tl.int64) * HEADS + heads) * DIM)[:, None] + dims
-    merged = _normalise(softmax[0], softmax[2]).to(out.dtype.element_ty)
+    merged = _normalise(softmax, sinks, heads, heads < HEADS).to(out.dtype.element_ty)
     tl.store(target, merged, (heads < HEADS)[:, None] & (dims < DIM))
 
 
@@ -204,6 +214,7 @@ def attention(
     window: int | None,
     out: Tensor,
     scale: float | None,
+    sinks: Tensor | None,
     tiling: work_list.Tiling,
 ) -> None:
     heads, rows, work = cache.heads, len(qkv), batch.work_list
@@ -217,9 +228,9 @@ def attention(
     fuses = not tiling.batch_invariant
     _attend_tiles[((len(work) - offset) // work_list.ITEM_WIDTH * heads.kv,)](
         *(qkv, batch.positions, batch.first_page, batch.pages, cache.keys, cache.values),
-        *(work, part_sums, part_weights, out, offset),
+        *(work, part_sums, part_weights, sinks, out, offset),
         window=min(window or _NO_WINDOW, _NO_WINDOW),
-        scale=_LOG2_E / heads.dim**0.5 if scale is None else _LOG2_E * scale,
+        scale=_LOG2_E.value / heads.dim**0.5 if scale is None else _LOG2_E.value * scale,
         KV_HEADS=heads.kv,
         GROUP=heads.group,
         DIM=heads.dim,
@@ -228,12 +239,12 @@ def attention(
         KEYS=tiling.keys,
         SPAN=tiling.span,
         INVARIANT=tiling.batch_invariant,
-        num_warps=4 if qkv.itemsize == 2 else 8,  # In fp32, four would spill registers.
+        num_warps=4 if qkv.itemsize == 2 and heads.dim <= 256 else 8,  # Or four would spill.
         num_stages=3,  # A stage goes to the page table. With fewer, no key is loaded ahead.
         enable_fp_fusion=fuses,
     )
     _merge_parts[(rows, triton.cdiv(heads.query, _MERGED_HEADS))](
-        *(work, part_sums, part_weights, batch.positions, out),
+        *(work, part_sums, part_weights, batch.positions, sinks, out),
         HEADS=heads.query,
         DIM=heads.dim,
         HEAD_BLOCK=_MERGED_HEADS,

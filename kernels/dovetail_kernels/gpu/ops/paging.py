@@ -70,6 +70,7 @@ def _rope_and_cache(
     table: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
+    value_norm: tl.tensor,
     positions: tl.tensor,
     first_page: tl.tensor,
     pages: tl.tensor,
@@ -80,6 +81,7 @@ def _rope_and_cache(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     TURNED: tl.constexpr,
+    CACHED_HEADS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
@@ -92,14 +94,14 @@ def _rope_and_cache(
     heads = (first + tl.arange(0, HEAD_BLOCK))[:, None]
     q = qkv + (row * (QUERY_HEADS + 2 * KV_HEADS) + heads) * DIM
     _rotate(q, q, heads < QUERY_HEADS, query_norm, table, position, eps, DIM, TURNED, HALF_BLOCK)
-    if first < KV_HEADS:
+    if first < CACHED_HEADS:
         page = tl.load(pages + tl.load(first_page + row) + position // PAGE)
         slot = slot_of(page, heads, position, KV_HEADS, DIM)
         k = q + QUERY_HEADS * DIM
         v = k + KV_HEADS * DIM
         kv = heads < KV_HEADS
         _rotate(k, keys + slot, kv, key_norm, table, position, eps, DIM, TURNED, HALF_BLOCK)
-        _rotate(v, values + slot, kv, None, None, position, eps, DIM, DIM // 2, HALF_BLOCK)
+        _rotate(v, values + slot, kv, value_norm, None, position, eps, DIM, DIM // 2, HALF_BLOCK)
 
 
 def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache) -> None:
@@ -109,6 +111,7 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCach
         rotary.table,
         rotary.query_norm.weight if rotary.query_norm else None,
         rotary.key_norm.weight if rotary.key_norm else None,
+        rotary.value_norm.weight if rotary.value_norm else None,
         batch.positions,
         batch.first_page,
         batch.pages,
@@ -119,6 +122,7 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCach
         KV_HEADS=heads.kv,
         DIM=heads.dim,
         TURNED=(rotary.dim or heads.dim) // 2,
+        CACHED_HEADS=0 if rotary.queries_only else heads.kv,
         HEAD_BLOCK=head_block,
         HALF_BLOCK=triton.next_power_of_2(heads.dim // 2),
         num_warps=2,

@@ -18,6 +18,7 @@ def _route(
     positions: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,
     COUNT: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALISE: tl.constexpr,
@@ -33,6 +34,8 @@ def _route(
     chosen = (ids < COUNT) & ~left
     masses = tl.exp(values - tl.max(values))
     shares = masses / tl.sum(tl.where(chosen, masses, 0.0) if RENORMALISE else masses)
+    if scales is not None:
+        shares *= tl.load(scales + ids, ids < COUNT, 0.0)
     real = tl.load(positions + row) >= 0
     slots = row * TOP_K + tl.cumsum(chosen.to(tl.int32), 0) - 1
     tl.store(experts + slots, tl.where(real, ids, -1), chosen)
@@ -59,10 +62,12 @@ def _sort_copies(
         place += tl.max(ranks)
 
 
-def route(logits: Tensor, positions: Tensor, renormalise: bool, out: Routing) -> None:
+def route(
+    logits: Tensor, positions: Tensor, renormalise: bool, out: Routing, scales: Tensor | None
+) -> None:
     (rows, count), top_k = logits.shape, out.experts.shape[1]
     constants = count, top_k, renormalise, triton.next_power_of_2(count)
-    _route[(rows,)](logits, positions, out.experts, out.weights, *constants, num_warps=1)
+    _route[(rows,)](logits, positions, out.experts, out.weights, scales, *constants, num_warps=1)
     _sort_copies[(count + 1,)](out.experts, out.places, out.starts, rows * top_k, _BLOCK)
 
 

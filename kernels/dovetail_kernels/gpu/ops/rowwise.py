@@ -1,10 +1,12 @@
 """Operations on one row at a time: RMSNorm with its residual, scaling and gates."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from dovetail_kernels.interface import Norm
+from dovetail_kernels.interface import Gating, Norm
 
 _BLOCK = 1024
 
@@ -55,35 +57,67 @@ def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None, add_scale: 
 
 
 @triton.jit
-def _scale(x: tl.tensor, factor: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _scale(
+    x: tl.tensor, add: tl.tensor, factor: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    places = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
-    scaled = tl.load(places, inside, 0.0).to(tl.float32) * factor
-    tl.store(places, scaled.to(x.dtype.element_ty), inside)
+    inside, places = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
+    values = tl.load(x + places, inside, 0.0).to(tl.float32)
+    if add is not None:
+        values += tl.load(add + places, inside, 0.0).to(tl.float32)
+    tl.store(x + places, (values * factor).to(x.dtype.element_ty), inside)
 
 
-def scale(x: Tensor, factor: float) -> None:
+def scale(x: Tensor, factor: float, add: Tensor | None) -> None:
     rows, width = x.shape
-    _scale[(rows, triton.cdiv(width, _BLOCK))](x, float(factor), width, _BLOCK)
+    _scale[(rows, triton.cdiv(width, _BLOCK))](x, add, float(factor), width, _BLOCK)
 
 
 @triton.jit
-def _silu_gate(
-    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def _softcap(x: tl.tensor, stride: int, width: int, cap: float, BLOCK: tl.constexpr) -> None:
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    places = x + tl.program_id(0).to(tl.int64) * stride + columns
+    growth = tl.exp(tl.load(places, columns < width, 0.0) * (2.0 / cap))
+    tl.store(places, cap - 2.0 * cap / (1.0 + growth), columns < width)
+
+
+def softcap(x: Tensor, cap: float) -> None:
+    rows, width = x.shape
+    _softcap[(rows, triton.cdiv(width, _BLOCK))](x, x.stride(0), width, float(cap), _BLOCK)
+
+
+@triton.jit
+def _glu(
+    gates: tl.tensor,
+    ups: tl.tensor,
+    out: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
+    UP_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gate = tl.load(gate_up + 2 * row * WIDTH + columns, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
-    gated = gate / (1.0 + tl.exp(-gate)) * up
+    gate = tl.load(gates + row * GATE_STRIDE + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(ups + row * UP_STRIDE + columns, inside, 0.0).to(tl.float32)
+    if LIMIT is not None:
+        gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT)
+    slope = SLOPE + SLOPE * CUBIC * gate * gate if CUBIC else SLOPE
+    gated = gate / (1.0 + tl.exp(-gate * slope)) * (up + OFFSET)
     tl.store(out + row * WIDTH + columns, gated.to(out.dtype.element_ty), inside)
 
 
-def silu_gate(gate_up: Tensor, out: Tensor) -> None:
-    rows, width = out.shape
-    _silu_gate[(rows, triton.cdiv(width, _BLOCK))](gate_up, out, width, _BLOCK)
+def glu(gates: Tensor, ups: Tensor, out: Tensor, gating: Gating) -> None:
+    (rows, width), limit = out.shape, gating.limit if gating.limit < math.inf else None
+    _glu[(rows, triton.cdiv(width, _BLOCK))](
+        *(gates, ups, out, gates.stride(0), ups.stride(0), width),
+        *(gating.slope, gating.cubic, limit, gating.offset, _BLOCK),
+    )
 
 
 @triton.jit

@@ -42,7 +42,8 @@ def _head(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
-    OFFSET: tl.constexpr,
+    CODE: tl.constexpr,
+    SCALE_BYTES: tl.constexpr,
 ) -> None:
     # Row blocks vary fastest, so that those which read the same weights run together.
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
@@ -69,7 +70,9 @@ def _head(
             else:
                 ids = (tile * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
                 starts = weight + ids * weight_stride
-                w = load_weights(starts, ids < size, first, DEPTH, STEP, BITS, GROUP, BLOCK, OFFSET)
+                w = load_weights(
+                    starts, ids < size, first, DEPTH, STEP, BITS, GROUP, BLOCK, CODE, SCALE_BYTES
+                )
                 w = tl.trans(w.to(x.dtype))
             logits = tl.dot(x, w, logits, input_precision="ieee")
         inside = present[:, None] & (tokens < size)
@@ -121,7 +124,7 @@ def head_topk(
         DEPTH=depth,
         ROWS=row_block,
         COLUMNS=_COLUMNS,
-        STEP=64 if hidden.itemsize == 2 else scheme.group if scheme else 32,
+        STEP=64 if hidden.itemsize == 2 else min(scheme.group, 32) if scheme else 32,
         KEPT=kept,
         **constants(scheme),
         num_warps=8 if scheme or row_block * hidden.itemsize > 32 else 4,  # Four would spill.

@@ -1,0 +1,81 @@
+"""What `quantization_config` says. Importing this does not import torch.
+
+It only chooses how tensors are read. Its lists of modules to skip are often wrong, so each
+module's own tensors tell whether it is quantised.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+from dovetail_engine.protocol.errors import ModelError
+
+_METHODS = "fp8", "compressed-tensors", "awq", "gptq", "mxfp4"
+_COMPRESSED = "dense", "float-quantized", "int-quantized", "naive-quantized", "pack-quantized"
+
+
+class QuantisationConfig(NamedTuple):
+    method: str = ""
+    block: tuple[int, int] = (128, 128)
+    """The rows and columns that share a scale in block-wise FP8."""
+    zeros_lack_one: bool = False
+    """Whether zero points are stored less one, as in GPTQ's first format."""
+
+    @classmethod
+    def parse(cls, given: Any, has_experts: bool = False) -> Self:
+        """Refuses a format that cannot be read."""
+        if not given:
+            return cls()
+        method = str(given.get("quant_method") if isinstance(given, Mapping) else given).lower()
+        if method not in _METHODS or not isinstance(given, Mapping):
+            raise ModelError(
+                f"The quantisation {method[:60]} is not supported. "
+                f"These are: {', '.join(_METHODS)}."
+            )
+        try:
+            weights = [
+                group.get("weights") or {} for group in given.get("config_groups", {}).values()
+            ]
+            problem = _problem(method, given, weights, has_experts)
+            blocks = given.get("weight_block_size"), *(w.get("block_structure") for w in weights)
+            rows, columns = map(int, next(filter(None, blocks), (128, 128)))
+        except (AttributeError, TypeError, ValueError) as error:
+            raise ModelError(f"quantization_config in config.json is not valid: {error}") from error
+        if problem or min(rows, columns) < 1:
+            raise ModelError(f"{method} with {problem or 'empty blocks'} is not supported.")
+        return cls(method, (rows, columns), method == "gptq" and _layout(given) != "gptq_v2")
+
+
+def _layout(given: Mapping[str, Any]) -> str:
+    named = given.get("checkpoint_format") or given.get("format") or given.get("version")
+    return str(named).lower()
+
+
+def _problem(method: str, given: Mapping[str, Any], weights: list[Any], has_experts: bool) -> str:
+    bits, layout = given.get("bits", 4), _layout(given)
+    sorts_columns = given.get("desc_act") and given.get("group_size") != -1
+    if has_experts and (
+        sorts_columns or any(w.get("actorder") in (True, "group") for w in weights)
+    ):
+        return "activation order in a mixture of experts"
+    if method == "fp8" and given.get("fmt", "e4m3") != "e4m3":
+        return f"the format {given['fmt']}"
+    if method in ("awq", "gptq"):
+        if bits != 4 and (method, bits) != ("gptq", 8):
+            return f"{bits} bits"
+        if layout not in ("none", *(["gemm"] if method == "awq" else ["gptq", "gptq_v2"])):
+            return f"the layout {layout}"
+    if method == "compressed-tensors":
+        layouts = [group.get("format") for group in given.get("config_groups", {}).values()]
+        layouts += [] if layout in ("none", "mixed-precision") else [layout]
+        if others := [each for each in layouts if each and each not in _COMPRESSED]:
+            return f"the format {others[0]}"
+        if (given.get("sparsity_config") or {}).get("format", "dense") != "dense":
+            return "compressed sparse weights"
+        if given.get("transform_config"):
+            return "transforms"
+        for kind, bits in (
+            (w.get("type", "int"), w["num_bits"]) for w in weights if "num_bits" in w
+        ):
+            if (kind, bits) not in (("int", 4), ("int", 8), ("float", 8)):
+                return f"{kind}{bits} weights"
+    return ""

@@ -1,0 +1,64 @@
+"""Multiplying by FP8 panels. Their values do not fit 16-bit integers, so the inputs stay in fp32.
+
+A panel is one block after another. A block holds a scale for each column, and then a row of codes
+for each input. A weight is widened to `code * scale`, and joins one running sum as a float would.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from dovetail_kernels.cpu.gemm.panels import (
+    FP8_SCALE_BYTES,
+    PANEL,
+    TILE_ROWS,
+    Strided,
+    emit_fp8_halves,
+    multiply,
+)
+from dovetail_kernels.cpu.runtime.native import I64, LANES, Pointer, Signed, emit_prefetch, stack
+
+_NEAR = 2048
+_WIDENED = 128 * PANEL
+
+
+@intrinsic
+def _block_of(_: Any, panel: Any) -> Signed:
+    return types.int64(panel), lambda *_: I64(panel.dtype.scheme.block)
+
+
+@intrinsic
+def _widen(_: Any, codes: Any, floats: Any, ahead: Any) -> Signed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        with cgutils.for_range(builder, I64(codes.dtype.scheme.block)) as loop:
+            at = builder.mul(loop.index, I64(PANEL))
+            emit_prefetch(builder, builder.gep(args[2], [at]))
+            for half, values in enumerate(emit_fp8_halves(builder, args[0], at)):
+                target = builder.gep(args[1], [builder.add(at, I64(half * LANES))])
+                builder.store(values, builder.bitcast(target, values.type.as_pointer()), align=4)
+
+    return types.void(codes, floats, ahead), emit
+
+
+def multiply_fp8(
+    rows: int,
+    depth: int,
+    panel: Pointer,
+    size: int,
+    inputs: Strided,
+    initial: Strided,
+    out: Strided,
+) -> None:
+    """`panels.multiply`, for an FP8 panel. Several tiles share one widening of each block."""
+    block, widened = _block_of(panel), stack(_WIDENED, np.float32)
+    for number in range(depth // block):
+        codes = panel + (number * (FP8_SCALE_BYTES + block * PANEL) + FP8_SCALE_BYTES)
+        part, so_far = (inputs[0] + number * block, inputs[1]), out if number else initial
+        if rows <= TILE_ROWS:
+            multiply(rows, block, codes, part, so_far, out, codes + _NEAR)
+        else:
+            _widen(codes, widened, codes + (FP8_SCALE_BYTES + block * PANEL))
+            multiply(rows, block, widened, part, so_far, out, widened)
