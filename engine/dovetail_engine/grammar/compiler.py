@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _COMPILE_STACK = 32 << 20
 _LEAST_ENTRY_BYTES = 64 << 10
 
-_Key = tuple[StructuredOutput | None, ToolUse | None]
+_Key = tuple[StructuredOutput | None, ToolUse | None, str | None]
 
 
 class _CacheEntry(NamedTuple):
@@ -68,9 +68,14 @@ class GrammarCompiler:
         """Does the work of the first grammar, which holds the GIL for seconds."""
         self.compile(StructuredOutput.parse({"json_object": True}), None)
 
-    def compile(self, structure: StructuredOutput | None, use: ToolUse | None) -> Any:
-        """Returns a matcher at the start of the answer. It is shared, so advance only a copy."""
-        verdict = self._verdict((structure, use if use and use.choice != "none" else None))
+    def compile(
+        self, structure: StructuredOutput | None, use: ToolUse | None, frame: str | None = None
+    ) -> Any:
+        """Returns a matcher at the start of the answer. It is shared, so advance only a copy.
+
+        `frame` names the thinking format, if that puts a header before the answer.
+        """
+        verdict = self._verdict((structure, use if use and use.choice != "none" else None, frame))
         if isinstance(verdict, RequestError):
             # A copy is raised, so that the cache keeps no traceback, and no request through it.
             raise verdict.with_param(verdict.param or "tools")
@@ -106,7 +111,9 @@ class GrammarCompiler:
         if not self._turns.acquire(timeout=self.limits.queue_seconds):
             raise busy_error()
         try:
-            report = self._sandbox.compile(CompileJob(*key, self._special_tokens, self.limits))
+            structure, use, frame = key
+            job = CompileJob(structure, use, self._special_tokens, self.limits, frame)
+            report = self._sandbox.compile(job)
             if isinstance(report, RequestError):
                 return _CacheEntry(report, 0)
             for reason in report.unenforced:
@@ -117,7 +124,7 @@ class GrammarCompiler:
             self._turns.release()
 
     def _remember(self, key: _Key, entry: _CacheEntry) -> Any:
-        structure, use = key
+        structure, use, _ = key
         size = entry.size + (len(structure.source) if structure else 0)
         size += sum(len(tool.parameters) for tool in use.tools) if use else 0
         with self._lock:

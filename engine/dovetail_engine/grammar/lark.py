@@ -14,7 +14,7 @@ from dovetail_engine.grammar.rewrite import rewrite
 from dovetail_engine.grammar.schemas import SchemaDocument, SchemaFault
 from dovetail_engine.protocol.constraints import StructuredOutput, Tool, ToolUse
 from dovetail_engine.protocol.errors import RequestError
-from dovetail_engine.text.formats.registry import TOOL_FORMATS
+from dovetail_engine.text.formats.registry import THINKING_FORMATS, TOOL_FORMATS
 
 # Only one layout is allowed, so that whitespace is bounded and most punctuation is forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -48,7 +48,9 @@ class LarkWriter:
         structure: StructuredOutput | None,
         use: ToolUse | None,
         special_tokens: Mapping[bytes, int],
+        frame: str | None = None,
     ) -> None:
+        self._frame = frame
         self.unenforced: list[str] = []
         self._structure, self._use, self._special_tokens = structure, use, special_tokens
         self._forced = 0.0  # No text that the grammar forces is longer than this.
@@ -58,14 +60,15 @@ class LarkWriter:
     def write(self) -> CheckedGrammar:
         structure, use = self._structure, self._use
         rules = [f"value: {self._value(structure)}"] if structure else []
-        start = ["start: value"]
+        header = THINKING_FORMATS[self._frame].answer_header(self) if self._frame else ""
+        start = [f"start: {header} value"]
         if use:
             tool_format = TOOL_FORMATS[use.format]
             rules += tool_format.grammar(use, self)
             if use.choice == "required":
                 start = ["start: calls"]
             else:
-                start = ["start: value | calls"] if structure else tool_format.text_or_calls(self)
+                start = [f"{start[0]} | calls"] if structure else tool_format.text_or_calls(self)
         options = [_NO_FORCING] if self._forced > MAX_FORCED_BYTES else []
         lark = "\n".join([*options, *start, *rules])
         return CheckedGrammar(lark, self._row_items, self._step_items)

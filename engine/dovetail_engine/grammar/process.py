@@ -28,6 +28,7 @@ class CompileJob(NamedTuple):
     special_tokens: Mapping[bytes, int]
     """The special tokens that the output parser sees, by their text."""
     limits: CompileLimits
+    frame: str | None = None
 
     @property
     def param(self) -> str:

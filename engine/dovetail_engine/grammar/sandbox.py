@@ -56,7 +56,7 @@ def _confine(limits: CompileLimits) -> None:
 
 
 def _compile(job: CompileJob, tokenizer: Any) -> CompileReport | RequestError:
-    writer = LarkWriter(job.structure, job.use, job.special_tokens)
+    writer = LarkWriter(job.structure, job.use, job.special_tokens, job.frame)
     before = psutil.Process().memory_info().rss
     try:
         grammar = run_on_stack(_COMPILE_STACK, writer.write)

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from dovetail_engine.text.formats.registry import PARSED_MARKERS
+from dovetail_engine.text.formats.registry import TURN_ENDS, parsed_markers
 
 _THOUGHT, _ANSWER = "DovetailThought", "DovetailAnswer"
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -43,8 +43,12 @@ def find_turn_ends(
         for token, added in wrapped.backend_tokenizer.get_added_tokens_decoder().items()
         if added.special or _BRACKETED.fullmatch(added.content)
     }
-    ends, inside = set(guessed), {markers[text] for text in PARSED_MARKERS & markers.keys()}
+    ends, inside = (
+        set(guessed),
+        {markers[text] for text in parsed_markers(markers) & markers.keys()},
+    )
     for template in _templates(wrapped, override):
+        ends.update(markers[text] for text in TURN_ENDS & markers.keys() if text in template)
         after = _render(wrapped, template).partition(_ANSWER)[2].lstrip()
         if following := max(filter(after.startswith, markers), key=len, default=None):
             ends.add(markers[following])

@@ -11,22 +11,26 @@ from dovetail_engine.text.messages import Message
 
 _MARK = secrets.token_hex(8)
 _CARRIED = re.compile(f"{_MARK}([0-9a-f]*)z")
+_TAG_BYTES = 8  # A template may write a name again with its result, and the tag tells that.
 
 
 def carry_text(message: Message) -> Message:
     if not (message["content"] and "tool_calls" in message):
         return message
     first, *others = message["tool_calls"]
-    name = f"{_MARK}{message['content'].encode().hex()}z{first['function']['name']}"
+    tag, text = secrets.token_hex(_TAG_BYTES), message["content"].encode().hex()
+    name = f"{_MARK}{tag}{text}z{first['function']['name']}"
     first = first | {"function": first["function"] | {"name": name}}
     return message | {"content": "", "tool_calls": [first, *others]}
 
 
 def place_text(rendered: str, call_opener: str) -> str:
     parts, placed = _CARRIED.split(rendered), []
+    seen: set[str] = set()
     for before, carried in zip(parts[::2], parts[1::2], strict=False):
-        if call_opener and (at := before.rfind(call_opener)) >= 0:
+        if call_opener and carried not in seen and (at := before.rfind(call_opener)) >= 0:
             gap = "\n" if before[:at].endswith("\n") else ""
-            before = before[:at] + bytes.fromhex(carried).decode() + gap + before[at:]
+            before = before[:at] + bytes.fromhex(carried)[_TAG_BYTES:].decode() + gap + before[at:]
         placed.append(before)
+        seen.add(carried)
     return "".join([*placed, parts[-1]])

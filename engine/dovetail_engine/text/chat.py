@@ -100,9 +100,8 @@ class ChatTemplate:
         use = parse_tool_use(
             self.tool_format, chat.tools, chat.tool_choice, chat.parallel_tool_calls
         )
-        variables = dict(chat.variables)
-        if params.reasoning_effort == "none":
-            variables.setdefault(THINKING_FORMATS[self.thinking_format].switch, False)
+        effort, thinking = params.reasoning_effort, THINKING_FORMATS[self.thinking_format]
+        variables = (thinking.variables(effort) if effort else {}) | dict(chat.variables)
         ids, phase = self.encode(chat.messages, variables, max_model_len, chat.tools)
         return ids, Turn(phase, use, self.thinking_format)
 

@@ -34,7 +34,9 @@ class OutputParser:
         self.detokenizer = Detokenizer(vocabulary, continues_text=request.turn is None)
         self._text = self._reasoning = ""
         self._deltas: tuple[ToolCallDelta, ...] = ()
-        self.passes_through = self.thought.phase == "after" and not (self.calls or self._has_stops)
+        self.passes_through = self.thought.phase == "after" and not (
+            self.calls or self._has_stops or self.thought.filters_answer
+        )
         """Whether there is nothing to look for, so that the answer is the detokenizer's text."""
 
     @property

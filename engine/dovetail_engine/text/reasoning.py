@@ -21,6 +21,8 @@ class ReasoningParser:
         """The reason for the close, while its tokens are being forced."""
         self.in_gap = False
         """Whether the thought has closed and the answer has not yet begun."""
+        self.filters_answer = False
+        """Whether the answer has markers of its own, which `feed` takes out."""
         self._blank: list[str] = []  # Whitespace that is dropped if a marker follows it.
         self._held = ""  # What follows that whitespace, and may be the start of a marker.
         self._exact = exact

@@ -13,7 +13,7 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from dovetail_engine.protocol.errors import ContextLengthError, ModelError
-from dovetail_engine.text.formats.registry import PARSED_MARKERS
+from dovetail_engine.text.formats.registry import parsed_markers
 from dovetail_engine.text.vocabulary import Vocabulary
 
 _ALWAYS_COUNTED = 1 << 20  # A text of up to this many characters is always tokenised.
@@ -114,6 +114,7 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.added = self.backend.get_added_tokens_decoder()
+        self._parsed = parsed_markers({added.content for added in self.added.values()})
         self._opening = _opening_tokens(self.backend)
         pieces = self.backend.get_vocab()
         self._longest_piece = max(map(len, pieces))
@@ -164,7 +165,7 @@ class Tokenizer:
 
     def _bytes_of(self, token: int) -> bytes:
         added = self.added.get(token)
-        hidden = added and added.special and added.content not in PARSED_MARKERS
+        hidden = added and added.special and added.content not in self._parsed
         return b"" if hidden else self._spelling(token)
 
     def _spelling(self, token: int) -> bytes:

@@ -24,7 +24,7 @@ class CallSyntax(NamedTuple):
     separator: str = ""
     """This joins the calls that share one opener."""
     alias: str = ""
-    """Another opener with the same first character, which is read but never asked for."""
+    """Another opener, which is read but never asked for."""
 
 
 class ToolCallParser(ABC):
@@ -85,12 +85,16 @@ class ToolCallParser(ABC):
 
     def _text(self, char: str) -> None:
         opener, alias = self._syntax.opener, self._syntax.alias
-        if not (opener and (self._hold(char, opener) or (alias and self._hold(char, alias)))):
+        if not self._hold_opener(char):
             self._give_up()
-            if not (opener and self._hold(char, opener)):
+            if not self._hold_opener(char):
                 self._content.append(char)
         elif self._marker and self._marker in (opener, alias):
             self._marker, self._state = "", self._lead
+
+    def _hold_opener(self, char: str) -> bool:
+        opener, alias = self._syntax.opener, self._syntax.alias
+        return bool(opener and (self._hold(char, opener) or (alias and self._hold(char, alias))))
 
     def _hold(self, char: str, marker: str) -> bool:
         """Holds a character back if it continues the marker, or is whitespace before it."""

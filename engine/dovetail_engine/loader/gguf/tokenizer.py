@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from dovetail_engine.loader.gguf.header import GGUFMetadata
 from dovetail_engine.loader.turn_ends import find_turn_ends
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_engine.text.formats.registry import PARSED_MARKERS
+from dovetail_engine.text.formats.registry import parsed_markers
 from dovetail_engine.text.tokenizer import Tokenizer
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
@@ -134,11 +134,12 @@ def _kinds(metadata: GGUFMetadata, pieces: list[str], override: str | None) -> l
     templates = [override, *(metadata.get(key, str, None) for key in _TEMPLATE_KEYS)]
     written = {marker for text in templates for marker in _BRACKETED.findall(text or "")}
     kinds = list(metadata.array("tokenizer.ggml.token_type", int, len(pieces)))
+    parsed = parsed_markers(set(pieces))
     for token, (piece, kind) in enumerate(zip(pieces, kinds, strict=True)):
         # Some templates build their markers from parts, so the spelling alone counts too.
         barred = kind == _NORMAL and _BARRED.fullmatch(piece)
         if barred or (kind in (_NORMAL, _UNUSED) and piece in written):
-            kinds[token] = _USER_DEFINED if piece in PARSED_MARKERS else _CONTROL
+            kinds[token] = _USER_DEFINED if piece in parsed else _CONTROL
     return kinds
 
 

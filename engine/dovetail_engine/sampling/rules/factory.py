@@ -18,7 +18,11 @@ from dovetail_engine.sampling.rules.min_tokens import MinTokens
 from dovetail_engine.sampling.rules.penalties import HostPenalties, penalty_settings
 from dovetail_engine.sampling.rules.thinking import ThinkingControl, ThinkingLimits
 from dovetail_engine.sampling.rules.tool_names import ToolNameGuard
-from dovetail_engine.text.formats.registry import DEFAULT_TOOL_FORMAT, TOOL_FORMATS
+from dovetail_engine.text.formats.registry import (
+    DEFAULT_TOOL_FORMAT,
+    THINKING_FORMATS,
+    TOOL_FORMATS,
+)
 from dovetail_engine.text.output_parser import OutputParser
 from dovetail_engine.text.spelling import Speller
 from dovetail_engine.text.vocabulary import Vocabulary
@@ -57,7 +61,8 @@ class RuleFactory:
         assert structure is None or isinstance(structure, StructuredOutput)
         constrained = needs_grammar(structure, use)
         parser, grammar = OutputParser(request, vocabulary, exact=constrained), None
-        opener = (TOOL_FORMATS[use.format] if use else DEFAULT_TOOL_FORMAT).syntax.opener
+        opener = (TOOL_FORMATS[use.format] if use else DEFAULT_TOOL_FORMAT).call_sign
+        thinking = THINKING_FORMATS[turn.thinking_format]
 
         rules: list[Rule] = []
         budget = None
@@ -65,7 +70,10 @@ class RuleFactory:
             control = ThinkingControl(limits, parser, speller, max_tokens, request.id)
             budget = control.budget
             rules.append(control)
-            rules += thinking_guards(opener or DEFAULT_TOOL_FORMAT.syntax.opener, parser, speller)
+            if thinking.guards_markers:
+                rules += thinking_guards(
+                    opener or DEFAULT_TOOL_FORMAT.syntax.opener, parser, speller
+                )
         if use and use.choice == "none" and opener:
             rules.append(MarkerGuard(opener, lambda _: True, parser, speller))
         if params.min_tokens:
@@ -73,8 +81,9 @@ class RuleFactory:
                 MinTokens(params.min_tokens, {*vocabulary.end_tokens, *params.stop_token_ids})
             )
         if constrained:
+            frame = thinking.name if thinking.frames_answer else None
             grammar = GrammarRule(
-                self.grammars.compile(structure, use), parser, speller, vocabulary
+                self.grammars.compile(structure, use, frame), parser, speller, vocabulary
             )
             rules.append(grammar)
         if params.allowed_token_ids is not None:

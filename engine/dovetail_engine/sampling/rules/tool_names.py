@@ -50,7 +50,8 @@ class ToolNameGuard:
         for slot in self._slots:
             if not (found := slot.before.match(drawn)):
                 continue
-            heads = [found[0] + tool.name.encode() + slot.after for tool in self._tools]
+            ends = [*filter(None, (slot.after, slot.or_after))]
+            heads = [found[0] + tool.name.encode() + end for tool in self._tools for end in ends]
             if any(head.startswith(drawn) or drawn.startswith(head) for head in heads):
                 return None
             rests = (head[len(written) :] for head in heads if head.startswith(written))

@@ -10,7 +10,7 @@ from dovetail_engine.text.messages import Message
 from dovetail_engine.text.reasoning import ReasoningParser
 from dovetail_engine.text.tool_calls import CallSyntax, ToolCallParser
 
-_ANY_TEXT = r"TEXT: /(?s:.*)/"
+ANY_TEXT = r"TEXT: /(?s:.*)/"
 
 
 class LarkTerms(Protocol):
@@ -29,6 +29,7 @@ class NameSlot(NamedTuple):
     before: re.Pattern[bytes]
     """It matches a parser's `opening`, up to the name."""
     after: bytes
+    or_after: bytes = b""
 
 
 JSON_NAME = NameSlot(
@@ -42,6 +43,12 @@ class MarkerFormat:
     name: str
     markers: tuple[str, ...] = ()
     """The parser must see these, so they are decoded even if they are special tokens."""
+    turn_ends: tuple[str, ...] = ()
+    """These end the model's turn, though its config may not say so."""
+
+    def applies_to(self, added_tokens: Collection[str]) -> bool:
+        """Whether its markers have that meaning in a tokenizer with these added tokens."""
+        return True
 
     def reserves(self, spelling: str) -> bool:
         """Whether an added token is a control token, even if it is not flagged as special.
@@ -58,6 +65,10 @@ class ThinkingFormat(MarkerFormat):
     closer: str
     switch = "enable_thinking"
     """The template variable that turns thinking on and off."""
+    guards_markers = True
+    """Whether thinking control may forbid the markers where they make no sense."""
+    frames_answer = False
+    """Whether the answer has an `answer_header`."""
 
     def detect(self, template: str, added_tokens: Collection[str]) -> bool:
         """Whether a model with this chat template and these added tokens thinks in this format."""
@@ -72,6 +83,14 @@ class ThinkingFormat(MarkerFormat):
         opened, closed = header.rfind(self.opener), header.rfind(self.closer)
         return "after" if closed > opened else "inside" if opened >= 0 else "before"
 
+    def variables(self, effort: str) -> dict[str, Any]:
+        """Returns the template variables that a `reasoning_effort` implies."""
+        return {self.switch: False} if effort == "none" else {}
+
+    def answer_header(self, terms: LarkTerms) -> str:
+        """Returns the Lark term for what the model writes before an answer."""
+        return ""
+
     def parser(self, phase: Phase, exact: bool = False) -> ReasoningParser:
         return ReasoningParser(self.opener, self.closer, phase, exact)
 
@@ -82,6 +101,11 @@ class ToolFormat(MarkerFormat, ABC):
     syntax: CallSyntax
     parser_class: type[ToolCallParser]
     name_slots: tuple[NameSlot, ...] = (JSON_NAME,)
+
+    @property
+    def call_sign(self) -> str:
+        """What must not be written where a call is forbidden."""
+        return self.syntax.opener
 
     @abstractmethod
     def detect(self, template: str) -> bool:
@@ -103,8 +127,8 @@ class ToolFormat(MarkerFormat, ABC):
         """Returns the start rule for an answer that is free text until it begins a call."""
         opener = terms.marker(self.syntax.opener)
         if opener.startswith("<"):  # This is a special token, which TEXT cannot match.
-            return ["start: TEXT calls?", _ANY_TEXT]
-        return ["start: TEXT | preamble opened", f"preamble[lazy]: TEXT {opener}", _ANY_TEXT]
+            return ["start: TEXT calls?", ANY_TEXT]
+        return ["start: TEXT | preamble opened", f"preamble[lazy]: TEXT {opener}", ANY_TEXT]
 
     def parser(self, use: ToolUse, answer_id: str) -> ToolCallParser:
         return self.parser_class(self.syntax, use, answer_id)

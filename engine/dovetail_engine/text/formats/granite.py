@@ -23,9 +23,9 @@ class GraniteFormat(HermesFormat):
     """Its templates drop past calls, so it writes them. A result is written as Hermes does."""
 
     name = "granite"
-    markers = (_OPENER,)
+    markers: tuple[str, ...] = (_OPENER,)
     syntax = CallSyntax(_OPENER, closer="]", separator=",", alias=_ALIAS)
-    parser_class = JsonListParser
+    parser_class: type[JsonListParser] = JsonListParser
 
     def detect(self, template: str) -> bool:
         return _OPENER in template and "<|start_of_role|>" in template

@@ -3,11 +3,14 @@
 from collections.abc import Collection
 
 from dovetail_engine.text.formats.base import MarkerFormat, ThinkingFormat, ToolFormat
+from dovetail_engine.text.formats.gemma4 import Gemma4Format, Gemma4ThinkingFormat
 from dovetail_engine.text.formats.granite import GraniteFormat
+from dovetail_engine.text.formats.harmony import HarmonyFormat, HarmonyThinkingFormat
 from dovetail_engine.text.formats.hermes import HermesFormat
 from dovetail_engine.text.formats.llama3 import Llama3Format
 from dovetail_engine.text.formats.mistral import MistralFormat
 from dovetail_engine.text.formats.mistral_args import MistralArgsFormat
+from dovetail_engine.text.formats.phi4 import Phi4Format
 from dovetail_engine.text.formats.think_brackets import ThinkBracketsFormat
 from dovetail_engine.text.formats.think_tags import ThinkTagsFormat
 from dovetail_engine.text.formats.xml_calls import XmlFormat
@@ -17,6 +20,9 @@ DEFAULT_TOOL_FORMAT = HermesFormat()
 TOOL_FORMATS: dict[str, ToolFormat] = {
     each.name: each
     for each in (
+        HarmonyFormat(),
+        Gemma4Format(),
+        Phi4Format(),
         XmlFormat(),  # Its templates also match the default format.
         DEFAULT_TOOL_FORMAT,
         GraniteFormat(),
@@ -26,11 +32,22 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     )
 }
 THINKING_FORMATS: dict[str, ThinkingFormat] = {
-    each.name: each for each in (ThinkTagsFormat(), ThinkBracketsFormat())
+    each.name: each
+    for each in (
+        HarmonyThinkingFormat(),
+        Gemma4ThinkingFormat(),
+        ThinkTagsFormat(),
+        ThinkBracketsFormat(),
+    )
 }
 
 _ALL: list[MarkerFormat] = [*TOOL_FORMATS.values(), *THINKING_FORMATS.values()]
-PARSED_MARKERS = frozenset(marker for each in _ALL for marker in each.markers)
+TURN_ENDS = frozenset(marker for each in _ALL for marker in each.turn_ends)
+
+
+def parsed_markers(added_tokens: Collection[str]) -> frozenset[str]:
+    """The markers that parsers must see, for a tokenizer with these added tokens."""
+    return frozenset(m for each in _ALL if each.applies_to(added_tokens) for m in each.markers)
 
 
 def detect_tool_format(template: str) -> str:

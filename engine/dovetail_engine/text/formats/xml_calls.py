@@ -20,9 +20,11 @@ from dovetail_engine.text.formats.hermes import HermesFormat
 from dovetail_engine.text.formats.json_calls import JsonCallParser, JsonNesting, further_calls
 from dovetail_engine.text.formats.xml_values import (
     NOTES,
+    is_plain_object,
     parameter_type,
     schemas_by_name,
     value_type,
+    with_definitions,
 )
 from dovetail_engine.text.messages import Message
 from dovetail_engine.text.stops import open_prefix
@@ -33,9 +35,6 @@ _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 _LONGEST_TAG = 300
 _NAME = re.compile(r"[^<>\s]([^<>\n]{0,254}[^<>\s])?")
 
-_DEFINITIONS = ("$defs", "definitions")
-_PLAIN_OBJECT = NOTES | {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
-_OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _TEXT_VALUE = r'XML_TEXT: (/(?s:.*)/ & ~/(?s:.*)<\/parameter>(?s:.*)/) "\n</parameter>\n"'
 
 
@@ -129,24 +128,8 @@ def _value_term(tool: Tool, root: Any, schema: Any, terms: LarkTerms) -> str:
     words = schema.get("enum") if schema.keys() - NOTES <= {"type", "enum"} else None
     if kind.types == {"string"} and words and all(_is_plain_word(word) for word in words):
         return f"({' | '.join(json.dumps(word, ensure_ascii=False) for word in words)}) {end}"
-    if '"$ref"' in json.dumps(schema):
-        schema = schema | {key: root[key] for key in _DEFINITIONS if key in root}
+    schema = with_definitions(schema, root)
     return f"{terms.arguments(tool._replace(parameters=json.dumps(schema)))} {end}"
-
-
-def _has_plain_parameters(tool: Tool, root: Any) -> bool:
-    """Whether the schema says nothing but what each parameter is, and which are required."""
-    properties, required = root.get("properties"), root.get("required", [])
-    return (
-        root.keys() <= _PLAIN_OBJECT
-        and root.get("type", "object") == "object"
-        and isinstance(properties, dict)
-        and bool(properties or root.get("additionalProperties") is False)
-        and all(_NAME.fullmatch(name) and isinstance(s, dict) for name, s in properties.items())
-        and isinstance(required, list)
-        and all(isinstance(name, str) and name in properties for name in required)
-        and not _OTHER_REFERENCE.search(tool.parameters)
-    )
 
 
 def _call_term(tool: Tool, terms: LarkTerms) -> str:
@@ -154,7 +137,7 @@ def _call_term(tool: Tool, terms: LarkTerms) -> str:
     root, arguments = json.loads(tool.parameters), terms.arguments(tool)
     # A tool that is not strict takes any object if its schema cannot be compiled.
     any_object = terms.arguments(tool._replace(parameters='{"type": "object"}'))
-    if arguments == any_object or not _has_plain_parameters(tool, root):
+    if arguments == any_object or not is_plain_object(tool, root, _NAME):
         head = json.dumps(f'{{"name": "{tool.name}", "arguments": ')
         return f'{head} {arguments} "}}"'
     parts, required = [json.dumps(f"{_FUNCTION}{tool.name}>\n")], set(root.get("required", []))

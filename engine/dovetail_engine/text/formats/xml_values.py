@@ -16,6 +16,9 @@ NOTES = frozenset(
 )
 """The keywords of a schema that constrain nothing."""
 
+_DEFINITIONS = ("$defs", "definitions")
+_PLAIN_OBJECT = NOTES | {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
+_OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _TYPES = {
     type(None): "null",
     bool: "boolean",
@@ -120,6 +123,28 @@ def parameter_type(root: Any, name: str) -> ValueType:
         if isinstance(properties := branch.get("properties"), dict) and name in properties:
             return value_type(properties[name], root)
     return value_type(True, root)
+
+
+def is_plain_object(tool: Tool, schema: Any, names: re.Pattern[str]) -> bool:
+    """Whether the schema says nothing but what each parameter is, and which are required."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    return (
+        schema.keys() <= _PLAIN_OBJECT
+        and schema.get("type", "object") == "object"
+        and isinstance(properties, dict)
+        and bool(properties or schema.get("additionalProperties") is False)
+        and all(names.fullmatch(name) and isinstance(s, dict) for name, s in properties.items())
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in properties for name in required)
+        and not _OTHER_REFERENCE.search(tool.parameters)
+    )
+
+
+def with_definitions(schema: Any, root: Any) -> Any:
+    """Returns a part of a schema, with the definitions that it needs to stand alone."""
+    if '"$ref"' not in json.dumps(schema):
+        return schema
+    return schema | {key: root[key] for key in _DEFINITIONS if key in root}
 
 
 @functools.lru_cache(4)
