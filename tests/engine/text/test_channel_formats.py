@@ -49,7 +49,7 @@ def parse(name, pieces):
     parser.flush()
     (text, reasoning, deltas), calls = parser.take(), {}
     for delta in deltas:
-        calls.setdefault(delta.index, [delta.name, ""])[1] += delta.arguments
+        calls.setdefault(delta[0], [delta.name, ""])[1] += delta.arguments
     return reasoning, text, [(name, json.loads(given)) for name, given in calls.values()]
 
 
@@ -207,6 +207,6 @@ def test_gemma_thinks_when_asked_and_keeps_text_before_its_calls(folders):
     phases = [prompt_of(folders["gemma4"], ASK, effort)[2].thinking for effort in (None, "low")]
     assert phases == ["after", "before"]
     text, tokens, _ = prompt_of(folders["gemma4"], history(content="Wait."))
-    assert text.count("Wait.") == text.count("Wait.<|tool_call>") == 1
+    assert text.count("Wait.") == text.count("Wait.\n<|tool_call>") == 1
     assert text.endswith("<tool_response|>")
     assert (text.count("<|tool_call>"), tokens.count("<|tool_call>")) == (4, 2)

@@ -168,6 +168,7 @@ class HarmonyFormat(ToolFormat):
 
     def adapt_message(self, message: Message) -> Message:
         """The template reads a past thought as `thinking`, and refuses one beside other text."""
+        rest = {key: value for key, value in message.items() if not key.startswith("reasoning")}
         if message.get("reasoning") and not (message["content"] and "tool_calls" in message):
-            return message | {"thinking": message["reasoning"]}
-        return message
+            return rest | {"thinking": message["reasoning"]}
+        return rest
