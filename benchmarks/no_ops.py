@@ -23,6 +23,7 @@ from dovetail_engine.builder import build_engine
 from dovetail_engine.cache import sizing
 from dovetail_engine.core.engine import Engine
 from dovetail_engine.layers.linear_methods import Matrix
+from dovetail_engine.layers.mtp import MTP_MARK
 from dovetail_engine.loader.config import model_from_config
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.text.vocabulary import Vocabulary
@@ -129,15 +130,20 @@ class _UntouchedMethod:
     def concatenate(self, parts: list[tuple[int, int]]) -> tuple[int, int]:
         return sum(rows for rows, _ in parts), parts[0][1]
 
+    def select(self, data: tuple[int, int], rows: Tensor) -> tuple[int, int]:
+        return len(rows), data[1]
+
     def equal(self, a: object, b: object) -> bool:
         return False
 
     def pack(self, kernels: Kernels, data: Any, bias: Tensor | None, dtype: torch.dtype) -> Weight:
         return replace(_untouched(self.scheme, data, dtype), bias=bias)
 
-    def pack_stack(self, kernels: Kernels, parts: list[Any], dtype: torch.dtype) -> Weight:
+    def pack_stack(
+        self, kernels: Kernels, parts: list[Any], biases: Tensor | None, dtype: torch.dtype
+    ) -> Weight:
         one = _untouched(self.scheme, parts[0], dtype)
-        return replace(one, data=one.data.expand(len(parts), -1, -1))
+        return replace(one, data=one.data.expand(len(parts), -1, -1), bias=biases)
 
 
 @functools.cache  # The layers share their weights, which saves address space too.
@@ -151,6 +157,9 @@ def _untouched(scheme: str | None, shape: tuple[int, int], dtype: torch.dtype) -
 
 
 class _UntouchedWeights(RandomWeights):
+    def __contains__(self, name: str) -> bool:
+        return name == MTP_MARK
+
     def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
         return Matrix(_UntouchedMethod(self.scheme), (rows, columns))
 

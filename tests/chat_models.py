@@ -1,4 +1,4 @@
-"""Tiny random models with the markers of Harmony, Gemma 4 and Phi-4, and such templates."""
+"""Tiny random models with the markers of several families, and such templates."""
 
 import json
 
@@ -38,7 +38,18 @@ PHI4 = """\
 {%- if m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}<|end|>{% endfor %}
 {%- if add_generation_prompt %}<|assistant|>{% endif %}"""
 
+QWEN3_5 = """\
+{%- for tool in tools or [] %}<tool_call><function={{ tool.function.name }}><parameter={% endfor %}
+{%- for m in messages %}<|im_start|>{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant: <think>
+{%- if enable_thinking is false %}</think>{% endif %}{% endif %}"""
+
 _CHATS = {
+    "qwen3_5": (
+        "qwen3_5",
+        QWEN3_5,
+        "<|im_end|> <|im_start|> <think> </think> <tool_call> </tool_call>",
+    ),
     "harmony": (
         "gpt_oss",
         HARMONY,
@@ -61,7 +72,7 @@ _CHATS = {
 def save_chat_model(folder, name):
     """A token for each byte and each marker. The config names only the first marker as an end."""
     variant, template, markers = _CHATS[name]
-    kind, options = tiny.OTHERS[variant]
+    kind, options = (tiny.OTHERS | tiny.HYBRIDS)[variant]
     tiny.save_random(folder, kind, options | {"max_position_embeddings": 2048})
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({char: token for token, char in enumerate(alphabet)}, []))
@@ -73,4 +84,4 @@ def save_chat_model(folder, name):
     ).save_pretrained(folder)
     for file in (folder / "config.json", folder / "generation_config.json"):
         file.write_text(json.dumps(json.loads(file.read_text()) | {"eos_token_id": len(alphabet)}))
-    return folder
+    return tiny.add_mtp(folder) if variant in tiny.HYBRIDS else folder

@@ -62,6 +62,7 @@ def call_everything(model, fused_variants):
     masks = Masks(empty(2, size // 32), empty(rows))
     kinds = [torch.float64] * 3 + [torch.int64] * 3
     settings = DrawSettings(*(empty(rows, dtype=kind) for kind in kinds))
+    kernels.softcap(logits, 30.0)
     kernels.mask(logits, masks)
     kernels.change(logits, Changes(empty(9), empty(9), logits[0, :9], logits[0, :9]))
     shifts = empty(len(logits)).double()
@@ -123,6 +124,20 @@ def call_hybrid():
     model.forward(ForwardContext(workspace, empty(rows), empty(rows)), caches)
 
 
+def call_family(name, scheme):
+    """A sliding layer and a full one, with their experts."""
+    kernels, rows, model = TritonKernels(META), 8, qwen3(name)
+    source, dtype = RandomWeights(META, model, scheme), model.config.dtype
+    # A tensor without memory has no value, so Gemma's scalars are made on the host.
+    take = source.take
+    source.take = lambda name, *shape: torch.ones(1) if shape == (1,) else take(name, *shape)
+    model.load(model.stage(0, 1), WeightLoader(source, kernels, dtype, 64))
+    buffers = [kernels.new_cache(64, spec.heads, dtype) for spec in model.cache_specs]
+    batches = [PagedBatch.of(kernels, each, empty(64), [(0, range(rows))]) for each in buffers]
+    context = ForwardContext(Workspace(kernels, dtype, rows), empty(rows), empty(rows))
+    model.forward(context, [*map(LayerCache, buffers, batches)])
+
+
 def main(capability, everything):
     triton.runtime.driver.set_active(AbsentChip(capability))
     variants_used, run = {}, triton.JITFunction.run
@@ -141,6 +156,8 @@ def main(capability, everything):
     call_experts(None)
     call_hybrid()
     if everything:
+        call_family("gpt-oss-20b", "MXFP4")
+        call_family("Gemma4-26B-A4B", "FP8")
         for name in SCHEMES:
             for batch_invariant in (False, True):
                 call_matmul(large, name, batch_invariant)

@@ -11,6 +11,7 @@ from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.manager import KVCacheManager
 from dovetail_engine.cache.states import StateManager, StateStep
 from dovetail_engine.core.pacing import PrefillPacer
+from dovetail_engine.core.prefixes import CachedPrefix, PrefixFinder
 from dovetail_engine.core.request_queue import RequestQueue
 from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.core.token_budget import TokenBudget
@@ -31,13 +32,6 @@ class ScheduledBatch(NamedTuple):
     prefill_work: int
     """The whole step's work, as the pacer counts it, if the step has enough prefill to tell."""
     snapshots: dict[Sequence, StateStep]
-
-
-class _Prefix(NamedTuple):
-    hashes: list[bytes]
-    """Those of the pages that can be skipped."""
-    paged: int
-    """How many pages are cached, which is more if a recurrent state for them is not."""
 
 
 class Scheduler:
@@ -65,6 +59,9 @@ class Scheduler:
         self._shares: dict[str, int] = {}  # How many running sequences each request has.
         self.free_slots = list(reversed(range(capacity.max_batch_size)))
         self._capacity, self._prefix_cache = capacity, options.prefix_cache
+        self._prefixes = PrefixFinder(
+            self.cache, self.states, self.running, capacity.page_size, options.prefix_cache
+        )
         self._on_preempt, self._on_leave = on_preempt, on_leave
         self._victim_in_flight = False
 
@@ -123,7 +120,7 @@ class Scheduler:
                 sequence.computed = end
                 if end // size > start // size and self._prefix_cache:
                     filled = range(start // size, end // size)
-                    self.cache.publish(sequence.table, self._hashes(sequence), filled)
+                    self.cache.publish(sequence.table, self._prefixes.hashes(sequence), filled)
                 if slides:
                     self.cache.free_unneeded(sequence.table, end)
         self._drop_finished()
@@ -179,7 +176,9 @@ class Scheduler:
         held, row = {}, 0
         for s, count in chosen.items():
             span = range(s.scheduled, s.scheduled + count + len(drafts.get(s, ())))
-            if step := states.schedule(s.states, span, len(s.tokens), self._hashes(s), row, output):
+            if step := states.schedule(
+                s.states, span, len(s.tokens), self._prefixes.hashes(s), row, output
+            ):
                 held[s] = step
             row += len(span)
         return held
@@ -216,26 +215,12 @@ class Scheduler:
             displaces = self._shares.get(request_id, 0) + 1 < max(self._shares.values(), default=0)
             if not (self.free_slots or displaces) or len(skipped) > len(self.free_slots):
                 return
-            if (prefix := self._cached_prefix(sequence)) is None:
+            if (prefix := self._prefixes.find(sequence)) is None:
                 skipped.add(request_id)
             elif not (self._admit(sequence, prefix) or (displaces and self._preempt())):
                 return
 
-    def _cached_prefix(self, sequence: Sequence) -> _Prefix | None:
-        """What is cached of a sequence, or None if more is about to be."""
-        # The last token is always computed, for its logits, and scoring needs every row.
-        if not self._prefix_cache or sequence.prompt_scores is not None:
-            return _Prefix([], 0)
-        hashes = self._hashes(sequence)[: (len(sequence.tokens) - 1) // self._capacity.page_size]
-        hits = self.cache.cached_prefix(hashes)
-        if hits < len(hashes) and self._is_coming(hits, hashes[hits]):
-            return None
-        usable = self.cache.cached_prefix(hashes, self.states.has_snapshot) if self.states else hits
-        if usable < hits and self._snapshot_is_coming(hits, hashes[hits - 1]):
-            return None
-        return _Prefix(hashes[:usable], hits)
-
-    def _admit(self, sequence: Sequence, prefix: _Prefix) -> bool:
+    def _admit(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
         """Start a sequence if it has a slot and its known tokens fit, so none begins in vain."""
         known, request = len(sequence.tokens), sequence.request
         if not self.free_slots or (self.states and not self.states.pool.free):
@@ -253,26 +238,6 @@ class Scheduler:
         self.running.append(self.waiting.pop(request.id))
         self._shares[request.id] = self._shares.get(request.id, 0) + 1
         return True
-
-    def _hashes(self, sequence: Sequence) -> list[bytes]:
-        sequence.page_hashes.catch_up(sequence.tokens, self._capacity.page_size)
-        return sequence.page_hashes
-
-    def _is_coming(self, index: int, digest: bytes) -> bool:
-        """Whether a running sequence is about to fill this page. So `n` choices share a prompt."""
-        end = (index + 1) * self._capacity.page_size
-        return any(
-            other.computed < end and other.page_hashes[index : index + 1] == [digest]
-            for other in self.running
-        )
-
-    def _snapshot_is_coming(self, pages: int, digest: bytes) -> bool:
-        end = pages * self._capacity.page_size
-        return any(
-            other.computed <= end and other.page_hashes[pages - 1] == digest
-            for other in self.running
-            if end in other.states.lasting
-        )
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Give a sequence pages for its known tokens, preempting others or itself if need be."""

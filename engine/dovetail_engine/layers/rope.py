@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dovetail_engine.protocol.errors import ModelError
 
+_SLICE = 4096  # A whole table in float64 could take gigabytes.
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
@@ -104,9 +105,12 @@ class Rope:
                 raise ModelError(f"The rope has {len(divisors)} factors for {dim // 2} pairs.")
             frequencies /= torch.tensor(divisors)
         frequencies[int(self.turning * dim // 2) :] = 0
-        # The angles are rounded to fp32, as they were in training.
-        angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies).double()
-        return (torch.cat([angles.cos(), angles.sin()], dim=1) * self.gain).float()
+        table = torch.empty(positions, dim)
+        for some in torch.arange(positions).split(_SLICE):
+            # The angles are rounded to fp32, as they were in training.
+            angles = torch.outer(some.float(), frequencies).double()
+            table[some] = (torch.cat([angles.cos(), angles.sin()], dim=1) * self.gain).float()
+        return table
 
     def _slowed_share(self, frequencies: Tensor) -> Tensor:
         pairs = len(frequencies)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub import HfFileSystem, list_repo_files, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from dovetail_engine.protocol.errors import ModelError
@@ -64,6 +64,18 @@ def fetch(model: str, revision: str | None, patterns: list[str], nested: bool = 
             with contextlib.suppress(OSError):
                 return Path(str(download(local_files_only=True)))
             raise
+
+
+def first_bytes(model: str, revision: str | None, name: str, count: int) -> bytes:
+    """The start of a file on the hub. It is empty if the file is here, or is out of reach."""
+    if _local_folder(model):
+        return b""
+    with contextlib.suppress(Exception):  # The download that follows reports the cause.
+        if not huggingface_hub.try_to_load_from_cache(model, name, revision=revision):
+            return HfFileSystem().cat_file(
+                f"{model}/{name}", 0, count, revision=revision, block_size=count
+            )
+    return b""
 
 
 def list_files(model: str, revision: str | None) -> list[str]:

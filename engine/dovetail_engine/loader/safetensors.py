@@ -27,7 +27,8 @@ from dovetail_kernels.reference.decoder import dequantise
 _TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
 _OUTSIDE = re.compile(r"^(language_model\.(?=lm_head\.)|model\.(?=mtp\.))")
 _OTHER_MODALITIES = re.compile(
-    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
+    r"(model\.)?(visual|(vision|audio)_tower|vision_embedder|embed_(vision|audio)"
+    r"|multi_modal_projector)\."
 )
 _FLOATS = "F16", "BF16", "F32", "F64"
 

@@ -16,6 +16,8 @@ from dovetail_engine.protocol.timings import SampleTiming, StageTiming
 NO_TOKEN = -1
 MAX_DRAFT = 16
 """The most draft tokens that a sequence has in a step."""
+MAX_DRAFTING = 64
+"""The most sequences that a model drafts for in a step."""
 
 
 def last_token_of(slot: int) -> int:

@@ -26,8 +26,10 @@ class Running(Protocol):
 
 
 class DraftCache(Protocol):
-    def schedule(self, sequence: Running, draft: list[int], step: SchedulerOutput) -> bool:
-        """Add what `step` has room for. True if its last row then gives the token after `draft`."""
+    def schedule(
+        self, sequence: Running, draft: list[int], step: SchedulerOutput, room: int
+    ) -> bool:
+        """Add up to `room` rows. True if the last then gives the token after `draft`."""
 
     def release(self, sequence: Running) -> None:
         """The sequence is about to lose its slot."""
@@ -57,12 +59,14 @@ def _add_rows(step: SchedulerOutput, slot: int, start: int, tokens: list[int]) -
 class SharedCache:
     """A multi-token head has a layer in the model's own pages, which each step keeps filled."""
 
-    def __init__(self, cache: KVCacheManager, max_rows: int) -> None:
-        self._cache, self._max_rows = cache, max_rows
+    def __init__(self, cache: KVCacheManager) -> None:
+        self._cache = cache
 
-    def schedule(self, sequence: Running, draft: list[int], step: SchedulerOutput) -> bool:
+    def schedule(
+        self, sequence: Running, draft: list[int], step: SchedulerOutput, room: int
+    ) -> bool:
         table, last = sequence.table, len(sequence.tokens) - 1
-        if table.is_new or sequence.computed != last or len(step.tokens) == self._max_rows:
+        if table.is_new or sequence.computed != last:
             return False
         if not _has_pages(self._cache, table, last + len(draft) + 1, step):
             return False
@@ -95,20 +99,20 @@ class OwnCache:
         self._prefix_cache = prefix_cache and not self.states
         self._followers: dict[Running, _Follower] = {}
 
-    def schedule(self, sequence: Running, draft: list[int], step: SchedulerOutput) -> bool:
-        known, capacity = len(sequence.tokens), self._capacity
-        if known + len(draft) > capacity.max_model_len:
+    def schedule(
+        self, sequence: Running, draft: list[int], step: SchedulerOutput, room: int
+    ) -> bool:
+        known = len(sequence.tokens)
+        if known + len(draft) > self._capacity.max_model_len:
             return False
         if not (follower := self._followers.get(sequence) or self._admit(sequence)):
             return False
         if not draft:
             self._keep_right_guesses(sequence, follower)
         start = follower.computed + len(follower.guessed)
-        # Half a step is left for the others, and bounds the pause while a prompt is read.
-        room = min(-(-capacity.max_batch_tokens // 2), capacity.max_batch_tokens - len(step.tokens))
         tokens = draft[-1:] or sequence.tokens[start : start + room]
         span = range(start, start + len(tokens))
-        if not (room and _has_pages(self.cache, follower.table, span.stop, step)):
+        if not _has_pages(self.cache, follower.table, span.stop, step):
             return False
         if self.states and follower.states:
             self.states.schedule(follower.states, span, known, [], 0, step)

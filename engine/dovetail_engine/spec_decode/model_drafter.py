@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.manager import KVCacheManager
 from dovetail_engine.protocol.sampling import SamplingMetadata
-from dovetail_engine.protocol.step import SchedulerOutput
+from dovetail_engine.protocol.step import MAX_DRAFTING, SchedulerOutput
 from dovetail_engine.spec_decode.draft_cache import DraftCache, OwnCache, Running, SharedCache
 from dovetail_engine.spec_decode.drafters import DraftToken
 from dovetail_engine.spec_decode.step_cost import StepCost
@@ -20,6 +20,7 @@ from dovetail_engine.spec_decode.step_cost import StepCost
 _FIRST_CHANCE = 0.7
 _PRIOR_WEIGHT = 4
 _MEMORY = 0.98
+_ROUND_SECONDS, _FEWEST_ROWS = 0.1, 48
 _LEVELS = 8  # A chance is learnt for each of this many levels of the draft model's confidence.
 
 
@@ -75,9 +76,7 @@ class ModelDrafter:
         """`pages` are those of the model that it drafts for."""
         capacity, self._model, self._cost = model.proposer.capacity, model, StepCost()
         self.cache: DraftCache = (
-            SharedCache(pages, capacity.max_batch_tokens)
-            if model.shares_cache
-            else OwnCache(capacity, prefix_cache)
+            SharedCache(pages) if model.shares_cache else OwnCache(capacity, prefix_cache)
         )
         self._records: dict[Running, _Record] = {}
         self._levels = [_Rate(0.4 + 0.6 * (level + 0.5) / _LEVELS) for level in range(_LEVELS)]
@@ -137,11 +136,21 @@ class ModelDrafter:
         self._records.pop(sequence, None)
         self.cache.release(sequence)
 
+    def _affordable_rows(self) -> int:
+        """A draft model reads a long prompt in chunks that do not pause the streams for long."""
+        rows = self._model.proposer.capacity.max_batch_tokens
+        while rows > _FEWEST_ROWS and (self._cost.seconds(rows) or 1) > _ROUND_SECONDS:
+            rows //= 2
+        return rows
+
     def _round(self, chosen: list[S], drafts: Mapping[S, list[DraftToken]]) -> dict[S, DraftToken]:
         started, step, drawing, settings = time.perf_counter(), SchedulerOutput(), {}, []
-        for sequence in chosen:
+        rows = self._affordable_rows()
+        chosen = chosen[: min(rows, MAX_DRAFTING)]
+        for index, sequence in enumerate(chosen):
             so_far = [each.token for each in drafts.get(sequence, ())]
-            if self.cache.schedule(sequence, so_far, step):
+            room = rows - len(step.tokens) - (len(chosen) - 1 - index)  # Each later one has a row.
+            if self.cache.schedule(sequence, so_far, step, room):
                 drawing[sequence] = len(step.tokens) - 1
                 settings.append(sequence.metadata(sequence.generated + len(so_far)))
         if not step.tokens:

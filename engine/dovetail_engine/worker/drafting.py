@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from dovetail_engine.protocol.sampling import SamplingMetadata
-from dovetail_engine.protocol.step import SchedulerOutput
+from dovetail_engine.protocol.step import MAX_DRAFTING, NO_TOKEN, SchedulerOutput
 from dovetail_engine.sampling import drawing
 from dovetail_engine.sampling.host.sampler import warm_up_metadata
 from dovetail_engine.worker.model_runner import ModelRunner, dummy_step
@@ -20,13 +20,21 @@ class DraftRunner:
         assert head is not None
         self.capacity = runner.capacity
         self._runner, self._kernels, self._head, self._size = runner, kernels, head, size
-        shape = self.capacity.max_batch_size, -(-head.out_features // 16) * 16
+        shape = min(self.capacity.max_batch_size, MAX_DRAFTING), -(-head.out_features // 16) * 16
         self._logits = torch.empty(shape, device=kernels.device)[:, : head.out_features]
 
     def warm_up(self) -> None:
         self.propose(dummy_step(self.capacity, [[0]], 0), [0], [warm_up_metadata(self._size)])
 
     def propose(
+        self, step: SchedulerOutput, rows: Sequence[int], settings: Sequence[SamplingMetadata]
+    ) -> list[tuple[int, float]]:
+        try:
+            return self._propose(step, rows, settings)
+        except torch.OutOfMemoryError:  # Whatever this leaves in the cache can only spoil drafts.
+            return [(NO_TOKEN, 0.0)] * len(rows)
+
+    def _propose(
         self, step: SchedulerOutput, rows: Sequence[int], settings: Sequence[SamplingMetadata]
     ) -> list[tuple[int, float]]:
         kernels, hidden = self._kernels, self._runner.forward(step)

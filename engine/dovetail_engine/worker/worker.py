@@ -10,14 +10,13 @@ from torch import Tensor
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.protocol.errors import OUT_OF_DEVICE_MEMORY
-from dovetail_engine.protocol.step import ModelOutput, SamplingInput, SchedulerOutput
+from dovetail_engine.protocol.step import MAX_DRAFTING, ModelOutput, SamplingInput, SchedulerOutput
 from dovetail_engine.worker.drafting import DraftRunner
 from dovetail_engine.worker.model_runner import ModelRunner, dummy_step
 from dovetail_engine.worker.sampler import Sampler
 from dovetail_kernels.interface import Kernels
 
 _PREFILL_ROWS = 80  # This is enough for a GPU to take the kernels that it has for prompts.
-_MTP_ROWS = 64  # A multi-token head drafts for at most this many sequences in a step.
 
 
 class Worker:
@@ -43,7 +42,7 @@ class Worker:
         rows = _PREFILL_ROWS if self.kernels.pads_decode_steps else 2
         self.runner = self.dry_run(capacity, min(rows, capacity.longest_chunk))
         if self.model.mtp and self.sampler:
-            few = replace(capacity, max_batch_tokens=min(capacity.max_batch_size, _MTP_ROWS))
+            few = replace(capacity, max_batch_tokens=min(capacity.max_batch_size, MAX_DRAFTING))
             runner = ModelRunner(self.model, self.kernels, self.dtype, few, self.runner)
             self.draft_with(runner, self.sampler.vocab_size)
 

@@ -1,12 +1,10 @@
 """A hybrid's prefix hits start from snapshots of its recurrent state, and warm equals cold."""
 
-from dataclasses import replace
-
 import pytest
 
 from dovetail_engine.cache.capacity import Capacity
+from dovetail_engine.cache.page_pool import PagePool
 from dovetail_engine.cache.specs import FullAttentionSpec
-from dovetail_engine.cache.states import StateManager
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_kernels.interface import Heads
 from tests.engine.driving import answers, engine_for, metric, random_prompt, request, submit
@@ -31,7 +29,7 @@ def cached_tokens(engine, cold, *prompts, max_tokens=3):
 
 
 def limit_states(engine, count):
-    engine.scheduler.states = StateManager(replace(engine.capacity, states=count), True)
+    engine.scheduler.states.pool = PagePool(count)
 
 
 def test_a_next_turn_hits_although_the_template_drops_the_thought(engine, cold):

@@ -165,6 +165,11 @@ class Hub:
             raise ConnectionError("no route to the hub")
         return self.files_in(self.remote)
 
+    def cat_file(self, path, start, end, **options):
+        if not self.online:
+            raise ConnectionError("no route to the hub")
+        return (self.remote / path.removeprefix("owner/repo/")).read_bytes()[start:end]
+
     def snapshot_download(self, model, allow_patterns, ignore_patterns=None, **options):
         if not self.online and not self.cache.exists():
             raise FileNotFoundError
@@ -190,7 +195,17 @@ def repository(twin, good, tmp_path, monkeypatch):
     fake = Hub(remote, tmp_path / "cache")
     monkeypatch.setattr(hub, "list_repo_files", fake.list_repo_files)
     monkeypatch.setattr(hub, "snapshot_download", fake.snapshot_download)
+    monkeypatch.setattr(hub, "HfFileSystem", lambda: fake)
     return fake
+
+
+def test_another_architecture_is_refused_before_it_is_downloaded(repository, twin, tmp_path):
+    convert(twin, tmp_path / "other", arch="mamba").rename(repository.remote / "m-Q3_K.gguf")
+    with pytest.raises(
+        ModelError, match="architecture 'mamba' of owner/repo:Q3_K is not supported"
+    ):
+        find_files("owner/repo:Q3_K")
+    assert not repository.cache.exists()
 
 
 @pytest.mark.parametrize(

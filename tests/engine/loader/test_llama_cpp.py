@@ -105,7 +105,10 @@ def test_smollm2_gives_the_tokens_and_logits_of_its_twin(smollm2, smollm2_file):
 
 
 def test_smollm3s_vocabulary_gives_the_tokens_of_its_twin(convert, tmp_path):
-    published, weights = ModelFiles("HuggingFaceTB/SmolLM3-3B").folder, shutil.ignore_patterns("model*")
+    published, weights = (
+        ModelFiles("HuggingFaceTB/SmolLM3-3B").folder,
+        shutil.ignore_patterns("model*"),
+    )
     folder = shutil.copytree(published, tmp_path / "model", ignore=weights)
     ours = tokenizer_in(convert(folder, "--vocab-only"))
     assert_same_tokenizer(ours, Checkpoint(str(folder)).tokenizer)
@@ -134,7 +137,9 @@ def test_each_converted_architecture_gives_transformers_logits(
     llama_cpp, convert, smollm2, tmp_path, variant
 ):
     # The converter takes only the tokenizers that it knows.
-    borrowed = next((name for start, name in VOCABULARIES.items() if variant.startswith(start)), None)
+    borrowed = next(
+        (name for start, name in VOCABULARIES.items() if variant.startswith(start)), None
+    )
     tokenizer = borrowed and tokenizer_in(llama_cpp / f"models/ggml-vocab-{borrowed}.gguf")
     size = tokenizer.vocabulary.size if tokenizer else 49_152
     padding = 0 if variant.startswith("gemma") else 8

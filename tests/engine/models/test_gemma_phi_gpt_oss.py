@@ -37,7 +37,7 @@ def test_phi_takes_its_short_factors_for_a_short_window(tiny_model):
     [
         ("gemma3", "language_model.model.", "vision_tower.encoder.weight"),
         ("gemma4", "model.language_model.", "model.audio_tower.layers.0.weight"),
-        ("gemma4-unified", "model.language_model.", "model.embed_vision.projection.weight"),
+        ("gemma4-unified", "model.language_model.", "model.vision_embedder.patch_dense.weight"),
     ],
 )
 def test_a_multimodal_checkpoint_serves_its_text_model(

@@ -33,6 +33,8 @@ TEXT_FEATURES = [
     {"thinking_token_budget": 1, "max_tokens": 40},
     {"confidence_stop": {"min_thinking_tokens": 0}, "max_tokens": 40, "stop": "aaa"},
 ]
+NEWER = {"Qwen3.5-35B-A3B": "FP8", "gpt-oss-20b": "MXFP4", "Gemma4-26B-A4B": "UINT4"}
+"""The other families' shapes, each with a format that it is served in."""
 HOST_FEATURES = [{"adaptive_sampling": True}, {"adaptive_sampling": True, "presence_penalty": 1}]
 
 _names = map(str, itertools.count())
@@ -117,7 +119,8 @@ def step_launches(engine, launches, decoding, prompt_tokens):
 
 
 def qwen3(layers, shape="Qwen3-8B"):
-    return SHAPES[shape] | {"num_hidden_layers": layers}
+    hybrid = {"full_attention_interval": layers} if "3.5" in shape else {}
+    return SHAPES[shape] | {"num_hidden_layers": layers} | hybrid
 
 
 def late_variants(layers, everything=False, shape="Qwen3-8B", **settings):
@@ -154,7 +157,9 @@ def graph_allocations(shape="Qwen3-8B", **settings):
     allocations = []
     capture = functools.partialmethod(checked_capture, allocations=allocations)
     with no_op_launches() as launches, mock.patch.object(NoOpKernels, "capture", capture):
-        engine = no_op_engine(launches, qwen3(1, shape), kv_cache_gb=0.5, **settings)
+        engine = no_op_engine(
+            launches, qwen3(1 + (shape in NEWER), shape), kv_cache_gb=0.5, **settings
+        )
         for count, length in [(1, 1), (1, 3000), (3, 40), (40, 5), (256, 1)]:
             serve(engine, [{"max_tokens": 8}] * count, length)
     return allocations
@@ -162,7 +167,7 @@ def graph_allocations(shape="Qwen3-8B", **settings):
 
 def warm_variants_on_sm_90(shape, **settings):
     """What each variant that warm-up asks for would use of the chip."""
-    config = SHAPES[shape] | {"num_hidden_layers": 2}
+    config = qwen3(2, shape)
     with no_op_launches(90) as launches:
         no_op_engine(launches, config, kv_cache_gb=1, **settings)
         return [resources_of(variant.compile()) for variant in launches.variants]

@@ -1,5 +1,7 @@
 """What the engine would ask of an H100 for Qwen3-8B's shape, with every launch as a no-op."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from tests.engine.worker import no_op_serving as serving
 slow = pytest.mark.slow
 QUANTISED, INVARIANT = {"scheme": "Q4_K"}, {"batch_invariant": True}
 EXPERTS = {"shape": "Qwen3-30B-A3B"}
+NEWER = [{"shape": shape, "scheme": scheme} for shape, scheme in serving.NEWER.items()]
 
 
 @pytest.mark.parametrize(
@@ -17,7 +20,7 @@ EXPERTS = {"shape": "Qwen3-30B-A3B"}
         # Layers after the second launch nothing new.
         (2, {"everything": True}),
         (2, QUANTISED),
-        pytest.param(2, EXPERTS, marks=slow),
+        *(pytest.param(2, each, marks=slow) for each in (EXPERTS, *NEWER)),
         pytest.param(2, INVARIANT, marks=slow),
         pytest.param(2, INVARIANT | {"scheme": "Q8_0"}, marks=slow),
         pytest.param(2, {"dtype": "float16", "async_scheduling": False}, marks=slow),
@@ -52,7 +55,7 @@ def test_a_decode_or_mixed_step_is_one_replay_and_the_tail(uninterpreted, layers
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, *(pytest.param(s, marks=slow) for s in (QUANTISED, INVARIANT, EXPERTS))],
+    [{}, *(pytest.param(s, marks=slow) for s in (QUANTISED, INVARIANT, EXPERTS, *NEWER))],
     ids=str,
 )
 def test_captured_steps_read_nothing_on_the_host_and_allocate_little(uninterpreted, settings):
@@ -93,8 +96,18 @@ def test_a_captures_allocations_are_listed_and_its_views_are_not():
 
 
 @slow
-@pytest.mark.parametrize("shape", ["Qwen3-0.6B", "Qwen3-8B", "Qwen3-30B-A3B"])
-@pytest.mark.parametrize("settings", [{}, QUANTISED, {"scheme": "Q8_0"}, INVARIANT], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        *itertools.product(
+            ["Qwen3-0.6B", "Qwen3-8B", "Qwen3-30B-A3B"],
+            [{}, QUANTISED, {"scheme": "Q8_0"}, INVARIANT],
+        ),
+        *((shape, {"scheme": scheme}) for shape, scheme in serving.NEWER.items()),
+        *((shape, INVARIANT) for shape in serving.NEWER),
+    ],
+    ids=str,
+)
 def test_no_variant_that_the_engine_warms_up_spills_on_sm_90(uninterpreted, shape, settings):
     variants = uninterpreted(serving.warm_variants_on_sm_90, shape, **settings)
     assert len(variants) > 10

@@ -11,6 +11,8 @@ from dovetail_engine.models.registry import BY_GGUF_ARCHITECTURE, Family
 from dovetail_engine.protocol.errors import ModelError
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_ARCHITECTURE = re.compile(rb"general\.architecture\x08\0{3}(.)\0{7}([\w.-]+)", re.DOTALL)
+"""A file's first key: its name, the type of a string, the length and the text."""
 
 
 def _parts(name: str) -> list[str]:
@@ -49,6 +51,13 @@ def fetch_tagged(model: str, tag: str, revision: str | None) -> Path:
         problem = "several GGUF files" if found else "no GGUF file"
         raise ModelError(f"{model} has {problem} for {tag}. Choose from: {', '.join(tags(files))}.")
     names = _parts(stems[found[0]])
+    first_key = _ARCHITECTURE.search(hub.first_bytes(model, revision, names[0], 1024))
+    supported = dict.fromkeys(name for name, _ in BY_GGUF_ARCHITECTURE)
+    if first_key and (kind := first_key[2][: ord(first_key[1])].decode()) not in supported:
+        raise ModelError(
+            f"The architecture {kind!r} of {model}:{tag} is not supported. "
+            f"These are: {', '.join(supported)}."
+        )
     return hub.fetch(model, revision, [*map(glob.escape, names)], nested=True) / names[0]
 
 

@@ -1,0 +1,64 @@
+"""Finds how much of a waiting sequence is in the prefix cache, or is about to be."""
+
+from typing import NamedTuple
+
+from dovetail_engine.cache.manager import KVCacheManager
+from dovetail_engine.cache.states import StateManager
+from dovetail_engine.core.sequence import Sequence
+
+
+class CachedPrefix(NamedTuple):
+    hashes: list[bytes]
+    """Those of the pages that can be skipped."""
+    paged: int
+    """How many pages are cached, which is more if a recurrent state for them is not."""
+
+
+class PrefixFinder:
+    def __init__(
+        self,
+        cache: KVCacheManager,
+        states: StateManager | None,
+        running: list[Sequence],
+        page_size: int,
+        enabled: bool,
+    ) -> None:
+        """`running` is the scheduler's own list."""
+        self._cache, self._states, self._running = cache, states, running
+        self._page_size, self._enabled = page_size, enabled
+
+    def find(self, sequence: Sequence) -> CachedPrefix | None:
+        """What is cached of a sequence, or None if more is about to be."""
+        # The last token is always computed, for its logits, and scoring needs every row.
+        if not self._enabled or sequence.prompt_scores is not None:
+            return CachedPrefix([], 0)
+        hashes = self.hashes(sequence)[: (len(sequence.tokens) - 1) // self._page_size]
+        hits = self._cache.cached_prefix(hashes)
+        if hits < len(hashes) and self._is_coming(hits, hashes[hits]):
+            return None
+        usable = (
+            self._cache.cached_prefix(hashes, self._states.has_snapshot) if self._states else hits
+        )
+        if usable < hits and self._snapshot_is_coming(hits, hashes[hits - 1]):
+            return None
+        return CachedPrefix(hashes[:usable], hits)
+
+    def hashes(self, sequence: Sequence) -> list[bytes]:
+        sequence.page_hashes.catch_up(sequence.tokens, self._page_size)
+        return sequence.page_hashes
+
+    def _is_coming(self, index: int, digest: bytes) -> bool:
+        """Whether a running sequence is about to fill this page. So `n` choices share a prompt."""
+        end = (index + 1) * self._page_size
+        return any(
+            other.computed < end and other.page_hashes[index : index + 1] == [digest]
+            for other in self._running
+        )
+
+    def _snapshot_is_coming(self, pages: int, digest: bytes) -> bool:
+        end = pages * self._page_size
+        return any(
+            other.computed <= end and other.page_hashes[pages - 1] == digest
+            for other in self._running
+            if end in other.states.lasting
+        )
