@@ -41,7 +41,8 @@ class DraftRunner:
         if not rows:
             return []
         logits = self._logits[: len(rows)]
-        kernels.linear(drawing.copy_rows(kernels, hidden, rows), self._head, logits)
+        (places,) = kernels.upload([np.array(rows, np.int64)])
+        kernels.linear(hidden.index_select(0, places), self._head, logits)
         if cap := self._runner.model.logit_cap:
             kernels.softcap(logits, cap)
         logits, batch = logits[:, : self._size], drawing.SamplingBatch.of(settings)

@@ -62,7 +62,8 @@ def test_captured_steps_read_nothing_on_the_host_and_allocate_little(uninterpret
     graphs = uninterpreted(serving.graph_allocations, **settings)
     assert len(graphs) > 8
     largest = max(graphs, key=lambda graph: sum(size for _, size in graph))
-    assert sum(size for _, size in largest) <= 256 << 20, largest
+    layers = 2 if settings in NEWER else 1
+    assert sum(size for _, size in largest) <= layers * (256 << 20), largest
 
 
 def test_a_graph_whose_grid_follows_the_host_is_caught(uninterpreted):

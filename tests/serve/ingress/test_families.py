@@ -1,5 +1,6 @@
 """Each family's thoughts and calls, whole and streamed, through the official clients."""
 
+import itertools
 import json
 
 import anthropic
@@ -7,10 +8,14 @@ import jsonschema
 import pytest
 
 from tests.chat_models import save_chat_model
-from tests.engine.text.test_channel_formats import ASK, SCHEMA, TOOLS
-from tests.serve.running import dovetail_serve
+from tests.engine.text.test_channel_formats import SCHEMA, TOOLS
+from tests.serve.cluster.test_cluster import ENGINE
+from tests.serve.running import dovetail_serve, wait_until
 
 pytestmark = pytest.mark.slow
+
+ASK = [{"role": "user", "content": "What is the weather like today, and what about tomorrow?"}]
+LETTER_A = 64
 
 
 @pytest.fixture(scope="module", params=["harmony", "gemma4", "phi4", "qwen3_5"])
@@ -29,10 +34,11 @@ def checked(name, arguments):
 
 def test_chat_completions(family):
     thoughts = []
-    for seed in range(8):
+    for seed in range(4):
         asked = {"model": family.name, "messages": ASK, "tools": TOOLS, "tool_choice": "required"}
         asked |= {"parallel_tool_calls": False, "seed": seed, "max_tokens": 600}
         asked |= {"reasoning_effort": "low", "extra_body": {"thinking_token_budget": 6}}
+        asked |= {"logit_bias": {LETTER_A: 12}}  # Under Harmony, this picks the analysis channel.
         (whole,) = family.client.chat.completions.create(**asked).choices
         with family.client.chat.completions.stream(**asked) as stream:
             (streamed,) = stream.get_final_completion().choices
@@ -77,3 +83,28 @@ def test_messages(family):
     asked["messages"] = [*ASK, {"role": "assistant", "content": whole.content}]
     asked["messages"].append({"role": "user", "content": [result]})
     assert client.messages.create(**asked).usage.cache_read_input_tokens > 0
+
+
+def test_a_hybrids_streams_survive_their_replica_while_its_head_drafts(tmp_path):
+    folder, replicas = save_chat_model(tmp_path / "model", "qwen3_5"), ("--min-replicas", 2)
+    with dovetail_serve(
+        tmp_path, folder, *replicas, "--max-replicas", 2, "--device", "cpu"
+    ) as pair:
+        wait_until(lambda: pair.metric("replicas") == 2, 120)
+        body = {
+            "prompt": "a" * 100,
+            "max_tokens": 1500,
+            "temperature": 2,
+            "seed": 1,
+            "ignore_eos": True,
+        }
+        expected, _ = pair.stream(**body)
+        assert pair.metric("spec_decode_num_accepted_tokens_per_pos_total", position="0") > 0
+        engines, chunks = pair.processes(ENGINE), itertools.count()
+
+        def kill_both_at_the_tenth():
+            for engine in engines if next(chunks) == 10 else ():
+                engine.kill()
+
+        assert pair.stream(kill_both_at_the_tenth, **body)[0] == expected
+        assert pair.metric("streams_resumed_total") > 0

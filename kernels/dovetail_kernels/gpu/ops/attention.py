@@ -239,7 +239,7 @@ def attention(
         KEYS=tiling.keys,
         SPAN=tiling.span,
         INVARIANT=tiling.batch_invariant,
-        num_warps=4 if qkv.itemsize == 2 and heads.dim <= 256 else 8,  # Or four would spill.
+        num_warps=16 if heads.dim > 256 else 4 if qkv.itemsize == 2 else 8,  # Fewer would spill.
         num_stages=3,  # A stage goes to the page table. With fewer, no key is loaded ahead.
         enable_fp_fusion=fuses,
     )

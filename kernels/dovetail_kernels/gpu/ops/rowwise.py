@@ -107,7 +107,7 @@ def _glu(
     up = tl.load(ups + row * UP_STRIDE + columns, inside, 0.0).to(tl.float32)
     if LIMIT is not None:
         gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT)
-    slope = SLOPE + SLOPE * CUBIC * gate * gate if CUBIC else SLOPE
+    slope = SLOPE + SLOPE * CUBIC * gate * gate if CUBIC != 0 else SLOPE
     gated = gate / (1.0 + tl.exp(-gate * slope)) * (up + OFFSET)
     tl.store(out + row * WIDTH + columns, gated.to(out.dtype.element_ty), inside)
 
