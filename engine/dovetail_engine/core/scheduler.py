@@ -105,9 +105,12 @@ class Scheduler:
     def complete(self, batch: ScheduledBatch, succeeded: bool) -> None:
         """Take a step's sequences out of flight. A step that failed ends them all."""
         size, step, slides = self._capacity.page_size, batch.output, self.cache.frees_pages
-        for sequence, held in batch.snapshots.items():
-            assert self.states is not None
-            self.states.complete(sequence.states, held, sequence.page_hashes, succeeded)
+        if self.states and batch.snapshots:
+            for sequence, start in zip(batch.sequences, step.starts, strict=True):
+                if held := batch.snapshots.get(sequence):
+                    # A step that ran ahead of one that failed has started from a broken state.
+                    sound = succeeded and start == sequence.computed
+                    self.states.complete(sequence.states, held, sequence.page_hashes, sound)
         for sequence, start, count in zip(batch.sequences, step.starts, step.counts, strict=True):
             sequence.in_flight -= 1
             sequence.awaited = 0

@@ -1,13 +1,17 @@
 """A hybrid's prefix hits start from snapshots of its recurrent state, and warm equals cold."""
 
+import itertools
+from unittest import mock
+
 import pytest
+import torch
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.page_pool import PagePool
 from dovetail_engine.cache.specs import FullAttentionSpec
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_kernels.interface import Heads
-from tests.engine.driving import answers, engine_for, metric, random_prompt, request, submit
+from tests.engine.driving import answers, engine_for, random_prompt, request, submit
 
 
 @pytest.fixture
@@ -82,9 +86,29 @@ def test_a_preempted_sequence_resumes_from_its_last_snapshot(engine, cold):
     while len(outputs) < 65:
         outputs += engine.step()
     engine.scheduler._preempt()
-    assert engine.scheduler.schedule(1).output.starts.tolist() == [64]
-    assert metric(engine, "num_preemptions_total") == 1
-    assert [output.event for output in outputs] == answers(cold, asked)["a"].events[:65]
+    with mock.patch.object(engine.executor, "execute", wraps=engine.executor.execute) as execute:
+        while engine.load:
+            outputs += engine.step()
+    assert execute.call_args_list[0].args[0].starts.tolist() == [64]
+    assert [output.event for output in outputs] == answers(cold, asked)["a"].events
+
+
+def test_a_step_that_ran_ahead_of_a_failed_one_leaves_no_snapshot(tiny_model, monkeypatch):
+    engine = engine_for(tiny_model("qwen3_5"), async_scheduling=True, max_batch_tokens=20)
+    runner, calls = engine.executor.worker.runner, itertools.count()
+    forward = runner.forward
+
+    def failing_first(step):
+        if next(calls) == 0:
+            raise torch.OutOfMemoryError
+        return forward(step)
+
+    monkeypatch.setattr(runner, "forward", failing_first)
+    assert (
+        answers(engine, request("a", random_prompt(50)))["a"].outputs[-1].finish_reason == "error"
+    )
+    assert next(calls) == 2
+    assert not engine.scheduler.states.pool._page_of
 
 
 def test_states_take_half_of_the_memory_or_what_the_pages_leave():

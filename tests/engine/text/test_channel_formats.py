@@ -12,7 +12,11 @@ from hypothesis import strategies as st
 from dovetail_engine import LLM, SamplingParams
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.constraints import Turn, parse_tool_use
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.request import Request
+from dovetail_engine.protocol.sampling import SamplingMetadata
+from dovetail_engine.sampling.rules.factory import RuleFactory
 from dovetail_engine.text.chat import Chat, ChatTemplate
 from dovetail_engine.text.output_parser import OutputParser
 from dovetail_engine.text.vocabulary import Vocabulary
@@ -169,6 +173,23 @@ def test_under_harmony_a_thought_is_closed_and_a_structured_answer_has_its_heade
         assert output.text in ("yes", "no")
         assert wrapped.decode(output.token_ids).endswith(f"final<|message|>{output.text}")
     assert {bool(output.reasoning) for output in outputs} == {False, True}
+
+
+@pytest.mark.parametrize("budget", [50, None])
+def test_under_a_budget_harmony_cannot_open_a_second_thought(folders, budget):
+    tokenizer = Checkpoint(str(folders["harmony"])).tokenizer
+    params = SamplingParams(thinking_token_budget=budget, repetition_penalty=1)
+    request = Request("a", 0, [0], params, 0, Turn("before", None, "harmony"))
+    state = RuleFactory(tokenizer.vocabulary, EngineOptions()).create(request, 500)
+    *written, last = tokenizer.encode(f"{THOUGHT}<|channel|>analysis", 500)
+    for token in written:
+        state.parser.feed(token, may_stop=True)
+        for rule in state.rules:
+            rule.observe(TokenEvent(token))
+    metadata = SamplingMetadata(1.0, 1.0, 0.0, 0, 0, 0)
+    for rule in state.rules:
+        rule.edit(metadata)
+    assert [[*change.ids] for change in metadata.changes.values()] == ([[last]] if budget else [])
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from dovetail_engine.sampling.rules.adaptive import AdaptiveSampling
 from dovetail_engine.sampling.rules.allowed_tokens import AllowedTokens
 from dovetail_engine.sampling.rules.base import Rule
 from dovetail_engine.sampling.rules.grammar import GrammarRule
-from dovetail_engine.sampling.rules.guards import MarkerGuard, thinking_guards
+from dovetail_engine.sampling.rules.guards import MarkerGuard, reopening_guard, thinking_guards
 from dovetail_engine.sampling.rules.logit_bias import LogitBias
 from dovetail_engine.sampling.rules.min_tokens import MinTokens
 from dovetail_engine.sampling.rules.penalties import HostPenalties, penalty_settings
@@ -70,7 +70,9 @@ class RuleFactory:
             control = ThinkingControl(limits, parser, speller, max_tokens, request.id)
             budget = control.budget
             rules.append(control)
-            if thinking.guards_markers:
+            if thinking.reopener:
+                rules.append(reopening_guard(thinking.reopener, parser, speller))
+            else:
                 rules += thinking_guards(
                     opener or DEFAULT_TOOL_FORMAT.syntax.opener, parser, speller
                 )

@@ -41,3 +41,8 @@ def thinking_guards(call_opener: str, parser: OutputParser, speller: Speller) ->
         call_opener: lambda _: thought.phase == "inside",
     }
     return [MarkerGuard(marker, forbidden, parser, speller) for marker, forbidden in rules.items()]
+
+
+def reopening_guard(marker: str, parser: OutputParser, speller: Speller) -> MarkerGuard:
+    """Forbids a second thought, which no budget would count."""
+    return MarkerGuard(marker, lambda _: parser.thought.phase == "after", parser, speller)

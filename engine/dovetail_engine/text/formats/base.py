@@ -65,8 +65,8 @@ class ThinkingFormat(MarkerFormat):
     closer: str
     switch = "enable_thinking"
     """The template variable that turns thinking on and off."""
-    guards_markers = True
-    """Whether thinking control may forbid the markers where they make no sense."""
+    reopener = ""
+    """If the markers also serve other messages, only this is forbidden after a thought."""
     frames_answer = False
     """Whether the answer has an `answer_header`."""
 

@@ -95,7 +95,7 @@ class HarmonyThinkingFormat(ThinkingFormat):
     opener, closer = f"{_CHANNEL}analysis{_MESSAGE}", f"{_END}{_START}assistant"
     markers = _START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END
     turn_ends = "<|return|>", "<|call|>"
-    guards_markers = False
+    reopener = f"{_CHANNEL}analysis"
     frames_answer = True
 
     def applies_to(self, added_tokens: Collection[str]) -> bool:
