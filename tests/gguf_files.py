@@ -59,10 +59,6 @@ def save_twin(folder, variant, **shape):
 
 
 def _metadata(folder, config, arch):
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    ids = tokenizer["model"]["vocab"] | {a["content"]: a["id"] for a in tokenizer["added_tokens"]}
-    padding = [f"[PAD{token}]" for token in range(len(ids), config.vocab_size)]
-    kinds = {a["id"]: 3 if a["special"] else 4 for a in tokenizer["added_tokens"]}
     rope = config.rope_parameters
     keys = {
         "block_count": config.num_hidden_layers,
@@ -85,7 +81,17 @@ def _metadata(folder, config, arch):
     if rope["rope_type"] in ("linear", "yarn"):
         keys["rope.scaling.type"], keys["rope.scaling.factor"] = rope["rope_type"], rope["factor"]
         keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
-    return {f"{arch}.{key}": value for key, value in keys.items()} | {
+    return {f"{arch}.{key}": value for key, value in keys.items()} | tokenizer_metadata(
+        folder, config
+    )
+
+
+def tokenizer_metadata(folder, config):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    ids = tokenizer["model"]["vocab"] | {a["content"]: a["id"] for a in tokenizer["added_tokens"]}
+    padding = [f"[PAD{token}]" for token in range(len(ids), config.vocab_size)]
+    kinds = {a["id"]: 3 if a["special"] else 4 for a in tokenizer["added_tokens"]}
+    return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "gpt-2",
         "tokenizer.ggml.tokens": sorted(ids, key=ids.get) + padding,

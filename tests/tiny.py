@@ -124,7 +124,7 @@ OTHERS = {
         | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 3}
         | {"moe_intermediate_size": 22},
     ),
-    "gemma4-unified": ("gemma4_unified_text", GEMMA4 | KEYS_AS_VALUES),
+    "gemma4-unified": ("gemma4_unified_text", GEMMA4 | KEYS_AS_VALUES | {"head_dim": 32}),
 }
 MTP_NORMS = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
 

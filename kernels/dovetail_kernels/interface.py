@@ -14,6 +14,8 @@ from dovetail_kernels.quantised import Quantised, Scheme
 from dovetail_kernels.recurrent import DeltaShape, DeltaStates, DeltaWeights, StateBatch
 
 MAX_HEAD_DIM = 512
+UNPADDED_DIM = 32
+"""No back end pads the pages of heads whose size is a multiple of this."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,13 @@ class KVCache:
     keys: Tensor
     values: Tensor
     heads: Heads
+
+    def part(self, heads: Heads, first: int, page_size: int) -> "KVCache":
+        """The same memory as pages of other, unpadded heads, from the page `first` of those on."""
+        if heads == self.heads:
+            return self
+        start = first * page_size * heads.kv * heads.dim
+        return KVCache(self.keys.flatten()[start:], self.values.flatten()[start:], heads)
 
 
 @dataclass(frozen=True)

@@ -4,30 +4,63 @@ Layers with the same spec are dealt into groups of about equal size, and a seque
 table for each group. The first layers of all groups use one KV buffer, the second layers another,
 and so on. A page belongs to one group at a time, so a page that a sliding group frees can serve a
 full-attention group next. A model with one kind of layer has one group, and a buffer per layer.
+
+Where one kind of layer has smaller heads, as in Gemma 4, several such layers share each page of a
+buffer, so that every group's page is about as full.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from dovetail_engine.cache.specs import CacheSpec, LayerSpec, StateSpec
-from dovetail_kernels.interface import Heads
+from dovetail_kernels.interface import UNPADDED_DIM, Heads
 
-_MAX_GROUPS = 8  # Each group costs every sequence a page table.
+_MAX_GROUPS = 12  # Each group costs every sequence a page table.
 
 
-def _group_size(counts: list[int]) -> int:
-    """The size that wastes the smallest share of any spec's groups. The larger wins a tie."""
+class Placement(NamedTuple):
+    """Where a layer's keys and values are, on one worker."""
+
+    buffer: tuple[Heads, int]
+    """The heads that the buffer is made for, and its number among those."""
+    part: int
+    """Which part of each page is the layer's."""
+
+
+def _width(heads: Heads) -> int:
+    return heads.kv * heads.dim
+
+
+def buffer_heads(heads: Heads, specs: Iterable[CacheSpec]) -> Heads:
+    """The heads of the buffers that hold such a layer: the widest, if its pages tile theirs."""
+    widest = max((spec.heads for spec in specs), key=_width)
+    padded = heads.dim % UNPADDED_DIM or widest.dim % UNPADDED_DIM
+    return heads if padded or _width(widest) % _width(heads) else widest
+
+
+def layers_in_a_page(spec: CacheSpec, specs: Iterable[CacheSpec]) -> int:
+    """Such a layer's kernels see that many pages for each, so its page table counts in those."""
+    return _width(buffer_heads(spec.heads, specs)) // _width(spec.heads)
+
+
+def _group_size(buffers: list[float]) -> int:
+    """The size that wastes the smallest share of any spec's groups. The larger wins a tie.
+
+    Sizes count buffers, and `buffers` is how many each spec's layers would fill.
+    """
 
     def groups(size: int) -> list[int]:
-        return [-(-count // size) for count in counts]
+        return [math.ceil(count / size) for count in buffers]
 
     def waste(size: int) -> float:
-        return max(size * n / count for n, count in zip(groups(size), counts, strict=True))
+        return max(size * n / count for n, count in zip(groups(size), buffers, strict=True))
 
-    most = max(_MAX_GROUPS, len(counts))
-    return min((s for s in range(max(counts), 0, -1) if sum(groups(s)) <= most), key=waste)
+    most, sizes = max(_MAX_GROUPS, len(buffers)), range(math.ceil(max(buffers)), 0, -1)
+    return min((size for size in sizes if sum(groups(size)) <= most), key=waste)
 
 
 class CacheLayout:
@@ -38,30 +71,33 @@ class CacheLayout:
         for layer, spec in enumerate(specs):
             if isinstance(spec, CacheSpec):
                 layers_of[spec].append(layer)
-        size = _group_size([len(layers) for layers in layers_of.values()])
+        filled = {s: len(some) / layers_in_a_page(s, layers_of) for s, some in layers_of.items()}
+        size = _group_size([*filled.values()])
         self.groups: list[CacheSpec] = []
         self.group_of_layer: dict[int, int] = {}
         """This has the layers that have pages."""
         for spec, layers in layers_of.items():
-            count = -(-len(layers) // size)
+            count = math.ceil(filled[spec] / size)
             # Layers are dealt in turn, so that a pipeline stage holds about as many of each group.
             for place, layer in enumerate(layers):
                 self.group_of_layer[layer] = len(self.groups) + place % count
             self.groups += [spec] * count
 
-    def buffers(self, layers: Iterable[int]) -> dict[int, tuple[Heads, int]]:
-        """The key of each paged layer's KV buffer, on a worker that holds just these layers."""
+    def buffers(self, layers: Iterable[int]) -> dict[int, Placement]:
+        """Each paged layer's place, on a worker that holds just these layers."""
         keys, seen = {}, Counter[int]()
         for layer in layers:
             if (group := self.group_of_layer.get(layer)) is not None:
-                keys[layer] = self.groups[group].heads, seen[group]
+                spec = self.groups[group]
+                number, part = divmod(seen[group], layers_in_a_page(spec, self.groups))
+                keys[layer] = Placement((buffer_heads(spec.heads, self.groups), number), part)
                 seen[group] += 1
         return keys
 
     def token_bytes(self, layers: Iterable[int], dtype: torch.dtype) -> int:
         """What one position of one page takes on that worker."""
-        groups = {key: self.group_of_layer[layer] for layer, key in self.buffers(layers).items()}
-        return sum(self.groups[group].token_bytes(dtype) for group in groups.values())
+        buffers = {place.buffer for place in self.buffers(layers).values()}
+        return sum(2 * _width(heads) * dtype.itemsize for heads, _ in buffers)
 
     @property
     def is_recurrent(self) -> bool:

@@ -26,11 +26,15 @@ class LayerCaches:
     ) -> None:
         """`specs` are those of the whole model, of which the worker holds `layers`."""
         layout, self._layers = CacheLayout(specs), layers
-        keys, self._groups = layout.buffers(layers), layout.group_of_layer
-        buffers = {
-            key: kernels.new_cache(capacity.pages, key[0], dtype) for key in {*keys.values()}
+        places, self._groups = layout.buffers(layers), layout.group_of_layer
+        keys = {place.buffer for place in places.values()}
+        buffers = {key: kernels.new_cache(capacity.pages, key[0], dtype) for key in keys}
+        self._buffers = {
+            layer: buffers[key].part(
+                layout.groups[self._groups[layer]].heads, part, kernels.page_size
+            )
+            for layer, (key, part) in places.items()
         }
-        self._buffers = {layer: buffers[key] for layer, key in keys.items()}
         self._states: dict[int, object] = {}
         for layer in layers:
             match specs[layer]:

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from dovetail_engine.cache.capacity import Capacity
+from dovetail_engine.cache.layout import layers_in_a_page
 from dovetail_engine.protocol.sampling import SETTINGS
 from dovetail_engine.protocol.step import SamplingInput, SchedulerOutput
 from dovetail_kernels.draw import PenaltyCounts
@@ -25,6 +26,7 @@ class RequestSlots:
         shape = len(capacity.groups), capacity.max_batch_size * self.pages_per_slot
         self.page_tables = torch.zeros(shape, dtype=torch.int32, device=kernels.device)
         """For each group of layers, the page lists of all slots, end to end."""
+        self._strides = np.array([layers_in_a_page(s, capacity.groups) for s in capacity.groups])
         self._settings = np.zeros(capacity.max_batch_size, SETTINGS)
         self.last_tokens = self.page_tables.new_zeros(capacity.max_batch_size)
 
@@ -35,7 +37,9 @@ class RequestSlots:
             updates = np.array(scheduled.page_updates, np.int64).reshape(-1, 4)
             groups, slots, indices, pages = updates.T
             places = groups * self.page_tables.shape[1] + slots * self.pages_per_slot + indices
-            uploaded = self._kernels.upload([places, pages.astype(np.int32)])
+            uploaded = self._kernels.upload(
+                [places, (pages * self._strides[groups]).astype(np.int32)]
+            )
             self.page_tables.view(-1).index_copy_(0, *uploaded)
 
     def fill_tokens(self, tokens: np.ndarray, uploaded: Tensor) -> None:

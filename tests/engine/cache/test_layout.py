@@ -29,11 +29,23 @@ def test_groups_are_few_and_nearly_full(specs, groups, buffers):
     assert layout.token_bytes(range(len(specs)), torch.bfloat16) == buffers * 2 * 16 * 128 * 2
 
 
+@pytest.mark.parametrize(
+    ("periods", "sliding_heads", "groups", "buffers"), [(5, 8, 10, 3), (10, 16, 11, 5)]
+)
+def test_gemma_4s_full_layers_share_pages_two_by_two(periods, sliding_heads, groups, buffers):
+    sliding = SlidingWindowSpec(Heads(32, sliding_heads, 256), 1024)
+    specs = [*[sliding] * 5, FullAttentionSpec(Heads(32, sliding_heads // 4, 512))] * periods
+    layout = CacheLayout(specs)
+    assert len(layout.groups) == groups
+    assert layout.token_bytes(range(len(specs)), torch.bfloat16) == buffers * sliding_heads * 1024
+
+
 @given(st.lists(st.sampled_from([FULL, SLIDING, WIDE]), min_size=1, max_size=70), st.data())
-def test_on_any_stage_no_two_layers_of_a_group_share_a_buffer(specs, data):
+def test_on_any_stage_no_two_layers_of_a_group_share_a_place(specs, data):
     layout = CacheLayout(specs)
     assert [layout.groups[layout.group_of_layer[layer]] for layer in range(len(specs))] == specs
     layers = range(data.draw(st.integers(0, len(specs) - 1)), len(specs))
     buffers = layout.buffers(layers)
-    assert [heads for heads, _ in buffers.values()] == [specs[layer].heads for layer in layers]
+    for layer, ((heads, _), part) in buffers.items():
+        assert (part + 1) * specs[layer].heads.kv * specs[layer].heads.dim <= heads.kv * heads.dim
     assert len({(buffers[layer], layout.group_of_layer[layer]) for layer in layers}) == len(layers)

@@ -22,7 +22,9 @@ from dovetail_kernels.quantised import Quantised
 from dovetail_kernels.reference.decoder import dequantise
 from tests import backends, gguf_files, tiny
 from tests.engine.driving import engine_for, random_prompt, request, run
+from tests.engine.models.oracle import assert_gives_transformers_logits
 from tests.gguf_files import WIDE, Kind, convert
+from tests.gguf_twins import save_gguf
 
 MIXED = {
     "token_embd": "Q6_K",
@@ -66,6 +68,16 @@ def test_mixed_types_give_the_logits_of_their_dequantisation(twin, tmp_path, mon
     small = {"max_batch_size": 1, "kv_cache_gb": 0.01}
     engine = engine_for(file, device=device, dtype="float32", **small)
     assert_gives_logits_of(tmp_path, engine, 1e-3, length=9)
+
+
+@pytest.mark.parametrize(
+    "variant", [*tiny.HYBRIDS, "gpt_oss", "phi3", "gemma3", "gemma4", "gemma4-experts"]
+)
+def test_a_family_with_tensors_of_its_own_gives_transformers_logits(tmp_path, variant):
+    kind, options = (tiny.HYBRIDS | tiny.OTHERS)[variant]
+    stored = {"query_pre_attn_scalar": 16} if variant == "gemma3" else {}  # No key holds another.
+    folder = tiny.save_random(tmp_path, kind, options | stored, save_original_format=False)
+    assert_gives_transformers_logits(engine_for(save_gguf(folder)), folder, 2e-4)
 
 
 @pytest.mark.parametrize("kind", GGUF_SCHEMES)

@@ -32,7 +32,7 @@ def test_help_shows_every_flag_whole_at_80_columns(command):
         ("--tensor_parallel_size=2 m", "use --stages."),
         ("m -tp 2", "use --stages."),
         ("m --no-enable-prefix-caching", "Use --prefix-cache,"),
-        ("m --speculative-config.method ngram", "Use --speculation."),
+        ("m --speculative-config.method ngram", "Use --speculation and --draft-model."),
         ("m --trust-remote-code", "Leave it out"),
         ("m --adress auto", "Did you mean --address?"),
     ],

@@ -61,6 +61,8 @@ def _rope(files: GGUFFiles, positions: int, dim: int) -> Rope:
     rope = Rope.parse(settings, positions)
     dim = rope.rotary_dim(dim)
     plain, short, long = (_divisors(files, name, dim) for name in ROPE_TENSORS)
+    if (kind == "longrope" or short or long) and not (short and long):
+        raise ModelError(f"{files.path} has longrope scaling, but not both lists of its factors.")
     if long:
         trained = metadata.positive(f"{prefix}.scaling.original_context_length", int)
         rope = replace(rope, trained_length=trained, long_divisors=long)
