@@ -137,7 +137,7 @@ def drafts(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("parts", nargs="+", choices=["caches", "rewrite", "chat"])
+    parser.add_argument("parts", nargs="+", choices=["caches", "rewrite", "chat", "batch"])
     parser.add_argument("--draft-model", help="draft with this model, beside suffix matches")
     parser.add_argument("--runs", type=int, default=3)
     given = parser.parse_args()
@@ -159,14 +159,17 @@ def main() -> None:
         row = drafts(engine, [prompt(REWRITE)], runs, temperature=0, max_tokens=400)
         rows.append(["rewriting a file", *row])
     if "chat" in given.parts:
-        for batch, tokens, temperature in [(1, 128, 0), (1, 128, 0.8), (16, 48, 0.8)]:
-            params = SAMPLER | {"max_tokens": tokens, "temperature": temperature}
-            row = drafts(engine, [*map(prompt, CHATS)], runs, batch, **params)
+        for temperature in (0, 0.8):
+            params = SAMPLER | {"max_tokens": 128, "temperature": temperature}
+            row = drafts(engine, [*map(prompt, CHATS)], runs, 1, **params)
             rows.append([f"open chat at {temperature}", *row])
         # Flat draws from the whole vocabulary, which hardly ever repeat.
         noise = {"temperature": 100, "ignore_eos": True}
         row = drafts(engine, [prompt(CHATS[0])], runs, max_tokens=128, **noise)
         rows.append(["nothing to find", *row])
+    if "batch" in given.parts:
+        row = drafts(engine, [*map(prompt, CHATS)], runs, 16, max_tokens=48, **SAMPLER)
+        rows.append(["open chat at 0.8", *row])
     if rows:
         columns = ["task", "batch", "tok/s without", "tok/s with", "ratio", "with the prompt"]
         print_table("Drafts", [*columns, "right guesses"], rows)
