@@ -38,6 +38,7 @@ VOCABULARIES = {"qwen2": "qwen2", "qwen3_5": "qwen2", "gemma4": "gemma-4"}
 GGUF_SHAPES = {
     "gemma3": {"query_pre_attn_scalar": 16},  # A file has no key for it.
     "gemma4": {"vocab_size_per_layer_input": 262_144},
+    "gemma4-unified": {"head_dim": 16},  # The converter needs the full layers' to differ.
 }
 
 
