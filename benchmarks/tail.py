@@ -1,5 +1,6 @@
 """The decode tail's kernels, beside torch and beside one read of their input."""
 
+import statistics
 from collections.abc import Iterator
 from functools import partial
 
@@ -10,6 +11,11 @@ from benchmarks import options
 from benchmarks.options import Run
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import ms, print_table, read_once
+from dovetail_engine.loader.config import model_from_config
+from dovetail_engine.protocol.sampling import SamplingMetadata
+from dovetail_engine.sampling import drawing
+from dovetail_engine.sampling.drawing import SamplingBatch
+from dovetail_engine.worker.head import Head
 from dovetail_kernels import head_topk, pack_head, sample, top_p_sampling_from_probs
 from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.draw import Changes, Masks, PenaltyCounts
@@ -84,6 +90,32 @@ def heads(run: Run) -> Iterator[list[object]]:
                 yield [shape, form, batch, ms(ours), ms(theirs), f"{theirs / ours:.1f}×", ms(floor)]
 
 
+def screened(run: Run) -> Iterator[list[object]]:
+    """The engine's own head and draw for one row, with the screen and without, in turns."""
+    kernels = new_kernels(run.device, torch.get_num_threads(), precision="fast")
+    for shape in run.shapes:
+        model = model_from_config(SHAPES[shape])
+        size, depth, dtype = model.config.vocab_size, model.config.hidden_size, model.config.dtype
+        matrix = torch.randn(size, depth, device=run.device, dtype=dtype) * 3 / depth**0.5
+        model.head = kernels.pack(matrix)
+        whole = Head(kernels, model, size, 1)
+        model.screen = kernels.pack_screen(matrix)
+        heads = whole, Head(kernels, model, size, 1)
+        hidden = torch.randn(1, depth, device=run.device).to(kernels.activation_dtype(dtype))
+        draws = {"greedy": (0.0, 1.0, 0), "no filter": (TEMPERATURE, 1.0, 0)}
+        for name, (temperature, top_p, k) in (
+            draws | {"top-k": (TEMPERATURE, TOP_P, TOP_K)}
+        ).items():
+            batch = SamplingBatch.of([SamplingMetadata(temperature, top_p, 0.0, k, 1, 0)])
+
+            def token(head: Head, hidden: Tensor = hidden, batch: SamplingBatch = batch) -> object:
+                return drawing.draw(kernels, head.logits(hidden, batch), None, batch)
+
+            turns = [[run.seconds(partial(token, head)) for head in heads] for _ in range(5)]
+            plain, ours = map(statistics.median, zip(*turns, strict=True))
+            yield [shape, name, ms(ours), ms(plain), f"{plain / ours:.2f}×"]
+
+
 def rules(run: Run, size: int) -> Iterator[list[object]]:
     kernels = new_kernels(run.device, torch.get_num_threads())
     for batch in run.batches:
@@ -125,6 +157,8 @@ def main() -> None:
     figures = ["batch", "ms", "torch ms", "speed-up", "one read ms"]
     print_table(f"Sampling from {size} tokens", ["kernel", "rows", *figures], samplers(run, size))
     print_table(f"head_topk, k = {TOP_K}", ["head", "weight", *figures], heads(run))
+    columns = ["head", "draw", "screened ms", "whole ms", "speed-up"]
+    print_table("The screened head and the draw, for one row", columns, screened(run))
     print_table("Rules and logprobs", ["kernel", *figures], rules(run, size))
 
 

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface import Kernels, Precision
 
 
 def interpreting() -> bool:
@@ -17,10 +17,16 @@ def interpreting() -> bool:
     return choice == "triton"
 
 
-def new_kernels(device: torch.device, threads: int, batch_invariant: bool = False) -> Kernels:
+def new_kernels(
+    device: torch.device,
+    threads: int,
+    batch_invariant: bool = False,
+    precision: Precision = "precise",
+) -> Kernels:
     """Create the back end for a device. Numba or Triton is imported only when it is chosen.
 
-    The CPU back end is batch-invariant whether that is asked for or not.
+    The CPU back end is batch-invariant whether that is asked for or not, and the GPU's has
+    only one precision.
     """
     if device.type == "cuda" or (device.type == "cpu" and interpreting()):
         from dovetail_kernels.gpu.backend import TritonKernels
@@ -30,4 +36,4 @@ def new_kernels(device: torch.device, threads: int, batch_invariant: bool = Fals
         raise ValueError(f"There are kernels for cpu and cuda tensors, not for {device.type}.")
     from dovetail_kernels.cpu.backend import CpuKernels
 
-    return CpuKernels(threads)
+    return CpuKernels(threads, precision)

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol, Self, runtime_checkable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from torch import Tensor
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
 from dovetail_kernels.quantised import Quantised, Scheme
 from dovetail_kernels.recurrent import DeltaShape, DeltaStates, DeltaWeights, StateBatch
+
+Precision = Literal["fast", "precise"]
+"""On a CPU, `fast` rounds activations to bf16, or to int8 in blocks, before it multiplies them."""
 
 MAX_HEAD_DIM = 512
 UNPADDED_DIM = 32
@@ -32,6 +35,16 @@ class Weight:
     scheme: Scheme | None = None
     order: Tensor | None = None
     """As in `Quantised`. Only `linear` takes a weight that has one."""
+    tile: str = ""
+    """The back end's name for how it multiplies by this weight, if it has several ways."""
+
+
+@dataclass(frozen=True)
+class Screen:
+    """What bounds the logits of a float head. See `dovetail_kernels.screening`."""
+
+    copy: Weight
+    radii: Tensor  # fp32 [out_features]
 
 
 @dataclass(frozen=True)
@@ -80,13 +93,16 @@ class KVCache:
     keys: Tensor
     values: Tensor
     heads: Heads
+    tile: str = ""
+    """As in `Weight`."""
 
     def part(self, heads: Heads, first: int, page_size: int) -> "KVCache":
         """The same memory as pages of other, unpadded heads, from the page `first` of those on."""
         if heads == self.heads:
             return self
         start = first * page_size * heads.kv * heads.dim
-        return KVCache(self.keys.flatten()[start:], self.values.flatten()[start:], heads)
+        keys, values = self.keys.flatten()[start:], self.values.flatten()[start:]
+        return replace(self, keys=keys, values=values, heads=heads)
 
 
 @dataclass(frozen=True)
@@ -163,6 +179,8 @@ class PagedBatch:
     first_page: Tensor  # int32 [rows]
     pages: Tensor  # int32, one-dimensional: the page table
     work_list: Tensor | None = None
+    max_positions: int = 0
+    """No sequence is longer. Without it, scratch memory is sized as if one had all of `pages`."""
 
     @classmethod
     def of(
@@ -181,7 +199,7 @@ class PagedBatch:
             step = StepShape(starts, counts, len(arrays[0]), len(chunks))
             arrays.append(kernels.plan_attention(step, cache, window))
         positions, first_page, *work = (torch.from_numpy(a).to(kernels.device) for a in arrays)
-        return cls(positions, first_page, pages, *work)
+        return cls(positions, first_page, pages, work[0] if work else None)
 
 
 class Kernels(Protocol):
@@ -205,6 +223,9 @@ class Kernels(Protocol):
         self, matrices: Sequence[Tensor | Quantised], biases: Tensor | None = None
     ) -> Weight:
         """`pack` a matrix for each expert, of one shape and format. `biases` has a row for each."""
+
+    def pack_screen(self, matrix: Tensor) -> Screen:
+        """For a float matrix whose rows divide into blocks of 32."""
 
     def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
         """Allocate one layer's KV cache pages."""
@@ -322,6 +343,17 @@ class Kernels(Protocol):
         """`linear` onto the first `size` ids, `summarise`, `mask` and `top_k`, in one pass."""
 
     # Logits are fp32 `[rows, size]`, with any distance between rows. NaN counts as -inf.
+
+    def bound_logits(
+        self, hidden: Tensor, head: Weight, screen: Screen, low: Tensor, high: Tensor
+    ) -> None:
+        """`low ≤ linear(hidden, head) ≤ high`, without reading the head. They share a stride."""
+
+    def contenders(self, low: Tensor, high: Tensor, settings: DrawSettings) -> Tensor:
+        """uint8 `[rows, groups]`: which groups of tokens could decide each draw."""
+
+    def linear_marked(self, hidden: Tensor, head: Weight, marks: Tensor, out: Tensor) -> None:
+        """`linear`, except that logits outside the marked groups may be -inf instead."""
 
     def summarise(self, logits: Tensor) -> Summary:
         """Each row's largest logit, logsumexp and entropy."""

@@ -95,3 +95,23 @@ class Quantised:
         fields: list = [*zip(*(part.tensors for part in parts), strict=True)]
         stacked: list = [None if field[0] is None else torch.cat(field) for field in fields]
         return replace(cls(parts[0].scheme, *stacked), order=parts[0].order)
+
+
+_Q8_0 = SCHEMES["Q8_0"]
+_SLICE_BLOCKS = 1 << 13  # What is made from a slice stays in the cache.
+_UNDER_HALF = torch.tensor(0.5 - 2**-25)
+
+
+def to_q8_0(matrix: Tensor) -> Quantised:
+    """Bit for bit what llama.cpp makes: `code = round(weight * (1 / scale))`, all in fp32."""
+    blocks = matrix.reshape(-1, _Q8_0.block)
+    codes = torch.empty(blocks.shape, dtype=torch.int8)
+    scales = torch.empty(len(blocks), 1, dtype=torch.float16)
+    for first in range(0, len(blocks), _SLICE_BLOCKS):
+        part = slice(first, first + _SLICE_BLOCKS)
+        weights = blocks[part].float()
+        scales[part] = scale = weights.abs().amax(1, keepdim=True) / 127
+        scaled = weights * scale.reciprocal().nan_to_num_(posinf=0)
+        # The copy truncates, so halves round away from zero as in C, and not to even as in torch.
+        codes[part] = scaled.add_(_UNDER_HALF.copysign(scaled))
+    return Quantised(_Q8_0, codes.view(matrix.shape), scales.view(len(matrix), -1))

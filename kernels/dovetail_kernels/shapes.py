@@ -119,6 +119,17 @@ def grouped_linear(x: Tensor, stack: Weight, routing: Routing, out: Tensor) -> N
     expect("The output of grouped_linear", out, x.shape[0], stack.out_features)
 
 
+def bounds(low: Tensor, high: Tensor) -> None:
+    expect("The upper bounds", high, *low.shape)
+    if low.stride(0) != high.stride(0):
+        raise ValueError("The rows of both bounds must be equally far apart.")
+
+
+def marked(x: Tensor, head: Weight, marks: Tensor, out: Tensor) -> None:
+    linear(x, head, out)
+    expect("The marks", marks, x.shape[0], marks.shape[1])
+
+
 def masks(given: Masks | None, rows: int, size: int) -> None:
     if given:
         expect("The masks' row index", given.of_row, rows)

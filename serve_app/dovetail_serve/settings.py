@@ -24,6 +24,7 @@ from dovetail_engine.protocol.options import (
     Device,
     Dtype,
     EngineOptions,
+    Precision,
     Quantize,
     SamplingPath,
     Speculation,
@@ -89,6 +90,9 @@ class Settings(BaseModel):
     quantize: Annotated[Quantize | None, _ANY_CASE] = _setting(
         None, "q8_0 quantises float weights as they load."
     )
+    precision: Precision = _setting(
+        "fast", "On a CPU, fast rounds activations to bf16 or int8, and precise does not."
+    )
     max_model_len: int | None = _setting(
         None, "Prompt and answer together, in tokens. Default: the model's, if it fits.", gt=1
     )
@@ -119,6 +123,9 @@ class Settings(BaseModel):
     )
     batch_invariant: bool = _setting(
         False, "On a GPU, give a request the same logits in any batch. A CPU always does."
+    )
+    screened_head: bool | None = _setting(
+        None, "Compute only the logits that can win. It changes no token. On by default on a CPU."
     )
     prefix_cache: bool = _setting(True, "Share the KV pages of prompts that begin alike.")
     replay_cache_mb: float = _setting(

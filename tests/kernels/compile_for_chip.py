@@ -28,7 +28,7 @@ from dovetail_engine.models.common import Biases
 from dovetail_kernels import gpu
 from dovetail_kernels.draw import Changes, DrawSettings, Masks, PenaltyCounts
 from dovetail_kernels.gpu.backend import TritonKernels
-from dovetail_kernels.interface import Heads, PagedBatch
+from dovetail_kernels.interface import Heads, PagedBatch, Screen
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_kernels.recurrent import COLUMNS, INPUTS_KEPT, StateBatch
 from dovetail_kernels.reference.matrices import random_quantised
@@ -71,6 +71,12 @@ def call_everything(model, fused_variants):
     kernels.sample_candidates(kernels.top_k(logits, 20), settings)
     for probs in (False, True):
         kernels.sample(logits, settings, probs)
+    screen = Screen(
+        kernels.pack(random_quantised(SCHEMES["Q8_0"], size, config.hidden_size, META)), logits[0]
+    )
+    hidden = empty(rows, config.hidden_size, dtype=config.dtype)
+    kernels.bound_logits(hidden, model.head, screen, logits, logits)
+    kernels.linear_marked(hidden, model.head, kernels.contenders(logits, logits, settings), logits)
     for count, k in fused_variants:
         hidden = empty(count, config.hidden_size, dtype=config.dtype)
         kernels.head_topk(hidden, model.head, size, k, masks._replace(of_row=empty(count)))

@@ -14,7 +14,7 @@ from tests import backends
 
 BY_NAME = {check.name: check for check in checks.CHECKS}
 COPIES = {"upload", "download", "start_download", "copy_to_host"}
-NOT_KERNELS = {"activation_dtype", "pack", "pack_stack", "new_cache", "new_states"}
+NOT_KERNELS = {"activation_dtype", "pack", "pack_stack", "pack_screen", "new_cache", "new_states"}
 NOT_KERNELS |= {"pin", "mark", "seconds"}
 OPERATIONS = {name for name, _ in inspect.getmembers(Kernels, inspect.isfunction) if name[0] != "_"}
 
@@ -35,6 +35,8 @@ WRITES_TO = {
     "permute": 2,
     "grouped_linear": 3,
     "combine": 2,
+    "bound_logits": 3,
+    "linear_marked": 3,
     "mask": 0,
     "change": 0,
     "penalise": 0,
@@ -42,9 +44,9 @@ WRITES_TO = {
 }
 
 
-def spoiled(name, spoil):
+def spoiled(name, spoil, precision="precise"):
     """CPU kernels, with `spoil` applied to what one operation gives."""
-    kernels = CpuKernels(threads=1)
+    kernels = CpuKernels(1, precision)
     sound = getattr(kernels, name)
 
     def operation(*arguments):
@@ -155,6 +157,13 @@ def test_a_missing_or_swapped_term_is_ten_times_over_the_limit_in_bf16(kernels, 
     outcome = checks.run(lenient, checks.CheckTarget(kernels, torch.bfloat16))
     assert not outcome.passed
     assert outcome.detail.startswith("error "), "the kernel must give a wrong value, not raise"
+
+
+@pytest.mark.parametrize("check", checks.FAST_CHECKS, ids=lambda check: check.name)
+def test_each_check_of_the_fast_tiles_catches_one_wrong_value(check):
+    name = "attention" if "attention" in check.name else "linear"
+    assert checks.run(check, spoiled(name, lambda _: None, "fast")).passed
+    assert not checks.run(check, spoiled(name, lambda out: out[0, 0].add_(0.1), "fast")).passed
 
 
 def test_a_nan_is_caught():

@@ -68,13 +68,14 @@ def _generate(llm, first_seed, suffix="", **more):
             )
 
 
-def answers(case, folder, smollm2):
+def answers(case, folder, smollm2, **settings):
     """`smollm2` is a function that returns the real model, which most cases do not need."""
     name, dtype, *quantize = case.split()
     llm = LLM(
         smollm2() if name == "SmolLM2-135M" else checkpoints.save(folder, name),
         device="cpu",
         dtype=dtype,
+        **settings,
         quantize=quantize[0] if quantize else None,
         max_model_len=256,
         max_batch_size=16,

@@ -14,7 +14,7 @@ from dovetail_engine.layers.norm import ResidualStream, RMSNorm
 from dovetail_engine.layers.per_layer_inputs import PerLayerEmbedding
 from dovetail_engine.layers.weights import Projection, TensorSource, WeightLoader
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_kernels.interface import Weight
+from dovetail_kernels.interface import Screen, Weight
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -44,6 +44,9 @@ class CausalLM:
         self._embedding: Weight | None = None
         self.head: Weight | None = None
         """The sampler multiplies by it, for just the rows that need logits."""
+        self.screened = False
+        """Set it before loading, to give a float head a `screen`."""
+        self.screen: Screen | None = None
 
     @property
     def cache_specs(self) -> list[LayerSpec]:
@@ -86,7 +89,11 @@ class CausalLM:
             names |= {f"{self._norm.name}.", self._head_name(source)}
         names |= {MTP_PREFIX} if self.mtp else set()
         names |= set(self._per_layer.PREFIXES if self._per_layer else ())
-        return sum(source.bytes_of(name, dtype) for name in names)
+        screen = 0
+        if held.last and self.screened:
+            is_float = source.bytes_of(self._head_name(source), dtype) >= 2 * self.head_weights
+            screen = is_float * self.head_weights * 9 // 8  # Its codes, scales and radii.
+        return sum(source.bytes_of(name, dtype) for name in names) + screen
 
     def load(self, held: LayerRange, loader: WeightLoader) -> None:
         """Load one stage's weights, and refuse a tensor that no stage has a place for."""
@@ -103,6 +110,7 @@ class CausalLM:
             # Some checkpoints store a tied head a second time. One copy is kept.
             same = embedding and head.equals(embedding)
             self.head = self._embedding if same else loader.pack([Projection(head)])
+            self.screen = loader.pack_screen(head) if self.screened else None
         for part in filter(None, (self._per_layer, self.mtp)):
             part.load(loader)
         others = [f"{layer.name}." for i, layer in enumerate(self.layers) if i not in held.layers]

@@ -15,7 +15,7 @@ class Linear(Module):
         """`outputs` gives the name and the width of each projection. They come side by side."""
         self.in_features, self.out_features = in_features, sum(outputs.values())
         self._outputs, self._bias = outputs, bias
-        self._weights: list[Weight] = []
+        self.weights: list[Weight] = []
         self.given: dict[str, Projection] = {}
         """Projections that `load` takes from here, because they are not stored as they are used."""
 
@@ -32,14 +32,14 @@ class Linear(Module):
         ]
         # A checkpoint may store the projections in different formats. Only like ones are fused.
         runs = itertools.groupby(parts, lambda part: part.matrix.method)
-        self._weights = [loader.pack([*alike]) for _, alike in runs]
+        self.weights = [loader.pack([*alike]) for _, alike in runs]
 
     def forward(self, context: ForwardContext, x: Tensor, into: str) -> Tensor:
         """`x @ weight.T + bias`, in the buffer named `into`."""
         return self.write(context, x, context.buffer(into, self.out_features))
 
     def write(self, context: ForwardContext, x: Tensor, out: Tensor) -> Tensor:
-        parts = out.split([weight.out_features for weight in self._weights], dim=1)
-        for weight, part in zip(self._weights, parts, strict=True):
+        parts = out.split([weight.out_features for weight in self.weights], dim=1)
+        for weight, part in zip(self.weights, parts, strict=True):
             context.kernels.linear(x, weight, part)
         return out

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from dovetail_kernels.interface import Kernels, Weight
-from dovetail_kernels.quantised import Quantised, Scheme
+from dovetail_kernels.interface import Kernels, Screen, Weight
+from dovetail_kernels.quantised import SCHEMES, Quantised, Scheme
 
 
 class LinearMethod(Protocol):
@@ -31,6 +31,9 @@ class LinearMethod(Protocol):
         self, kernels: Kernels, parts: list[Any], biases: Tensor | None, dtype: torch.dtype
     ) -> Weight:
         """`pack` a matrix for each expert."""
+
+    def pack_screen(self, kernels: Kernels, data: Any, dtype: torch.dtype) -> Screen | None:
+        """A screen for a head, if it would be much smaller than the head itself."""
 
 
 class Matrix(NamedTuple):
@@ -68,6 +71,10 @@ class FloatMethod:
     ) -> Weight:
         return kernels.pack_stack([part.to(dtype) for part in parts], biases)
 
+    def pack_screen(self, kernels: Kernels, data: Tensor, dtype: torch.dtype) -> Screen | None:
+        divides = data.shape[1] % SCHEMES["Q8_0"].block == 0
+        return kernels.pack_screen(data.to(dtype)) if divides else None
+
 
 @dataclass(frozen=True)
 class BlockMethod:
@@ -96,3 +103,6 @@ class BlockMethod:
         self, kernels: Kernels, parts: list[Quantised], biases: Tensor | None, dtype: torch.dtype
     ) -> Weight:
         return kernels.pack_stack(parts, biases)
+
+    def pack_screen(self, kernels: Kernels, data: Quantised, dtype: torch.dtype) -> None:
+        return None

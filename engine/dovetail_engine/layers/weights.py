@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dovetail_engine.layers.linear_methods import Matrix
 from dovetail_engine.layers.rope import Rope
-from dovetail_kernels.interface import Kernels, Weight
+from dovetail_kernels.interface import Kernels, Screen, Weight
 
 
 class TensorSource(Protocol):
@@ -95,6 +95,9 @@ class WeightLoader:
         biases = [stack.biases for stack in stacks if stack.biases is not None]
         bias = torch.cat(biases, dim=1).to(self._dtype) if biases else None
         return stacks[0].matrices[0].method.pack_stack(self._kernels, fused, bias, self._dtype)
+
+    def pack_screen(self, head: Matrix) -> Screen | None:
+        return head.method.pack_screen(self._kernels, head.data, self._dtype)
 
     def pack_floats(self, name: str, rows: int, columns: int, bias: Tensor | None = None) -> Weight:
         """For a matrix that is never quantised at load, such as a router."""

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+Precision = Literal["fast", "precise"]
 Quantize = Literal["q8_0"]
 Speculation = Literal["auto", "off", "ngram", "mtp", "draft"]
 SamplingPath = Literal["auto", "host", "pool"]
@@ -28,6 +29,7 @@ class EngineOptions:
     device: Device = "auto"
     dtype: Dtype = "auto"
     quantize: Quantize | None = None
+    precision: Precision = "fast"
     max_model_len: int | None = None
     chat_template: str | None = None
     chat_template_date: str | None = None
@@ -37,6 +39,7 @@ class EngineOptions:
     kv_cache_gb: float | None = None
     gpu_memory_utilization: float = 0.9
     batch_invariant: bool = False
+    screened_head: bool | None = None
     prefix_cache: bool = True
     replay_cache_mb: float = 64
     speculation: Speculation = "auto"
@@ -61,7 +64,8 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         choices = {"device": Device, "dtype": Dtype, "sampling_path": SamplingPath}
-        choices |= {"speculation": Speculation} | ({"quantize": Quantize} if self.quantize else {})
+        choices |= {"speculation": Speculation, "precision": Precision}
+        choices |= {"quantize": Quantize} if self.quantize else {}
         for name, kind in choices.items():
             if getattr(self, name) not in get_args(kind):
                 raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}.")

@@ -46,8 +46,9 @@ def copy_rows(kernels: Kernels, logits: Tensor, rows: Sequence[int] | np.ndarray
     return padded.index_select(0, *kernels.upload([places]))[:, :size]
 
 
-def _settings(kernels: Kernels, batch: SamplingBatch) -> DrawSettings:
-    return DrawSettings(*kernels.upload([batch.settings[n].copy() for n in DrawSettings._fields]))
+def draw_settings(kernels: Kernels, batch: SamplingBatch) -> DrawSettings:
+    columns = [np.ascontiguousarray(batch.settings[name]) for name in DrawSettings._fields]
+    return DrawSettings(*kernels.upload(columns))
 
 
 def _masks(kernels: Kernels, batch: SamplingBatch) -> Masks | None:
@@ -106,7 +107,7 @@ def draw(
     kept = copy_rows(kernels, raw, [*described]) if described else None
     if edited is None:
         apply_edits(kernels, edited := raw, batch)
-    tokens = _with_forced(kernels, kernels.sample(edited, _settings(kernels, batch)), batch)
+    tokens = _with_forced(kernels, kernels.sample(edited, draw_settings(kernels, batch)), batch)
     if kept is None:
         return [tokens]
     chosen = tokens.index_select(0, *kernels.upload([np.array([*described], np.int64)]))

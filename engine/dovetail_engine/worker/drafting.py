@@ -9,6 +9,7 @@ from dovetail_engine.protocol.sampling import SamplingMetadata
 from dovetail_engine.protocol.step import MAX_DRAFTING, NO_TOKEN, SchedulerOutput
 from dovetail_engine.sampling import drawing
 from dovetail_engine.sampling.host.sampler import warm_up_metadata
+from dovetail_engine.worker.head import Head
 from dovetail_engine.worker.model_runner import ModelRunner, dummy_step
 from dovetail_kernels.interface import Kernels
 
@@ -16,12 +17,10 @@ from dovetail_kernels.interface import Kernels
 class DraftRunner:
     def __init__(self, runner: ModelRunner, kernels: Kernels, size: int) -> None:
         """Tokens are drawn from the first `size` rows of the model's head."""
-        head = runner.model.head
-        assert head is not None
         self.capacity = runner.capacity
-        self._runner, self._kernels, self._head, self._size = runner, kernels, head, size
-        shape = min(self.capacity.max_batch_size, MAX_DRAFTING), -(-head.out_features // 16) * 16
-        self._logits = torch.empty(shape, device=kernels.device)[:, : head.out_features]
+        self._runner, self._kernels, self._size = runner, kernels, size
+        rows = min(self.capacity.max_batch_size, MAX_DRAFTING)
+        self._head = Head(kernels, runner.model, size, rows)
 
     def warm_up(self) -> None:
         self.propose(dummy_step(self.capacity, [[0]], 0), [0], [warm_up_metadata(self._size)])
@@ -40,12 +39,9 @@ class DraftRunner:
         kernels, hidden = self._kernels, self._runner.forward(step)
         if not rows:
             return []
-        logits = self._logits[: len(rows)]
         (places,) = kernels.upload([np.array(rows, np.int64)])
-        kernels.linear(hidden.index_select(0, places), self._head, logits)
-        if cap := self._runner.model.logit_cap:
-            kernels.softcap(logits, cap)
-        logits, batch = logits[:, : self._size], drawing.SamplingBatch.of(settings)
+        logits = self._head.logits(hidden.index_select(0, places))
+        batch = drawing.SamplingBatch.of(settings)
         peaks, totals, _ = kernels.summarise(logits)
         drawn = drawing.draw(kernels, logits, logits, batch._replace(metadata={}))
         tokens, peak, total = kernels.download([*drawn, peaks, totals])

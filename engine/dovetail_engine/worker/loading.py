@@ -25,6 +25,8 @@ from dovetail_engine.worker.worker import Worker
 from dovetail_kernels.backends import interpreting, new_kernels
 from dovetail_kernels.interface import Kernels
 
+_SCREENED_WEIGHTS = 1 << 24  # A smaller head is read in less time than screening it takes.
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -50,10 +52,11 @@ def load_worker(
 ) -> tuple[Worker, Capacity]:
     """A worker with its weights but no pages yet, and the capacity that it has room for."""
     model, device = source.model, choose_device(options)
-    kernels = new_kernels(device, options.threads or 1, options.batch_invariant)
+    kernels = new_kernels(device, options.threads or 1, options.batch_invariant, options.precision)
     interpreted = device.type == "cpu" and interpreting()
     dtype = choose_dtype(options, model.config.dtype, interpreted)
     model.mtp = model.mtp if _drafts_with_mtp(source, options) else None
+    model.screened = _wants_screen(model, options, kernels)
     held, layout = model.stage(stage, options.stages), CacheLayout(model.cache_specs)
     needs = sizing.MemoryNeeds(
         model.weight_bytes(held, source.weights, dtype),
@@ -69,10 +72,8 @@ def load_worker(
 
     with explaining_out_of_memory():
         model.load(held, WeightLoader(source.weights, kernels, dtype, wanted.max_model_len))
-        head, size = model.head, source.vocabulary.size
-        sampler = (
-            Sampler(kernels, head, size, wanted, options, pool, model.logit_cap) if head else None
-        )
+        size = source.vocabulary.size
+        sampler = Sampler(kernels, model, size, wanted, options, pool) if held.last else None
         worker = Worker(model, kernels, dtype, sampler, warms_up=not interpreted)
         if draft:
             worker.draft_with(draft, source.vocabulary.size)
@@ -84,6 +85,14 @@ def load_worker(
             kv_bytes = sizing.cpu_cache_bytes(wanted, needs, options, memory.free)
     explicit = options.max_model_len is not None
     return worker, wanted.within(kv_bytes, needs.token_bytes, explicit, needs.state_bytes)
+
+
+def _wants_screen(model: CausalLM, options: EngineOptions, kernels: Kernels) -> bool:
+    """By default, only where it is known to be faster. It has not been timed on a GPU."""
+    if options.screened_head is not None:
+        return options.screened_head
+    worthwhile = model.head_weights >= _SCREENED_WEIGHTS and not options.all_on_host
+    return worthwhile and kernels.device.type == "cpu"
 
 
 def _drafts_with_mtp(source: ModelSource, options: EngineOptions) -> bool:

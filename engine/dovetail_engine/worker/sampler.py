@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from dovetail_engine.cache.capacity import Capacity
+from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.outputs import TokenEvent
-from dovetail_engine.protocol.sampling import PenaltySettings, SampledToken
+from dovetail_engine.protocol.sampling import PenaltySettings, SampledToken, SamplingMetadata
 from dovetail_engine.protocol.step import (
     NO_TOKEN,
     ModelOutput,
@@ -29,8 +30,9 @@ from dovetail_engine.sampling.drawing import SamplingBatch
 from dovetail_engine.sampling.host.paths import HostPaths, SamplerPool
 from dovetail_engine.sampling.host.sampler import warm_up_metadata
 from dovetail_engine.sampling.host.staging import StagingBuffer
+from dovetail_engine.worker.head import Head, LoneDraw
 from dovetail_engine.worker.slots import RequestSlots, TokenCounts
-from dovetail_kernels.interface import Kernels, Weight
+from dovetail_kernels.interface import Kernels
 
 Pending = Callable[[], ModelOutput]
 """Waits for draws that have been started. It must be called before the next ones are."""
@@ -40,15 +42,13 @@ class Sampler:
     def __init__(
         self,
         kernels: Kernels,
-        head: Weight,
+        model: CausalLM,
         vocab_size: int,
         capacity: Capacity,
         options: EngineOptions,
         pool: SamplerPool | None,
-        logit_cap: float | None = None,
     ) -> None:
-        self._logit_cap = logit_cap
-        self.kernels, self.head, self.vocab_size = kernels, head, vocab_size
+        self.kernels, self.vocab_size = kernels, vocab_size
         self.timings: dict[str, SampleTiming] = {}
         """Those of the last step, by path."""
         self.cancelled: set[str] = set()
@@ -56,35 +56,28 @@ class Sampler:
         rows = capacity.max_sampled_rows
         self.host = HostPaths(kernels, StagingBuffer(rows, vocab_size), options, pool)
         self._counts = TokenCounts(kernels, capacity, vocab_size)
-        # Triton compiles for a pointer's alignment, so every row has the same.
-        stride = -(-head.out_features // 16) * 16
-        self._logits = torch.empty(rows, stride, device=kernels.device)[:, : head.out_features]
+        self._head = Head(kernels, model, vocab_size, rows)
+        self.logits, self._lone = self._head.logits, LoneDraw(kernels, self._head)
+        self._no_logits = torch.empty(0, vocab_size)
         self._kept: tuple[list[int], Tensor] | None = None
 
     def warm_up(self, hidden: Tensor) -> None:
         """Run every kernel, on one of these rows and on as many as a batch can have."""
         metadata = warm_up_metadata(self.vocab_size)
         metadata.penalties = PenaltySettings()
-        for rows in (1, min(len(hidden), len(self._logits))):
+        for rows in (1, min(len(hidden), self._head.max_rows)):
             batch, no_slots = SamplingBatch.of([metadata] * rows), np.full(rows, -1)
             batch = batch._replace(penalties=self._counts.penalties(no_slots, batch.settings))
             drawn = drawing.draw(self.kernels, self.logits(hidden[:rows]), None, batch)
             self.kernels.download(drawn)
+        self.logits(hidden[:1], SamplingBatch.of([SamplingMetadata(0.0, 1.0, 0.0, 0, 0, 0)]))
         self.host.inline.warm_up()
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """The raw logits of the tokenizer's ids. They are valid until the next call."""
-        logits = self._logits[: len(hidden)]
-        self.kernels.linear(hidden, self.head, logits)
-        if self._logit_cap:
-            self.kernels.softcap(logits, self._logit_cap)
-        return logits[:, : self.vocab_size]
 
     def sample(self, hidden: Tensor, inputs: SamplingInput, slots: RequestSlots) -> Pending:
         """Score the prompt tokens and start the draws that a step asks for."""
         self.timings, self._kept = {}, None
         scores = [self._score(hidden, request) for request in inputs.prompt_logprobs]
-        pending = self._draw(inputs, slots, lambda rows: self.logits(self._select(hidden, rows)))
+        pending = self._draw(hidden, inputs, slots)
 
         def finish() -> ModelOutput:
             output = pending()
@@ -105,19 +98,14 @@ class Sampler:
             started = self.kernels.mark()
             self._kept = open_rows, self.logits(self._select(hidden, np.array(open_rows)))
             self._record("device", SampleTiming(self.kernels.seconds(started, self.kernels.mark())))
-        kept_rows, logits = self._kept
-
-        def logits_of(rows: np.ndarray) -> Tensor:
-            return drawing.copy_rows(self.kernels, logits, [kept_rows.index(row) for row in rows])
-
-        return self._draw(inputs, slots, logits_of)
+        return self._draw(hidden, inputs, slots)
 
     def _score(self, hidden: Tensor, request: PromptLogprobsRequest) -> list[TokenEvent]:
         """Describe the given next token of each row, a slice of rows at a time."""
         hidden, targets, alternatives = hidden[request.row :], request.targets, request.alternatives
         events = []
-        for start in range(0, len(targets), len(self._logits)):
-            tokens = targets[start : start + len(self._logits)]
+        for start in range(0, len(targets), self._head.max_rows):
+            tokens = targets[start : start + self._head.max_rows]
             raw = self.logits(hidden[start : start + len(tokens)])
             described = drawing.describe(self.kernels, raw, self._upload(tokens), alternatives)
             figures = self.kernels.download(described)
@@ -126,9 +114,7 @@ class Sampler:
             ]
         return events
 
-    def _draw(
-        self, inputs: SamplingInput, slots: RequestSlots, logits_of: Callable[[np.ndarray], Tensor]
-    ) -> Pending:
+    def _draw(self, hidden: Tensor, inputs: SamplingInput, slots: RequestSlots) -> Pending:
         output = ModelOutput(array("i", [NO_TOKEN]) * len(inputs.rows), sample_timings=self.timings)
         self._counts.update(inputs)
         on_device, on_host = self._route(inputs, output)
@@ -140,13 +126,12 @@ class Sampler:
         if not len(order):
             return lambda: output
         kernels, started = self.kernels, self.kernels.mark()
-        logits = logits_of(np.asarray(inputs.rows)[order])
-        batch, count = self._batch(inputs, slots, on_device), len(on_device)
-        drawn = drawing.draw(kernels, logits[:count], None, batch) if count else []
+        batch = self._batch(inputs, slots, on_device)
+        drawn, for_host = self._draw_on_device(hidden, np.asarray(inputs.rows)[order], batch)
         if drawn and inputs.keep_tokens:
             slots.keep_tokens(np.asarray(inputs.slots)[on_device], drawn[0])
         ended, download = kernels.mark(), kernels.start_download(drawn) if drawn else None
-        finish_host = self._start_on_host(logits[count:], inputs, on_host, output)
+        finish_host = self._start_on_host(for_host, inputs, on_host, output)
 
         def finish() -> ModelOutput:
             # The head has run on the device, even if no row is drawn there.
@@ -157,6 +142,21 @@ class Sampler:
             return output
 
         return finish
+
+    def _draw_on_device(
+        self, hidden: Tensor, rows: np.ndarray, batch: SamplingBatch
+    ) -> tuple[list[Tensor], Tensor]:
+        """Draw `batch` from the first of the rows, and return the others' logits as well."""
+        count = len(batch.settings)
+        if self._kept:
+            kept_rows, kept = self._kept
+            logits = drawing.copy_rows(self.kernels, kept, [kept_rows.index(row) for row in rows])
+        elif len(rows) == 1 and self._lone.takes(batch):
+            return self._lone.draw(self._select(hidden, rows), batch), self._no_logits
+        else:
+            logits = self.logits(self._select(hidden, rows), batch if count == len(rows) else None)
+        drawn = drawing.draw(self.kernels, logits[:count], None, batch) if count else []
+        return drawn, logits[count:]
 
     def _route(
         self, inputs: SamplingInput, output: ModelOutput

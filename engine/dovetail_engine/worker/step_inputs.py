@@ -70,7 +70,8 @@ class StepInputs:
         tokens, positions, first_page = columns.view(3, -1)[:, :rows]
         by_spec = dict(zip(self._caches, lists, strict=False))
         groups = zip(self._capacity.groups, self._slots.page_tables, strict=True)
-        paged = [PagedBatch(positions, first_page, t, by_spec.get(s)) for s, t in groups]
+        longest = self._capacity.max_model_len
+        paged = [PagedBatch(positions, first_page, t, by_spec.get(s), longest) for s, t in groups]
         return StepViews(tokens, paged, StateBatch(sequences.view(-1, COLUMNS), snapshots[:rows]))
 
     def _sizes(self, rows: int) -> Sequence[int]:

@@ -73,6 +73,9 @@ CHECKS = (
     Check("combine", layers.combine, _one_rounding),
     Check("capture", layers.capture, _one_rounding),
     Check("head_topk", tail.head_topk, _fp32),
+    Check("bound_logits", tail.bound_logits, _fp32),
+    Check("contenders", tail.contenders, _exact),
+    Check("linear_marked", tail.linear_marked, _exact),
     Check("summarise", tail.summarise, _fp32),
     Check("top_k", tail.top_k, _exact),
     Check("mask", tail.mask, _exact),
@@ -86,6 +89,16 @@ CHECKS = (
         for name, s in SCHEMES.items()
     ),
 )
+
+FAST_CHECKS = (
+    Check("fast linear", layers.fast_linear, _fp32),
+    Check("fast attention", layers.attention, lambda t: 4 * _roundoff(t.dtype) + _FP32_ERROR),
+    *(
+        Check(f"fast {name}", partial(layers.fast_quantised, s), lambda _: _INT16_ERROR)
+        for name, s in SCHEMES.items()
+    ),
+)
+"""For the CPU back end under `fast`, whose other operations are those of `precise`."""
 
 
 class Outcome(NamedTuple):

@@ -228,3 +228,20 @@ def quantised(scheme: Scheme, t: CheckTarget) -> Pairs:
     yield best.values, logits.topk(4).values
     yield best.values, logits.gather(1, best.ids.cpu())
     yield summary.logsumexp, logits.logsumexp(1)
+
+
+def fast_linear(t: CheckTarget) -> Pairs:
+    matrix, bias = t.matrix(SIZE, WIDTH), torch.randn(SIZE).to(t.dtype)
+    for rows in (1, TOKENS):
+        x, out = t.activations(rows, WIDTH), t.blank(rows, SIZE)
+        t.kernels.linear(t.put(x), t.kernels.pack(matrix, bias), out)
+        yield out, decoder.linear(x.to(t.dtype) if t.dtype == torch.bfloat16 else x, matrix, bias)
+
+
+def fast_quantised(scheme: Scheme, t: CheckTarget) -> Pairs:
+    """The inputs are ones that rounding to int8 does not change."""
+    matrix = random_quantised(scheme, 77, 3 * scheme.block)
+    for rows in (1, TOKENS):
+        x, out = decoder.round_to_int8(t.activations(rows, 3 * scheme.block)), t.blank(rows, 77)
+        t.kernels.linear(t.put(x), t.kernels.pack(matrix), out)
+        yield out, decoder.linear(x, decoder.dequantise(matrix))

@@ -12,6 +12,7 @@ from dovetail_kernels.checks.target import (
 )
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts
 from dovetail_kernels.reference import decoder, sampling
+from dovetail_kernels.screening import GROUP
 
 
 def _logits() -> Tensor:
@@ -49,6 +50,44 @@ def head_topk(t: CheckTarget) -> Pairs:
     logits = decoder.linear(hidden, matrix).float()
     yield from zip(best, sampling.top_k(sampling.edit(logits, masks, _changes(0)), 20), strict=True)
     yield from zip(summary, sampling.summarise(logits), strict=True)
+
+
+def bound_logits(t: CheckTarget) -> Pairs:
+    # Q8_0 holds these weights exactly, and sixteenths are added to them, which it drops.
+    matrix = torch.randint(-7, 8, (SIZE, 64)).float()
+    matrix[:, ::32] = 127
+    dropped = (torch.randn(SIZE, 64).sign() / 16).masked_fill(matrix == 127, 0)
+    hidden, weights = t.activations(ROWS, 64).sign(), ((matrix + dropped) / 64).to(t.dtype)
+    hidden[:, ::32], hidden[0] = 0, dropped[0].sign()  # The first logit is at its upper bound.
+    low, high = t.put(torch.zeros(2, ROWS, SIZE))
+    packed = t.kernels.pack(weights), t.kernels.pack_screen(weights)
+    t.kernels.bound_logits(t.put(hidden), *packed, low, high)
+    logits, low, high = decoder.linear(hidden, weights), low.cpu(), high.cpu()
+    yield (low + high) / 2, decoder.linear(hidden, matrix / 64)
+    yield (low <= logits) & (logits <= high), high - low < 0.15
+
+
+def contenders(t: CheckTarget) -> Pairs:
+    logits, settings = _logits(), _settings(top_k=[0, 0, 5, 300, 0, 40, 0])
+    bounds = t.put(torch.stack([logits - 0.2, logits + 0.2]))
+    marks = t.kernels.contenders(bounds[0], bounds[1], DrawSettings(*map(t.put, settings))).cpu()
+    expected = sampling.contenders(logits - 0.2, logits + 0.2, settings)
+    expected = torch.nn.functional.pad(expected, (0, -SIZE % GROUP)).view(ROWS, -1, GROUP).any(2)
+    # A back end may be more careful with the noise of the last row, which has no filter.
+    yield marks[:-1], expected[:-1].byte()
+    yield (
+        marks[-1] >= expected[-1],
+        (marks[-1].sum() < 2 * expected[-1].sum()).expand(len(marks[0])),
+    )
+
+
+def linear_marked(t: CheckTarget) -> Pairs:
+    hidden, matrix = t.activations(ROWS, WIDTH).sign(), t.matrix(SIZE, WIDTH).sign()
+    marks = (torch.rand(ROWS, -(-SIZE // GROUP)) < 0.02).byte()
+    marks[0, 0], out = 1, t.put(torch.full((ROWS, SIZE), torch.nan))
+    t.kernels.linear_marked(t.put(hidden), t.kernels.pack(matrix), t.put(marks), out)
+    skipped = (marks.repeat_interleave(GROUP, 1)[:, :SIZE] == 0) & (out.cpu() == -torch.inf)
+    yield out, decoder.linear(hidden, matrix).masked_fill(skipped, -torch.inf)
 
 
 def summarise(t: CheckTarget) -> Pairs:

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dovetail_kernels import shapes
-from dovetail_kernels.cpu.gemm import codes, integers, linear
+from dovetail_kernels import screening, shapes
+from dovetail_kernels.cpu.gemm import codes, linear, tiles
 from dovetail_kernels.cpu.ops import attention, delta_net, paging, rowwise, shift
 from dovetail_kernels.cpu.ops import routing as router
-from dovetail_kernels.cpu.runtime.memory import Arena
+from dovetail_kernels.cpu.runtime.memory import Arena, Scratch
 from dovetail_kernels.cpu.runtime.thread_pool import Launch, Program, ThreadPool
 from dovetail_kernels.cpu.sampling import edits, head, ranking, sampler, summary
+from dovetail_kernels.cpu.sampling import screen as screener
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
 from dovetail_kernels.interface import (
     SILU,
@@ -24,11 +25,13 @@ from dovetail_kernels.interface import (
     KVCache,
     Norm,
     PagedBatch,
+    Precision,
     Rotary,
     Routing,
+    Screen,
     Weight,
 )
-from dovetail_kernels.quantised import Quantised
+from dovetail_kernels.quantised import Quantised, to_q8_0
 from dovetail_kernels.recurrent import DeltaShape, DeltaStates, DeltaWeights, StateBatch
 
 
@@ -39,30 +42,42 @@ class CpuKernels:
     page_size = paging.PAGE
     pads_decode_steps = False
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, precision: Precision = "precise") -> None:
+        self.precision = precision
         self._pool = ThreadPool(threads)
         self._arena = Arena()
         self._captured: list[Launch] | None = None
-        self._rounded = torch.empty(0, dtype=torch.int16)
+        self._scratch = Scratch()
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 
     def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight:
-        weight = linear.new_weight(self._arena, matrix, bias)
-        self._fill(matrix, weight)
+        weight = linear.new_weight(self._arena, matrix, bias, self._tile_for(matrix))
+        self._run(*linear.pack(matrix, weight))
         return weight
 
     def pack_stack(
         self, matrices: Sequence[Tensor | Quantised], biases: Tensor | None = None
     ) -> Weight:
-        stack = linear.new_weight(self._arena, matrices[0], biases, len(matrices))
+        tile = self._tile_for(matrices[0])
+        stack = linear.new_weight(self._arena, matrices[0], biases, tile, len(matrices))
         for matrix, data in zip(matrices, stack.data, strict=True):
-            self._fill(matrix, replace(stack, data=data))
+            self._run(*linear.pack(matrix, replace(stack, data=data)))
         return stack
 
+    def pack_screen(self, matrix: Tensor) -> Screen:
+        # The copy takes the int16 tile, whose rounding of the inputs hardly widens the bounds.
+        coded, depth = to_q8_0(matrix), matrix.shape[1]
+        copy = linear.new_weight(self._arena, coded, None, "")
+        self._run(*linear.pack(coded, copy))
+        rounding = depth**0.5 / 65000 + depth * 2.0**-23
+        return Screen(copy, screening.radii(matrix, coded, torch.float32, rounding))
+
     def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
-        return paging.new_cache(self._arena, pages, heads, dtype)
+        paired = self.precision == "fast" and heads.dim % 2 == 0
+        cache = paging.new_cache(self._arena, pages, heads, dtype)
+        return replace(cache, tile=tiles.fast_tile(dtype)) if paired else cache
 
     def new_states(self, count: int, shape: DeltaShape) -> DeltaStates:
         return delta_net.new_states(self._arena, count, shape)
@@ -74,7 +89,7 @@ class CpuKernels:
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         shapes.linear(x, weight, out)
-        rounding, inputs = self._inputs_for(x, weight)
+        rounding, inputs = linear.round_inputs(x, weight, self._scratch)
         self._run(*rounding, linear.linear(inputs, weight, out, self._pool.threads))
 
     def rms_norm(
@@ -107,9 +122,8 @@ class CpuKernels:
         sinks: Tensor | None = None,
     ) -> None:
         shapes.attention(qkv, batch, cache, out)
-        self._run(
-            attention.attention(qkv, batch, cache, window, out, scale, sinks, self._pool.threads)
-        )
+        schedule = attention.Schedule(self._pool.threads, self._scratch, self.precision == "fast")
+        self._run(*attention.attention(qkv, batch, cache, window, out, scale, sinks, schedule))
 
     def glu(
         self, gate_up: Tensor, out: Tensor, gating: Gating = SILU, up: Tensor | None = None
@@ -155,7 +169,8 @@ class CpuKernels:
 
     def grouped_linear(self, x: Tensor, stack: Weight, routing: Routing, out: Tensor) -> None:
         shapes.grouped_linear(x, stack, routing, out)
-        (rounding, inputs), threads = self._inputs_for(x, stack), self._pool.threads
+        rounding, inputs = linear.round_inputs(x, stack, self._scratch)
+        threads = self._pool.threads
         self._run(*rounding, linear.grouped_linear(inputs, stack, routing.starts, out, threads))
 
     def combine(self, x: Tensor, routing: Routing, out: Tensor) -> None:
@@ -168,10 +183,39 @@ class CpuKernels:
         shapes.masks(masks, hidden.shape[0], size)
         best = Candidates.empty(len(hidden), k, self.device)
         figures = Summary.empty(len(hidden), self.device)
-        (rounding, inputs), threads = self._inputs_for(hidden, weight), self._pool.threads
+        rounding: list[Launch] = []
+        inputs, threads = hidden, self._pool.threads
+        if isinstance(weight, Weight):
+            rounding, inputs = linear.round_inputs(hidden, weight, self._scratch)
         launches = head.head_topk(hidden, inputs, weight, size, masks, best, figures, threads)
         self._run(*rounding, *launches)
         return best, figures
+
+    def bound_logits(
+        self, hidden: Tensor, head: Weight, screen: Screen, low: Tensor, high: Tensor
+    ) -> None:
+        shapes.linear(hidden, screen.copy, low)
+        shapes.bounds(low, high)
+        taken, norms = torch.empty_like(hidden), hidden.new_empty(len(hidden))
+        rounding, inputs = linear.round_inputs(taken, screen.copy, self._scratch)
+        self._run(
+            screener.measure(hidden, head, taken, norms),
+            *rounding,
+            linear.linear(inputs, screen.copy, low, self._pool.threads),
+            screener.spread(low, high, screen.radii, norms),
+        )
+
+    def contenders(self, low: Tensor, high: Tensor, settings: DrawSettings) -> Tensor:
+        shapes.bounds(low, high)
+        shapes.settings(settings, low.shape[0])
+        marks = torch.empty(len(low), -(-low.shape[1] // screening.GROUP), dtype=torch.uint8)
+        self._run(screener.contenders(low, high, settings, marks))
+        return marks
+
+    def linear_marked(self, hidden: Tensor, head: Weight, marks: Tensor, out: Tensor) -> None:
+        shapes.marked(hidden, head, marks, out)
+        rounding, inputs = linear.round_inputs(hidden, head, self._scratch)
+        self._run(*rounding, screener.linear_marked(inputs, head, marks, out))
 
     def summarise(self, logits: Tensor) -> Summary:
         figures = Summary.empty(len(logits), self.device)
@@ -239,24 +283,9 @@ class CpuKernels:
         finally:
             self._captured = None
 
-    def _fill(self, matrix: Tensor | Quantised, weight: Weight) -> None:
-        if isinstance(matrix, Quantised):
-            self._run(codes.pack(matrix, weight))
-        else:
-            self._run(linear.pack(matrix.contiguous(), weight))
-
-    def _inputs_for(self, x: Tensor, weight: Weight | Tensor) -> tuple[list[Launch], Tensor]:
-        """Return the launches that prepare a weight's inputs, and those inputs.
-
-        A float weight takes `x` as it is. One with integer codes takes `x` rounded to int16.
-        """
-        if not (isinstance(weight, Weight) and weight.scheme) or weight.scheme.code == "e4m3":
-            return [], x
-        rows, pitch = len(x), integers.row_pitch(x.shape[1])
-        if len(self._rounded) < rows * pitch:
-            self._rounded = torch.empty(2 * rows * pitch, dtype=torch.int16)
-        rounded = self._rounded[: rows * pitch].view(rows, pitch)
-        return [integers.round_rows(x, weight.order, rounded)], rounded
+    def _tile_for(self, matrix: Tensor | Quantised) -> str:
+        stored = matrix.scheme if isinstance(matrix, Quantised) else matrix.dtype
+        return tiles.fast_tile(stored) if self.precision == "fast" else ""
 
     def _run(self, *launches: Launch) -> None:
         if self._captured is None:

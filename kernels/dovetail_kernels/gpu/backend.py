@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dovetail_kernels import shapes
+from dovetail_kernels import screening, shapes
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
 from dovetail_kernels.gpu.gemm import linear, quantised
 from dovetail_kernels.gpu.ops import attention, delta_net, paging, rowwise, shift, work_list
 from dovetail_kernels.gpu.ops import routing as router
 from dovetail_kernels.gpu.sampling import edits, head, ranking, sampler, summary
+from dovetail_kernels.gpu.sampling import screen as screener
 from dovetail_kernels.interface import (
     SILU,
     Gating,
@@ -28,10 +29,11 @@ from dovetail_kernels.interface import (
     PagedBatch,
     Rotary,
     Routing,
+    Screen,
     StepShape,
     Weight,
 )
-from dovetail_kernels.quantised import Quantised
+from dovetail_kernels.quantised import Quantised, to_q8_0
 from dovetail_kernels.recurrent import DeltaShape, DeltaStates, DeltaWeights, StateBatch
 
 log = logging.getLogger(__name__)
@@ -84,6 +86,12 @@ class TritonKernels:
         return replace(
             first, data=data, bias=None if biases is None else biases.to(self.device).contiguous()
         )
+
+    def pack_screen(self, matrix: Tensor) -> Screen:
+        # Tensor cores may cut their sums short instead of rounding them.
+        coded, rounding = to_q8_0(matrix), matrix.shape[1] * 2.0**-21
+        radii = screening.radii(matrix, coded, matrix.dtype, rounding)
+        return Screen(self.pack(coded), radii.to(self.device))
 
     def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
         return paging.new_cache(pages, heads, dtype, self.device)
@@ -201,6 +209,24 @@ class TritonKernels:
         if isinstance(weight, Weight):
             return head.head_topk(hidden, weight.data, weight.scheme, size, k, masks)
         return head.head_topk(hidden, weight, None, size, k, masks)
+
+    def bound_logits(
+        self, hidden: Tensor, head: Weight, screen: Screen, low: Tensor, high: Tensor
+    ) -> None:
+        shapes.bounds(low, high)
+        self.linear(hidden, screen.copy, low)
+        screener.spread(hidden, screen.radii, low, high)
+
+    def contenders(self, low: Tensor, high: Tensor, settings: DrawSettings) -> Tensor:
+        shapes.bounds(low, high)
+        shapes.settings(settings, low.shape[0])
+        marks = low.new_empty(len(low), -(-low.shape[1] // screening.GROUP), dtype=torch.uint8)
+        screener.contenders(low, high, settings, marks)
+        return marks
+
+    def linear_marked(self, hidden: Tensor, head: Weight, marks: Tensor, out: Tensor) -> None:
+        shapes.marked(hidden, head, marks, out)
+        linear.linear_marked(hidden, head, marks, out)
 
     def summarise(self, logits: Tensor) -> Summary:
         return summary.summarise(logits)

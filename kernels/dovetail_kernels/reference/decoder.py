@@ -101,3 +101,10 @@ def dequantise(matrix: Quantised) -> Tensor:
     if scheme.offset:
         weights -= spread(matrix.minima) * spread(matrix.minimum_steps)
     return weights if matrix.order is None else weights[:, matrix.order.argsort()]
+
+
+def round_to_int8(x: Tensor) -> Tensor:
+    """Each run of 32 values becomes integers up to 127 times one scale, as under `fast`."""
+    runs = x.unflatten(1, (-1, 32))
+    scales = (runs.abs().amax(2, keepdim=True) / 127).clamp(min=1e-30)
+    return ((runs / scales).round() * scales).flatten(1)

@@ -7,6 +7,7 @@ from dovetail_kernels.draw import (
     FLOAT_MAX,
     GOLDEN,
     GREEDY_BELOW,
+    MAX_CANDIDATES,
     MIX32,
     MIX64,
     Candidates,
@@ -15,6 +16,7 @@ from dovetail_kernels.draw import (
     Masks,
     PenaltyCounts,
     Summary,
+    is_greedy,
 )
 
 
@@ -109,3 +111,20 @@ def sample(logits: Tensor, settings: DrawSettings) -> Tensor:
             scores += noise(int(settings.seed[r]), int(settings.counter[r]), ids)
             tokens[r] = ids[scores.argmax()]
     return tokens
+
+
+def contenders(low: Tensor, high: Tensor, settings: DrawSettings) -> Tensor:
+    """Whether each token could decide its row's draw, if the logits lie between these bounds."""
+    low, high = clean(low), clean(high)
+    found, ids = high > -torch.inf, torch.arange(low.shape[1])
+    for r, row in enumerate(zip(*(column.tolist() for column in settings), strict=True)):
+        temperature, top_p, min_p, k, seed, counter = row
+        k = 1 if is_greedy(temperature, top_p, k) else k
+        if 0 < k <= MAX_CANDIDATES:
+            found[r] &= high[r] >= low[r].topk(k).values[-1]
+        elif min_p > 0:
+            found[r] &= ((high[r] - low[r].max()) / temperature).exp() >= min_p
+        elif k <= 0 and top_p >= 1:
+            luck = noise(seed, counter, ids) * temperature
+            found[r] &= (high[r] >= low[r].max()) | (high[r] + luck >= (low[r] + luck).max())
+    return found

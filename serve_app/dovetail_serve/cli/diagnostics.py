@@ -1,6 +1,7 @@
 """The report of `dovetail doctor`: the machine, the kernels that it uses, and a check of each."""
 
 import platform
+from collections import defaultdict
 from importlib import metadata
 
 import torch
@@ -12,7 +13,9 @@ from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.worker.device import choose_device, choose_dtype
 from dovetail_kernels import checks
 from dovetail_kernels.backends import interpreting, new_kernels
+from dovetail_kernels.cpu.gemm import tiles
 from dovetail_kernels.cpu.runtime.native import LANES
+from dovetail_kernels.quantised import SCHEMES
 from dovetail_serve.settings import Settings
 
 _PACKAGES = ("dovetail-serve", "torch", "numba", "triton", "transformers", "ray")
@@ -42,18 +45,24 @@ def examine(settings: Settings) -> list[str]:
     _say("threads", f"{threads} for each replica, of {cores} usable cores")
     _say("path", _path(device, interpreted))
     _say("sampling", _SAMPLING[options.sampling_path])
-    print(f"\nEach kernel against its reference, with {str(dtype).removeprefix('torch.')} weights.")
-    print("The first run compiles them, which may take a few minutes.", flush=True)
+    print("\nThe first run compiles the kernels, which may take a few minutes.", flush=True)
+    if device.type == "cpu" and not interpreted:
+        _say("tiles", _tiles(options.precision))
+    print(f"Each kernel against its reference, with {str(dtype).removeprefix('torch.')} weights.")
 
     failed = []
     trial = checks.CheckTarget(kernels, dtype)
-    for check in checks.CHECKS:
-        passed, detail = checks.run(check, trial)
+    due = [(check, trial) for check in checks.CHECKS]
+    if device.type == "cpu" and not interpreted and options.precision == "fast":
+        fast = checks.CheckTarget(new_kernels(device, threads, precision="fast"), dtype)
+        due += [(check, fast) for check in checks.FAST_CHECKS]
+    for check, target in due:
+        passed, detail = checks.run(check, target)
         print(f"  {'ok' if passed else 'FAILED':<8}{check.name:<19}{detail}", flush=True)
         if not passed:
             failed.append(check.name)
     if not failed:
-        print(f"All {len(checks.CHECKS)} checks pass.")
+        print(f"All {len(due)} checks pass.")
     return failed
 
 
@@ -83,6 +92,15 @@ def _vectors() -> str:
     features = binding.get_host_cpu_features()
     name = next((name for flag, name in _VECTORS.items() if features.get(flag)), "generic")
     return f"{name}; the CPU kernels work on {LANES} floats at a time"
+
+
+def _tiles(precision: str) -> str:
+    if precision == "precise":
+        return "precision is precise: fp32 for float weights, and int16 for quantised ones"
+    used: defaultdict[str, list[str]] = defaultdict(list)
+    for name, stored in {"bf16": torch.bfloat16, **SCHEMES}.items():
+        used[tiles.fast_tile(stored) or "fp32"].append(name)
+    return "; ".join(f"{tile} for {', '.join(names)}" for tile, names in used.items())
 
 
 def _path(device: torch.device, interpreted: bool) -> str:

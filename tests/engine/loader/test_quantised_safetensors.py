@@ -134,7 +134,7 @@ def test_a_format_keeps_its_values_and_its_size_and_gives_their_logits(dense, tm
     read = Checkpoint(str(packed)).open_weights().take(DOWN, 256, 384)
     assert torch.equal(read, load_file(floats / "model.safetensors")[DOWN])
     engine = engine_for(packed)
-    (weight,) = engine.executor.worker.model.layers[0].mlp.down._weights
+    (weight,) = engine.executor.worker.model.layers[0].mlp.down.weights
     stored = load_file(packed / "model.safetensors")
     assert weight.data.nbytes <= 1.35 * sum(v.nbytes for k, v in stored.items() if "down_" in k)
     assert_gives_transformers_logits(engine, floats, 1e-3)

@@ -1,18 +1,22 @@
 """On a CPU, each family gives the same bits however a request is run."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from tests import tiny
-from tests.engine.driving import answers, engine_for, metric, random_prompt, request
+from tests.engine import driving
+from tests.engine.driving import answers, metric, random_prompt, request
 from tests.engine.staging import staged_engine
 
 FAMILIES = ["mixtral", "qwen3_moe", "granitemoe", *tiny.HYBRIDS, *tiny.OTHERS]
 
 
 @pytest.mark.parametrize("variant", FAMILIES)
-def test_logprobs_have_the_same_bits_however_a_request_is_run(tiny_model, variant):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_logprobs_have_the_same_bits_however_a_request_is_run(tiny_model, variant, dtype):
+    engine_for = partial(driving.engine_for, dtype=dtype)
     folder, params = tiny_model(variant), {"max_tokens": 40, "logprobs": 3}
     asked = request("a", [60, 61] * 20, allowed_token_ids=[60, 61], **params)
     others = [request(str(i), random_prompt(30 + i, i), i, **params) for i in range(5)]
@@ -31,7 +35,7 @@ def test_logprobs_have_the_same_bits_however_a_request_is_run(tiny_model, varian
         "preempted": squeezed,
     }
     if variant != "gemma4":
-        engines["staged"] = staged_engine(folder, stages=2)[0]
+        engines["staged"] = staged_engine(folder, stages=2, dtype=dtype)[0]
     for way, engine in engines.items():
         assert answers(engine, *others, asked)["a"].events == alone, way
     assert answers(drafting, asked)["a"].events == alone

@@ -25,9 +25,10 @@ class Scripted:
             checkpoint.tokenizer.vocabulary = replace(checkpoint.tokenizer.vocabulary, size=298)
         self.engine = load_engine(checkpoint, EngineOptions(**PLAIN | options))
         self._spell = Speller(self.engine.vocabulary).spell
-        self.engine.executor.worker.sampler.logits = self._logits
+        sampler = self.engine.executor.worker.sampler
+        sampler.logits, sampler._lone.takes = self._logits, lambda batch: False
 
-    def _logits(self, hidden):
+    def _logits(self, hidden, batch=None):
         row = torch.zeros(1, self.engine.vocabulary.size)
         row[0, self._spell("z")] = 2.0
         (sequence,) = self.engine.scheduler.running

@@ -127,12 +127,45 @@ def test_pages_behind_the_window_are_never_read(kernels, window, poison):
 
 @pytest.mark.parametrize("dtype", backends.DTYPES["numba"], ids=str)
 @pytest.mark.parametrize("window", [None, 37])
-def test_cpu_attention_is_bit_identical_however_it_is_chunked(dtype, window):
+@pytest.mark.parametrize("precision", ["precise", "fast"])
+def test_cpu_attention_is_bit_identical_however_it_is_chunked(dtype, window, precision):
     heads = Heads(6, 2, 40)
-    one, three = CpuKernels(threads=1), CpuKernels(threads=3)
+    one, three = CpuKernels(1, precision), CpuKernels(3, precision)
     rotary = rotary_for(one, heads, norms=True)
     sequences = [torch.randn(300, heads.fused_width)]
     whole = attend_in_steps(one, dtype, heads, rotary, window, sequences, [(300,)])
     for steps in ([(1,)] * 300, [(7,), (129,), (164,)]):
         parts = attend_in_steps(three, dtype, heads, rotary, window, sequences, steps)
         assert torch.equal(parts[0], whole[0])
+
+
+def test_fast_attention_never_reads_the_stale_partner_of_its_last_value():
+    heads, kernels = Heads(2, 1, 40), CpuKernels(1, "fast")
+    qkv, pages = torch.randn(5, heads.fused_width), torch.zeros(1, dtype=torch.int32)
+    cache, out = kernels.new_cache(1, heads, torch.bfloat16), torch.empty(5, 80)
+    for stale in (cache.keys, cache.values):
+        stale.fill_(torch.inf)
+    batch = PagedBatch.of(kernels, cache, pages, [(0, range(5))])
+    kernels.rope_and_cache(qkv, Rotary(None), batch, cache)
+    kernels.attention(qkv, batch, cache, None, out)
+    expected = reference.attention(*reference.rope(qkv.bfloat16(), heads, Rotary(None)), None)
+    assert_matches(out, expected, inner_error=2**-6)
+
+
+@pytest.mark.parametrize("window", [None, 600])
+def test_threads_that_share_a_long_context_give_the_bits_of_one_thread(window):
+    heads, sinks = Heads(4, 1, 40), torch.randn(4) + 3
+    qkv, pages = torch.randn(1300, heads.fused_width), torch.arange(82, dtype=torch.int32)
+
+    def attend(threads, rows):
+        kernels, out = CpuKernels(threads, "fast"), torch.empty(len(rows), 160)
+        cache = kernels.new_cache(len(pages), heads, torch.float32)
+        whole, batch = (PagedBatch.of(kernels, cache, pages, [(0, r)]) for r in (range(1300), rows))
+        kernels.rope_and_cache(qkv, Rotary(None), whole, cache)
+        kernels.attention(qkv[rows.start : rows.stop], batch, cache, window, out, None, sinks)
+        return out
+
+    whole, heads_apart = attend(1, range(1300)), reference.rope(qkv, heads, Rotary(None))
+    assert_matches(whole, reference.attention(*heads_apart, window, None, sinks))
+    for threads, rows in [(2, range(1299, 1300)), (3, range(1023, 1025)), (5, range(3, 4))]:
+        assert torch.equal(attend(threads, rows), whole[rows.start : rows.stop])

@@ -11,14 +11,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from dovetail_kernels.cpu.gemm.panels import (
-    FP8_SCALE_BYTES,
-    PANEL,
-    TILE_ROWS,
-    Strided,
-    emit_fp8_halves,
-    multiply,
-)
+from dovetail_kernels.cpu.gemm.floats import FP8_SCALE_BYTES, TILE_ROWS, emit_fp8_halves, multiply
+from dovetail_kernels.cpu.gemm.panels import PANEL, Strided
 from dovetail_kernels.cpu.runtime.native import I64, LANES, Pointer, Signed, emit_prefetch, stack
 
 _NEAR = 2048
@@ -44,21 +38,18 @@ def _widen(_: Any, codes: Any, floats: Any, ahead: Any) -> Signed:
 
 
 def multiply_fp8(
-    rows: int,
-    depth: int,
-    panel: Pointer,
-    size: int,
-    inputs: Strided,
-    initial: Strided,
-    out: Strided,
+    rows: int, depth: int, panels: Pointer, size: int, count: int, inputs: Strided, totals: Strided
 ) -> None:
-    """`panels.multiply`, for an FP8 panel. Several tiles share one widening of each block."""
-    block, widened = _block_of(panel), stack(_WIDENED, np.float32)
-    for number in range(depth // block):
-        codes = panel + (number * (FP8_SCALE_BYTES + block * PANEL) + FP8_SCALE_BYTES)
-        part, so_far = (inputs[0] + number * block, inputs[1]), out if number else initial
-        if rows <= TILE_ROWS:
-            multiply(rows, block, codes, part, so_far, out, codes + _NEAR)
-        else:
-            _widen(codes, widened, codes + (FP8_SCALE_BYTES + block * PANEL))
-            multiply(rows, block, widened, part, so_far, out, widened)
+    """`linear.project`, for FP8 panels. Several tiles share one widening of each block."""
+    block, widened = _block_of(panels), stack(_WIDENED, np.float32)
+    block_bytes = FP8_SCALE_BYTES + block * PANEL
+    for index in range(count):
+        own = (totals[0] + index * PANEL, totals[1])
+        for number in range(depth // block):
+            codes = panels + (index * size + number * block_bytes + FP8_SCALE_BYTES)
+            part = (inputs[0] + number * block, inputs[1])
+            if rows <= TILE_ROWS:
+                multiply(rows, block, codes, part, own, own, codes + _NEAR)
+            else:
+                _widen(codes, widened, codes + block_bytes)
+                multiply(rows, block, widened, part, own, own, widened)

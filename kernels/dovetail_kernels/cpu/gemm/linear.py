@@ -1,5 +1,6 @@
 """Linear layers, stacks of experts and the embedding look-up, on weights packed into panels."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,34 +8,45 @@ import torch
 from numba.extending import overload
 from torch import Tensor
 
+from dovetail_kernels.cpu.gemm import bf16, codes, int8, int16, records
+from dovetail_kernels.cpu.gemm.bf16 import skip_inputs
+from dovetail_kernels.cpu.gemm.floats import TILE_ROWS, multiply
 from dovetail_kernels.cpu.gemm.fp8 import multiply_fp8
-from dovetail_kernels.cpu.gemm.integers import multiply_codes
 from dovetail_kernels.cpu.gemm.panels import (
     PANEL,
-    TILE_ROWS,
     Strided,
     count_panels,
     fill_panel,
-    multiply,
+    panel_row,
     read_column,
 )
-from dovetail_kernels.cpu.runtime.memory import Arena
-from dovetail_kernels.cpu.runtime.native import CodeByte, Pointer, entry_point, inline, stack
+from dovetail_kernels.cpu.runtime.memory import Arena, Scratch
+from dovetail_kernels.cpu.runtime.native import (
+    CodeByte,
+    PanelFormat,
+    Pointer,
+    entry_point,
+    inline,
+    stack,
+)
+from dovetail_kernels.cpu.runtime.simd import copy
 from dovetail_kernels.cpu.runtime.thread_pool import Coded, Launch
 from dovetail_kernels.interface import Weight
-from dovetail_kernels.quantised import Quantised
+from dovetail_kernels.quantised import Quantised, Scheme
 
 ROW_BLOCK = 96
 """A task takes at most this many rows, so that they stay in cache while it reads the panels."""
 
-_RAGGED = ROW_BLOCK * PANEL
-_TASKS_PER_THREAD = 6
-_TASK_WORK = 1 << 24  # Multiply-adds in a task, which take about a third of a millisecond.
-_NEAR = 1024  # A lone tile prefetches this many values ahead.
+STRIP = 8
+"""At most this many panels are multiplied together."""
+
+_PITCH = STRIP * PANEL + 16  # A power of two would put every row in the same few cache sets.
+_TOTALS = ROW_BLOCK * _PITCH
+_SHORT_TURN, _LONG_TURN = 16, 256
 
 
 def new_weight(
-    arena: Arena, matrix: Tensor | Quantised, bias: Tensor | None, *stacked: int
+    arena: Arena, matrix: Tensor | Quantised, bias: Tensor | None, tile: str, *stacked: int
 ) -> Weight:
     """Allocate a matrix's panels, or a stack's, and copy its bias. A missing bias is all zeros."""
     columns, depth = matrix.shape
@@ -42,18 +54,35 @@ def new_weight(
         scheme, dtype, order = matrix.scheme, torch.int8, matrix.order
         length = depth // scheme.block * scheme.block_bytes
     else:
-        scheme, dtype, order, length = None, matrix.dtype, None, depth
+        scheme, dtype, order, length = None, matrix.dtype, None, depth + depth % 2 * bool(tile)
     data = arena.zeros((*stacked, count_panels(columns), length, PANEL), dtype)
     initial = arena.zeros((*stacked, count_panels(columns) * PANEL), torch.float32)
     if bias is not None:
-        initial[..., :columns] = bias
-    return Weight(data, initial, columns, depth, scheme, order)
+        initial[..., :columns] = bf16.flushed(bias) if tile and not scheme else bias
+    return Weight(data, initial, columns, depth, scheme, order, tile)
 
 
 def panels_of(weight: Weight) -> tuple[Tensor | Coded, int]:
     """A weight as kernel arguments: a pointer to its first panel, and the stride between panels."""
-    panels = Coded(weight.data, weight.scheme) if weight.scheme else weight.data
-    return panels, weight.data.stride(-3)
+    return typed(weight.data, weight.scheme, weight.tile), weight.data.stride(-3)
+
+
+def typed(panels: Tensor, scheme: Scheme | None, tile: str) -> Tensor | Coded:
+    return Coded(panels, PanelFormat(scheme, tile)) if scheme or tile else panels
+
+
+def round_inputs(x: Tensor, weight: Weight, scratch: Scratch) -> tuple[list[Launch], Tensor]:
+    """The launches that prepare the inputs of a weight's tile, and those inputs."""
+    scheme = weight.scheme
+    if scheme and weight.tile:
+        launch, rounded = records.round_rows(x, scheme, weight.order, scratch)
+    elif scheme and scheme.code != "e4m3":
+        launch, rounded = int16.round_rows(x, weight.order, scratch)
+    elif weight.tile:
+        launch, rounded = bf16.round_rows(x, panels_of(weight)[0], scratch)
+    else:
+        return [], x
+    return [launch], rounded
 
 
 class _PackArgs(NamedTuple):
@@ -70,38 +99,53 @@ def _pack(arguments: Pointer, index: int) -> None:
     fill_panel(a.matrix + start, a.depth, a.columns - index * PANEL, a.depth, a.panels + start)
 
 
-def pack(matrix: Tensor, weight: Weight) -> Launch:
-    return Launch(_pack, len(weight.data), _PackArgs(matrix, weight.data, *matrix.shape))
+def pack(matrix: Tensor | Quantised, weight: Weight) -> list[Launch]:
+    if isinstance(matrix, Quantised):
+        return [codes.pack(matrix, weight)]
+    matrix, panels = matrix.contiguous(), weight.data
+    if not weight.tile:
+        return [Launch(_pack, len(panels), _PackArgs(matrix, panels, *matrix.shape))]
+    # A pair moves as one 32-bit word, so panels of pairs are packed as those of fp32 are.
+    if matrix.shape[1] % 2 or matrix.storage_offset() % 2:
+        matrix = torch.cat([matrix, matrix.new_zeros(len(matrix), matrix.shape[1] % 2)], 1)
+    words, packed = matrix.view(torch.float32), panels.view(torch.float32)
+    return [Launch(_pack, len(panels), _PackArgs(words, packed, *words.shape)), bf16.flush(panels)]
 
 
 def project(
-    rows: int,
-    depth: int,
-    panel: Pointer,
-    size: int,
-    inputs: Strided,
-    initial: Strided,
-    out: Strided,
+    rows: int, depth: int, panels: Pointer, size: int, count: int, inputs: Strided, totals: Strided
 ) -> None:
-    """`multiply` by one of a weight's panels, which are `size` apart and may be quantised."""
-    # A lone tile prefetches just ahead of itself. Several tiles prefetch the next panel together.
-    multiply(
-        rows, depth, panel, inputs, initial, out, panel + (_NEAR if rows <= TILE_ROWS else size)
-    )
+    """`totals += inputs @ panels`, for `count` panels that are `size` apart and may be quantised.
+
+    The panels take turns, a few lines each if the rows are few: a core reads several places at once
+    faster than one. With many rows the turns are longer, and share their inputs in the cache.
+    """
+    step = _SHORT_TURN if rows <= TILE_ROWS else _LONG_TURN
+    for k in range(0, depth, step):
+        part = (skip_inputs(panels, inputs[0], k), inputs[1])
+        for index in range(count):
+            panel, own = panels + (index * size + k * PANEL), (totals[0] + index * PANEL, totals[1])
+            upcoming = panel + step * PANEL
+            if rows > TILE_ROWS:
+                upcoming = panel + size if index + 1 < count else panels + (k + step) * PANEL
+            multiply(rows, min(step, depth - k), panel, part, own, own, upcoming)
 
 
 @overload(project, strict=False, jit_options={"error_model": "numpy"})
 def _project_by_type(
-    rows: Any, depth: Any, panel: Any, size: Any, inputs: Any, initial: Any, out: Any
+    rows: Any, depth: Any, panels: Any, size: Any, count: Any, inputs: Any, totals: Any
 ) -> Any:
-    if not isinstance(panel.dtype, CodeByte):
+    if not isinstance(panels.dtype, CodeByte):
         return project
-    return multiply_fp8 if panel.dtype.scheme.code == "e4m3" else multiply_codes
+    if panels.dtype.scheme.code == "e4m3":
+        return multiply_fp8
+    return int8.multiplier(panels.dtype.tile) if panels.dtype.tile else int16.multiply_int16
 
 
 class _LinearArgs(NamedTuple):
     x: Pointer
     x_stride: int
+    x_pitch: int  # The stride that the tile takes, which for int8 is that between runs.
     weight: Pointer
     panel_size: int
     bias: Pointer
@@ -119,20 +163,21 @@ def _multiply_strip(
     a: Any, weight: Pointer, bias: Pointer, first: int, rows: int, strip: int
 ) -> None:
     """Multiply `rows` rows from `first` on by one of the `a.strips` runs of a weight's panels."""
-    inputs = (a.x + first * a.x_stride, a.x_stride)
+    inputs = (a.x + first * a.x_stride, a.x_pitch)
     panels = (a.columns + PANEL - 1) // PANEL
-    ragged = stack(_RAGGED, np.float32)
-    for index in range(strip * panels // a.strips, (strip + 1) * panels // a.strips):
-        column = index * PANEL
-        panel = weight + index * a.panel_size
-        out = a.out + (first * a.out_stride + column)
-        width = a.columns - column
-        target = (out, a.out_stride) if width >= PANEL else (ragged, np.int64(PANEL))
-        project(rows, a.depth, panel, a.panel_size, inputs, (bias + column, np.int64(0)), target)
-        if width < PANEL:
-            for r in range(rows):
-                for c in range(width):
-                    out[r * a.out_stride + c] = ragged[r * PANEL + c]
+    totals = stack(_TOTALS, np.float32)
+    # Where there are panels enough, strips take them in pairs, as the wide int8 tile does.
+    unit = 2 if rows > TILE_ROWS and panels >= 2 * a.strips else 1
+    units = (panels + unit - 1) // unit
+    index = strip * units // a.strips * unit
+    column, count = index * PANEL, min((strip + 1) * units // a.strips * unit, panels) - index
+    for row in range(rows):
+        copy(bias + column, totals + row * _PITCH, count * PANEL)
+    own = weight + index * a.panel_size
+    project(rows, a.depth, own, a.panel_size, count, inputs, (totals, np.int64(_PITCH)))
+    for row in range(rows):
+        out = a.out + ((first + row) * a.out_stride + column)
+        copy(totals + row * _PITCH, out, min(count * PANEL, a.columns - column))
 
 
 @entry_point
@@ -143,14 +188,19 @@ def _linear(arguments: Pointer, task: int) -> None:
     _multiply_strip(a, a.weight, a.bias, first, min(a.row_block, a.rows - first), strip)
 
 
+def _count_strips(columns: int, blocks: int, threads: int) -> int:
+    """As few as keep a strip within `STRIP` panels, and give all threads equally many tasks."""
+    panels, unit = count_panels(columns), threads // math.gcd(blocks, threads)
+    return min(-(-panels // (STRIP * unit)) * unit, panels)
+
+
 def linear(x: Tensor, weight: Weight, out: Tensor, threads: int) -> Launch:
-    """For a quantised weight, `x` holds rounded rows."""
+    """`x` is as `round_inputs` gives it."""
     rows, columns, depth = len(x), weight.out_features, weight.in_features
     blocks = -(-rows // ROW_BLOCK)
     row_block = -(-rows // blocks)
-    strips = max(_TASKS_PER_THREAD * threads, max(row_block, 8) * columns * depth // _TASK_WORK)
-    strips = min(strips, count_panels(columns))
-    tensors = x, x.stride(0), *panels_of(weight), weight.bias, out, out.stride(0)
+    strips = _count_strips(columns, blocks, threads)
+    tensors = x, x.stride(0), x.stride(-2), *panels_of(weight), weight.bias, out, out.stride(0)
     arguments = _LinearArgs(*tensors, rows, columns, depth, row_block, strips)
     return Launch(_linear, blocks * strips, arguments)
 
@@ -158,6 +208,7 @@ def linear(x: Tensor, weight: Weight, out: Tensor, threads: int) -> Launch:
 class _GroupedArgs(NamedTuple):
     x: Pointer
     x_stride: int
+    x_pitch: int
     weight: Pointer
     panel_size: int
     bias: Pointer
@@ -197,10 +248,8 @@ def grouped_linear(x: Tensor, weight: Weight, starts: Tensor, out: Tensor, threa
         weight.in_features,
     )
     used = min(copies, experts)
-    row_block = min(max(copies // used, 8), ROW_BLOCK)
-    strips = max(-(-_TASKS_PER_THREAD * threads // used), row_block * columns * depth // _TASK_WORK)
-    strips = min(max(strips, threads), count_panels(columns))
-    tensors = x, x.stride(0), *panels_of(weight), weight.bias, out, out.stride(0)
+    strips = _count_strips(columns, used, threads)
+    tensors = x, x.stride(0), x.stride(-2), *panels_of(weight), weight.bias, out, out.stride(0)
     sizes = columns, depth, strips, starts, experts, weight.data.stride(0)
     blocks = used + (copies - used) // ROW_BLOCK
     return Launch(_grouped_linear, blocks * strips, _GroupedArgs(*tensors, *sizes))
@@ -209,6 +258,7 @@ def grouped_linear(x: Tensor, weight: Weight, starts: Tensor, out: Tensor, threa
 class _EmbedArgs(NamedTuple):
     ids: Pointer
     table: Pointer
+    panel_size: int
     out: Pointer
     depth: int
 
@@ -217,10 +267,10 @@ class _EmbedArgs(NamedTuple):
 def _embed(arguments: Pointer, row: int) -> None:
     a = arguments[0]
     index, column = divmod(a.ids[row], PANEL)
-    panel = a.table + index * a.depth * PANEL
+    panel = a.table + index * a.panel_size
     for k in range(a.depth):
-        a.out[row * a.depth + k] = read_column(panel + k * PANEL, column)
+        a.out[row * a.depth + k] = read_column(panel_row(panel, k), column)
 
 
 def embed(ids: Tensor, table: Weight, out: Tensor) -> Launch:
-    return Launch(_embed, len(ids), _EmbedArgs(ids, table.data, out, table.in_features))
+    return Launch(_embed, len(ids), _EmbedArgs(ids, *panels_of(table), out, table.in_features))

@@ -3,45 +3,48 @@
 A task takes one KV head and a few adjacent rows. The queries among them that share a sequence go
 through its pages together, with an online softmax. That softmax advances in spans at fixed
 positions, and a masked key adds exactly zero, so no query's result depends on the batch.
+
+Under `fast`, each segment of positions gets a softmax of its own, and these are merged in order. So
+when a step has few rows, several threads can share one head's context, with the same result.
 """
 
 import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from dovetail_kernels.cpu.gemm.panels import PANEL, multiply
+from dovetail_kernels.cpu.gemm.bf16 import store_inputs
+from dovetail_kernels.cpu.gemm.floats import multiply
+from dovetail_kernels.cpu.gemm.linear import typed
+from dovetail_kernels.cpu.gemm.panels import PANEL, count_panels
+from dovetail_kernels.cpu.ops import softmax
 from dovetail_kernels.cpu.ops.paging import PAGE
+from dovetail_kernels.cpu.ops.softmax import STATE
+from dovetail_kernels.cpu.runtime.memory import Scratch
 from dovetail_kernels.cpu.runtime.native import (
     Pointer,
     entry_point,
     function,
     inline,
-    present,
     stack,
 )
 from dovetail_kernels.cpu.runtime.simd import (
     WIDTH,
-    count_from,
-    exp,
-    largest,
+    copy,
     load,
-    maximum,
-    splat,
-    store,
-    total,
-    where,
 )
-from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
+from dovetail_kernels.cpu.runtime.thread_pool import ROW_GRAIN, Absent, Launch
 from dovetail_kernels.interface import MAX_HEAD_DIM, KVCache, PagedBatch
 
 _SPAN = 128
+_SEGMENT = 512
 _QUERIES = 48  # At most this many queries go through the pages together.
 _SCORES = _QUERIES * _SPAN
-_VECTORS = _QUERIES * MAX_HEAD_DIM
-_NO_WINDOW = 1 << 30
-_LOWEST = float(np.finfo(np.float32).min)
+_TALLY = STATE + MAX_HEAD_DIM
+_VECTORS = _QUERIES * _TALLY
+_ENDLESS = 1 << 30
 
 
 class _AttentionArgs(NamedTuple):
@@ -51,113 +54,117 @@ class _AttentionArgs(NamedTuple):
     pages: Pointer
     keys: Pointer
     values: Pointer
-    sinks: Pointer
+    segment_sinks: Pointer
+    merged_sinks: Pointer
+    kept: Pointer  # [segments, rows, query heads] tallies, if there are several parts
     out: Pointer
     rows: int
     row_block: int
+    parts: int
     kv_heads: int
     group: int
     dim: int
+    padded: int
     window: int
+    segment: int
     scale: float
 
 
-@inline
-def _advance_softmax(
-    scores: Pointer, width: int, seen: tuple[int, int], state: Pointer, sums: Pointer, dim: int
-) -> None:
-    """Turn one query's scores for a span into weights, zero outside `seen`.
+class _Queries(NamedTuple):
+    head: int
+    size: int
+    pages: Pointer
+    ends: Pointer
+    vectors: Pointer
+    tallies: Pointer
 
-    `state` is the largest score so far and the sum of the weights; it and `sums` are rescaled.
-    """
-    low, high = max(seen[0], 0), max(seen[1], 0)
-    peaks = splat(state[0])
-    for i in range(0, width, WIDTH):
-        values = load(scores + i, WIDTH, 0.0)
-        if i < low or i + WIDTH > high:
-            index = count_from(i)
-            values = where((index >= low) & (index < high), values, -np.inf)
-            store(scores + i, WIDTH, values)
-        peaks = maximum(values, peaks)
-    peak = largest(peaks)
-    mass = splat(0.0)
-    for i in range(0, width, WIDTH):
-        weights = exp(load(scores + i, WIDTH, 0.0) - peak)
-        store(scores + i, WIDTH, weights)
-        mass = mass + weights
-    if peak > state[0]:
-        shrink = exp(splat(state[0] - peak))
-        for i in range(0, dim, WIDTH):
-            store(sums + i, WIDTH, load(sums + i, WIDTH, 0.0) * shrink)
-        state[0] = peak
-        state[1] *= largest(shrink)
-    state[1] += total(mass)
+
+@inline
+def _query_head(a: _AttentionArgs, head: int, query: int) -> tuple[int, int]:
+    """The row and the query head of one of a KV head's queries."""
+    row, member = divmod(query, a.group)
+    return row, head * a.group + member
 
 
 @function
-def _attend(a: _AttentionArgs, head: int, first: int, count: int) -> None:
-    """Attend for `count` queries of one sequence. Query `q` is of row `q // group`."""
-    queries, sums = stack(_VECTORS, np.float32), stack(_VECTORS, np.float32)
-    scores, zeros = stack(_SCORES, np.float32), stack(PANEL, np.float32)
-    states, ends = stack(_SPAN, np.float32), stack(_QUERIES, np.int64)
-    padded = (a.dim + PANEL - 1) // PANEL * PANEL
+def _add_span(a: _AttentionArgs, q: _Queries, start: int, scores: Pointer, zeros: Pointer) -> None:
+    end, pitch = q.ends[q.size - 1], STATE + a.padded
+    width, last_page = min(_SPAN, end - start), (end - 1) // PAGE
+    # Pages behind the window may belong to other sequences by now, so they are skipped.
+    # Their scores stay unwritten, and `softmax.advance` masks them.
+    skipped = max(q.ends[0] - a.window - start, 0) // PAGE * PAGE
+    for offset in range(skipped, width, PAGE):
+        here = q.pages[(start + offset) // PAGE] * a.kv_heads + q.head
+        keys, values = a.keys + here * a.dim * PAGE, a.values + here * a.padded * PAGE
+        scored = (scores + offset, _SPAN)
+        multiply(q.size, a.dim, keys, (q.vectors, a.padded), (zeros, 0), scored, values)
+    for i in range(q.size):
+        seen = (q.ends[i] - a.window - start, q.ends[i] - start)
+        softmax.advance(a.values, scores + i * _SPAN, width, seen, q.tallies + i * pitch, a.padded)
+    for offset in range(skipped, width, PAGE):
+        index = (start + offset) // PAGE
+        here = q.pages[index] * a.kv_heads + q.head
+        later = q.pages[min(index + _SPAN // PAGE, last_page)] * a.kv_heads + q.head
+        # Only written slots are read: the rest may hold another sequence's infinities.
+        depth, weights = min(PAGE, width - offset), (scores + offset, _SPAN)
+        for d in range(0, a.padded, PANEL):
+            values, keys = (
+                a.values + (here * a.padded + d) * PAGE,
+                a.keys + (later * a.dim + d) * PAGE,
+            )
+            target = (q.tallies + (STATE + d), pitch)
+            multiply(q.size, depth, values, weights, target, target, keys)
+
+
+@function
+def _attend(a: _AttentionArgs, head: int, first: int, count: int, part: int) -> None:
+    """Attend for `count` of a KV head's queries, which are of one sequence."""
+    pages = a.pages + a.first_page[first // a.group]
+    vectors, tallies = stack(_VECTORS, np.float32), stack(_VECTORS, np.float32)
+    q = _Queries(head, count, pages, stack(_QUERIES, np.int64), vectors, tallies)
+    merged, scores = stack(_VECTORS, np.float32), stack(_SCORES, np.float32)
+    zeros, pitch = stack(PANEL, np.float32), STATE + a.padded
     for i in range(PANEL):
         zeros[i] = 0.0
-    for q in range(count):
-        row, member = divmod(first + q, a.group)
-        source = a.qkv + (row * (a.group + 2) * a.kv_heads + head * a.group + member) * a.dim
-        for i in range(0, padded, WIDTH):
-            store(queries + (q * padded + i), WIDTH, load(source + i, a.dim - i, 0.0) * a.scale)
-            store(sums + (q * padded + i), WIDTH, splat(0.0))
-        states[2 * q], states[2 * q + 1] = _LOWEST, 0.0
-        if present(a.sinks):
-            states[2 * q], states[2 * q + 1] = a.sinks[head * a.group + member], 1.0
-        ends[q] = a.positions[row] + 1
+    for i in range(count):
+        row, own = _query_head(a, head, first + i)
+        source = a.qkv + (row * (a.group + 2) * a.kv_heads + own) * a.dim
+        for d in range(0, a.padded, WIDTH):
+            scaled = load(source + d, a.dim - d, 0.0) * a.scale
+            store_inputs(a.keys, vectors + i * a.padded, d, scaled)
+        softmax.clear(merged + i * pitch, a.padded, a.merged_sinks, own)
+        q.ends[i] = a.positions[row] + 1
 
-    pages = a.pages + a.first_page[first // a.group]
-    end = ends[count - 1]
-    last_page = (end - 1) // PAGE
-    oldest = max(ends[0] - a.window, 0)
-    for start in range(oldest // _SPAN * _SPAN, end, _SPAN):
-        width = min(_SPAN, end - start)
-        # Pages behind the window may belong to other sequences by now, so they are skipped.
-        # Their scores stay unwritten, and `_advance_softmax` masks them.
-        skipped = max(oldest - start, 0) // PAGE * PAGE
-        for offset in range(skipped, width, PAGE):
-            index = (start + offset) // PAGE
-            here = pages[index] * a.kv_heads + head
-            following = pages[min(index + 1, last_page)] * a.kv_heads + head
-            keys, upcoming = a.keys + here * a.dim * PAGE, a.keys + following * a.dim * PAGE
-            scored = (scores + offset, _SPAN)
-            multiply(count, a.dim, keys, (queries, padded), (zeros, 0), scored, upcoming)
-        for q in range(count):
-            seen = (ends[q] - a.window - start, ends[q] - start)
-            _advance_softmax(
-                scores + q * _SPAN, width, seen, states + 2 * q, sums + q * padded, padded
-            )
-        for offset in range(skipped, width, PAGE):
-            index = (start + offset) // PAGE
-            here = pages[index] * a.kv_heads + head
-            following = pages[min(index + 1, last_page)] * a.kv_heads + head
-            # Only written slots are read: the rest may hold another sequence's infinities.
-            depth = min(PAGE, width - offset)
-            weights = (scores + offset, _SPAN)
-            for d in range(0, padded, PANEL):
-                values = a.values + (here * padded + d) * PAGE
-                upcoming = a.values + (following * padded + d) * PAGE
-                target = (sums + d, padded)
-                multiply(count, depth, values, weights, target, target, upcoming)
+    oldest, end = max(q.ends[0] - a.window, 0), q.ends[count - 1]
+    for segment in range(oldest // a.segment + part, (end - 1) // a.segment + 1, a.parts):
+        for i in range(count):
+            own = _query_head(a, head, first + i)[1]
+            softmax.clear(tallies + i * pitch, a.padded, a.segment_sinks, own)
+        start = max(segment * a.segment, oldest // _SPAN * _SPAN)
+        for span in range(start, min((segment + 1) * a.segment, end), _SPAN):
+            _add_span(a, q, span, scores, zeros)
+        for i in range(count):
+            if a.parts > 1:
+                copy(tallies + i * pitch, _kept(a, head, first + i, segment), pitch)
+            else:
+                softmax.merge(merged + i * pitch, tallies + i * pitch, a.padded)
+    for i in range(count if a.parts == 1 else 0):
+        row, own = _query_head(a, head, first + i)
+        softmax.finish(
+            merged + i * pitch, a.dim, a.out + (row * a.kv_heads * a.group + own) * a.dim
+        )
 
-    for q in range(count):
-        row, member = divmod(first + q, a.group)
-        out = a.out + ((row * a.kv_heads + head) * a.group + member) * a.dim
-        for i in range(0, a.dim, WIDTH):
-            store(out + i, a.dim - i, load(sums + (q * padded + i), WIDTH, 0.0) / states[2 * q + 1])
+
+@inline
+def _kept(a: _AttentionArgs, head: int, query: int, segment: int) -> Pointer:
+    row, own = _query_head(a, head, query)
+    return a.kept + (((segment * a.rows + row) * a.kv_heads * a.group) + own) * (STATE + a.padded)
 
 
 @entry_point
 def _attention(arguments: Pointer, task: int) -> None:
     a = arguments[0]
+    part, task = divmod(task, (a.rows + a.row_block - 1) // a.row_block * a.kv_heads)
     # The last rows of a chunk have the most to read, so they are claimed first.
     block, head = divmod(task, a.kv_heads)
     stop = a.rows - block * a.row_block
@@ -167,8 +174,26 @@ def _attention(arguments: Pointer, task: int) -> None:
         while after < stop and a.first_page[after] == a.first_page[row]:
             after += 1
         for first in range(row * a.group, after * a.group, _QUERIES):
-            _attend(a, head, first, min(_QUERIES, after * a.group - first))
+            _attend(a, head, first, min(_QUERIES, after * a.group - first), part)
         row = after
+
+
+@entry_point
+def _merge_segments(arguments: Pointer, task: int) -> None:
+    a, merged = arguments[0], stack(_TALLY, np.float32)
+    query, head = divmod(task, a.kv_heads)
+    row, own = _query_head(a, head, query)
+    softmax.clear(merged, a.padded, a.merged_sinks, own)
+    oldest = max(a.positions[row] + 1 - a.window, 0)
+    for segment in range(oldest // a.segment, a.positions[row] // a.segment + 1):
+        softmax.merge(merged, _kept(a, head, query, segment), a.padded)
+    softmax.finish(merged, a.dim, a.out + (row * a.kv_heads * a.group + own) * a.dim)
+
+
+class Schedule(NamedTuple):
+    threads: int
+    scratch: Scratch
+    segmented: bool
 
 
 def attention(
@@ -179,25 +204,36 @@ def attention(
     out: Tensor,
     scale: float | None,
     sinks: Tensor | None,
-    threads: int,
-) -> Launch:
-    rows, heads = len(qkv), cache.heads
+    schedule: Schedule,
+) -> list[Launch]:
+    (threads, scratch, segmented), rows, heads = schedule, len(qkv), cache.heads
     row_block = max(1, min(_QUERIES // heads.group, rows * heads.kv // (8 * threads)))
+    padded, tasks = count_panels(heads.dim) * PANEL, -(-rows // row_block) * heads.kv
+    # Too few tasks to keep the threads equally busy are cut into a multiple of their number.
+    parts = threads // math.gcd(tasks, threads) if segmented and tasks < 4 * threads else 1
+    segments = -(-(batch.max_positions or len(batch.pages) * PAGE) // _SEGMENT) * (parts > 1)
+    given = Absent() if sinks is None else sinks
     arguments = _AttentionArgs(
         qkv=qkv,
         positions=batch.positions,
         first_page=batch.first_page,
         pages=batch.pages,
-        keys=cache.keys,
-        values=cache.values,
-        sinks=Absent() if sinks is None else sinks,
+        keys=typed(cache.keys, None, cache.tile),
+        values=typed(cache.values, None, cache.tile),
+        segment_sinks=Absent() if segmented else given,
+        merged_sinks=given if segmented else Absent(),
+        kept=scratch.take((segments, rows, heads.query, STATE + padded), torch.float32),
         out=out,
         rows=rows,
         row_block=row_block,
+        parts=parts,
         kv_heads=heads.kv,
         group=heads.group,
         dim=heads.dim,
-        window=min(window or _NO_WINDOW, _NO_WINDOW),
+        padded=padded,
+        window=min(window or _ENDLESS, _ENDLESS),
+        segment=_SEGMENT if segmented else _ENDLESS,
         scale=1.0 / math.sqrt(heads.dim) if scale is None else float(scale),
     )
-    return Launch(_attention, -(-rows // row_block) * heads.kv, arguments)
+    merging = Launch(_merge_segments, rows * heads.query, arguments, 2 * ROW_GRAIN)
+    return [Launch(_attention, tasks * parts, arguments), *[merging] * (parts > 1)]

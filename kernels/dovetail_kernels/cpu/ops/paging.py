@@ -9,12 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dovetail_kernels.cpu.gemm.panels import PANEL, count_panels, write_column
+from dovetail_kernels.cpu.gemm.linear import typed
+from dovetail_kernels.cpu.gemm.panels import PANEL, count_panels, panel_row, write_column
 from dovetail_kernels.cpu.ops.rowwise import normalise
 from dovetail_kernels.cpu.runtime.memory import Arena
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, inline, present
 from dovetail_kernels.cpu.runtime.simd import WIDTH, load, store
-from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
+from dovetail_kernels.cpu.runtime.thread_pool import ROW_GRAIN, Absent, Launch
 from dovetail_kernels.interface import Heads, KVCache, PagedBatch, Rotary
 
 PAGE = PANEL
@@ -80,10 +81,10 @@ def _rope_and_cache(arguments: Pointer, row: int) -> None:
         if present(a.value_norm):
             normalise(value, a.value_norm, a.eps, a.dim, value)
         keys = a.keys + (page * a.kv_heads + h) * a.dim * PAGE
-        values = a.values + ((page * a.kv_heads + h) * panels * PAGE + slot) * PANEL
+        values = a.values + (page * a.kv_heads + h) * panels * PAGE * PANEL
         for d in range(a.dim):
-            write_column(keys + d * PAGE, slot, key[d])
-            write_column(values + d // PANEL * PAGE * PANEL, d % PANEL, value[d])
+            write_column(panel_row(keys, d), slot, key[d])
+            write_column(panel_row(values + d // PANEL * PAGE * PANEL, slot), d % PANEL, value[d])
 
 
 def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache) -> Launch:
@@ -96,8 +97,8 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCach
         positions=batch.positions,
         first_page=batch.first_page,
         pages=batch.pages,
-        keys=cache.keys,
-        values=cache.values,
+        keys=typed(cache.keys, None, cache.tile),
+        values=typed(cache.values, None, cache.tile),
         query_heads=cache.heads.query,
         kv_heads=cache.heads.kv,
         dim=cache.heads.dim,
@@ -105,4 +106,4 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCach
         queries_only=int(rotary.queries_only),
         eps=rotary.query_norm.eps if rotary.query_norm else 0.0,
     )
-    return Launch(_rope_and_cache, len(qkv), arguments)
+    return Launch(_rope_and_cache, len(qkv), arguments, ROW_GRAIN)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, function, present
 from dovetail_kernels.cpu.runtime.simd import WIDTH, fma, load, sigmoid, splat, store, total, where
-from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
+from dovetail_kernels.cpu.runtime.thread_pool import ROW_GRAIN, Absent, Launch
 from dovetail_kernels.interface import SILU, Gating, Norm
 
 
@@ -51,7 +51,7 @@ def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None, add_scale: 
     addend = Absent() if add is None else add
     sizes = x.shape[1], out.stride(0)
     arguments = _RmsNormArgs(x, addend, norm.weight, out, *sizes, norm.eps, float(add_scale))
-    return Launch(_rms_norm, len(x), arguments)
+    return Launch(_rms_norm, len(x), arguments, ROW_GRAIN)
 
 
 class _ScaleArgs(NamedTuple):
@@ -72,7 +72,7 @@ def _scale(arguments: Pointer, row: int) -> None:
 
 def scale(x: Tensor, factor: float, add: Tensor | None) -> Launch:
     addend = Absent() if add is None else add
-    return Launch(_scale, len(x), _ScaleArgs(x, addend, x.shape[1], float(factor)))
+    return Launch(_scale, len(x), _ScaleArgs(x, addend, x.shape[1], float(factor)), ROW_GRAIN)
 
 
 class _SoftcapArgs(NamedTuple):
@@ -128,7 +128,10 @@ def glu(gates: Tensor, ups: Tensor, out: Tensor, gating: Gating) -> Launch:
     tensors = gates, gates.stride(0), ups, ups.stride(0), out, out.shape[1]
     slope, cubic, limit, offset = map(float, astuple(gating))
     return Launch(
-        _glu, len(out), _GluArgs(*tensors, int(gating == SILU), slope, cubic, limit, offset)
+        _glu,
+        len(out),
+        _GluArgs(*tensors, int(gating == SILU), slope, cubic, limit, offset),
+        ROW_GRAIN,
     )
 
 
@@ -155,4 +158,4 @@ def _sigmoid_gate(arguments: Pointer, row: int) -> None:
 def sigmoid_gate(x: Tensor, gates: Tensor, out: Tensor, add: Tensor | None) -> Launch:
     addend = Absent() if add is None else add
     arguments = _SigmoidGateArgs(x, gates, addend, out, x.shape[1], gates.shape[1])
-    return Launch(_sigmoid_gate, len(x), arguments)
+    return Launch(_sigmoid_gate, len(x), arguments, ROW_GRAIN)

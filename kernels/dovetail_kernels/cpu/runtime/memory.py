@@ -31,3 +31,16 @@ class Arena:
             self._free = memoryview(slab)
         piece, self._free = self._free[:size], self._free[size:]
         return torch.frombuffer(piece, dtype=dtype, count=count).view(shape)
+
+
+class Scratch:
+    """Memory that one operation after another writes and then reads."""
+
+    def __init__(self) -> None:
+        self._bytes = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if len(self._bytes) < size:
+            self._bytes = torch.empty(2 * size, dtype=torch.uint8)
+        return self._bytes[:size].view(dtype).view(shape)

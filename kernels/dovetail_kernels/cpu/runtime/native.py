@@ -3,7 +3,7 @@
 import operator
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from typing import Any, TypeAlias
 
 import numba
@@ -28,20 +28,38 @@ F32 = ir.FloatType()
 BF16, FP16 = types.uint16, types.int16
 
 
-class CodeByte(types.Integer):
-    """A byte of a quantised panel. The scheme is in the type, so each gets code of its own."""
+@dataclass(frozen=True)
+class PanelFormat:
+    """How a panel is stored and multiplied. As part of a type, each gets its own code."""
 
-    def __init__(self, scheme: Scheme) -> None:
-        self.scheme = scheme
-        super().__init__("codes_" + "_".join(map(str, astuple(scheme))), 8, signed=True)
+    scheme: Scheme | None
+    tile: str
+
+
+class CodeByte(types.Integer):
+    """A byte of a quantised panel."""
+
+    def __init__(self, scheme: Scheme, tile: str) -> None:
+        self.scheme, self.tile = scheme, tile
+        super().__init__("_".join(map(str, ("codes", *astuple(scheme), tile))), 8, signed=True)
+
+
+class PairHalf(types.Integer):
+    """A bf16 value in a panel that keeps each column's values in pairs."""
+
+    def __init__(self, tile: str) -> None:
+        self.tile = tile
+        super().__init__(f"pairs_{tile}", 16, signed=False)
 
 
 register_model(CodeByte)(models.IntegerModel)
+register_model(PairHalf)(models.IntegerModel)
 
-LANES = int(
-    os.environ.get("DOVETAIL_CPU_LANES")
-    or (16 if binding.get_host_cpu_features().get("avx512f") else 8)
-)
+_TARGET = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
+FEATURES = frozenset(flag[1:] for flag in _TARGET.split(",") if flag.startswith("+"))
+"""Those of the processor that Numba compiles for."""
+
+LANES = int(os.environ.get("DOVETAIL_CPU_LANES") or (16 if "avx512f" in FEATURES else 8))
 """How many floats fit in a register. It sets the layout of weights and pages, never a result."""
 
 inline = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)
@@ -66,9 +84,29 @@ def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
+def emit_prefetch(builder: Any, address: Any, cache: int = 1) -> None:
+    """Fetch a line into the level 1 or level 2 cache."""
     address = builder.bitcast(address, I8.as_pointer())
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(4 - cache), I32(1))
+
+
+def emit_load(builder: Any, pointer: Any, offset: Any, kind: Any) -> Any:
+    """Load a value of any type, at an offset that is counted in the pointer's own."""
+    place = builder.gep(pointer, [I64(offset) if isinstance(offset, int) else offset])
+    return builder.load(builder.bitcast(place, kind.as_pointer()), align=1)
+
+
+def emit_store(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
+    place = builder.gep(pointer, [I64(offset) if isinstance(offset, int) else offset])
+    builder.store(value, builder.bitcast(place, value.type.as_pointer()), align=1)
+
+
+def emit_row(builder: Any, strided: Any, index: Any) -> Any:
+    """One of the rows that a tuple of a pointer and a stride describes."""
+    start, stride = cgutils.unpack_tuple(builder, strided, 2)
+    return builder.gep(
+        start, [builder.mul(stride, I64(index) if isinstance(index, int) else index)]
+    )
 
 
 def each_case(builder: Any, value: Any, most: int) -> Iterator[int]:
@@ -139,11 +177,11 @@ def stack(_: Any, count: Any, dtype: Any) -> Signed:
 
 
 @intrinsic
-def fetch_and_increment(_: Any, counter: Any) -> Signed:
+def fetch_and_add(_: Any, counter: Any, amount: Any) -> Signed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", args[0], I64(1), "acq_rel")
+        return builder.atomic_rmw("add", *args, "acq_rel")
 
-    return types.int64(counter), emit
+    return types.int64(counter, types.int64), emit
 
 
 @intrinsic

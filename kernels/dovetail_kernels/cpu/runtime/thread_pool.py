@@ -22,8 +22,7 @@ import torch
 from numba import types
 
 from dovetail_kernels.cpu.runtime import native
-from dovetail_kernels.cpu.runtime.native import address, fetch_and_increment, load_acquire
-from dovetail_kernels.quantised import Scheme
+from dovetail_kernels.cpu.runtime.native import address, fetch_and_add, load_acquire
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +37,12 @@ _POINTERS: dict[object, Any] = {
     torch.int64: types.int64,
     torch.uint8: types.uint8,
 }
-_WORDS = 32  # A launch takes this many words: the code's address, the task count, the arguments.
+_WORDS = 32  # A launch's words: the code's address, the task count, the grain, the arguments.
 _LINE = 16  # Counters are this many words apart, so that no two share a cache line.
 _SPINS = 4000  # A waiting thread spins this many times, about 100 µs, before it sleeps.
+
+ROW_GRAIN = 8
+"""The grain of tasks that each pass once over a row, and take no longer than being claimed."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,10 @@ class Absent:
 
 @dataclass(frozen=True)
 class Coded:
-    """A quantised weight's bytes: a pointer whose type tells the kernel their scheme."""
+    """Panels, as a pointer whose type tells the kernel their format."""
 
     data: torch.Tensor
-    dtype: Scheme
+    dtype: native.PanelFormat
 
     def data_ptr(self) -> int:
         return self.data.data_ptr()
@@ -74,15 +76,20 @@ class Launch:
     kernel: Callable[..., None]
     tasks: int
     arguments: Any
+    grain: int = 1
+    """How many adjacent tasks a thread claims at a time."""
+
+
+def _type_of(kind: Any) -> Any:
+    if isinstance(kind, native.PanelFormat):
+        scheme, tile = kind.scheme, kind.tile
+        return types.CPointer(native.CodeByte(scheme, tile) if scheme else native.PairHalf(tile))
+    return {int: types.int64, float: types.float64}.get(kind) or types.CPointer(_POINTERS[kind])
 
 
 @functools.cache
 def _compile(kernel: Callable[..., None], layout: type, kinds: tuple[Any, ...]) -> Any:
-    scalars = {int: types.int64, float: types.float64}
-    fields = [
-        scalars.get(kind) or types.CPointer(_POINTERS.get(kind) or native.CodeByte(kind))
-        for kind in kinds
-    ]
+    fields = [*map(_type_of, kinds)]
     signature = types.void(types.CPointer(types.NamedTuple(fields, layout)), types.int64)
     started = time.monotonic()
     code = numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
@@ -101,8 +108,9 @@ def _encode(launch: Launch) -> bytes:
         kinds.append(kind if scalar else value.dtype)
         words.append(value if scalar else value.data_ptr())
     code = _compile(launch.kernel, launch.arguments.__class__, tuple(kinds))
-    layout = "qq" + "".join(["d" if kind is float else "q" for kind in kinds])
-    return struct.pack(layout, code.address, launch.tasks, *words).ljust(8 * _WORDS, b"\0")
+    layout = "qqq" + "".join(["d" if kind is float else "q" for kind in kinds])
+    packed = struct.pack(layout, code.address, launch.tasks, launch.grain, *words)
+    return packed.ljust(8 * _WORDS, b"\0")
 
 
 class Program:
@@ -111,7 +119,7 @@ class Program:
     def __init__(self, launches: Sequence[Launch]) -> None:
         table = bytearray().join(_encode(launch) for launch in launches)
         self.table = np.frombuffer(table, np.int64).reshape(-1, _WORDS)
-        self.width = max((launch.tasks for launch in launches), default=0)
+        self.width = max((-(-launch.tasks // launch.grain) for launch in launches), default=0)
 
     def keep_alive(self, launches: Sequence[Launch]) -> Self:
         """Keep the storage of the launches' tensors alive, without keeping each view object."""
@@ -127,12 +135,15 @@ def _run_program(table: Any, counters: Any) -> None:
         launch = address(table) + index * _WORDS
         claimed = address(counters) + index * 2 * _LINE
         finished = claimed + _LINE
-        tasks = launch[1]
-        task = fetch_and_increment(claimed)
-        while task < tasks:
-            native.call_task(launch[0], launch + 2, task)
-            fetch_and_increment(finished)
-            task = fetch_and_increment(claimed)
+        tasks, grain, done = launch[1], launch[2], 0
+        first = fetch_and_add(claimed, grain)
+        while first < tasks:
+            for task in range(first, min(first + grain, tasks)):
+                native.call_task(launch[0], launch + 3, task)
+                done += 1
+            first = fetch_and_add(claimed, grain)
+        if done:
+            fetch_and_add(finished, done)
         spins = 0
         while load_acquire(finished) < tasks:
             spins += 1

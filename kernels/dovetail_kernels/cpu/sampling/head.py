@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dovetail_kernels.cpu.gemm.linear import panels_of, project
-from dovetail_kernels.cpu.gemm.panels import PANEL, fill_panel, multiply
+from dovetail_kernels.cpu.gemm.floats import multiply
+from dovetail_kernels.cpu.gemm.linear import STRIP, panels_of, project
+from dovetail_kernels.cpu.gemm.panels import PANEL, fill_panel
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, inline, present, stack
 from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
 from dovetail_kernels.cpu.sampling.edits import apply_mask
@@ -33,8 +34,9 @@ _SLAB_VALUES = _SLAB * PANEL
 
 
 class _HeadArgs(NamedTuple):
-    inputs: Pointer  # `hidden`, rounded if the weight is quantised
+    inputs: Pointer  # `hidden`, as the weight's tile takes it
     input_stride: int
+    input_pitch: int
     panels: Pointer
     panel_size: int
     hidden: Pointer
@@ -59,23 +61,26 @@ class _HeadArgs(NamedTuple):
 
 
 @inline
-def _project(
-    a: _HeadArgs, first: int, rows: int, column: int, zeros: Pointer, logits: Pointer
-) -> None:
-    """One panel's logits, summed in the order of `linear`."""
-    hidden, out = a.hidden + first * a.depth, (logits, np.int64(_PITCH))
-    if present(a.panels):
-        panel = a.panels + column // PANEL * a.panel_size
-        inputs = (a.inputs + first * a.input_stride, a.input_stride)
-        project(rows, a.depth, panel, a.panel_size, inputs, (zeros, np.int64(0)), out)
-        return
-    slab, source = stack(_SLAB_VALUES, a.matrix), a.matrix + column * a.matrix_stride
-    for k in range(0, a.depth, _SLAB):
-        depth = min(_SLAB, a.depth - k)
-        fill_panel(source + k, a.matrix_stride, a.size - column, depth, slab)
-        ahead = source + (a.matrix_stride + k) * PANEL
-        initial = (logits, np.int64(_PITCH)) if k else (zeros, np.int64(0))
-        multiply(rows, depth, slab, (hidden + k, a.depth), initial, out, ahead)
+def _project(a: _HeadArgs, first: int, rows: int, start: int, width: int, logits: Pointer) -> None:
+    """A chunk's logits, summed in the order of `linear`."""
+    for row in range(rows):
+        for i in range(CHUNK):
+            logits[row * _PITCH + i] = 0.0
+    hidden, slab = a.hidden + first * a.depth, stack(_SLAB_VALUES, a.matrix)
+    for offset in range(0, width, STRIP * PANEL if present(a.panels) else PANEL):
+        column, out = start + offset, (logits + offset, np.int64(_PITCH))
+        if present(a.panels):
+            panels = a.panels + column // PANEL * a.panel_size
+            inputs = (a.inputs + first * a.input_stride, a.input_pitch)
+            count = min(STRIP, (width - offset + PANEL - 1) // PANEL)
+            project(rows, a.depth, panels, a.panel_size, count, inputs, out)
+            continue
+        source = a.matrix + column * a.matrix_stride
+        for k in range(0, a.depth, _SLAB):
+            depth = min(_SLAB, a.depth - k)
+            fill_panel(source + k, a.matrix_stride, a.size - column, depth, slab)
+            ahead = source + (a.matrix_stride + k) * PANEL
+            multiply(rows, depth, slab, (hidden + k, a.depth), out, out, ahead)
 
 
 @entry_point
@@ -84,16 +89,13 @@ def _head(arguments: Pointer, task: int) -> None:
     block, strip = divmod(task, a.strips)
     first = block * _ROW_BLOCK
     rows = min(_ROW_BLOCK, a.rows - first)
-    logits, zeros = stack(_LOGITS, np.float32), stack(PANEL, np.float32)
-    for i in range(PANEL):
-        zeros[i] = 0.0
+    logits = stack(_LOGITS, np.float32)
     for row in range(first, first + rows):
         clear_heap(a.heaps + (row * a.strips + strip) * a.k, a.k)
     for chunk in range(strip * a.chunks // a.strips, (strip + 1) * a.chunks // a.strips):
         start = chunk * CHUNK
         width = min(CHUNK, a.size - start)
-        for offset in range(0, width, PANEL):
-            _project(a, first, rows, start + offset, zeros, logits + offset)
+        _project(a, first, rows, start, width, logits)
         for row in range(first, first + rows):
             own = logits + (row - first) * _PITCH
             summarise_chunk(own, width, a.parts + (row * a.chunks + chunk) * 3)
@@ -128,7 +130,7 @@ def head_topk(
     (rows, depth), k = hidden.shape, best.ids.shape[1]
     chunks = -(-size // CHUNK)
     strips = min(chunks, 6 * threads)
-    source: list[Any] = [inputs, inputs.stride(0)]
+    source: list[Any] = [inputs, inputs.stride(0), inputs.stride(-2)]
     if isinstance(weight, Weight):
         stored = torch.float32 if weight.scheme else weight.data.dtype
         source += [*panels_of(weight), hidden, Absent(stored), 0]

@@ -48,7 +48,7 @@ from dovetail_kernels.draw import (
     DrawSettings,
 )
 
-_HOTTEST = 1e37  # The highest temperature. Its inverse is still an fp32 number.
+HOTTEST = 1e37  # The highest temperature. Its inverse is still an fp32 number.
 
 # These levels are log weights, relative to the best token's.
 _NEGLIGIBLE = -32.0  # A million tokens this far down hold a 10⁻⁸ share of the mass.
@@ -68,7 +68,7 @@ class _RowSettings(NamedTuple):
     key: int
 
 
-class _LogitRow(NamedTuple):
+class LogitRow(NamedTuple):
     logits: Pointer
     size: int
     maxima: Pointer
@@ -78,12 +78,12 @@ class _LogitRow(NamedTuple):
 
 
 @inline
-def _log_weight(row: _LogitRow, logit: float) -> float:
+def _log_weight(row: LogitRow, logit: float) -> float:
     return np.log(max(logit, 0.0) * row.scale) if row.probs else (logit - row.peak) * row.scale
 
 
 @inline
-def _at_level(row: _LogitRow, level: float) -> float:
+def _at_level(row: LogitRow, level: float) -> float:
     """The value in the row whose log weight is this far from the best token's."""
     return row.peak * np.exp(level) if row.probs else row.peak + level / row.scale
 
@@ -95,12 +95,12 @@ def _ranked_above(values: Vector, first_token: int, cut: int) -> Vector:
 
 
 @inline
-def _rough_weights(row: _LogitRow, values: Vector) -> Vector:
+def _rough_weights(row: LogitRow, values: Vector) -> Vector:
     return values * row.scale if row.probs else rough_exp((values - row.peak) * row.scale)
 
 
 @function
-def _surely_within(row: _LogitRow, winner: int, cut: int, share: float) -> bool:
+def _surely_within(row: LogitRow, winner: int, cut: int, share: float) -> bool:
     """Whether one cheap pass shows that less than `share` of the mass ranks above `winner`.
 
     Its ties count against it, and faint blocks below it are left out. Nearly every winner that is
@@ -123,7 +123,7 @@ def _surely_within(row: _LogitRow, winner: int, cut: int, share: float) -> bool:
 
 
 @function
-def _mass_above(row: _LogitRow, cut: int) -> float:
+def _mass_above(row: LogitRow, cut: int) -> float:
     """The mass ranked above `cut`. The best token's is about 1."""
     floor = max(logit_of(cut), _at_level(row, _NEGLIGIBLE))
     mass = 0.0
@@ -139,7 +139,7 @@ def _mass_above(row: _LogitRow, cut: int) -> float:
 
 
 @function
-def _noisy_argmax(row: _LogitRow, cut: int, key: int, best: int) -> int:
+def noisy_argmax(row: LogitRow, cut: int, key: int, best: int) -> int:
     """The rank of the winner among the tokens ranked above `cut`, of which `best` is the first."""
     winner, winning = best, _log_weight(row, row.peak) + noise(key, token_of(best))
     floor, faint = max(logit_of(cut), _at_level(row, _UNREACHABLE)), _at_level(row, _FAINT)
@@ -174,7 +174,7 @@ def _noisy_argmax(row: _LogitRow, cut: int, key: int, best: int) -> int:
 
 
 @function
-def _draw_from_row(row: _LogitRow, draw: _RowSettings, best: int) -> int:
+def _draw_from_row(row: LogitRow, draw: _RowSettings, best: int) -> int:
     """Sample a row whose top-k is off, by rejection.
 
     If the winner is outside the top-p set, so are all tokens that rank below it, and the search is
@@ -185,14 +185,14 @@ def _draw_from_row(row: _LogitRow, draw: _RowSettings, best: int) -> int:
         lowest = row.peak + (np.log(min(draw.min_p, 1.0)) - SLACK) / row.scale
         rounded = np.float32(max(lowest, -FLOAT_MAX))
         cut = rank_of(rounded, 0 if rounded < lowest else row.size)
-    winner = _noisy_argmax(row, cut, draw.key, best)
+    winner = noisy_argmax(row, cut, draw.key, best)
     if draw.top_p >= 1.0 or winner == best:
         return token_of(winner)
     share = draw.top_p + (0.0 if row.probs else SLACK)
     if not _surely_within(row, winner, cut, share):
         allowed = share * _mass_above(row, cut)
         while _mass_above(row, winner) > allowed:
-            winner = _noisy_argmax(row, winner, draw.key, best)
+            winner = noisy_argmax(row, winner, draw.key, best)
     return token_of(winner)
 
 
@@ -236,7 +236,7 @@ def _draw_token(
         return _draw_from_ranks(address(ranks), count, draw)
     scale = 2.0 ** min(max(-np.floor(np.log2(peak)), -126), 127) if probs else 1 / draw.temperature
     return _draw_from_row(
-        _LogitRow(logits, size, address(maxima), peak, scale, probs), draw, ranks[0]
+        LogitRow(logits, size, address(maxima), peak, scale, probs), draw, ranks[0]
     )
 
 
@@ -264,7 +264,7 @@ def _sample(arguments: Pointer, r: int) -> None:
         top_k = 1
     elif top_k >= a.size:
         top_k = a.size if present(a.ids) else 0
-    temperature = min(a.temperature[r], _HOTTEST)
+    temperature = min(a.temperature[r], HOTTEST)
     draw = _RowSettings(
         temperature, top_k, a.top_p[r], a.min_p[r], noise_key(a.seed[r], a.counter[r])
     )

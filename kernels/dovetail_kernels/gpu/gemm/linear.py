@@ -73,6 +73,11 @@ _GROUPED = {8: Tile(rows=16, columns=64, step_bytes=256, warps=4), math.inf: _IN
 """Tiles for experts, each under the most rows that an average expert has when it is chosen."""
 
 
+def linear_marked(x: Tensor, weight: Weight, marks: Tensor, out: Tensor) -> None:
+    """The marked columns get the bits that they have under `batch_invariant`."""
+    matmul(x, weight, out, _INVARIANT_TILE._replace(split=False), marks)
+
+
 class LinearDispatch:
     """A layer's first product compiles its kernels for every row count, so any warm-up will do."""
 

@@ -13,12 +13,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dovetail_kernels import screening
 from dovetail_kernels.gpu.gemm.quantised import constants, load_weights
 from dovetail_kernels.interface import Weight
 
 _FULL_WIDTH = 16384  # A weight with this many output features has tiles enough without a split.
 _SPAN_UNIT = 512
 _BLOCK = 1024
+_MARKED = tl.constexpr(screening.GROUP)
 
 
 class Tile(NamedTuple):
@@ -93,6 +95,8 @@ def _matmul(
     out_stride: int,
     row_count: int,
     size: int,
+    marks: tl.tensor,
+    groups: int,
     DEPTH: tl.constexpr,
     SPAN: tl.constexpr,
     SPANS: tl.constexpr,
@@ -110,6 +114,14 @@ def _matmul(
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
     starts, present = matrix + columns * stride, columns < size
+    if marks is not None:
+        own = tl.program_id(1) * (COLUMNS // _MARKED) + tl.arange(0, COLUMNS // _MARKED)[:, None]
+        if (
+            tl.max(tl.load(marks + rows * groups + own, (own < groups) & (rows < row_count), 0))
+            == 0
+        ):
+            tl.store(out + rows * out_stride + columns, float("-inf"), present & (rows < row_count))
+            return
     total = tl.zeros([COLUMNS, ROWS], tl.float32)
     for span in range(SPANS):
         start = (tl.program_id(2) * SPANS + span) * SPAN
@@ -151,14 +163,15 @@ def _add_spans(
     _store(out + row * out_stride, total, bias, columns, size, columns < size)
 
 
-def matmul(x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
+def matmul(x: Tensor, weight: Weight, out: Tensor, tile: Tile, marks: Tensor | None = None) -> None:
+    """With `marks`, a tile that has no marked group is filled with -inf. It must not be split."""
     (rows, size), span = out.shape, span_of(weight)
     spans = triton.cdiv(weight.in_features, span)
     splits = spans if tile.split else 1
     sums = x.new_empty((splits * rows, size), dtype=torch.float32) if splits > 1 else out
     _matmul[(triton.cdiv(rows, tile.rows), triton.cdiv(size, tile.columns), splits)](
         *(x, weight.data, weight.data.stride(0), None if splits > 1 else weight.bias),
-        *(sums, sums.stride(0), rows, size),
+        *(sums, sums.stride(0), rows, size, marks, 0 if marks is None else marks.shape[1]),
         DEPTH=weight.in_features,
         SPAN=span,
         SPANS=spans // splits,

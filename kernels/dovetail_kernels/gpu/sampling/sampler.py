@@ -37,7 +37,7 @@ _SWEEP = tl.constexpr(4096)  # A program that reads a whole row takes this many 
 
 
 @triton.jit
-def _load_settings(settings: tl.tuple, row: tl.tensor, size: int) -> tl.tuple:
+def load_settings(settings: tl.tuple, row: tl.tensor, size: int) -> tl.tuple:
     """1 / temperature, top-k (0 if off, 1 if greedy), top-p, min-p and the noise key."""
     temperatures, top_ps, min_ps, top_ks, seeds, counters = settings
     temperature = tl.load(temperatures + row)
@@ -98,7 +98,7 @@ def _open(
     """Settle a row from its candidates, or find the cut that top-k and min-p make in it."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * stride
-    scale, top_k, top_p, min_p, key = _load_settings(settings, row, size)
+    scale, top_k, top_p, min_p, key = load_settings(settings, row, size)
     leaders = load_bests(bests, row, size, BLOCK, CHUNKS)
     best = tl.max(leaders)
     peak = logit_of(best)
@@ -178,7 +178,7 @@ def _pass(
     cut = tl.load(cuts + row)
     if cut == _SETTLED:
         return
-    scale, _k, top_p, _min_p, key = _load_settings(settings, row, size)
+    scale, _k, top_p, _min_p, key = load_settings(settings, row, size)
     if SECOND:
         _mass, cut = _gather(partials, 2 * row, size, BLOCK, CHUNKS)
         cut = tl.where(top_p < 1.0, cut, _SETTLED)
@@ -215,7 +215,7 @@ def _close(
     row = tl.program_id(0).to(tl.int64)
     if tl.load(cuts + row) == _SETTLED:
         return
-    scale, _k, top_p, _min_p, key = _load_settings(settings, row, size)
+    scale, _k, top_p, _min_p, key = load_settings(settings, row, size)
     peak = tl.load(peaks + row)
     total, winner = _gather(partials, 2 * row, size, BLOCK, CHUNKS)
     before, successor = _gather(partials, 2 * row + 1, size, BLOCK, CHUNKS)
@@ -260,7 +260,7 @@ def _sample_candidates(
     values: tl.tensor, ids: tl.tensor, k: int, settings: tl.tuple, tokens: tl.tensor
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    scale, top_k, top_p, min_p, key = _load_settings(settings, row, MAX_K + 1)
+    scale, top_k, top_p, min_p, key = load_settings(settings, row, MAX_K + 1)
     places = tl.arange(0, MAX_K)
     inside = places < tl.minimum(top_k, k)
     logits = tl.load(values + row * k + places, inside, float("-inf"))

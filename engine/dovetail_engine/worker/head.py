@@ -1,0 +1,93 @@
+"""The output head: from final states to logits, through the screen where that is faster."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.protocol.sampling import SETTINGS
+from dovetail_engine.sampling import drawing
+from dovetail_engine.sampling.drawing import SamplingBatch
+from dovetail_kernels.interface import Kernels
+from dovetail_kernels.screening import can_screen
+
+SCREENED_ROWS = 4
+"""More rows would between them need most of the head."""
+
+_CAP_ERROR = 1e-5  # The soft cap is not monotonic in its last bits. This is a share of the cap.
+
+
+class Head:
+    def __init__(self, kernels: Kernels, model: CausalLM, size: int, max_rows: int) -> None:
+        """Logits are of the first `size` ids, and are valid until the next call."""
+        assert model.head is not None
+        self._kernels, self._size, self.max_rows = kernels, size, max_rows
+        self._weight, self._screen, self._cap = model.head, model.screen, model.logit_cap
+        # Triton compiles for a pointer's alignment, so every row has the same.
+        width = model.head.out_features
+        stride = -(-width // 16) * 16
+        self._logits = torch.empty(max_rows, stride, device=kernels.device)[:, :width]
+        if self._screen:
+            self._bounds = torch.zeros(SCREENED_ROWS, 2, stride, device=kernels.device)
+        if self._screen and self._cap:
+            self._cap_errors = torch.full_like(self._bounds, _CAP_ERROR * self._cap)
+            self._cap_errors[:, 0] *= -1
+
+    def logits(self, hidden: Tensor, batch: SamplingBatch | None = None) -> Tensor:
+        """Raw logits. With `batch`, those that cannot decide its draws may be too low."""
+        logits = self._logits[: len(hidden)]
+        if batch and self.screens(batch):
+            self._kernels.linear_marked(hidden, self._weight, self._marks(hidden, batch), logits)
+        else:
+            self._kernels.linear(hidden, self._weight, logits)
+        if self._cap:
+            self._kernels.softcap(logits, self._cap)
+        return logits[:, : self._size]
+
+    def screens(self, batch: SamplingBatch) -> bool:
+        """If one row is known to need the whole head, the others ride along for less."""
+        if not self._screen or len(batch.settings) > SCREENED_ROWS or batch.described:
+            return False
+        return all(can_screen(*row[:4]) for row in batch.settings.tolist())
+
+    def _marks(self, hidden: Tensor, batch: SamplingBatch) -> Tensor:
+        assert self._screen is not None
+        kernels, bounds = self._kernels, self._bounds[: len(hidden)]
+        whole = bounds[:, :, : self._weight.out_features].unbind(1)
+        kernels.bound_logits(hidden, self._weight, self._screen, *whole)
+        if self._cap:
+            kernels.softcap(both := bounds.flatten(0, 1), self._cap)
+            kernels.scale(both, 1.0, self._cap_errors[: len(hidden)].flatten(0, 1))
+        low, high = bounds[:, :, : self._size].unbind(1)
+        for bound in (low, high):
+            drawing.apply_edits(kernels, bound, batch)
+        return kernels.contenders(low, high, drawing.draw_settings(kernels, batch))
+
+
+class LoneDraw:
+    """The head and the draw of one plain row, as a single capture.
+
+    On a CPU, making launches in Python with cold caches would take a tenth of a small model's step.
+    """
+
+    def __init__(self, kernels: Kernels, head: Head) -> None:
+        self._kernels, self._head = kernels, head
+        # On a CPU the kernels read a lone row's settings in place, so a replay sees new ones.
+        self._batch = SamplingBatch(np.zeros(1, SETTINGS), {})
+        self._key: tuple[int, bool] | None = None
+
+    def takes(self, batch: SamplingBatch) -> bool:
+        plain = len(batch.settings) == 1 and not (batch.metadata or batch.penalties)
+        return plain and not self._kernels.pads_decode_steps
+
+    def draw(self, hidden: Tensor, batch: SamplingBatch) -> list[Tensor]:
+        """As `drawing.draw`. The result is valid until the next call."""
+        self._batch.settings[:] = batch.settings
+        if (key := (hidden.data_ptr(), self._head.screens(batch))) != self._key:
+            self._replay, self._key = self._kernels.capture(lambda: self._record(hidden)), key
+        self._replay()
+        return self._drawn
+
+    def _record(self, hidden: Tensor) -> None:
+        logits = self._head.logits(hidden, self._batch)
+        self._drawn = drawing.draw(self._kernels, logits, None, self._batch)
