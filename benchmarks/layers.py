@@ -16,9 +16,9 @@ from dovetail_engine.loader.config import model_from_config
 from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.interface import Kernels, Norm, PagedBatch, Rotary, Routing
 from dovetail_kernels.quantised import SCHEMES
+from dovetail_kernels.random_weights import random_quantised
 from dovetail_kernels.recurrent import INPUTS_KEPT, TAPS, DeltaShape, DeltaWeights, StateBatch
 from dovetail_kernels.reference.decoder import dequantise
-from dovetail_kernels.reference.matrices import random_quantised
 
 Contest = tuple[str, Callable[[], object], Callable[[], object], int]
 """A name, our call, torch's, and the bytes that must move."""

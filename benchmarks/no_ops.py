@@ -31,7 +31,7 @@ from dovetail_engine.worker.loading import ModelSource
 from dovetail_kernels.gpu.backend import TritonKernels
 from dovetail_kernels.interface import Kernels, Weight
 from dovetail_kernels.quantised import SCHEMES
-from dovetail_kernels.reference.matrices import random_quantised
+from dovetail_kernels.random_weights import random_quantised
 
 PADDED_VOCABULARY = Vocabulary(151_669, frozenset(), lambda token: b"x")
 """Qwen3's tokenizer has fewer ids than its head has rows."""

@@ -20,7 +20,7 @@ from dovetail_engine.protocol.options import EngineOptions
 from dovetail_kernels.cpu.backend import CpuKernels
 from dovetail_kernels.cpu.runtime.thread_pool import ThreadPool
 from dovetail_kernels.quantised import SCHEMES
-from dovetail_kernels.reference.matrices import random_quantised
+from dovetail_kernels.random_weights import random_quantised
 
 SHAPES = [(16_384, 2048), (2048, 8192)]
 """The outputs and inputs of SmolLM2-1.7B's two largest products."""

@@ -12,7 +12,7 @@ from dovetail_engine.loader.config import model_from_config
 from dovetail_engine.text.vocabulary import Vocabulary
 from dovetail_engine.worker.loading import ModelSource
 from dovetail_kernels.quantised import SCHEMES
-from dovetail_kernels.reference.matrices import random_quantised
+from dovetail_kernels.random_weights import random_quantised
 
 
 def _qwen3(hidden: int, inner: int, layers: int, heads: int, **more: Any) -> dict[str, Any]:

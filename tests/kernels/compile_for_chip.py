@@ -30,8 +30,8 @@ from dovetail_kernels.draw import Changes, DrawSettings, Masks, PenaltyCounts
 from dovetail_kernels.gpu.backend import TritonKernels
 from dovetail_kernels.interface import Heads, PagedBatch, Screen
 from dovetail_kernels.quantised import SCHEMES
+from dovetail_kernels.random_weights import random_quantised
 from dovetail_kernels.recurrent import COLUMNS, INPUTS_KEPT, StateBatch
-from dovetail_kernels.reference.matrices import random_quantised
 from tests.kernels.resources import resources_of
 
 META = torch.device("meta")

@@ -26,9 +26,9 @@ from dovetail_kernels.interface import (
     Routing,
 )
 from dovetail_kernels.quantised import Scheme
+from dovetail_kernels.random_weights import random_quantised
 from dovetail_kernels.recurrent import INPUTS_KEPT, TAPS, DeltaShape, DeltaWeights, StateBatch
 from dovetail_kernels.reference import decoder, experts, recurrent
-from dovetail_kernels.reference.matrices import random_quantised
 
 _EXPERTS, _TOP_K = 5, 3
 _HEADS = Heads(query=4, kv=2, dim=64)

@@ -14,8 +14,8 @@ from dovetail_kernels.checks import CheckTarget, layers
 from dovetail_kernels.cpu.backend import CpuKernels
 from dovetail_kernels.cpu.gemm import dots, tiles
 from dovetail_kernels.quantised import SCHEMES, Scheme
+from dovetail_kernels.random_weights import random_quantised
 from dovetail_kernels.reference import decoder as reference
-from dovetail_kernels.reference.matrices import random_quantised
 from tests.kernels.gemm import tile_probe
 
 INTEGER_SCHEMES = {name: scheme for name, scheme in SCHEMES.items() if name != "FP8"}

@@ -11,8 +11,8 @@ from dovetail_kernels.cpu.backend import CpuKernels
 from dovetail_kernels.draw import Masks
 from dovetail_kernels.gpu.gemm.linear import FUSED_ROWS
 from dovetail_kernels.quantised import SCHEMES, Scheme
+from dovetail_kernels.random_weights import random_quantised
 from dovetail_kernels.reference import decoder as reference
-from dovetail_kernels.reference.matrices import random_quantised
 from tests.kernels.tensors import (
     FP32_ERROR,
     activations,
@@ -159,6 +159,14 @@ def test_packed_weights_take_at_most_half_again_their_size_in_the_file(kernels, 
     file_bits |= {"MXFP4": 4.25, "FP8": 8, "INT4": 4.125, "UINT4": 4.156}
     weight = kernels.pack(random_quantised(SCHEMES[name], 128, 1024))
     assert 8 * weight.data.untyped_storage().nbytes() <= 1.5 * file_bits[name] * 128 * 1024
+
+
+@pytest.mark.parametrize("name", GGUF_SCHEMES)
+def test_on_a_cpu_packed_weights_take_the_bytes_that_they_take_in_the_file(name):
+    gguf = pytest.importorskip("gguf")
+    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    packed = CpuKernels(1).pack(random_quantised(SCHEMES[name], 128, 1024))
+    assert packed.data.nbytes == 128 * 1024 // weights * size
 
 
 @pytest.mark.parametrize("rows", [3, FUSED_ROWS + 1])

@@ -19,7 +19,7 @@ from dovetail_kernels.cpu.runtime.native import LANES
 from dovetail_kernels.cpu.runtime.simd import emit_fma
 from dovetail_kernels.cpu.runtime.x86 import WORDS
 from dovetail_kernels.quantised import SCHEMES
-from dovetail_kernels.reference.matrices import random_quantised
+from dovetail_kernels.random_weights import random_quantised
 
 FORMATS = {"bf16": torch.bfloat16, **SCHEMES}
 

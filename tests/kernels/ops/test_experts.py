@@ -6,8 +6,8 @@ import torch
 from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.interface import Routing
 from dovetail_kernels.quantised import SCHEMES
+from dovetail_kernels.random_weights import random_quantised
 from dovetail_kernels.reference import decoder, experts
-from dovetail_kernels.reference.matrices import random_quantised
 from tests.kernels.tensors import activations, assert_matches, blank
 
 

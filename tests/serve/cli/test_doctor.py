@@ -7,8 +7,10 @@ import sys
 import pytest
 import torch
 
-from dovetail_kernels.checks import CHECKS
+from dovetail_kernels.checks import CHECKS, FAST_CHECKS
 from dovetail_kernels.cpu.backend import CpuKernels
+from dovetail_kernels.cpu.gemm.tiles import fast_tile
+from dovetail_kernels.quantised import SCHEMES
 from dovetail_serve.cli import main
 from tests.backends import ON_GPU
 
@@ -33,7 +35,9 @@ def test_a_sound_machine_is_described_and_passes_without_ray():
     assert f"torch {torch.__version__.partition('+')[0]}" in lines["versions"]
     assert "cpu: " in lines["device"] and f"{lanes} floats" in lines["vectors"]
     assert "3 for each replica" in lines["threads"] and "Numba" in lines["path"]
-    assert report.stdout.count("  ok  ") == len(CHECKS)
+    assert report.stdout.count("  ok  ") == len(CHECKS) + len(FAST_CHECKS)
+    assert f"{fast_tile(SCHEMES['Q8_0'])} for Q8_0, Q4_0" in lines["tiles"]
+    assert "fp32 for FP8" in lines["tiles"]
 
 
 def test_a_wrong_kernel_and_one_that_raises_are_named_and_the_rest_still_run(monkeypatch, capsys):
@@ -42,6 +46,7 @@ def test_a_wrong_kernel_and_one_that_raises_are_named_and_the_rest_still_run(mon
 
     monkeypatch.setattr(CpuKernels, "rms_norm", lambda self, x, norm, out, *_: out.copy_(x))
     monkeypatch.setattr(CpuKernels, "top_k", refuse)
+    monkeypatch.setenv("DOVETAIL_PRECISION", "precise")
     line = complaint(monkeypatch, "--device", "cpu")
     assert line == "dovetail: These kernels fail on this machine: rms_norm, top_k."
     report = capsys.readouterr().out

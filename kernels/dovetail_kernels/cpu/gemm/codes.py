@@ -1,8 +1,11 @@
 """The layout of quantised panels, and the kernels that pack them and look up their rows.
 
-A panel is one block after another, and takes about as many bytes as GGUF does. A block holds, each
-for all `PANEL` columns: scales, minima, steps, minimum steps (those that the scheme has), and then
-the codes, `RUN` of a column at a time.
+A panel is one block after another, and takes as many bytes as GGUF does. A block holds, each for
+all `PANEL` columns: scales, minima and steps (those that the scheme has), and then the codes, `RUN`
+of a column at a time.
+
+Where there are minimum steps, both kinds of step have six bits. A group's byte has the low four of
+each, and a further byte has the high bits of two groups. In both, the step's bits come first.
 
 A run is `bits` lines of 16-bit words, with two words for each column: one for its even codes and
 one for its odd ones. Read down the lines, a word's bits are its 16 codes, end to end. So two shifts
@@ -36,7 +39,7 @@ class BlockLayout(NamedTuple):
     block: int
     minima: int
     steps: int
-    minimum_steps: int
+    high_steps: int
     codes: int
     size: int
     scale_bytes: int
@@ -46,15 +49,17 @@ class BlockLayout(NamedTuple):
     def of(cls, scheme: Scheme) -> Self:
         steps = scheme.scale_bytes * PANEL * (1 + scheme.offset)
         step_bytes = scheme.stepped * PANEL * scheme.block // scheme.group
+        both = scheme.offset and scheme.stepped
+        codes = steps + step_bytes + both * step_bytes // 2
         return cls(
             scheme.bits,
             scheme.group,
             scheme.block,
             minima=scheme.scale_bytes * PANEL * scheme.offset,
             steps=steps * scheme.stepped,
-            minimum_steps=(steps + step_bytes) * (scheme.offset and scheme.stepped),
-            codes=steps + step_bytes * (1 + scheme.offset),
-            size=PANEL * scheme.block_bytes,
+            high_steps=(steps + step_bytes) * both,
+            codes=codes,
+            size=codes + PANEL * scheme.block * scheme.bits // 8,
             scale_bytes=scheme.scale_bytes,
             code=("integer", "e4m3", "e2m1").index(scheme.code),
         )
@@ -116,8 +121,11 @@ def _pack_codes(arguments: Pointer, index: int) -> None:
             for group in range(groups if at.steps else 0):
                 place, step = group * PANEL + column, source * groups + group
                 block[at.steps + place] = a.steps[step]
-                if at.minimum_steps:
-                    block[at.minimum_steps + place] = a.minimum_steps[step]
+                if at.high_steps:
+                    first, second = a.steps[step], a.minimum_steps[step]
+                    block[at.steps + place] = first & 15 | second << 4
+                    high = (first >> 4 | second >> 4 << 2) << group % 2 * 4
+                    block[at.high_steps + group // 2 * PANEL + column] |= high
             for run in range(at.block // RUN):
                 words = cast(block + (at.codes + run * at.bits * LINE_BYTES), np.uint16)
                 _pack_run(a.codes + (source * at.block + run * RUN), at.bits, words + 2 * column)
@@ -169,6 +177,17 @@ def _read_factor(factors: Pointer, at: BlockLayout, column: int) -> Any:
     return cast(factors, np.float32)[column]
 
 
+@inline
+def _read_steps(block: Pointer, at: BlockLayout, column: int, group: int) -> tuple[int, int]:
+    if not at.steps:
+        return 1, 1
+    low: Any = np.int64(block[at.steps + group * PANEL + column])
+    if not at.high_steps:
+        return low, 1
+    high = block[at.high_steps + group // 2 * PANEL + column] >> group % 2 * 4
+    return low & 15 | (high & 3) << 4, low >> 4 & 15 | (high & 12) << 2
+
+
 @entry_point
 def _embed_codes(arguments: Pointer, row: int) -> None:
     a = arguments[0]
@@ -177,14 +196,10 @@ def _embed_codes(arguments: Pointer, row: int) -> None:
     for start in range(0, a.depth, at.group):
         number, first = divmod(start, at.block)
         block = a.panels + (index * (a.depth // at.block) + number) * at.size
-        place = first // at.group * PANEL + column
-        scale, minimum = _read_factor(block, at, column), np.float32(0)
-        if at.steps:
-            scale *= np.float32(block[at.steps + place])
+        step, minimum_step = _read_steps(block, at, column, first // at.group)
+        scale, minimum = _read_factor(block, at, column) * np.float32(step), np.float32(0)
         if at.minima:
-            minimum = _read_factor(block + at.minima, at, column)
-        if at.minimum_steps:
-            minimum *= np.float32(block[at.minimum_steps + place])
+            minimum = _read_factor(block + at.minima, at, column) * np.float32(minimum_step)
         for k in range(at.group):
             code = _read_code(block, at, column, first + k)
             a.out[row * a.depth + start + k] = scale * code - minimum

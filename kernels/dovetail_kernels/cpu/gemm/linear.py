@@ -42,7 +42,7 @@ STRIP = 8
 
 _PITCH = STRIP * PANEL + 16  # A power of two would put every row in the same few cache sets.
 _TOTALS = ROW_BLOCK * _PITCH
-_SHORT_TURN, _LONG_TURN = 16, 256
+_SHORT_TURN, _LONG_TURN = 16, 256  # Rows of a float panel.
 
 
 def new_weight(
@@ -52,7 +52,7 @@ def new_weight(
     columns, depth = matrix.shape
     if isinstance(matrix, Quantised):
         scheme, dtype, order = matrix.scheme, torch.int8, matrix.order
-        length = depth // scheme.block * scheme.block_bytes
+        length = depth // scheme.block * codes.BlockLayout.of(scheme).size // PANEL
     else:
         scheme, dtype, order, length = None, matrix.dtype, None, depth + depth % 2 * bool(tile)
     data = arena.zeros((*stacked, count_panels(columns), length, PANEL), dtype)
@@ -162,7 +162,7 @@ class _LinearArgs(NamedTuple):
 def _multiply_strip(
     a: Any, weight: Pointer, bias: Pointer, first: int, rows: int, strip: int
 ) -> None:
-    """Multiply `rows` rows from `first` on by one of the `a.strips` runs of a weight's panels."""
+    """Multiply `rows` rows from `first` on by one of a weight's `a.strips` strips of panels."""
     inputs = (a.x + first * a.x_stride, a.x_pitch)
     panels = (a.columns + PANEL - 1) // PANEL
     totals = stack(_TOTALS, np.float32)

@@ -18,7 +18,7 @@ from dovetail_kernels.cpu.runtime import x86
 from dovetail_kernels.cpu.runtime.memory import Arena, Scratch
 from dovetail_kernels.cpu.runtime.thread_pool import Program, ThreadPool
 from dovetail_kernels.quantised import Quantised, Scheme
-from dovetail_kernels.reference.matrices import random_quantised
+from dovetail_kernels.random_weights import random_quantised
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,8 @@ from llvmlite import ir
 from dovetail_kernels.cpu.gemm.codes import E2M1, LINE_BYTES, BlockLayout
 from dovetail_kernels.cpu.gemm.panels import PANEL
 from dovetail_kernels.cpu.runtime import x86
-from dovetail_kernels.cpu.runtime.native import F32, I8, I64, LANES, emit_load
+from dovetail_kernels.cpu.runtime.native import F32, I8, I32, I64, LANES, emit_load
+from dovetail_kernels.cpu.runtime.simd import emit_splat
 from dovetail_kernels.cpu.runtime.x86 import BYTES, SHORTS, WORDS
 from dovetail_kernels.quantised import E2M1_VALUES
 
@@ -59,10 +60,10 @@ class BlockReader:
         return b.xor(both, _each(zero_point(at) * 0x101))
 
     def scale(self, block: Any, group: Any, half: int) -> Any:
-        return self._factor(block, 0, self._at.steps, group, half)
+        return self._factor(block, 0, group, half)
 
     def minimum(self, block: Any, group: Any, half: int) -> Any:
-        return self._factor(block, self._at.minima, self._at.minimum_steps, group, half)
+        return self._factor(block, self._at.minima, group, half)
 
     def _moved(self, lines: Any, pair: int, half: int, to: int) -> Any:
         """Words with a pair's codes from bit `to` up. Their other bits are those of other codes."""
@@ -87,7 +88,7 @@ class BlockReader:
             found = b.select(matches, BYTES([value] * BYTES.count), found)
         return b.bitcast(found, SHORTS)
 
-    def _factor(self, block: Any, factors: int, steps: int, group: Any, half: int) -> Any:
+    def _factor(self, block: Any, factors: int, group: Any, half: int) -> Any:
         """A group's scale or minimum, which is that of its block times the group's step."""
         b, size = self._b, self._at.scale_bytes
         stored = ir.VectorType({1: I8, 2: ir.HalfType(), 4: F32}[size], LANES)
@@ -97,8 +98,26 @@ class BlockReader:
             factor = b.fmul(power, _FLOATS([0.5] * LANES))
         elif size == 2:
             factor = b.fpext(factor, _FLOATS)
-        if not steps:
+        if not self._at.steps:
             return factor
-        place = b.add(b.mul(group, I64(PANEL)), I64(steps + half * LANES))
-        step = emit_load(b, block, place, ir.VectorType(I8, LANES))
-        return b.fmul(factor, b.sitofp(step, _FLOATS))
+        return b.fmul(factor, b.sitofp(self._step(block, group, half, factors != 0), _FLOATS))
+
+    def _step(self, block: Any, group: Any, half: int, of_minimum: bool) -> Any:
+        b, at = self._b, self._at
+
+        def words(start: int, index: Any) -> Any:
+            place = b.add(b.mul(index, I64(PANEL)), I64(start + half * LANES))
+            return b.sext(emit_load(b, block, place, ir.VectorType(I8, LANES)), WORDS)
+
+        def each(value: int) -> Any:
+            return WORDS([value] * LANES)
+
+        low = words(at.steps, group)
+        if not at.high_steps:
+            return low
+        # The high bits of an odd group are in their place already.
+        shift = emit_splat(b, b.shl(b.and_(b.not_(b.trunc(group, I32)), I32(1)), I32(2)), LANES)
+        high = b.shl(words(at.high_steps, b.lshr(group, I64(1))), shift)
+        if of_minimum:
+            low, high = b.lshr(low, each(4)), b.lshr(high, each(2))
+        return b.or_(b.and_(low, each(0x0F)), b.and_(high, each(0x30)))
