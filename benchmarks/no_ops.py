@@ -216,6 +216,7 @@ def no_op_engine(
     model = model_from_config(config)
     source = ModelSource(model, _UntouchedWeights(_CPU, model, scheme), vocabulary)
     defaults = {"device": "cpu", "kv_cache_gb": 32, "async_scheduling": True, "threads": 1}
+    defaults["screened_head"] = False  # This is what a GPU has.
     options = EngineOptions(**defaults | settings)
     kernels = NoOpKernels(launches, options.batch_invariant)
     with (

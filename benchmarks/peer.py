@@ -85,6 +85,7 @@ def race(given: argparse.Namespace) -> dict[str, Runs]:
         return server == OURS or lead < FAR_BEHIND
 
     for turn in range(given.runs):
+        loads = loads[:1] if turn and given.repeat_first else loads
         for server, start in servers.items():
             due = [x for x in loads if not turn or any(is_in_the_race(server, n) for n in names[x])]
             if not due:
@@ -107,6 +108,7 @@ def main() -> None:
     parser.add_argument("--long-prompt", action="store_true")
     parser.add_argument("--long-context", action="store_true", help="In place of the other loads.")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--repeat-first", action="store_true", help="Run the other loads once.")
     parser.add_argument("--json", type=Path)
     given = parser.parse_args()
     figures, servers = race(given), [*contenders(given)]

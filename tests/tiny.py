@@ -202,9 +202,9 @@ def save_multimodal(folder, text_model, prefix="model.language_model.", extra=()
     return folder
 
 
-def transformers_logits(folder, tokens):
+def transformers_logits(folder, tokens, dtype=torch.float32):
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     )
     with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0]
+        return model(torch.tensor([tokens])).logits[0].float()

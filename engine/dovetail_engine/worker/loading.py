@@ -92,7 +92,7 @@ def _wants_screen(model: CausalLM, options: EngineOptions, kernels: Kernels) -> 
     if options.screened_head is not None:
         return options.screened_head
     worthwhile = model.head_weights >= _SCREENED_WEIGHTS and not options.all_on_host
-    return worthwhile and kernels.device.type == "cpu"
+    return worthwhile and kernels.device.type == "cpu" and not interpreting()
 
 
 def _drafts_with_mtp(source: ModelSource, options: EngineOptions) -> bool:

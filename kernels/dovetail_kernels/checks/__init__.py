@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dovetail_kernels.checks import layers, tail
 from dovetail_kernels.checks.target import CheckTarget, Pairs
-from dovetail_kernels.quantised import SCHEMES
+from dovetail_kernels.quantised import SCHEMES, Scheme
 
 _FP32_ERROR = 4e-6  # What fp32 arithmetic may lose in a whole operation.
 _INT16_ERROR = 3e-4  # What rounding a row of activations to 16-bit integers may lose.
@@ -55,6 +55,11 @@ def _quantised_limit(t: CheckTarget) -> float:
     return max(_INT16_ERROR, _product_limit(t))
 
 
+def _int8_limit(scheme: Scheme, _: CheckTarget) -> float:
+    """Under a scale with all of fp32's digits, a group's sum may be off by a part of one unit."""
+    return 3e-3 if scheme.scale_bytes == 4 and scheme.code == "integer" else _FP32_ERROR
+
+
 CHECKS = (
     Check("embed", layers.embed, _exact),
     Check("linear", layers.linear, _product_limit),
@@ -94,7 +99,7 @@ FAST_CHECKS = (
     Check("fast linear", layers.fast_linear, _fp32),
     Check("fast attention", layers.attention, lambda t: 4 * _roundoff(t.dtype) + _FP32_ERROR),
     *(
-        Check(f"fast {name}", partial(layers.fast_quantised, s), lambda _: _INT16_ERROR)
+        Check(f"fast {name}", partial(layers.fast_quantised, s), partial(_int8_limit, s))
         for name, s in SCHEMES.items()
     ),
 )

@@ -65,8 +65,10 @@ def test_mixed_types_give_the_logits_of_their_dequantisation(twin, tmp_path, mon
     device = backends.select(name, monkeypatch)
     file = convert(twin("llama-biased", **WIDE, initializer_range=0.05), tmp_path, MIXED)
     small = {"max_batch_size": 1, "kv_cache_gb": 0.01}
-    engine = engine_for(file, device=device, dtype="float32", **small)
+    engine = engine_for(file, device=device, dtype="float32", precision="precise", **small)
     assert_gives_logits_of(tmp_path, engine, 1e-3, length=9)
+    if name == "numba":  # Rounding to int8 loses about 0.5% in each product.
+        assert_gives_logits_of(tmp_path, engine_for(file, dtype="float32", **small), 0.1, length=9)
 
 
 @pytest.mark.parametrize(

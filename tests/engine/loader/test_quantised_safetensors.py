@@ -133,11 +133,12 @@ def test_a_format_keeps_its_values_and_its_size_and_gives_their_logits(dense, tm
     packed, floats = save_pair(dense, tmp_path, name)
     read = Checkpoint(str(packed)).open_weights().take(DOWN, 256, 384)
     assert torch.equal(read, load_file(floats / "model.safetensors")[DOWN])
-    engine = engine_for(packed)
+    engine = engine_for(packed, precision="precise")
     (weight,) = engine.executor.worker.model.layers[0].mlp.down.weights
     stored = load_file(packed / "model.safetensors")
     assert weight.data.nbytes <= 1.35 * sum(v.nbytes for k, v in stored.items() if "down_" in k)
     assert_gives_transformers_logits(engine, floats, 1e-3)
+    assert_gives_transformers_logits(engine_for(packed), floats, 0.15)
 
 
 @pytest.mark.parametrize("name", ["fp8", "gptq-act-order"])
@@ -154,7 +155,7 @@ def test_a_hybrid_with_quantised_experts_gives_their_logits(tmp_path, name):
     sizes |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     source = tiny.save_random(tmp_path / "source", kind, options | SHAPE | sizes)
     packed, floats = save_pair(source, tmp_path, name, skipped="linear_attn")
-    engine = engine_for(packed)
+    engine = engine_for(packed, precision="precise")
     assert engine.executor.worker.model.layers[0].mlp.routed._down[0].scheme
     assert_gives_transformers_logits(engine, floats, 2e-3)
 

@@ -80,7 +80,7 @@ def test_stacks_of_different_types_stay_quantised_and_give_transformers_logits(t
     kinds = dict.fromkeys(["token_embd", "output", *(f"attn_{p}" for p in "qkv")], "F32")
     kinds |= {"attn_output": "F32", "ffn_gate_exps": "Q4_K", "ffn_up_exps": "Q8_0"}
     file = gguf_files.convert(twin, tmp_path / "mixed", kinds | {"ffn_down_exps": "Q6_K"})
-    engine = engine_for(file, dtype="float32")
+    engine = engine_for(file, dtype="float32", precision="precise")
     block = engine.executor.worker.model.layers[0].mlp
     assert [stack.scheme.bits for stack in (*block._gate_up, *block._down)] == [4, 8, 6]
     assert_gives_transformers_logits(engine, file.parent, error=2e-3)

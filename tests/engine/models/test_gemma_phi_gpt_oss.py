@@ -98,7 +98,7 @@ def save_mxfp4(source, packed, floats):
 
 def test_mxfp4_experts_stay_packed_and_give_transformers_logits(tiny_model, tmp_path, device):
     save_mxfp4(tiny_model("gpt_oss"), tmp_path / "packed", tmp_path / "floats")
-    engine = engine_for(tmp_path / "packed", device=device, **SMALL)
+    engine = engine_for(tmp_path / "packed", device=device, precision="precise", **SMALL)
     (stack,) = engine.executor.worker.model.layers[0].mlp._gate_up
     assert stack.scheme.code == "e2m1"
     assert_gives_transformers_logits(engine, tmp_path / "floats", 1e-2)

@@ -40,10 +40,11 @@ def say(engine, monkeypatch):
             rows[:, [ids[bytes([byte])] for byte in range(256)]] = 1
             for row, position in zip(rows, inputs.positions, strict=True):
                 row[script[min(position, len(script) - 1)]] = 30
-            monkeypatch.setattr(sampler, "logits", lambda _: rows)
+            monkeypatch.setattr(sampler, "logits", lambda *_: rows)
             return real_sample(hidden, inputs, settings)
 
         monkeypatch.setattr(sampler, "sample", sample)
+        monkeypatch.setattr(sampler._lone, "takes", lambda batch: False)
         use = parse_tool_use(form, [tool(name, {}) for name in ("got", "méta")], "auto", True)
         asked = request("a", [5], ignore_eos=False, temperature=0, **params)
         outputs = answers(engine, replace(asked, turn=Turn(thinking, use)))["a"].outputs

@@ -90,7 +90,7 @@ def watch_drafts(engine, asked):
     def spy(*arguments):
         ((token, _),) = drawn = propose(*arguments)
         draft = seen.setdefault(tuple(engine.scheduler.running[0].tokens), [])
-        draft.append((token, runner._logits[0].cpu().clone()))
+        draft.append((token, runner._head._logits[0].cpu().clone()))
         return drawn
 
     runner.propose = spy

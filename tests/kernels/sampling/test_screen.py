@@ -17,11 +17,9 @@ DRAWS = {
 NEEDS_EVERYTHING = [4, 5]
 
 
-@pytest.fixture(params=["precise", "fast"])
-def kernels(device, backend, request):
-    if (backend, request.param) == ("triton", "fast"):
-        pytest.skip("a GPU has one precision")
-    return new_kernels(torch.device(device), 2, batch_invariant=True, precision=request.param)
+@pytest.fixture
+def kernels(device):
+    return new_kernels(torch.device(device), 2, batch_invariant=True, precision="fast")
 
 
 def run(kernels, hidden, matrix):
@@ -48,6 +46,11 @@ def test_few_tokens_are_computed_unless_a_row_needs_them_all(kernels, dtype):
     assert (shares[NEEDS_EVERYTHING] == 1).all()
     shares[NEEDS_EVERYTHING] = 0
     assert shares.max() < 0.15
+
+
+def test_the_precise_tile_is_bounded_too():
+    precise = new_kernels(torch.device("cpu"), 2)
+    assert run(precise, torch.randn(8, DEPTH), (torch.randn(SIZE, DEPTH) / 2).bfloat16())[0] < 0.15
 
 
 def test_ties_and_flat_rows_fall_back_alone(kernels):

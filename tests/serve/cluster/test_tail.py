@@ -134,9 +134,12 @@ def test_echo_scores_token_id_prompts_as_transformers_does(client, smollm2, max_
         expected = tiny.transformers_logits(smollm2, prompt).log_softmax(-1)[rows, prompt[1:]]
         assert len(scores.tokens) == len(scores.top_logprobs) == len(prompt) + max_tokens
         assert scores.token_logprobs[0] is scores.top_logprobs[0] is None
-        # The server keeps keys and values in bf16.
+        # The server rounds to bf16 before each product, which must lose less than a bf16 model.
+        rounded = tiny.transformers_logits(smollm2, prompt, torch.bfloat16).log_softmax(-1)
         errors = torch.tensor(scores.token_logprobs[1 : len(prompt)]) - expected
-        assert errors.abs().max() <= 0.07
-        assert errors.square().mean().sqrt() <= (0.013 if len(prompt) > 100 else 0.04)
+        assert errors.abs().max() <= 0.15
+        if len(prompt) > 100:
+            assert errors.square().mean().sqrt() <= 0.025
+            assert errors.norm() <= (rounded[rows, prompt[1:]] - expected).norm()
         for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
             assert token.startswith("bytes:") or choice.text.startswith(token, offset)

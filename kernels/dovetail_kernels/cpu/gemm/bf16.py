@@ -101,7 +101,7 @@ def skip_inputs(_: Any, panel: Any, row: Any, count: Any) -> Signed:
     return row(panel, row, types.int64), emit
 
 
-class _RoundArgs(NamedTuple):
+class _Bf16Args(NamedTuple):
     x: Pointer
     panels: Pointer
     out: Pointer
@@ -121,7 +121,7 @@ def round_rows(x: Tensor, panels: Tensor | Coded, scratch: Scratch) -> tuple[Lau
     rows, depth = x.shape
     pitch = (-(-depth // WIDTH) | 1) * WIDTH  # An odd number of lines spreads rows over the cache.
     out = scratch.take((rows, pitch), torch.float32)
-    return Launch(_round_to_bf16, rows, _RoundArgs(x, panels, out, depth, pitch), ROW_GRAIN), out
+    return Launch(_round_to_bf16, rows, _Bf16Args(x, panels, out, depth, pitch), ROW_GRAIN), out
 
 
 def flushed(bias: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ def emit_fp8_halves(builder: Any, block: Any, offset: Any) -> list[Any]:
     return halves
 
 
-class _TileWriter:
+class _FloatTileWriter:
     """Emits `out = initial + inputs @ panel` for a fixed number of rows."""
 
     def __init__(self, builder: Any, stored: Any, rows: int, args: Any) -> None:
@@ -161,7 +161,7 @@ def _tile(
 ) -> Signed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         for count in each_case(builder, args[0], TILE_ROWS):
-            _TileWriter(builder, panel.dtype, count, args[1:]).write()
+            _FloatTileWriter(builder, panel.dtype, count, args[1:]).write()
 
     return types.void(types.int64, types.int64, panel, inputs, initial, out, ahead), emit
 

@@ -49,7 +49,7 @@ QUADS = RUN // 4
 _TASK_ROWS, _TASK_RECORDS = 16, 256  # These rows' records fill whole cache lines.
 
 
-class _RoundArgs(NamedTuple):
+class _RecordsArgs(NamedTuple):
     x: Pointer
     order: Pointer
     out: Pointer
@@ -80,7 +80,7 @@ def _store_quads(_: Any, record: Any, low: Any, high: Any, bits: Any) -> Signed:
 
 
 @inline
-def _round_run(a: _RoundArgs, x: Pointer, record: Pointer) -> None:
+def _round_run(a: _RecordsArgs, x: Pointer, record: Pointer) -> None:
     low, high = load(x, WIDTH, 0.0), load(x + WIDTH, WIDTH, 0.0)
     peak = largest(maximum(maximum(low, low * -1.0), maximum(high, high * -1.0)))
     scale = max(peak * np.float32(1 / 127), np.float32(1e-30))
@@ -127,5 +127,5 @@ def round_rows(
     task_runs = _TASK_RECORDS // min(rows, _TASK_ROWS)
     tasks = -(-rows // _TASK_ROWS) * -(-len(out) // task_runs)
     codes = scheme.bits, scheme.group, zero_point(BlockLayout.of(scheme))
-    arguments = _RoundArgs(x, columns, out, rows, depth, task_runs, *codes)
+    arguments = _RecordsArgs(x, columns, out, rows, depth, task_runs, *codes)
     return Launch(_round_to_int8, tasks, arguments), out.transpose(0, 1)

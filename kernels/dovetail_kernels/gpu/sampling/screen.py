@@ -81,5 +81,15 @@ def contenders(low: Tensor, high: Tensor, settings: DrawSettings, marks: Tensor)
     rows, size = low.shape
     found = top_k(low, MAX_CANDIDATES).values, sample(low, settings, probs=False)
     _contenders[(rows, triton.cdiv(size, _BLOCK))](
-        low, high, low.stride(0), size, tuple(settings), *found, marks, marks.shape[1], _BLOCK
+        low,
+        high,
+        low.stride(0),
+        size,
+        tuple(settings),
+        *found,
+        marks,
+        marks.shape[1],
+        _BLOCK,
+        num_warps=8,
+        maxnreg=128,
     )
