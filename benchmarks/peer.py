@@ -70,7 +70,7 @@ def contenders(
     if given.ik:
         servers["ik"] = partial(serving, given.ik, *flags)
         servers["ik -rtr"] = partial(serving, given.ik, *flags, "-rtr")
-    return {**servers}
+    return {name: start for name, start in servers.items() if name not in given.skip}
 
 
 def race(given: argparse.Namespace) -> dict[str, Runs]:
@@ -103,6 +103,7 @@ def main() -> None:
     parser.add_argument("llama_server")
     parser.add_argument("file", type=Path)
     parser.add_argument("--ik", help="ik_llama.cpp's llama-server.")
+    parser.add_argument("--skip", nargs="*", default=[], help="Peers to leave out, such as ik.")
     parser.add_argument("--concurrency", type=int, nargs="*", default=[1, 16])
     parser.add_argument("--requests", type=int, default=4, help="In a run, at the least.")
     parser.add_argument("--long-prompt", action="store_true")

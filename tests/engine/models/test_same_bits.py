@@ -14,7 +14,7 @@ FAMILIES = ["mixtral", "qwen3_moe", "granitemoe", *tiny.HYBRIDS, *tiny.OTHERS]
 
 
 @pytest.mark.parametrize("variant", FAMILIES)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "bfloat16"])
 def test_logprobs_have_the_same_bits_however_a_request_is_run(tiny_model, variant, dtype):
     engine_for = partial(driving.engine_for, dtype=dtype)
     folder, params = tiny_model(variant), {"max_tokens": 40, "logprobs": 3}

@@ -96,9 +96,7 @@ def scores(folder):
 
 
 @outside
-def test_the_harness_gets_the_log_likelihoods_of_its_transformers_back_end(
-    server, smollm2, tmp_path
-):
+def test_the_harness_gets_the_log_likelihoods_of_its_transformers_back_end(smollm2, tmp_path):
     write_task(tmp_path / "tasks")
     command = ["lm_eval", "run", "--model", "hf", "--device", "cpu", "--tasks", "capitals"]
     command += ["--model_args", f"pretrained={smollm2},dtype=float32", "--include_path", "tasks"]
@@ -113,10 +111,11 @@ def test_the_harness_gets_the_log_likelihoods_of_its_transformers_back_end(
         assert [greedy for _, greedy in served] == [greedy for _, greedy in own]
         return max(abs(one[0] - other[0]) for one, other in zip(served, own, strict=True))
 
-    options = ["--served-model-name", "smol", "--device", "cpu", "--dtype", "float32"]
-    with dovetail_serve(tmp_path, smollm2, *options, "--max-model-len", 2048) as exact:
+    options = ["--served-model-name", "smol", "--device", "cpu", "--max-model-len", 2048]
+    with dovetail_serve(tmp_path, smollm2, *options, "--dtype", "float32") as exact:
         in_float32 = largest_difference(exact)
-    in_bfloat16 = largest_difference(server)
+    with dovetail_serve(tmp_path, smollm2, *options, "--precision", "precise") as rounded:
+        in_bfloat16 = largest_difference(rounded)
     print(f"Largest differences: {in_float32:.2g} in float32, {in_bfloat16:.2g} in bfloat16")
     assert in_float32 < 1e-3
     assert in_bfloat16 < 0.12
