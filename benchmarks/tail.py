@@ -1,7 +1,7 @@
 """The decode tail's kernels, beside torch and beside one read of their input."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -15,10 +15,11 @@ from dovetail_engine.loader.config import model_from_config
 from dovetail_engine.protocol.sampling import SamplingMetadata
 from dovetail_engine.sampling import drawing
 from dovetail_engine.sampling.drawing import SamplingBatch
-from dovetail_engine.worker.head import Head
+from dovetail_engine.worker.head import Head, LoneDraw
 from dovetail_kernels import head_topk, pack_head, sample, top_p_sampling_from_probs
 from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.draw import Changes, Masks, PenaltyCounts
+from dovetail_kernels.interface import Kernels
 from dovetail_kernels.reference import sampling as reference
 
 TEMPERATURE, TOP_P, TOP_K = 0.8, 0.95, 40
@@ -90,6 +91,14 @@ def heads(run: Run) -> Iterator[list[object]]:
                 yield [shape, form, batch, ms(ours), ms(theirs), f"{theirs / ours:.1f}×", ms(floor)]
 
 
+def _draw_as_the_engine_does(
+    kernels: Kernels, head: Head, hidden: Tensor, batch: SamplingBatch
+) -> Callable[[], object]:
+    if (lone := LoneDraw(kernels, head)).takes(batch):
+        return partial(lone.draw, hidden, batch)
+    return lambda: drawing.draw(kernels, head.logits(hidden, batch), None, batch)
+
+
 def screened(run: Run) -> Iterator[list[object]]:
     """The engine's own head and draw for one row, with the screen and without, in turns."""
     kernels = new_kernels(run.device, torch.get_num_threads(), precision="fast")
@@ -108,10 +117,8 @@ def screened(run: Run) -> Iterator[list[object]]:
         ).items():
             batch = SamplingBatch.of([SamplingMetadata(temperature, top_p, 0.0, k, 1, 0)])
 
-            def token(head: Head, hidden: Tensor = hidden, batch: SamplingBatch = batch) -> object:
-                return drawing.draw(kernels, head.logits(hidden, batch), None, batch)
-
-            turns = [[run.seconds(partial(token, head)) for head in heads] for _ in range(5)]
+            calls = [_draw_as_the_engine_does(kernels, head, hidden, batch) for head in heads]
+            turns = [[*map(run.seconds, calls)] for _ in range(9)]
             plain, ours = map(statistics.median, zip(*turns, strict=True))
             yield [shape, name, ms(ours), ms(plain), f"{plain / ours:.2f}×"]
 

@@ -77,6 +77,10 @@ EVERY_KIND = [
     )
     for i, kind in enumerate(KINDS)
 ]
+OUTGROWING_THE_CACHE = [
+    request("", random_prompt(3, seed), seed, n=2, max_tokens=120, ignore_eos=True)
+    for seed in range(4)
+]
 LONGER_THAN_A_PAGE = [request("", random_prompt(70), seed, max_tokens=20) for seed in (1, 2)]
 
 
@@ -117,6 +121,7 @@ def test_any_mix_of_requests_and_settings_gives_the_plain_engines_events(
     @example(CROWDED, CROWD, Random(0))
     @example(CROWDED | {"max_batch_size": 3, "stages": 2}, CROWD, Random(1))
     @example(SQUEEZED, EVERY_KIND, Random(2))
+    @example(SQUEEZED | {"speculation": "off"}, OUTGROWING_THE_CACHE, Random(4))
     @example(SQUEEZED | {"replay_cache_mb": 1}, LONGER_THAN_A_PAGE, Random(3))
     @settings(max_examples=examples)
     def check(options, first, random):

@@ -52,6 +52,7 @@ from dovetail_kernels.cpu.runtime.simd import (
 from dovetail_kernels.cpu.runtime.thread_pool import ROW_GRAIN, Absent, Launch
 
 TILE_ROWS = 4
+_STREAMS = 4
 _NEAR = 2048  # A lone tile prefetches this many bytes ahead.
 
 _PAIRS, _SUMS, _FLOATS = (ir.VectorType(*v) for v in [(I16, PANEL), (I32, LANES), (F32, LANES)])
@@ -125,18 +126,19 @@ class _TileWriter:
             [cgutils.alloca_once_value(builder, zero) for _ in range(2)] for _ in self._rows
         ]
 
-    def write(self) -> None:
+    def add_block(self, index: Any) -> None:
         b, at = self._b, self._at
-        runs = at.block // RUN
-        with cgutils.for_range(b, b.udiv(self._depth, I64(at.block))) as blocks:
-            start = b.mul(blocks.index, I64(at.size))
-            self._prefetch(start, at.codes)
-            with cgutils.for_range(b, I64(runs)) as run:
-                lines = b.add(b.mul(run.index, I64(at.bits * LINE_BYTES)), I64(at.codes))
-                self._prefetch(b.add(start, lines), at.bits * LINE_BYTES)
-                number = b.add(b.mul(blocks.index, I64(runs)), run.index)
-                block = b.gep(self._panel, [start])
-                self._add_run(block, b.gep(block, [lines]), run.index, number)
+        runs, start = at.block // RUN, b.mul(index, I64(at.size))
+        self._prefetch(start, at.codes)
+        with cgutils.for_range(b, I64(runs)) as run:
+            lines = b.add(b.mul(run.index, I64(at.bits * LINE_BYTES)), I64(at.codes))
+            self._prefetch(b.add(start, lines), at.bits * LINE_BYTES)
+            number = b.add(b.mul(index, I64(runs)), run.index)
+            block = b.gep(self._panel, [start])
+            self._add_run(block, b.gep(block, [lines]), run.index, number)
+
+    def finish(self) -> None:
+        b = self._b
         for r in self._rows:
             scale = self._figure(r, b.udiv(self._depth, I64(RUN)))
             for half, running in enumerate(self._totals[r]):
@@ -193,15 +195,41 @@ class _TileWriter:
             emit_prefetch(b, b.gep(first, [I64(line)]))
 
 
+def _write(b: Any, at: BlockLayout, depth: Any, writers: list[_TileWriter]) -> None:
+    with cgutils.for_range(b, b.udiv(depth, I64(at.block))) as blocks:
+        for writer in writers:
+            writer.add_block(blocks.index)
+    for writer in writers:
+        writer.finish()
+
+
 @intrinsic
 def _tile(
     _: Any, rows: Any, depth: Any, panel: Any, inputs: Any, totals: Any, ahead: Any
 ) -> Signed:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        for count in each_case(builder, args[0], TILE_ROWS):
-            _TileWriter(builder, BlockLayout.of(panel.dtype.scheme), count, args[1:]).write()
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        at = BlockLayout.of(panel.dtype.scheme)
+        for count in each_case(b, args[0], TILE_ROWS):
+            _write(b, at, args[1], [_TileWriter(b, at, count, args[1:])])
 
     return types.void(types.int64, types.int64, panel, inputs, totals, ahead), emit
+
+
+@intrinsic
+def _lone_row(_: Any, depth: Any, panels: Any, size: Any, inputs: Any, totals: Any) -> Signed:
+    """One row by `_STREAMS` panels, which take turns: a core reads several places faster."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        at, writers = BlockLayout.of(panels.dtype.scheme), []
+        first, stride = cgutils.unpack_tuple(b, args[4], 2)
+        for index in range(_STREAMS):
+            panel = b.gep(args[1], [b.mul(args[2], I64(index))])
+            out = cgutils.make_anonymous_struct(b, [b.gep(first, [I64(index * PANEL)]), stride])
+            ahead = cgutils.make_anonymous_struct(b, [b.gep(panel, [I64(at.size)]), I64(PANEL)])
+            writers.append(_TileWriter(b, at, 1, (args[0], panel, args[3], out, ahead)))
+        _write(b, at, args[0], writers)
+
+    return types.void(types.int64, panels, types.int64, inputs, totals), emit
 
 
 def multiply_int16(
@@ -209,7 +237,11 @@ def multiply_int16(
 ) -> None:
     """`linear.project`, for rounded inputs and quantised panels."""
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    for index in range(count):
+    streamed = count // _STREAMS * _STREAMS if rows == 1 else 0
+    for index in range(0, streamed, _STREAMS):
+        own = (totals[0] + index * PANEL, totals[1])
+        _lone_row(depth, panels + index * size, size, inputs, own)
+    for index in range(streamed, count):
         panel, row = panels + index * size, 0
         upcoming = panel + (_NEAR if tiles == 1 else size)
         for tile in range(tiles):
