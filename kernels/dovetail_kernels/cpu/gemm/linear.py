@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dovetail_kernels.cpu.gemm import bf16, codes, int8, int16, records
 from dovetail_kernels.cpu.gemm.bf16 import skip_inputs
-from dovetail_kernels.cpu.gemm.floats import TILE_ROWS, multiply
+from dovetail_kernels.cpu.gemm.floats import HAS_DOUBLE_TILE, TILE_ROWS, multiply, multiply_two
 from dovetail_kernels.cpu.gemm.fp8 import multiply_fp8
 from dovetail_kernels.cpu.gemm.panels import (
     PANEL,
@@ -42,7 +42,7 @@ STRIP = 8
 
 _PITCH = STRIP * PANEL + 16  # A power of two would put every row in the same few cache sets.
 _TOTALS = ROW_BLOCK * _PITCH
-_SHORT_TURN, _LONG_TURN = 16, 256  # Rows of a float panel.
+_SHORT_TURN, _PAIRED_TURN, _LONG_TURN = 16, 128, 256  # Rows of a float panel.
 
 
 def new_weight(
@@ -120,10 +120,19 @@ def project(
     The panels take turns, a few lines each if the rows are few: a core reads several places at once
     faster than one. With many rows the turns are longer, and share their inputs in the cache.
     """
+    paired = count // 2 * 2 if HAS_DOUBLE_TILE and rows > 4 * TILE_ROWS else 0
+    for k in range(0, depth if paired else 0, _PAIRED_TURN):
+        part = (skip_inputs(panels, inputs[0], k), inputs[1])
+        for index in range(0, paired, 2):
+            panel, own = panels + (index * size + k * PANEL), (totals[0] + index * PANEL, totals[1])
+            upcoming = (
+                panel + 2 * size if index + 2 < paired else panels + (k + _PAIRED_TURN) * PANEL
+            )
+            multiply_two(rows, min(_PAIRED_TURN, depth - k), panel, size, part, own, upcoming)
     step = _SHORT_TURN if rows <= TILE_ROWS else _LONG_TURN
     for k in range(0, depth, step):
         part = (skip_inputs(panels, inputs[0], k), inputs[1])
-        for index in range(count):
+        for index in range(paired, count):
             panel, own = panels + (index * size + k * PANEL), (totals[0] + index * PANEL, totals[1])
             upcoming = panel + step * PANEL
             if rows > TILE_ROWS:
@@ -166,7 +175,7 @@ def _multiply_strip(
     inputs = (a.x + first * a.x_stride, a.x_pitch)
     panels = (a.columns + PANEL - 1) // PANEL
     totals = stack(_TOTALS, np.float32)
-    # Where there are panels enough, strips take them in pairs, as the wide int8 tile does.
+    # Where there are panels enough, strips take them in pairs, as the wide tiles do.
     unit = 2 if rows > TILE_ROWS and panels >= 2 * a.strips else 1
     units = (panels + unit - 1) // unit
     index = strip * units // a.strips * unit
