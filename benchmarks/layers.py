@@ -15,6 +15,7 @@ from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.loader.config import model_from_config
 from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.interface import Kernels, Norm, PagedBatch, Rotary, Routing
+from dovetail_kernels.lora import LoraPair, LoraShape
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_kernels.random_weights import random_quantised
 from dovetail_kernels.recurrent import INPUTS_KEPT, TAPS, DeltaShape, DeltaWeights, StateBatch
@@ -56,6 +57,35 @@ def dense(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]
     yield "softcap", ours, lambda: logits.div_(30).tanh_().mul_(30), 2 * logits.nbytes
     ours = partial(kernels.sigmoid_gate, x, add, normed)
     yield "sigmoid_gate", ours, lambda: x * add.sigmoid(), 3 * x.nbytes
+    ours = partial(kernels.layer_norm, normed, norm, norm.weight, add)
+    yield (
+        "layer_norm",
+        ours,
+        lambda: torch.layer_norm(x + add, (width,), scale, scale),
+        3 * x.nbytes,
+    )
+    yield "gelu", partial(kernels.gelu, gated), partial(functional.gelu, gated), 2 * gated.nbytes
+    spans = torch.tensor([[0, rows]], dtype=torch.int32, device=kernels.device)
+    yield "pool", partial(kernels.pool, x, spans, normed[:1]), partial(x.mean, 0), x.nbytes
+    yield adapted(kernels, x, 2 * inner, config.dtype)
+
+
+def adapted(kernels: Kernels, x: Tensor, width: int, dtype: torch.dtype) -> Contest:
+    """Rows take turns among eight adapters of rank 16."""
+    (rows, depth), count = x.shape, 8
+    downs, ups = (torch.randn(count, *sizes).to(dtype) for sizes in [(16, depth), (width, 16)])
+    stack = kernels.new_lora(LoraShape(count, 16, depth, (width,)), dtype)
+    for slot in range(count):
+        kernels.fill_lora(stack, slot, [LoraPair(downs[slot], ups[slot], 1e-3)])
+    slots, out = (torch.arange(rows) % count).int().to(x.device), x.new_zeros(rows, width)
+    inputs, downs, ups = x.to(dtype), downs.to(x.device), ups.to(x.device)
+
+    def in_torch() -> None:
+        for slot in range(min(count, rows)):
+            out[slot::count] += inputs[slot::count] @ downs[slot].T @ ups[slot].T * 1e-3
+
+    read = (downs[0].nbytes + ups[0].nbytes) * min(count, rows)
+    return "lora", partial(kernels.lora, x, stack, slots, out), in_torch, read
 
 
 def quantised(kernels: Kernels, config: ModelConfig, name: str, rows: int) -> Iterator[Contest]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
+from dovetail_kernels.lora import LoraPair, LoraShape, LoraStack
 from dovetail_kernels.quantised import Quantised, Scheme
 from dovetail_kernels.recurrent import DeltaShape, DeltaStates, DeltaWeights, StateBatch
 
@@ -149,6 +150,7 @@ class StepShape:
     counts: np.ndarray  # None of them is zero.
     rows: int
     max_sequences: int
+    causal: bool = True
 
 
 @runtime_checkable
@@ -181,6 +183,13 @@ class PagedBatch:
     work_list: Tensor | None = None
     max_positions: int = 0
     """No sequence is longer. Without it, scratch memory is sized as if one had all of `pages`."""
+    last_positions: Tensor | None = None
+    """With these, attention is bidirectional: each row sees all up to its sequence's last row."""
+
+    @property
+    def horizons(self) -> Tensor:
+        """The last position that each row sees."""
+        return self.positions if self.last_positions is None else self.last_positions
 
     @classmethod
     def of(
@@ -190,16 +199,18 @@ class PagedBatch:
         pages: Tensor,
         chunks: Sequence[tuple[int, range]],
         window: int | None = None,
+        causal: bool = True,
     ) -> Self:
         """A batch with no padding, from each sequence's `first_page` and its rows' positions."""
         columns = [[p for _, run in chunks for p in run], [f for f, run in chunks for _ in run]]
+        columns.append([run[-1] for _, run in chunks for _ in run])
         arrays = [np.array(column, np.int32) for column in columns]
         if isinstance(kernels, AttentionPlanner):
             starts, counts = np.array([(run.start, len(run)) for _, run in chunks]).T
-            step = StepShape(starts, counts, len(arrays[0]), len(chunks))
+            step = StepShape(starts, counts, len(arrays[0]), len(chunks), causal)
             arrays.append(kernels.plan_attention(step, cache, window))
-        positions, first_page, *work = (torch.from_numpy(a).to(kernels.device) for a in arrays)
-        return cls(positions, first_page, pages, work[0] if work else None)
+        positions, first, last, *work = (torch.from_numpy(a).to(kernels.device) for a in arrays)
+        return cls(positions, first, pages, work[0] if work else None, 0, None if causal else last)
 
 
 class Kernels(Protocol):
@@ -233,6 +244,12 @@ class Kernels(Protocol):
     def new_states(self, count: int, shape: DeltaShape) -> DeltaStates:
         """Allocate one delta-net layer's states."""
 
+    def new_lora(self, shape: LoraShape, dtype: torch.dtype) -> LoraStack:
+        """Allocate empty slots for adapters."""
+
+    def fill_lora(self, stack: LoraStack, slot: int, pairs: list[LoraPair | None]) -> None:
+        """Replace a slot's adapter. `pairs` has an entry for each projection."""
+
     def embed(self, ids: Tensor, table: Weight, out: Tensor) -> None:
         """`out[r] = table[ids[r]]`, for int32 ids."""
 
@@ -241,6 +258,21 @@ class Kernels(Protocol):
 
         `out` may be fp32 whatever `x` is, and may be some of the columns of a wider tensor.
         """
+
+    def lora(self, x: Tensor, stack: LoraStack, slots: Tensor, totals: Tensor) -> None:
+        """Add to each row of `totals` what the adapter in its int32 slot gives. -1 is no adapter.
+
+        `totals` may be some of the columns of a wider tensor.
+        """
+
+    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor, add: Tensor) -> None:
+        """`x = norm(x + add - mean(x + add)) + bias`, in place. `bias` is fp32."""
+
+    def gelu(self, x: Tensor) -> None:
+        """`x = x · Φ(x)`, in place, where Φ is the normal distribution's."""
+
+    def pool(self, x: Tensor, spans: Tensor, out: Tensor) -> None:
+        """Each row of `out` is the mean of some rows of `x`: an int32 first row and count."""
 
     def rms_norm(
         self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, add_scale: float = 1.0
@@ -381,6 +413,13 @@ class Kernels(Protocol):
 
         The token is the one that `sample` gives for the whole row, provided that the row is greedy
         or that its top-k is no larger than the number of candidates.
+        """
+
+    def truncate(self, logits: Tensor, settings: DrawSettings, tokens: Tensor) -> None:
+        """Turn each row into the log weights from which `sample` drew its token, in place.
+
+        The best token gets 0, and one that could not be drawn gets -inf. A row whose token is -1
+        is left as it is.
         """
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dovetail_kernels.draw import DrawSettings, Masks, PenaltyCounts
 from dovetail_kernels.interface import KVCache, Norm, PagedBatch, Routing, Weight
+from dovetail_kernels.lora import LoraPair, LoraStack
 from dovetail_kernels.recurrent import (
     COLUMNS,
     INPUTS_KEPT,
@@ -32,6 +33,31 @@ def linear(x: Tensor, weight: Weight, out: Tensor) -> None:
     expect("The output of linear", out, rows, weight.out_features)
 
 
+def lora_pairs(stack: LoraStack, pairs: list[LoraPair | None]) -> None:
+    shape = stack.shape
+    for pair, width in zip(pairs, shape.widths, strict=True):
+        if pair:
+            rank = min(pair.rank, shape.max_rank)
+            expect("An adapter's down matrix", pair.down, rank, shape.in_features)
+            expect("An adapter's up matrix", pair.up, width, rank)
+
+
+def lora(x: Tensor, stack: LoraStack, slots: Tensor, out: Tensor) -> None:
+    expect("The input of lora", x, slots.shape[0], stack.shape.in_features)
+    expect("The output of lora", out, slots.shape[0], sum(stack.shape.widths))
+
+
+def layer_norm(x: Tensor, norm: Norm, bias: Tensor, add: Tensor) -> None:
+    expect("The weight of layer_norm", norm.weight, x.shape[1])
+    expect("The bias of layer_norm", bias, x.shape[1])
+    expect("The addend of layer_norm", add, *x.shape)
+
+
+def pool(x: Tensor, spans: Tensor, out: Tensor) -> None:
+    expect("The spans", spans, out.shape[0], 2)
+    expect("The output of pool", out, spans.shape[0], x.shape[1])
+
+
 def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None) -> None:
     expect("The weight of rms_norm", norm.weight, x.shape[1])
     expect("The output of rms_norm", out, *x.shape)
@@ -42,6 +68,7 @@ def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None) -> None:
 def paged_rows(qkv: Tensor, batch: PagedBatch, cache: KVCache) -> None:
     rows = batch.positions.shape[0]
     expect("first_page", batch.first_page, rows)
+    expect("last_positions", batch.horizons, rows)
     expect("qkv", qkv, rows, cache.heads.fused_width)
 
 

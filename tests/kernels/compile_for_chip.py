@@ -25,10 +25,12 @@ from dovetail_engine.layers.weights import WeightLoader
 from dovetail_engine.loader.config import model_from_config
 from dovetail_engine.models import llama
 from dovetail_engine.models.common import Biases
+from dovetail_engine.protocol.options import MAX_LORA_RANK
 from dovetail_kernels import gpu
 from dovetail_kernels.draw import Changes, DrawSettings, Masks, PenaltyCounts
 from dovetail_kernels.gpu.backend import TritonKernels
-from dovetail_kernels.interface import Heads, PagedBatch, Screen
+from dovetail_kernels.interface import Heads, Norm, PagedBatch, Screen
+from dovetail_kernels.lora import LoraShape
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_kernels.random_weights import random_quantised
 from dovetail_kernels.recurrent import COLUMNS, INPUTS_KEPT, StateBatch
@@ -71,6 +73,7 @@ def call_everything(model, fused_variants):
     kernels.sample_candidates(kernels.top_k(logits, 20), settings)
     for probs in (False, True):
         kernels.sample(logits, settings, probs)
+    kernels.truncate(logits, settings, settings.seed)
     screen = Screen(
         kernels.pack(random_quantised(SCHEMES["Q8_0"], size, config.hidden_size, META)), logits[0]
     )
@@ -130,6 +133,23 @@ def call_hybrid():
     model.forward(ForwardContext(workspace, empty(rows), empty(rows)), caches)
 
 
+def call_lora(max_rank):
+    kernels, shape = TritonKernels(META), LoraShape(8, max_rank, 4096, (4096, 1024, 1024))
+    x, out = (empty(48, width, dtype=torch.bfloat16) for width in (4096, 6144))
+    kernels.lora(x, kernels.new_lora(shape, x.dtype), empty(48), out)
+
+
+def call_encoder(dtype):
+    kernels, heads, rows = TritonKernels(META), Heads(12, 12, 64), 48
+    x, qkv = (empty(rows, width, dtype=dtype) for width in (768, heads.fused_width))
+    vector, cache = empty(768, dtype=torch.float32), kernels.new_cache(64, heads, dtype)
+    batch = PagedBatch.of(kernels, cache, empty(64), [(0, range(rows))], causal=False)
+    kernels.attention(qkv, batch, cache, None, x)
+    kernels.layer_norm(x, Norm(vector, 1e-12), vector, x)
+    kernels.gelu(x)
+    kernels.pool(x, empty(rows, 2), x.float())
+
+
 def call_family(name, scheme):
     """A sliding layer and a full one, with their experts."""
     kernels, rows, model = TritonKernels(META), 8, qwen3(name)
@@ -161,7 +181,11 @@ def main(capability, everything):
     call_matmul(large, None, batch_invariant=True)
     call_experts(None)
     call_hybrid()
+    call_lora(64)
+    call_encoder(torch.bfloat16)
     if everything:
+        call_lora(MAX_LORA_RANK)
+        call_encoder(torch.float32)
         call_family("gpt-oss-20b", "MXFP4")
         call_family("Gemma4-26B-A4B", "FP8")
         for name in SCHEMES:

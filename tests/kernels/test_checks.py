@@ -15,13 +15,18 @@ from tests import backends
 BY_NAME = {check.name: check for check in checks.CHECKS}
 COPIES = {"upload", "download", "start_download", "copy_to_host"}
 NOT_KERNELS = {"activation_dtype", "pack", "pack_stack", "pack_screen", "new_cache", "new_states"}
-NOT_KERNELS |= {"pin", "mark", "seconds"}
+NOT_KERNELS |= {"new_lora", "fill_lora", "pin", "mark", "seconds"}
 OPERATIONS = {name for name, _ in inspect.getmembers(Kernels, inspect.isfunction) if name[0] != "_"}
 
 # The place of the argument that an operation writes to. The others return their results.
 WRITES_TO = {
     "embed": 2,
     "linear": 2,
+    "lora": 3,
+    "layer_norm": 0,
+    "gelu": 0,
+    "pool": 2,
+    "truncate": 0,
     "rms_norm": 2,
     "scale": 0,
     "softcap": 0,

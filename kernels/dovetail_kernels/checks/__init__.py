@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dovetail_kernels.checks import layers, tail
+from dovetail_kernels.checks import layers, pooling, tail
 from dovetail_kernels.checks.target import CheckTarget, Pairs
 from dovetail_kernels.quantised import SCHEMES, Scheme
 
@@ -45,6 +45,11 @@ def _product_limit(t: CheckTarget) -> float:
     return _one_rounding(t) * (2 if t.kernels.device.type == "cuda" else 1)
 
 
+def _lora_limit(t: CheckTarget) -> float:
+    """Triton also rounds the rows between the two products."""
+    return 3 * _one_rounding(t)
+
+
 def _attention_limit(t: CheckTarget) -> float:
     """Triton also rounds the softmax weights, and a key near a tie may be rounded either way."""
     return _one_rounding(t) + _roundoff(t.dtype)
@@ -63,6 +68,11 @@ def _int8_limit(scheme: Scheme, _: CheckTarget) -> float:
 CHECKS = (
     Check("embed", layers.embed, _exact),
     Check("linear", layers.linear, _product_limit),
+    Check("lora", layers.lora, _lora_limit),
+    Check("layer_norm", pooling.layer_norm, _one_rounding),
+    Check("gelu", pooling.gelu, _one_rounding),
+    Check("bidirectional attention", pooling.attention, _attention_limit),
+    Check("pool", pooling.pool, _one_rounding),
     Check("rms_norm", layers.rms_norm, _one_rounding),
     Check("scale", layers.scale, _one_rounding),
     Check("softcap", layers.softcap, _fp32),
@@ -88,6 +98,7 @@ CHECKS = (
     Check("penalise", tail.penalise, _fp32),
     Check("sample", tail.sample, _exact),
     Check("sample_candidates", tail.sample_candidates, _exact),
+    Check("truncate", tail.truncate, _fp32),
     Check("copies", tail.copies, _exact),
     *(
         Check(f"{name} weights", partial(layers.quantised, s), _quantised_limit)

@@ -25,6 +25,7 @@ from dovetail_kernels.interface import (
     Rotary,
     Routing,
 )
+from dovetail_kernels.lora import LoraPair, LoraShape
 from dovetail_kernels.quantised import Scheme
 from dovetail_kernels.random_weights import random_quantised
 from dovetail_kernels.recurrent import INPUTS_KEPT, TAPS, DeltaShape, DeltaWeights, StateBatch
@@ -48,6 +49,28 @@ def linear(t: CheckTarget) -> Pairs:
         x, out = t.activations(rows, WIDTH), t.blank(rows, SIZE)
         t.kernels.linear(t.put(x), t.kernels.pack(matrix, bias), out)
         yield out, decoder.linear(x, matrix, bias)
+
+
+def lora(t: CheckTarget) -> Pairs:
+    """Two adapters of several ranks, one of which takes a used slot, and rows with neither."""
+    shape = LoraShape(slots=3, max_rank=40, in_features=WIDTH, widths=(WIDTH, 9, 33))
+    stack, adapters = t.kernels.new_lora(shape, t.dtype), {}
+    for slot, ranks in [(0, (40, 40, 40)), (0, (3, 0, 37)), (2, (0, 16, 1))]:
+        adapters[slot] = [
+            LoraPair(t.matrix(rank, WIDTH), t.matrix(width, rank), 0.5 + rank / 80)
+            if rank
+            else None
+            for rank, width in zip(ranks, shape.widths, strict=True)
+        ]
+        t.kernels.fill_lora(stack, slot, adapters[slot])
+    slots = torch.tensor([0, 2, -1, 0, 1] * 4 + [2] * (TOKENS - 20), dtype=torch.int32)
+    x, wide = t.activations(TOKENS, WIDTH), t.activations(TOKENS, sum(shape.widths) + 5)
+    t.kernels.lora(t.put(x), stack, t.put(slots), (out := t.put(wide))[:, :-5])
+    expected = wide.double()
+    for slot, pairs in adapters.items():
+        for pair, part in zip(pairs, expected[:, :-5].split(shape.widths, 1), strict=True):
+            part[slots == slot] += decoder.lora(x[slots == slot], pair) if pair else 0
+    yield out, expected
 
 
 def rms_norm(t: CheckTarget) -> Pairs:

@@ -126,6 +126,13 @@ def sample(t: CheckTarget) -> Pairs:
     yield tokens, sampling.sample(logits, settings)
 
 
+def truncate(t: CheckTarget) -> Pairs:
+    logits, settings = _logits(), _settings(top_k=[0, 0, 5, 300, 0, 40, 0])
+    tokens = t.put(sampling.sample(logits, settings))
+    t.kernels.truncate(out := t.put(logits), DrawSettings(*map(t.put, settings)), tokens)
+    yield out, sampling.truncate(logits, settings)
+
+
 def sample_candidates(t: CheckTarget) -> Pairs:
     logits, settings = _logits(), _settings(top_k=[0, 20, 5, 20, 7, 20, 13])
     values, ids = sampling.top_k(logits, 20)

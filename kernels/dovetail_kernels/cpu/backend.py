@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels import screening, shapes
-from dovetail_kernels.cpu.gemm import codes, linear, tiles
-from dovetail_kernels.cpu.ops import attention, delta_net, paging, rowwise, shift
+from dovetail_kernels.cpu.gemm import codes, linear, lora, tiles
+from dovetail_kernels.cpu.ops import attention, delta_net, encoder, paging, rowwise, shift
 from dovetail_kernels.cpu.ops import routing as router
 from dovetail_kernels.cpu.runtime.memory import Arena, Scratch
 from dovetail_kernels.cpu.runtime.thread_pool import Launch, Program, ThreadPool
-from dovetail_kernels.cpu.sampling import edits, head, ranking, sampler, summary
+from dovetail_kernels.cpu.sampling import edits, head, ranking, sampler, summary, truncation
 from dovetail_kernels.cpu.sampling import screen as screener
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
 from dovetail_kernels.interface import (
@@ -31,6 +31,7 @@ from dovetail_kernels.interface import (
     Screen,
     Weight,
 )
+from dovetail_kernels.lora import LoraPair, LoraShape, LoraStack
 from dovetail_kernels.quantised import Quantised, to_q8_0
 from dovetail_kernels.recurrent import DeltaShape, DeltaStates, DeltaWeights, StateBatch
 
@@ -82,6 +83,13 @@ class CpuKernels:
     def new_states(self, count: int, shape: DeltaShape) -> DeltaStates:
         return delta_net.new_states(self._arena, count, shape)
 
+    def new_lora(self, shape: LoraShape, dtype: torch.dtype) -> LoraStack:
+        return lora.new_stack(self._arena, shape, dtype)
+
+    def fill_lora(self, stack: LoraStack, slot: int, pairs: list[LoraPair | None]) -> None:
+        shapes.lora_pairs(stack, pairs)
+        self._run(*lora.fill(stack, slot, pairs))
+
     def embed(self, ids: Tensor, table: Weight, out: Tensor) -> None:
         shapes.embed(ids, table, out)
         scheme = table.scheme
@@ -91,6 +99,21 @@ class CpuKernels:
         shapes.linear(x, weight, out)
         rounding, inputs = linear.round_inputs(x, weight, self._scratch)
         self._run(*rounding, linear.linear(inputs, weight, out, self._pool.threads))
+
+    def lora(self, x: Tensor, stack: LoraStack, slots: Tensor, totals: Tensor) -> None:
+        shapes.lora(x, stack, slots, totals)
+        self._run(lora.lora(x, stack, slots, totals, self._scratch))
+
+    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor, add: Tensor) -> None:
+        shapes.layer_norm(x, norm, bias, add)
+        self._run(encoder.layer_norm(x, norm, bias, add))
+
+    def gelu(self, x: Tensor) -> None:
+        self._run(encoder.gelu(x))
+
+    def pool(self, x: Tensor, spans: Tensor, out: Tensor) -> None:
+        shapes.pool(x, spans, out)
+        self._run(encoder.pool(x, spans, out))
 
     def rms_norm(
         self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, add_scale: float = 1.0
@@ -249,6 +272,11 @@ class CpuKernels:
         tokens = torch.empty(len(candidates.ids), dtype=torch.int64)
         self._run(sampler.sample_candidates(candidates, settings, tokens))
         return tokens
+
+    def truncate(self, logits: Tensor, settings: DrawSettings, tokens: Tensor) -> None:
+        shapes.settings(settings, logits.shape[0])
+        shapes.expect("The tokens", tokens, logits.shape[0])
+        self._run(truncation.truncate(logits, settings, tokens))
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
         return [torch.from_numpy(array) for array in arrays]

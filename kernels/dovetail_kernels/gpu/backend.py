@@ -15,10 +15,18 @@ from torch import Tensor
 
 from dovetail_kernels import screening, shapes
 from dovetail_kernels.draw import Candidates, Changes, DrawSettings, Masks, PenaltyCounts, Summary
-from dovetail_kernels.gpu.gemm import linear, quantised
-from dovetail_kernels.gpu.ops import attention, delta_net, paging, rowwise, shift, work_list
+from dovetail_kernels.gpu.gemm import linear, lora, quantised
+from dovetail_kernels.gpu.ops import (
+    attention,
+    delta_net,
+    encoder,
+    paging,
+    rowwise,
+    shift,
+    work_list,
+)
 from dovetail_kernels.gpu.ops import routing as router
-from dovetail_kernels.gpu.sampling import edits, head, ranking, sampler, summary
+from dovetail_kernels.gpu.sampling import edits, head, ranking, sampler, summary, truncation
 from dovetail_kernels.gpu.sampling import screen as screener
 from dovetail_kernels.interface import (
     SILU,
@@ -33,6 +41,7 @@ from dovetail_kernels.interface import (
     StepShape,
     Weight,
 )
+from dovetail_kernels.lora import LoraPair, LoraShape, LoraStack
 from dovetail_kernels.quantised import Quantised, to_q8_0
 from dovetail_kernels.recurrent import DeltaShape, DeltaStates, DeltaWeights, StateBatch
 
@@ -99,6 +108,13 @@ class TritonKernels:
     def new_states(self, count: int, shape: DeltaShape) -> DeltaStates:
         return delta_net.new_states(count, shape, self.device)
 
+    def new_lora(self, shape: LoraShape, dtype: torch.dtype) -> LoraStack:
+        return lora.new_stack(shape, dtype, self.device)
+
+    def fill_lora(self, stack: LoraStack, slot: int, pairs: list[LoraPair | None]) -> None:
+        shapes.lora_pairs(stack, pairs)
+        lora.fill(stack, slot, pairs)
+
     def embed(self, ids: Tensor, table: Weight, out: Tensor) -> None:
         shapes.embed(ids, table, out)
         if table.scheme:
@@ -111,6 +127,21 @@ class TritonKernels:
         self._dispatch.linear(
             x if weight.order is None else x.index_select(1, weight.order), weight, out
         )
+
+    def lora(self, x: Tensor, stack: LoraStack, slots: Tensor, totals: Tensor) -> None:
+        shapes.lora(x, stack, slots, totals)
+        lora.lora(x, stack, slots, totals)
+
+    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor, add: Tensor) -> None:
+        shapes.layer_norm(x, norm, bias, add)
+        encoder.layer_norm(x, norm, bias, add)
+
+    def gelu(self, x: Tensor) -> None:
+        encoder.gelu(x)
+
+    def pool(self, x: Tensor, spans: Tensor, out: Tensor) -> None:
+        shapes.pool(x, spans, out)
+        encoder.pool(x, spans, out)
 
     def rms_norm(
         self, x: Tensor, norm: Norm, out: Tensor, add: Tensor | None = None, add_scale: float = 1.0
@@ -252,6 +283,11 @@ class TritonKernels:
     def sample_candidates(self, candidates: Candidates, settings: DrawSettings) -> Tensor:
         shapes.settings(settings, candidates.ids.shape[0])
         return sampler.sample_candidates(candidates, settings)
+
+    def truncate(self, logits: Tensor, settings: DrawSettings, tokens: Tensor) -> None:
+        shapes.settings(settings, logits.shape[0])
+        shapes.expect("The tokens", tokens, logits.shape[0])
+        truncation.truncate(logits, settings, tokens)
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
         sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays]

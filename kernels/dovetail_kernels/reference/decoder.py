@@ -4,12 +4,17 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels.interface import SILU, Gating, Heads, Norm, Rotary
+from dovetail_kernels.lora import LoraPair
 from dovetail_kernels.quantised import E2M1_VALUES, Quantised
 
 
 def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     out = x.double() @ matrix.double().T
     return out if bias is None else out + bias.double()
+
+
+def lora(x: Tensor, pair: LoraPair) -> Tensor:
+    return linear(linear(x, pair.down), pair.up) * pair.scale
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:

@@ -113,6 +113,15 @@ def sample(logits: Tensor, settings: DrawSettings) -> Tensor:
     return tokens
 
 
+def truncate(logits: Tensor, settings: DrawSettings) -> Tensor:
+    weights = torch.full(logits.shape, -torch.inf, dtype=torch.float64)
+    for r, row in enumerate(zip(*(column.tolist() for column in settings), strict=True)):
+        temperature, top_p, min_p, k, *_ = row
+        values = clean(logits[r])[ids := kept(logits[r], temperature, k, top_p, min_p)]
+        weights[r, ids] = (values - values[:1]) / max(temperature, GREEDY_BELOW)
+    return weights
+
+
 def contenders(low: Tensor, high: Tensor, settings: DrawSettings) -> Tensor:
     """Whether each token could decide its row's draw, if the logits lie between these bounds."""
     low, high = clean(low), clean(high)

@@ -215,7 +215,7 @@ def attention(
     given = Absent() if sinks is None else sinks
     arguments = _AttentionArgs(
         qkv=qkv,
-        positions=batch.positions,
+        positions=batch.horizons,
         first_page=batch.first_page,
         pages=batch.pages,
         keys=typed(cache.keys, None, cache.tile),

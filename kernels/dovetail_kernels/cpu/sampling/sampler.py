@@ -58,7 +58,7 @@ _UNREACHABLE = -27.0  # Noise spans less than this, so such a token cannot beat 
 _MARGIN = 1.002  # This is far more than all rounding in a bound from `_rough_weights`.
 
 
-class _RowSettings(NamedTuple):
+class RowSettings(NamedTuple):
     """One row's settings."""
 
     temperature: float
@@ -89,7 +89,7 @@ def _at_level(row: LogitRow, level: float) -> float:
 
 
 @inline
-def _ranked_above(values: Vector, first_token: int, cut: int) -> Vector:
+def ranked_above(values: Vector, first_token: int, cut: int) -> Vector:
     logit = logit_of(cut)
     return (values > logit) | ((values == logit) & (count_from(first_token) < token_of(cut)))
 
@@ -123,7 +123,7 @@ def _surely_within(row: LogitRow, winner: int, cut: int, share: float) -> bool:
 
 
 @function
-def _mass_above(row: LogitRow, cut: int) -> float:
+def mass_above(row: LogitRow, cut: int) -> float:
     """The mass ranked above `cut`. The best token's is about 1."""
     floor = max(logit_of(cut), _at_level(row, _NEGLIGIBLE))
     mass = 0.0
@@ -133,7 +133,7 @@ def _mass_above(row: LogitRow, cut: int) -> float:
             for i in range(start, start + BLOCK, WIDTH):
                 values = load_clean(row.logits, i, row.size)
                 weights = values * row.scale if row.probs else exp((values - row.peak) * row.scale)
-                sums = sums + where(_ranked_above(values, i, cut), weights, 0.0)
+                sums = sums + where(ranked_above(values, i, cut), weights, 0.0)
             mass += total(sums)
     return mass
 
@@ -161,7 +161,7 @@ def noisy_argmax(row: LogitRow, cut: int, key: int, best: int) -> int:
             values = load_clean(row.logits, i, row.size)
             lucky = lane_bits(fraction(bits_from(key, i)) <= _rough_weights(row, values) * reach)
             if lucky:
-                lucky &= lane_bits(_ranked_above(values, i, cut))
+                lucky &= lane_bits(ranked_above(values, i, cut))
             while lucky:
                 token = i + lowest_bit(lucky)
                 lucky &= lucky - 1
@@ -173,59 +173,71 @@ def noisy_argmax(row: LogitRow, cut: int, key: int, best: int) -> int:
     return winner
 
 
+@inline
+def cut_for_min_p(row: LogitRow, min_p: float) -> int:
+    """The rank above which min-p keeps tokens."""
+    cut = rank_of(0.0 if row.probs else -np.inf, 0)
+    if min_p > 0.0:
+        lowest = row.peak + (np.log(min(min_p, 1.0)) - SLACK) / row.scale
+        rounded = np.float32(max(lowest, -FLOAT_MAX))
+        cut = rank_of(rounded, 0 if rounded < lowest else row.size)
+    return cut
+
+
 @function
-def _draw_from_row(row: LogitRow, draw: _RowSettings, best: int) -> int:
+def _draw_from_row(row: LogitRow, draw: RowSettings, best: int) -> int:
     """Sample a row whose top-k is off, by rejection.
 
     If the winner is outside the top-p set, so are all tokens that rank below it, and the search is
     repeated above it.
     """
-    cut = rank_of(0.0 if row.probs else -np.inf, 0)
-    if draw.min_p > 0.0:
-        lowest = row.peak + (np.log(min(draw.min_p, 1.0)) - SLACK) / row.scale
-        rounded = np.float32(max(lowest, -FLOAT_MAX))
-        cut = rank_of(rounded, 0 if rounded < lowest else row.size)
+    cut = cut_for_min_p(row, draw.min_p)
     winner = noisy_argmax(row, cut, draw.key, best)
     if draw.top_p >= 1.0 or winner == best:
         return token_of(winner)
     share = draw.top_p + (0.0 if row.probs else SLACK)
     if not _surely_within(row, winner, cut, share):
-        allowed = share * _mass_above(row, cut)
-        while _mass_above(row, winner) > allowed:
+        allowed = share * mass_above(row, cut)
+        while mass_above(row, winner) > allowed:
             winner = noisy_argmax(row, winner, draw.key, best)
     return token_of(winner)
 
 
 @function
-def _draw_from_ranks(ranks: Pointer, count: int, draw: _RowSettings) -> int:
-    """Draw from the top-k set, given best first."""
-    if count == 0:
-        return -1
-    if count == 1:
-        return token_of(ranks[0])
+def count_kept(ranks: Pointer, count: int, draw: RowSettings) -> int:
+    """How many of the top-k set, given best first, min-p and top-p keep."""
+    if count <= 1:
+        return count
     peak, scale = np.float64(logit_of(ranks[0])), 1.0 / draw.temperature
-    mass, kept = 0.0, 0
-    while kept < count:
-        weight = np.exp((logit_of(ranks[kept]) - peak) * scale)
+    mass, likely = 0.0, 0
+    while likely < count:
+        weight = np.exp((logit_of(ranks[likely]) - peak) * scale)
         if weight < min(draw.min_p, 1.0) * (1.0 - SLACK):
             break
-        mass, kept = mass + weight, kept + 1
-    allowed = (draw.top_p + SLACK) * mass
-    winner, winning, before = -1, -np.inf, 0.0
-    for i in range(kept):
-        if before > allowed:
-            break
-        scaled = (logit_of(ranks[i]) - peak) * scale
-        score = scaled + noise(draw.key, token_of(ranks[i]))
+        mass, likely = mass + weight, likely + 1
+    allowed, before, kept = (draw.top_p + SLACK) * mass, 0.0, 0
+    while kept < likely and before <= allowed:
+        before, kept = before + np.exp((logit_of(ranks[kept]) - peak) * scale), kept + 1
+    return kept
+
+
+@function
+def _draw_from_ranks(ranks: Pointer, count: int, draw: RowSettings) -> int:
+    """Draw from the top-k set, given best first."""
+    if count <= 1:
+        return token_of(ranks[0]) if count else -1
+    peak, scale = np.float64(logit_of(ranks[0])), 1.0 / draw.temperature
+    winner, winning = -1, -np.inf
+    for i in range(count_kept(ranks, count, draw)):
+        score = (logit_of(ranks[i]) - peak) * scale + noise(draw.key, token_of(ranks[i]))
         if score > winning:
             winner, winning = token_of(ranks[i]), score
-        before += np.exp(scaled)
     return winner
 
 
 @function
 def _draw_token(
-    logits: Pointer, size: int, probs: bool, draw: _RowSettings, maxima: Any, ranks: Any
+    logits: Pointer, size: int, probs: bool, draw: RowSettings, maxima: Any, ranks: Any
 ) -> int:
     """Draw from a whole row. `maxima` has room for its blocks, and `ranks` for its top-k."""
     peak = np.float64(block_maxima(logits, size, address(maxima)))
@@ -255,19 +267,24 @@ class _SampleArgs(NamedTuple):
     counter: Pointer
 
 
+@inline
+def row_settings(a: Any, r: int, whole: int) -> RowSettings:
+    """Row `r`'s settings. A top-k that keeps all of the row becomes `whole`."""
+    top_k = max(a.top_k[r], 0)
+    if not (a.temperature[r] >= GREEDY_BELOW and a.top_p[r] > 0.0):
+        top_k = 1
+    elif top_k >= a.size:
+        top_k = whole
+    key = noise_key(a.seed[r], a.counter[r])
+    return RowSettings(min(a.temperature[r], HOTTEST), top_k, a.top_p[r], a.min_p[r], key)
+
+
 @entry_point
 def _sample(arguments: Pointer, r: int) -> None:
     """Sample one row. If `ids` is present, the row holds candidates, best first, and not logits."""
     a = arguments[0]
-    logits, top_k = a.logits + r * a.stride, max(a.top_k[r], 0)
-    if not (a.temperature[r] >= GREEDY_BELOW and a.top_p[r] > 0.0):
-        top_k = 1
-    elif top_k >= a.size:
-        top_k = a.size if present(a.ids) else 0
-    temperature = min(a.temperature[r], HOTTEST)
-    draw = _RowSettings(
-        temperature, top_k, a.top_p[r], a.min_p[r], noise_key(a.seed[r], a.counter[r])
-    )
+    logits, draw = a.logits + r * a.stride, row_settings(a, r, a.size if present(a.ids) else 0)
+    top_k = draw.top_k
     if present(a.ids):
         ids, listed, count = a.ids + r * a.stride, stack(MAX_CANDIDATES, np.int64), 0
         while count < top_k and ids[count] >= 0:

@@ -122,6 +122,7 @@ def _attend_tiles(
     KEYS: tl.constexpr,
     SPAN: tl.constexpr,
     INVARIANT: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ) -> None:
     item = work + items_offset + tl.program_id(0) // KV_HEADS * _ITEM_WIDTH
     row, tokens = tl.load(item), tl.load(item + 1)
@@ -139,9 +140,9 @@ def _attend_tiles(
         tile + ((token * (GROUP + 2) * KV_HEADS + members) * DIM)[:, None] + dims, inside, 0.0
     )
     position = tl.load(positions + row)
-    at = position + token
+    at = position + token * CAUSAL
     cache = keys, values, pages + tl.load(first_page + row), head
-    oldest, end = tl.maximum(position + 1 - window, 0), position + tokens
+    oldest, end = tl.maximum(position + 1 - window, 0), position + (tokens if CAUSAL else 1)
     base = oldest // SPAN
     spans = tl.cdiv(end, SPAN) - base
     if INVARIANT:
@@ -227,7 +228,7 @@ def attention(
     # Both kernels must round a merge alike, so the compiler may not choose which products to fuse.
     fuses = not tiling.batch_invariant
     _attend_tiles[((len(work) - offset) // work_list.ITEM_WIDTH * heads.kv,)](
-        *(qkv, batch.positions, batch.first_page, batch.pages, cache.keys, cache.values),
+        *(qkv, batch.horizons, batch.first_page, batch.pages, cache.keys, cache.values),
         *(work, part_sums, part_weights, sinks, out, offset),
         window=min(window or _NO_WINDOW, _NO_WINDOW),
         scale=_LOG2_E.value / heads.dim**0.5 if scale is None else _LOG2_E.value * scale,
@@ -239,6 +240,7 @@ def attention(
         KEYS=tiling.keys,
         SPAN=tiling.span,
         INVARIANT=tiling.batch_invariant,
+        CAUSAL=int(batch.last_positions is None),
         num_warps=16 if heads.dim > 256 else 4 if qkv.itemsize == 2 else 8,  # Fewer would spill.
         num_stages=3,  # A stage goes to the page table. With fewer, no key is loaded ahead.
         enable_fp_fusion=fuses,

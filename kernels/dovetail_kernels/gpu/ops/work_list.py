@@ -97,12 +97,14 @@ def plan(tiling: Tiling, step: StepShape, window: int | None) -> np.ndarray:
     """The work list. Row `r` has parts `list[r]` up to `list[r + 1]`. Unused items have no rows."""
     most, span = tiling.tokens, tiling.span
     positions, tokens = step.starts, step.counts
+    sequence = np.arange(len(tokens))
     if tokens.max() > most:
         sequence, tile = _places(-(-tokens // most))
         positions = positions[sequence] + tile * most
         tokens = np.minimum(tokens[sequence] - tile * most, most)
     ends = tokens.cumsum()
-    spans = (positions + tokens - 1) // span + 1
+    seen = positions + tokens if step.causal else (step.starts + step.counts)[sequence]
+    spans = (seen - 1) // span + 1
     if window:
         spans -= np.maximum(positions + 1 - window, 0) // span
     share = spans * tiling.spare_items // spans.sum() + 1

@@ -31,9 +31,9 @@ from dovetail_kernels.gpu.sampling.ranking import (
 )
 
 _GREEDY_BELOW = tl.constexpr(draw.GREEDY_BELOW * (1 - 1e-7))  # Triton's literals are fp32.
-_SLACK = tl.constexpr(draw.SLACK)
+SLACK = tl.constexpr(draw.SLACK)
 _SETTLED = tl.constexpr(2**63 - 1)  # A cut that nothing ranks above.
-_SWEEP = tl.constexpr(4096)  # A program that reads a whole row takes this many tokens at a time.
+SWEEP = tl.constexpr(4096)  # A program that reads a whole row takes this many tokens at a time.
 
 
 @triton.jit
@@ -58,27 +58,34 @@ def _draw_from_ranks(
     best = tl.max(ranks)
     scaled = (logit_of(ranks) - logit_of(best)) * scale
     weights = tl.exp(scaled)
-    kept = (ranks > NOTHING) & (weights >= min_p * (1.0 - _SLACK))
+    kept = (ranks > NOTHING) & (weights >= min_p * (1.0 - SLACK))
     masses = tl.where(kept, weights, 0.0).to(tl.float64)
-    kept = kept & (tl.cumsum(masses, 0) - masses <= (top_p + _SLACK) * tl.sum(masses))
+    kept = kept & (tl.cumsum(masses, 0) - masses <= (top_p + SLACK) * tl.sum(masses))
     scores = tl.where(kept | (ranks == best), scaled + noise(key, token_of(ranks)), float("-inf"))
     return token_of(tl.max(tl.where(scores == tl.max(scores), ranks, NOTHING)))
 
 
 @triton.jit
-def _cut_for_top_k(logits: tl.tensor, size: int, k: tl.tensor, best: tl.tensor) -> tl.tensor:
+def cut_for_top_k(logits: tl.tensor, size: int, k: tl.tensor, best: tl.tensor) -> tl.tensor:
     """A rank that exactly `k` tokens are above, or all if there are fewer, by bisection."""
     low = tl.full([], NOTHING, tl.int64)
     high = best
     while low + 1 < high:
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
-        counts = tl.zeros([_SWEEP], tl.int32)
-        for first in range(0, size, _SWEEP):
-            counts += (load_ranks(logits, first + tl.arange(0, _SWEEP), size) > middle).to(tl.int32)
+        counts = tl.zeros([SWEEP], tl.int32)
+        for first in range(0, size, SWEEP):
+            counts += (load_ranks(logits, first + tl.arange(0, SWEEP), size) > middle).to(tl.int32)
         count = tl.sum(counts)
         low = tl.where(count >= k, middle, low)
         high = tl.where(count <= k, middle, high)
     return low
+
+
+@triton.jit
+def cut_for_min_p(size: int, min_p: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    lowest = peak.to(tl.float64) + ((tl.log(min_p) - SLACK) / scale).to(tl.float64)
+    rounded = clean(tl.maximum(lowest, -FLOAT_MAX).to(tl.float32))
+    return rank_of(rounded, tl.where(rounded < lowest, 0, size))
 
 
 @triton.jit
@@ -114,11 +121,9 @@ def _open(
         cut = tl.full([], _SETTLED, tl.int64)
     else:
         if top_k > 0:
-            cut = _cut_for_top_k(logits, size, top_k, best)
+            cut = cut_for_top_k(logits, size, top_k, best)
         if min_p > 0.0:
-            lowest = peak.to(tl.float64) + ((tl.log(min_p) - _SLACK) / scale).to(tl.float64)
-            rounded = clean(tl.maximum(lowest, -FLOAT_MAX).to(tl.float32))
-            cut = tl.maximum(cut, rank_of(rounded, tl.where(rounded < lowest, 0, size)))
+            cut = tl.maximum(cut, cut_for_min_p(size, min_p, peak, scale))
     tl.store(cuts + row, cut)
     tl.store(peaks + row, peak)
     tl.store(tokens + row, token)
@@ -220,13 +225,13 @@ def _close(
     total, winner = _gather(partials, 2 * row, size, BLOCK, CHUNKS)
     before, successor = _gather(partials, 2 * row + 1, size, BLOCK, CHUNKS)
     if not PROBS:
-        top_p += _SLACK
+        top_p += SLACK
     while before > top_p * total:
         winner = successor
         before = tl.zeros([], tl.float64)
         leading = tl.full([], float("-inf"), tl.float32)
-        for first in range(0, size, _SWEEP):
-            ranks = load_ranks(logits + row * stride, first + tl.arange(0, _SWEEP), size)
+        for first in range(0, size, SWEEP):
+            ranks = load_ranks(logits + row * stride, first + tl.arange(0, SWEEP), size)
             if tl.max(ranks) > winner:
                 mass, score, rank = _weigh(ranks, winner, (peak, scale, key), PROBS)
                 before += mass.to(tl.float64)

@@ -1,0 +1,135 @@
+"""LoRA adapters, as float panels. Each slot is packed for its own ranks, so no padding is read."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dovetail_kernels.cpu.gemm import linear
+from dovetail_kernels.cpu.gemm.floats import multiply
+from dovetail_kernels.cpu.gemm.panels import PANEL, count_panels
+from dovetail_kernels.cpu.runtime.memory import Arena, Scratch
+from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, function, stack
+from dovetail_kernels.cpu.runtime.simd import WIDTH, copy, load, store
+from dovetail_kernels.cpu.runtime.thread_pool import Launch
+from dovetail_kernels.interface import Weight
+from dovetail_kernels.lora import LoraPair, LoraShape, LoraStack
+
+_BLOCK = 24  # One task takes all of an adapter's rows among so many, and so reads it once.
+_EDGE = _BLOCK * PANEL
+_AHEAD = 32 * PANEL
+
+
+def new_stack(arena: Arena, shape: LoraShape, dtype: torch.dtype) -> LoraStack:
+    down = count_panels(len(shape.widths) * shape.max_rank) * shape.in_features
+    up = sum(map(count_panels, shape.widths)) * shape.max_rank
+    tensors = (arena.zeros((shape.slots, rows * PANEL), dtype) for rows in (down, up))
+    return LoraStack.of(shape, *tensors)
+
+
+def fill(stack: LoraStack, slot: int, pairs: list[LoraPair | None]) -> list[Launch]:
+    """The projections' `down` matrices become one, and their `up` matrices follow each other."""
+    stack.describe(slot, pairs)
+    if not (given := [pair for pair in pairs if pair]):
+        return []
+    down = torch.cat([pair.down for pair in given])
+    return _pack([down], stack.down[slot]) + _pack([pair.up for pair in given], stack.up[slot])
+
+
+def _pack(matrices: list[Tensor], memory: Tensor) -> list[Launch]:
+    launches = []
+    for matrix in matrices:
+        columns, depth = matrix.shape
+        size = math.prod(sizes := (count_panels(columns), depth, PANEL))
+        panels, memory = memory[:size].view(sizes), memory[size:]
+        launches += linear.pack(matrix.to(panels.dtype), Weight(panels, None, columns, depth))
+    return launches
+
+
+class _LoraArgs(NamedTuple):
+    x: Pointer
+    slots: Pointer
+    down: Pointer
+    down_size: int
+    up: Pointer
+    up_size: int
+    ranks: Pointer
+    scales: Pointer
+    bounds: Pointer
+    low: Pointer
+    low_stride: int
+    out: Pointer
+    out_stride: int
+    rows: int
+    depth: int
+    parts: int
+
+
+@function
+def _shrink(a: _LoraArgs, slot: int, first: int, rows: int, rank: int) -> None:
+    zeros = stack(PANEL, np.float32)
+    for i in range(PANEL):
+        zeros[i] = 0.0
+    inputs = (a.x + first * a.depth, a.depth)
+    for column in range(0, rank, PANEL):
+        panel = a.down + (slot * a.down_size + column * a.depth)
+        low = (a.low + (first * a.low_stride + column), a.low_stride)
+        multiply(rows, a.depth, panel, inputs, (zeros, 0), low, panel + _AHEAD)
+
+
+@function
+def _expand(a: _LoraArgs, slot: int, first: int, rows: int) -> None:
+    panel, low = a.up + slot * a.up_size, a.low + first * a.low_stride
+    edge = (stack(_EDGE, np.float32), np.int64(PANEL))
+    for part in range(a.parts):
+        rank, scale = np.int64(a.ranks[slot * a.parts + part]), a.scales[slot * a.parts + part]
+        for row in range(rows):
+            for i in range(0, rank, WIDTH):
+                at = low + (row * a.low_stride + i)
+                store(at, rank - i, load(at, rank - i, 0.0) * scale)
+        inputs, end = (low, a.low_stride), a.bounds[part + 1]
+        for column in range(a.bounds[part], end if rank else 0, PANEL):
+            out = (a.out + (first * a.out_stride + column), a.out_stride)
+            if column + PANEL <= end:
+                multiply(rows, rank, panel, inputs, out, out, panel + _AHEAD)
+            else:
+                for row in range(rows):
+                    copy(out[0] + row * out[1], edge[0] + row * PANEL, end - column)
+                multiply(rows, rank, panel, inputs, edge, edge, panel + _AHEAD)
+                for row in range(rows):
+                    copy(edge[0] + row * PANEL, out[0] + row * out[1], end - column)
+            panel = panel + rank * PANEL
+        low = low + rank
+
+
+@entry_point
+def _lora(arguments: Pointer, row: int) -> None:
+    a = arguments[0]
+    slot, start = np.int64(a.slots[row]), row // _BLOCK * _BLOCK
+    if slot < 0:
+        return
+    for earlier in range(start, row):
+        if a.slots[earlier] == slot:
+            return
+    rank, stop = 0, min(start + _BLOCK, a.rows)
+    for part in range(a.parts):
+        rank += a.ranks[slot * a.parts + part]
+    while rank and row < stop:
+        after = row
+        while after < stop and a.slots[after] == slot:
+            after += 1
+        if after > row:
+            _shrink(a, slot, row, after - row, rank)
+            _expand(a, slot, row, after - row)
+        row = after + 1
+
+
+def lora(x: Tensor, stack: LoraStack, slots: Tensor, out: Tensor, scratch: Scratch) -> Launch:
+    parts = len(stack.shape.widths)
+    low = scratch.take((len(x), count_panels(parts * stack.shape.max_rank) * PANEL), torch.float32)
+    inputs = x, slots, stack.down, stack.down.stride(0), stack.up, stack.up.stride(0)
+    tables = stack.ranks, stack.scales, stack.bounds, low, low.stride(0)
+    arguments = _LoraArgs(*inputs, *tables, out, out.stride(0), len(x), x.shape[1], parts)
+    return Launch(_lora, len(x), arguments)
