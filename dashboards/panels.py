@@ -110,6 +110,12 @@ SERVING = [
         {"{{replica}}": rate("num_preemptions_total", "replica")},
     ),
     Panel(
+        "LoRA loads",
+        "ops",
+        "Adapters loaded into a slot. A steady rate means that max_loras is too low.",
+        {"{{replica}}": rate("lora_loads_total", "replica")},
+    ),
+    Panel(
         "Prefix cache",
         "short",
         "Prompt tokens a second that were looked up, and that were found.",

@@ -11,8 +11,11 @@ from dovetail_engine.core.pacing import PrefillPacer
 from dovetail_engine.executor.interface import Executor
 from dovetail_engine.executor.local import LocalExecutor
 from dovetail_engine.executor.pipeline import LaterStages, PipelineExecutor
+from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.loader.checkpoint import Checkpoint
-from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.loader.lora.catalog import AdapterCatalog
+from dovetail_engine.loader.lora.store import AdapterStore
+from dovetail_engine.protocol.errors import ModelError, RequestError
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.sampling.host.paths import SamplerPool
 from dovetail_engine.spec_decode.model_drafter import DraftModel
@@ -33,18 +36,30 @@ def load_engine(
     paced: bool = False,
 ) -> Engine:
     draft = None
+    if checkpoint.pooling:  # There is no token to draft or to replay.
+        caches = options.prefix_cache and not checkpoint.new_model().bidirectional
+        options = replace(options, speculation="off", replay_cache_mb=0, prefix_cache=caches)
+    adapters = AdapterCatalog(options)
     if options.draft_model and options.speculation in ("auto", "draft"):
         small = Checkpoint(str(options.draft_model))
         _check_draft(checkpoint, small, options.draft_model)
         draft = ModelSource.open(small, options)
     source = replace(ModelSource.open(checkpoint, options), draft=draft)
-    return build_engine(source, options, metrics, pool, later, paced)
+    engine = build_engine(source, options, metrics, pool, later, paced)
+    try:
+        for adapter in adapters.listed:
+            engine.load_adapter(adapter)
+    except RequestError as error:
+        raise ModelError(error.message) from None
+    return engine
 
 
 def _check_draft(checkpoint: Checkpoint, draft: Checkpoint, name: str) -> None:
     """The draft model reads the model's token ids as they are."""
     ours, theirs = (each.tokenizer.backend.get_vocab() for each in (checkpoint, draft))
     short, long = sorted((ours, theirs), key=len)
+    if draft.pooling:
+        raise ModelError(f"The draft model {name} does not generate text.")
     if (
         short.items() - long.items()
         or draft.config.vocab_size < checkpoint.tokenizer.vocabulary.size
@@ -94,14 +109,16 @@ def build_engine(
     cost = StepCost(lambda rows: model.weights_read(rows) + head_weights)
     metrics, defaults = metrics or EngineMetrics(), source.sampling_defaults
     drafting = _draft_model(source, worker)
-    vocabulary = source.vocabulary
-    return Engine(executor, capacity, vocabulary, defaults, options, metrics, pacer, cost, drafting)
+    adapters = AdapterStore(model, options.max_lora_rank).load if options.has_lora else None
+    parts = metrics, pacer, cost, drafting, adapters
+    return Engine(executor, capacity, source.vocabulary, defaults, options, *parts)
 
 
 def _draft_model(source: ModelSource, worker: Worker) -> DraftModel | None:
     if not worker.drafter:
         return None
     model, small = source.model, source.draft.model if source.draft else source.model
+    assert isinstance(model, CausalLM)
     read = (model.mtp or small).weights_read(1) + small.head_weights
     log.info("Drafting with the %s.", "multi-token head" if model.mtp else "draft model")
     size = read / (model.weights_read(1) + model.head_weights)

@@ -27,6 +27,9 @@ class Capacity:
     pages: int = 0
     states: int = 0
     """Recurrent states, if the model has any: one for each running sequence, and the snapshots."""
+    max_loras: int = 0
+    encoder_tokens: int = 0
+    """An encoder's step packs whole texts up to this many tokens, or has one longer text alone."""
 
     @property
     def longest_chunk(self) -> int:

@@ -10,14 +10,17 @@ from dovetail_engine.cache.page_pool import PagePool
 
 
 class PageHashes(list[bytes]):
-    """A chained hash for each full page of a sequence: of its tokens, all before, and the salt."""
+    """A chained hash for each full page of a sequence: of its tokens and all before them.
 
-    def __init__(self, salt: str) -> None:
-        self._salt = salt
+    The chain starts from the salt, and from the digest of the sequence's adapter.
+    """
+
+    def __init__(self, salt: str, adapter: str = "") -> None:
+        self._root = f"{adapter} salt {salt}".encode()
 
     def catch_up(self, tokens: Sequence[int], page_size: int) -> None:
         for start in range(len(self) * page_size, len(tokens) - page_size + 1, page_size):
-            parent = self[-1] if self else hashlib.sha256(b"salt " + self._salt.encode()).digest()
+            parent = self[-1] if self else hashlib.sha256(self._root).digest()
             page = array("i", tokens[start : start + page_size])
             self.append(hashlib.sha256(parent + page).digest())
 
@@ -86,18 +89,21 @@ class KVCacheManager:
 
     def admit(self, slot: int, prefix: Sequence[bytes], tokens: int) -> PageTable | None:
         """A table that starts with a cached prefix's pages, if there is room for `tokens` in it."""
-        cached = len(prefix) * self._capacity.page_size
-        table = PageTable(slot, [GroupPages(first) for first in self._first_pages(cached)], cached)
-        for group, held in enumerate(table.groups):
-            hits = (self.pool.find((group, digest)) for digest in prefix[held.first :])
-            held.pages = [page for page in hits if page is not None]
-        shared = [page for held in table.groups for page in held.pages]
+        table, shared = self._table_for(slot, prefix)
         if self.missing(table, tokens) > self.pool.free_beside(shared):
             return None
         self.pool.hold(shared)
         for group, held in enumerate(table.groups):
             self._note(table, group, held.first)
         return table
+
+    def would_admit(self, prefix: Sequence[bytes], tokens: int, freed: list[PageTable]) -> bool:
+        """Whether `admit` would succeed once these tables were freed."""
+        table, shared = self._table_for(0, prefix)
+        groups, kept = [held for each in freed for held in each.groups], set(shared)
+        pages = (page for held in groups for page in held.pages if page not in kept)
+        gained = self.pool.count_freed(pages) + sum(held.reserved for held in groups)
+        return self.missing(table, tokens) <= self.pool.free_beside(shared) + gained
 
     def missing(self, table: PageTable, tokens: int) -> int:
         """How many pages `reserve` would take from the pool."""
@@ -143,6 +149,15 @@ class KVCacheManager:
         # In order of position, so that all groups keep the same prefix for the longest.
         places = [pair for held in table.groups for pair in enumerate(held.pages, held.first)]
         self.pool.release([page for _, page in sorted(places)])
+
+    def _table_for(self, slot: int, prefix: Sequence[bytes]) -> tuple[PageTable, list[int]]:
+        """A table of a cached prefix's pages, and those pages, which are not yet held."""
+        cached = len(prefix) * self._capacity.page_size
+        table = PageTable(slot, [GroupPages(first) for first in self._first_pages(cached)], cached)
+        for group, held in enumerate(table.groups):
+            hits = (self.pool.find((group, digest)) for digest in prefix[held.first :])
+            held.pages = [page for page in hits if page is not None]
+        return table, [page for held in table.groups for page in held.pages]
 
     def _first_pages(self, position: int) -> list[int]:
         return [spec.first_needed(position) // self._capacity.page_size for spec in self._specs]

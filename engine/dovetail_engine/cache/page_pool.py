@@ -1,6 +1,6 @@
 """A pool of KV pages or of recurrent states: reference counts, and the prefix cache's index."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 
 
@@ -32,6 +32,10 @@ class PagePool:
     def free_beside(self, pages: Iterable[int]) -> int:
         """How many pages would be free once these cached ones were held."""
         return self.free - sum(page in self._evictable for page in pages)
+
+    def count_freed(self, pages: Iterable[int]) -> int:
+        """How many pages would come free if these references to them were released."""
+        return sum(self._references[page] == count for page, count in Counter(pages).items())
 
     def hold(self, pages: Iterable[int]) -> None:
         for page in pages:

@@ -15,6 +15,7 @@ from dovetail_engine.protocol.options import EngineOptions
 from dovetail_kernels.interface import Kernels
 
 _BATCH_DEFAULTS = {"cpu": (32, 288), "cuda": (256, 4096)}  # sequences, tokens
+_ENCODER_DEFAULTS = {"cpu": (128, 1024), "cuda": (256, 8192)}
 _SNAPSHOTS_PER_SEQUENCE = 3
 _DRAFT_SHARE = 0.05
 _GPU_MARGIN = 256 << 20  # This covers the allocator's rounding, and kernels that load later.
@@ -41,7 +42,12 @@ class MemoryNeeds(NamedTuple):
 
 
 def wanted_capacity(
-    max_positions: int, layout: CacheLayout, options: EngineOptions, kernels: Kernels
+    max_positions: int,
+    layout: CacheLayout,
+    options: EngineOptions,
+    kernels: Kernels,
+    default_length: int | None = None,
+    encoder: bool = False,
 ) -> Capacity:
     """The capacity that the settings ask for, with no pages yet."""
     if (options.max_model_len or 0) > max_positions:
@@ -49,16 +55,19 @@ def wanted_capacity(
             f"max_model_len is {options.max_model_len}, but this model has only "
             f"{max_positions} positions."
         )
-    sequences, tokens = _BATCH_DEFAULTS[kernels.device.type]
-    sequences = options.max_batch_size or sequences
+    sequences, tokens = (_ENCODER_DEFAULTS if encoder else _BATCH_DEFAULTS)[kernels.device.type]
+    sequences, tokens = options.max_batch_size or sequences, options.max_batch_tokens or tokens
+    length = options.max_model_len or default_length or max_positions
     snapshots = _SNAPSHOTS_PER_SEQUENCE * sequences * options.prefix_cache
     return Capacity(
-        max_model_len=options.max_model_len or max_positions,
+        max_model_len=length,
         max_batch_size=sequences,
-        max_batch_tokens=options.max_batch_tokens or tokens,
+        max_batch_tokens=max(tokens, length) if encoder else tokens,
         page_size=kernels.page_size,
         groups=tuple(layout.groups),
         states=sequences + snapshots if layout.is_recurrent else 0,
+        max_loras=options.max_loras * options.has_lora,
+        encoder_tokens=tokens * encoder,
     )
 
 
@@ -67,7 +76,7 @@ def draft_capacity(
 ) -> Capacity:
     """A draft model's, which follows as many sequences and as far as a share of `free` allows."""
     length, room = min(main.max_model_len, max_positions), int(free * _DRAFT_SHARE)
-    wanted = replace(main, max_model_len=length, groups=tuple(layout.groups), states=0)
+    wanted = replace(main, max_model_len=length, groups=tuple(layout.groups), states=0, max_loras=0)
     if needs.state_bytes:
         states = min(max(room // 2 // needs.state_bytes, 1), main.max_batch_size)
         wanted, room = replace(wanted, states=states), room - states * needs.state_bytes

@@ -1,7 +1,7 @@
 """The engine: it takes requests, and each step gives tokens."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,8 @@ from dovetail_engine.core.stats import StatsRecorder
 from dovetail_engine.core.step import Step
 from dovetail_engine.core.stop_checks import StopChecks
 from dovetail_engine.executor.interface import Executor
+from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.lora import BAD_ADAPTER, AdapterRef, AdapterWeights
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.params import SAMPLING_DEFAULTS, SamplingParams
@@ -44,7 +46,9 @@ class Engine:
         pacer: PrefillPacer | None = None,
         cost: StepCost | None = None,
         draft_model: DraftModel | None = None,
+        load_adapter: Callable[[AdapterRef], AdapterWeights] | None = None,
     ) -> None:
+        self._load_adapter = load_adapter
         self.executor, self.capacity = executor, capacity
         self.vocabulary, self.metrics = vocabulary, metrics
         self._in_flight: deque[Step] = deque()
@@ -53,6 +57,7 @@ class Engine:
         self._rules = RuleFactory(vocabulary, options)
         self._builder = MetadataBuilder(self._rules.grammars, options)
         self._defaults = SAMPLING_DEFAULTS | dict(sampling_defaults)
+        self._defaults["logprobs_mode"] = options.logprobs_mode
         self._stats = StatsRecorder(metrics, options)
         replay_bytes = int(options.replay_cache_mb * 2**20)
         self._replay = ReplayCache(replay_bytes) if replay_bytes else None
@@ -63,7 +68,7 @@ class Engine:
             drafter, executor.can_resample, self._async, cost, longest
         )
         self.scheduler = scheduler = Scheduler(
-            capacity, options, speculator, pacer, metrics.preemptions.inc, on_leave=self._remember
+            capacity, options, speculator, pacer, metrics, self._remember, executor.can_resample
         )
         if speculator and draft_model:
             speculator.model = ModelDrafter(draft_model, scheduler.cache, options.prefix_cache)
@@ -131,9 +136,10 @@ class Engine:
         request.check(self.vocabulary.size, self.capacity.max_model_len)
         self._builder.plugins.check(request.params)
         request = replace(request, params=self._with_defaults(request.params))
-        sequence = Sequence(request, self._rules, self.capacity.max_model_len)
-        if sequence.prompt_scores is not None:
-            return sequence, []  # Its first output needs the prompt's scores, which no event holds.
+        adapter = self.load_adapter(request.adapter) if request.adapter else None
+        sequence = Sequence(request, self._rules, self.capacity.max_model_len, adapter)
+        if sequence.prompt_scores is not None or request.pooled:
+            return sequence, []  # Its first output needs a pass over the prompt.
         if sequence.max_tokens == 0:
             return sequence, [sequence.end_without_token("length")]
         outputs = sequence.fold(request.events)[request.delivered :]
@@ -143,6 +149,12 @@ class Engine:
         """`prepare` for one answer's sequences. Their parameters are shared, and checked once."""
         params = self._with_defaults(requests[0].params)
         return [self.prepare(replace(request, params=params)) for request in requests]
+
+    def load_adapter(self, adapter: AdapterRef) -> AdapterWeights:
+        """Read and check an adapter, unless it is in use. Any thread may call this."""
+        if self._load_adapter is None:
+            raise RequestError("This replica has no LoRA adapters.", "model", BAD_ADAPTER)
+        return self._load_adapter(adapter)
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:
@@ -158,7 +170,7 @@ class Engine:
 
     def _replay_rest(self, sequence: Sequence) -> list[EngineOutput]:
         """Go on with the cache's events, just as with those that came with the request."""
-        if self._replay is None or sequence.finished:
+        if self._replay is None or sequence.finished or sequence.expected is not None:
             return []
         sequence.replay_key = key = self._replay.key(sequence.request, sequence.thinking_budget)
         if key is None:

@@ -34,12 +34,12 @@ class PrefixFinder:
             return CachedPrefix([], 0)
         hashes = self.hashes(sequence)[: (len(sequence.tokens) - 1) // self._page_size]
         hits = self._cache.cached_prefix(hashes)
-        if hits < len(hashes) and self._is_coming(hits, hashes[hits]):
+        if hits < len(hashes) and self._is_coming(sequence, hits, hashes[hits]):
             return None
         usable = (
             self._cache.cached_prefix(hashes, self._states.has_snapshot) if self._states else hits
         )
-        if usable < hits and self._snapshot_is_coming(hits, hashes[hits - 1]):
+        if usable < hits and self._snapshot_is_coming(sequence, hits, hashes[hits - 1]):
             return None
         return CachedPrefix(hashes[:usable], hits)
 
@@ -47,18 +47,19 @@ class PrefixFinder:
         sequence.page_hashes.catch_up(sequence.tokens, self._page_size)
         return sequence.page_hashes
 
-    def _is_coming(self, index: int, digest: bytes) -> bool:
+    def _is_coming(self, sequence: Sequence, index: int, digest: bytes) -> bool:
         """Whether a running sequence is about to fill this page. So `n` choices share a prompt."""
         end = (index + 1) * self._page_size
         return any(
             other.computed < end and other.page_hashes[index : index + 1] == [digest]
             for other in self._running
+            if other.priority <= sequence.priority
         )
 
-    def _snapshot_is_coming(self, pages: int, digest: bytes) -> bool:
+    def _snapshot_is_coming(self, sequence: Sequence, pages: int, digest: bytes) -> bool:
         end = pages * self._page_size
         return any(
             other.computed <= end and other.page_hashes[pages - 1] == digest
             for other in self._running
-            if end in other.states.lasting
+            if end in other.states.lasting and other.priority <= sequence.priority
         )

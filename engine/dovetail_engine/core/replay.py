@@ -41,7 +41,7 @@ class _ParamsDigests:
     def __call__(self, params: SamplingParams) -> bytes:
         known, digest = self._last
         if known is not params:
-            digest = _digest(_fields(params, but={"max_tokens", "n", "seed"}))
+            digest = _digest(_fields(params, but={"max_tokens", "n", "seed", "priority"}))
             self._last = params, digest
         return digest
 

@@ -8,16 +8,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dovetail_engine.cache.capacity import Capacity
-from dovetail_engine.cache.manager import KVCacheManager
 from dovetail_engine.cache.states import StateManager, StateStep
+from dovetail_engine.core.admission import Admission
 from dovetail_engine.core.pacing import PrefillPacer
-from dovetail_engine.core.prefixes import CachedPrefix, PrefixFinder
-from dovetail_engine.core.request_queue import RequestQueue
 from dovetail_engine.core.sequence import Sequence
-from dovetail_engine.core.token_budget import TokenBudget
+from dovetail_engine.core.token_budget import EncoderBudget, TokenBudget
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.step import ModelOutput, SchedulerOutput, last_token_of
 from dovetail_engine.spec_decode.speculator import Speculator
+from dovetail_engine.telemetry.metrics import EngineMetrics
+from dovetail_kernels.recurrent import MAX_UNSETTLED
 
 
 class ScheduledBatch(NamedTuple):
@@ -35,11 +35,7 @@ class ScheduledBatch(NamedTuple):
 
 
 class Scheduler:
-    """Requests are served in order of arrival, but none can keep the others out.
-
-    Slots and pages go first to the request with the fewest running sequences, and are taken from
-    the one with the most. A step's tokens go to decode rows, then to prompts, then to drafts.
-    """
+    """`Admission` says who runs. A step's tokens go to decode rows, then prompts, then drafts."""
 
     def __init__(
         self,
@@ -47,28 +43,32 @@ class Scheduler:
         options: EngineOptions,
         speculator: Speculator | None,
         pacer: PrefillPacer | None,
-        on_preempt: Callable[[], None],
+        metrics: EngineMetrics,
         on_leave: Callable[[Sequence], None],
+        can_resample: bool,
     ) -> None:
-        self.cache, self.speculator = KVCacheManager(capacity), speculator
-        self.states = StateManager(capacity, options.prefix_cache) if capacity.states else None
-        self.budget = TokenBudget(capacity.max_batch_tokens, pacer)
-        self.running: list[Sequence] = []
-        """These are in order of admission."""
-        self.waiting = RequestQueue()
-        self._shares: dict[str, int] = {}  # How many running sequences each request has.
-        self.free_slots = list(reversed(range(capacity.max_batch_size)))
+        self._can_resample = can_resample
         self._capacity, self._prefix_cache = capacity, options.prefix_cache
-        self._prefixes = PrefixFinder(
-            self.cache, self.states, self.running, capacity.page_size, options.prefix_cache
+        self.admission = admission = Admission(
+            capacity, options.prefix_cache, metrics, self._forget_drafts
         )
-        self._on_preempt, self._on_leave = on_preempt, on_leave
-        self._victim_in_flight = False
+        self.cache, self.states, self._prefixes = (
+            admission.cache,
+            admission.states,
+            admission.prefixes,
+        )
+        self.running, self.waiting = admission.running, admission.waiting
+        self.speculator, self._on_leave = speculator, on_leave
+        self.budget = (
+            EncoderBudget(capacity.encoder_tokens, None)
+            if capacity.encoder_tokens
+            else TokenBudget(capacity.max_batch_tokens, pacer)
+        )
 
     def schedule(self, max_in_flight: int) -> ScheduledBatch | None:
         """Choose the next step. Its sequences are in flight until `complete`."""
         short = [s for s in self.running if len(s.tokens) > s.table.covered and not s.in_flight]
-        stalled = self._find_pages(short)
+        stalled = self.admission.find_pages(short)
         ready = [s for s in self.running if not (s.in_flight or s in stalled)]
         # A step leaves enough sequences for each of the other steps that can be in flight.
         chosen = self.budget.share(ready, self.running, most=-(-len(self.running) // max_in_flight))
@@ -79,13 +79,15 @@ class Scheduler:
 
         None means that it is better to wait for those tokens, to preempt or to draft.
         """
-        if self.speculator and self.speculator.expects_drafts(drawing):
+        if self.admission.verifying or (
+            self.speculator and self.speculator.expects_drafts(drawing)
+        ):
             return None
         for s in drawing:
             s.awaited = len(s.tokens) + 1 < s.prompt_length + s.max_tokens
         short = [s for s in self.running if len(s.tokens) + s.awaited > s.table.covered]
-        self._victim_in_flight = False
-        if self._find_pages(short) or self._victim_in_flight:
+        self.admission.victim_in_flight = False
+        if self.admission.find_pages(short) or self.admission.victim_in_flight:
             return None
         # A sliding window has pages for one step at a time, so a long prompt can't run ahead in it.
         unpaged = {s for s in short if s.in_flight and s.scheduled + s.behind > s.table.covered}
@@ -163,6 +165,9 @@ class Scheduler:
                 if table.is_new:
                     table.is_new, output.new_requests[table.slot] = False, sequence.metadata(0)
                     admitted.append(sequence)
+                    self.admission.adapters.announce(sequence, output)
+                    if boundary := sequence.request.second_segment:
+                        output.second_segments[table.slot] = boundary
         output.slots.fromlist(slots)
         output.starts.fromlist(starts)
         output.counts.fromlist(counts)
@@ -189,13 +194,18 @@ class Scheduler:
     def _drafts(self, chosen: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """Drafts get what is left of the step, its logits and the pages. They preempt no one."""
         rows = sum(chosen.values())
-        if not (self.speculator and self.speculator.affords_drafts(rows)):
+        speculator = (
+            self.speculator if self.speculator and self.speculator.affords_drafts(rows) else None
+        )
+        if not (speculator or self.admission.verifying):
             return {}
         sampling = [s for s, count in chosen.items() if s.scheduled + count == len(s.tokens)]
         capacity = self._capacity
         room = min(capacity.max_batch_tokens - rows, capacity.max_sampled_rows - len(sampling))
         ready = [sequence for sequence in sampling if sequence.prompt_scores is None]
-        drafts = self.speculator.drafts(ready, rows, room)
+        drafts = self._expected_tokens(ready, room) if self.admission.verifying else {}
+        if speculator and not drafts and (ready := [s for s in ready if s.expected is None]):
+            drafts = speculator.drafts(ready, rows, room)
         for sequence, draft in drafts.items():
             table, known = sequence.table, len(sequence.tokens)
             while draft and self.cache.missing(table, known + len(draft)) > self.cache.pool.free:
@@ -203,83 +213,23 @@ class Scheduler:
             self.cache.reserve(table, known + len(draft))
         return drafts
 
-    def _find_pages(self, short: list[Sequence]) -> set[Sequence]:
-        """Give these sequences pages, and then new ones. Returns those that had to go without."""
-        stalled = {s for s in short if hasattr(s, "table") and not self._make_room(s)}
-        if self.waiting and not stalled:
-            self._admit_waiting()
-        return stalled
+    def _expected_tokens(self, ready: list[Sequence], room: int) -> dict[Sequence, list[int]]:
+        """An answer that is being checked is a sure draft, so it takes all the room there is."""
+        drafts = {}
+        for s in ready:
+            if s.expected and (self._can_resample or not s.stateful):
+                most = min(room, MAX_UNSETTLED - 1) if self.states else room
+                end = min(s.generated + most, len(s.expected) - 1, s.max_tokens - 1)
+                drafts[s] = s.expected[s.generated : end]
+                room -= len(drafts[s])
+        return drafts
 
-    def _admit_waiting(self) -> None:
-        skipped: set[str] = set()  # Requests that wait for a prefix. Later ones may pass them.
-        while sequence := self.waiting.peek(self._shares, skipped):
-            request_id = sequence.request.id
-            # A request that would still have fewer sequences than another can displace one of them.
-            displaces = self._shares.get(request_id, 0) + 1 < max(self._shares.values(), default=0)
-            if not (self.free_slots or displaces) or len(skipped) > len(self.free_slots):
-                return
-            if (prefix := self._prefixes.find(sequence)) is None:
-                skipped.add(request_id)
-            elif not (self._admit(sequence, prefix) or (displaces and self._preempt())):
-                return
-
-    def _admit(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
-        """Start a sequence if it has a slot and its known tokens fit, so none begins in vain."""
-        known, request = len(sequence.tokens), sequence.request
-        if not self.free_slots or (self.states and not self.states.pool.free):
-            return False
-        if (table := self.cache.admit(self.free_slots[-1], prefix.hashes, known)) is None:
-            return False
-        if self.states:
-            sequence.states = self.states.admit(*prefix, sequence.prompt_length)
-        self.free_slots.pop()
-        self.cache.reserve(table, known)
-        sequence.table = table
-        sequence.computed = sequence.scheduled = len(prefix.hashes) * self._capacity.page_size
-        if not sequence.started:
-            sequence.cached_tokens = min(sequence.computed, len(request.prompt))
-        self.running.append(self.waiting.pop(request.id))
-        self._shares[request.id] = self._shares.get(request.id, 0) + 1
-        return True
-
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Give a sequence pages for its known tokens, preempting others or itself if need be."""
-        known = len(sequence.tokens) + sequence.awaited
-        missing = self.cache.missing(sequence.table, known)
-        while missing > self.cache.pool.free:
-            if self._preempt() in (None, sequence):
-                return False
-        self.cache.reserve(sequence.table, known)
-        return True
-
-    def _preempt(self) -> Sequence | None:
-        """Send back the newest sequence of the requests with the most, unless it is in flight."""
-        largest = max(self._shares.values())
-        victim = next(s for s in reversed(self.running) if self._shares[s.request.id] == largest)
-        if victim.in_flight:
-            self._victim_in_flight = True
-            return None
-        self._release(victim)
-        self.waiting.add_first(victim)
-        self._on_preempt()
-        return victim
-
-    def _release(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        self._shares[sequence.request.id] -= 1
-        if not self._shares[sequence.request.id]:
-            del self._shares[sequence.request.id]
+    def _forget_drafts(self, sequence: Sequence) -> None:
         if self.speculator and self.speculator.model:
             self.speculator.model.release(sequence)
-        self.cache.free(sequence.table)
-        if self.states:
-            self.states.free(sequence.states)
-        self.free_slots.append(sequence.table.slot)
-        del sequence.table
-        sequence.computed = sequence.scheduled = sequence.counted = 0
 
     def _drop_finished(self) -> None:
         # A step in flight still writes to its pages, so they are freed only once it is complete.
         for sequence in [s for s in self.running if s.finished and not s.in_flight]:
-            self._release(sequence)
+            self.admission.release(sequence)
             self._on_leave(sequence)

@@ -1,17 +1,23 @@
 """A request's state inside the engine."""
 
 import functools
+import operator
 import time
 from collections.abc import Iterable
 
+import numpy as np
+
 from dovetail_engine.cache.manager import PageHashes, PageTable
 from dovetail_engine.cache.states import SequenceStates
+from dovetail_engine.protocol.lora import AdapterWeights
 from dovetail_engine.protocol.outputs import EngineOutput, FinishReason, TokenEvent
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.protocol.sampling import SamplingMetadata
 from dovetail_engine.sampling.rules.factory import RuleFactory
 from dovetail_engine.spec_decode.drafters import Drafter
 from dovetail_kernels.draw import noise_counter, signed_seed
+
+priority_of = operator.attrgetter("priority")
 
 _plain_event = functools.cache(TokenEvent)
 _new = tuple.__new__  # A named tuple's own constructor takes twice as long.
@@ -33,8 +39,14 @@ class Sequence:
     states: SequenceStates
     """The same for a model with recurrent layers."""
 
-    def __init__(self, request: Request, factory: RuleFactory, max_model_len: int) -> None:
-        self.request = request
+    def __init__(
+        self,
+        request: Request,
+        factory: RuleFactory,
+        max_model_len: int,
+        adapter: AdapterWeights | None = None,
+    ) -> None:
+        self.request, self.adapter, self.priority = request, adapter, request.params.priority
         self.params = params = request.params
         self.tokens, self.prompt_length = list(request.prompt), len(request.prompt)
         room = max_model_len - len(self.tokens)
@@ -46,6 +58,7 @@ class Sequence:
         self.stateful = bool(plugins or self.penalties) or any(r.stateful for r in self.rules)
         self.plain = not (self.rules or plugins) and params.logprobs is None
         """Whether its slot holds all that the sampler needs to know."""
+        self.expected = None if request.expected is None else list(request.expected)
         self.finished = False
         scored = params.prompt_logprobs is not None and request.delivered == 0
         self.prompt_scores: list[TokenEvent] | None = [] if scored else None
@@ -57,7 +70,7 @@ class Sequence:
         """1 while a step is planned with a token that only the device has seen."""
         self.counted = 0
         """How many of its tokens are in its slot's counts for penalties."""
-        self.page_hashes = PageHashes(params.cache_salt or "")
+        self.page_hashes = PageHashes(params.cache_salt or "", adapter.digest if adapter else "")
         self.cached_tokens = 0
         """How much of the prompt was in the prefix cache when it was first admitted."""
         self.in_flight = 0
@@ -89,7 +102,7 @@ class Sequence:
     def passes_text_through(self) -> bool:
         """Whether no rule or parser reads its tokens, so only an end token or the limit ends it."""
         watched = self.params.stop_token_ids or self.tool_names or self.prompt_scores is not None
-        return self.plain and self.parser.passes_through and not watched
+        return self.plain and self.parser.passes_through and not watched and self.expected is None
 
     def metadata(self, position: int) -> SamplingMetadata:
         """The request's sampling settings at an output position, before any rule's edits."""
@@ -103,6 +116,7 @@ class Sequence:
             counter=noise_counter(request.choice, position),
             request_id=request.id,
             logprobs=params.logprobs,
+            processed=params.logprobs is not None and params.logprobs_mode == "processed_logprobs",
             penalties=self.penalties,
         )
 
@@ -127,7 +141,10 @@ class Sequence:
         complete = (self.grammar and self.grammar.complete) or (parser.calls and parser.calls.done)
         if complete or parser.stops.matched:
             return self._end(event, "stop")
-        if self.generated >= self.max_tokens:
+        count, expected = self.generated, self.expected
+        if count >= self.max_tokens or (
+            expected is not None and [token] != expected[count - 1 : count]
+        ):
             return self._end(event, "length")
         return self._output(event)
 
@@ -137,12 +154,17 @@ class Sequence:
         self.tokens.append(token)
         if self.events is not None:
             self.events.append(event)
-        fields = self._id, self._index, event, text, "", (), 0, None, None, 0, None, cached, None
-        return _new(EngineOutput, fields)
+        own = self._id, self._index, event, text, "", (), 0, None, None, 0, None, cached, None, None
+        return _new(EngineOutput, own)
 
     def end_without_token(self, reason: FinishReason, detail: str | None = None) -> EngineOutput:
         self.finished = True
         return self._output(None, reason, detail)
+
+    def end_pooled(self, pooled: bytes) -> EngineOutput:
+        if not np.isfinite(np.frombuffer(pooled, np.float32)).all():
+            return self.end_without_token("error", "The model gave a value that is not finite.")
+        return self.end_without_token("stop")._replace(pooled=pooled)
 
     def _end(
         self, event: TokenEvent, reason: FinishReason, cause: int | None = None

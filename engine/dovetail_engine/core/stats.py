@@ -26,12 +26,10 @@ class StatsRecorder:
 
     def scheduled(self, batch: ScheduledBatch) -> None:
         metrics = self._metrics
-        if batch.drafts:
-            metrics.draft_tokens.inc(sum(map(len, batch.drafts.values())))
-            for position in range(max(map(len, batch.drafts.values()))):
-                metrics.drafted_at[position].inc(
-                    sum(len(d) > position for d in batch.drafts.values())
-                )
+        if lengths := [len(draft) for s, draft in batch.drafts.items() if s.expected is None]:
+            metrics.draft_tokens.inc(sum(lengths))
+            for position in range(max(lengths)):
+                metrics.drafted_at[position].inc(sum(length > position for length in lengths))
         for sequence in batch.admitted:
             if not sequence.started:
                 sequence.started = True

@@ -44,6 +44,7 @@ class Step:
         self._draft_draws: dict[Sequence, range] = {}  # These follow all sequences' first draws.
         self._scoring: dict[Sequence, PromptLogprobsRequest] = {}
         self._only_scored: list[Sequence] = []
+        self._pooled: dict[Sequence, range] = {}
         self._mask_seconds = MASK_SECONDS
         for sequence in batch.admitted:
             checks.admit(sequence)
@@ -64,6 +65,8 @@ class Step:
                 self._scoring[sequence] = PromptLogprobsRequest(at, targets, alternatives or 0)
             if start + count >= known and sequence.max_tokens:
                 self._next_row[sequence] = first + known - 1 - start
+            elif start + count >= known and sequence.request.pooled:
+                self._pooled[sequence] = range(first, row)
             elif start + count >= known:
                 self._only_scored.append(sequence)
 
@@ -79,6 +82,7 @@ class Step:
     def sampling_input(self, keep_tokens: bool = False) -> SamplingInput:
         scoring, keep_tokens = list(self._scoring.values()), keep_tokens and not self.batch.drafts
         inputs = self._inputs = SamplingInput(prompt_logprobs=scoring, keep_tokens=keep_tokens)
+        inputs.pooled.extend(self._pooled.values())
         began = time.monotonic()
         for deferred in self._builder.fill_masks(self._next_row, began + self._mask_seconds):
             del self._next_row[deferred]
@@ -143,7 +147,10 @@ class Step:
         for sequence in self._only_scored:
             outputs.append(sequence.end_without_token("length"))
             self._stats.ended(sequence, outputs[-1])
-        self._scoring, self._only_scored = {}, []
+        for sequence, pooled in zip(self._pooled, result.pooled, strict=True):
+            outputs.append(sequence.end_pooled(pooled))
+            self._stats.ended(sequence, outputs[-1])
+        self._scoring, self._only_scored, self._pooled = {}, [], {}
         return outputs
 
     def _commit_draw(
@@ -163,7 +170,7 @@ class Step:
         if draft := self._drafts.get(sequence):
             verification = "accepted" if event.token == draft[0] else "rejected"
             self._drafts[sequence] = draft[1:]
-            if verification == "accepted":
+            if verification == "accepted" and sequence.expected is None:
                 self._stats.accepted(len(self.batch.drafts[sequence]) - len(draft))
         self._stats.sampled(sequence, event, sampled, verification)
         outputs.append(sequence.advance(event))

@@ -1,11 +1,18 @@
 """Shares a step's token budget between the running sequences."""
 
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
 from dovetail_engine.core.pacing import MIN_PREFILL_ROWS, PrefillPacer
-from dovetail_engine.core.sequence import Sequence
+from dovetail_engine.core.sequence import Sequence, priority_of
 
 
 class TokenBudget:
-    """Decode rows come first, and prompts get the rest. A `pacer` also bounds prompts by time."""
+    """Within each priority, decode rows come first and prompts get the rest.
+
+    A `pacer` also bounds prompts by time, for the sake of streams that are at least as urgent.
+    """
 
     def __init__(self, max_tokens: int, pacer: PrefillPacer | None) -> None:
         self._max_tokens, self.pacer = max_tokens, pacer
@@ -14,11 +21,21 @@ class TokenBudget:
         self, ready: list[Sequence], running: list[Sequence], most: int
     ) -> dict[Sequence, int]:
         """How many known tokens each of at most `most` ready sequences computes in this step."""
+        chosen: dict[Sequence, int] = {}
+        alike = not ready or ready[0].priority == ready[-1].priority
+        for level in [ready] if alike else [[*g] for _, g in itertools.groupby(ready, priority_of)]:
+            tokens = self._max_tokens - sum(chosen.values())
+            chosen |= self._share_level(level, running, tokens, most - len(chosen))
+        return chosen
+
+    def _share_level(
+        self, ready: list[Sequence], running: list[Sequence], tokens: int, most: int
+    ) -> dict[Sequence, int]:
         decoding = [s for s in ready if len(s.tokens) + s.awaited - s.scheduled == 1]  # `behind`
-        chosen = dict.fromkeys(decoding[: min(self._max_tokens, most)], 1)
+        chosen = dict.fromkeys(decoding[: min(tokens, most)], 1)
         if len(decoding) == len(ready):
             return chosen
-        prompts, tokens = [s for s in ready if s.behind > 1], self._max_tokens - len(chosen)
+        prompts, tokens = [s for s in ready if s.behind > 1], tokens - len(chosen)
         if self.pacer and _would_pause_a_stream(prompts, running):
             dearest = max(_row_work(self.pacer, sequence, 0) for sequence in prompts)
             tokens = min(tokens, self.pacer.rows(dearest))
@@ -29,6 +46,22 @@ class TokenBudget:
         if not self.pacer or sum(chosen.values()) - len(chosen) < MIN_PREFILL_ROWS // 2:
             return 0
         return sum(rows * _row_work(self.pacer, s, rows // 2) for s, rows in chosen.items())
+
+
+class EncoderBudget(TokenBudget):
+    """An encoder reads each text whole. Requests of one priority take turns, a text at a time."""
+
+    def share(
+        self, ready: list[Sequence], running: list[Sequence], most: int
+    ) -> dict[Sequence, int]:
+        turns: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+        chosen: dict[Sequence, int] = {}
+        tokens = self._max_tokens
+        for sequence in sorted(ready, key=lambda s: (s.priority, next(turns[s.request.id]))):
+            if sequence.behind <= tokens or not chosen:
+                chosen[sequence] = sequence.behind
+                tokens -= sequence.behind
+        return chosen
 
 
 def _share_between_prompts(prompts: list[Sequence], tokens: int, most: int) -> dict[Sequence, int]:
@@ -51,7 +84,8 @@ def _share_between_prompts(prompts: list[Sequence], tokens: int, most: int) -> d
 def _would_pause_a_stream(prompts: list[Sequence], running: list[Sequence]) -> bool:
     """Whether a request that has begun its answer would wait for another request's prefill."""
     prefilling = {sequence.request.id for sequence in prompts}
-    return any(s.generated and prefilling != {s.request.id} for s in running)
+    streams = (s for s in running if s.generated and s.priority <= prompts[0].priority)
+    return any(prefilling != {stream.request.id} for stream in streams)
 
 
 def _row_work(pacer: PrefillPacer, sequence: Sequence, ahead: int) -> int:

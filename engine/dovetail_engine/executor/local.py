@@ -1,6 +1,7 @@
 """The executor for a model that is whole in this process."""
 
 from dovetail_engine.protocol.step import ModelOutput, SamplingInput, SchedulerOutput
+from dovetail_engine.worker.sampler import Sampler
 from dovetail_engine.worker.worker import Worker
 
 
@@ -24,5 +25,5 @@ class LocalExecutor:
         return self.worker.sample(inputs, open_rows)()
 
     def cancel(self, request_id: str) -> None:
-        assert self.worker.sampler is not None
-        self.worker.sampler.cancelled.add(request_id)
+        if isinstance(self.worker.sampler, Sampler):
+            self.worker.sampler.cancelled.add(request_id)

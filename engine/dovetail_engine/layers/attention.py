@@ -1,18 +1,18 @@
 """Grouped-query attention over the paged KV cache."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dovetail_engine.cache.specs import FullAttentionSpec, LayerSpec, SharedSpec, SlidingWindowSpec
 from dovetail_engine.layers.config import ModelConfig
-from dovetail_engine.layers.linear import Linear
+from dovetail_engine.layers.linear import Linear, LoraTarget
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN, RMSNorm
 from dovetail_engine.layers.weights import WeightLoader
-from dovetail_kernels.interface import KVCache, Norm, PagedBatch, Rotary, Weight
+from dovetail_kernels.interface import KVCache, Norm, PagedBatch, Rotary
 
 
 class LayerCache(NamedTuple):
@@ -94,37 +94,33 @@ class Attention(Module):
 class GatedAttention(Attention):
     """Each head's query is followed by a gate, whose sigmoid scales that head's output."""
 
-    _gate: Weight
-
     def __init__(self, name: str, config: ModelConfig, *, bias: bool) -> None:
         super().__init__(name, config, qkv_bias=bias, output_bias=bias, qk_norm=True)
-        self._bias = bias
-
-    @property
-    def num_weights(self) -> int:
-        return super().num_weights + self.output.num_weights
-
-    def weights_read(self, rows: int) -> float:
-        return self.num_weights
+        self._bias, stored, width = bias, f"{name}.q_proj", self.output.in_features
+        self.gate = Linear(config.hidden_size, {stored: width}, bias=bias)
+        halves = torch.arange(2 * width).view(-1, 2, self._heads.dim).unbind(1)
+        self._halves = [half.flatten() for half in halves]
+        for linear, half in zip((self.qkv, self.gate), self._halves, strict=True):
+            linear.lora_targets[0] = LoraTarget(stored, 2 * width, half)
 
     def load(self, loader: WeightLoader) -> None:
         name, rows = f"{self._name}.q_proj", 2 * self.output.in_features
         both = loader.projection(name, rows, self.qkv.in_features, self._bias)
-        halves = torch.arange(rows).view(-1, 2, self._heads.dim).unbind(1)
-        queries, gates = (both.select(half.flatten()) for half in halves)
-        self._gate = loader.pack([gates])
-        self.qkv.given[name] = queries
+        self.qkv.given[name], self.gate.given[name] = map(both.select, self._halves)
         super().load(loader)
 
     def forward(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
         attended = self._attend(context, x, cache)
-        context.kernels.linear(x, self._gate, gates := context.buffer("gates", attended.shape[1]))
-        context.kernels.sigmoid_gate(attended, gates, attended)
+        context.kernels.sigmoid_gate(attended, self.gate.forward(context, x, "gates"), attended)
         return self.output.forward(context, attended, HIDDEN)
 
 
 class KeysAsValuesAttention(Attention):
     """The values are the keys' projection, before its norm and its rotation."""
+
+    def __init__(self, name: str, config: ModelConfig, **options: Any) -> None:
+        super().__init__(name, config, **options)
+        self.qkv.lora_targets[2] = self.qkv.lora_targets[1]
 
     def load(self, loader: WeightLoader) -> None:
         rows = self._heads.kv * self._heads.dim

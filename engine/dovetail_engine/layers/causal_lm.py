@@ -8,6 +8,7 @@ from dovetail_engine.cache.specs import LayerSpec, SharedSpec
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.decoder import Cache, DecoderLayer
 from dovetail_engine.layers.layer_range import LayerRange
+from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.module import ForwardContext
 from dovetail_engine.layers.mtp import MTP_PREFIX, MultiTokenHead
 from dovetail_engine.layers.norm import ResidualStream, RMSNorm
@@ -19,10 +20,8 @@ from dovetail_kernels.interface import Screen, Weight
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-class CausalLM:
-    """It describes the whole model, and `load` gives weights to the part that one worker holds."""
-
-    held: LayerRange
+class CausalLM(Model):
+    layers: Sequence[DecoderLayer]
 
     def __init__(
         self,
@@ -55,20 +54,7 @@ class CausalLM:
         return own + self.mtp.cache_specs if self.mtp else own
 
     def caches_of(self, held: LayerRange) -> range:
-        """Which of `cache_specs` a stage has."""
         return range(held.layers.start, len(self.cache_specs) if held.last else held.layers.stop)
-
-    @property
-    def layer_weights(self) -> int:
-        return sum(layer.num_weights for layer in self.layers)
-
-    @property
-    def head_weights(self) -> int:
-        return self.config.vocab_size * self.config.hidden_size
-
-    def weights_read(self, rows: int) -> float:
-        """What a step of `rows` rows reads of the layers' weights, which experts make less."""
-        return sum(layer.weights_read(rows) for layer in self.layers)
 
     def stage(self, index: int, stages: int) -> LayerRange:
         shares = any(isinstance(spec, SharedSpec) for spec in self.cache_specs)
@@ -81,12 +67,11 @@ class CausalLM:
         return LayerRange.of_stage(index, stages, len(self.layers), head_size)
 
     def weight_bytes(self, held: LayerRange, source: TensorSource, dtype: torch.dtype) -> int:
-        """What `load` would put in memory."""
         names = {f"{self.layers[index].name}." for index in held.layers}
         if held.first:
             names.add(_EMBEDDING)
         if held.last:
-            names |= {f"{self._norm.name}.", self._head_name(source)}
+            names |= {f"{self._norm.name}.", *[self._head_name(source)] * (not self.pooling)}
         names |= {MTP_PREFIX} if self.mtp else set()
         names |= set(self._per_layer.PREFIXES if self._per_layer else ())
         screen = 0
@@ -96,7 +81,6 @@ class CausalLM:
         return sum(source.bytes_of(name, dtype) for name in names) + screen
 
     def load(self, held: LayerRange, loader: WeightLoader) -> None:
-        """Load one stage's weights, and refuse a tensor that no stage has a place for."""
         self.held, source = held, loader.source
         for index in held.layers:
             self.layers[index].load(loader)
@@ -105,6 +89,7 @@ class CausalLM:
         self._embedding = embedding and loader.pack([Projection(embedding)])
         if held.last:
             self._norm.load(loader)
+        if held.last and not self.pooling:
             name = self._head_name(source)
             head = (name == _EMBEDDING and embedding) or source.take_matrix(name, *shape)
             # Some checkpoints store a tied head a second time. One copy is kept.
@@ -116,14 +101,11 @@ class CausalLM:
         others = [f"{layer.name}." for i, layer in enumerate(self.layers) if i not in held.layers]
         others += [] if held.first else [_EMBEDDING]
         others += [] if held.last else [f"{self._norm.name}.", _HEAD]
+        others += [_HEAD, _EMBEDDING] if self.pooling else []
         others += [] if self.mtp else [MTP_PREFIX]
         source.check_all_taken(ignored=tuple(others))
 
     def forward(self, context: ForwardContext, caches: Sequence[Cache]) -> None:
-        """Fill the rows' pages, and leave their normalised final states in the `HIDDEN` buffer.
-
-        Between pipeline stages, the rows leave and arrive in the `RESIDUAL` buffer.
-        """
         residual = ResidualStream(context, self.config.hidden_size)
         if self._embedding:
             context.kernels.embed(context.tokens, self._embedding, residual.values)

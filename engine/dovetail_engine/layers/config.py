@@ -27,6 +27,11 @@ class ModelConfig:
     tied_head: bool
 
 
+def stored_dtype(named: object) -> torch.dtype:
+    """The type of the weights, from what a config names."""
+    return next((t for t in (torch.bfloat16, torch.float16) if t == named), torch.float32)
+
+
 def checked_heads(query: int, kv: int, dim: int) -> Heads:
     if dim % 2 or not 0 < dim <= MAX_HEAD_DIM or query % kv:
         raise ModelError(

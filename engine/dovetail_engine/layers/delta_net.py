@@ -52,6 +52,9 @@ class GatedDeltaNet(Module):
         parts = {f"{name}.{part}": width for part, width in inputs.items()}
         self.input = Linear(config.hidden_size, parts, bias=False)
         self.output = Linear(shape.out_width, {f"{name}.out_proj": config.hidden_size}, bias=False)
+        if shape.tiled and shape.value_heads > shape.key_heads:
+            # An adapter has the value heads in transformers' order, and not in GGUF's.
+            self.input.lora_targets, self.output.lora_targets = [], []
 
     @property
     def cache_spec(self) -> RecurrentSpec:

@@ -1,6 +1,7 @@
 """The base of all layers, and what they are given for a forward pass."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +33,11 @@ class Module:
     def children(self) -> Iterator["Module"]:
         return (value for value in vars(self).values() if isinstance(value, Module))
 
+    def descendants(self) -> Iterator["Module"]:
+        for child in self.children():
+            yield child
+            yield from child.descendants()
+
 
 class Workspace:
     """The activation buffers that all layers share. Once made they never move, as graphs need."""
@@ -48,11 +54,26 @@ class Workspace:
         return self._buffers[name, width]
 
 
+class EncoderRows(NamedTuple):
+    """Each row's entries in an encoder's tables of positions and of token types."""
+
+    positions: Tensor
+    types: Tensor
+
+
 class ForwardContext:
     """The kernels and the buffers of one forward pass over some tokens."""
 
-    def __init__(self, workspace: Workspace, tokens: Tensor, positions: Tensor) -> None:
-        """A row of padding has the position -1."""
+    def __init__(
+        self,
+        workspace: Workspace,
+        tokens: Tensor,
+        positions: Tensor,
+        adapters: Tensor | None = None,
+        encoder_rows: EncoderRows | None = None,
+    ) -> None:
+        """A row of padding has the position -1. `adapters` has each row's adapter slot, or -1."""
+        self.adapters, self.encoder_rows = adapters, encoder_rows
         self.kernels, self.tokens, self.positions = workspace.kernels, tokens, positions
         self._workspace, self._rows = workspace, len(tokens)
         self._views: dict[tuple[str, int], Tensor] = {}

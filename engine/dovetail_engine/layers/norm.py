@@ -1,4 +1,4 @@
-"""RMSNorm, and the residual stream whose additions are fused into it."""
+"""The norms, and the residual stream whose additions are fused into them."""
 
 from torch import Tensor
 
@@ -29,6 +29,20 @@ class RMSNorm(Module):
         """Normalise in place."""
         context.kernels.rms_norm(x, self.norm, x)
         return x
+
+
+class LayerNorm(Module):
+    def __init__(self, name: str, config: ModelConfig) -> None:
+        self._name, self._config = name, config
+
+    def load(self, loader: WeightLoader) -> None:
+        names, width = (f"{self._name}.weight", f"{self._name}.bias"), self._config.hidden_size
+        weight, self._bias = (loader.vector(name, width) for name in names)
+        self._norm = Norm(weight, self._config.norm_eps)
+
+    def forward(self, context: ForwardContext, x: Tensor, add: Tensor) -> None:
+        """`x = norm(x + add)`."""
+        context.kernels.layer_norm(x, self._norm, self._bias, add)
 
 
 class ResidualStream:

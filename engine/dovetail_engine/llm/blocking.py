@@ -1,120 +1,133 @@
-"""Batch generation in this process, shaped like vLLM's `LLM`."""
+"""`LLM`, whose calls step the engine on the caller's own thread."""
 
-import threading
-import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self
 
-from dovetail_engine.builder import load_engine
-from dovetail_engine.loader.checkpoint import Checkpoint
-from dovetail_engine.protocol.constraints import Turn
-from dovetail_engine.protocol.errors import GRAMMAR_BUSY, RequestError
+from dovetail_engine.llm.frontend import (
+    Frontend,
+    Lora,
+    Messages,
+    Params,
+    Prompts,
+    Texts,
+    chat_prompts,
+)
+from dovetail_engine.llm.job import Job, Result
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.outputs import EngineOutput
-from dovetail_engine.protocol.params import SamplingParams
-from dovetail_engine.protocol.request import Request, fan_out
-from dovetail_engine.protocol.results import CompletionOutput, RequestOutput, fold_output
-from dovetail_engine.text.chat import Chat, ChatTemplate
-
-Prompt = str | Sequence[int] | Mapping[str, Any]
-Params = SamplingParams | Sequence[SamplingParams] | None
-
-
-class _Prompt(NamedTuple):
-    text: str | None
-    ids: list[int]
-    params: SamplingParams
-    turn: Turn | None
-
-
-def _each(params: Params, prompts: int) -> Sequence[SamplingParams]:
-    if not isinstance(params, Sequence):
-        return [params or SamplingParams()] * prompts
-    if len(params) != prompts:
-        raise RequestError(f"There are {prompts} prompts but {len(params)} SamplingParams.")
-    return params
+from dovetail_engine.protocol.results import Delta, PoolingRequestOutput, RequestOutput
 
 
 class LLM:
     """A model, by hub id or folder. Keywords are the server's model and engine settings."""
 
     def __init__(self, model: str | Path, **settings: Any) -> None:
-        options = EngineOptions(**settings)
-        checkpoint = Checkpoint(str(model), options.revision, options.chat_template)
-        self._tokenizer = checkpoint.tokenizer
-        self._template = ChatTemplate(
-            checkpoint.tokenizer, options.chat_template, options.chat_template_date
-        )
-        self._engine = load_engine(checkpoint, options)
-        self._lock = threading.Lock()
+        self._frontend = Frontend(str(model), EngineOptions(**settings))
+
+    @property
+    def system_fingerprint(self) -> str:
+        return self._frontend.fingerprint()
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        lora: Lora = None,
+        use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """Continue each prompt: a text, token ids, or a dict with `prompt_token_ids`."""
-        single = isinstance(prompts, str | Mapping) or (prompts and isinstance(prompts[0], int))
-        batch: Any = [prompts] if single else prompts
-        pairs = zip(map(self._tokenise, batch), _each(sampling_params, len(batch)), strict=True)
-        return self._run([_Prompt(text, ids, params, None) for (text, ids), params in pairs])
+        """Continue each prompt: a text, token ids, or a dict with ids or with `messages`."""
+        return self._results(self._frontend.generation(prompts, sampling_params, lora), use_tqdm)
 
     def chat(
         self,
-        messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
+        messages: Messages,
         sampling_params: Params = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
+        continue_final_message: bool = False,
+        lora: Lora = None,
+        use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several."""
-        batch: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        rendered = []
-        for conversation, params in zip(batch, _each(sampling_params, len(batch)), strict=True):
-            variables = chat_template_kwargs or {}
-            chat = Chat(conversation, variables, tools or (), tool_choice, parallel_tool_calls)
-            ids, turn = self._template.prompt(chat, params, self._engine.capacity.max_model_len)
-            rendered.append(_Prompt(None, ids, params, turn))
-        return self._run(rendered)
+        prompts = chat_prompts(
+            messages,
+            chat_template_kwargs=chat_template_kwargs,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            continue_final_message=continue_final_message,
+        )
+        return self.generate(prompts, sampling_params, lora=lora, use_tqdm=use_tqdm)
 
-    def _tokenise(self, prompt: Prompt) -> tuple[str | None, list[int]]:
-        if isinstance(prompt, Mapping):
-            return self._tokenise(prompt.get("prompt_token_ids") or prompt.get("prompt") or "")
-        if isinstance(prompt, str):
-            return prompt, self._tokenizer.encode(prompt, self._engine.capacity.max_model_len)
-        return None, [int(token) for token in prompt]
+    def as_completed(
+        self, prompts: Prompts, sampling_params: Params = None, *, lora: Lora = None
+    ) -> Iterator[RequestOutput]:
+        """Give each prompt's result as soon as it is whole. Its `index` says which it is."""
+        job = self._frontend.generation(prompts, sampling_params, lora)
+        return (job.results[index] for index, _, done in self._run(job) if done)
 
-    def _prepare(self, requests: list[Request]) -> list[tuple[Any, list[EngineOutput]]]:
-        """Where a server would say that it is busy compiling grammars, this waits."""
-        while True:
-            try:
-                return self._engine.prepare_all(requests)
-            except RequestError as error:
-                if error.code != GRAMMAR_BUSY:
-                    raise
+    def stream(
+        self, prompts: Prompts, sampling_params: Params = None, *, lora: Lora = None
+    ) -> Iterator[Delta]:
+        """Give what each token adds to its choice."""
+        job = self._frontend.generation(prompts, sampling_params, lora)
+        return (Delta.of(index, output) for index, output, _ in self._run(job))
 
-    def _run(self, rendered: Sequence[_Prompt]) -> list[RequestOutput]:
-        results: dict[str, RequestOutput] = {}
-        prepared: list[tuple[Any, list[EngineOutput]]] = []
-        for text, ids, params, turn in rendered:
-            requests = fan_out(uuid.uuid4().hex, [ids], params, turn)
-            choices = [CompletionOutput(request.index) for request in requests]
-            results[requests[0].id] = RequestOutput(text, ids, requests[0].seed, choices)
-            prepared += self._prepare(requests)
+    def embed(
+        self,
+        prompts: Prompts,
+        *,
+        dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        lora: str | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput]:
+        """Give each text's vector, as `outputs.embedding`."""
+        job = self._frontend.embedding(prompts, dimensions, truncate_prompt_tokens, lora)
+        return self._results(job, use_tqdm)
 
-        def fold(outputs: list[EngineOutput]) -> None:
-            for output in outputs:
-                fold_output(results[output.request_id], output)
+    def score(
+        self,
+        queries: Texts,
+        documents: Texts,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        lora: str | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput]:
+        """Give each document's `outputs.score`, against one query or against its own."""
+        job = self._frontend.scoring(queries, documents, truncate_prompt_tokens, lora)
+        return self._results(job, use_tqdm)
 
-        with self._lock:
-            try:
-                self._engine.add(sequence for sequence, _ in prepared)
-                fold([output for _, outputs in prepared for output in outputs])
-                while self._engine.load:
-                    fold(self._engine.step())
-            except BaseException:
-                for request_id in results:
-                    self._engine.abort(request_id)
-                raise
-        return list(results.values())
+    def close(self) -> None:
+        """Free the model's memory, threads and processes."""
+        self._frontend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _results(self, job: Job[Result], progress: bool) -> list[Result]:
+        if progress:
+            job.show_progress()
+        for _ in self._run(job):
+            pass
+        return job.results
+
+    def _run(self, job: Job[Any]) -> Iterator[tuple[int, EngineOutput, bool]]:
+        """No lock is held between outputs, so a caller may make other calls while it reads."""
+        try:
+            self._frontend.start(job)
+            yield from job.read()
+            while job.places:
+                self._frontend.step()
+                yield from job.read()
+        finally:
+            self._frontend.end(job)

@@ -2,22 +2,40 @@
 
 from typing import Any
 
-import torch
 from transformers import AutoConfig
 
 from dovetail_engine.layers.causal_lm import CausalLM
-from dovetail_engine.layers.config import ModelConfig, checked_heads
+from dovetail_engine.layers.config import ModelConfig, checked_heads, stored_dtype
+from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.rope import Rope
-from dovetail_engine.models.registry import BY_MODEL_TYPE
+from dovetail_engine.models import bert
+from dovetail_engine.models.registry import BY_MODEL_TYPE, ENCODERS
 from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.protocol.pooling import Pooling
+
+
+def _parsed(raw: dict[str, Any]) -> Any:
+    """Read a config in the old or the new layout. transformers fills in each family's defaults."""
+    try:
+        return AutoConfig.for_model(**raw)
+    except Exception as error:  # Its validators raise several kinds.
+        raise ModelError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+
+
+def pooled_model(raw: dict[str, Any], pooling: Pooling) -> Model:
+    model: Model
+    if raw["model_type"] in ENCODERS:
+        model = bert.from_transformers(_parsed(raw), classifies=pooling.task == "score")
+    elif raw.get("use_bidirectional_attention") or raw.get("is_causal") is False:
+        raise ModelError("A decoder with bidirectional attention is not supported.")
+    else:
+        model = model_from_config(raw)
+    model.pooling = pooling
+    return model
 
 
 def model_from_config(raw: dict[str, Any]) -> CausalLM:
-    """Read a config in the old or the new layout. transformers fills in each family's defaults."""
-    try:
-        hf = AutoConfig.for_model(**raw)
-    except Exception as error:  # Its validators raise several kinds.
-        raise ModelError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+    hf = _parsed(raw)
     family, config = BY_MODEL_TYPE[raw["model_type"]], _common_config(hf)
     if config.rope.share != 1 and not family.partial_rope:
         raise ModelError(f"{family.architecture} has no partial_rotary_factor other than 1.")
@@ -42,6 +60,6 @@ def _common_config(hf: Any) -> ModelConfig:
         rope=rope,
         max_positions=rope.reach(hf.max_position_embeddings),
         norm_eps=float(hf.rms_norm_eps),
-        dtype=hf.dtype if hf.dtype in (torch.bfloat16, torch.float16) else torch.float32,
+        dtype=stored_dtype(hf.dtype),
         tied_head=hf.tie_word_embeddings,
     )

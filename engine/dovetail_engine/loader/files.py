@@ -1,7 +1,6 @@
 """A model's files, in a folder or on the hub. Importing this does not import torch."""
 
 import contextlib
-import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -10,24 +9,16 @@ from huggingface_hub.utils import disable_progress_bars
 
 from dovetail_engine.loader import hub
 from dovetail_engine.loader.gguf.files import GGUFFiles, fetch_tagged, tags
+from dovetail_engine.loader.json_files import read_json, read_optional
+from dovetail_engine.loader.pooling import POOLING_FILES, find_modules, read_pooling
 from dovetail_engine.loader.quantisation_config import QuantisationConfig
-from dovetail_engine.models.registry import BY_MODEL_TYPE, FAMILIES
+from dovetail_engine.models.registry import BY_MODEL_TYPE, ENCODER_KINDS, ENCODERS, FAMILIES
 from dovetail_engine.protocol.errors import ModelError
 
 log = logging.getLogger(__name__)
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "vocab.txt"]
 _WEIGHT_FILES = ["model*.safetensors"]
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ModelError(f"Cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} does not hold a JSON object.")
-    return content
 
 
 def _text_config(raw: dict[str, Any]) -> dict[str, Any]:
@@ -40,7 +31,15 @@ def _text_config(raw: dict[str, Any]) -> dict[str, Any]:
     return inner | outer | {"model_type": family.model_type}
 
 
-def _refuse_unsupported(raw: dict[str, Any]) -> None:
+def _refuse_unsupported_encoder(raw: dict[str, Any]) -> None:
+    supported = [ENCODERS[raw["model_type"]] + kind for kind in ENCODER_KINDS]
+    if (named := (raw.get("architectures") or supported)[0]) not in supported:
+        raise ModelError(
+            f"The architecture {named} is not supported. These are: {', '.join(supported)}."
+        )
+
+
+def _refuse_unsupported(raw: dict[str, Any], pools: bool) -> None:
     family = BY_MODEL_TYPE.get(str(raw.get("model_type")))
     usual = family.architecture if family else raw.get("model_type")
     named = (raw.get("architectures") or [usual])[0]
@@ -52,7 +51,9 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
             f"{named} is not supported as a mixture of experts (MoE). These are: {sparse}."
         )
     supported = [each.architecture for each in FAMILIES]
-    if family is None or named not in (*supported, family.wrapper):
+    headless = pools and family and family.architecture.replace("ForCausalLM", "Model")
+    if family is None or named not in (*supported, family.wrapper, headless):
+        supported += [f"{name}Model" for name in ENCODERS.values()]
         raise ModelError(
             f"The architecture {named} is not supported. These are: {', '.join(supported)}."
         )
@@ -80,10 +81,16 @@ class ModelFiles:
         if not (self.folder / "config.json").exists():
             raise ModelError(f"{model} has no config.json.")
         self.config = _text_config(read_json(self.folder / "config.json"))
-        _refuse_unsupported(self.config)
+        if pools := "Pooling" in find_modules(self.folder):
+            with disable_progress_bars():
+                hub.fetch(model, self._revision, POOLING_FILES, nested=True)
+        if self.config.get("model_type") in ENCODERS:
+            _refuse_unsupported_encoder(self.config)
+        else:
+            _refuse_unsupported(self.config, pools)
+        self.pooling = read_pooling(self.folder, self.config)
         self.quantisation = QuantisationConfig.parse(self.config.get("quantization_config"))
-        generation = self.folder / "generation_config.json"
-        self.generation_config = read_json(generation) if generation.exists() else {}
+        self.generation_config = read_optional(self.folder / "generation_config.json")
 
     def fetch_weights(self) -> Path:
         """The folder that holds the weights. Progress is shown if they must be downloaded."""
@@ -105,7 +112,7 @@ class ModelFiles:
         if (self.folder / "adapter_config.json").exists():
             raise ModelError(
                 f"{self._model} is a LoRA adapter: it has an adapter_config.json, and no whole "
-                "model. Merge it into its base model first."
+                "model. Serve its base model, and name the adapter in lora_modules."
             )
 
     def _refuse_untagged_gguf(self) -> None:

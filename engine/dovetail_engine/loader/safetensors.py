@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dovetail_engine.layers.linear_methods import FloatMethod, Matrix
-from dovetail_engine.loader.files import read_json
+from dovetail_engine.loader.json_files import read_json
 from dovetail_engine.loader.quantisation_config import QuantisationConfig
 from dovetail_engine.loader.quantised_tensors import (
     ACTIVATION_SCALES,
@@ -21,15 +20,10 @@ from dovetail_engine.loader.quantised_tensors import (
     mxfp4,
     read_module,
 )
+from dovetail_engine.loader.tensor_names import text_model_name
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_kernels.reference.decoder import dequantise
 
-_TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
-_OUTSIDE = re.compile(r"^(language_model\.(?=lm_head\.)|model\.(?=mtp\.))")
-_OTHER_MODALITIES = re.compile(
-    r"(model\.)?(visual|(vision|audio)_tower|vision_embedder|embed_(vision|audio)"
-    r"|multi_modal_projector)\."
-)
 _FLOATS = "F16", "BF16", "F32", "F64"
 
 
@@ -54,23 +48,25 @@ def _open(path: Path) -> Any:
         raise ModelError(f"Cannot read {path}; it may be cut short: {error}") from error
 
 
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    # As in transformers, the single file comes first: an earlier save may have left the index.
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    if not index.exists():
+        raise ModelError(f"{folder} has no model.safetensors. Pickled weights are not read.")
+    return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+
+
 class Safetensors:
     """A multimodal checkpoint's text model has the names that it would have alone."""
 
     def __init__(self, folder: Path, config: QuantisationConfig | None = None) -> None:
-        index = folder / "model.safetensors.index.json"
-        # As in transformers, the single file comes first: an earlier save may have left the index.
-        if (folder / "model.safetensors").exists():
-            files = ["model.safetensors"]
-        elif index.exists():
-            files = sorted(set(read_json(index).get("weight_map", {}).values()))
-        else:
-            raise ModelError(f"{folder} has no model.safetensors. Pickled weights are not read.")
         self._unread = {
-            _OUTSIDE.sub("", _TEXT_MODEL.sub("model.", name)): _Stored(folder / file, name)
-            for file in files
-            for name in _open(folder / file).keys()  # noqa: SIM118
-            if not _OTHER_MODALITIES.match(name)
+            plain: _Stored(file, name)
+            for file in weight_files(folder)
+            for name in _open(file).keys()  # noqa: SIM118
+            if (plain := text_model_name(name))
         }
 
         self._config = config or QuantisationConfig()

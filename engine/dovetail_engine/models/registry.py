@@ -92,3 +92,7 @@ BY_GGUF_ARCHITECTURE = {
     for sparse in {family.has_experts, family.has_experts and not family.optional_experts}
 }
 """A file of the architecture `llama` may be dense or have experts, so the key says which."""
+
+ENCODERS = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
+"""The types that `models/bert.py` builds, with the start of their architectures' names."""
+ENCODER_KINDS = ("Model", "ForSequenceClassification", "ForMaskedLM", "ForPreTraining")

@@ -94,6 +94,8 @@ class Turn(NamedTuple):
     tool_use: ToolUse | None = None
     thinking_format: str = DEFAULT_THINKING_FORMAT
     """The name of the model's thinking format, in `text/formats/registry.py`."""
+    continues: bool = False
+    """Whether the prompt ends inside the assistant's message."""
 
 
 def _tool(given: object, where: str) -> Tool:

@@ -18,6 +18,8 @@ class ModelError(Exception):
 class RequestError(ValueError):
     """A request cannot be honoured. `param` names the field at fault."""
 
+    index: int | None = None
+    """In the Python API, the place of the prompt at fault."""
     _problem: str | None = None
     """The rest of a message that begins with `param`."""
 
@@ -60,4 +62,4 @@ class ContextLengthError(RequestError):
         self.limit, self.prompt_tokens, self.exact = limit, prompt_tokens, exact
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.limit, self.prompt_tokens, self.exact)
+        return type(self), (self.limit, self.prompt_tokens, self.exact), vars(self)

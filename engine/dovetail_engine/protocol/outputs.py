@@ -11,6 +11,7 @@ class TokenEvent(NamedTuple):
 
     token: int
     # If a rule or the caller asks, these describe the raw row: at temperature 1, before any edit.
+    # With `processed_logprobs`, the logprobs describe what the token was drawn from instead.
     top1_probability: float | None = None
     entropy: float | None = None
     logprob: float | None = None
@@ -49,3 +50,5 @@ class EngineOutput(NamedTuple):
     cached_tokens: int = 0
     prompt_scores: Sequence[TokenEvent] | None = None
     """On the first output, if asked for: the prompt's tokens from its second on."""
+    pooled: bytes | None = None
+    """The fp32 vector or logit of a request that is `pooled`."""

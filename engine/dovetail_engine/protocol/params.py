@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from dovetail_engine.protocol.constraints import StructuredOutput
 from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.options import LogprobsMode
 
 MAX_SEQUENCES = 1024
 MAX_STOP_STRINGS = 64
@@ -38,6 +39,7 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "frequency_penalty": (float, -2, 2),
     "repetition_penalty": (float, 0, _ANY),
     "thinking_token_budget": (int, 0, _ANY),
+    "priority": (int, -(2**31), 2**31 - 1),
     "logprobs": (int, 0, MAX_TOP_LOGPROBS),
     "prompt_logprobs": (int, 0, MAX_TOP_LOGPROBS),
 }
@@ -104,11 +106,14 @@ class SamplingParams:
     loop_stop: bool = False
     adaptive_sampling: bool | None = None
     cache_salt: str | None = None
+    priority: int = 0
+    logprobs_mode: LogprobsMode | None = None
 
     def __post_init__(self) -> None:
         for name, bounds in RANGES.items():
             if (value := getattr(self, name)) is not None:
                 _check_number(name, value, *bounds)
+        _check_number("priority", self.priority, *RANGES["priority"])
         if self.seed == -1:
             object.__setattr__(self, "seed", None)
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
@@ -131,6 +136,9 @@ class SamplingParams:
         if self.reasoning_effort not in (None, *EFFORTS):
             problem = f"must be one of {', '.join(EFFORTS)}."
             raise RequestError.for_field("reasoning_effort", problem)
+        if self.logprobs_mode not in (None, *get_args(LogprobsMode)):
+            problem = f"must be one of {', '.join(get_args(LogprobsMode))}."
+            raise RequestError.for_field("logprobs_mode", problem)
         if self.repetition_penalty == 0:
             raise RequestError.for_field("repetition_penalty", "must be above 0.")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

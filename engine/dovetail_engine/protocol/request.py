@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from dovetail_engine.protocol.constraints import Turn
 from dovetail_engine.protocol.errors import ContextLengthError, RequestError
+from dovetail_engine.protocol.lora import AdapterRef
 from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.params import MAX_SEQUENCES, SamplingParams
 
@@ -27,10 +28,22 @@ class Request:
     """Events already produced. The engine folds them and decodes on."""
     delivered: int = 0
     """How many of `events` the client has had."""
+    adapter: AdapterRef | None = None
+    pooled: bool = False
+    """Whether it asks for the prompt's vector or score, and not for tokens."""
+    second_segment: int = 0
+    """Where the tokens of a pair's second type start, if it has any."""
+    expected: Sequence[int] | None = None
+    """An answer to check. It serves as a draft, and the first other token ends the sequence."""
 
     @property
     def choice(self) -> int:
         return self.index % self.params.n
+
+    @property
+    def continues_text(self) -> bool:
+        """Whether the answer goes on from text, so that a leading space belongs to it."""
+        return self.turn is None or self.turn.continues
 
     def check(self, vocab_size: int, max_model_len: int) -> None:
         """Refuse what a model of this size cannot run."""
@@ -38,8 +51,8 @@ class Request:
             raise RequestError("The prompt is empty.", "prompt")
         if len(self.prompt) + (self.params.max_tokens != 0) > max_model_len:
             raise ContextLengthError(max_model_len, len(self.prompt))
-        for name in ("prompt", "stop_token_ids", "allowed_token_ids", "logit_bias"):
-            ids = getattr(self if name == "prompt" else self.params, name) or ()
+        for name in ("prompt", "stop_token_ids", "allowed_token_ids", "logit_bias", "expected"):
+            ids = getattr(self if name in ("prompt", "expected") else self.params, name) or ()
             for token in (min(ids, default=0), max(ids, default=0)):
                 if not (isinstance(token, numbers.Integral) and 0 <= int(token) < vocab_size):
                     raise RequestError.for_field(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
+from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent, ToolCallDelta
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,47 @@ class RequestOutput:
     seed: int
     outputs: list[CompletionOutput]
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    index: int = field(default=0, compare=False)
+    """The prompt's place in its call."""
+    system_fingerprint: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one token adds to the choice `choice` of the prompt `index`."""
+
+    index: int
+    choice: int
+    token_id: int | None
+    text: str
+    reasoning: str
+    tool_calls: tuple[ToolCallDelta, ...]
+    logprobs: dict[int, Logprob] | None
+    finish_reason: str | None
+    stop_reason: str | int | None
+
+    @classmethod
+    def of(cls, index: int, output: EngineOutput) -> "Delta":
+        event, texts = output.event, (output.text, output.reasoning, output.calls)
+        logprobs = _logprobs(event) if event and event.logprob is not None else None
+        ending = output.finish_reason, output.stop_reason
+        return cls(
+            index, output.sequence, event.token if event else None, *texts, logprobs, *ending
+        )
+
+
+@dataclass
+class PoolingOutput:
+    embedding: list[float] | None = None
+    score: float | None = None
+
+
+@dataclass
+class PoolingRequestOutput:
+    """The result of `embed` or `score` for one input."""
+
+    prompt_token_ids: list[int]
+    outputs: PoolingOutput
 
 
 def _logprobs(event: TokenEvent) -> dict[int, Logprob]:

@@ -54,6 +54,8 @@ class SamplingMetadata:
     request_id: str = ""
     logprobs: int | None = None
     """How many alternatives to report, if logprobs are wanted."""
+    processed: bool = False
+    """Whether those logprobs are of the distribution that is drawn from, and not of the raw row."""
     figures: bool = False
     """Whether a rule wants the raw row's top-1 probability and entropy."""
     greedy_from: float | None = None

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dovetail_engine.protocol.lora import AdapterWeights
 from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.sampling import SampledToken, SamplingMetadata, TokenHistory
 from dovetail_engine.protocol.timings import SampleTiming, StageTiming
@@ -46,6 +47,12 @@ class SchedulerOutput:
     """For each sequence of a recurrent model, a `StateBatch`'s `SETTLED` to `TARGET`."""
     snapshots: "array[int]" = field(default_factory=_column)
     """Pairs of a row, and the state that is to hold all of its sequence's tokens before it."""
+    adapters: dict[int, int] = field(default_factory=dict)
+    """The adapter slot of each new request that has a LoRA adapter, by its request slot."""
+    new_adapters: dict[int, AdapterWeights] = field(default_factory=dict)
+    """What to load into adapter slots before the step."""
+    second_segments: dict[int, int] = field(default_factory=dict)
+    """The `second_segment` of each new request that has one, by its request slot."""
 
 
 class PromptLogprobsRequest(NamedTuple):
@@ -72,6 +79,8 @@ class SamplingInput:
     """Output tokens to add to the counts before the draws, as pairs of slot and token."""
     keep_tokens: bool = False
     """Whether each slot keeps the token drawn for it, for a step that starts before it is read."""
+    pooled: list[range] = field(default_factory=list)
+    """This step's rows of each text that ends in it and is to be pooled."""
 
 
 @dataclass
@@ -83,6 +92,7 @@ class ModelOutput:
     sampled: dict[int, SampledToken] = field(default_factory=dict)
     """The draws that are not plain, or that failed. A cancelled draw is in neither place."""
     prompt_logprobs: list[list[TokenEvent]] = field(default_factory=list)
+    pooled: list[bytes] = field(default_factory=list)
     error: str | None = None
     """Why the whole step failed, in a way that later steps can survive."""
 

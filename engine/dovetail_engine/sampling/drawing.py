@@ -14,6 +14,7 @@ from dovetail_engine.protocol.sampling import CHANGE_ORDER, SETTINGS, SampledTok
 from dovetail_kernels.draw import FLOAT_MAX, Changes, DrawSettings, Masks, PenaltyCounts
 from dovetail_kernels.interface import Kernels
 
+_FIGURES = 6  # `describe` gives so many tensors.
 LOGPROB_FLOOR = -9999.0
 NOTHING_LEFT = "No token can be drawn: every one is masked, or its logit is not a number."
 
@@ -35,6 +36,11 @@ class SamplingBatch(NamedTuple):
     def described(self) -> dict[int, SamplingMetadata]:
         """The rows whose raw distribution must be summarised."""
         return {row: metadata for row, metadata in self.metadata.items() if metadata.described}
+
+    @property
+    def processed(self) -> list[int]:
+        """The rows whose logprobs need the distribution that their tokens are drawn from."""
+        return [row for row, m in self.metadata.items() if m.processed and m.forced is None]
 
 
 def copy_rows(kernels: Kernels, logits: Tensor, rows: Sequence[int] | np.ndarray) -> Tensor:
@@ -98,7 +104,7 @@ def describe(kernels: Kernels, raw: Tensor, tokens: Tensor, alternatives: int) -
 def draw(
     kernels: Kernels, raw: Tensor, edited: Tensor | None, batch: SamplingBatch
 ) -> list[Tensor]:
-    """The tokens, then the figures of the rows that are described. All are still on the device.
+    """The tokens, and the figures of the described and the processed rows, all on the device.
 
     Without `edited`, the edits are applied here, to `raw` in place. Only the described rows are
     copied and summarised, so one that wants logprobs adds no work for the others.
@@ -110,9 +116,18 @@ def draw(
     tokens = _with_forced(kernels, kernels.sample(edited, draw_settings(kernels, batch)), batch)
     if kept is None:
         return [tokens]
-    chosen = tokens.index_select(0, *kernels.upload([np.array([*described], np.int64)]))
     alternatives = max(row.logprobs or 0 for row in described.values())
-    return [tokens, *describe(kernels, kept, chosen, alternatives)]
+    figures = describe(kernels, kept, _select(kernels, tokens, [*described]), alternatives)
+    if rows := batch.processed:
+        weights, chosen = copy_rows(kernels, edited, rows), _select(kernels, tokens, rows)
+        settings = draw_settings(kernels, SamplingBatch(batch.settings[rows], {}))
+        kernels.truncate(weights, settings, chosen)
+        figures += describe(kernels, weights, chosen, alternatives)
+    return [tokens, *figures]
+
+
+def _select(kernels: Kernels, tokens: Tensor, rows: list[int]) -> Tensor:
+    return tokens.index_select(0, *kernels.upload([np.array(rows, np.int64)]))
 
 
 def described_event(
@@ -137,13 +152,20 @@ def sampled_tokens(
 
     A row's event holds only what that row asked for, so it does not depend on the batch.
     """
-    tokens, *figures = arrays
-    sampled, places = {}, itertools.count()
+    tokens, raw, processed = arrays[0], arrays[1 : 1 + _FIGURES], arrays[1 + _FIGURES :]
+    sampled, places, processed_places = {}, itertools.count(), itertools.count()
     for row, metadata in batch.metadata.items():
         event = TokenEvent(token := int(tokens[row]))
         if metadata.described:
-            event = described_event(figures, next(places), token, metadata.logprobs or 0)
+            event = described_event(raw, next(places), token, metadata.logprobs or 0)
             event = event if metadata.logprobs is not None else event._replace(logprob=None)
+        if metadata.processed:
+            own = TokenEvent(token, logprob=0.0, top_logprobs=((token, 0.0),)[: metadata.logprobs])
+            if metadata.forced is None:
+                own = described_event(
+                    processed, next(processed_places), token, metadata.logprobs or 0
+                )
+            event = event._replace(logprob=own.logprob, top_logprobs=own.top_logprobs)
         if metadata.forced is not None and not metadata.plugins:
             event = event._replace(forced=True)
         origin = "decoded" if metadata.forced is None else "forced"

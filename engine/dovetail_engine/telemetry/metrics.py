@@ -68,6 +68,7 @@ class EngineMetrics(MetricSet):
         self.running = add(Gauge, "num_requests_running", "Sequences in the batch.")
         self.kv_usage = add(Gauge, "kv_cache_usage_perc", "Share of KV pages in use, 0 to 1.")
         self.preemptions = add(Counter, "num_preemptions", "Sequences that lost their pages.")
+        self.lora_loads = add(Counter, "lora_loads", "LoRA adapters loaded into a slot.")
 
         self.first_token = latency("time_to_first_token_seconds", "Arrival to first token.")
         self.inter_token = WeightedHistogram(

@@ -1,7 +1,9 @@
 """Renders chat messages with the model's template, and tokenises the prompt."""
 
+import datetime
 import inspect
 import os
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from dovetail_engine.protocol.constraints import (
     parse_tool_use,
 )
 from dovetail_engine.protocol.errors import ContextLengthError, ModelError, RequestError
+from dovetail_engine.protocol.fingerprint import digest_of
 from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.text.adapt import (
     adapt,
@@ -36,6 +39,9 @@ from dovetail_engine.text.markers import Markers
 from dovetail_engine.text.messages import Message, normalise
 from dovetail_engine.text.tokenizer import Tokenizer
 
+_CUT = secrets.token_hex(16)
+"""This marks the end of a message that is to be continued."""
+
 
 class Chat(NamedTuple):
     """A conversation, in OpenAI's terms."""
@@ -45,6 +51,7 @@ class Chat(NamedTuple):
     tools: Sequence[Any] = ()
     tool_choice: object = None
     parallel_tool_calls: bool = True
+    continue_final_message: bool = False
 
 
 def read_template(setting: str) -> str:
@@ -55,6 +62,21 @@ def read_template(setting: str) -> str:
         return Path(setting).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ModelError(f"chat_template is neither Jinja nor a readable file: {error}") from error
+
+
+def _prefill(last: Message) -> str:
+    """The text that the assistant's last message begins its answer with."""
+    if last["role"] != "assistant" or last.get("tool_calls"):
+        problem = "must end with the assistant's text, with no tool call, for it to be continued."
+        raise RequestError.for_field("messages", problem)
+    return last["content"] or last.get("reasoning", "")
+
+
+def _before_cut(rendered: str) -> str:
+    before, cut, _ = rendered.partition(_CUT)
+    if not cut:
+        raise ValueError("It leaves out the assistant's last message.")
+    return before
 
 
 class ChatTemplate:
@@ -75,6 +97,8 @@ class ChatTemplate:
 
         source = self._source or tokenizer.wrapped.chat_template or ""
         text = "\n".join(source.values()) if isinstance(source, dict) else source
+        self._date, self._prints_date = date, "strftime_now" in text
+        self._digest = digest_of([source, tokenizer.wrapped.special_tokens_map])
         thinking = detect_thinking_format(text, {a.content for a in tokenizer.added.values()})
         self.thinks = thinking is not None
         self.thinking_format = thinking or DEFAULT_THINKING_FORMAT
@@ -86,6 +110,10 @@ class ChatTemplate:
     def warm_up(self) -> None:
         """Does now what the first chat that spells a marker would otherwise stall a server for."""
         self._markers.warm_up()
+
+    def fingerprint_parts(self) -> dict[str, str]:
+        date = self._date or datetime.date.today().isoformat()
+        return {"template": self._digest} | ({"date": date} if self._prints_date else {})
 
     @property
     def source(self) -> str | None:
@@ -102,8 +130,14 @@ class ChatTemplate:
         )
         effort, thinking = params.reasoning_effort, THINKING_FORMATS[self.thinking_format]
         variables = (thinking.variables(effort) if effort else {}) | dict(chat.variables)
-        ids, phase = self.encode(chat.messages, variables, max_model_len, chat.tools)
-        return ids, Turn(phase, use, self.thinking_format)
+        messages, continues = chat.messages, chat.continue_final_message
+        if continues and not _prefill(normalise(messages)[-1]):
+            messages, continues = messages[:-1], False
+        if continues and (params.structured_outputs or (use and use.choice == "required")):
+            problem = "cannot end with the assistant's text if a format or a tool call is required."
+            raise RequestError.for_field("messages", problem, "unsupported_parameter")
+        ids, phase = self.encode(messages, variables, max_model_len, chat.tools, continues)
+        return ids, Turn(phase, use, self.thinking_format, continues)
 
     def encode(
         self,
@@ -111,6 +145,7 @@ class ChatTemplate:
         variables: Mapping[str, Any],
         max_model_len: int,
         tools: Sequence[Any] = (),
+        continues: bool = False,
     ) -> tuple[list[int], Phase | None]:
         """Returns the prompt and the thinking phase at its end. Only the template adds BOS."""
         if not self._exists:
@@ -126,13 +161,16 @@ class ChatTemplate:
         self._refuse_if_hopeless(chat, tools, max_model_len)
         form = TOOL_FORMATS[self.tool_format]
         chat = [form.adapt_message(self._hide_markers(message)) for message in chat]
-        rendered, history = self._render_first_accepted(chat, list(tools), variables)
+        if continues:
+            chat[-1] = chat[-1] | {"content": chat[-1]["content"] + _CUT}
+        rendered, history = self._render_first_accepted(chat, list(tools), variables, continues)
         self._tokenizer.refuse_if_hopeless(self._markers.reveal(rendered), max_model_len)
         header = rendered[len(os.path.commonprefix([rendered, history])) :]  # noqa: RUF071
         thinking = THINKING_FORMATS[self.thinking_format]
         # If a template always writes its header, only the end of the prompt can show the phase.
         header = header or rendered.rstrip()[-len(thinking.closer) :]
-        return self._markers.encode(rendered), thinking.phase_after(header) if self.thinks else None
+        phase = thinking.phase_after(header) if self.thinks else None
+        return self._markers.encode(rendered), "after" if continues and phase == "before" else phase
 
     @property
     def _writer(self) -> ToolWriter:
@@ -185,14 +223,17 @@ class ChatTemplate:
         yield plain, []  # A template that is meant for tools may loop over them unasked.
 
     def _render_first_accepted(
-        self, chat: list[Message], tools: list[Any], variables: Mapping[str, Any]
+        self, chat: list[Message], tools: list[Any], variables: Mapping[str, Any], continues: bool
     ) -> tuple[str, str]:
-        """Returns the prompt, and for a model that thinks, also the prompt without its header."""
+        """Returns the prompt, and for a model that thinks, also what precedes the model's turn."""
         refusals = []
         for messages, offered in self._forms(chat, tools):
             try:
-                rendered = self._render(messages, offered, variables)
-                history = self._render(messages, offered, variables, False) if self.thinks else ""
+                rendered = self._render(messages, offered, variables, header=not continues)
+                rendered = _before_cut(rendered) if continues else rendered
+                earlier = messages[:-1] if continues else messages
+                thinks = self.thinks and earlier
+                history = self._render(earlier, offered, variables, False) if thinks else ""
             except Exception as error:  # A template can raise anything on what it dislikes.
                 refusals.append(error)
             else:

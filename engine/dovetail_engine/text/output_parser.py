@@ -31,7 +31,7 @@ class OutputParser:
         self.last_text = ""
         """All the text that the last token added, including markers."""
         self._vocabulary, self._has_stops = vocabulary, bool(request.params.stop)
-        self.detokenizer = Detokenizer(vocabulary, continues_text=request.turn is None)
+        self.detokenizer = Detokenizer(vocabulary, request.continues_text)
         self._text = self._reasoning = ""
         self._deltas: tuple[ToolCallDelta, ...] = ()
         self.passes_through = self.thought.phase == "after" and not (

@@ -38,6 +38,10 @@ def _sentencepiece_bytes(piece: str) -> bytes:
     return piece.replace("▁", " ").encode()
 
 
+def _wordpiece_bytes(piece: str) -> bytes:
+    return (piece[2:] if piece.startswith("##") else f" {piece}").encode()
+
+
 def encode_with(backend: Any, text: str) -> list[int]:
     # Only the batch call releases the GIL.
     return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
@@ -126,8 +130,12 @@ class Tokenizer:
         elif steps.keys() & {"Metaspace", "ByteFallback"}:
             prefix = steps.get("Metaspace", {}).get("prepend_scheme", "never")
             self._piece_bytes, spaced = _sentencepiece_bytes, "Strip" in steps or prefix != "never"
+        elif "WordPiece" in steps:
+            self._piece_bytes, spaced = _wordpiece_bytes, True
         else:
-            raise ModelError("The tokenizer is neither byte-level BPE nor SentencePiece.")
+            raise ModelError(
+                "The tokenizer is neither byte-level BPE, SentencePiece nor WordPiece."
+            )
 
         size = min(vocab_size, max(pieces.values()) + 1)
         ends = [*end_tokens, self.wrapped.eos_token_id]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.protocol.sampling import SamplingMetadata
 from dovetail_engine.protocol.step import MAX_DRAFTING, NO_TOKEN, SchedulerOutput
 from dovetail_engine.sampling import drawing
@@ -20,6 +21,7 @@ class DraftRunner:
         self.capacity = runner.capacity
         self._runner, self._kernels, self._size = runner, kernels, size
         rows = min(self.capacity.max_batch_size, MAX_DRAFTING)
+        assert isinstance(runner.model, CausalLM)
         self._head = Head(kernels, runner.model, size, rows)
 
     def warm_up(self) -> None:

@@ -11,6 +11,8 @@ from dovetail_engine.cache import sizing
 from dovetail_engine.cache.capacity import GIB, Capacity
 from dovetail_engine.cache.layout import CacheLayout
 from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.layers.layer_range import LayerRange
+from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.mtp import MTP_MARK
 from dovetail_engine.layers.weights import TensorSource, WeightLoader
 from dovetail_engine.loader.checkpoint import Checkpoint
@@ -20,6 +22,7 @@ from dovetail_engine.sampling.host.paths import SamplerPool
 from dovetail_engine.text.vocabulary import Vocabulary
 from dovetail_engine.worker.device import choose_device, choose_dtype
 from dovetail_engine.worker.model_runner import ModelRunner
+from dovetail_engine.worker.pooler import Pooler
 from dovetail_engine.worker.sampler import Sampler
 from dovetail_engine.worker.worker import Worker
 from dovetail_kernels.backends import interpreting, new_kernels
@@ -32,7 +35,7 @@ _SCREENED_WEIGHTS = 1 << 24  # A smaller head is read in less time than screenin
 class ModelSource:
     """A model that is ready to be loaded. Loading uses it up, so each worker needs its own."""
 
-    model: CausalLM
+    model: Model
     weights: TensorSource
     vocabulary: Vocabulary
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -55,15 +58,18 @@ def load_worker(
     kernels = new_kernels(device, options.threads or 1, options.batch_invariant, options.precision)
     interpreted = device.type == "cpu" and interpreting()
     dtype = choose_dtype(options, model.config.dtype, interpreted)
-    model.mtp = model.mtp if _drafts_with_mtp(source, options) else None
-    model.screened = _wants_screen(model, options, kernels)
+    if isinstance(model, CausalLM):
+        model.mtp = model.mtp if _drafts_with_mtp(model, source.weights, options) else None
+        model.screened = not model.pooling and _wants_screen(model, options, kernels)
     held, layout = model.stage(stage, options.stages), CacheLayout(model.cache_specs)
     needs = sizing.MemoryNeeds(
-        model.weight_bytes(held, source.weights, dtype),
+        model.weight_bytes(held, source.weights, dtype) + _lora_bytes(model, held, options, dtype),
         layout.token_bytes(model.caches_of(held), dtype),
         layout.state_bytes(model.caches_of(held)),
     )
-    wanted = sizing.wanted_capacity(model.config.max_positions, layout, options, kernels)
+    wanted = sizing.wanted_capacity(
+        model.config.max_positions, layout, options, kernels, model.window, model.bidirectional
+    )
     memory = sizing.measure_memory(device)
     draft = source.draft and _load_draft(source.draft, options, kernels, dtype, wanted)
     if draft:
@@ -72,8 +78,14 @@ def load_worker(
 
     with explaining_out_of_memory():
         model.load(held, WeightLoader(source.weights, kernels, dtype, wanted.max_model_len))
-        size = source.vocabulary.size
-        sampler = Sampler(kernels, model, size, wanted, options, pool) if held.last else None
+        for linear in model.adaptable(held) if options.has_lora else ():
+            shape = linear.lora_shape(options.max_loras, options.max_lora_rank)
+            linear.lora = kernels.new_lora(shape, dtype)
+        sampler: Sampler | Pooler | None = None
+        if held.last and isinstance(model, CausalLM) and not model.pooling:
+            sampler = Sampler(kernels, model, source.vocabulary.size, wanted, options, pool)
+        elif held.last:
+            sampler = Pooler(kernels, model, dtype, wanted)
         worker = Worker(model, kernels, dtype, sampler, warms_up=not interpreted)
         if draft:
             worker.draft_with(draft, source.vocabulary.size)
@@ -95,8 +107,17 @@ def _wants_screen(model: CausalLM, options: EngineOptions, kernels: Kernels) -> 
     return worthwhile and kernels.device.type == "cpu" and not interpreting()
 
 
-def _drafts_with_mtp(source: ModelSource, options: EngineOptions) -> bool:
-    has_head = source.model.mtp is not None and MTP_MARK in source.weights
+def _lora_bytes(model: Model, held: LayerRange, options: EngineOptions, dtype: torch.dtype) -> int:
+    """What the adapter slots take when all are full of the highest rank."""
+    linears = model.adaptable(held) if options.has_lora else ()
+    width = sum(len(each.lora_targets) * each.in_features + each.out_features for each in linears)
+    return width * options.max_lora_rank * options.max_loras * dtype.itemsize
+
+
+def _drafts_with_mtp(model: CausalLM, weights: TensorSource, options: EngineOptions) -> bool:
+    if model.pooling:
+        return False
+    has_head = model.mtp is not None and MTP_MARK in weights
     if options.speculation == "mtp" and not has_head:
         raise ModelError(
             "speculation is mtp, but this checkpoint has no multi-token head that Dovetail reads."
@@ -114,6 +135,7 @@ def _load_draft(
 ) -> ModelRunner:
     """Its cache is small, because drafts pay only while few sequences are running."""
     model, free = source.model, sizing.measure_memory(kernels.device).free
+    assert isinstance(model, CausalLM)
     model.mtp = None
     held, layout = model.stage(0, 1), CacheLayout(model.cache_specs)
     sizes = layout.token_bytes(held.layers, dtype), layout.state_bytes(held.layers)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.module import ForwardContext, Workspace
 from dovetail_engine.layers.norm import HIDDEN, RESIDUAL
 from dovetail_engine.protocol.errors import ModelError
@@ -71,7 +72,7 @@ class ModelRunner:
 
     def __init__(
         self,
-        model: CausalLM,
+        model: Model,
         kernels: Kernels,
         dtype: torch.dtype,
         capacity: Capacity,
@@ -79,7 +80,7 @@ class ModelRunner:
     ) -> None:
         """With `drafts_for`, it runs the multi-token head on that runner's slots and caches."""
         self.model, self._kernels, self.capacity = model, kernels, capacity
-        self._forward = model.draft if drafts_for else model.forward
+        self._forward = model.draft if drafts_for and isinstance(model, CausalLM) else model.forward
         self.slots: RequestSlots = (
             drafts_for.slots if drafts_for else RequestSlots(kernels, capacity)
         )
@@ -121,7 +122,8 @@ class ModelRunner:
 
     def _run(self, rows: int) -> None:
         views = self._inputs.views(rows)
-        context = ForwardContext(self._workspace, views.tokens, views.paged[0].positions)
+        inputs = views.tokens, views.paged[0].positions, views.adapters, views.encoder_rows
+        context = ForwardContext(self._workspace, *inputs)
         self._forward(context, self._caches.bind(views))
 
     def _capture(self, rows: int) -> Callable[[], object]:

@@ -11,6 +11,8 @@ from dovetail_engine.protocol.step import SamplingInput, SchedulerOutput
 from dovetail_kernels.draw import PenaltyCounts
 from dovetail_kernels.interface import Kernels
 
+_NEVER = 2**31 - 1
+
 
 def aligned(count: int) -> int:
     """Each int32 input starts on 16 bytes, or Triton would compile another variant for it."""
@@ -29,10 +31,14 @@ class RequestSlots:
         self._strides = np.array([layers_in_a_page(s, capacity.groups) for s in capacity.groups])
         self._settings = np.zeros(capacity.max_batch_size, SETTINGS)
         self.last_tokens = self.page_tables.new_zeros(capacity.max_batch_size)
+        self.adapters = np.full(capacity.max_batch_size, -1, np.int32)
+        self.second_segments = np.full(capacity.max_batch_size, _NEVER, np.int32)
 
     def update(self, scheduled: SchedulerOutput) -> None:
         for slot, metadata in scheduled.new_requests.items():
             self._settings[slot] = metadata.settings
+            self.adapters[slot] = scheduled.adapters.get(slot, -1)
+            self.second_segments[slot] = scheduled.second_segments.get(slot, _NEVER)
         if scheduled.page_updates:
             updates = np.array(scheduled.page_updates, np.int64).reshape(-1, 4)
             groups, slots, indices, pages = updates.T

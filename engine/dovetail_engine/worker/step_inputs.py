@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.specs import SlidingWindowSpec
+from dovetail_engine.layers.module import EncoderRows
 from dovetail_engine.protocol.step import SchedulerOutput
 from dovetail_engine.worker.slots import RequestSlots, aligned
 from dovetail_kernels.interface import AttentionPlanner, Kernels, KVCache, PagedBatch, StepShape
@@ -21,6 +22,8 @@ class StepViews(NamedTuple):
     """There is one for each group of layers."""
     recurrent: StateBatch
     """This is empty unless the model has recurrent layers."""
+    adapters: Tensor | None
+    encoder_rows: EncoderRows | None
 
 
 class StepInputs:
@@ -41,6 +44,7 @@ class StepInputs:
         self._kernels, self._capacity, self._slots = kernels, capacity, slots
         self._planner = kernels if isinstance(kernels, AttentionPlanner) else None
         self._caches = {capacity.groups[group]: cache for group, cache in caches.items()}
+        self._columns = 3 + bool(capacity.max_loras) + 3 * bool(capacity.encoder_tokens)
         size = sum(self._sizes(capacity.max_batch_tokens))
         self._buffer = torch.zeros(size, dtype=torch.int32, device=kernels.device)
 
@@ -53,9 +57,15 @@ class StepInputs:
             first_rows = counts.cumsum() - counts
             positions = (starts - first_rows).repeat(counts) + np.arange(len(step.tokens))
             slots = slots.repeat(counts)
-        columns = np.zeros((3, aligned(rows)), np.int32)
+        columns = np.zeros((self._columns, aligned(rows)), np.int32)
         columns[1] = -1  # This position marks a row of padding.
-        columns[:, : len(slots)] = step.tokens, positions, slots * self._slots.pages_per_slot
+        columns[:3, : len(slots)] = step.tokens, positions, slots * self._slots.pages_per_slot
+        if self._capacity.max_loras:
+            columns[3] = -1
+            columns[3, : len(slots)] = self._slots.adapters[slots]
+        if self._capacity.encoder_tokens:
+            types = positions >= self._slots.second_segments[slots]
+            columns[-3:, : len(slots)] = positions, types, (starts + counts - 1).repeat(counts)
         inputs = columns.ravel()
         if self._planner or self._capacity.states:
             lists = self._work_lists(starts, counts, rows)
@@ -67,18 +77,23 @@ class StepInputs:
         """Where `upload` puts a step of `rows` rows."""
         sizes = self._sizes(rows)
         columns, sequences, snapshots, *lists = self._buffer[: sum(sizes)].split(sizes)
-        tokens, positions, first_page = columns.view(3, -1)[:, :rows]
+        tokens, positions, first_page, *more = columns.view(self._columns, -1)[:, :rows]
+        adapters = more[0] if self._capacity.max_loras else None
+        encoder, last = (EncoderRows(*more[-3:-1]), more[-1]) if len(more) > 1 else (None, None)
         by_spec = dict(zip(self._caches, lists, strict=False))
         groups = zip(self._capacity.groups, self._slots.page_tables, strict=True)
         longest = self._capacity.max_model_len
-        paged = [PagedBatch(positions, first_page, t, by_spec.get(s), longest) for s, t in groups]
-        return StepViews(tokens, paged, StateBatch(sequences.view(-1, COLUMNS), snapshots[:rows]))
+        paged = [
+            PagedBatch(positions, first_page, t, by_spec.get(s), longest, last) for s, t in groups
+        ]
+        recurrent = StateBatch(sequences.view(-1, COLUMNS), snapshots[:rows])
+        return StepViews(tokens, paged, recurrent, adapters, encoder)
 
     def _sizes(self, rows: int) -> Sequence[int]:
         """All work lists for a row count are equally long, so a step of one token tells."""
         one_token = np.zeros(1, np.int32), np.ones(1, np.int32)
         parts = *self._states(SchedulerOutput(), rows), *self._work_lists(*one_token, rows)
-        return [3 * aligned(rows), *map(len, parts)]
+        return [self._columns * aligned(rows), *map(len, parts)]
 
     def _states(self, step: SchedulerOutput, rows: int) -> tuple[np.ndarray, np.ndarray]:
         """The two tensors of a `StateBatch`, flat."""
@@ -96,7 +111,8 @@ class StepInputs:
     def _work_lists(self, starts: np.ndarray, counts: np.ndarray, rows: int) -> list[np.ndarray]:
         if not self._planner:
             return []
-        shape = StepShape(starts, counts, rows, self._capacity.max_batch_size)
+        causal = not self._capacity.encoder_tokens
+        shape = StepShape(starts, counts, rows, self._capacity.max_batch_size, causal)
         return [
             self._planner.plan_attention(
                 shape, cache, spec.window if isinstance(spec, SlidingWindowSpec) else None

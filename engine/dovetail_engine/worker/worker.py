@@ -1,6 +1,7 @@
 """One device's part of a model: its layers and their pages, and on the last stage the sampler."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,12 +10,15 @@ from torch import Tensor
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.layers.model import Model
 from dovetail_engine.protocol.errors import OUT_OF_DEVICE_MEMORY
 from dovetail_engine.protocol.step import MAX_DRAFTING, ModelOutput, SamplingInput, SchedulerOutput
 from dovetail_engine.worker.drafting import DraftRunner
 from dovetail_engine.worker.model_runner import ModelRunner, dummy_step
+from dovetail_engine.worker.pooler import Pooler
 from dovetail_engine.worker.sampler import Sampler
 from dovetail_kernels.interface import Kernels
+from dovetail_kernels.lora import LoraPair
 
 _PREFILL_ROWS = 80  # This is enough for a GPU to take the kernels that it has for prompts.
 
@@ -27,10 +31,10 @@ class Worker:
 
     def __init__(
         self,
-        model: CausalLM,
+        model: Model,
         kernels: Kernels,
         dtype: torch.dtype,
-        sampler: Sampler | None,
+        sampler: Sampler | Pooler | None,
         warms_up: bool,
     ) -> None:
         self.model, self.kernels, self.sampler = model, kernels, sampler
@@ -41,7 +45,11 @@ class Worker:
     def start(self, capacity: Capacity) -> None:
         rows = _PREFILL_ROWS if self.kernels.pads_decode_steps else 2
         self.runner = self.dry_run(capacity, min(rows, capacity.longest_chunk))
-        if self.model.mtp and self.sampler:
+        if (
+            isinstance(self.model, CausalLM)
+            and self.model.mtp
+            and isinstance(self.sampler, Sampler)
+        ):
             few = replace(capacity, max_batch_tokens=min(capacity.max_batch_size, MAX_DRAFTING))
             runner = ModelRunner(self.model, self.kernels, self.dtype, few, self.runner)
             self.draft_with(runner, self.sampler.vocab_size)
@@ -58,10 +66,17 @@ class Worker:
             hidden = runner.forward(dummy_step(capacity, [[0] * rows], 0))
             if self.sampler:
                 self.sampler.warm_up(hidden)
+            for linear in itertools.islice(self.model.adaptable(self.model.held), 1):
+                if stack := linear.lora:
+                    inputs, widths = stack.shape.in_features, stack.shape.widths
+                    zeros = [LoraPair(torch.zeros(1, inputs), torch.zeros(w, 1), 0) for w in widths]
+                    self.kernels.fill_lora(stack, 0, [*zeros])
         return runner
 
     def execute(self, step: SchedulerOutput, activations: np.ndarray | None = None) -> None:
         """Start a forward pass. On a GPU this returns as soon as it is queued."""
+        for slot, adapter in step.new_adapters.items():
+            self._load_adapter(slot, adapter.pairs)
         self._started, self._states = self.kernels.mark(), None
         try:
             if self.model.held.first:
@@ -92,7 +107,9 @@ class Worker:
             return _out_of_memory
         slots, forward = self.runner.slots, (self._started, self._finished)
         try:
-            if open_rows is None:
+            if isinstance(self.sampler, Pooler):
+                pending = self.sampler.pool(self._states, inputs)
+            elif open_rows is None:
                 pending = self.sampler.sample(self._states, inputs, slots)
             else:
                 pending = self.sampler.resample(self._states, inputs, slots, open_rows)
@@ -105,6 +122,12 @@ class Worker:
             return output
 
         return finish
+
+    def _load_adapter(self, slot: int, pairs: Mapping[str, LoraPair]) -> None:
+        for linear in self.model.adaptable(self.model.held):
+            assert linear.lora is not None
+            own = [target.take(pairs) for target in linear.lora_targets]
+            self.kernels.fill_lora(linear.lora, slot, own)
 
 
 def _out_of_memory() -> ModelOutput:

@@ -85,7 +85,7 @@ def test_a_preempted_sequence_resumes_from_its_last_snapshot(engine, cold):
     outputs = submit(engine, asked)
     while len(outputs) < 65:
         outputs += engine.step()
-    engine.scheduler._preempt()
+    engine.scheduler.admission._preempt(engine.scheduler.running[-1])
     with mock.patch.object(engine.executor, "execute", wraps=engine.executor.execute) as execute:
         while engine.load:
             outputs += engine.step()

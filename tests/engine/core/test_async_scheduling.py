@@ -45,7 +45,7 @@ def watch(engine):
 
 def nothing_is_held(engine):
     scheduler, capacity = engine.scheduler, engine.capacity
-    slots = sorted(scheduler.free_slots) == [*range(capacity.max_batch_size)]
+    slots = sorted(scheduler.admission.free_slots) == [*range(capacity.max_batch_size)]
     return slots and scheduler.cache.pool.free == capacity.pages
 
 

@@ -161,7 +161,7 @@ def test_any_mix_of_requests_and_settings_gives_the_plain_engines_events(
         assert engine.scheduler.cache.pool.free == engine.capacity.pages
         if states := engine.scheduler.states:
             assert states.pool.free == engine.capacity.states
-        assert len(engine.scheduler.free_slots) == options["max_batch_size"]
+        assert len(engine.scheduler.admission.free_slots) == options["max_batch_size"]
         for name in seen:
             seen[name] += (count := metric(engine, f"{name}_total"))
             if count and placeholders:

@@ -44,7 +44,7 @@ def test_any_batching_gives_the_same_tokens_and_leaks_no_page(
         outputs += engine.step()
         step += 1
     assert metric(engine, "kv_cache_usage_perc") == 0
-    assert sorted(engine.scheduler.free_slots) == list(range(batch))
+    assert sorted(engine.scheduler.admission.free_slots) == list(range(batch))
     for r in requests:
         actual = [o._replace(cached_tokens=0) for o in outputs if o.request_id == r.id]
         expected = run(engines(prefix_cache=False), r)[r.id].outputs

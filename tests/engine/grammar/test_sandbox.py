@@ -148,7 +148,7 @@ grammars.compile(StructuredOutput.parse(dict(json=sys.stdin.read())), None)
 
 def test_llm_starts_no_process_until_it_must_and_waits_when_busy(tiny_model):
     llm = LLM(tiny_model(), device="cpu")
-    grammars = llm._engine._rules.grammars
+    grammars = llm._frontend.engine._rules.grammars
     assert grammars._sandbox._process is None
     grammars.limits, grammars._turns = CompileLimits(queue_seconds=0.01), threading.Semaphore(0)
 

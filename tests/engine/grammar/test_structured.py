@@ -57,18 +57,18 @@ def test_other_structures_hold_and_outrank_min_tokens(llm, structure, pattern):
 
 
 def test_forced_tokens_are_not_drawn(llm):
-    before = metric(llm._engine, "sampled_rows_total", path="device")
+    before = metric(llm._frontend.engine, "sampled_rows_total", path="device")
     (result,) = llm.generate("So", params(structured_outputs={"choice": ["only this will do"]}))
     assert (result.outputs[0].text, result.outputs[0].finish_reason) == (
         "only this will do",
         "stop",
     )
-    assert metric(llm._engine, "sampled_rows_total", path="device") == before
+    assert metric(llm._frontend.engine, "sampled_rows_total", path="device") == before
 
 
 @pytest.fixture(params=["hermes", "xml", "llama3", "mistral", "mistral_args", "granite"])
 def any_format(llm, request, monkeypatch):
-    monkeypatch.setattr(llm._template, "tool_format", request.param)
+    monkeypatch.setattr(llm._frontend.template, "tool_format", request.param)
     return llm
 
 

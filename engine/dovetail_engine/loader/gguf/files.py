@@ -66,6 +66,7 @@ class GGUFFiles:
 
     def __init__(self, path: Path) -> None:
         self.metadata, self.tensors = read_header(path)
+        self.paths = [path]
         count = self.metadata.get("split.count", int, 1)
         if count > 1:
             self._join_parts(path, count)
@@ -113,7 +114,7 @@ class GGUFFiles:
         return self.metadata.array(key, bool, length) if key in self.metadata.values else None
 
     def _join_parts(self, path: Path, count: int) -> None:
-        paths = [path.with_name(name) for name in _parts(path.name)]
+        self.paths = paths = [path.with_name(name) for name in _parts(path.name)]
         if len(paths) != count:
             raise ModelError(
                 f"{path} is one of {count} parts, so its name must end like "

@@ -26,7 +26,9 @@ def warm_up_metadata(vocab_size: int) -> SamplingMetadata:
     """A row that calls on every kernel of the dense path."""
     changes = dict.fromkeys(CHANGE_ORDER, LogitChange(np.zeros(1, np.int32)))
     mask = np.full(-(-vocab_size // 32), -1, np.int32)
-    return SamplingMetadata(1.0, 0.9, 0.0, 0, 0, 0, logprobs=2, mask=mask, changes=changes)
+    return SamplingMetadata(
+        1.0, 0.9, 0.0, 0, 0, 0, logprobs=2, processed=True, mask=mask, changes=changes
+    )
 
 
 class HostSampler:

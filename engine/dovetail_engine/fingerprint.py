@@ -1,0 +1,83 @@
+"""An engine's parts of the fingerprint. A chat template and an adapter add their own."""
+
+import functools
+import hashlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from dovetail_engine import machine
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.loader.gguf.files import GGUFFiles
+from dovetail_engine.protocol.fingerprint import ARITHMETIC_VERSION, digest_of
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.worker.device import choose_device, choose_dtype
+from dovetail_kernels.backends import interpreting
+
+ANSWER_SETTINGS = (
+    *("quantize", "thinking_budget", "confidence_stop", "thinking_watchdogs"),
+    *("adaptive_sampling", "logits_processors", "logprobs_mode"),
+)
+"""These go in as they are. Other settings change no answer, or go in by what they resolve to."""
+
+_PIECE, _READ = 64 << 20, 1 << 20  # Pieces are hashed side by side.
+_PROVENANCE = ("_name_or_path", "transformers_version")
+
+
+def _digest_piece(path: Path, start: int) -> bytes:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        for offset in range(start, start + _PIECE, _READ):
+            digest.update(os.pread(file.fileno(), _READ, offset))
+    return digest.digest()
+
+
+def _digest_files(paths: list[Path]) -> str:
+    digest = hashlib.sha256()
+    with ThreadPoolExecutor(machine.available_cores()) as threads:
+        for path in paths:
+            starts = range(0, path.stat().st_size, _PIECE)
+            digest.update(b"".join(threads.map(functools.partial(_digest_piece, path), starts)))
+    return digest.hexdigest()
+
+
+def _version(package: str) -> str:
+    try:
+        return f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return "none"
+
+
+def _arithmetic(options: EngineOptions, stored: torch.dtype) -> dict[str, str]:
+    device = choose_device(options)
+    interpreted = device.type == "cpu" and interpreting()
+    dtype = str(choose_dtype(options, stored, interpreted)).removeprefix("torch.")
+    parts = {"arithmetic": str(ARITHMETIC_VERSION), "dtype": dtype}
+    if device.type == "cpu" and not interpreted:
+        return parts | {"device": "cpu", "precision": options.precision, "reproducible": "yes"}
+    name = "interpreter" if interpreted else torch.cuda.get_device_name(device)
+    return parts | {
+        "device": f"{name}, {_version('torch')}, {_version('triton')}",
+        "reproducible": "yes" if options.batch_invariant else "no: batch_invariant is off",
+    }
+
+
+def engine_parts(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, str]:
+    """This reads all of the weights."""
+    files, tokenizer = checkpoint.files, checkpoint.tokenizer
+    config = {} if isinstance(files, GGUFFiles) else files.config  # GGUF has it with the weights.
+    config = {name: value for name, value in config.items() if name not in _PROVENANCE}
+    ends = sorted(tokenizer.vocabulary.end_tokens)
+    return {
+        "weights": _digest_files(checkpoint.weight_files()),
+        "config": digest_of([config, checkpoint.sampling_defaults, checkpoint.pooling]),
+        "tokenizer": digest_of([tokenizer.backend.to_str(), ends, tokenizer.wrapped.bos_token]),
+        "grammars": _version("llguidance"),
+        "max_model_len": str(options.max_model_len or checkpoint.window),
+        **_arithmetic(options, checkpoint.config.dtype),
+        **{name: json.dumps(getattr(options, name)).strip('"') for name in ANSWER_SETTINGS},
+    }

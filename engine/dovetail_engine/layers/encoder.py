@@ -1,0 +1,115 @@
+"""A bidirectional encoder with learnt positions, whose norms follow the residual additions."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dovetail_engine.cache.specs import FullAttentionSpec, LayerSpec
+from dovetail_engine.layers.attention import LayerCache
+from dovetail_engine.layers.config import ModelConfig
+from dovetail_engine.layers.layer_range import LayerRange
+from dovetail_engine.layers.linear import Linear
+from dovetail_engine.layers.model import Model
+from dovetail_engine.layers.module import ForwardContext, Module
+from dovetail_engine.layers.norm import HIDDEN, LayerNorm
+from dovetail_engine.layers.weights import Projection, TensorSource, WeightLoader
+from dovetail_engine.protocol.errors import ModelError
+from dovetail_kernels.interface import Rotary
+
+_UPDATE = "update"
+_UNUSED = "embeddings.position_ids", "embeddings.token_type_ids", "pooler.", "cls.", "lm_head."
+"""These are buffers, and the heads of pretraining."""
+
+
+class EncoderLayer(Module):
+    """`x = norm(x + attention(x))`, then `x = norm(x + mlp(x))`."""
+
+    def __init__(self, name: str, config: ModelConfig) -> None:
+        width, inner = config.hidden_size, config.intermediate_size
+        parts = {f"{name}.attention.self.{part}": width for part in ("query", "key", "value")}
+        self.qkv = Linear(width, parts, bias=True)
+        self.output = Linear(width, {f"{name}.attention.output.dense": width}, bias=True)
+        self.attention_norm = LayerNorm(f"{name}.attention.output.LayerNorm", config)
+        self.up = Linear(width, {f"{name}.intermediate.dense": inner}, bias=True)
+        self.down = Linear(inner, {f"{name}.output.dense": width}, bias=True)
+        self.mlp_norm = LayerNorm(f"{name}.output.LayerNorm", config)
+
+    def forward(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> None:
+        kernels, attended = context.kernels, context.buffer("attended", x.shape[1])
+        qkv = self.qkv.forward(context, x, "qkv")
+        kernels.rope_and_cache(qkv, Rotary(None), cache.batch, cache.buffer)
+        kernels.attention(qkv, cache.batch, cache.buffer, None, attended)
+        self.attention_norm.forward(context, x, self.output.forward(context, attended, _UPDATE))
+        kernels.gelu(inner := self.up.forward(context, x, "inner"))
+        self.mlp_norm.forward(context, x, self.down.forward(context, inner, _UPDATE))
+
+
+class Classifier(Module):
+    """A cross-encoder's head: `out(tanh(dense(x)))`, which is one fp32 logit for each row."""
+
+    def __init__(self, dense: str, out: str, width: int) -> None:
+        self.dense = Linear(width, {dense: width}, bias=True)
+        self.out = Linear(width, {out: 1}, bias=True)
+
+    def forward(self, context: ForwardContext, x: Tensor) -> Tensor:
+        inner = self.dense.write(context, x, context.buffer("inner", x.shape[1], torch.float32))
+        context.kernels.softcap(inner, 1.0)
+        return self.out.write(context, inner.to(x.dtype), context.buffer("logit", 1, torch.float32))
+
+
+class Encoder(Model):
+    """A text is read in one step, so all the layers take turns with one layer's KV pages."""
+
+    bidirectional = True
+    layers: Sequence[EncoderLayer]
+
+    def __init__(
+        self, config: ModelConfig, types: int, first_position: int, classifier: Classifier | None
+    ) -> None:
+        """`first_position` is the row of the position table that a text starts from."""
+        self.config, self.classifier = config, classifier
+        self._types, self._first_position = types, first_position
+        self._norm = LayerNorm("embeddings.LayerNorm", config)
+        self.layers = [EncoderLayer(f"encoder.layer.{i}", config) for i in range(config.num_layers)]
+
+    @property
+    def cache_specs(self) -> list[LayerSpec]:
+        return [FullAttentionSpec(self.config.heads)]
+
+    def caches_of(self, held: LayerRange) -> range:
+        return range(1)
+
+    def stage(self, index: int, stages: int) -> LayerRange:
+        if stages > 1:
+            raise ModelError("An encoder cannot be split. Set stages to 1 for this model.")
+        return LayerRange.of_stage(0, 1, len(self.layers), 0)
+
+    def weight_bytes(self, held: LayerRange, source: TensorSource, dtype: torch.dtype) -> int:
+        return source.bytes_of("", dtype)
+
+    def load(self, held: LayerRange, loader: WeightLoader) -> None:
+        self.held, config, first = held, self.config, self._first_position
+        sizes = {"word": config.vocab_size, "position": first + config.max_positions}
+        words, positions, types = (
+            loader.source.take_matrix(f"embeddings.{n}_embeddings.weight", rows, config.hidden_size)
+            for n, rows in (sizes | {"token_type": self._types}).items()
+        )
+        positions = positions.select(first + torch.arange(config.max_positions))
+        types = types.select(torch.arange(2).clamp(max=self._types - 1))
+        self._tables = [loader.pack([Projection(table)]) for table in (words, positions, types)]
+        for part in filter(None, (self._norm, *self.layers, self.classifier)):
+            part.load(loader)
+        loader.source.check_all_taken(ignored=_UNUSED)
+
+    def forward(self, context: ForwardContext, caches: Sequence[LayerCache]) -> None:
+        assert context.encoder_rows is not None
+        kernels, (words, positions, types) = context.kernels, self._tables
+        x, update = (context.buffer(name, self.config.hidden_size) for name in (HIDDEN, _UPDATE))
+        kernels.embed(context.tokens, words, x)
+        kernels.embed(context.encoder_rows.types, types, update)
+        kernels.scale(x, 1.0, update)
+        kernels.embed(context.encoder_rows.positions, positions, update)
+        self._norm.forward(context, x, update)
+        for layer in self.layers:
+            layer.forward(context, x, caches[0])

@@ -1,0 +1,76 @@
+"""What a worker needs of a model, be it a decoder or an encoder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from dovetail_engine.cache.specs import LayerSpec
+from dovetail_engine.layers.config import ModelConfig
+from dovetail_engine.layers.layer_range import LayerRange
+from dovetail_engine.layers.linear import Linear
+from dovetail_engine.layers.module import ForwardContext, Module
+from dovetail_engine.layers.weights import TensorSource, WeightLoader
+from dovetail_engine.protocol.pooling import Pooling
+
+
+class Model(ABC):
+    """It describes the whole model, and `load` gives weights to the part that one worker holds."""
+
+    config: ModelConfig
+    layers: Sequence[Module]
+    held: LayerRange
+    pooling: Pooling | None = None
+    """With this, the model gives a vector or a score, and has no head over the vocabulary."""
+    bidirectional = False
+
+    @property
+    @abstractmethod
+    def cache_specs(self) -> list[LayerSpec]: ...
+
+    @abstractmethod
+    def caches_of(self, held: LayerRange) -> range:
+        """Which of `cache_specs` a stage has."""
+
+    @abstractmethod
+    def stage(self, index: int, stages: int) -> LayerRange: ...
+
+    @abstractmethod
+    def weight_bytes(self, held: LayerRange, source: TensorSource, dtype: torch.dtype) -> int:
+        """What `load` would put in memory."""
+
+    @abstractmethod
+    def load(self, held: LayerRange, loader: WeightLoader) -> None:
+        """Load one stage's weights, and refuse a tensor that no stage has a place for."""
+
+    @abstractmethod
+    def forward(self, context: ForwardContext, caches: Sequence[Any]) -> None:
+        """Fill the rows' pages, and leave their normalised final states in the `HIDDEN` buffer.
+
+        Between pipeline stages, the rows leave and arrive in the `RESIDUAL` buffer.
+        """
+
+    @property
+    def window(self) -> int:
+        """The default of `max_model_len`."""
+        positions = self.config.max_positions
+        return min((self.pooling and self.pooling.window) or positions, positions)
+
+    @property
+    def layer_weights(self) -> int:
+        return sum(layer.num_weights for layer in self.layers)
+
+    @property
+    def head_weights(self) -> int:
+        return 0 if self.pooling else self.config.vocab_size * self.config.hidden_size
+
+    def weights_read(self, rows: int) -> float:
+        """What a step of `rows` rows reads of the layers' weights, which experts make less."""
+        return sum(layer.weights_read(rows) for layer in self.layers)
+
+    def adaptable(self, held: LayerRange | None = None) -> Iterator[Linear]:
+        """The linear layers that a LoRA adapter can add to, in one stage or in all."""
+        for index in held.layers if held else range(len(self.layers)):
+            modules = self.layers[index].descendants()
+            yield from (each for each in modules if isinstance(each, Linear) and each.lora_targets)

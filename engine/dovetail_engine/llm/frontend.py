@@ -1,0 +1,266 @@
+"""What `LLM` and `AsyncLLM` share: it turns their arguments into jobs, and steps the engine."""
+
+import contextlib
+import functools
+import gc
+import numbers
+import operator
+import threading
+import uuid
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dovetail_engine.builder import load_engine
+from dovetail_engine.core.engine import Engine
+from dovetail_engine.fingerprint import engine_parts
+from dovetail_engine.llm.job import Job, Prepared
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.loader.lora.catalog import AdapterCatalog
+from dovetail_engine.protocol.constraints import Turn
+from dovetail_engine.protocol.errors import GRAMMAR_BUSY, RequestError
+from dovetail_engine.protocol.fingerprint import system_fingerprint
+from dovetail_engine.protocol.lora import AdapterRef
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_engine.protocol.params import SamplingParams
+from dovetail_engine.protocol.pooling import Task, check_dimensions, check_task
+from dovetail_engine.protocol.request import Request, fan_out
+from dovetail_engine.protocol.results import (
+    CompletionOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    fold_output,
+)
+from dovetail_engine.text.chat import Chat, ChatTemplate
+from dovetail_engine.text.pooled_text import PooledText, Window, pooled_requests
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Prompts = Prompt | Sequence[Prompt]
+Messages = Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Lora = str | Sequence[str | None] | None
+Texts = str | Sequence[str]
+
+_METHODS: dict[Task, str] = {"generate": "generate or chat", "embed": "embed", "score": "score"}
+_CHAT_KEYS = {
+    "messages": "messages",
+    "chat_template_kwargs": "variables",
+    **{name: name for name in Chat._fields[2:]},
+}
+
+
+def chat_prompts(messages: Messages, **options: Any) -> list[Prompt]:
+    """A prompt for one conversation, or for each of several."""
+    batch = messages if messages and isinstance(messages[0], list | tuple) else [messages]
+    return [{"messages": conversation, **options} for conversation in batch]
+
+
+def _listed(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    batch = list(prompts)
+    return [batch] if batch and isinstance(batch[0], numbers.Integral) else batch
+
+
+def _each(given: Any, count: int, noun: str) -> Sequence[Any]:
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        return [given] * count
+    if len(given) != count:
+        raise RequestError(f"There are {count} prompts but {len(given)} {noun}.")
+    return given
+
+
+def _text_or_ids(prompt: Any) -> str | list[int]:
+    if isinstance(prompt, Mapping):
+        return _text_or_ids(prompt.get("prompt_token_ids") or prompt.get("prompt") or "")
+    try:
+        return (
+            prompt.encode().decode() if isinstance(prompt, str) else [*map(operator.index, prompt)]
+        )
+    except (TypeError, UnicodeError):
+        raise RequestError(
+            f"{prompt!r:.60} is neither valid text nor token ids.", "prompt"
+        ) from None
+
+
+@contextlib.contextmanager
+def _naming(index: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        error.index, error.message = index, f"Prompt {index}: {error.message}"
+        raise
+
+
+class Frontend:
+    """Any thread may call any method. All of a job's inputs are checked before it can start."""
+
+    def __init__(self, model: str, options: EngineOptions) -> None:
+        checkpoint = Checkpoint(model, options.revision, options.chat_template)
+        self._name, self._tokenizer, self._pooling = model, checkpoint.tokenizer, checkpoint.pooling
+        self._width = checkpoint.config.hidden_size
+        self.template = ChatTemplate(
+            checkpoint.tokenizer, options.chat_template, options.chat_template_date
+        )
+        self._pooled = self._pooling and PooledText(self._tokenizer, self._pooling)
+        self._adapters = AdapterCatalog(options)
+        self._engine: Engine | None = load_engine(checkpoint, options)
+        self._parts = engine_parts(checkpoint, options)
+        self._jobs: dict[str, Job[Any]] = {}  # By the id of each request that has been started.
+        self._ended = deque[Job[Any]]()
+        self._lock = threading.Lock()
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise RuntimeError("This model has been closed.")
+        return self._engine
+
+    def fingerprint(self, adapter: AdapterRef | None = None) -> str:
+        own = {"adapter": adapter.digest} if adapter else {}
+        return system_fingerprint(self._parts | self.template.fingerprint_parts() | own)
+
+    def generation(self, prompts: Prompts, params: Params, lora: Lora) -> Job[RequestOutput]:
+        check_task(self._name, self._pooling, "generate", _METHODS)
+        batch, job = _listed(prompts), Job[RequestOutput](fold_output)
+        settings = _each(params, len(batch), "SamplingParams"), _each(lora, len(batch), "adapters")
+        find = functools.cache(self._adapter)
+        for index, (prompt, own, name) in enumerate(zip(batch, *settings, strict=True)):
+            with _naming(index):
+                if not isinstance(own := own or SamplingParams(), SamplingParams):
+                    raise RequestError(f"{own!r:.60} is not a SamplingParams.", "sampling_params")
+                (text, ids, turn), adapter = self._tokenise(prompt, own), find(name)
+                requests = fan_out(uuid.uuid4().hex, [ids], own, turn)
+                choices = [CompletionOutput(request.index) for request in requests]
+                result = RequestOutput(text, ids, requests[0].seed, choices, index=index)
+                result.system_fingerprint = self.fingerprint(adapter)
+                job.add(result, self._prepare(requests, adapter))
+        return job
+
+    def embedding(
+        self, prompts: Prompts, dimensions: int | None, truncate: int | None, lora: str | None
+    ) -> Job[PoolingRequestOutput]:
+        check_task(self._name, self._pooling, "embed", _METHODS)
+        check_dimensions(dimensions, self._width)
+        return self._pooling_job(_listed(prompts), dimensions, truncate, lora)
+
+    def scoring(
+        self, queries: Texts, documents: Texts, truncate: int | None, lora: str | None
+    ) -> Job[PoolingRequestOutput]:
+        check_task(self._name, self._pooling, "score", _METHODS)
+        seconds, firsts = _listed(documents), _listed(queries)
+        firsts = firsts * len(seconds) if len(firsts) == 1 else firsts
+        pairs = zip(_each(firsts, len(seconds), "queries"), seconds, strict=True)
+        return self._pooling_job([*pairs], None, truncate, lora)
+
+    def start(self, job: Job[Any]) -> None:
+        with self._lock:
+            self.engine.add(sequence for sequence, _ in job.prepared)
+            self._jobs |= dict.fromkeys(job.places, job)
+            job.prepared = []
+
+    def step(self) -> bool:
+        """Give each job what one step has for it. Returns whether any work is left."""
+        with self._lock:
+            self._abort_ended()
+            try:
+                for output in self.engine.step():
+                    if job := self._jobs.get(output.request_id):
+                        job.inbox.append(output)
+            except BaseException as error:  # The sequences in that step are lost.
+                self._fail_all(error)
+                raise
+            return bool(self.engine.load)
+
+    def end(self, job: Job[Any]) -> None:
+        """Abort whatever is unfinished."""
+        job.close()
+        self._ended.append(job)
+        # The garbage collector can end a dropped iterator's job inside a step, so never wait.
+        if self._lock.acquire(blocking=False):
+            try:
+                self._abort_ended()
+            finally:
+                self._lock.release()
+
+    def close(self) -> None:
+        with self._lock:
+            self._fail_all(RuntimeError("The model was closed."))
+            self._engine = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _abort_ended(self) -> None:
+        while self._ended:
+            job = self._ended.popleft()
+            self._jobs = {name: other for name, other in self._jobs.items() if other is not job}
+            for request_id in job.places if self._engine else ():
+                self.engine.abort(request_id)
+
+    def _fail_all(self, error: BaseException) -> None:
+        for job in self._jobs.values():
+            job.failure = error
+
+    def _adapter(self, name: str | None) -> AdapterRef | None:
+        if name is None:
+            return None
+        if adapter := self._adapters.find(str(name)):
+            return adapter
+        problem = f"names {name!r:.100}, which is in neither lora_modules nor lora_dir."
+        raise RequestError.for_field("lora", problem)
+
+    def _tokenise(
+        self, prompt: Any, params: SamplingParams
+    ) -> tuple[str | None, list[int], Turn | None]:
+        length = self.engine.capacity.max_model_len
+        if isinstance(prompt, Mapping) and "messages" in prompt:
+            if unknown := prompt.keys() - _CHAT_KEYS:
+                raise RequestError(f"A chat has no key {min(map(str, unknown))}.", "prompt")
+            given = {_CHAT_KEYS[key]: value for key, value in prompt.items() if value is not None}
+            chat = Chat((), {})._replace(**given)
+            return None, *self.template.prompt(chat, params, length)
+        if isinstance(content := _text_or_ids(prompt), str):
+            return content, self._tokenizer.encode(content, length), None
+        return None, content, None
+
+    def _pooling_job(
+        self, batch: list[Any], dimensions: int | None, truncate: int | None, lora: str | None
+    ) -> Job[PoolingRequestOutput]:
+        pooling, text, adapter = self._pooling, self._pooled, self._adapter(lora)
+        assert pooling and text
+
+        def fold(result: PoolingRequestOutput, output: EngineOutput) -> None:
+            if output.pooled is None:
+                raise RuntimeError(output.stop_reason)
+            if pooling.task == "score":
+                result.outputs.score = pooling.score(output.pooled)
+            else:
+                result.outputs.embedding = pooling.vector(output.pooled, dimensions).tolist()
+
+        job, window = Job(fold), Window(self.engine.capacity.max_model_len, truncate)
+        for index, each in enumerate(batch):
+            with _naming(index):
+                if pooling.task == "embed":
+                    inputs = text.texts([_text_or_ids(each)], window)
+                elif all(isinstance(part, str) and _text_or_ids(part) is not None for part in each):
+                    inputs = text.pairs([each], window)
+                else:
+                    raise RequestError("A query and a document must be texts.", "prompt")
+                prepared = self._prepare(pooled_requests(uuid.uuid4().hex, inputs), adapter)
+                job.add(PoolingRequestOutput(inputs[0].ids, PoolingOutput()), prepared)
+        return job
+
+    def _prepare(self, requests: list[Request], adapter: AdapterRef | None) -> Prepared:
+        """Where a server would say that it is busy compiling grammars, this waits."""
+        requests = [replace(request, adapter=adapter) for request in requests]
+        while True:
+            try:
+                return self.engine.prepare_all(requests)
+            except RequestError as error:
+                if error.code != GRAMMAR_BUSY:
+                    raise

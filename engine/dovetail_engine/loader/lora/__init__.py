@@ -1,0 +1,1 @@
+"""Finds LoRA adapters by name, and reads them from PEFT's format."""

@@ -1,0 +1,34 @@
+"""A LoRA adapter, as a request names it and as the workers get it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dovetail_kernels.lora import LoraPair
+
+BAD_ADAPTER = "bad_adapter"
+"""The code of a `RequestError` for an adapter that cannot be loaded."""
+
+
+@dataclass(frozen=True)
+class AdapterRef:
+    """Where an adapter is, and what it held when its request arrived."""
+
+    name: str
+    source: str
+    """A folder, or an id on the hub."""
+    revision: str | None
+    digest: str
+
+
+@dataclass(frozen=True, eq=False)
+class AdapterWeights:
+    """An adapter that has been checked against its model. Its content never changes."""
+
+    digest: str
+    pairs: dict[str, LoraPair]
+    """By the projection's name in transformers."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The tensors are views of one file, all of which pickle would write for each.
+        pairs = {n: LoraPair(p.down.clone(), p.up.clone(), p.scale) for n, p in self.pairs.items()}
+        return type(self), (self.digest, pairs)

@@ -1,0 +1,42 @@
+"""From a step's final states to vectors or scores. It stands where a sampler would."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dovetail_engine.cache.capacity import Capacity
+from dovetail_engine.layers.encoder import Encoder
+from dovetail_engine.layers.model import Model
+from dovetail_engine.layers.module import ForwardContext, Workspace
+from dovetail_engine.protocol.step import ModelOutput, SamplingInput
+from dovetail_kernels.interface import Kernels
+
+
+class Pooler:
+    def __init__(
+        self, kernels: Kernels, model: Model, dtype: torch.dtype, capacity: Capacity
+    ) -> None:
+        assert model.pooling is not None
+        self._kernels, self._mode = kernels, model.pooling.mode
+        self._classifier = model.classifier if isinstance(model, Encoder) else None
+        self._workspace = Workspace(kernels, dtype, capacity.max_batch_size)
+
+    def warm_up(self, hidden: Tensor) -> None:
+        self.pool(hidden, SamplingInput(pooled=[range(1)]))()
+
+    def pool(self, hidden: Tensor, inputs: SamplingInput) -> Callable[[], ModelOutput]:
+        """Start on the texts that end in this step. The function returned waits for them."""
+        if not inputs.pooled:
+            return ModelOutput
+        part = {"cls": slice(1), "mean": slice(None), "lasttoken": slice(-1, None)}[self._mode]
+        ranges = [(rows[part].start, len(rows[part])) for rows in inputs.pooled]
+        (spans,) = self._kernels.upload([np.array(ranges, np.int32)])
+        context = ForwardContext(self._workspace, spans[:, 0], spans[:, 0])
+        out = context.buffer("pooled", hidden.shape[1], None if self._classifier else torch.float32)
+        self._kernels.pool(hidden, spans, out)
+        if self._classifier:
+            out = self._classifier.forward(context, out)
+        download = self._kernels.start_download([out])
+        return lambda: ModelOutput(pooled=[row.tobytes() for row in download()[0]])
