@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -28,9 +29,14 @@ class Server(NamedTuple):
     process: psutil.Process
 
     def run(
-        self, concurrency: int, requests: int, prompt: int = 128, answer: int = 64
+        self,
+        concurrency: int,
+        requests: int,
+        prompt: int = 128,
+        answer: int = 64,
+        models: Sequence[str] = (),
     ) -> load.LoadRun:
-        workload = load.Workload(prompt, answer, top_k=40, requests=requests)
+        workload = load.Workload(prompt, answer, top_k=40, requests=requests, models=tuple(models))
         return asyncio.run(load.measure([self.url], [concurrency], 1, workload))[0]
 
 
@@ -38,6 +44,8 @@ def _answers(url: str) -> bool:
     body, json = b'{"prompt": "a", "max_tokens": 1}', {"Content-Type": "application/json"}
     try:
         urllib.request.urlopen(urllib.request.Request(f"{url}/v1/completions", body, json)).close()
+    except urllib.error.HTTPError as error:
+        return error.code == 400  # An embedder refuses this route.
     except OSError:
         return False
     return True

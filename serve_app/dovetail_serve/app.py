@@ -1,9 +1,10 @@
-"""The Serve application: an ingress in front of engine replicas.
+"""The Serve application: an ingress in front of each model's engine replicas.
 
 Ray reads its variables when it is imported, so only the functions here import it.
 """
 
 import os
+import re
 from typing import TYPE_CHECKING, Any
 
 from dovetail_engine.protocol.errors import ModelError
@@ -45,15 +46,40 @@ def build(settings: Settings, private_cluster: bool) -> "Application":
 
     from dovetail_engine.loader.files import pin_revision
     from dovetail_serve.cluster import placement
-    from dovetail_serve.cluster.messages import FROZEN_S
-    from dovetail_serve.cluster.replica import EngineReplica
     from dovetail_serve.ingress.answer import REPLICA_WAIT_S
     from dovetail_serve.ingress.deployment import Ingress
 
-    settings = placement.resolve_device(settings, cluster_can_grow=not private_cluster)
-    commit = pin_revision(settings.model, settings.revision)
-    settings = settings.model_copy(update={"revision": commit})
-    shared: dict[str, Any] = {
+    each = [
+        own.model_copy(update={"revision": pin_revision(own.model, own.revision)})
+        for own in placement.resolve_devices(settings.each_model(), not private_cluster)
+    ]
+    names = _deployment_names(each) if settings.models else ["Engine"]
+    engines = [_engine(own, name, private_cluster) for own, name in zip(each, names, strict=True)]
+    ingress = serve.deployment(
+        name="Ingress",
+        ray_actor_options=placement.INGRESS,
+        num_replicas=settings.ingress_replicas,
+        # It outlasts the engines, so that it can move their streams or end them with an error.
+        graceful_shutdown_timeout_s=max(own.drain_timeout_s for own in each) + REPLICA_WAIT_S,
+        # On a private cluster a second ingress could not have the port.
+        max_surge_percent=0 if private_cluster else 100,
+        **_shared_options(private_cluster),
+    )
+    return ingress(serve.ingress()(Ingress)).bind(each, *engines)
+
+
+def _deployment_names(each: list[Settings]) -> list[str]:
+    """A deployment is named after its model, so that it stays the same if `models` is reordered."""
+    names = [
+        "Engine-" + re.sub(r"[^\w.]+", "-", own.model_names[0], flags=re.ASCII) for own in each
+    ]
+    return [f"{name}-{i}" if name in names[:i] else name for i, name in enumerate(names)]
+
+
+def _shared_options(private_cluster: bool) -> dict[str, Any]:
+    from dovetail_serve.cluster.messages import FROZEN_S
+
+    return {
         "max_ongoing_requests": _UNLIMITED,
         "max_constructor_retry_count": 1 if private_cluster else 3,
         "graceful_shutdown_wait_loop_s": 0.5,
@@ -61,26 +87,24 @@ def build(settings: Settings, private_cluster: bool) -> "Application":
         "health_check_timeout_s": FROZEN_S / 3,  # Serve acts on the third failure in a row.
         "logging_config": {"enable_access_log": False},
     }
-    # In an update, a surge starts new replicas before old ones stop. With no room it would never
-    # end, and on a private cluster a second ingress could not have the port.
+
+
+def _engine(settings: Settings, name: str, private_cluster: bool) -> "Application":
+    from ray import serve
+
+    from dovetail_serve.cluster import placement
+    from dovetail_serve.cluster.replica import EngineReplica
+
+    # In an update, a surge starts new replicas before old ones stop. With no room it would not end.
     surge = not private_cluster and placement.has_room_for_an_engine(settings)
-    engine = serve.deployment(
-        name="Engine",
+    deployment = serve.deployment(
+        name=name,
         ray_actor_options=placement.engine_resources(settings),
         graceful_shutdown_timeout_s=settings.drain_timeout_s,
         max_surge_percent=_SURGE_PERCENT if surge else 0,
-        **shared | _scaling(settings) | placement.stage_bundles(settings),
+        **_shared_options(private_cluster) | _scaling(settings) | placement.stage_bundles(settings),
     )
-    ingress = serve.deployment(
-        name="Ingress",
-        ray_actor_options=placement.INGRESS,
-        num_replicas=settings.ingress_replicas,
-        # It outlasts the engines, so that it can move their streams or end them with an error.
-        graceful_shutdown_timeout_s=settings.drain_timeout_s + REPLICA_WAIT_S,
-        max_surge_percent=0 if private_cluster else 100,
-        **shared,
-    )
-    return ingress(serve.ingress()(Ingress)).bind(settings, engine(EngineReplica).bind(settings))
+    return deployment(EngineReplica).bind(settings)
 
 
 def _scaling(settings: Settings) -> dict[str, Any]:

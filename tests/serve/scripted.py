@@ -29,8 +29,11 @@ class ScriptedReplicas:
     """
 
     def __init__(self, *scripts):
-        self.generate, self._scripts, self._feed = self, list(scripts), None
+        self._scripts, self._feed = list(scripts), None
         self.jobs, self.cancelled = [], []
+
+    def options(self, **_):
+        return self
 
     def remote(self, job):
         script = iter(self._scripts.pop(0)) if self._feed is None else None
@@ -40,13 +43,13 @@ class ScriptedReplicas:
             verdict = FREEZES  # The call of an admitted answer says nothing.
         elif isinstance(verdict := next(script), Admitted):
             self._feed = asyncio.Future()
-            return Call(self._run_feed(verdict.replica, self._feed, script))
+            return Call(self._run_feed(verdict, self._feed, script))
         self.jobs.append(job)
         number = len(self.jobs)
         return Call(_play([verdict]), lambda: self.cancelled.append(number))
 
-    async def _run_feed(self, replica, joined, script):
-        yield FeedOpened(replica)
+    async def _run_feed(self, admitted, joined, script):
+        yield FeedOpened(*admitted)
         ticket = await joined
         yield next(FeedMessage([ticket], [ticket]).encode())
         async for outputs in _play(script):

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from dovetail_serve import vllm_flags
 from dovetail_serve.ingress.deployment import warn_if_exposed
 from dovetail_serve.ingress.metrics import replica_counts
-from dovetail_serve.settings import Settings, SettingsError, load_settings
+from dovetail_serve.settings import Settings, SettingsError, load_settings, vllm_flags
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -11,8 +11,10 @@ from typing import Annotated
 import typer
 
 from dovetail_engine.protocol.errors import ModelError, RequestError
-from dovetail_serve.cli import bench, doctor, serve, study
+from dovetail_serve.cli import batch, bench, doctor, serve, study
+from dovetail_serve.cli.batching.lines import BatchError
 from dovetail_serve.cli.benchmarking.load import BenchError
+from dovetail_serve.cli.flags import TAKES_SETTINGS
 from dovetail_serve.settings import SettingsError
 
 cli = typer.Typer(
@@ -22,10 +24,8 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
 )
-# `serve` takes unknown flags too, so that it can suggest the nearest setting.
-cli.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
-    serve.serve
-)
+for command in (serve.serve, batch.batch, batch.verify):
+    cli.command(context_settings=TAKES_SETTINGS)(command)
 cli.command()(bench.bench)
 cli.command()(study.study)
 cli.command()(doctor.doctor)
@@ -52,5 +52,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         cli(prog_name="dovetail")
-    except (SettingsError, ModelError, RequestError, BenchError) as error:
+    except (SettingsError, ModelError, RequestError, BenchError, BatchError) as error:
         sys.exit(f"dovetail: {error}")

@@ -20,6 +20,6 @@ def doctor(
 
     flags = {"device": device, "dtype": dtype, "threads": threads}
     given = {name: value for name, value in flags.items() if value is not None}
-    settings = load_settings(given | {"model": "unused"}, config)
+    settings = load_settings(given | {"model": "unused", "models": []}, config)
     if failed := examine(settings):
         sys.exit(f"dovetail: These kernels fail on this machine: {', '.join(failed)}.")

@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING
 import psutil
 from rich.console import Console
 
-from dovetail_engine.loader.files import find_files
+from dovetail_engine.loader.files import ModelFiles, find_files
 from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.protocol.pooling import Task
 from dovetail_serve.app import build
 from dovetail_serve.cluster import local, ray_compat
 from dovetail_serve.settings import Settings, SettingsError
@@ -27,24 +28,35 @@ if TYPE_CHECKING:
 
 APPLICATION = "dovetail"
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
+    "generate": (
+        "chat/completions",
+        {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64},
+    ),
+    "embed": ("embeddings", {"input": "Hello!"}),
+    "score": ("rerank", {"query": "A greeting", "documents": ["Hello!", "Rain."]}),
+}
+
+Tasks = dict[str, Task]
+"""What each model is for, by its name."""
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
 
 def serve_until_stopped(settings: Settings, address: str | None) -> None:
     _stop_on_signals()
-    with _joined_cluster(settings, address) if address else _own_cluster(settings):
+    with _joined_cluster(settings, address) if address else _own_cluster(settings) as tasks:
         application = build(settings, private_cluster=address is None)
         _refuse_if_deployed()  # Outside the `try`, which would delete the other's application.
         try:
-            _deploy(application, settings.model)
+            _deploy(application, settings.each_model())
             host, port = _serve_address(settings) if address else (settings.host, settings.port)
-            _announce(settings, host, port)
+            _announce(settings, host, port, tasks)
             while True:
                 time.sleep(3600)
         except KeyboardInterrupt:
             console.print("Finishing the requests in progress. Interrupt again to stop at once.")
-            _drain(settings.drain_timeout_s + 10)
+            _drain(max(own.drain_timeout_s for own in settings.each_model()) + 10)
         except ModelError:
             _drain(0)
             raise
@@ -73,15 +85,36 @@ def reserved_port(host: str, port: int) -> Iterator[None]:
         yield
 
 
+def _fetch(settings: Settings) -> Task:
+    files = find_files(settings.model, settings.revision)
+    files.fetch_weights()
+    if isinstance(files, ModelFiles) and files.pooling:
+        return files.pooling.task
+    if settings.draft_model and settings.speculation != "off":
+        find_files(settings.draft_model).fetch_weights()
+    return "generate"
+
+
+def _fetch_all(each: list[Settings]) -> Tasks:
+    """Of several models, those that cannot be found are left to their replicas to report."""
+    tasks, errors = {}, []
+    for settings in each:
+        try:
+            tasks[settings.model_names[0]] = _fetch(settings)
+        except ModelError as error:
+            errors.append(error)
+    if not tasks:
+        raise errors[0]
+    return tasks
+
+
 @contextlib.contextmanager
-def _own_cluster(settings: Settings) -> Iterator[None]:
+def _own_cluster(settings: Settings) -> Iterator[Tasks]:
     with (
         reserved_port(settings.host, settings.port),
         tempfile.TemporaryDirectory(prefix="dovetail-") as home,
     ):
-        find_files(settings.model, settings.revision).fetch_weights()
-        if settings.draft_model and settings.speculation != "off":
-            find_files(settings.draft_model).fetch_weights()
+        tasks = _fetch_all(settings.each_model())
         os.environ.update(local.private_environment(Path(home)))
         direct = settings.ingress_replicas == 1
         os.environ.update(ray_compat.direct_ingress_variables(settings.port) if direct else {})
@@ -93,7 +126,7 @@ def _own_cluster(settings: Settings) -> Iterator[None]:
                 _stop_on_signals()  # Ray has put in its own handler.
                 # Serve insists on a proxy, which idles if the ingress has the real port.
                 _start_serve(settings.host, 0 if direct else settings.port)
-            yield
+            yield tasks
         finally:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, signal.SIG_IGN)
@@ -105,7 +138,7 @@ def _own_cluster(settings: Settings) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _joined_cluster(settings: Settings, address: str) -> Iterator[None]:
+def _joined_cluster(settings: Settings, address: str) -> Iterator[Tasks]:
     for name, value in ray_compat.PLAIN_LOG_VARIABLES.items():
         os.environ.setdefault(name, value)
     import ray
@@ -117,7 +150,7 @@ def _joined_cluster(settings: Settings, address: str) -> Iterator[None]:
     _stop_on_signals()
     try:
         _start_serve(settings.host, settings.port)
-        yield
+        yield dict.fromkeys((own.model_names[0] for own in settings.each_model()), "generate")
     finally:
         ray.shutdown()
 
@@ -140,17 +173,31 @@ def _refuse_if_deployed() -> None:
         )
 
 
-def _deploy(application: "Application", model: str) -> None:
+def _deploy(application: "Application", each: list[Settings]) -> None:
     from ray import serve
 
     try:
-        with console.status(f"Loading {model}"):
+        with console.status(f"Loading {', '.join(own.model for own in each)}"):
             serve.run(application, name=APPLICATION)
     except serve.exceptions.RayServeException as error:  # Another application has the route.
         raise SettingsError(str(error).splitlines()[-1].rpartition("Exception: ")[2]) from None
     except RuntimeError as error:
         cause = ray_compat.startup_failure(APPLICATION, error, (ModelError, SettingsError))
-        raise ModelError(cause) from None
+        if len(each) == 1 or not _ingress_comes_up():
+            raise ModelError(cause) from None
+        console.print(f"A replica died while it loaded. The other models go on. {cause}")
+
+
+def _ingress_comes_up() -> bool:
+    """Wait for the deployments that are still starting."""
+    from ray import serve
+
+    while application := serve.status().applications.get(APPLICATION):
+        states = {name: own.status.value for name, own in application.deployments.items()}
+        if "UPDATING" not in states.values():
+            return states.get("Ingress") == "HEALTHY"
+        time.sleep(0.5)
+    return False
 
 
 def _serve_address(settings: Settings) -> tuple[str, int]:
@@ -167,13 +214,15 @@ def _serve_address(settings: Settings) -> tuple[str, int]:
     return host, port
 
 
-def _announce(settings: Settings, host: str, port: int) -> None:
+def _announce(settings: Settings, host: str, port: int, tasks: Tasks) -> None:
     host = _LOOPBACK_OF_WILDCARD.get(host, host)
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
-    print(f"Dovetail is serving {settings.model_names[0]} at {url}")
+    print(f"Dovetail is serving {', '.join(tasks)} at {url}")
     key = ' -H "Authorization: Bearer $DOVETAIL_API_KEY"' if settings.api_key else ""
-    print(f"  curl {url}/v1/chat/completions{key} -d {shlex.quote(body)}", flush=True)
+    for name, task in tasks.items():
+        route, example = _EXAMPLES[task]
+        body = json.dumps(({"model": name} if settings.models else {}) | example)
+        print(f"  curl {url}/v1/{route}{key} -d {shlex.quote(body)}", flush=True)
 
 
 def _drain(seconds: float) -> None:

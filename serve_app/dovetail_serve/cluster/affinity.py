@@ -3,32 +3,43 @@
 import zlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 _SHORTEST_PREFIX = 32
 _REMEMBERED = 1 << 16
 
 
-def _prefix_keys(prompt: Sequence[int]) -> list[int]:
+def _prefix_keys(prompt: Sequence[int], salt: int) -> list[int]:
     """Hash the first 32, 64, 128, ... tokens. A collision costs only a worse choice of replica."""
     tokens = memoryview(array("i", prompt))
     doublings = max(1, (len(tokens) // _SHORTEST_PREFIX).bit_length())
-    return [zlib.crc32(tokens[: _SHORTEST_PREFIX << n]) for n in range(doublings)]
+    return [zlib.crc32(tokens[: _SHORTEST_PREFIX << n], salt) for n in range(doublings)]
 
 
 class PrefixAffinity:
     def __init__(self) -> None:
         self._sent_to: OrderedDict[int, str] = OrderedDict()
 
-    def choose(self, prompt: Sequence[int], loads: Mapping[str, int]) -> str:
-        """`loads` gives each replica's sequences, running and waiting."""
-        keys = _prefix_keys(prompt)
+    def choose(
+        self,
+        prompt: Sequence[int],
+        loads: Mapping[str, int],
+        adapter: str = "",
+        holders: Container[str] = (),
+    ) -> str:
+        """`loads` gives each replica's sequences, running and waiting.
+
+        The `holders` of the request's `adapter` come first, unless they are busy.
+        """
+        salt = zlib.crc32(adapter.encode())
+        keys = _prefix_keys(prompt, salt)
         max_load = 1.25 * min(loads.values()) + 2
         # The longest prefix seen before comes first. A new one goes by rendezvous hashing, on which
         # all ingress replicas agree.
         known = [self._sent_to.get(key, "") for key in reversed(keys)]
-        hashed = sorted(loads, key=lambda name: hash((keys[0], zlib.crc32(name.encode()))))
-        chosen = next(r for r in [*known, *hashed] if r in loads and loads[r] <= max_load)
+        hashed = sorted(loads, key=lambda name: hash((salt or keys[0], zlib.crc32(name.encode()))))
+        ranked = sorted([*known, *hashed], key=lambda name: name not in holders)
+        chosen = next(r for r in ranked if r in loads and loads[r] <= max_load)
         # A prefix keeps its first replica through a busy spell, since its pages are there.
         for key in keys:
             if self._sent_to.get(key) not in loads:

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-DEPTH = "queue_depth"
+DEPTH, ADAPTERS = "queue_depth", "adapters"
+"""The keys of what a replica reports."""
 
 
 def follow_queue_depth(context: Any) -> tuple[int, dict[str, Any]]:

@@ -26,11 +26,12 @@ def check_model(settings: Settings) -> None:
     """Raise what the ingress would about the model, before anything is deployed.
 
     This looks on the ingress's node, since the model need not be on this one. That node needs no
-    weights, so they are not looked for.
+    weights, so they are not looked for. Of several models, it is enough that one can be found.
     """
     look = ray.remote(_find_model).options(**placement.INGRESS)
-    if error := ray.get(look.remote(settings.model, settings.revision)):
-        raise error
+    errors = [ray.get(look.remote(each.model, each.revision)) for each in settings.each_model()]
+    if all(errors):
+        raise next(filter(None, errors))
 
 
 def _find_model(model: str, revision: str | None) -> ModelError | None:

@@ -10,6 +10,7 @@ its answer again.
 
 from typing import NamedTuple
 
+from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_engine.protocol.request import Request
 
 HEARTBEAT_S = 2
@@ -20,6 +21,9 @@ SILENCE_S = 15
 
 FROZEN_S = 30
 """A replica or a stage that answers no check for this long is killed and replaced."""
+
+RELOAD_S = 30
+"""One of several models that has failed to load is tried again after this long."""
 
 
 class Caller(NamedTuple):
@@ -44,16 +48,20 @@ class GenerateCall(NamedTuple):
     caller: Caller = Caller("", "")
     ticket: str = ""
     """This call's name on the feed. Another call for the same answer has another ticket."""
+    parts: Parts | None = None
+    """Those of the fingerprint of the engine that began the answer. No other may go on with it."""
 
 
 class FeedOpened(NamedTuple):
     """The call has become a feed, whose pieces follow. The replica did not look at the request."""
 
     replica: str
+    parts: Parts
 
 
 class Admitted(NamedTuple):
     replica: str
+    parts: Parts
 
 
 class QueueFull(NamedTuple):
@@ -68,5 +76,19 @@ class Unhealthy(NamedTuple):
     replica: str
 
 
+class NotLoaded(NamedTuple):
+    replica: str
+    has_peers: bool
+    cause: str
+
+
+class OtherFingerprint(NamedTuple):
+    replica: str
+
+
+Refusal = QueueFull | Unhealthy | NotLoaded | OtherFingerprint
+
+
 class ReplicaStatus(NamedTuple):
     max_model_len: int
+    parts: Parts

@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import ray
@@ -16,23 +18,44 @@ INGRESS = {"num_cpus": 0, "resources": {ray_compat.HEAD_NODE_RESOURCE: 0.001}}
 """The ingress runs on the head node, so that losing an engine's node cuts no stream."""
 
 
-def resolve_device(settings: Settings, cluster_can_grow: bool) -> Settings:
+def resolve_devices(each: Sequence[Settings], cluster_can_grow: bool) -> list[Settings]:
     """Settle `device` and `num_gpus` from what the cluster advertises, not from this node."""
     advertised = ray.cluster_resources()
-    device = settings.device
-    if device == "auto":
-        has_gpu = advertised.get("GPU", 0) if settings.num_gpus is None else settings.num_gpus
-        device = "cuda" if has_gpu else "cpu"
-    gpus = float(device == "cuda") if settings.num_gpus is None else settings.num_gpus
-    for name, each in [("GPU", gpus), ("CPU", settings.num_cpus)]:
-        needed = each * settings.stages * max(settings.min_replicas, 1)
-        there = advertised.get(name, 0)
-        if needed > there:
+    each = [_with_device(settings, advertised.get("GPU", 0)) for settings in each]
+    share = _gpu_share(each, advertised.get("GPU", 0))
+    each = [
+        s.model_copy(update={"num_gpus": share * (s.device == "cuda")}) if s.num_gpus is None else s
+        for s in each
+    ]
+    for name, setting in [("GPU", "num_gpus"), ("CPU", "num_cpus")]:
+        needed = round(sum(getattr(s, setting) * _least_actors(s) for s in each), 6)
+        if needed > (there := advertised.get(name, 0)):
             shortage = f"The replicas need {needed:g} {name}, but Ray finds {there:g}."
             if not cluster_can_grow:
                 raise SettingsError(f"{shortage} See num_gpus, num_cpus, stages and min_replicas.")
             log.warning("%s They will wait for the cluster to grow.", shortage)
-    return settings.model_copy(update={"device": device, "num_gpus": gpus})
+    return each
+
+
+def _with_device(settings: Settings, gpus: float) -> Settings:
+    if settings.device != "auto":
+        return settings
+    has_gpu = gpus if settings.num_gpus is None else settings.num_gpus
+    return settings.model_copy(update={"device": "cuda" if has_gpu else "cpu"})
+
+
+def _least_actors(settings: Settings) -> int:
+    return settings.stages * max(settings.min_replicas, 1)
+
+
+def _gpu_share(each: Sequence[Settings], gpus: float) -> float:
+    """The default of `num_gpus`. Several models share the GPUs if there is not one for each."""
+    spare = gpus - sum((s.num_gpus or 0) * _least_actors(s) for s in each)
+    actors = sum(_least_actors(s) for s in each if s.num_gpus is None and s.device == "cuda")
+    if len(each) == 1 or spare <= 0 or actors <= spare:
+        return 1.0
+    places = math.ceil(actors / int(spare)) if spare >= 1 else actors / spare
+    return math.floor(100 / places) / 100
 
 
 def engine_resources(settings: Settings) -> dict[str, Any]:

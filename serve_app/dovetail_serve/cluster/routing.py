@@ -7,7 +7,7 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, R
 
 from dovetail_serve.cluster import ray_compat
 from dovetail_serve.cluster.affinity import PrefixAffinity
-from dovetail_serve.cluster.autoscaling import DEPTH
+from dovetail_serve.cluster.autoscaling import ADAPTERS, DEPTH
 
 
 class PrefixRouter(RequestRouter):
@@ -39,7 +39,10 @@ class PrefixRouter(RequestRouter):
             name: max(own[name], replicas[name].routing_stats.get(DEPTH, 0))
             for name in untried - job.failed_on or untried
         }
-        chosen = self._affinity.choose(job.requests[0].prompt, loads)
+        first = job.requests[0]
+        adapter = first.adapter.digest if first.adapter else ""
+        holders = {n for n in loads if adapter in replicas[n].routing_stats.get(ADAPTERS, ())}
+        chosen = self._affinity.choose(first.prompt, loads, adapter, holders)
         self._sent[call] = chosen, len(job.requests)
         pending_request.future.add_done_callback(
             lambda routed: routed.cancelled() and self._sent.pop(call, None)

@@ -13,10 +13,20 @@ from typing import Self
 
 from ray.serve.exceptions import DeploymentUnavailableError
 
+from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
 from dovetail_engine.protocol.request import Request
-from dovetail_serve.cluster.messages import SILENCE_S, Admitted, GenerateCall, QueueFull, Unhealthy
-from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.cluster.messages import (
+    SILENCE_S,
+    Admitted,
+    GenerateCall,
+    NotLoaded,
+    OtherFingerprint,
+    QueueFull,
+    Refusal,
+    Unhealthy,
+)
+from dovetail_serve.ingress.errors import ApiError, not_loaded
 from dovetail_serve.ingress.feeds import Attempt, Feeds, Verdict
 
 MAX_BACKLOG = 1 << 16
@@ -29,12 +39,18 @@ MAX_FRUITLESS_TRIES = 2
 """How many replicas in a row may die before giving a token. The request may be killing them."""
 
 REPLICA_WAIT_S = 300
+FINGERPRINT_WAIT_S = 30
+"""How long an answer that has lost its replica may find only ones with other fingerprints."""
 _RETRY_PAUSE_S = 0.2
 _CHECK_PERIOD_S = 1.0
 
 
 def _no_replica() -> ApiError:
     return ApiError(503, "No engine replica is available.", code="no_replica")
+
+
+def _queue_full() -> ApiError:
+    return ApiError(429, "The server's queue is full. Try again.", code="queue_full")
 
 
 class Answer:
@@ -53,6 +69,8 @@ class Answer:
         self.completion_tokens = 0
         self.reasoning_tokens = 0
         self.resumes = 0
+        self.engine_parts: Parts = {}
+        """Those of the fingerprint of the engine that first admits it."""
         self._feeds, self._streamed, self._on_resume = feeds, streamed, on_resume
         self._unfinished: dict[int, list[TokenEvent]] = {r.index: [] for r in requests}
         self._unread: list[EngineOutput] = []
@@ -108,27 +126,33 @@ class Answer:
             request = self.requests[index]
             prompt, done = packed[id(request.prompt)], tuple(events)
             requests.append(replace(request, prompt=prompt, events=done, delivered=len(done)))
-        job = GenerateCall(requests, self._streamed, self._failed_on)
-        deadline = time.monotonic() + REPLICA_WAIT_S
+        job = GenerateCall(requests, self._streamed, self._failed_on, parts=self.engine_parts)
+        deadline, first_stranger = time.monotonic() + REPLICA_WAIT_S, None
         while True:
             verdict = await self._ask(job, deadline)
             if isinstance(verdict, Admitted):
+                self.engine_parts = verdict.parts
                 return verdict.replica
             self._feeds.close(self._attempt)
             if isinstance(verdict, DeploymentUnavailableError) or time.monotonic() > deadline:
                 raise _no_replica()
             if isinstance(verdict, Exception):
                 raise verdict
-            if isinstance(verdict, QueueFull) and (
+            if isinstance(verdict, QueueFull | NotLoaded) and (
                 not verdict.has_peers or verdict.replica in job.declined_by
             ):
-                raise ApiError(429, "The server's queue is full. Try again.", code="queue_full")
-            if isinstance(verdict, QueueFull | Unhealthy):
+                raise not_loaded(verdict.cause) if isinstance(verdict, NotLoaded) else _queue_full()
+            if isinstance(verdict, OtherFingerprint):
+                first_stranger = first_stranger or time.monotonic()
+                if time.monotonic() - first_stranger >= FINGERPRINT_WAIT_S:
+                    message = "The replica was lost, and no other has its system_fingerprint."
+                    raise ApiError(503, message, code="no_replica")
+            if isinstance(verdict, Refusal):
                 job = job._replace(declined_by=job.declined_by | {verdict.replica})
             if verdict is None:
                 self._count_loss()
-            if verdict is None or isinstance(verdict, Unhealthy):  # Serve has yet to hear of it.
-                await asyncio.sleep(_RETRY_PAUSE_S)
+            if verdict is None or isinstance(verdict, Unhealthy | OtherFingerprint):
+                await asyncio.sleep(_RETRY_PAUSE_S)  # Serve has yet to start another replica.
 
     async def _ask(self, job: GenerateCall, deadline: float) -> Verdict | None:
         """Make one call, waiting for a replica to start if need be. None means that it was lost."""

@@ -1,16 +1,22 @@
 """The ingress deployment."""
 
+import asyncio
+import functools
 import ipaddress
 import logging
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import ray
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from dovetail_serve.cluster import ray_compat
 from dovetail_serve.cluster.garbage import collect_garbage_less_often
+from dovetail_serve.cluster.messages import Caller
+from dovetail_serve.ingress.feeds import Feeds, ask_all
 from dovetail_serve.logs import log_to_stderr
 from dovetail_serve.settings import Settings
 
@@ -36,17 +42,30 @@ def advise_if_slow(environment: Mapping[str, str]) -> None:
 
 
 class Ingress:
-    def __init__(self, settings: Settings, engines: DeploymentHandle) -> None:
+    """Another deployment can call `chat`, `completions`, `embeddings` and `rerank` on its handle.
+
+    Each takes a route's body. With `stream` in it, the call needs `handle.options(stream=True)`.
+    """
+
+    def __init__(self, each: Sequence[Settings], *engines: DeploymentHandle) -> None:
         # Imported here, so that the process that builds the application needs no transformers.
+        from dovetail_serve.ingress.calls import RouteCalls
+        from dovetail_serve.ingress.catalog import Catalog, ServedModel
+        from dovetail_serve.ingress.http.lanes import Lanes
         from dovetail_serve.ingress.routes import create_app
-        from dovetail_serve.ingress.service import Service
 
         log_to_stderr()
+        settings, self._context = each[0], serve.get_replica_context()
         if ray_compat.direct_ingress_variables(settings.port).items() <= os.environ.items():
             ray_compat.let_direct_ingress_reuse_its_port()
-        self._service = Service(settings, engines)
-        self._app = create_app(self._service)
-        self._service.warm_up()
+        actor, name = ray.get_runtime_context().get_actor_name(), self._context.replica_id.unique_id
+        models = [
+            ServedModel(own, Feeds(handle, Caller(actor or "", own.model_at_revision)), name)
+            for own, handle in zip(each, engines, strict=True)
+        ]
+        self._catalog, lanes = Catalog(models), Lanes()
+        self._app = create_app(self._catalog, lanes, self._all_metrics)
+        self._calls = RouteCalls(self._catalog, lanes)
         collect_garbage_less_often()
         # Beside a busy thread, the event loop waits this long for the GIL after each system call.
         sys.setswitchinterval(0.001)
@@ -54,8 +73,30 @@ class Ingress:
         host, _ = ray_compat.http_address()
         warn_if_exposed(host, settings)
 
+    async def chat(self, body: Mapping[str, Any]) -> Any:
+        return await self._calls.call("/v1/chat/completions", body)
+
+    async def completions(self, body: Mapping[str, Any]) -> Any:
+        return await self._calls.call("/v1/completions", body)
+
+    async def embeddings(self, body: Mapping[str, Any]) -> Any:
+        return await self._calls.whole("/v1/embeddings", body)
+
+    async def rerank(self, body: Mapping[str, Any]) -> Any:
+        return await self._calls.whole("/v1/rerank", body)
+
     async def metrics(self) -> list[Any]:
-        return list(self._service.metrics.registry.collect())
+        return [family for m in self._catalog.models for family in m.metrics.registry.collect()]
+
+    async def _all_metrics(self) -> list[Any]:
+        """Collect from every ingress replica, so that a scrape is the same wherever it lands."""
+        if self._catalog.settings.ingress_replicas == 1:
+            return [await self.metrics()]
+        return await ask_all(await asyncio.to_thread(lambda: self._ingresses), "metrics")
+
+    @functools.cached_property
+    def _ingresses(self) -> DeploymentHandle:
+        return serve.get_deployment_handle(self._context.deployment, self._context.app_name)
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app

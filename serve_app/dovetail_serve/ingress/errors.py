@@ -8,11 +8,16 @@ log = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
+    """`status` is the HTTP status, and the other fields are those of OpenAI's error object."""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
-        super().__init__(message)
+        super().__init__(status, message, param, code)
         self.status, self.message, self.param, self.code = status, message, param, code
+
+    def __str__(self) -> str:
+        return self.message
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
@@ -24,3 +29,7 @@ class ApiError(Exception):
             return cls(status, error.message, error.param, error.code)
         log.error("A request failed unexpectedly.", exc_info=error)
         return cls(500, "The server failed unexpectedly. Its log has the cause.")
+
+
+def not_loaded(cause: str) -> ApiError:
+    return ApiError(503, f"This model failed to load. {cause}", "model", "no_replica")

@@ -23,11 +23,12 @@ from dovetail_serve.cluster.messages import (
     FeedOpened,
     GenerateCall,
     QueueFull,
-    Unhealthy,
+    Refusal,
 )
 
 log = logging.getLogger(__name__)
 
+_POLL_TIMEOUT_S = 3.0
 _WAKES_PER_TURN = 8
 """How many answers write in one turn of the event loop.
 
@@ -35,7 +36,18 @@ Feeds are read between the turns. So if writing is slower than the engines, the 
 steps gather and share a write, and no queue of messages builds up.
 """
 
-Verdict = Admitted | FeedOpened | QueueFull | Unhealthy | Exception
+Verdict = Admitted | FeedOpened | Refusal | Exception
+
+
+async def ask_all(replicas: DeploymentHandle, method: str) -> list[Any]:
+    """Collect the replies that come in time. This does not wake a deployment scaled to zero."""
+    try:
+        replies = await replicas.broadcast(method).results_async(
+            timeout_s=_POLL_TIMEOUT_S, return_exceptions=True
+        )
+    except (TimeoutError, DeploymentUnavailableError):
+        return []
+    return [each for each in replies if each is not None and not isinstance(each, BaseException)]
 
 
 class Attempt:
@@ -63,11 +75,11 @@ class Attempt:
 
 
 class Feeds:
-    """All the calls of one ingress to the engines. `engines` is a streaming handle."""
+    """All the calls of one ingress to one model's engines."""
 
     def __init__(self, engines: DeploymentHandle, caller: Caller) -> None:
         self._engines, self._caller = engines, caller
-        self._generate = engines.generate
+        self._generate = engines.options(stream=True, method_name="generate")
         self._tickets = map(str, itertools.count())
         self._attempts: dict[str, Attempt] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -77,7 +89,10 @@ class Feeds:
     @property
     def unavailable(self) -> bool:
         """Whether no replica will come, as when the server is stopping."""
-        return ray_compat.is_unavailable(self._engines)
+        return ray_compat.is_unavailable(self._generate)
+
+    async def ask_all(self, method: str) -> list[Any]:
+        return await ask_all(self._engines, method)
 
     def call(
         self, job: GenerateCall, accept: Callable[[EngineOutput], None], wake: Callable[[], None]
@@ -114,7 +129,7 @@ class Feeds:
                 attempt.decide(verdict)
                 if isinstance(verdict, FeedOpened):
                     attempt.task = None
-                    await self._read_feed(call, verdict.replica)
+                    await self._read_feed(call, Admitted(*verdict))
         except BackPressureError:
             attempt.decide(QueueFull("", has_peers=False))
         except DeploymentUnavailableError as error:
@@ -127,7 +142,7 @@ class Feeds:
             if call is not None and not ended:
                 ray_compat.cancel_call(call)
 
-    async def _read_feed(self, call: Any, replica: str) -> None:
+    async def _read_feed(self, call: Any, admitted: Admitted) -> None:
         """Take outputs as fast as they come, so that a slow client never holds up a replica."""
         pieces: list[bytes] = []
         cause = "its feed ended"
@@ -137,7 +152,7 @@ class Feeds:
                     piece, last = await anext(call)
                 pieces.append(piece)
                 if last:
-                    self._sort(FeedMessage.decode(b"".join(pieces)), call, replica)
+                    self._sort(FeedMessage.decode(b"".join(pieces)), call, admitted)
                     pieces.clear()
         except StopAsyncIteration:
             pass
@@ -156,12 +171,12 @@ class Feeds:
             attempt.decide(None)
             attempt.lost.set()
 
-    def _sort(self, message: FeedMessage, feed: object, replica: str) -> None:
+    def _sort(self, message: FeedMessage, feed: object, admitted: Admitted) -> None:
         find, due = self._attempts.get, self._due
         for attempt in filter(None, map(find, message.received)):
             attempt.feed = feed
         for attempt in filter(None, map(find, message.admitted)):
-            attempt.decide(Admitted(replica))
+            attempt.decide(admitted)
         waking = bool(due)
         for output in message.outputs:
             if (addressee := find(output.request_id)) is not None:

@@ -9,6 +9,7 @@ from pydantic import Field, Strict, field_validator
 
 from dovetail_engine.protocol.constraints import StructuredOutput
 from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.options import LogprobsMode
 from dovetail_engine.protocol.params import SamplingParams
 from dovetail_serve.ingress.limits import MAX_STOP_CHARACTERS
 from dovetail_serve.ingress.schema import (
@@ -30,7 +31,36 @@ _GRAMMAR_OPTIONS = (
 """What vLLM also takes in `structured_outputs`."""
 
 
-class GenerationBody(RequestObject):
+class EngineBody(RequestObject):
+    model: str | None = None
+    """A served model or adapter. It may be left out if the server has one model."""
+    priority: int = 0
+    """A lower value goes first."""
+    cache_salt: str | None = Field(None, max_length=4096)
+    """Requests share cached pages only under the same salt."""
+
+    def protocol_names(self) -> dict[str, str]:
+        """Map the engine's path of a field to the protocol's, where the two differ."""
+        return {name: f.alias for name, f in type(self).model_fields.items() if f.alias}
+
+    def in_protocol_terms(self, error: RequestError) -> RequestError:
+        """Give the same error with its field named as the caller wrote it."""
+        param, names = error.param or "", self.protocol_names()
+        known = [name for name in names if f"{param}.".startswith(f"{name}.")]
+        if not known:
+            return error
+        name = max(known, key=len)
+        return error.with_param(names[name] + param.removeprefix(name))
+
+    @contextlib.contextmanager
+    def errors_in_protocol_terms(self) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            raise self.in_protocol_terms(error) from None
+
+
+class GenerationBody(EngineBody):
     # Only types are checked here. `SamplingParams` checks the ranges.
 
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
@@ -47,7 +77,6 @@ class GenerationBody(RequestObject):
         "length_penalty": (1,),
         "logits_processors": ([],),
         "logprob_token_ids": ([],),
-        "logprobs_mode": ("raw_logprobs",),
         "prompt_embeds": ([],),
         "prompt_logprobs": (),
         "repetition_detection": ({},),
@@ -61,8 +90,6 @@ class GenerationBody(RequestObject):
         "watermarking": (False,),
     }
 
-    model: str | None = None
-    """One of the served names, if given."""
     stream: bool = False
     """Answer in server-sent events."""
     max_tokens: int | None = None
@@ -89,8 +116,8 @@ class GenerationBody(RequestObject):
     structured_outputs: Json | None = None
     """Holds exactly one of json, json_object, regex, choice and grammar."""
     adaptive_sampling: bool | None = None
-    cache_salt: str | None = Field(None, max_length=4096)
-    """Requests share cached pages only under the same salt."""
+    logprobs_mode: LogprobsMode | None = None
+    """Whether logprobs are of the raw logits, or of the distribution that was sampled."""
 
     @field_validator("structured_outputs")
     @classmethod
@@ -121,23 +148,3 @@ class GenerationBody(RequestObject):
                 raise RequestError.for_field(name, "and structured_outputs cannot both be given.")
             shared["structured_outputs"] = structure
         return SamplingParams(**shared | self.protocol_params())
-
-    def protocol_names(self) -> dict[str, str]:
-        """Map the engine's path of a field to the protocol's, where the two differ."""
-        return {name: f.alias for name, f in type(self).model_fields.items() if f.alias}
-
-    def in_protocol_terms(self, error: RequestError) -> RequestError:
-        """Give the same error with its field named as the caller wrote it."""
-        param, names = error.param or "", self.protocol_names()
-        known = [name for name in names if f"{param}.".startswith(f"{name}.")]
-        if not known:
-            return error
-        name = max(known, key=len)
-        return error.with_param(names[name] + param.removeprefix(name))
-
-    @contextlib.contextmanager
-    def errors_in_protocol_terms(self) -> Iterator[None]:
-        try:
-            yield
-        except RequestError as error:
-            raise self.in_protocol_terms(error) from None

@@ -1,19 +1,16 @@
 """The base class of a generation route, which a protocol fills in. It knows nothing of HTTP."""
 
 import asyncio
-import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from typing import Any, Generic, NamedTuple, TypeVar, get_args, get_type_hints
+from typing import Any, Generic, TypeVar, get_args, get_type_hints
 
 from typing_extensions import get_original_bases
 
 from dovetail_engine.protocol.outputs import EngineOutput
-from dovetail_engine.protocol.request import Request
-from dovetail_serve.ingress.answer import Answer
+from dovetail_serve.ingress.engine_call import EngineCall, ReplyT, WireTypes
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.fields import GenerationBody
-from dovetail_serve.ingress.service import Service
 
 MAX_PIECE = 1024
 """With at most this many characters or ids in a delta, an SSE line stays under 64 KiB."""
@@ -23,7 +20,6 @@ _EVENTS_PER_TURN = 32
 
 BodyT = TypeVar("BodyT", bound=GenerationBody)
 EventT = TypeVar("EventT", bound=Mapping[str, object])
-ReplyT = TypeVar("ReplyT", bound=Mapping[str, object])
 
 Encode = Callable[[Mapping[str, object]], str]
 """A function that writes an event as a stream has it."""
@@ -42,32 +38,18 @@ def pieces(whole: Any, size: int = MAX_PIECE) -> list[Any]:
     return [whole[start : start + size] for start in range(0, len(whole), size)]
 
 
-class WireTypes(NamedTuple):
-    """The types of a route's request body, its whole reply, and the events of its stream."""
+class Generation(EngineCall[BodyT, ReplyT], Generic[BodyT, EventT, ReplyT]):
+    """The answer is a series of events.
 
-    body: Any
-    reply: Any
-    event: Any
-
-
-class Generation(ABC, Generic[BodyT, EventT, ReplyT]):
-    """One call of a generation route. Constructing it tokenises, so do that off the event loop.
-
-    The answer is a series of events: `opening`, then `events` for each output of the engine, then
-    `closing` or `failure`. A streamed call sends these events, and any other call gets their fold.
+    They are `opening`, then `events` for each output of the engine, then `closing` or `failure`. A
+    streamed call sends these events, and any other call gets their fold.
     """
 
-    answer: Answer
-    """This is set on admission, before any event is asked for."""
+    task = "generate"
 
-    def __init__(self, service: Service, body: BodyT) -> None:
-        self.body = body
-        self.tokenizer = service.tokenizer
-        self.model = service.model_name(body.model)
-        with body.errors_in_protocol_terms():
-            self.requests = self.make_requests(service)
-            service.check(self.requests)
-        self.id, self.created = self.requests[0].id, int(time.time())
+    @property
+    def streamed(self) -> bool:
+        return self.body.stream
 
     @classmethod
     def wire_types(cls) -> WireTypes:
@@ -78,9 +60,6 @@ class Generation(ABC, Generic[BodyT, EventT, ReplyT]):
         body, event, reply, *_ = get_args(get_original_bases(cls)[0])
         (failure,) = get_args(get_type_hints(cls.failure)["return"])
         return WireTypes(body, reply, event | failure)
-
-    @abstractmethod
-    def make_requests(self, service: Service) -> list[Request]: ...
 
     def opening(self) -> Iterable[EventT]:
         return ()
@@ -108,7 +87,7 @@ class Generation(ABC, Generic[BodyT, EventT, ReplyT]):
         """Build the whole reply from the events that a stream would have sent."""
 
     async def reply(self) -> ReplyT:
-        return await self.fold(self._taking_turns())
+        return await self.fold(self.each_event())
 
     async def _batches(self) -> AsyncIterator[Iterator[EventT]]:
         """Yield all the events that are ready at each wake-up. Read a batch before the next."""
@@ -117,7 +96,7 @@ class Generation(ABC, Generic[BodyT, EventT, ReplyT]):
             yield (event for output in outputs for event in self.events(output))
         yield iter(self.closing())
 
-    async def _taking_turns(self) -> AsyncIterator[EventT]:
+    async def each_event(self) -> AsyncIterator[EventT]:
         async for events in self._batches():
             for count, event in enumerate(events, 1):
                 yield event

@@ -21,6 +21,7 @@ MAX_FLOATS = 1 << 14
 """Writing a float takes ten times as long as any other value. `logit_bias` is never written."""
 MAX_STOP_CHARACTERS = 1 << 14
 MAX_PROMPT_LIST_BYTES = 4 << 20
+MAX_POOLED_INPUTS = 2048
 MAX_ECHOED_BYTES = 4 << 20
 MAX_WHOLE_ANSWER_BYTES = 256 << 20
 
@@ -29,7 +30,7 @@ MAX_PROMPT_TOKENS = 1 << 23
 MAX_LISTED_IDS = 1 << 21
 MAX_PROMPT_LOGPROBS = 1 << 22
 
-_TOKEN_ID_FIELDS = ("prompt", "tokens", "allowed_token_ids")
+_TOKEN_ID_FIELDS = ("prompt", "tokens", "allowed_token_ids", "expected_token_ids")
 _SLICE = 1 << 18
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789E", b"000000000e")
 
@@ -104,6 +105,8 @@ def _values_within(fields: Iterable[Any]) -> list[Any]:
 def check_parsed(fields: dict[str, Any]) -> None:
     rest = dict(fields)
     ids = _values_within([rest.pop(name, None) for name in _TOKEN_ID_FIELDS])
+    if (given := rest.get("input")) and type(given) is list and type(given[0]) in (int, list):
+        ids += _values_within([rest.pop("input")])  # In Responses, this field lists objects.
     biases = _values_within([rest.pop("logit_bias", None)])
     others = _values_within(rest.values())
     if len(fields) + len(biases) + len(others) + max(len(ids) - MAX_TOKEN_IDS, 0) > MAX_VALUES:

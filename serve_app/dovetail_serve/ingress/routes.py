@@ -1,7 +1,9 @@
 """The ASGI application: every protocol's routes behind the shared middleware."""
 
 import functools
+from collections.abc import Awaitable, Callable
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
@@ -12,6 +14,7 @@ from starlette.responses import Response
 from dovetail_serve.ingress.anthropic import replies as anthropic_replies
 from dovetail_serve.ingress.anthropic import routes as anthropic
 from dovetail_serve.ingress.auth import RequireKey
+from dovetail_serve.ingress.catalog import Catalog
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.http import docs, monitoring
 from dovetail_serve.ingress.http.cors import origin_pattern
@@ -21,7 +24,6 @@ from dovetail_serve.ingress.http.openapi import describe
 from dovetail_serve.ingress.openai import replies as openai_replies
 from dovetail_serve.ingress.openai import routes as openai
 from dovetail_serve.ingress.playground import routes as playground
-from dovetail_serve.ingress.service import Service
 
 API = (openai.routes, anthropic.routes, monitoring.routes)
 OPERATIONS = [operation for routes in API for operation in routes.operations]
@@ -43,10 +45,13 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     return response
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(
+    catalog: Catalog, lanes: Lanes, ingress_metrics: Callable[[], Awaitable[list[Any]]]
+) -> FastAPI:
+    """`ingress_metrics` collects the families of each ingress replica."""
     app = FastAPI(title="Dovetail", version=version("dovetail-serve"), openapi_url=None)
-    app.state.service, app.state.lanes = service, Lanes()
-    keyed = bool(service.settings.api_key)
+    app.state.catalog, app.state.lanes, app.state.ingress_metrics = catalog, lanes, ingress_metrics
+    keyed, metrics = bool(catalog.settings.api_key), catalog.models[0].metrics
     app.state.describe = functools.cache(
         lambda: describe(OPERATIONS, error_format, app.version, keyed)
     )
@@ -54,10 +59,10 @@ def create_app(service: Service) -> FastAPI:
         app.include_router(router)
     app.add_exception_handler(HTTPException, _no_such_route)
     # The last added is outermost: a preflight needs no key, and an error gets its CORS headers.
-    if key := service.settings.api_key:
+    if key := catalog.settings.api_key:
         app.add_middleware(RequireKey, key=key.get_secret_value())
-    app.add_middleware(ExchangeMiddleware, metrics=service.metrics, error_format=error_format)
-    if origins := service.settings.cors_origins:
+    app.add_middleware(ExchangeMiddleware, metrics=metrics, error_format=error_format)
+    if origins := catalog.settings.cors_origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=["*"] if "*" in origins else [],

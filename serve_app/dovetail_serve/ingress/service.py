@@ -1,23 +1,20 @@
-"""What every route works with: the served model's tokenizer and template, and its engines."""
+"""What a route works with: one model's tokenizer, template and adapters, and its engines."""
 
-import asyncio
 import contextlib
-import functools
-import time
-from typing import Any
-
-import ray
-from ray import serve
-from ray.serve.exceptions import DeploymentUnavailableError
-from ray.serve.handle import DeploymentHandle
+from collections.abc import Sequence
 
 from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.loader.lora.catalog import AdapterCatalog
 from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.fingerprint import Parts
+from dovetail_engine.protocol.lora import AdapterRef
 from dovetail_engine.protocol.params import SamplingParams
+from dovetail_engine.protocol.pooling import Task, check_task
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.text.chat import Chat, ChatTemplate
+from dovetail_engine.text.pooled_text import PooledText
 from dovetail_engine.text.tokenizer import encode_with
-from dovetail_serve.cluster.messages import Caller
+from dovetail_serve.cluster.messages import ReplicaStatus
 from dovetail_serve.ingress import limits
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.errors import ApiError
@@ -25,81 +22,76 @@ from dovetail_serve.ingress.feeds import Feeds
 from dovetail_serve.ingress.metrics import IngressMetrics
 from dovetail_serve.settings import Settings
 
-_POLL_TIMEOUT_S = 3.0
-
-
-async def _ask_all(replicas: DeploymentHandle, method: str) -> list[Any]:
-    """Collect the replies that come in time. This does not wake a deployment scaled to zero."""
-    try:
-        replies = await replicas.broadcast(method).results_async(
-            timeout_s=_POLL_TIMEOUT_S, return_exceptions=True
-        )
-    except (TimeoutError, DeploymentUnavailableError):
-        return []
-    return [reply for reply in replies if not isinstance(reply, BaseException)]
+_ROUTES: dict[Task, str] = {
+    "generate": "/v1/chat/completions or /v1/completions",
+    "embed": "/v1/embeddings",
+    "score": "/v1/rerank",
+}
 
 
 class Service:
-    def __init__(self, settings: Settings, engines: DeploymentHandle) -> None:
+    def __init__(self, settings: Settings, feeds: Feeds, metrics: IngressMetrics) -> None:
         checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
-        self.settings = settings
-        self.tokenizer = checkpoint.tokenizer
+        self.settings, self._feeds, self._metrics = settings, feeds, metrics
+        self.tokenizer, self.pooling = checkpoint.tokenizer, checkpoint.pooling
         self.template = ChatTemplate(
             checkpoint.tokenizer, settings.chat_template, settings.chat_template_date
         )
-        self.template.warm_up()
-        self.max_model_len = settings.max_model_len or checkpoint.config.max_positions
-        self.started_at = int(time.time())
-        self._context = serve.get_replica_context()
-        self.metrics = IngressMetrics(settings.model_names[0], self._context.replica_id.unique_id)
-        actor_name = ray.get_runtime_context().get_actor_name() or ""
-        caller = Caller(actor_name, settings.model_at_revision)
-        self._engines, self._feeds = engines, Feeds(engines.options(stream=True), caller)
+        self.pooled_text = self.pooling and PooledText(self.tokenizer, self.pooling)
+        self.adapters = AdapterCatalog(settings.engine_options())
+        self.hidden_size = checkpoint.config.hidden_size
+        self.max_model_len = settings.max_model_len or checkpoint.window
+        self.engine_parts: Parts | None = None
+        """The replicas' parts of the fingerprint, if they agreed when they were last asked."""
+        if not self.pooling:
+            self._warm_up()
 
-    def warm_up(self) -> None:
+    def _warm_up(self) -> None:
         """Do now what the first chat that spells a marker would, since that holds the GIL."""
+        self.template.warm_up()
         chat = Chat([{"role": "user", "content": str(self.tokenizer.wrapped.eos_token)}], {})
         with contextlib.suppress(RequestError):  # The model may have no chat template.
             self.template.prompt(chat, SamplingParams(), self.max_model_len)
 
-    def model_name(self, asked: str | None) -> str:
-        names = self.settings.model_names
-        if asked and asked not in names:
-            message = f"The model {asked!r:.200} does not exist. This server has {names[0]!r}."
-            raise ApiError(404, message, "model", "model_not_found")
-        return asked or names[0]
+    def learn(self, statuses: Sequence[ReplicaStatus]) -> None:
+        """A replica lowers `max_model_len` if its memory is short."""
+        self.max_model_len = min(status.max_model_len for status in statuses)
+        agree = all(status.parts == statuses[0].parts for status in statuses)
+        self.engine_parts = statuses[0].parts if agree else None
+
+    @property
+    def task(self) -> Task:
+        return self.pooling.task if self.pooling else "generate"
+
+    def check_task(self, wanted: Task) -> None:
+        check_task(self.settings.model_names[0], self.pooling, wanted, _ROUTES)
+
+    def adapter(self, name: str | None) -> AdapterRef | None:
+        """The adapter that a request names, if it does not name the model. This may read it."""
+        if not name or name in self.settings.model_names:
+            return None
+        if adapter := self.adapters.find(name):
+            return adapter
+        raise ApiError(404, f"The model {name!r:.200} does not exist.", "model", "model_not_found")
+
+    def own_parts(self, adapter: AdapterRef | None) -> dict[str, str]:
+        """The parts of the fingerprint that an engine does not know."""
+        return self.template.fingerprint_parts() | ({"adapter": adapter.digest} if adapter else {})
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if add_special_tokens:
+        if add_special_tokens and not self.pooled_text:
             return self.tokenizer.encode(text, self.max_model_len)
         self.tokenizer.refuse_if_hopeless(text, self.max_model_len)
+        if add_special_tokens and self.pooled_text:
+            return self.pooled_text.encode(text)
         return encode_with(self.tokenizer.backend, text)
 
     def check(self, requests: list[Request]) -> None:
         """Refuse here what a replica would, so that a bad request does not wait for one."""
         limits.check_sequences(requests)
         for request in requests:
-            if request.choice == 0:
+            if request.choice == 0 or request.expected:
                 request.check(self.tokenizer.vocabulary.size, self.max_model_len)
 
     def new_answer(self, requests: list[Request], streamed: bool) -> Answer:
-        return Answer(self._feeds, requests, streamed, self.metrics.resumed.inc)
-
-    async def ask_engines(self, method: str) -> list[Any]:
-        return await _ask_all(self._engines, method)
-
-    async def ingress_metrics(self) -> list[Any]:
-        """Collect from every ingress replica, so that a scrape is the same wherever it lands."""
-        if self.settings.ingress_replicas == 1:
-            return [self.metrics.registry.collect()]
-        return await _ask_all(await asyncio.to_thread(lambda: self._ingresses), "metrics")
-
-    @functools.cached_property
-    def _ingresses(self) -> DeploymentHandle:
-        return serve.get_deployment_handle(self._context.deployment, self._context.app_name)
-
-    async def count_healthy_engines(self) -> int:
-        """This also updates `max_model_len`, which a replica lowers if its memory is short."""
-        statuses = await self.ask_engines("status")
-        self.max_model_len = min((s.max_model_len for s in statuses), default=self.max_model_len)
-        return len(statuses)
+        return Answer(self._feeds, requests, streamed, self._metrics.resumed.inc)

@@ -1,21 +1,16 @@
 """The one definition of the server's settings."""
 
 import dataclasses
-import difflib
-import os
-import re
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-import yaml
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    PrivateAttr,
     SecretStr,
-    ValidationError,
     model_validator,
 )
 
@@ -24,26 +19,22 @@ from dovetail_engine.protocol.options import (
     Device,
     Dtype,
     EngineOptions,
+    LogprobsMode,
     Precision,
     Quantize,
     SamplingPath,
     Speculation,
     iso_date,
+    named_adapters,
 )
-from dovetail_serve import vllm_flags
 
-PREFIX = "DOVETAIL_"
-_OTHER_VARIABLES = re.compile(r"KERNELS|CPU_LANES|TEST_\w+|(\w+_)?(SERVICE_\w+|PORT_\d+_\w+)")
-
-# These are read as they were typed. YAML would turn 0123 into 83, and 1.10 into 1.1.
-_TEXT_SETTINGS = {"model", "served_model_name", "revision", "api_key", "trace_file"}
-
-
-class SettingsError(ValueError):
-    """A setting is unknown or has a bad value. The message is one line."""
+_OF_THE_SERVER = ("models", "host", "port", "api_key", "cors_origins", "ingress_replicas")
+_OF_ONE_MODEL = ("served_model_name", "lora_modules", "lora_dir")
 
 
 def _split(value: object) -> object:
+    if isinstance(value, Mapping):
+        return [f"{name}={place}" for name, place in value.items()]
     if isinstance(value, str | int | float):
         value = [str(value)]
     if isinstance(value, list | tuple):
@@ -81,7 +72,10 @@ class Settings(BaseModel):
     )
 
     model: str = _setting(
-        ..., "A hub id, a folder, a .gguf file, or owner/repo:Q4_K_M.", min_length=1
+        "", "A hub id, a folder, a .gguf file, or owner/repo:Q4_K_M.", min_length=1
+    )
+    models: tuple[dict[str, Any], ...] = _setting(
+        (), "Several models, each with a `model` and any settings of its own, as a YAML list."
     )
     served_model_name: Names = _setting((), "Names that the API answers to. Default: `model`.")
     revision: str | None = _setting(None, "A branch, tag or commit on the hub.")
@@ -135,6 +129,10 @@ class Settings(BaseModel):
         "auto", "Draft from suffix matches (ngram), also with a model (mtp, draft), or not (off)."
     )
     draft_model: str | None = _setting(None, "A small model with the same tokens, to draft with.")
+    lora_modules: Names = _setting((), "LoRA adapters, each as name=path or name=hub id.")
+    lora_dir: str | None = _setting(None, "A folder whose subfolders are adapters, loaded at need.")
+    max_loras: int = _setting(8, "Adapters in each replica's memory at once.", gt=0, le=1024)
+    max_lora_rank: int = _setting(64, "The highest rank of an adapter.", gt=0)
     async_scheduling: bool | None = _setting(
         None, "Start each step before the last one's tokens are read. On by default on a GPU."
     )
@@ -144,6 +142,9 @@ class Settings(BaseModel):
     confidence_stop: bool = _setting(False, "The confidence stop, for requests that do not say.")
     thinking_watchdogs: bool = _setting(True, "Whether the confidence and loop stops may act.")
     adaptive_sampling: bool = _setting(False, "Adaptive sampling, for requests that do not say.")
+    logprobs_mode: LogprobsMode = _setting(
+        "raw_logprobs", "Or processed_logprobs, of what was sampled, for requests that do not say."
+    )
     sampling_path: SamplingPath = _setting("auto", "auto (by row), host or pool.")
     sampler_workers: int = _setting(2, "Pool actors for each replica.", gt=0, le=256)
     logits_processors: Names = _setting((), "Plug-ins, each as module:function.")
@@ -173,14 +174,49 @@ class Settings(BaseModel):
         120, "How long one step may take before its replica counts as frozen.", gt=0
     )
 
+    _neighbours: int = PrivateAttr(0)
+    """The most replicas that the server's other models can have."""
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if self.models:
+            return self._check_shared()
         if self.min_replicas > self.max_replicas:
             raise ValueError(f"min_replicas is over max_replicas, which is {self.max_replicas}.")
         if self.device == "cuda" and self.num_gpus == 0:
             raise ValueError("device=cuda needs num_gpus above 0.")
         self.engine_options()
         return self
+
+    def _check_shared(self) -> Self:
+        if self.model:
+            raise ValueError("Give either model or models, but not both.")
+        for name in filter(vars(self).get, _OF_ONE_MODEL if len(self.models) > 1 else ()):
+            raise ValueError(f"{name} belongs to one model. Move it into that entry of models.")
+        for index, entry in enumerate(self.models):
+            for name in filter(entry.__contains__, _OF_THE_SERVER):
+                raise ValueError(f"{name} belongs to the server. Move it out of models[{index}].")
+        return self
+
+    def of_entry(self, entry: Mapping[str, Any]) -> "Settings":
+        """The settings of one entry of `models`, which are its own over the shared ones."""
+        shared = {name: getattr(self, name) for name in self.model_fields_set - {"models"}}
+        return Settings.model_validate(shared | dict(entry))
+
+    def each_model(self) -> list["Settings"]:
+        each = [*map(self.of_entry, self.models)]
+        for settings in each:
+            settings._neighbours = sum(s.max_replicas for s in each if s is not settings)
+        return each or [self]
+
+    @property
+    def has_neighbours(self) -> bool:
+        return self._neighbours > 0
+
+    @property
+    def request_names(self) -> list[str]:
+        """The names that choose this model, and those of its listed adapters."""
+        return [*dict.fromkeys(self.model_names), *named_adapters(self.lora_modules)]
 
     @property
     def model_names(self) -> tuple[str, ...]:
@@ -192,90 +228,13 @@ class Settings(BaseModel):
 
     def local_threads(self) -> int:
         """Give the number of kernel threads for a replica or stage on this machine."""
-        cores = int(self.num_cpus) or machine.available_cores() // self.max_replicas
+        cores = int(self.num_cpus) or machine.available_cores() // (
+            self.max_replicas + self._neighbours
+        )
         return self.threads or max(1, cores)
 
     def engine_options(self) -> EngineOptions:
         fields = dataclasses.fields(EngineOptions)
-        return EngineOptions(**{field.name: getattr(self, field.name) for field in fields})
-
-
-def unknown_name(
-    name: str, spell: Callable[[str], str] = str, also_known: Iterable[str] = ()
-) -> SettingsError:
-    """`spell` writes a setting's name as the user would here: as a flag, say, or a variable."""
-    plain = name.removeprefix(PREFIX).lstrip("-").lower().replace("-", "_")
-    if advice := vllm_flags.ADVICE.get(plain.removeprefix("no_").partition(".")[0]):
-        advice = re.sub(r"`(\w+)`", lambda setting: spell(setting[1]), advice)
-        return SettingsError(f"{name} is a setting of vLLM's. {advice}")
-    known = map(spell, [*Settings.model_fields, *also_known])
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]
-    return SettingsError(f"Unknown setting {name}. Did you mean {nearest}?")
-
-
-def _by_field(given: Mapping[Any, Any]) -> dict[str, Any]:
-    values = {str(name).replace("-", "_"): value for name, value in given.items()}
-    for name in values.keys() - Settings.model_fields.keys():
-        raise unknown_name(name)
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _variable(name: str) -> str:
-    return PREFIX + name.upper()
-
-
-def _from_environment() -> dict[str, str]:
-    known = {_variable(name): name for name in Settings.model_fields}
-    values = {}
-    for variable, value in os.environ.items():
-        # Kubernetes sets variables under this prefix for any Service that is named after us.
-        foreign = value.startswith("tcp://") or _OTHER_VARIABLES.fullmatch(variable[len(PREFIX) :])
-        if variable.startswith(PREFIX) and value and not foreign:
-            if variable not in known:
-                raise unknown_name(variable, _variable)
-            values[known[variable]] = value
-    return values
-
-
-def _explain_syntax(error: Exception) -> str:
-    """Name the line, but do not quote it, because it may hold the API key."""
-    if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
-        return " ".join(str(error).split())
-    for number, line in enumerate((error.problem_mark.buffer or "").splitlines(), start=1):
-        if line.startswith("```"):
-            return f"line {number} is a Markdown code fence. Delete it."
-        if re.match(r"[ \w-]*:?\N{NO-BREAK SPACE}", line):
-            return f"line {number} has a no-break space. Type a plain space there."
-    return f"line {error.problem_mark.line + 1}: {error.problem}."
-
-
-def _from_file(path: Path) -> dict[str, Any]:
-    try:
-        data = path.read_bytes()
-        content, as_typed = yaml.safe_load(data), yaml.load(data, yaml.BaseLoader)
-    except (OSError, yaml.YAMLError) as error:
-        raise SettingsError(f"Cannot read {path}: {_explain_syntax(error)}") from None
-    if not isinstance(content, dict | None):
-        raise SettingsError(f"{path} must hold `name: value` lines.")
-    values = _by_field(content or {})
-    for key, text in (as_typed or {}).items():
-        if (name := key.replace("-", "_")) in _TEXT_SETTINGS and name in values:
-            values[name] = text
-    return values
-
-
-def load_settings(given: Mapping[str, Any], file: Path | None = None) -> Settings:
-    """Read the settings. What is given outranks `DOVETAIL_*` variables, which outrank the file."""
-    values = (_from_file(file) if file else {}) | _from_environment() | _by_field(given)
-    try:
-        return Settings.model_validate(values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        if first["type"] == "missing":
-            where = f", and {file} has none" if file else ""
-            raise SettingsError(f"No model is given{where}. Name a hub id or a folder.") from None
-        problem = str(first["ctx"]["error"]) if first["type"] == "value_error" else first["msg"]
-        if first["loc"]:
-            shown = "" if first["loc"][0] == "api_key" else f"{first['input']!r:.60} "
-            problem = f"Bad value {shown}for {first['loc'][0]}: {problem}."
-        raise SettingsError(problem) from None
+        values = {field.name: getattr(self, field.name) for field in fields}
+        values["max_replicas"] += self._neighbours
+        return EngineOptions(**values)

@@ -42,9 +42,10 @@ _ADVICE = {
         "Leave it out: each request is logged as one line, without its prompt."
     ),
     "ssl_keyfile ssl_certfile ssl_ca_certs": "Put a proxy that does TLS in front of the server.",
-    "enable_lora lora_modules max_loras max_lora_rank": (
-        "LoRA adapters are not supported. Merge the adapter into its base model."
-    ),
+    "enable_lora": "Leave it out: `lora_modules` or `lora_dir` turns LoRA on.",
+    "max_cpu_loras": "Leave it out: only `max_loras` adapters are kept in memory.",
+    "task runner convert pooler_config": "Leave it out: the model's own files say what it is for.",
+    "scheduling_policy": "Leave it out: a request's priority is always honoured.",
     "limit_mm_per_prompt mm_processor_kwargs": "Leave it out: only text is supported.",
 }
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 
-@pytest.mark.parametrize("command", ["serve", "bench", "study", "doctor"])
+@pytest.mark.parametrize("command", ["serve", "batch", "verify", "bench", "study", "doctor"])
 def test_help_imports_neither_torch_nor_ray(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "dovetail_serve", command, "--help"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)

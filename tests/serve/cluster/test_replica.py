@@ -23,8 +23,11 @@ class Handle:
     """Runs each call in a task of its own, as Serve does, and keeps the messages of its feeds."""
 
     def __init__(self, engine):
-        self.generate, self._engine = self, engine
+        self._engine = engine
         self.calls, self.messages = [], []
+
+    def options(self, **_):
+        return self
 
     def remote(self, job):
         self.calls.append(call := Call(self._engine.generate(job), self.messages))
@@ -64,7 +67,7 @@ class Cluster:
 
     async def idle(self):
         await until(lambda: not (self.replica._engine.load or self.replica._aborting))
-        assert (self.replica._depth, self.replica._charged, self.replica._answers) == (0, 0, {})
+        assert (self.replica.depth, self.replica._charged, self.replica._answers) == (0, {}, {})
 
 
 async def until(condition):
@@ -106,7 +109,7 @@ def run(tiny_model, monkeypatch):
         engine = replica.EngineReplica.__new__(replica.EngineReplica)
         await engine.__init__(settings)
         async with asyncio.timeout(60):
-            await scenario(cluster := Cluster(engine, settings))
+            await scenario(cluster := Cluster(engine.server, settings))
             await cluster.idle()
 
     return lambda scenario: asyncio.run(main(scenario))

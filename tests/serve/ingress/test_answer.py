@@ -18,7 +18,8 @@ def token(cached=0, finish_reason=None):
     return [EngineOutput("a", 0, TokenEvent(5), finish_reason=finish_reason, cached_tokens=cached)]
 
 
-SERVES = [Admitted("z"), token(finish_reason="stop")]
+PARTS = {"weights": "ours"}
+SERVES = [Admitted("z", PARTS), token(finish_reason="stop")]
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +44,7 @@ def test_a_request_that_kills_replicas_before_admission_gets_two_tries():
 
 
 def test_deaths_before_and_after_admission_count_against_one_bound():
-    progress = [Admitted("x"), token(), DIES]
+    progress = [Admitted("x", PARTS), token(), DIES]
     with pytest.raises(ApiError, match="5 replicas failed"):
         finish(ScriptedReplicas([DIES], progress, [DIES], progress, [DIES], SERVES))
 
@@ -68,18 +69,18 @@ def test_it_is_a_429_once_every_replica_is_full(names, has_peers):
 
 
 def test_cached_tokens_are_those_found_when_decoding_went_on_after_a_replay():
-    replayed_then_decoded = [Admitted("x"), token(), token(), token(48), token(48, "length")]
+    replayed_then_decoded = [Admitted("x", PARTS), token(), token(), token(48), token(48, "length")]
     assert finish(ScriptedReplicas(replayed_then_decoded)).cached_tokens == 48
 
 
 def test_cached_tokens_are_those_of_the_first_replica():
-    calls = [Admitted("x"), token(16), DIES], [Admitted("y"), token(32, "stop")]
+    calls = [Admitted("x", PARTS), token(16), DIES], [Admitted("y", PARTS), token(32, "stop")]
     assert finish(ScriptedReplicas(*calls)).cached_tokens == 16
 
 
 def test_a_silent_replica_is_left_and_told_so(monkeypatch):
     monkeypatch.setattr(feeds, "SILENCE_S", 0.2)
-    replicas = ScriptedReplicas([Admitted("x"), [], token(), [], FREEZES], SERVES)
+    replicas = ScriptedReplicas([Admitted("x", PARTS), [], token(), [], FREEZES], SERVES)
 
     async def scenario():
         assert (await read(replicas)).completion_tokens == 2
@@ -100,7 +101,9 @@ def test_a_call_that_no_replica_acknowledges_is_sent_again_at_no_cost(monkeypatc
 
 @pytest.mark.parametrize(("tokens_each", "tries"), [(0, 2), (3, 5)])
 def test_a_request_that_kills_replicas_gets_a_bounded_number_of_tries(tokens_each, tries):
-    replicas = ScriptedReplicas(*([Admitted(r), *[token()] * tokens_each, DIES] for r in "uvwxyz"))
+    replicas = ScriptedReplicas(
+        *([Admitted(r, PARTS), *[token()] * tokens_each, DIES] for r in "uvwxyz")
+    )
     with pytest.raises(ApiError, match=f"{tries} replicas failed"):
         finish(replicas)
     assert [len(job.failed_on) for job in replicas.jobs] == list(range(tries))
@@ -109,7 +112,7 @@ def test_a_request_that_kills_replicas_gets_a_bounded_number_of_tries(tokens_eac
 
 def test_a_client_that_never_reads_holds_a_bounded_backlog():
     async def scenario():
-        flood = itertools.chain([Admitted("x")], itertools.repeat(token() * 1000))
+        flood = itertools.chain([Admitted("x", PARTS)], itertools.repeat(token() * 1000))
         replicas, held = ScriptedReplicas(flood), []
         async with answer_from(replicas) as answer:
             while not replicas.cancelled:

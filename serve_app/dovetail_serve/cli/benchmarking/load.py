@@ -1,10 +1,13 @@
 """Sending the load: a fixed number of streams at once, each with a prompt of its own."""
 
 import asyncio
+import contextlib
+import itertools
 import json
 import random
 import sys
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +27,8 @@ class Workload:
     top_k: int
     requests: int | None = None
     api_key: str | None = None
+    models: tuple[str, ...] = ()
+    """Requests take turns among these. With none, the server's first is used."""
 
     def body(self, model: str) -> dict[str, Any]:
         return {
@@ -56,16 +61,44 @@ class LoadRun:
     timings: list[RequestTiming]
 
 
+def api_base(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1") + "/v1"
+
+
+async def check_response(response: aiohttp.ClientResponse) -> None:
+    if not response.ok:
+        raise BenchError(f"{response.url} answered {response.status}: {await response.text()}")
+
+
+async def first_model(session: aiohttp.ClientSession, url: str) -> str:
+    """The first that a server lists among the models that generate text."""
+    async with session.get(f"{api_base(url)}/models") as response:
+        await check_response(response)
+        cards = (await response.json())["data"]
+    return next((c for c in cards if c.get("task", "generate") == "generate"), cards[0])["id"]
+
+
+@contextlib.asynccontextmanager
+async def new_session(workload: Workload) -> AsyncIterator[aiohttp.ClientSession]:
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=600),
+        headers={"Authorization": f"Bearer {workload.api_key}"} if workload.api_key else None,
+    ) as session:
+        try:
+            yield session
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise BenchError(f"A request failed: {type(error).__name__}: {error}") from None
+
+
 class _LoadClient:
     def __init__(self, session: aiohttp.ClientSession, url: str, workload: Workload) -> None:
         self._session, self._url, self._workload = session, url, workload
-        self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
-        self._model = ""
+        self._base, self._models = api_base(url), itertools.cycle(workload.models)
 
     async def warm_up(self) -> None:
-        async with self._session.get(f"{self._base}/models") as response:
-            await self._check(response)
-            self._model = (await response.json())["data"][0]["id"]
+        if not self._workload.models:
+            self._models = itertools.cycle([await first_model(self._session, self._url)])
         full = self._workload
         tokens = min(full.input_tokens, 16), min(full.output_tokens, 10)
         await self._request(replace(full, input_tokens=tokens[0], output_tokens=tokens[1]))
@@ -83,10 +116,10 @@ class _LoadClient:
         return LoadRun(self._url, concurrency, rate, timings)
 
     async def _request(self, workload: Workload) -> RequestTiming:
-        body, wanted = workload.body(self._model), workload.output_tokens
+        body, wanted = workload.body(next(self._models)), workload.output_tokens
         arrivals, tokens, started = [], None, time.perf_counter()
         async with self._session.post(f"{self._base}/completions", json=body) as response:
-            await self._check(response)
+            await check_response(response)
             async for line in response.content:
                 if line.startswith(b"data:") and b"{" in line:
                     chunk = json.loads(line[5:])
@@ -102,31 +135,18 @@ class _LoadClient:
             )
         return RequestTiming(arrivals[0] - started, (arrivals[-1] - arrivals[0]) / (tokens - 1))
 
-    async def _check(self, response: aiohttp.ClientResponse) -> None:
-        if not response.ok:
-            raise BenchError(f"{response.url} answered {response.status}: {await response.text()}")
-
 
 async def measure(
     urls: list[str], levels: list[int], runs: int, workload: Workload
 ) -> list[LoadRun]:
     """Servers take turns within each level, so that a machine's drift falls on all alike."""
     results = []
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=600),
-        headers={"Authorization": f"Bearer {workload.api_key}"} if workload.api_key else None,
-    ) as session:
+    async with new_session(workload) as session:
         servers = [_LoadClient(session, url, workload) for url in urls]
-        try:
-            for server in servers:
-                await server.warm_up()
-            for level in levels:
-                for server in servers * runs:
-                    results.append(run := await server.run(level))
-                    print(
-                        f"{run.url} × {level}: {run.tokens_per_second:.1f} tok/s", file=sys.stderr
-                    )
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise BenchError(f"A request failed: {type(error).__name__}: {error}") from None
+        for server in servers:
+            await server.warm_up()
+        for level in levels:
+            for server in servers * runs:
+                results.append(run := await server.run(level))
+                print(f"{run.url} × {level}: {run.tokens_per_second:.1f} tok/s", file=sys.stderr)
     return results

@@ -9,6 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from dovetail_serve.cli.benchmarking.invariance import InvarianceRow
 from dovetail_serve.cli.benchmarking.load import LoadRun
 
 
@@ -68,5 +69,15 @@ def show(rows: list[ReportRow]) -> None:
     Console(width=160, markup=False).print(table)
 
 
-def save(rows: list[ReportRow], path: Path) -> None:
+def show_invariance(rows: list[InvarianceRow]) -> None:
+    table = Table("server", box=box.MARKDOWN)
+    for title in ["the same alone", "in a batch", "from a warm cache", "cached tokens"]:
+        table.add_column(title, justify="right")
+    for row in rows:
+        counts = row.alone, row.in_a_batch, row.from_a_warm_cache
+        table.add_row(row.url, *(f"{n} of {row.answers}" for n in counts), str(row.cached_tokens))
+    Console(width=160, markup=False).print(table)
+
+
+def save(rows: list[ReportRow] | list[InvarianceRow], path: Path) -> None:
     path.write_text(json.dumps([asdict(row) for row in rows], indent=2) + "\n")

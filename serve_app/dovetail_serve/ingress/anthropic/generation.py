@@ -32,8 +32,9 @@ class MessagesGeneration(BlockGeneration[MessagesBody, MessageEvent, Message]):
     _started = False
 
     def make_requests(self, service: Service) -> list[Request]:
-        if self.body.messages[-1].role == "assistant":
-            problem = "cannot end with the assistant's turn: prefill is not supported."
+        last = self.body.messages[-1]
+        if last.role == "assistant" and any(block.type == "tool_use" for block in last.content):
+            problem = "cannot end with a tool_use block. Send its tool_result."
             raise RequestError.for_field("messages", problem, UNSUPPORTED)
         return self.body.requests(service, f"msg_{uuid.uuid4().hex}")
 
@@ -46,6 +47,7 @@ class MessagesGeneration(BlockGeneration[MessagesBody, MessageEvent, Message]):
                 "role": "assistant",
                 "content": [],
                 "model": self.model,
+                "system_fingerprint": self.fingerprint,
                 "stop_reason": None,
                 "stop_sequence": None,
                 "usage": self._usage(0, 0),

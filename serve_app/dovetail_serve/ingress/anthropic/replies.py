@@ -85,6 +85,7 @@ class Message(Stop):
     type: Literal["message"]
     role: Literal["assistant"]
     model: str
+    system_fingerprint: str
     content: list[ContentBlock]
     usage: MessageUsage
 

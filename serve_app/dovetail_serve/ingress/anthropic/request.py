@@ -130,7 +130,9 @@ class MessagesBody(ConversationBody):
         as_chat = {"any": "required", "tool": named_tool(choice.name)}.get(choice.type, choice.type)
         variables = {"enable_thinking": self._thinks} | self.chat_template_kwargs
         parallel = not choice.disable_parallel_tool_use
-        return Chat(transcript.messages, variables, tools, as_chat, parallel)
+        last = transcript.messages[-1] if transcript.messages else {}
+        continues = last.get("role") == "assistant" and "tool_calls" not in last
+        return Chat(transcript.messages, variables, tools, as_chat, parallel, continues)
 
     def structure(self) -> StructuredOutput | None:
         if form := self.output_config.format:

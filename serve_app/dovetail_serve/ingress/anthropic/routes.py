@@ -11,13 +11,13 @@ _EXAMPLE = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "
 
 
 def count_tokens(service: Service, body: MessagesBody) -> TokenCount:
-    service.model_name(body.model)
+    service.check_task("generate")
     with body.errors_in_protocol_terms():
         return {"input_tokens": len(body.requests(service, "")[0].prompt)}
 
 
 routes = Routes()
-routes.generation(
+routes.engine(
     Endpoint("/v1/messages", "createMessage", "Answer in Anthropic's Messages protocol", _EXAMPLE),
     MessagesGeneration,
     Framing(named=True, keep_alive='event: ping\ndata: {"type":"ping"}\n\n'),

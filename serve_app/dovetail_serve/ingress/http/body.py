@@ -34,6 +34,12 @@ def _too_large() -> ApiError:
     return ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
 
 
+def check_size(body: bytes) -> bytes:
+    if len(body) > MAX_BODY_BYTES:
+        raise _too_large()
+    return body
+
+
 async def read_body(request: Request, lanes: Lanes) -> bytes:
     """Give the body, decompressed if need be."""
     encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
@@ -70,8 +76,7 @@ def _decompress(body: bytes) -> bytes:
         plain = inflater.decompress(body, MAX_BODY_BYTES + 1)
     except zlib.error as error:
         raise RequestError(f"The body does not match its Content-Encoding: {error}.") from None
-    if len(plain) > MAX_BODY_BYTES:
-        raise _too_large()
+    check_size(plain)
     if not inflater.eof or inflater.unused_data:
         raise RequestError("The body is not one whole stream in its Content-Encoding.")
     return plain

@@ -13,9 +13,11 @@ from starlette.responses import JSONResponse, RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dovetail_serve.ingress.answer import Answer
+from dovetail_serve.ingress.catalog import Catalog
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.http import paths
 from dovetail_serve.ingress.metrics import IngressMetrics
+from dovetail_serve.ingress.service import Service
 
 log = logging.getLogger("dovetail_serve.requests")
 
@@ -42,6 +44,8 @@ def error_response(error: ApiError, error_format: ErrorFormat) -> JSONResponse:
 
 @dataclass
 class Exchange:
+    metrics: IngressMetrics
+    """Those of the request's model, or of the first model until that is known."""
     cleanup: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
     """This closes once the response has ended, or the client has left."""
     answer: Answer | None = None
@@ -55,6 +59,18 @@ class Exchange:
         if self.error:
             return self.error.status
         return self.sent_status if self.complete and self.sent_status else _CLIENT_LEFT
+
+    def open(self, catalog: Catalog, name: str | None) -> Service:
+        """Find the request's model. Do not call this on the event loop."""
+        model = catalog.find(name)
+        self.metrics = model.metrics
+        return model.open()
+
+    def count(self, posted: bool) -> None:
+        if posted:
+            self.metrics.responses[f"{self.status // 100}xx"].inc()
+        if self.error and self.error.code in self.metrics.rejected:
+            self.metrics.rejected[self.error.code].inc()
 
 
 class ExchangeMiddleware:
@@ -70,7 +86,7 @@ class ExchangeMiddleware:
         if address := paths.page_address(scope):
             await RedirectResponse(address)(scope, receive, send)
             return
-        exchange, started = Exchange(), time.monotonic()
+        exchange, started = Exchange(self._metrics), time.monotonic()
         # From here on, a path has no prefix and no stray slash.
         scope = {**scope, "path": paths.route_path(scope), "root_path": "", EXCHANGE: exchange}
 
@@ -94,10 +110,7 @@ class ExchangeMiddleware:
 
     def _report(self, scope: Scope, exchange: Exchange, seconds: float) -> None:
         answer, code = exchange.answer, exchange.error.code if exchange.error else None
-        if scope["method"] == "POST":
-            self._metrics.responses[f"{exchange.status // 100}xx"].inc()
-        if code in self._metrics.rejected:
-            self._metrics.rejected[code].inc()
+        exchange.count(posted=scope["method"] == "POST")
         line = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "method": scope["method"],

@@ -1,6 +1,7 @@
 """`/health` and `/metrics`."""
 
 import asyncio
+import itertools
 from collections.abc import Iterable
 from typing import Literal
 
@@ -9,19 +10,22 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 from starlette.responses import PlainTextResponse
 
+from dovetail_serve.ingress.catalog import Catalog
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.http.routing import Endpoint, Routes
 from dovetail_serve.ingress.metrics import replica_counts
 from dovetail_serve.ingress.schema import ReplyObject
-from dovetail_serve.ingress.service import Service
 
 
 class Health(ReplyObject):
     status: Literal["ok"]
 
 
-async def health(http: Request) -> Health:
-    if not await http.app.state.service.count_healthy_engines():
+async def health(http: Request, model: str | None = None) -> Health:
+    """With several models, one that can serve is enough, unless `model` names another."""
+    catalog: Catalog = http.app.state.catalog
+    models = [await asyncio.to_thread(catalog.find, model)] if model else catalog.models
+    if not any(await asyncio.gather(*(each.poll() for each in models))):
         raise ApiError(503, "No engine replica can generate.", code="no_replica")
     return {"status": "ok"}
 
@@ -41,15 +45,19 @@ class _MergedRegistries(Collector):
 
 
 async def metrics(http: Request) -> PlainTextResponse:
-    service: Service = http.app.state.service
-    engines, ingresses = await asyncio.gather(
-        service.ask_engines("metrics"), service.ingress_metrics()
+    models = http.app.state.catalog.models
+    ingresses, *engines = await asyncio.gather(
+        http.app.state.ingress_metrics(), *(model.feeds.ask_all("metrics") for model in models)
     )
-    counts = replica_counts(service.settings, len(engines))
-    page = generate_latest(_MergedRegistries([*engines, *ingresses, counts]))
+    counts = (replica_counts(m.settings, len(own)) for m, own in zip(models, engines, strict=True))
+    page = generate_latest(_MergedRegistries([*itertools.chain(*engines), *ingresses, *counts]))
     return PlainTextResponse(page, media_type="text/plain; version=0.0.4")
 
 
 routes = Routes()
-routes.get(Endpoint("/health", "getHealth", "Say whether a replica can generate"), health, (503,))
+routes.get(
+    Endpoint("/health", "getHealth", "Say whether a replica can serve", takes_model=True),
+    health,
+    (404, 503),
+)
 routes.get(Endpoint("/metrics", "getMetrics", "Prometheus metrics, for all replicas"), metrics)

@@ -74,6 +74,8 @@ def _operation(operation: Operation, error: Any, schemas: dict[Any, Json], guard
     if "{name}" in operation.path:
         name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
         described["parameters"] = [name]
+    if endpoint.takes_model:
+        described["parameters"] = [{"name": "model", "in": "query", "schema": {"type": "string"}}]
     if guarded:
         described["security"] = [{"bearer": []}, {"apiKey": []}]
     return described | {"responses": responses}

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_type_hints
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 
+from dovetail_serve.ingress.engine_call import EngineCall
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.generation import Generation
 from dovetail_serve.ingress.http import sse
@@ -17,8 +18,8 @@ from dovetail_serve.ingress.http.whole import json_response
 from dovetail_serve.ingress.schema import Json, RequestObject
 from dovetail_serve.ingress.service import Service
 
-_BODY_FAILURES = (400, 404, 408, 413, 415, 429)
-_GENERATION_FAILURES = (*_BODY_FAILURES, 500, 503)
+_BODY_FAILURES = (400, 404, 408, 413, 415, 429, 503)
+_ENGINE_FAILURES = (*_BODY_FAILURES, 500)
 
 _TURN_CHARACTERS = 32 << 10
 """After encoding this much of a stream at once, other requests get a turn."""
@@ -34,6 +35,8 @@ class Endpoint:
     id: str
     summary: str
     example: Json | None = None
+    takes_model: bool = False
+    """Whether it has the query parameter `model`."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Operation:
     body: type[RequestObject] | None = None
     event: Any = None
     framing: sse.Framing | None = None
+    call: type[EngineCall] | None = None
 
     @property
     def path(self) -> str:
@@ -80,15 +84,17 @@ class Routes:
 
         self._add(Operation(endpoint, types["return"], _BODY_FAILURES, types["body"]), respond)
 
-    def generation(self, endpoint: Endpoint, kind: type[Generation], framing: sse.Framing) -> None:
-        """Add a route that generates, and answers whole or in server-sent events."""
+    def engine(
+        self, endpoint: Endpoint, kind: type[EngineCall], framing: sse.Framing | None = None
+    ) -> None:
+        """Add a route that an engine answers: whole, or with `framing` in server-sent events."""
         body, reply, event = kind.wire_types()
 
         async def respond(http: Request) -> Response:
-            service, generation = http.app.state.service, await _on_thread(http, body, kind)
-            return await _generate(service, generation, http.scope[EXCHANGE], framing)
+            return await _answer(await _on_thread(http, body, kind), http.scope[EXCHANGE], framing)
 
-        self._add(Operation(endpoint, reply, _GENERATION_FAILURES, body, event, framing), respond)
+        operation = Operation(endpoint, reply, _ENGINE_FAILURES, body, event, framing, kind)
+        self._add(operation, respond)
 
     def _add(self, operation: Operation, handler: Callable[..., Any]) -> None:
         methods = ["POST" if operation.body else "GET"]
@@ -97,27 +103,25 @@ class Routes:
         self.operations.append(operation)
 
 
-async def _on_thread(
-    http: Request, body: type[RequestObject], handler: Callable[[Service, Any], T]
-) -> T:
+async def _on_thread(http: Request, body: Any, handler: Callable[[Service, Any], T]) -> T:
     """Read the body, and then parse and handle it off the event loop."""
-    service, lanes = http.app.state.service, http.app.state.lanes
-    raw = await read_body(http, lanes)
-    return await lanes.run(lambda raw: handler(service, parse_body(raw, body)), raw)
+    catalog, lanes, exchange = http.app.state.catalog, http.app.state.lanes, http.scope[EXCHANGE]
+
+    def handle(raw: bytes) -> T:
+        parsed = parse_body(raw, body)
+        return handler(exchange.open(catalog, parsed.model), parsed)
+
+    return await lanes.run(handle, await read_body(http, lanes))
 
 
-async def _generate(
-    service: Service, generation: Generation, exchange: Exchange, framing: sse.Framing
-) -> Response:
+async def _answer(call: EngineCall, exchange: Exchange, framing: sse.Framing | None) -> Response:
     """Wait for admission before any header is sent. The answer is aborted with the exchange."""
-    body = generation.body
-    exchange.answer = service.new_answer(generation.requests, body.stream)
-    with body.errors_in_protocol_terms():
-        generation.answer = await exchange.cleanup.enter_async_context(exchange.answer)
-    headers = {"X-Seed": str(generation.requests[0].seed)}
-    if body.stream:
-        return sse.EventStream(_events(generation, exchange, framing), framing, headers)
-    return json_response(await generation.reply(), headers)
+    exchange.answer = call.answer
+    await call.start(exchange.cleanup)
+    headers = {"X-Seed": str(call.requests[0].seed)} if framing else {}
+    if framing and call.streamed and isinstance(call, Generation):
+        return sse.EventStream(_events(call, exchange, framing), framing, headers)
+    return json_response(await call.reply(), headers)
 
 
 async def _events(

@@ -42,6 +42,7 @@ class Envelope(ReplyObject):
     id: str
     created: int
     model: str
+    system_fingerprint: str
     usage: NotRequired[Annotated[Usage, Field(description=_USAGE)]]
 
 

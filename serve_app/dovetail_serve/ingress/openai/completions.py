@@ -45,12 +45,12 @@ def _is_prompt(value: object) -> bool:
     )
 
 
-def _listed(prompt: Any) -> list[str | list[int]]:
+def listed_prompts(prompt: Any, param: str) -> list[str | list[int]]:
     if _is_prompt(prompt):
         return [prompt]
     if isinstance(prompt, list) and all(map(_is_prompt, prompt)):
         return prompt
-    raise RequestError.for_field("prompt", "must be a string, token ids, or a list of either.")
+    raise RequestError.for_field(param, "must be a string, token ids, or a list of either.")
 
 
 class TextChoice(Choice):
@@ -70,14 +70,17 @@ class CompletionGeneration(ChoiceGeneration[CompletionBody, Completion, Completi
         self._echoes = [self._echo(prompt, first.prompt) for prompt, first in firsts if body.echo]
 
     def make_requests(self, service: Service) -> list[Request]:
-        params, self._prompts = self.body.sampling_params(), _listed(self.body.prompt)
+        params, self._prompts = (
+            self.body.sampling_params(),
+            listed_prompts(self.body.prompt, "prompt"),
+        )
         check_sequence_count(len(self._prompts), params.n)
         texts = [prompt for prompt in self._prompts if isinstance(prompt, str)]
         if len(texts) > 1 and sum(len(text.encode()) for text in texts) > MAX_PROMPT_LIST_BYTES:
             problem = f"can list at most {MAX_PROMPT_LIST_BYTES >> 20} MiB of text."
             raise RequestError.for_field("prompt", problem)
         ids = [self._token_ids(service, prompt) for prompt in self._prompts]
-        return fan_out(f"cmpl-{uuid.uuid4().hex}", ids, params)
+        return self.body.with_expected(fan_out(f"cmpl-{uuid.uuid4().hex}", ids, params))
 
     def _token_ids(self, service: Service, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, str):
@@ -98,6 +101,7 @@ class CompletionGeneration(ChoiceGeneration[CompletionBody, Completion, Completi
             "object": "text_completion",
             "created": self.created,
             "model": self.model,
+            "system_fingerprint": self.fingerprint,
             "choices": choices,
         }
         if usage:

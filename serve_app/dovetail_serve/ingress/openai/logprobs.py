@@ -50,7 +50,7 @@ class LogprobBuffer:
     """
 
     def __init__(self, tokenizer: Tokenizer, request: Request, offset: int = 0) -> None:
-        self._detokenizer = Detokenizer(tokenizer.vocabulary, request.turn is None)
+        self._detokenizer = Detokenizer(tokenizer.vocabulary, request.continues_text)
         self._held: deque[tuple[LogprobEntry, int]] = deque()
         self._decoded = offset
         self._unsent = ""

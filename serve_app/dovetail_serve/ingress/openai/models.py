@@ -1,12 +1,20 @@
-"""`/v1/models`."""
+"""`/v1/models` and `/version`."""
 
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from importlib import metadata
 from typing import Literal
 
 from fastapi import Request
 
+from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.fingerprint import system_fingerprint
+from dovetail_engine.protocol.pooling import Task
+from dovetail_serve.ingress.catalog import Catalog, ServedModel
+from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.http.paths import tidy
 from dovetail_serve.ingress.schema import ReplyObject
-from dovetail_serve.ingress.service import Service
 
 
 class ModelCard(ReplyObject):
@@ -14,7 +22,13 @@ class ModelCard(ReplyObject):
     object: Literal["model"]
     created: int
     owned_by: str
-    max_model_len: int
+    parent: str | None
+    """For a LoRA adapter, its base model."""
+    task: Task | None
+    """Like max_model_len, this is null if the model's files cannot be read."""
+    max_model_len: int | None
+    system_fingerprint: str | None
+    """This is null until a replica has loaded, and while replicas differ."""
 
 
 class ModelList(ReplyObject):
@@ -22,25 +36,76 @@ class ModelList(ReplyObject):
     data: list[ModelCard]
 
 
-def _model_card(service: Service, name: str) -> ModelCard:
+class ModelVersion(ReplyObject):
+    id: str
+    system_fingerprint: str | None
+    parts: dict[str, str] | None
+    """All that the fingerprint is a hash of."""
+
+
+class Version(ReplyObject):
+    version: str
+    models: list[ModelVersion]
+
+
+def _names(catalog: Catalog) -> Iterator[tuple[ServedModel, str]]:
+    """The models come before the adapters. An adapter whose name is taken is left out."""
+    yield from ((model, name) for model in catalog.models for name in model.settings.model_names)
+    for model in catalog.models:
+        for name in model.service.adapters.names() if model.service else ():
+            with contextlib.suppress(ApiError, RequestError):
+                if catalog.find(name) is model and name not in model.settings.model_names:
+                    yield model, name
+
+
+def _version(model: ServedModel, name: str) -> ModelVersion:
+    """This reads an adapter that it has not seen before."""
+    parts = None
+    if (service := model.service) and service.engine_parts:
+        with contextlib.suppress(ApiError, RequestError):
+            parts = {**service.engine_parts, **service.own_parts(service.adapter(name))}
     return {
         "id": name,
-        "object": "model",
-        "created": service.started_at,
-        "owned_by": "dovetail",
-        "max_model_len": service.max_model_len,
+        "system_fingerprint": system_fingerprint(parts) if parts else None,
+        "parts": parts,
     }
 
 
+def _card(catalog: Catalog, model: ServedModel, name: str) -> ModelCard:
+    service, own = model.service, model.settings.model_names
+    return {
+        "id": name,
+        "object": "model",
+        "created": catalog.started_at,
+        "owned_by": "dovetail",
+        "parent": None if name in own else own[0],
+        "task": service.task if service else None,
+        "max_model_len": service.max_model_len if service else None,
+        "system_fingerprint": _version(model, name)["system_fingerprint"],
+    }
+
+
+async def _polled(http: Request) -> Catalog:
+    catalog: Catalog = http.app.state.catalog
+    await asyncio.gather(*(model.poll() for model in catalog.models))
+    return catalog
+
+
 async def list_models(http: Request) -> ModelList:
-    service: Service = http.app.state.service
-    await service.count_healthy_engines()
-    names = service.settings.model_names
-    return {"object": "list", "data": [_model_card(service, name) for name in names]}
+    catalog = await _polled(http)
+    cards = (_card(catalog, *named) for named in _names(catalog))
+    return {"object": "list", "data": await asyncio.to_thread(lambda: [*cards])}
 
 
 async def get_model(http: Request, name: str) -> ModelCard:
-    service: Service = http.app.state.service
+    catalog = await _polled(http)
     # A name may be a folder's path, whose stray slashes do not survive routing.
-    names = [served for served in service.settings.model_names if tidy(served) == tidy(name)]
-    return _model_card(service, names[0] if names else service.model_name(name))
+    served = (each for model in catalog.models for each in model.settings.model_names)
+    name = next((each for each in served if tidy(each) == tidy(name)), name)
+    return await asyncio.to_thread(lambda: _card(catalog, catalog.find(name), name))
+
+
+async def version(http: Request) -> Version:
+    catalog = await _polled(http)
+    models = await asyncio.to_thread(lambda: [_version(*named) for named in _names(catalog)])
+    return {"version": metadata.version("dovetail-serve"), "models": models}

@@ -1,12 +1,15 @@
 """The request fields that several of OpenAI's routes share."""
 
-from typing import Literal
+from dataclasses import replace
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, Strict
 
 from dovetail_engine.protocol.constraints import StructuredOutput
+from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.request import Request
 from dovetail_serve.ingress.fields import GenerationBody
-from dovetail_serve.ingress.schema import Json, RequestObject
+from dovetail_serve.ingress.schema import Json, ListOf, RequestObject, TokenId
 
 
 def json_format(
@@ -40,6 +43,19 @@ class ChoicesBody(GenerationBody):
     response_format: ResponseFormat = ResponseFormat.model_validate({"type": "text"})
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    expected_token_ids: ListOf[ListOf[Annotated[TokenId, Strict()]]] | None = None
+    """An answer to check, for each choice. A choice ends at the first token that differs."""
+
+    def with_expected(self, requests: list[Request]) -> list[Request]:
+        if (given := self.expected_token_ids) is None:
+            return requests
+        if len(given) != len(requests):
+            problem = f"must have a list for each of the {len(requests)} choices."
+            raise RequestError.for_field("expected_token_ids", problem)
+        return [replace(r, expected=tokens) for r, tokens in zip(requests, given, strict=True)]
+
+    def protocol_names(self) -> dict[str, str]:
+        return super().protocol_names() | {"expected": "expected_token_ids"}
 
     def structure(self) -> StructuredOutput | None:
         form, param = self.response_format, "response_format"

@@ -1,17 +1,19 @@
-"""The routes of OpenAI's API, and vLLM's tokenizer routes."""
+"""The routes of OpenAI's API, with vLLM's tokenizer routes and Cohere's reranking."""
 
 from dovetail_serve.ingress.http.routing import Endpoint, Routes
 from dovetail_serve.ingress.http.sse import Framing
 from dovetail_serve.ingress.openai import models, tokenizer
 from dovetail_serve.ingress.openai.chat.generation import ChatGeneration
 from dovetail_serve.ingress.openai.completions import CompletionGeneration
+from dovetail_serve.ingress.openai.pooling import EmbeddingCall, RerankCall
 from dovetail_serve.ingress.openai.responses.generation import ResponsesGeneration
 
 _QUESTION = "Why is the sky blue?"
+_RANKING = {"query": _QUESTION, "documents": ["Air scatters blue light.", "Cats purr."]}
 _UNTIL_DONE = Framing(last_data="[DONE]")
 
 routes = Routes()
-routes.generation(
+routes.engine(
     Endpoint(
         "/v1/chat/completions",
         "createChatCompletion",
@@ -21,7 +23,7 @@ routes.generation(
     ChatGeneration,
     _UNTIL_DONE,
 )
-routes.generation(
+routes.engine(
     Endpoint(
         "/v1/completions",
         "createCompletion",
@@ -31,7 +33,7 @@ routes.generation(
     CompletionGeneration,
     _UNTIL_DONE,
 )
-routes.generation(
+routes.engine(
     Endpoint(
         "/v1/responses",
         "createResponse",
@@ -41,8 +43,19 @@ routes.generation(
     ResponsesGeneration,
     Framing(named=True),
 )
+routes.engine(
+    Endpoint("/v1/embeddings", "createEmbedding", "Embed texts", example={"input": _QUESTION}),
+    EmbeddingCall,
+)
+for path, name in [("/v1/rerank", "rerank"), ("/v2/rerank", "rerankV2")]:
+    routes.engine(Endpoint(path, name, "Rank documents by relevance", _RANKING), RerankCall)
 routes.post(
-    Endpoint("/tokenize", "tokenize", "Turn text into token ids", example={"prompt": _QUESTION}),
+    Endpoint(
+        "/tokenize",
+        "tokenize",
+        "Turn a text or a chat into token ids",
+        example={"prompt": _QUESTION},
+    ),
     tokenizer.tokenize,
 )
 routes.post(
@@ -54,10 +67,15 @@ routes.post(
     ),
     tokenizer.detokenize,
 )
-routes.get(Endpoint("/tokenizer_info", "getTokenizer", "Describe the tokenizer"), tokenizer.info)
+routes.get(
+    Endpoint("/tokenizer_info", "getTokenizer", "Describe the tokenizer", takes_model=True),
+    tokenizer.info,
+    failures=(400, 404, 503),
+)
+routes.get(Endpoint("/version", "getVersion", "Give the parts of each fingerprint"), models.version)
 routes.get(Endpoint("/v1/models", "listModels", "List the served names"), models.list_models)
 routes.get(
     Endpoint("/v1/models/{name:path}", "getModel", "Describe a served name"),
     models.get_model,
-    failures=(404,),
+    failures=(400, 404),
 )

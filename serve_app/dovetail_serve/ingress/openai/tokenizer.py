@@ -1,26 +1,36 @@
 """`/tokenize`, `/detokenize` and `/tokenizer_info`, in vLLM's shapes."""
 
-from typing import ClassVar
+import asyncio
+from typing import Annotated, Any, ClassVar
 
 from fastapi import Request
 from pydantic import Field, StrictInt
 
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.text.vocabulary import decode
-from dovetail_serve.ingress.schema import ListOf, ReplyObject, RequestObject
+from dovetail_serve.ingress.conversation import Effort
+from dovetail_serve.ingress.http.exchange import EXCHANGE
+from dovetail_serve.ingress.openai.chat.request import ChatBody, ChatMessage, ChatTool
+from dovetail_serve.ingress.schema import DescribedAs, Json, ListOf, ReplyObject, RequestObject
 from dovetail_serve.ingress.service import Service
 
 MAX_DECODED = 1 << 20
 
 
 class TokenizeBody(RequestObject):
-    unsupported: ClassVar = {"messages": (), "return_token_strs": (False,)}
-    advice: ClassVar = {"messages": "/v1/messages/count_tokens counts a conversation."}
+    unsupported: ClassVar = {"chat_template": (), "return_token_strs": (False,)}
 
     model: str | None = None
-    prompt: str
+    prompt: str | None = None
     add_special_tokens: bool = True
-    """If true, the ids are those that /v1/completions would use."""
+    """For a prompt. If true, the ids are those that /v1/completions or /v1/embeddings would use."""
+    messages: list[Annotated[Any, DescribedAs(ChatMessage)]] | None = None
+    """In place of a prompt. The ids are those that /v1/chat/completions would use."""
+    tools: list[Annotated[Any, DescribedAs(ChatTool)]] = []
+    chat_template_kwargs: Json = {}
+    reasoning_effort: Effort | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
 
 class DetokenizeBody(RequestObject):
@@ -48,13 +58,19 @@ class TokenizerInfo(ReplyObject):
 
 
 def tokenize(service: Service, body: TokenizeBody) -> Tokenized:
-    service.model_name(body.model)
-    ids = service.encode(body.prompt, body.add_special_tokens)
+    if (body.prompt is None) == (body.messages is None):
+        raise RequestError.for_field("prompt", "or messages must be given, but not both.")
+    if body.prompt is None:
+        shared = body.model_fields_set & ChatBody.model_fields.keys()
+        chat = ChatBody.model_validate({name: getattr(body, name) for name in shared})
+        with chat.errors_in_protocol_terms():
+            ids = list(chat.requests(service, "")[0].prompt)
+    else:
+        ids = service.encode(body.prompt, body.add_special_tokens)
     return {"tokens": ids, "count": len(ids), "max_model_len": service.max_model_len}
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Detokenized:
-    service.model_name(body.model)
     vocabulary = service.tokenizer.spelled_vocabulary
     for token in (min(body.tokens, default=0), max(body.tokens, default=0)):
         if not 0 <= token < vocabulary.size:
@@ -63,8 +79,8 @@ def detokenize(service: Service, body: DetokenizeBody) -> Detokenized:
     return {"prompt": decode(vocabulary, body.tokens)}
 
 
-async def info(http: Request) -> TokenizerInfo:
-    service: Service = http.app.state.service
+async def info(http: Request, model: str | None = None) -> TokenizerInfo:
+    service = await asyncio.to_thread(http.scope[EXCHANGE].open, http.app.state.catalog, model)
     wrapped = service.tokenizer.wrapped
     return {
         "bos_token": wrapped.bos_token,

@@ -30,7 +30,7 @@ class ChatGeneration(
     ChoiceGeneration[ChatBody, ChatCompletionChunk, ChatCompletion, StreamedChatChoice]
 ):
     def make_requests(self, service: Service) -> list[Request]:
-        return self.body.requests(service, f"chatcmpl-{uuid.uuid4().hex}")
+        return self.body.with_expected(self.body.requests(service, f"chatcmpl-{uuid.uuid4().hex}"))
 
     def text_delta(self, index: int, text: str) -> StreamedChatChoice:
         return _choice(index, {"content": text})
@@ -63,6 +63,7 @@ class ChatGeneration(
             "object": "chat.completion.chunk",
             "created": self.created,
             "model": self.model,
+            "system_fingerprint": self.fingerprint,
             "choices": choices,
         }
         if usage:
@@ -76,6 +77,7 @@ class ChatGeneration(
             "object": "chat.completion",
             "created": self.created,
             "model": self.model,
+            "system_fingerprint": self.fingerprint,
             "choices": [*map(_whole_choice, choices)],
             "usage": self.usage(),
         }

@@ -13,7 +13,7 @@ from dovetail_engine.protocol.params import MAX_TOP_LOGPROBS
 from dovetail_engine.text.chat import Chat
 from dovetail_serve.ingress.conversation import ConversationBody, Effort
 from dovetail_serve.ingress.openai.request import ChoicesBody
-from dovetail_serve.ingress.schema import DescribedAs, Json
+from dovetail_serve.ingress.schema import UNSUPPORTED, DescribedAs, Json
 
 
 class ChatTextPart(BaseModel):
@@ -70,8 +70,12 @@ ChatMessage = PromptingMessage | AssistantMessage
 ChatToolChoice = Literal["auto", "required", "none"] | NamedChatTool
 
 
+_PREFILL_FIELDS = ("add_generation_prompt", "continue_final_message")
+
+
 class ChatBody(ConversationBody, ChoicesBody):
-    unsupported: ClassVar = ConversationBody.unsupported | {
+    unsupported: ClassVar = {
+        **{k: v for k, v in ConversationBody.unsupported.items() if k not in _PREFILL_FIELDS},
         "audio": (),
         "function_call": ("none", "auto"),
         "functions": ([],),
@@ -87,12 +91,21 @@ class ChatBody(ConversationBody, ChoicesBody):
     tool_choice: Annotated[Any, DescribedAs(ChatToolChoice)] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    continue_final_message: bool = False
+    """Go on from the end of the last message, which is the assistant's."""
+    add_generation_prompt: bool | None = None
+    """If given, it must be the opposite of continue_final_message."""
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
 
     def chat(self) -> Chat:
         tool_use = self.tools, self.tool_choice, self.parallel_tool_calls
-        return Chat(self.messages, self.chat_template_kwargs, *tool_use)
+        if self.add_generation_prompt == self.continue_final_message:
+            problem = "must be the opposite of continue_final_message, or be left out."
+            raise RequestError.for_field("add_generation_prompt", problem, UNSUPPORTED)
+        return Chat(
+            self.messages, self.chat_template_kwargs, *tool_use, self.continue_final_message
+        )
 
     def protocol_params(self) -> Json:
         if self.top_logprobs and not self.logprobs:
@@ -102,4 +115,4 @@ class ChatBody(ConversationBody, ChoicesBody):
         }
 
     def protocol_names(self) -> dict[str, str]:
-        return {"prompt": "messages"}
+        return super().protocol_names() | {"prompt": "messages"}

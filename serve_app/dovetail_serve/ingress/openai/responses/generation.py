@@ -214,6 +214,7 @@ class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Re
             "object": "response",
             "created_at": self.created,
             "model": self.model,
+            "system_fingerprint": self.fingerprint,
             "status": status,
             "output": [*self._done],
             "usage": None,

@@ -104,6 +104,7 @@ class Response(EchoedFields):
     object: Literal["response"]
     created_at: int
     model: str
+    system_fingerprint: str
     status: ResponseStatus
     output: list[OutputItem]
     usage: ResponseUsage | None

@@ -22,9 +22,8 @@ async function call(path, key, options = {}) {
   throw new ApiError(body?.error?.message ? body.error : { message }, response.status);
 }
 
-async function modelName(key) {
-  const { data } = await (await call("v1/models", key)).json();
-  return data[0].id;
+async function listModels(key) {
+  return (await (await call("v1/models", key)).json()).data;
 }
 
 /** Starts a streamed answer. `seed` is text, since 64 bits do not fit a JavaScript number. */

@@ -19,12 +19,29 @@ function report(error) {
   }
 }
 
+/** Shows the model's name, or a choice if there are several. Aliases of one model count as one. */
 async function showModel() {
-  try {
-    ui.model.textContent = await modelName(ui.key.value.trim());
-  } catch (error) {
-    report(error);
+  const cards = await listModels(ui.key.value.trim());
+  const before = chosenModel();
+  const seen = new Set();
+  const isNew = ({ id, parent, system_fingerprint: print }) => {
+    const identity = (!parent && print) || id;
+    return !seen.has(identity) && seen.add(identity);
+  };
+  const models = cards.filter(isNew);
+  ui.model.dataset.only = cards.length > 1 ? cards[0].id : "";
+  if (models.length === 1) return ui.model.replaceChildren(models[0].id);
+  const choice = Object.assign(document.createElement("select"), { ariaLabel: "Model" });
+  for (const { id, task } of models) {
+    const chats = task === "generate";
+    const label = chats ? id : `${id} (${{ embed: "embeddings", score: "reranking" }[task] ?? "unavailable"})`;
+    choice.add(Object.assign(new Option(label, id, false, id === before), { disabled: !chats }));
   }
+  ui.model.replaceChildren(choice);
+}
+
+function chosenModel() {
+  return ui.model.querySelector("select")?.value || ui.model.dataset.only;
 }
 
 function requestFor(question) {
@@ -33,7 +50,7 @@ function requestFor(question) {
     { role: "assistant", content: turn.reply.text },
   ]);
   if (ui.system.value.trim()) messages.unshift({ role: "system", content: ui.system.value });
-  const fields = { messages: [...messages, { role: "user", content: question }] };
+  const fields = { model: chosenModel() || undefined, messages: [...messages, { role: "user", content: question }] };
   for (const { name, type, value, checked } of ui.settings.querySelectorAll("[name]")) {
     if (type === "checkbox") fields[name] = checked || undefined;
     else if (value) fields[name] = type === "number" ? Number(value) : value;
@@ -69,7 +86,7 @@ async function stream(reply) {
   try {
     const { seed, choices } = await startChat(reply.request, ui.key.value.trim(), signal);
     reply.request = { ...reply.request, seed };
-    if (!ui.model.textContent) showModel();
+    if (!ui.model.textContent) showModel().catch(report);
     for await (const choice of choices) following(() => reply.add(choice));
   } catch (error) {
     if (!signal.aborted) failure = error;
@@ -179,7 +196,7 @@ ui.clear.onclick = () => {
 ui.toggle.onclick = () => showSettings(ui.toggle.ariaExpanded !== "true");
 ui.key.onchange = async () => {
   ui.problem.textContent = "";
-  ui.model.textContent = await modelName(ui.key.value.trim()).catch(() => "");
+  await showModel().catch(() => ui.model.replaceChildren());
 };
 document.addEventListener("keydown", ({ key }) => {
   if (key !== "Escape") return;
@@ -189,4 +206,4 @@ document.addEventListener("keydown", ({ key }) => {
 addEventListener("pagehide", saveChat);
 
 restoreChat();
-showModel();
+showModel().catch(report);

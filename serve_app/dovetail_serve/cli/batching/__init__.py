@@ -1,0 +1,1 @@
+"""The work of `dovetail batch` and `dovetail verify`."""

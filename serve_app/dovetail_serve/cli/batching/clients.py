@@ -1,0 +1,130 @@
+"""Sends a batch's requests, a bounded number at a time."""
+
+import asyncio
+import contextlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from typing import TypeVar
+
+import aiohttp
+from rich import progress
+from rich.console import Console
+
+from dovetail_serve.cli.batching.lines import BatchError, Json
+from dovetail_serve.ingress.errors import ApiError
+
+PATIENCE_S = 60
+"""How long a request is tried again while its server is out of reach or has no replica."""
+
+Item = TypeVar("Item")
+
+
+class BatchClient(ABC):
+    concurrency = 64
+
+    @abstractmethod
+    async def post(self, path: str, body: Json) -> Json:
+        """Raises an `ApiError`, with the status 503 if the server cannot be reached."""
+
+    @abstractmethod
+    def stream(self, path: str, body: Json) -> AsyncIterator[Json]: ...
+
+    async def call(self, path: str, body: Json) -> Json:
+        """Wait out a full queue or a short outage. An `ApiError` is the request's own fault."""
+        pause, waited = 0.1, 0.0
+        while True:
+            try:
+                return await self.post(path, body)
+            except ApiError as error:
+                if error.status in (401, 403) or waited >= PATIENCE_S:
+                    raise BatchError(f"{error} Run the command again to go on.") from None
+                if error.status not in (429, 502, 503, 504):
+                    raise
+                waited += pause * (error.status != 429)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 5)
+
+
+class UrlClient(BatchClient):
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        self._session, self._base = session, url.rstrip("/").removesuffix("/v1")
+
+    async def check(self) -> None:
+        """Fail at once if the address or the key is wrong."""
+        try:
+            with self._explaining():
+                async with self._session.get(f"{self._base}/v1/models") as response:
+                    await self._raise_for_status(response)
+        except ApiError as error:
+            raise BatchError(error.message) from None
+
+    async def post(self, path: str, body: Json) -> Json:
+        with self._explaining():
+            async with self._session.post(self._base + path, json=body) as response:
+                await self._raise_for_status(response)
+                return await response.json()
+
+    async def stream(self, path: str, body: Json) -> AsyncIterator[Json]:
+        with self._explaining():
+            async with self._session.post(self._base + path, json=body) as response:
+                await self._raise_for_status(response)
+                async for line in response.content:
+                    if line.startswith(b"data: {"):
+                        yield json.loads(line[5:])
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (aiohttp.ClientError, TimeoutError) as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise ApiError(503, f"A request to {self._base} failed: {cause}.") from None
+
+    async def _raise_for_status(self, response: aiohttp.ClientResponse) -> None:
+        if response.ok:
+            return
+        try:
+            error = (await response.json())["error"]
+            details = error["message"], error.get("param"), error.get("code")
+        except (aiohttp.ContentTypeError, ValueError, LookupError, TypeError):
+            details = f"{response.url} answered {response.status}.", None, None
+        raise ApiError(response.status, *details)
+
+
+@contextlib.asynccontextmanager
+async def url_client(url: str, api_key: str | None) -> AsyncIterator[BatchClient]:
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(sock_connect=10),
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+    ) as session:
+        await (client := UrlClient(session, url)).check()
+        yield client
+
+
+async def for_each(
+    items: Iterable[Item],
+    work: Callable[[Item], Awaitable[None]],
+    concurrency: int,
+    total: int,
+    done: int = 0,
+) -> None:
+    """Items are read only as they are started. In a terminal, a progress bar counts them."""
+    columns = [progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()]
+    console, remaining = Console(stderr=True), iter(items)
+    with progress.Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        counter = bar.add_task("", total=total, completed=done)
+
+        async def worker() -> None:
+            for item in remaining:
+                await work(item)
+                bar.advance(counter)
+
+        workers = [asyncio.create_task(worker()) for _ in range(concurrency)]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for each in workers:
+                each.cancel()
+            await asyncio.wait(workers)

@@ -1,0 +1,221 @@
+"""Serves one engine to its callers: admission, feeds and aborts. It needs no Ray."""
+
+import asyncio
+import functools
+import logging
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from prometheus_client import Metric
+
+from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.fingerprint import Parts
+from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_serve.cluster.feed import Feed, Piece
+from dovetail_serve.cluster.messages import (
+    Caller,
+    FeedOpened,
+    GenerateCall,
+    OtherFingerprint,
+    QueueFull,
+    Refusal,
+    ReplicaStatus,
+    Unhealthy,
+)
+from dovetail_serve.settings import Settings
+
+if TYPE_CHECKING:
+    from dovetail_engine.core.engine import Engine
+
+log = logging.getLogger(__name__)
+
+_QUEUES_IN_ALL = 4
+"""However many priorities there are, a replica holds at most so many full queues."""
+
+
+@dataclass(slots=True)
+class _OpenAnswer:
+    feed: Feed
+    ticket: str
+    streamed: bool
+    priority: int
+    ended: asyncio.Future[bool]
+    """True if the answer has finished, and false if its feed or the engine is lost."""
+    unfinished: int = 0
+    charge: int = 0
+    """What it counts for against the queue's limit."""
+
+
+class EngineServer:
+    """The engine steps on its own thread. Everything here runs on the loop that makes it."""
+
+    def __init__(
+        self,
+        engine: "Engine",
+        parts: Parts,
+        settings: Settings,
+        name: str,
+        is_dead: Callable[[str], bool],
+    ) -> None:
+        """`parts` go into the fingerprint. `is_dead` is asked about callers, by their names."""
+        from dovetail_engine.core.engine_thread import EngineThread
+
+        self._engine, self._parts, self._name, self._is_dead = engine, parts, name, is_dead
+        self._limit = self._engine.capacity.max_batch_size + settings.max_queued_requests
+        self._step_timeout_s = settings.step_timeout_s
+        self._model = settings.model_at_revision
+        self._has_peers = settings.max_replicas > 1
+        self.depth = 0
+        """How many sequences are running or waiting."""
+        self._charged = Counter[int]()  # By priority.
+        # Each answer can have a thread, so that none waits while another's grammar is compiled.
+        self._preparing = ThreadPoolExecutor(self._limit, "prepare")
+        self._failure: str | None = None
+        self._feeds: dict[Caller, Feed] = {}
+        self._answers: dict[str, _OpenAnswer] = {}
+        self._aborting: set[str] = set()
+        """The ids of answers that have ended, but whose outputs the engine may yet deliver."""
+        self._loop = loop = asyncio.get_running_loop()
+        self._thread = EngineThread(
+            self._engine,
+            deliver=lambda outputs: loop.call_soon_threadsafe(self._sort, outputs),
+            on_failure=lambda error: loop.call_soon_threadsafe(self.fail, f"raised {error!r}"),
+        )
+
+    async def generate(
+        self, job: GenerateCall
+    ) -> AsyncGenerator[FeedOpened | Piece | Refusal | Exception, None]:
+        """Refuse an answer, or last as long as it does, or become its caller's feed."""
+        request_id = job.requests[0].id
+        # An earlier call for this answer may not have been cancelled yet.
+        repeated = request_id in self._answers or request_id in self._aborting
+        if self._find_failure() or repeated or job.caller.model != self._model:
+            yield Unhealthy(self._name)
+        elif job.parts and job.parts != self._parts:
+            yield OtherFingerprint(self._name)
+        elif self._is_full(job.requests[0].params.priority) and not job.failed_on:
+            yield QueueFull(self._name, self._has_peers)
+        elif feed := self._feeds.get(job.caller):
+            if refusal := await self._answer(job, feed):
+                yield refusal
+        else:
+            feed = self._feeds[job.caller] = Feed()
+            self._is_dead(job.caller.actor_name)  # The first question starts the watch.
+            try:
+                yield FeedOpened(self._name, self._parts)
+                async for message in feed.messages():
+                    if self._is_dead(job.caller.actor_name):
+                        return
+                    for piece in message.encode():
+                        yield piece
+            finally:
+                del self._feeds[job.caller]
+                self._end_answers(feed)
+
+    async def _answer(self, job: GenerateCall, feed: Feed) -> Unhealthy | Exception | None:
+        """Run an answer, whose outputs go to the feed. Cancelling this aborts the answer."""
+        request_id = job.requests[0].id
+        priority, ended = job.requests[0].params.priority, self._loop.create_future()
+        answer = _OpenAnswer(feed, job.ticket, job.streamed, priority, ended)
+        self._answers[request_id] = answer
+        self._count(answer, len(job.requests))
+        feed.answers += 1
+        feed.received.append(job.ticket)
+        sequences = []
+        try:
+            try:
+                prepared = await self._loop.run_in_executor(
+                    self._preparing, self._engine.prepare_all, job.requests
+                )
+            except RequestError as error:
+                return error  # If raised, the ingress would take it for this replica's failure.
+            except Exception as error:
+                log.exception("A request could not be prepared.")
+                return RuntimeError(repr(error))
+            if not answer.ended.done():
+                feed.admitted.append(job.ticket)
+                if job.streamed:
+                    feed.hurry()
+                sequences = [sequence for sequence, _ in prepared]
+                self._sort([output for _, folded in prepared for output in folded])
+                self._thread.add(sequences)
+            if await answer.ended:
+                return None
+            if self._failure:
+                raise RuntimeError(self._failure)  # This request may be the cause.
+            return Unhealthy(self._name)
+        finally:
+            del self._answers[request_id]
+            feed.answers -= 1
+            if answer.unfinished and sequences:
+                self._aborting.add(request_id)
+                forget = functools.partial(self._aborting.remove, request_id)
+                self._thread.abort(sequences, then=lambda: self._loop.call_soon_threadsafe(forget))
+            self._count(answer, 0)
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The digests of the adapters that the engine holds."""
+        return self._engine.scheduler.admission.adapters.digests
+
+    def status(self) -> ReplicaStatus:
+        """Raises if the engine has failed or is frozen."""
+        if failure := self._find_failure():
+            raise RuntimeError(failure)
+        return ReplicaStatus(self._engine.capacity.max_model_len, self._parts)
+
+    def metrics(self) -> list[Metric]:
+        return list(self._engine.metrics.registry.collect())
+
+    def _is_full(self, priority: int) -> bool:
+        """Less urgent work takes no room from a request, since it would be displaced."""
+        ahead = sum(charge for level, charge in self._charged.items() if level <= priority)
+        return ahead >= self._limit or self._charged.total() >= _QUEUES_IN_ALL * self._limit
+
+    def _count(self, answer: _OpenAnswer, unfinished: int) -> None:
+        """One answer counts for at most a quarter of the limit, so it cannot fill the queue."""
+        charge = min(unfinished, max(self._limit // 4, 1))
+        self.depth += unfinished - answer.unfinished
+        self._charged[answer.priority] += charge - answer.charge
+        if not self._charged[answer.priority]:
+            del self._charged[answer.priority]
+        answer.unfinished, answer.charge = unfinished, charge
+
+    def _find_failure(self) -> str | None:
+        if self._thread.stalled_for > self._step_timeout_s:
+            self.fail(f"has been in one step for over {self._step_timeout_s:g} s")
+        return self._failure
+
+    def _sort(self, outputs: list[EngineOutput]) -> None:
+        """Put each output on its ingress's feed. The loop's body runs for every token."""
+        answers, awaited = self._answers, set()
+        for output in outputs:
+            if (answer := answers.get(output.request_id)) is None:
+                continue
+            feed = answer.feed
+            feed.tickets.append(answer.ticket)
+            feed.outputs.append(output)
+            if answer.streamed or output.finish_reason:
+                awaited.add(feed)
+            if output.finish_reason:
+                self._count(answer, answer.unfinished - 1)
+                if not answer.unfinished and not answer.ended.done():
+                    answer.ended.set_result(True)
+        for feed in awaited:
+            feed.hurry()
+
+    def _end_answers(self, feed: Feed) -> None:
+        for answer in self._answers.values():
+            if answer.feed is feed and not answer.ended.done():
+                answer.ended.set_result(False)
+
+    def fail(self, cause: str) -> None:
+        """End every call now, so that the answers move on before Serve replaces this replica."""
+        if self._failure is None:
+            self._failure = f"The step loop {cause}."
+            log.error(self._failure)
+        for feed in self._feeds.values():
+            self._end_answers(feed)

@@ -1,0 +1,71 @@
+"""The base class of a route that an engine answers. It knows nothing of HTTP."""
+
+import contextlib
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
+
+from typing_extensions import get_original_bases
+
+from dovetail_engine.protocol.fingerprint import system_fingerprint
+from dovetail_engine.protocol.pooling import Task
+from dovetail_engine.protocol.request import Request
+from dovetail_serve.ingress.fields import EngineBody
+from dovetail_serve.ingress.service import Service
+
+CallBodyT = TypeVar("CallBodyT", bound=EngineBody)
+ReplyT = TypeVar("ReplyT", bound=Mapping[str, object])
+
+
+class WireTypes(NamedTuple):
+    """The types of a route's request body, its whole reply, and the events of its stream."""
+
+    body: Any
+    reply: Any
+    event: Any
+
+
+class EngineCall(ABC, Generic[CallBodyT, ReplyT]):
+    """One call of such a route. Constructing it tokenises, so do that off the event loop."""
+
+    task: ClassVar[Task]
+    fingerprint: str
+    """This is set by `start`, before any of the reply is asked for."""
+
+    def __init__(self, service: Service, body: CallBodyT) -> None:
+        self.body, self.tokenizer = body, service.tokenizer
+        self.model = body.model or service.settings.model_names[0]
+        service.check_task(self.task)
+        adapter = service.adapter(body.model)
+        with body.errors_in_protocol_terms():
+            requests = self.make_requests(service)
+            service.check(requests)
+        self.requests = [replace(r, adapter=adapter) for r in requests] if adapter else requests
+        self.id, self.created = requests[0].id, int(time.time())
+        self._parts = service.own_parts(adapter)
+        self.answer = service.new_answer(self.requests, self.streamed)
+
+    @classmethod
+    def wire_types(cls) -> WireTypes:
+        """Read the types from the subclass's declaration, which mypy holds its methods to."""
+        body, reply = get_args(get_original_bases(cls)[0])
+        return WireTypes(body, reply, None)
+
+    @property
+    def streamed(self) -> bool:
+        return False
+
+    async def start(self, cleanup: contextlib.AsyncExitStack) -> None:
+        """Wait for admission. Closing `cleanup` aborts whatever is unfinished by then."""
+        with self.body.errors_in_protocol_terms():
+            await cleanup.enter_async_context(self.answer)
+        self.fingerprint = system_fingerprint({**self.answer.engine_parts, **self._parts})
+
+    @abstractmethod
+    def make_requests(self, service: Service) -> list[Request]: ...
+
+    @abstractmethod
+    async def reply(self) -> ReplyT:
+        """Wait for the whole reply."""
