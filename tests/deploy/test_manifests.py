@@ -8,6 +8,7 @@ import ray
 from ray.autoscaler._private.kuberay import node_provider
 from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
+from dovetail_serve.app import _deployment_names
 from dovetail_serve.cluster import ray_compat
 from dovetail_serve.ingress.answer import REPLICA_WAIT_S
 from dovetail_serve.settings import SettingsError, load_settings
@@ -30,8 +31,10 @@ def check_serve_config(config):
 
 def test_the_serve_config_passes_rays_schema_and_our_settings(overlay):
     settings = check_serve_config(overlay.serve)
-    expected = {"cpu": ("cpu", "pool"), "gpu": ("cuda", "auto")}[overlay.name]
-    assert (settings.device, settings.sampling_path) == expected
+    expected = {"cpu": ("cpu", "pool"), "gpu": ("cuda", "auto"), "rag": ("cpu", "auto")}
+    assert {(s.device, s.sampling_path) for s in settings.each_model()} == {expected[overlay.name]}
+    engines = _deployment_names(settings.each_model()) if settings.models else ["Engine"]
+    assert [each["name"] for each in overlay.application["deployments"]] == engines
 
 
 def test_a_bad_serve_config_is_refused(overlay):
@@ -54,13 +57,15 @@ def test_only_the_head_takes_traffic_and_it_holds_no_engine(overlay):
     assert "readinessProbe" not in container(overlay.workers["template"])
 
 
-def test_each_engine_fills_one_pod_and_max_replicas_has_room_to_be_raised(overlay):
-    args = overlay.application["args"]
+def test_engines_fill_their_pods_and_max_replicas_has_room_to_be_raised(overlay):
+    each = check_serve_config(overlay.serve).each_model()
     limits = container(overlay.workers["template"])["resources"]["limits"]
-    assert int(limits["cpu"]) == args["num_cpus"] >= args["threads"]
-    assert int(limits.get("nvidia.com/gpu", 0)) == args.get("num_gpus", 0)
+    assert int(limits["cpu"]) == each[0].num_cpus
+    for settings in each:
+        assert int(limits["cpu"]) % settings.num_cpus == 0 < settings.threads <= settings.num_cpus
+        assert int(limits.get("nvidia.com/gpu", 0)) == (settings.num_gpus or 0)
     assert overlay.cluster["enableInTreeAutoscaling"]
-    assert overlay.workers["maxReplicas"] >= 10 * args["max_replicas"]
+    assert overlay.workers["maxReplicas"] >= 10 * sum(settings.max_replicas for settings in each)
 
 
 def test_a_drain_ends_before_ray_stops_and_ray_before_the_pod_is_killed(overlay):

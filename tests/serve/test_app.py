@@ -4,7 +4,7 @@ import pytest
 import ray
 
 from dovetail_serve.app import build
-from dovetail_serve.cluster import ray_compat
+from dovetail_serve.cluster import placement, ray_compat
 from dovetail_serve.settings import Settings
 
 
@@ -47,3 +47,18 @@ def test_an_update_keeps_the_number_of_engines_unless_it_may_be_none(configs, le
 def test_the_ingress_outlasts_an_engines_drain_and_the_wait_for_another(configs):
     drains = [config.graceful_shutdown_timeout_s for config in configs(drain_timeout_s=7)]
     assert drains == [307, 7]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "own", "shares"),
+    [
+        (8, {}, [1, 1, 1]),
+        (1, {}, [0.33] * 3),
+        (2, {}, [0.5] * 3),
+        (1, {"num_gpus": 0.8}, [0.8, 0.1, 0.1]),
+    ],
+)
+def test_several_models_share_the_gpus_that_there_are(monkeypatch, gpus, own, shares):
+    monkeypatch.setattr(ray, "cluster_resources", lambda: {"CPU": 64, "GPU": gpus})
+    each = Settings(models=[{"model": "a"} | own, {"model": "b"}, {"model": "c"}]).each_model()
+    assert [s.num_gpus for s in placement.resolve_devices(each, cluster_can_grow=False)] == shares

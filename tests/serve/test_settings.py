@@ -121,3 +121,39 @@ def test_the_hints_name_only_real_settings_and_hide_none():
     named = set(re.findall(r"`(\w+)`", " ".join(vllm_flags.ADVICE.values())))
     assert {"stages"} <= named <= Settings.model_fields.keys()
     assert not vllm_flags.ADVICE.keys() & Settings.model_fields.keys()
+
+
+def test_each_model_has_its_own_settings_over_the_shared_ones(tmp_path, monkeypatch):
+    text = "max_model_len: 100\nmodels:\n- a\n- {model: b, max-replicas: 2, revision: 1.10}\n"
+    (file := tmp_path / "settings.yaml").write_text(text, "utf-8-sig", newline="\r\n")
+    monkeypatch.setattr("dovetail_engine.machine.available_cores", lambda: 12)
+    each = load_settings({"dtype": "float16"}, file).each_model()
+    found = [(s.model, s.max_model_len, s.dtype, s.max_replicas, s.revision) for s in each]
+    assert found == [("a", 100, "float16", 1, None), ("b", 100, "float16", 2, "1.10")]
+    assert [(s.local_threads(), s.engine_options().max_replicas) for s in each] == [(4, 3)] * 2
+    flag = load_settings({"models": "[a, {model: b, threads: 1}]"}).each_model()
+    assert [(s.model, s.threads) for s in flag] == [("a", None), ("b", 1)]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"model": "a", "models": ["b"]}, "not both"),
+        ({"models": "a"}, "must be a list"),
+        ({"models": ["a", {"threads": 1}]}, r"models\[1\] has no model"),
+        (
+            {"models": ["a", {"model": "b", "threads": 0}]},
+            r"In models\[1\]: Bad value 0 for threads",
+        ),
+        ({"models": [{"model": "a", "threds": 1}]}, "Did you mean threads"),
+        ({"models": [{"model": "a", "port": 1}]}, "port belongs to the server"),
+        ({"models": ["a", "b"], "lora_dir": "."}, "lora_dir belongs to one model"),
+        ({"models": ["a", {"model": "b", "served_model_name": "a"}]}, "are named a"),
+        ({"model": "a", "lora_modules": "a=b"}, "are named a"),
+        ({"model": "a", "lora_modules": "b"}, "takes name=path"),
+    ],
+    ids=str,
+)
+def test_a_mistake_in_models_or_adapters_is_named(given, cause):
+    with pytest.raises(SettingsError, match=cause):
+        load_settings(given)

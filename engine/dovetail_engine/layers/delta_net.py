@@ -67,7 +67,8 @@ class GatedDeltaNet(Module):
             rates = loader.vector(f"{name}.rates", shape.value_heads)
             taps = loader.vector(f"{name}.conv1d.weight", shape.channels, TAPS)
         else:
-            rates = -loader.vector(f"{name}.A_log", shape.value_heads).exp()
+            # The last bit of torch's fp32 exponential could depend on the processor.
+            rates = -loader.vector(f"{name}.A_log", shape.value_heads).double().exp().float()
             taps = loader.vector(f"{name}.conv1d.weight", shape.channels, 1, TAPS)[:, 0]
         biases = loader.vector(f"{name}.dt_bias", shape.value_heads)
         norm = loader.vector(f"{name}.norm.weight", shape.value_dim)

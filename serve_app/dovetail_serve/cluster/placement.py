@@ -55,7 +55,7 @@ def _gpu_share(each: Sequence[Settings], gpus: float) -> float:
     if len(each) == 1 or spare <= 0 or actors <= spare:
         return 1.0
     places = math.ceil(actors / int(spare)) if spare >= 1 else actors / spare
-    return math.floor(100 / places) / 100
+    return math.floor(round(100 / places, 6)) / 100
 
 
 def engine_resources(settings: Settings) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent, ToolCallD
 from dovetail_engine.protocol.request import fan_out
 from dovetail_serve.cluster import feed, ray_compat, replica
 from dovetail_serve.cluster.feed import FeedMessage
-from dovetail_serve.cluster.messages import Caller, GenerateCall, Unhealthy
+from dovetail_serve.cluster.messages import Caller, GenerateCall, OtherFingerprint, Unhealthy
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.feeds import Feeds
 from dovetail_serve.settings import Settings
@@ -121,6 +121,20 @@ def test_tokens_of_another_model_are_turned_away(run, change):
         caller = Caller("a", cluster.settings.model_copy(update=change).model_at_revision)
         job = GenerateCall(fan_out("a", [[5]], SamplingParams()), True, caller=caller)
         assert [each async for each in cluster.replica.generate(job)] == [Unhealthy("r")]
+
+    run(scenario)
+
+
+def test_an_answer_that_other_weights_began_is_turned_away(run):
+    async def scenario(cluster):
+        caller, parts = (
+            Caller("a", cluster.settings.model_at_revision),
+            cluster.replica.status().parts,
+        )
+        job = GenerateCall(fan_out("a", [[5]], SamplingParams()), True, caller=caller)
+        moved = job._replace(parts=parts | {"weights": "others"})
+        assert [each async for each in cluster.replica.generate(moved)] == [OtherFingerprint("r")]
+        assert await anext(cluster.replica.generate(job._replace(parts=parts))) == ("r", parts)
 
     run(scenario)
 

@@ -6,7 +6,13 @@ import itertools
 import pytest
 
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
-from dovetail_serve.cluster.messages import Admitted, QueueFull, Unhealthy
+from dovetail_serve.cluster.messages import (
+    Admitted,
+    NotLoaded,
+    OtherFingerprint,
+    QueueFull,
+    Unhealthy,
+)
 from dovetail_serve.ingress import answer as answer_module
 from dovetail_serve.ingress import feeds
 from dovetail_serve.ingress.answer import MAX_BACKLOG
@@ -123,3 +129,20 @@ def test_a_client_that_never_reads_holds_a_bounded_backlog():
         return len(held)
 
     assert MAX_BACKLOG < asyncio.run(asyncio.wait_for(scenario(), 60)) <= MAX_BACKLOG + 2000
+
+
+def test_an_answer_goes_on_only_under_the_fingerprint_that_began_it(monkeypatch):
+    begins, stranger = [Admitted("x", PARTS), token(), DIES], [OtherFingerprint("y")]
+    replicas = ScriptedReplicas(begins, stranger, SERVES)
+    assert finish(replicas).completion_tokens == 2
+    assert [job.parts for job in replicas.jobs] == [{}, PARTS, PARTS]
+    monkeypatch.setattr(answer_module, "FINGERPRINT_WAIT_S", 0)
+    with pytest.raises(ApiError, match="no other has its system_fingerprint"):
+        finish(ScriptedReplicas(begins, stranger, SERVES))
+
+
+def test_a_replica_that_failed_to_load_passes_the_request_to_one_that_did():
+    broken = [NotLoaded("x", True, "No memory.")]
+    assert finish(ScriptedReplicas(broken, SERVES)).completion_tokens == 1
+    with pytest.raises(ApiError, match=r"failed to load\. No memory"):
+        finish(ScriptedReplicas(broken, broken))

@@ -19,7 +19,7 @@ from dovetail_kernels.lora import LoraPair, LoraShape, LoraStack
 
 _BLOCK = 24  # One task takes all of an adapter's rows among so many, and so reads it once.
 _EDGE = _BLOCK * PANEL
-_AHEAD = 32 * PANEL
+_AHEAD = 128 * PANEL
 
 
 def new_stack(arena: Arena, shape: LoraShape, dtype: torch.dtype) -> LoraStack:
@@ -67,63 +67,72 @@ class _LoraArgs(NamedTuple):
     parts: int
 
 
+class _AdapterRows(NamedTuple):
+    """Equally spaced rows that have one adapter, and so share each read of its weights."""
+
+    slot: int | np.int64
+    first: int
+    size: int
+    step: int
+
+
 @function
-def _shrink(a: _LoraArgs, slot: int, first: int, rows: int, rank: int) -> None:
+def _shrink(a: _LoraArgs, rows: _AdapterRows, rank: int) -> None:
     zeros = stack(PANEL, np.float32)
     for i in range(PANEL):
         zeros[i] = 0.0
-    inputs = (a.x + first * a.depth, a.depth)
+    inputs = (a.x + rows.first * a.depth, rows.step * a.depth)
     for column in range(0, rank, PANEL):
-        panel = a.down + (slot * a.down_size + column * a.depth)
-        low = (a.low + (first * a.low_stride + column), a.low_stride)
-        multiply(rows, a.depth, panel, inputs, (zeros, 0), low, panel + _AHEAD)
+        panel = a.down + (rows.slot * a.down_size + column * a.depth)
+        low = (a.low + (rows.first * a.low_stride + column), rows.step * a.low_stride)
+        multiply(rows.size, a.depth, panel, inputs, (zeros, 0), low, panel + _AHEAD)
 
 
 @function
-def _expand(a: _LoraArgs, slot: int, first: int, rows: int) -> None:
-    panel, low = a.up + slot * a.up_size, a.low + first * a.low_stride
+def _expand(a: _LoraArgs, rows: _AdapterRows) -> None:
+    panel, count = a.up + rows.slot * a.up_size, rows.size
+    low = (a.low + rows.first * a.low_stride, rows.step * a.low_stride)
     edge = (stack(_EDGE, np.float32), np.int64(PANEL))
     for part in range(a.parts):
-        rank, scale = np.int64(a.ranks[slot * a.parts + part]), a.scales[slot * a.parts + part]
-        for row in range(rows):
+        entry, end = rows.slot * a.parts + part, a.bounds[part + 1]
+        rank = np.int64(a.ranks[entry])
+        for row in range(count):
             for i in range(0, rank, WIDTH):
-                at = low + (row * a.low_stride + i)
-                store(at, rank - i, load(at, rank - i, 0.0) * scale)
-        inputs, end = (low, a.low_stride), a.bounds[part + 1]
+                at = low[0] + (row * low[1] + i)
+                store(at, rank - i, load(at, rank - i, 0.0) * a.scales[entry])
         for column in range(a.bounds[part], end if rank else 0, PANEL):
-            out = (a.out + (first * a.out_stride + column), a.out_stride)
+            out = (a.out + (rows.first * a.out_stride + column), rows.step * a.out_stride)
             if column + PANEL <= end:
-                multiply(rows, rank, panel, inputs, out, out, panel + _AHEAD)
+                multiply(count, rank, panel, low, out, out, panel + _AHEAD)
             else:
-                for row in range(rows):
+                for row in range(count):
                     copy(out[0] + row * out[1], edge[0] + row * PANEL, end - column)
-                multiply(rows, rank, panel, inputs, edge, edge, panel + _AHEAD)
-                for row in range(rows):
+                multiply(count, rank, panel, low, edge, edge, panel + _AHEAD)
+                for row in range(count):
                     copy(edge[0] + row * PANEL, out[0] + row * out[1], end - column)
             panel = panel + rank * PANEL
-        low = low + rank
+        low = (low[0] + rank, low[1])
 
 
 @entry_point
 def _lora(arguments: Pointer, row: int) -> None:
     a = arguments[0]
-    slot, start = np.int64(a.slots[row]), row // _BLOCK * _BLOCK
-    if slot < 0:
+    if (slot := np.int64(a.slots[row])) < 0:
         return
-    for earlier in range(start, row):
-        if a.slots[earlier] == slot:
-            return
-    rank, stop = 0, min(start + _BLOCK, a.rows)
-    for part in range(a.parts):
+    start, own, count = row // _BLOCK * _BLOCK, stack(_BLOCK, np.int64), 0
+    for other in range(start, min(start + _BLOCK, a.rows)):
+        if a.slots[other] == slot:
+            own[count], count = other, count + 1
+    rank, done = 0, 0
+    for part in range(a.parts if own[0] == row else 0):
         rank += a.ranks[slot * a.parts + part]
-    while rank and row < stop:
-        after = row
-        while after < stop and a.slots[after] == slot:
-            after += 1
-        if after > row:
-            _shrink(a, slot, row, after - row, rank)
-            _expand(a, slot, row, after - row)
-        row = after + 1
+    while rank and done < count:
+        size, step = 1, own[done + 1] - own[done] if done + 1 < count else 1
+        while done + size < count and own[done + size] == own[done] + size * step:
+            size += 1
+        _shrink(a, _AdapterRows(slot, own[done], size, step), rank)
+        _expand(a, _AdapterRows(slot, own[done], size, step))
+        done += size
 
 
 def lora(x: Tensor, stack: LoraStack, slots: Tensor, out: Tensor, scratch: Scratch) -> Launch:

@@ -40,6 +40,8 @@ class _RopeArgs(NamedTuple):
     pages: Pointer
     keys: Pointer
     values: Pointer
+    rows: int
+    row_block: int
     query_heads: int
     kv_heads: int
     dim: int
@@ -58,10 +60,8 @@ def _rotate(head: Pointer, angles: Pointer, half: int) -> None:
         store(head + (half + i), left, high * cos + low * sin)
 
 
-@entry_point
-def _rope_and_cache(arguments: Pointer, row: int) -> None:
-    a = arguments[0]
-    position = a.positions[row]
+@inline
+def _turn_row(a: _RopeArgs, row: int) -> None:
     turned = a.query_heads + a.kv_heads
     qkv = a.qkv + row * (turned + a.kv_heads) * a.dim
     for h in range(a.query_heads if a.queries_only else turned):
@@ -70,24 +70,40 @@ def _rope_and_cache(arguments: Pointer, row: int) -> None:
         if present(norm):
             normalise(head, norm, a.eps, a.dim, head)
         if present(a.table):
-            _rotate(head, a.table + position * a.rotary_dim, a.rotary_dim // 2)
-    if a.queries_only:
-        return
+            _rotate(head, a.table + a.positions[row] * a.rotary_dim, a.rotary_dim // 2)
 
-    page, slot = a.pages[a.first_page[row] + position // PAGE], position % PAGE
-    panels = (a.dim + PANEL - 1) // PANEL
-    for h in range(a.kv_heads):
-        key, value = qkv + (a.query_heads + h) * a.dim, qkv + (turned + h) * a.dim
-        if present(a.value_norm):
-            normalise(value, a.value_norm, a.eps, a.dim, value)
-        keys = a.keys + (page * a.kv_heads + h) * a.dim * PAGE
-        values = a.values + (page * a.kv_heads + h) * panels * PAGE * PANEL
-        for d in range(a.dim):
-            write_column(panel_row(keys, d), slot, key[d])
-            write_column(panel_row(values + d // PANEL * PAGE * PANEL, slot), d % PANEL, value[d])
+
+@inline
+def _cache_head(a: _RopeArgs, row: int, h: int) -> None:
+    key = a.qkv + (row * (a.query_heads + 2 * a.kv_heads) + a.query_heads + h) * a.dim
+    value, position = key + a.kv_heads * a.dim, a.positions[row]
+    if present(a.value_norm):
+        normalise(value, a.value_norm, a.eps, a.dim, value)
+    here, slot = a.pages[a.first_page[row] + position // PAGE] * a.kv_heads + h, position % PAGE
+    keys = a.keys + here * a.dim * PAGE
+    for d in range(a.dim):
+        write_column(panel_row(keys, d), slot, key[d])
+    values = a.values + here * ((a.dim + PANEL - 1) // PANEL) * PAGE * PANEL
+    for first in range(0, a.dim, PANEL):
+        target = panel_row(values + first * PAGE, slot)
+        for d in range(min(PANEL, a.dim - first)):
+            write_column(target, d, value[first + d])
+
+
+@entry_point
+def _rope_and_cache(arguments: Pointer, task: int) -> None:
+    """Adjacent rows write to the same lines of a key panel, so one task takes them, by heads."""
+    a = arguments[0]
+    first, end = task * a.row_block, min((task + 1) * a.row_block, a.rows)
+    for row in range(first, end):
+        _turn_row(a, row)
+    for h in range(0 if a.queries_only else a.kv_heads):
+        for row in range(first, end):
+            _cache_head(a, row, h)
 
 
 def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache) -> Launch:
+    row_block = min(max(len(qkv) // 8, ROW_GRAIN), 2 * PAGE)
     arguments = _RopeArgs(
         qkv=qkv,
         table=Absent() if rotary.table is None else rotary.table,
@@ -99,6 +115,8 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCach
         pages=batch.pages,
         keys=typed(cache.keys, None, cache.tile),
         values=typed(cache.values, None, cache.tile),
+        rows=len(qkv),
+        row_block=row_block,
         query_heads=cache.heads.query,
         kv_heads=cache.heads.kv,
         dim=cache.heads.dim,
@@ -106,4 +124,4 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCach
         queries_only=int(rotary.queries_only),
         eps=rotary.query_norm.eps if rotary.query_norm else 0.0,
     )
-    return Launch(_rope_and_cache, len(qkv), arguments, ROW_GRAIN)
+    return Launch(_rope_and_cache, -(-len(qkv) // row_block), arguments)

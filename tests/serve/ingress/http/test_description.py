@@ -23,6 +23,8 @@ CHECKS = [
     checks.response_headers_conformance,
     checks.response_schema_conformance,
 ]
+POOLING = ("/v1/embeddings", "/v1/rerank", "/v2/rerank")
+"""This server refuses these. tests/serve/test_models.py holds their answers to the description."""
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -44,7 +46,7 @@ def test_the_description_is_valid_and_has_every_route(schema):
 
 def test_each_example_is_answered_as_described(server, schema):
     for path, methods in schema.raw_schema["paths"].items():
-        if "post" in methods:
+        if "post" in methods and path not in POOLING:
             example = methods["post"]["requestBody"]["content"]["application/json"]["example"]
             assert described(server, path, stop=" ", stop_sequences=[" "], **example)
 
@@ -66,6 +68,7 @@ def test_choices_with_every_optional_part_are_as_described(server, stream):
 SELDOM_VALID = (
     *("model", "logit_bias", "logits_processor_args", "structured_outputs", "tool_choice"),
     *("allowed_token_ids", "stop_token_ids", "response_format", "top_logprobs"),
+    *("expected_token_ids", "continue_final_message", "add_generation_prompt"),
 )
 
 
@@ -104,11 +107,13 @@ def test_schemathesis_finds_no_server_error_and_no_answer_unlike_its_description
             bound(case.body, "max_output_tokens" if path == "/v1/responses" else "max_tokens")
             if eased:
                 ease(case.body)
+            if eased and path == "/tokenize":  # It needs a prompt or messages, but not both.
+                case.body |= {"prompt": case.body.get("prompt") or "a", "messages": None}
         statuses[case.call_and_validate(checks=CHECKS, timeout=120).status_code] += 1
 
     send()
     print(path, dict(statuses))
-    assert statuses[200] or "{" in path
+    assert statuses[400 if path in POOLING else 200] or "{" in path
 
 
 @pytest.mark.slow
@@ -127,7 +132,7 @@ def test_the_page_shows_every_operation_and_loads_nothing_from_elsewhere(server)
         page.route("**/*", guard)
         page.goto(f"{server.url}/docs")
         expect(page.locator(".opblock")).to_have_count(len(OPERATIONS), timeout=60_000)
-        page.get_by_text("Turn text into token ids").click()
+        page.get_by_text("Turn a text or a chat into token ids").click()
         page.get_by_role("button", name="Try it out").click()
         page.get_by_role("button", name="Execute").click()
         expect(page.locator(".live-responses-table")).to_contain_text('"count"', timeout=60_000)

@@ -65,6 +65,19 @@ def word(text):
     return chunk(entry(text, others=["other"]), content=text)
 
 
+def test_with_several_models_the_chosen_one_is_asked(page):
+    cards = [("vectors", "embed"), ("chat", "generate"), ("<b>tuned</b>", "generate")]
+    listed = {"data": [{"id": name, "task": task} for name, task in cards]}
+    page.route(f"{URL}/v1/models", lambda route: route.fulfill(json=listed))
+    page.reload()
+    choice = page.get_by_label("Model")
+    expect(choice).to_have_value("chat")
+    expect(choice.locator("option[disabled]")).to_have_text("vectors (embeddings)")
+    choice.select_option(label="<b>tuned</b>")
+    answer(page, "Hello", word("Hi"))
+    assert page.evaluate("sent[0].model") == "<b>tuned</b>"
+
+
 def test_a_double_click_neither_stops_the_answer_nor_sends_the_draft(page):
     fill(page, Message="Hello")
     page.get_by_role("button", name="Send").dblclick()

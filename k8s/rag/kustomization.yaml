@@ -1,0 +1,27 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: dovetail
+resources:
+  - ../base
+images:
+  - name: dovetail
+    newName: dovetail # The name that you pushed the image under.
+    newTag: 0.1.0
+patches:
+  - path: engine-pods.yaml
+    target:
+      kind: RayService
+
+# serve.yaml becomes the RayService's serveConfigV2. The ConfigMap only carries it there.
+configMapGenerator:
+  - name: serve
+    files: [config=serve.yaml]
+    options:
+      annotations:
+        config.kubernetes.io/local-config: "true"
+replacements:
+  - source: {kind: ConfigMap, name: serve, fieldPath: data.config}
+    targets:
+      - select: {kind: RayService}
+        fieldPaths: [spec.serveConfigV2]
+        options: {create: true}

@@ -1,0 +1,91 @@
+"""Equal fingerprints, requests and seeds mean equal answers."""
+
+import dataclasses
+import json
+import shutil
+
+import pytest
+
+from dovetail_engine.fingerprint import ANSWER_SETTINGS, engine_parts
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.models.registry import FAMILIES
+from dovetail_engine.protocol.fingerprint import ARITHMETIC_VERSION, system_fingerprint
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.text.chat import ChatTemplate
+from tests import backends, tiny
+from tests.engine import golden
+
+DATED = "{{ strftime_now('%Y') }}" + tiny.TEMPLATE
+CHANGING = {
+    **{"dtype": "bfloat16", "quantize": "q8_0", "precision": "precise", "max_model_len": 100},
+    **{"chat_template": tiny.TEMPLATE + " ", "thinking_budget": 5, "confidence_stop": True},
+    **{"thinking_watchdogs": False, "adaptive_sampling": True},
+    **{"logits_processors": ["examples.plugins:no_repeats"], "logprobs_mode": "processed_logprobs"},
+}
+HARMLESS = {
+    **{"threads": 1, "max_batch_size": 3, "max_batch_tokens": 9, "kv_cache_gb": 0.1, "stages": 2},
+    **{"gpu_memory_utilization": 0.5, "screened_head": True, "prefix_cache": False},
+    **{"replay_cache_mb": 0, "speculation": "draft", "draft_model": "any", "max_replicas": 2},
+    **{"async_scheduling": True, "sampling_path": "host", "trace_file": "t", "dump_logits": True},
+    **{"lora_modules": ["a=b"], "lora_dir": ".", "max_loras": 1, "max_lora_rank": 1},
+}
+DEPENDING = {"revision", "device", "batch_invariant", "chat_template_date"}
+
+
+def fingerprint(folder, **settings):
+    options = EngineOptions(**{"device": "cpu"} | settings)
+    checkpoint = Checkpoint(str(folder), None, options.chat_template)
+    template = ChatTemplate(checkpoint.tokenizer, options.chat_template, options.chat_template_date)
+    return system_fingerprint(engine_parts(checkpoint, options) | template.fingerprint_parts())
+
+
+@pytest.mark.parametrize("case", golden.CASES)
+def test_no_bit_changes_unless_the_arithmetics_version_does(case):
+    advice = "If this is meant, raise ARITHMETIC_VERSION and run python -m tests.engine.golden."
+    assert golden.digest(case) == golden.recorded()[str(ARITHMETIC_VERSION)][case], advice
+
+
+def test_every_family_has_golden_answers():
+    assert {kind for kind, _ in golden.DECODERS.values()} == {f.model_type for f in FAMILIES}
+
+
+def test_a_setting_changes_it_if_and_only_if_it_can_change_an_answer(tiny_model):
+    assert {*CHANGING, *HARMLESS, *DEPENDING} == {f.name for f in dataclasses.fields(EngineOptions)}
+    assert set(ANSWER_SETTINGS) <= CHANGING.keys()
+    plain = fingerprint(tiny_model())
+    changed = {fingerprint(tiny_model(), **{name: value}) for name, value in CHANGING.items()}
+    assert len(changed - {plain}) == len(CHANGING)
+    idle = {"batch_invariant": True, "chat_template_date": "2001-01-01", "dtype": "float32"}
+    assert fingerprint(tiny_model(), **HARMLESS | idle) == plain
+
+
+def test_the_date_counts_if_the_template_prints_it(tiny_model):
+    days = ("2001-01-01", "2001-01-02", None)
+    assert (
+        len({fingerprint(tiny_model(), chat_template=DATED, chat_template_date=d) for d in days})
+        == 3
+    )
+
+
+def test_it_follows_the_files_content_and_not_their_place(tiny_model, tmp_path):
+    folder, seen = shutil.copytree(tiny_model(), tmp_path / "copy"), [fingerprint(tiny_model())]
+    assert fingerprint(folder) == seen[0]
+    weights = bytearray((folder / "model.safetensors").read_bytes())
+    weights[-4] ^= 1
+    (folder / "model.safetensors").write_bytes(weights)
+    seen.append(fingerprint(folder))
+    for name, change in [
+        ("config.json", {"rms_norm_eps": 0.1}),
+        ("generation_config.json", {"top_k": 5}),
+        ("generation_config.json", {"eos_token_id": [1, 9]}),
+        ("tokenizer.json", {"normalizer": {"type": "Lowercase"}}),
+    ]:
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | change))
+        seen.append(fingerprint(folder))
+    assert len(set(seen)) == 6
+
+
+def test_the_triton_kernels_promise_nothing_without_batch_invariant(tiny_model, monkeypatch):
+    device = backends.select("triton", monkeypatch)
+    assert fingerprint(tiny_model(), device=device).endswith("_nondeterministic")
+    assert "nondeterministic" not in fingerprint(tiny_model(), device=device, batch_invariant=True)

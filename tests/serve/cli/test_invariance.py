@@ -1,0 +1,34 @@
+"""`bench --invariance` notices a server whose answers depend on its batch or its cache."""
+
+import asyncio
+
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from dovetail_serve.cli.benchmarking.invariance import measure_invariance
+from dovetail_serve.cli.benchmarking.load import Workload
+
+
+def test_each_kind_of_difference_is_counted_apart():
+    running, seen = [], set()
+
+    async def complete(request):
+        body = await request.json()
+        running.append(seed := body["seed"])
+        await asyncio.sleep(0.1 if seed else 0)
+        warm, crowded = body["cache_salt"] in seen, len(running) > 1
+        seen.add(body["cache_salt"])
+        await asyncio.sleep(0.05 * crowded)
+        running.remove(seed)
+        text = f"{seed} {warm and seed == 1} {crowded and seed > 2}"
+        return web.json_response({"choices": [{"text": text}]})
+
+    async def measure():
+        app = web.Application()
+        app.router.add_post("/v1/completions", complete)
+        async with TestServer(app, host="127.0.0.1") as server:
+            workload = Workload(20, 4, 40, requests=4, models=("m",))
+            return await measure_invariance([str(server.make_url(""))], workload)
+
+    (row,) = asyncio.run(measure())
+    assert (row.answers, row.alone, row.in_a_batch, row.from_a_warm_cache) == (4, 4, 2, 3)

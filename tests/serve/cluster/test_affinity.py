@@ -1,0 +1,16 @@
+"""A request for an adapter goes where that adapter is."""
+
+from dovetail_serve.cluster.affinity import PrefixAffinity
+
+
+def test_a_replica_that_holds_the_adapter_is_preferred_unless_it_is_busy():
+    affinity, idle = PrefixAffinity(), dict.fromkeys("abcd", 0)
+    for holder in idle:
+        assert affinity.choose([5] * 40, idle, "digest", {holder}) == holder
+        assert affinity.choose([5] * 40, idle | {holder: 9}, "digest", {holder}) != holder
+
+
+def test_before_any_holds_it_all_of_an_adapters_prompts_go_to_one_replica():
+    idle = dict.fromkeys("abcd", 0)
+    assert len({PrefixAffinity().choose([n], idle, "digest") for n in range(40)}) == 1
+    assert len({PrefixAffinity().choose([1], idle, f"digest {n}") for n in range(40)}) == 4
