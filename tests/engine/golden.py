@@ -47,6 +47,10 @@ class _FixedWeights(RandomWeights):
         is_gain = ("norm" in name.lower() and name.endswith("weight")) or "scal" in name
         return _uniform(*shape) / 16 + is_gain
 
+    def take_matrix(self, name, rows, columns):
+        with mock.patch("torch.randn", _uniform):
+            return super().take_matrix(name, rows, columns)
+
 
 def _model(family, weights):
     shape = tiny.SHAPE | {"dtype": "bfloat16" if weights in SCHEMES else weights}
@@ -63,7 +67,7 @@ def digest(case):
     fixed = _FixedWeights(torch.device("cpu"), model, weights if weights in SCHEMES else None)
     source = ModelSource(model, fixed, Vocabulary(300, frozenset(), lambda token: b"x"))
     options = EngineOptions(**PLAIN, precision=precision, prefix_cache=False, max_model_len=256)
-    with torch.random.fork_rng(devices=[]), mock.patch("torch.randn", _uniform):
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         engine = build_engine(source, options)
     if model.pooling:

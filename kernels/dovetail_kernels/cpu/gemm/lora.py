@@ -117,9 +117,10 @@ def _expand(a: _LoraArgs, rows: _AdapterRows) -> None:
 @entry_point
 def _lora(arguments: Pointer, row: int) -> None:
     a = arguments[0]
-    if (slot := np.int64(a.slots[row])) < 0:
+    slot, start, own = np.int64(a.slots[row]), row // _BLOCK * _BLOCK, stack(_BLOCK, np.int64)
+    if slot < 0:
         return
-    start, own, count = row // _BLOCK * _BLOCK, stack(_BLOCK, np.int64), 0
+    count = 0
     for other in range(start, min(start + _BLOCK, a.rows)):
         if a.slots[other] == slot:
             own[count], count = other, count + 1
