@@ -1,5 +1,6 @@
 """Prefix-aware routing: a prompt goes to the replica with its prefix, unless that one is busy."""
 
+import hashlib
 import zlib
 from array import array
 from collections import OrderedDict
@@ -14,6 +15,11 @@ def _prefix_keys(prompt: Sequence[int], salt: int) -> list[int]:
     tokens = memoryview(array("i", prompt))
     doublings = max(1, (len(tokens) // _SHORTEST_PREFIX).bit_length())
     return [zlib.crc32(tokens[: _SHORTEST_PREFIX << n], salt) for n in range(doublings)]
+
+
+def _rendezvous_rank(key: int, replica: str) -> bytes:
+    """A CRC or Python's own hash mixes too little, and would give the replicas unequal shares."""
+    return hashlib.blake2s(f"{key} {replica}".encode()).digest()
 
 
 class PrefixAffinity:
@@ -37,7 +43,7 @@ class PrefixAffinity:
         # The longest prefix seen before comes first. A new one goes by rendezvous hashing, on which
         # all ingress replicas agree.
         known = [self._sent_to.get(key, "") for key in reversed(keys)]
-        hashed = sorted(loads, key=lambda name: hash((salt or keys[0], zlib.crc32(name.encode()))))
+        hashed = sorted(loads, key=lambda name: _rendezvous_rank(salt or keys[0], name))
         ranked = sorted([*known, *hashed], key=lambda name: name not in holders)
         chosen = next(r for r in ranked if r in loads and loads[r] <= max_load)
         # A prefix keeps its first replica through a busy spell, since its pages are there.
