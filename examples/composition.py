@@ -1,8 +1,9 @@
 """Another Ray Serve deployment calls Dovetail through its handle, with no HTTP.
 
-python examples/composition.py [MODEL]
+python examples/composition.py [MODEL [PORT]]
 """
 
+import asyncio
 import sys
 from collections.abc import AsyncIterator
 
@@ -33,15 +34,19 @@ class Tutor:
         return {"messages": messages, "temperature": temperature, "max_tokens": 16}
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    llm = serve.run(dovetail_serve.app({"model": model}), name="dovetail")
-    # Elsewhere in the cluster, serve.get_app_handle("dovetail") gives the same handle.
-    tutor = serve.run(Tutor.bind(llm), name="tutor", route_prefix=None)
-
+async def ask(tutor: DeploymentHandle) -> None:
+    """On the fast path, a handle works only inside an event loop."""
     question = "What is the capital of France?"
-    print("Whole:", tutor.answer.remote(question).result())
-    print("Streamed:", "".join(tutor.options(stream=True).explain.remote(question)))
-    print("Refused:", tutor.answer.remote(question, temperature=-1).result())
+    print("Whole:", await tutor.answer.remote(question))
+    pieces = [piece async for piece in tutor.options(stream=True).explain.remote(question)]
+    print("Streamed:", "".join(pieces))
+    print("Refused:", await tutor.answer.remote(question, temperature=-1))
+
+
+def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", port: str = "8000") -> None:
+    llm = serve.run(dovetail_serve.app({"model": model, "port": port}), name="dovetail")
+    # Elsewhere in the cluster, serve.get_app_handle("dovetail") gives the same handle.
+    asyncio.run(ask(serve.run(Tutor.bind(llm), name="tutor", route_prefix=None)))
 
 
 if __name__ == "__main__":

@@ -13,8 +13,7 @@ from tests.serve.running import ROOT, free_port
 
 
 def run(folder, example, *arguments):
-    own = {"RAY_ADDRESS": "local", "RAY_SERVE_DEFAULT_HTTP_PORT": str(free_port())}
-    environment = os.environ | local.private_environment(folder) | own
+    environment = os.environ | local.private_environment(folder) | {"RAY_ADDRESS": "local"}
     command = [sys.executable, ROOT / "examples" / example, *arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -23,9 +22,8 @@ def run(folder, example, *arguments):
 
 @pytest.mark.slow
 def test_another_deployment_gets_answers_streams_and_errors_from_the_handle(smollm2, tmp_path):
-    lines = dict(
-        line.partition(": ")[::2] for line in run(tmp_path, "composition.py", smollm2).splitlines()
-    )
+    printed = run(tmp_path, "composition.py", smollm2, str(free_port()))
+    lines = dict(line.partition(": ")[::2] for line in printed.splitlines())
     assert "Paris" in lines["Whole"]
     assert lines["Streamed"] == lines["Whole"]
     assert lines["Refused"].startswith("400 for temperature: temperature must be")

@@ -38,6 +38,7 @@ CHANGES = {
     "confidence_stop": True,
     "loop_stop": True,
     "adaptive_sampling": True,
+    "logprobs_mode": "processed_logprobs",
     "cache_salt": "other",
 }
 
@@ -62,7 +63,7 @@ def replayed(engine, asked):
 def test_a_repeat_runs_no_forward_pass(engine):
     first, _ = replayed(engine, BASE)
     steps = metric(engine, "forward_seconds_count")
-    second, count = replayed(engine, replace(BASE, id="b"))
+    second, count = replayed(engine, changed(replace(BASE, id="b"), priority=3))
     assert (second.events, second.text, count) == (first.events, first.text, 12)
     assert metric(engine, "forward_seconds_count") == steps
     assert second.outputs[-1].cached_tokens == 40
@@ -73,7 +74,7 @@ def test_a_repeat_runs_no_forward_pass(engine):
 
 def test_changing_any_one_field_misses(engine):
     fields = {field.name for field in dataclasses.fields(SamplingParams)}
-    assert fields - CHANGES.keys() == {"max_tokens", "n", "seed"}
+    assert fields - CHANGES.keys() == {"max_tokens", "n", "priority", "seed"}
     replayed(engine, BASE)
     variants = {name: changed(BASE, **{name: value}) for name, value in CHANGES.items()} | {
         "seed": replace(changed(BASE, seed=6), seed=6),

@@ -74,7 +74,7 @@ def test_a_thinking_format_reaches_the_parser_and_the_rules(tokenizer, monkeypat
     source = "{{ messages[0].content }}{% if add_generation_prompt %}" + form.opener + "{% endif %}"
     params = SamplingParams(thinking_token_budget=3)
     prompt, turn = ChatTemplate(tokenizer, source).prompt(Chat([ASK], {}), params, 999)
-    assert json.loads(json.dumps(turn)) == ["inside", None, form.name]
+    assert json.loads(json.dumps(turn)) == ["inside", None, form.name, False]
 
     vocabulary = Vocabulary(256, frozenset(), lambda token: bytes([token]))
     request = Request("id", 0, prompt, replace(params, repetition_penalty=1), 0, turn)

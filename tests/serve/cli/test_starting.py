@@ -133,6 +133,7 @@ def chats(server):
 
 
 @pytest.mark.skipif(backends.ON_GPU, reason="needs a machine with no GPU")
+@pytest.mark.slow
 def test_a_pretend_gpu_is_asked_for_and_then_missed_clearly(tiny_model, tmp_path):
     with ray_cluster(tmp_path, {"num_cpus": 1, "num_gpus": 1}) as cluster:
         line = failure(tiny_model(), "--address", cluster.address, env=cluster.environment)
@@ -153,6 +154,7 @@ def test_serve_run_takes_settings_as_arguments_and_variables(smollm2, tmp_path):
         assert usage.json()["usage"]["completion_tokens"] == 9
 
 
+@pytest.mark.slow
 def test_the_example_serve_yaml_runs(smollm2, tmp_path):
     config, port = yaml.safe_load(EXAMPLE.read_text()), free_port()
     config["http_options"]["port"] = port

@@ -26,7 +26,6 @@ SAMPLING = {
     "include_stop_str_in_output": (False, True),
     "length_penalty": (1.0, 2.0),
     "logprob_token_ids": (None, [1]),
-    "logprobs_mode": ("raw_logprobs", "processed_logprobs"),
     "prompt_embeds": (None, "AAAA"),
     "repetition_detection": (None, {"min_count": 2}),
     "return_tokens_as_token_ids": (False, True),
@@ -36,18 +35,17 @@ SAMPLING = {
     "vllm_xargs": (None, {"a": 1}),
 }
 TEMPLATE = {
-    "add_generation_prompt": (True, False),
     "add_special_tokens": (False, True),
     "chat_template": (None, "{{ messages }}"),
-    "continue_final_message": (False, True),
     "documents": (None, [{"text": "a"}]),
     "include_reasoning": (True, False),
 }
+PREFILL = {"add_generation_prompt": (True, False), "continue_final_message": (False, True)}
 
 
 @pytest.mark.parametrize("path", BODIES)
 def test_a_field_of_vllms_is_refused_by_name_unless_it_is_neutral(server, path):
-    fields = SAMPLING if path == TEXT else SAMPLING | TEMPLATE
+    fields = SAMPLING if path == TEXT else SAMPLING | TEMPLATE | ({} if path == CHAT else PREFILL)
     described(server, path, **BODIES[path], **{name: pair[0] for name, pair in fields.items()})
     changing = {name: pair[1] for name, pair in fields.items()}
     changing["structured_outputs"] = {"json": {}, "whitespace_pattern": " "}

@@ -118,10 +118,10 @@ def test_the_pieces_of_a_reply_join_to_its_json(monkeypatch, value):
 
 def generation_with_backlog(tokens):
     """A completion all of whose outputs are ready at once."""
-    service = MagicMock(max_model_len=1 << 20, model_name=str)
-    generation = CompletionGeneration(service, CompletionBody(prompt=[1]))
+    service = MagicMock(max_model_len=1 << 20, adapter=lambda _: None)
+    generation = CompletionGeneration(service, CompletionBody(model="m", prompt=[1]))
     outputs = [EngineOutput("id", 0, TokenEvent(1), "a")] * tokens
-    generation.answer = MagicMock()
+    generation.answer, generation.fingerprint = MagicMock(), "fp"
     generation.answer.__aiter__.return_value = [outputs]
     return generation
 

@@ -35,7 +35,8 @@ def written(route, outputs, shortcuts):
     (operation,) = (each for each in OPERATIONS if each.path == path)
     requests = fan_out("id", [[1]], SamplingParams(n=fields.get("n", 1)))
     fixed = type("Fixed", (kind,), {"make_requests": lambda *_: requests, "_prompts": [[1]]})
-    generation = fixed(MagicMock(model_name=lambda _: 'm-1"'), operation.body(**fields))
+    generation = fixed(MagicMock(adapter=lambda _: None), operation.body(model='m-1"', **fields))
+    generation.fingerprint = "fp"
     counts = ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens")
     generation.answer, generation.created = SimpleNamespace(**dict.fromkeys(counts, 0)), 1
     encode, texts, short = operation.framing.encode, [], []

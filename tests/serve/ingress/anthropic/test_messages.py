@@ -194,7 +194,6 @@ IMAGE = {"type": "image", "source": {}}
         (said({"type": "text"}), "messages[0].content[0].text: Field required"),
         (said({"type": "tool_use", "id": "1", "name": "f"}), "user cannot hold tool_use"),
         ({"messages": []}, "messages"),
-        ({"messages": [*QUESTION, {"role": "assistant", "content": "It"}]}, "prefill"),
         ({"tools": [{"type": "web_search_20250305"}]}, "tools[0]: The type 'web_search_20250305'"),
         ({"tools": [{"name": "a b"}]}, "tools[0].name must"),
         (

@@ -11,6 +11,7 @@ import pytest
 from starlette.requests import Request
 from starlette.testclient import TestClient
 
+from dovetail_serve.ingress.catalog import Catalog
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.http import body, lanes, sse
 from dovetail_serve.ingress.http.exchange import error_response
@@ -20,11 +21,12 @@ from dovetail_serve.settings import SettingsError, load_settings
 
 
 def client_of(root_path="", **settings):
-    service = MagicMock(settings=load_settings({"model": "/my/m/", **settings}))
-    service.started_at, service.max_model_len = 0, 8
-    service.count_healthy_engines = AsyncMock(return_value=1)
+    service = MagicMock(max_model_len=8, task="generate", engine_parts=None)
     service.encode = lambda text, _: [*text.encode()]
-    return TestClient(create_app(service), root_path=root_path, follow_redirects=False)
+    model = MagicMock(settings=load_settings({"model": "/my/m/", **settings}), service=service)
+    model.open, model.poll = lambda: service, AsyncMock(return_value=["a replica"])
+    app = create_app(Catalog([model]), lanes.Lanes(), AsyncMock())
+    return TestClient(app, root_path=root_path, follow_redirects=False)
 
 
 @pytest.mark.parametrize("path", ["/v1/models/", "//v1/models", "/v1//models//"])
