@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
@@ -51,6 +51,9 @@ class EngineOptions:
     max_model_len: int | None = None
     chat_template: str | None = None
     chat_template_date: str | None = None
+    default_chat_template_kwargs: Mapping[str, Any] | None = None
+    override_generation_config: Mapping[str, Any] | None = None
+    truncate_embeddings: bool = False
     threads: int | None = None
     max_batch_size: int | None = None
     max_batch_tokens: int | None = None

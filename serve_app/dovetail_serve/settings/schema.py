@@ -1,6 +1,7 @@
 """The one definition of the server's settings."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -28,7 +29,15 @@ from dovetail_engine.protocol.options import (
     named_adapters,
 )
 
-_OF_THE_SERVER = ("models", "host", "port", "api_key", "cors_origins", "ingress_replicas")
+_OF_THE_SERVER = (
+    "models",
+    "host",
+    "port",
+    "api_key",
+    "cors_origins",
+    "allowed_hosts",
+    "ingress_replicas",
+)
 _OF_ONE_MODEL = ("served_model_name", "lora_modules", "lora_dir")
 
 
@@ -52,6 +61,11 @@ def _clean_key(value: object) -> object:
     return key
 
 
+def _parse_json(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+JsonObject = Annotated[dict[str, Any] | None, BeforeValidator(_parse_json)]
 ApiKey = Annotated[SecretStr | None, BeforeValidator(_clean_key)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
 
@@ -94,11 +108,26 @@ class Settings(BaseModel):
     chat_template_date: Annotated[str, BeforeValidator(iso_date)] | None = _setting(
         None, "The date that a chat template prints, as YYYY-MM-DD. Default: today."
     )
+    default_chat_template_kwargs: JsonObject = _setting(
+        None, "Variables of the chat template, as JSON, for requests that do not set them."
+    )
+    override_generation_config: JsonObject = _setting(
+        None, "Sampling defaults, as JSON, that outrank the model's generation_config.json."
+    )
+    truncate_embeddings: bool = _setting(
+        False, "Cut a text to embed that is past the window, in place of refusing it."
+    )
+    embed_token_ids: bool = _setting(
+        False, "Trust that the token ids which clients send to embed are this model's own."
+    )
 
     host: str = _setting("127.0.0.1", "The address to listen on.", min_length=1)
     port: int = _setting(8000, "The port to listen on.", gt=0, lt=65536)
     api_key: ApiKey = _setting(None, "The key that clients must send.")
     cors_origins: Names = _setting((), "Origins whose pages may call the API, or *.")
+    allowed_hosts: Names = _setting(
+        (), "Host names, beside loopback's, that a server with no key answers to, or *."
+    )
 
     threads: int | None = _setting(
         None, "Kernel threads for each replica. Default: the cores, shared out.", gt=0, le=1024
