@@ -1,0 +1,1 @@
+"""vLLM's settings, read as Dovetail's: on a command line, in a file, or as keywords."""
