@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -20,10 +21,25 @@ from dovetail_serve.cluster import local, ray_compat
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
 
+# The kernel gives no socket one of these unasked, and Ray uses 10002-19999 and 30000-32500.
+PORTS = range(20000, 30000)
+_port_locks = []
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port that stays free: no other test process is given it for as long as this one lives."""
+    for port in random.SystemRandom().sample(PORTS, len(PORTS)):
+        lock = socket.socket(socket.AF_UNIX)
+        try:
+            lock.bind(f"\0dovetail-test-port-{port}")
+            with socket.socket() as probe:  # Without SO_REUSEADDR, a closing connection counts too.
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            lock.close()
+        else:
+            _port_locks.append(lock)
+            return port
+    raise OSError(f"Every port of {PORTS} is taken.")
 
 
 def wait_until(condition, seconds=60):
@@ -105,7 +121,8 @@ class Server:
     @contextlib.contextmanager
     def unread_request(self, **body):
         payload = json.dumps(body).encode()
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(payload)}\r\n\r\n"
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+        head += f"Content-Length: {len(payload)}\r\n\r\n"
         with socket.create_connection(("127.0.0.1", self.port)) as connection:
             connection.sendall(head.encode() + payload)
             yield
