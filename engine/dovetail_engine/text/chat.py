@@ -2,6 +2,7 @@
 
 import datetime
 import inspect
+import json
 import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
@@ -52,6 +53,8 @@ class Chat(NamedTuple):
     tool_choice: object = None
     parallel_tool_calls: bool = True
     continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    """Whether the prompt ends with the assistant's header. A continued message has its own."""
 
 
 def read_template(setting: str) -> str:
@@ -82,16 +85,26 @@ def _before_cut(rendered: str) -> str:
 class ChatTemplate:
     """A model's chat template, which is probed at load to find out what it drops.
 
-    If `date` is given, the template sees that day in place of today.
+    If `date` is given, the template sees that day in place of today. `variables` are the
+    defaults of its variables, which a request's own and its `reasoning_effort` outrank.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, override: str | None = None, date: str | None = None
+        self,
+        tokenizer: Tokenizer,
+        override: str | None = None,
+        date: str | None = None,
+        *,
+        variables: Mapping[str, Any] | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._source = read_template(override) if override else None
         self._markers = Markers(tokenizer)
         self._reserved = {"messages", *inspect.signature(self._apply_template).parameters}
+        self.variables: Mapping[str, Any] = dict(variables or {})
+        if clashes := self._reserved & self.variables.keys():
+            names = ", ".join(sorted(clashes))
+            raise ModelError(f"The chat template's default variables cannot set {names}.")
         self._exists = bool(self._source or tokenizer.wrapped.chat_template)
         self._clock = fixed_clock(date) if date else ""
 
@@ -112,8 +125,14 @@ class ChatTemplate:
         self._markers.warm_up()
 
     def fingerprint_parts(self) -> dict[str, str]:
-        date = self._date or datetime.date.today().isoformat()
-        return {"template": self._digest} | ({"date": date} if self._prints_date else {})
+        parts = {"template": self._digest}
+        if self._prints_date:
+            parts["date"] = self._date or datetime.date.today().isoformat()
+        if self.variables:
+            # A template can print a mapping's items in their order, so only names are sorted.
+            by_name = sorted(self.variables.items())
+            parts["template_variables"] = digest_of(json.dumps(by_name, default=str))
+        return parts
 
     @property
     def source(self) -> str | None:
@@ -131,12 +150,15 @@ class ChatTemplate:
         effort, thinking = params.reasoning_effort, THINKING_FORMATS[self.thinking_format]
         variables = (thinking.variables(effort) if effort else {}) | dict(chat.variables)
         messages, continues = chat.messages, chat.continue_final_message
+        adds_header = chat.add_generation_prompt or continues
         if continues and not _prefill(normalise(messages)[-1]):
             messages, continues = messages[:-1], False
         if continues and (params.structured_outputs or (use and use.choice == "required")):
             problem = "cannot end with the assistant's text if a format or a tool call is required."
             raise RequestError.for_field("messages", problem, "unsupported_parameter")
-        ids, phase = self.encode(messages, variables, max_model_len, chat.tools, continues)
+        ids, phase = self.encode(
+            messages, variables, max_model_len, chat.tools, continues, adds_header
+        )
         return ids, Turn(phase, use, self.thinking_format, continues)
 
     def encode(
@@ -146,6 +168,7 @@ class ChatTemplate:
         max_model_len: int,
         tools: Sequence[Any] = (),
         continues: bool = False,
+        add_generation_prompt: bool = True,
     ) -> tuple[list[int], Phase | None]:
         """Returns the prompt and the thinking phase at its end. Only the template adds BOS."""
         if not self._exists:
@@ -163,7 +186,9 @@ class ChatTemplate:
         chat = [form.adapt_message(self._hide_markers(message)) for message in chat]
         if continues:
             chat[-1] = chat[-1] | {"content": chat[-1]["content"] + _CUT}
-        rendered, history = self._render_first_accepted(chat, list(tools), variables, continues)
+        rendered, history = self._render_first_accepted(
+            chat, list(tools), variables, continues, add_generation_prompt and not continues
+        )
         self._tokenizer.refuse_if_hopeless(self._markers.reveal(rendered), max_model_len)
         header = rendered[len(os.path.commonprefix([rendered, history])) :]  # noqa: RUF071
         thinking = THINKING_FORMATS[self.thinking_format]
@@ -223,13 +248,18 @@ class ChatTemplate:
         yield plain, []  # A template that is meant for tools may loop over them unasked.
 
     def _render_first_accepted(
-        self, chat: list[Message], tools: list[Any], variables: Mapping[str, Any], continues: bool
+        self,
+        chat: list[Message],
+        tools: list[Any],
+        variables: Mapping[str, Any],
+        continues: bool,
+        header: bool,
     ) -> tuple[str, str]:
         """Returns the prompt, and for a model that thinks, also what precedes the model's turn."""
         refusals = []
         for messages, offered in self._forms(chat, tools):
             try:
-                rendered = self._render(messages, offered, variables, header=not continues)
+                rendered = self._render(messages, offered, variables, header)
                 rendered = _before_cut(rendered) if continues else rendered
                 earlier = messages[:-1] if continues else messages
                 thinks = self.thinks and earlier
@@ -257,6 +287,6 @@ class ChatTemplate:
             chat_template=self._clock + source,
             tokenize=False,
             add_generation_prompt=header,
-            **variables,
+            **{**self.variables, **variables},
         )
         return place_text(rendered, self._call_opener)

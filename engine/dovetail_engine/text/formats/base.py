@@ -85,7 +85,7 @@ class ThinkingFormat(MarkerFormat):
 
     def variables(self, effort: str) -> dict[str, Any]:
         """Returns the template variables that a `reasoning_effort` implies."""
-        return {self.switch: False} if effort == "none" else {}
+        return {self.switch: effort != "none"}
 
     def answer_header(self, terms: LarkTerms) -> str:
         """Returns the Lark term for what the model writes before an answer."""
