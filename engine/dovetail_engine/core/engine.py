@@ -56,7 +56,9 @@ class Engine:
         self._checks = StopChecks(vocabulary, capacity.max_batch_size)
         self._rules = RuleFactory(vocabulary, options)
         self._builder = MetadataBuilder(self._rules.grammars, options)
-        self._defaults = SAMPLING_DEFAULTS | dict(sampling_defaults)
+        overrides = dict(options.override_generation_config or {})
+        self._max_new_tokens = overrides.pop("max_new_tokens", None)
+        self._defaults = SAMPLING_DEFAULTS | dict(sampling_defaults) | overrides
         self._defaults["logprobs_mode"] = options.logprobs_mode
         self._stats = StatsRecorder(metrics, options)
         replay_bytes = int(options.replay_cache_mb * 2**20)
@@ -166,6 +168,9 @@ class Engine:
 
     def _with_defaults(self, params: SamplingParams) -> SamplingParams:
         unset = {k: v for k, v in self._defaults.items() if getattr(params, k) is None}
+        cap = self._max_new_tokens
+        if cap and (params.max_tokens is None or params.max_tokens > cap):
+            unset |= {"max_tokens": cap, "min_tokens": min(params.min_tokens, cap)}
         return replace(params, **unset) if unset else params
 
     def _replay_rest(self, sequence: Sequence) -> list[EngineOutput]:

@@ -87,7 +87,8 @@ class Sequence:
         self._id, self._index = request.id, request.index
         self._detokenizer = self.parser.detokenizer
         self._vocab_size = factory.vocabulary.size
-        self._end_tokens = frozenset() if params.ignore_eos else factory.vocabulary.end_tokens
+        ends = factory.vocabulary.end_tokens | request.end_tokens
+        self._end_tokens = frozenset() if params.ignore_eos else ends
 
     @property
     def generated(self) -> int:
@@ -101,7 +102,8 @@ class Sequence:
     @property
     def passes_text_through(self) -> bool:
         """Whether no rule or parser reads its tokens, so only an end token or the limit ends it."""
-        watched = self.params.stop_token_ids or self.tool_names or self.prompt_scores is not None
+        own_ends = self.params.stop_token_ids or self.request.end_tokens
+        watched = own_ends or self.tool_names or self.prompt_scores is not None
         return self.plain and self.parser.passes_through and not watched and self.expected is None
 
     def metadata(self, position: int) -> SamplingMetadata:
@@ -130,11 +132,8 @@ class Sequence:
         self.tokens.append(token)
         if self.events is not None:
             self.events.append(event)
-        if token in self.params.stop_token_ids:
-            return self._end(event, "stop", token)
-        if token in self._end_tokens:
-            parser.feed_special(token)
-            return self._end(event, "stop")
+        if token in self.params.stop_token_ids or token in self._end_tokens:
+            return self._stop_at(event)
         parser.feed(token, may_stop=self.generated > self.params.min_tokens)
         for rule in self.rules:
             rule.observe(event)
@@ -166,6 +165,16 @@ class Sequence:
             return self.end_without_token("error", "The model gave a value that is not finite.")
         return self.end_without_token("stop")._replace(pooled=pooled)
 
+    def _stop_at(self, event: TokenEvent) -> EngineOutput:
+        """End at the caller's stop token or at the model's end token."""
+        token = event.token
+        callers_own = token in self.params.stop_token_ids
+        if self.params.include_stop_str_in_output:
+            self.parser.feed(token, may_stop=not callers_own)
+        elif not callers_own:
+            self.parser.feed_special(token)
+        return self._end(event, "stop", token if callers_own else None)
+
     def _end(
         self, event: TokenEvent, reason: FinishReason, cause: int | None = None
     ) -> EngineOutput:
@@ -185,11 +194,14 @@ class Sequence:
         cause: str | int | None = None,
     ) -> EngineOutput:
         scores, self.prompt_scores = self.prompt_scores, None
+        text, reasoning, calls = self.parser.take()
         return EngineOutput(
             self.request.id,
             self.request.index,
             event,
-            *self.parser.take(),
+            text,
+            reasoning if self.params.include_reasoning else "",
+            calls,
             withheld=self.parser.stops.withheld,
             finish_reason=reason,
             stop_reason=cause,

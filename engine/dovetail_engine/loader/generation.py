@@ -1,4 +1,4 @@
-"""A checkpoint's sampling defaults and end tokens, checked at load and not at each request."""
+"""A checkpoint's sampling defaults, end tokens and bans, checked at load and not at each request."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 from dovetail_engine.loader.files import ModelFiles
 from dovetail_engine.protocol.errors import ModelError, RequestError
 from dovetail_engine.protocol.params import SAMPLING_DEFAULTS, SamplingParams
+from dovetail_engine.text.vocabulary import TokenBans
 
 
 def checked_defaults(given: Mapping[str, Any], file: Path) -> dict[str, Any]:
@@ -42,3 +43,20 @@ def named_end_tokens(files: ModelFiles) -> list[int]:
             )
         tokens += ends
     return tokens
+
+
+def _token_ids(given: Any, name: str) -> tuple[int, ...]:
+    if not (isinstance(given, list) and all(type(token) is int and token >= 0 for token in given)):
+        raise ModelError(f"The model's {name} must hold token ids, not {given!r:.40}.")
+    return tuple(given)
+
+
+def token_bans(config: Mapping[str, Any]) -> TokenBans:
+    """The tokens that transformers' `generate` never draws under this generation config."""
+    always = _token_ids(config.get("suppress_tokens") or [], "suppress_tokens")
+    first = _token_ids(config.get("begin_suppress_tokens") or [], "begin_suppress_tokens")
+    listed = config.get("bad_words_ids") or []
+    runs = [
+        _token_ids(run, "bad_words_ids") for run in (listed if type(listed) is list else [listed])
+    ]
+    return TokenBans(tuple(sorted({*always})), first, tuple(filter(None, runs)))

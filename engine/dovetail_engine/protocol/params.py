@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from dovetail_engine.protocol.constraints import StructuredOutput
 from dovetail_engine.protocol.errors import RequestError
@@ -11,6 +11,8 @@ from dovetail_engine.protocol.options import LogprobsMode
 
 MAX_SEQUENCES = 1024
 MAX_STOP_STRINGS = 64
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARACTERS = 128
 MAX_TOP_LOGPROBS = 20
 
 SAMPLING_DEFAULTS: dict[str, Any] = {
@@ -35,6 +37,7 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "min_p": (float, 0, 1),
     "seed": (int, -(2**63), 2**64 - 1),
     "min_tokens": (int, 0, _ANY),
+    "truncate_prompt_tokens": (int, -1, _ANY),
     "presence_penalty": (float, -2, 2),
     "frequency_penalty": (float, -2, 2),
     "repetition_penalty": (float, 0, _ANY),
@@ -51,6 +54,17 @@ def _check_number(name: str, value: Any, kind: type, low: float, high: float) ->
         noun = "an integer" if kind is int else "a finite number"
         span = f"of at least {low}" if high == _ANY else f"from {low} to {high}"
         raise RequestError.for_field(name, f"must be {noun} {span}, not {value!r:.40}.")
+
+
+def _checked_words(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    words = (given,) if isinstance(given, str) else tuple(given or ())
+    if len(words) > MAX_BAD_WORDS:
+        raise RequestError.for_field("bad_words", f"can hold at most {MAX_BAD_WORDS} words.")
+    for word in words:
+        if not (isinstance(word, str) and word.strip() and len(word) <= MAX_BAD_WORD_CHARACTERS):
+            problem = f"must hold words of 1 to {MAX_BAD_WORD_CHARACTERS} characters"
+            raise RequestError.for_field("bad_words", f"{problem}, not {word!r:.40}.")
+    return words
 
 
 @dataclass(frozen=True)
@@ -89,6 +103,11 @@ class SamplingParams:
     seed: int | None = None
     stop: str | Sequence[str] = ()
     stop_token_ids: Collection[int] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    include_reasoning: bool = True
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
     ignore_eos: bool = False
     min_tokens: int = 0
     presence_penalty: float = 0.0
@@ -96,6 +115,7 @@ class SamplingParams:
     repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Collection[int] | None = None
+    bad_words: Sequence[str] = ()
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     logits_processor_args: Mapping[str, Any] | None = None
@@ -121,6 +141,11 @@ class SamplingParams:
             raise RequestError.for_field("stop", f"can hold at most {MAX_STOP_STRINGS} strings.")
         object.__setattr__(self, "stop", tuple(text for text in stop if text))
         object.__setattr__(self, "stop_token_ids", frozenset(self.stop_token_ids or ()))
+        object.__setattr__(self, "bad_words", _checked_words(self.bad_words))
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError.for_field("truncate_prompt_tokens", "must be -1 or at least 1.")
+        if self.truncation_side not in ("left", "right"):
+            raise RequestError.for_field("truncation_side", "must be left or right.")
         if isinstance(self.structured_outputs, Mapping):
             object.__setattr__(
                 self, "structured_outputs", StructuredOutput.parse(self.structured_outputs)
@@ -149,3 +174,14 @@ class SamplingParams:
             if len(self.allowed_token_ids) == 0:
                 raise RequestError.for_field("allowed_token_ids", "is empty.")
             object.__setattr__(self, "allowed_token_ids", frozenset(self.allowed_token_ids))
+
+    def truncated(self, prompt: list[int], max_model_len: int) -> list[int]:
+        """The part of a prompt that `truncate_prompt_tokens` keeps. -1 leaves room to answer."""
+        if (size := self.truncate_prompt_tokens) is None:
+            return prompt
+        if size == -1:
+            size = max_model_len - (1 if self.max_tokens is None else self.max_tokens)
+        if size < 1:
+            problem = f"leaves no room for a prompt in the window of {max_model_len} tokens."
+            raise RequestError.for_field("max_tokens", problem)
+        return prompt[-size:] if self.truncation_side == "left" else prompt[:size]

@@ -11,6 +11,8 @@ from dovetail_engine.protocol.lora import AdapterRef
 from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.params import MAX_SEQUENCES, SamplingParams
 
+_SEED_BITS = 53  # JavaScript can hand such a seed back.
+
 
 @dataclass(frozen=True)
 class Request:
@@ -35,6 +37,8 @@ class Request:
     """Where the tokens of a pair's second type start, if it has any."""
     expected: Sequence[int] | None = None
     """An answer to check. It serves as a draft, and the first other token ends the sequence."""
+    end_tokens: frozenset[int] = frozenset()
+    """Those that its adapter adds to the model's."""
 
     @property
     def choice(self) -> int:
@@ -71,17 +75,25 @@ def check_sequence_count(prompts: int, n: int) -> None:
         )
 
 
+def consecutive_seeds(first: int, count: int) -> list[int]:
+    """The seeds of a list of prompts that came with none. Seeds are hashed, so near ones differ."""
+    return [(first + number) % 2**_SEED_BITS for number in range(count)]
+
+
 def fan_out(
     request_id: str,
     prompts: Sequence[Sequence[int]],
     params: SamplingParams,
     turn: Turn | None = None,
+    seeds: Sequence[int] | None = None,
 ) -> list[Request]:
-    """A request for each choice of each prompt, all under one seed."""
-    # Below 2⁵³, so that JavaScript can hand it back.
-    seed = secrets.randbits(53) if params.seed is None else params.seed
+    """A request for each choice of each prompt. Prompts share a seed only if `params` has one."""
+    if seeds is None and params.seed is not None:
+        seeds = [params.seed] * len(prompts)
+    elif seeds is None:
+        seeds = consecutive_seeds(secrets.randbits(_SEED_BITS), len(prompts))
     return [
         Request(request_id, number * params.n + choice, prompt, params, seed, turn)
-        for number, prompt in enumerate(prompts)
+        for number, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True))
         for choice in range(params.n)
     ]

@@ -46,7 +46,9 @@ class StopScanner:
     result does not depend on how the text was split.
     """
 
-    def __init__(self, stops: tuple[str, ...]) -> None:
+    def __init__(self, stops: tuple[str, ...], include_stop: bool = False) -> None:
+        """With `include_stop`, the text ends after the stop string, and nothing is held back."""
+        self._include_stop = include_stop
         self.matched: str | None = None
         self.withheld = 0
         """How many of the last characters of the text have not been passed on."""
@@ -86,9 +88,11 @@ class StopScanner:
                 found.append((read, -length, matcher.stop))
             else:
                 matcher.length, keep = length, max(keep, length)
+        surplus = 0  # What follows the stop string in the same piece.
         if found:
             read, _, self.matched = min(found)
-            keep = len(self.matched) + size - read
+            keep, surplus = len(self.matched), size - read
+        keep = surplus if self._include_stop else keep + surplus
         text = "".join([self._held.popleft() for _ in range(len(self._held) - keep)])
         self.withheld -= len(text)
         return text

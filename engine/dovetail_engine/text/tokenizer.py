@@ -5,7 +5,6 @@ import itertools
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from dovetail_engine.protocol.errors import ContextLengthError, ModelError
 from dovetail_engine.text.formats.registry import parsed_markers
-from dovetail_engine.text.vocabulary import Vocabulary
+from dovetail_engine.text.vocabulary import NO_BANS, TokenBans, Vocabulary
 
 _ALWAYS_COUNTED = 1 << 20  # A text of up to this many characters is always tokenised.
 _SLICE = 1 << 16
@@ -112,6 +111,7 @@ class Tokenizer:
         source: Path | PreTrainedTokenizerFast,
         vocab_size: int,
         end_tokens: Iterable[int | None],
+        bans: TokenBans = NO_BANS,
     ) -> None:
         self.wrapped = load_wrapped(source) if isinstance(source, Path) else source
         self.backend = self.wrapped.backend_tokenizer
@@ -142,10 +142,16 @@ class Tokenizer:
         known_ends = frozenset(token for token in ends if token is not None and 0 <= token < size)
         bytes_of, spelling = functools.cache(self._bytes_of), functools.cache(self._spelling)
         self.vocabulary = Vocabulary(
-            size, known_ends, bytes_of, spaced, self.backend.to_str, spelling
+            size,
+            known_ends,
+            bytes_of,
+            adds_leading_space=spaced,
+            serialise=self.backend.to_str,
+            spelling_of=spelling,
+            encode=functools.partial(encode_with, self.backend),
+            bans=bans.below(size),
         )
-        self.spelled_vocabulary = replace(self.vocabulary, bytes_of=spelling)
-        """The same vocabulary, but with special tokens spelled out."""
+        self.spelled_vocabulary = self.vocabulary.spelled
 
     def encode(self, text: str, max_model_len: int) -> list[int]:
         """Tokenises a raw prompt, adding BOS if the tokenizer does and the text has none.

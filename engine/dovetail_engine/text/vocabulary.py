@@ -3,7 +3,31 @@
 import codecs
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+Run = tuple[int, ...]
+"""Some tokens in a row."""
+
+
+@dataclass(frozen=True)
+class TokenBans:
+    """What a checkpoint says that its model must not write."""
+
+    always: tuple[int, ...] = ()
+    first: tuple[int, ...] = ()
+    """These may not begin an answer."""
+    runs: tuple[Run, ...] = ()
+
+    def below(self, size: int) -> "TokenBans":
+        """Ids past the vocabulary are never drawn anyway."""
+        return TokenBans(
+            always=tuple(token for token in self.always if token < size),
+            first=tuple(token for token in self.first if token < size),
+            runs=tuple(run for run in self.runs if max(run) < size),
+        )
+
+
+NO_BANS = TokenBans()
 
 
 @dataclass(frozen=True)
@@ -21,6 +45,14 @@ class Vocabulary:
     """Returns the tokenizer in the form of `tokenizer.json`. Grammars are compiled against it."""
     spelling_of: Callable[[int], bytes] = lambda _: b""
     """Returns how a token is spelled, even if it is special."""
+    encode: Callable[[str], list[int]] = lambda _: []
+    """Returns the tokens of a text, with none added."""
+    bans: TokenBans = NO_BANS
+
+    @functools.cached_property
+    def spelled(self) -> "Vocabulary":
+        """The same vocabulary, but with special tokens spelled out."""
+        return replace(self, bytes_of=self.spelling_of)
 
     @functools.cached_property
     def text_of(self) -> Callable[[int], str | None]:

@@ -1,6 +1,8 @@
 """Builds the output parser and the rules that a request needs."""
 
+import functools
 import importlib.util
+from dataclasses import replace
 from typing import NamedTuple
 
 from dovetail_engine.grammar.compiler import GrammarCompiler, needs_grammar
@@ -10,6 +12,7 @@ from dovetail_engine.protocol.request import Request
 from dovetail_engine.protocol.sampling import PenaltySettings
 from dovetail_engine.sampling.rules.adaptive import AdaptiveSampling
 from dovetail_engine.sampling.rules.allowed_tokens import AllowedTokens
+from dovetail_engine.sampling.rules.bad_words import BadWords, BannedRuns, spell_words
 from dovetail_engine.sampling.rules.base import Rule
 from dovetail_engine.sampling.rules.grammar import GrammarRule
 from dovetail_engine.sampling.rules.guards import MarkerGuard, reopening_guard, thinking_guards
@@ -46,6 +49,7 @@ class RuleFactory:
         self.vocabulary, self._options = vocabulary, options
         self._speller = Speller(vocabulary)
         self.grammars = GrammarCompiler(vocabulary, options.threads or 1)
+        self._banned_runs = functools.lru_cache(16)(self._spell_banned_runs)
 
     def warm_up(self) -> None:
         self._speller.warm_up()
@@ -55,12 +59,15 @@ class RuleFactory:
     def create(self, request: Request, max_tokens: int) -> SequenceState:
         """This may compile a grammar, so it is never called on the step thread."""
         params, vocabulary, speller = request.params, self.vocabulary, self._speller
+        if request.end_tokens:
+            vocabulary = replace(vocabulary, end_tokens=vocabulary.end_tokens | request.end_tokens)
         turn = request.turn or Turn()
         use = turn.tool_use
         structure = params.structured_outputs
         assert structure is None or isinstance(structure, StructuredOutput)
         constrained = needs_grammar(structure, use)
-        parser, grammar = OutputParser(request, vocabulary, exact=constrained), None
+        shown = self.vocabulary if params.skip_special_tokens else self.vocabulary.spelled
+        parser, grammar = OutputParser(request, shown, exact=constrained), None
         opener = (TOOL_FORMATS[use.format] if use else DEFAULT_TOOL_FORMAT).call_sign
         thinking = THINKING_FORMATS[turn.thinking_format]
 
@@ -82,6 +89,10 @@ class RuleFactory:
             rules.append(
                 MinTokens(params.min_tokens, {*vocabulary.end_tokens, *params.stop_token_ids})
             )
+        if vocabulary.bans.first:
+            rules.append(MinTokens(1, vocabulary.bans.first))
+        if params.bad_words or vocabulary.bans.runs:
+            rules.append(BadWords(self._banned_runs(tuple(params.bad_words))))
         if constrained:
             frame = thinking.name if thinking.frames_answer else None
             grammar = GrammarRule(
@@ -103,3 +114,6 @@ class RuleFactory:
         if use and use.choice == "auto" and not constrained and params.allowed_token_ids is None:
             names = ToolNameGuard(use, parser, speller, vocabulary)
         return SequenceState(parser, rules, grammar, names, budget, penalties)
+
+    def _spell_banned_runs(self, words: tuple[str, ...]) -> BannedRuns:
+        return BannedRuns([*self.vocabulary.bans.runs, *spell_words(words, self.vocabulary)])
