@@ -1,5 +1,6 @@
 """An engine's parts of the fingerprint. A chat template and an adapter add their own."""
 
+import dataclasses
 import functools
 import hashlib
 import json
@@ -15,6 +16,7 @@ from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.gguf.files import GGUFFiles
 from dovetail_engine.protocol.fingerprint import ARITHMETIC_VERSION, digest_of
 from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.text.vocabulary import NO_BANS
 from dovetail_engine.worker.device import choose_device, choose_dtype
 from dovetail_kernels.backends import interpreting
 
@@ -66,8 +68,24 @@ def _arithmetic(options: EngineOptions, stored: torch.dtype) -> dict[str, str]:
     }
 
 
-def engine_parts(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, str]:
-    """This reads all of the weights."""
+def _unusual_parts(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, str]:
+    """Each of these is a part only where it is in use, so it moves no other model's fingerprint."""
+    tokenizer, parts = checkpoint.tokenizer, {}
+    if tokenizer.backend.encode_special_tokens:  # The tokenizer's JSON does not record this.
+        parts["split_special_tokens"] = "true"
+    if tokenizer.vocabulary.bans != NO_BANS:
+        parts["banned_tokens"] = digest_of(dataclasses.asdict(tokenizer.vocabulary.bans))
+    if overrides := options.override_generation_config:
+        parts["override_generation_config"] = json.dumps(dict(overrides), sort_keys=True)
+    if options.truncate_embeddings and checkpoint.pooling:
+        parts["truncate_embeddings"] = "true"
+    return parts
+
+
+def engine_parts(
+    checkpoint: Checkpoint, options: EngineOptions, max_model_len: int | None = None
+) -> dict[str, str]:
+    """This reads all of the weights. `max_model_len` is the window that the engine has."""
     files, tokenizer = checkpoint.files, checkpoint.tokenizer
     config = {} if isinstance(files, GGUFFiles) else files.config  # GGUF has it with the weights.
     config = {name: value for name, value in config.items() if name not in _PROVENANCE}
@@ -77,7 +95,8 @@ def engine_parts(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, st
         "config": digest_of([config, checkpoint.sampling_defaults, checkpoint.pooling]),
         "tokenizer": digest_of([tokenizer.backend.to_str(), ends, tokenizer.wrapped.bos_token]),
         "grammars": _version("llguidance"),
-        "max_model_len": str(options.max_model_len or checkpoint.window),
+        "max_model_len": str(max_model_len or options.max_model_len or checkpoint.window),
         **_arithmetic(options, checkpoint.config.dtype),
         **{name: json.dumps(getattr(options, name)).strip('"') for name in ANSWER_SETTINGS},
+        **_unusual_parts(checkpoint, options),
     }

@@ -1,4 +1,4 @@
-"""A checkpoint's sampling defaults, end tokens and bans, checked at load and not at each request."""
+"""A checkpoint's sampling defaults, end tokens and bans, which are checked once, at load."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -32,11 +32,12 @@ class ConversationBody(GenerationBody):
         "continue_final_message": (False,),
         "documents": ([],),
         "echo": (False,),
-        "include_reasoning": (True,),
     }
 
     max_tokens: PositiveInt | None = None
     """Cut to fit the context window, which is also the default."""
+    include_reasoning: bool = True
+    """If false, the model still thinks, but its thought is not sent."""
     thinking_token_budget: int | None = None
     """A cap on reasoning tokens."""
     confidence_stop: Annotated[Any, DescribedAs(bool | ConfidenceStop | None)] = None
@@ -53,6 +54,7 @@ class ConversationBody(GenerationBody):
         params, chat = self.sampling_params(), self.chat()
         limits.check_arguments(_unparsed_arguments(chat.messages))
         prompt, turn = service.template.prompt(chat, params, service.max_model_len)
+        prompt = params.truncated(prompt, service.max_model_len)
         return fan_out(answer_id, [prompt], params, turn)
 
 

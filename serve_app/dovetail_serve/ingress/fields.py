@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, Strict, field_validator
 
@@ -29,6 +29,8 @@ _GRAMMAR_OPTIONS = (
     "whitespace_pattern",
 )
 """What vLLM also takes in `structured_outputs`."""
+
+_GUIDED_KINDS = ("json", "regex", "choice", "grammar")
 
 
 class EngineBody(RequestObject):
@@ -64,15 +66,9 @@ class GenerationBody(EngineBody):
     # Only types are checked here. `SamplingParams` checks the ranges.
 
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "bad_words": ([],),
         "best_of": (1,),
         "early_stopping": (False,),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "guided_json": (),
-        "guided_regex": (),
         "guided_whitespace_pattern": (),
-        "include_stop_str_in_output": (False,),
         "kv_transfer_params": ({},),
         "length_penalty": (1,),
         "logits_processors": ([],),
@@ -82,12 +78,20 @@ class GenerationBody(EngineBody):
         "repetition_detection": ({},),
         "return_prompt_text": (False,),
         "return_tokens_as_token_ids": (False,),
-        "skip_special_tokens": (True,),
         "structural_tag": (),
-        "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
         "vllm_xargs": ({},),
         "watermarking": (False,),
+    }
+    advice: ClassVar[dict[str, str]] = {
+        "best_of": "Ask for n choices with logprobs, and pick among them.",
+        "guided_whitespace_pattern": "Leave it out: JSON is written on one line.",
+        "logits_processors": "Name a plug-in in the settings, and use logits_processor_args.",
+        "prompt_logprobs": "Use echo with logprobs on /v1/completions.",
+        "repetition_detection": "For a thought, use loop_stop.",
+        "return_tokens_as_token_ids": "Use return_token_ids.",
+        "structural_tag": "Use tools with strict, or a grammar in structured_outputs.",
+        "vllm_xargs": "Use logits_processor_args.",
     }
 
     stream: bool = False
@@ -103,6 +107,14 @@ class GenerationBody(EngineBody):
     stop: Annotated[ListOf[str], OrString(str)] = []
     """Up to 64 strings that end the answer. No part of one is sent."""
     stop_token_ids: ListOf[Annotated[TokenId, Strict()]] = []
+    include_stop_str_in_output: bool = False
+    """Keep the stop string, or the text of the token that ends the answer."""
+    skip_special_tokens: bool = True
+    """If false, special tokens are spelled out in the text."""
+    truncate_prompt_tokens: int | None = None
+    """Keep this many of the prompt's tokens. With -1, as many as leave room for max_tokens."""
+    truncation_side: Literal["left", "right"] = "left"
+    """The end of the prompt that truncate_prompt_tokens cuts off."""
     ignore_eos: bool = False
     min_tokens: int = 0
     presence_penalty: float = 0.0
@@ -111,10 +123,17 @@ class GenerationBody(EngineBody):
     logit_bias: Annotated[dict[TokenId, float], IN_SLICES] | None = None
     """By token id, from -100 to 100."""
     allowed_token_ids: ListOf[Annotated[TokenId, Strict()]] | None = Field(None, max_length=1 << 19)
+    bad_words: ListOf[str] = []
+    """Words that the answer may not hold, as the tokenizer splits them."""
     logits_processor_args: Json | None = None
     """Arguments for the server's plug-ins, by name."""
     structured_outputs: Json | None = None
     """Holds exactly one of json, json_object, regex, choice and grammar."""
+    guided_json: Json | str | None = None
+    """Like guided_regex, guided_choice and guided_grammar, a key of structured_outputs."""
+    guided_regex: str | None = None
+    guided_choice: ListOf[str] | None = None
+    guided_grammar: str | None = None
     adaptive_sampling: bool | None = None
     logprobs_mode: LogprobsMode | None = None
     """Whether logprobs are of the raw logits, or of the distribution that was sampled."""
@@ -142,9 +161,22 @@ class GenerationBody(EngineBody):
             raise RequestError.for_field("stop", problem)
         names = {field.name for field in dataclasses.fields(SamplingParams)}
         shared = {name: getattr(self, name) for name in names & type(self).model_fields.keys()}
-        if structure := self.structure():
-            if self.structured_outputs is not None:
-                name = structure.param.partition(".")[0]
-                raise RequestError.for_field(name, "and structured_outputs cannot both be given.")
-            shared["structured_outputs"] = structure
+        shared["structured_outputs"] = self._only_structure()
         return SamplingParams(**shared | self.protocol_params())
+
+    def _only_structure(self) -> StructuredOutput | None:
+        """Several fields can give the answer's form, and a request may use one of them."""
+        given = [*filter(None, [self.structure()])]
+        for kind in _GUIDED_KINDS:
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                try:
+                    guided = StructuredOutput.parse({kind: value})
+                except RequestError as error:
+                    raise error.with_param(f"guided_{kind}") from None
+                given.append(guided._replace(param=f"guided_{kind}"))
+        if self.structured_outputs is not None:
+            given.append(StructuredOutput.parse(self.structured_outputs))
+        if len(given) > 1:
+            first, second = (each.param.partition(".")[0] for each in given[:2])
+            raise RequestError.for_field(first, f"and {second} cannot both be given.")
+        return given[0] if given else None

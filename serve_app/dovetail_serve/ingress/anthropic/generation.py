@@ -36,6 +36,7 @@ class MessagesGeneration(BlockGeneration[MessagesBody, MessageEvent, Message]):
         if last.role == "assistant" and any(block.type == "tool_use" for block in last.content):
             problem = "cannot end with a tool_use block. Send its tool_result."
             raise RequestError.for_field("messages", problem, UNSUPPORTED)
+        self._window = service.max_model_len
         return self.body.requests(service, f"msg_{uuid.uuid4().hex}")
 
     def events(self, output: EngineOutput) -> Iterator[MessageEvent]:
@@ -101,7 +102,9 @@ class MessagesGeneration(BlockGeneration[MessagesBody, MessageEvent, Message]):
     def _stop(self, last: EngineOutput) -> Stop:
         stop: Stop = {"stop_reason": "end_turn", "stop_sequence": None}
         if last.finish_reason == "length":
-            at_limit = self.answer.completion_tokens == self.body.max_tokens
+            written = self.answer.completion_tokens
+            has_room = self.answer.prompt_tokens + written < self._window
+            at_limit = has_room or written == self.body.max_tokens
             stop["stop_reason"] = "max_tokens" if at_limit else "model_context_window_exceeded"
         elif last.finish_reason == "tool_calls":
             stop["stop_reason"] = "tool_use"

@@ -82,12 +82,17 @@ def _decompress(body: bytes) -> bytes:
     return plain
 
 
-def _hit_parser_depth_limit(error: ValueError) -> bool:
-    """Tell whether the JSON parser gave up at its own limit on nesting, which is above ours.
-
-    pydantic-core raises a bare ValueError for every fault, so only the text can tell.
-    """
-    return "recursion limit" in str(error)
+def _unreadable(error: ValueError) -> RequestError:
+    """pydantic-core raises a bare ValueError for every fault, so only its text can tell which."""
+    fault, _, place = str(error).partition(" at line ")
+    if "recursion limit" in fault:  # The parser's own limit on nesting is above ours.
+        return limits.too_deep()
+    if "hex escape" in fault:
+        return RequestError(
+            f"The body has half of a UTF-16 surrogate pair, at line {place}. A text was probably "
+            "cut in the middle of a character, such as an emoji."
+        )
+    return RequestError(f"The body is not valid JSON in UTF-8: {error}.")
 
 
 def parse_body(body: bytes, model: type[ObjectT]) -> ObjectT:
@@ -95,8 +100,7 @@ def parse_body(body: bytes, model: type[ObjectT]) -> ObjectT:
     try:
         fields = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
-        invalid = RequestError(f"The body is not valid JSON in UTF-8: {error}.")
-        raise limits.too_deep() if _hit_parser_depth_limit(error) else invalid from None
+        raise _unreadable(error) from None
     if not isinstance(fields, dict):
         raise RequestError("The body must be a JSON object.")
     limits.check_parsed(fields)

@@ -5,6 +5,7 @@ Each chunk of a stream holds one delta of one choice. The whole answer merges th
 
 import itertools
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Generic, Literal, NotRequired, TypeVar
 
@@ -26,7 +27,7 @@ from dovetail_serve.ingress.generation import (
 )
 from dovetail_serve.ingress.limits import MAX_WHOLE_ANSWER_BYTES
 from dovetail_serve.ingress.openai.logprobs import LogprobBuffer, LogprobEntry, prompt_entries
-from dovetail_serve.ingress.openai.replies import Error, Usage, error_body
+from dovetail_serve.ingress.openai.replies import Error, Usage, error_body, usage_of
 from dovetail_serve.ingress.openai.request import ChoicesBody
 from dovetail_serve.ingress.schema import ReplyObject
 from dovetail_serve.ingress.service import Service
@@ -34,7 +35,7 @@ from dovetail_serve.ingress.service import Service
 _MAX_ENTRIES = 2
 """With at most this many logprobs in a delta, an SSE line stays under 64 KiB."""
 
-_USAGE = "In a stream, this is only in a last chunk with no choices, and only if asked for."
+_USAGE = "A stream has this only where stream_options asks for it."
 _STOP_REASON = "The stop string or stop token that matched."
 
 
@@ -87,6 +88,8 @@ class ChoiceGeneration(
         """Each choice that has begun has an entry, which is None if it needs no logprobs."""
         self._templates: dict[tuple[int, bool], Template] = {}
         """By a choice's index, and whether the template is for its reasoning."""
+        self._counted = Counter[int]() if body.stream_options.continuous_usage_stats else None
+        """The tokens of each choice so far, if every chunk is to carry them."""
 
     @abstractmethod
     def text_delta(self, index: int, text: str) -> ChoiceT: ...
@@ -114,8 +117,9 @@ class ChoiceGeneration(
     def events(self, output: EngineOutput) -> Iterator[EventT]:
         index, with_ids = output.sequence, self.body.return_token_ids
         first = index not in self._buffers
+        usage = self._running_usage(output)
         if first:
-            yield from (self.chunk([delta]) for delta in self._begin(output))
+            yield from (self.chunk([delta], usage) for delta in self._begin(output))
         deltas = [self.text_delta(index, text) for text in pieces(output.text)]
         if output.reasoning or output.calls:
             deltas += self.other_deltas(output)
@@ -130,10 +134,10 @@ class ChoiceGeneration(
         if output.finish_reason:
             deltas.append(self._finish(output))
         for delta in deltas:
-            yield self.chunk([delta])
+            yield self.chunk([delta], usage)
 
     def shortcut(self, output: EngineOutput, encode: Encode) -> str | None:
-        if (text := plain_text(output)) is None:
+        if (text := plain_text(output)) is None or self._counted is not None:
             return None
         index, thinking = key = output.sequence, not output.text
         if (template := self._templates.get(key)) is None:
@@ -152,13 +156,12 @@ class ChoiceGeneration(
 
     def usage(self) -> Usage:
         answer = self.answer
-        return {
-            "prompt_tokens": answer.prompt_tokens,
-            "completion_tokens": answer.completion_tokens,
-            "total_tokens": answer.prompt_tokens + answer.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
-        }
+        return usage_of(
+            answer.prompt_tokens,
+            answer.completion_tokens,
+            cached=answer.cached_tokens,
+            reasoning=answer.reasoning_tokens,
+        )
 
     async def merge_choices(self, chunks: AsyncIterator[list[ChoiceT]]) -> list[ChoiceT]:
         """Merge the deltas of a stream into one for each choice."""
@@ -171,6 +174,17 @@ class ChoiceGeneration(
                 limit = f"{MAX_WHOLE_ANSWER_BYTES >> 20} MiB"
                 raise RequestError.for_field("stream", f"must be true for an answer over {limit}.")
         return choices
+
+    def _running_usage(self, output: EngineOutput) -> Usage | None:
+        if self._counted is None:
+            return None
+        self._counted[output.sequence] += output.event is not None
+        return usage_of(
+            len(self.requests[output.sequence].prompt),
+            self._counted[output.sequence],
+            cached=output.cached_tokens,
+            reasoning=output.reasoning_tokens,
+        )
 
     def _begin(self, first: EngineOutput) -> Iterator[ChoiceT]:
         """Start a choice, and give the deltas about its prompt, which go before its first token."""

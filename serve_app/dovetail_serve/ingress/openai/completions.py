@@ -2,12 +2,13 @@
 
 import uuid
 from collections.abc import AsyncIterator, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NotRequired
 
 from pydantic import Field
 
 from dovetail_engine.protocol.errors import ContextLengthError, RequestError
-from dovetail_engine.protocol.params import MAX_TOP_LOGPROBS
+from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_engine.protocol.params import MAX_TOP_LOGPROBS, SamplingParams
 from dovetail_engine.protocol.request import Request, check_sequence_count, fan_out
 from dovetail_engine.text.vocabulary import decode
 from dovetail_serve.ingress.limits import MAX_PROMPT_LIST_BYTES
@@ -15,7 +16,7 @@ from dovetail_serve.ingress.openai.choices import Choice, ChoiceGeneration, Enve
 from dovetail_serve.ingress.openai.logprobs import LogprobEntry, TextLogprobs, completion_logprobs
 from dovetail_serve.ingress.openai.replies import Usage
 from dovetail_serve.ingress.openai.request import ChoicesBody
-from dovetail_serve.ingress.schema import DescribedAs, Json
+from dovetail_serve.ingress.schema import DescribedAs, Json, ListOf
 from dovetail_serve.ingress.service import Service
 
 
@@ -29,6 +30,8 @@ class CompletionBody(ChoicesBody):
 
     prompt: Annotated[Any, DescribedAs(str | list[int] | list[str | list[int]])]
     max_tokens: int | None = 16
+    seed: int | ListOf[int] | None = None  # type: ignore[assignment]
+    """One seed that all prompts share, or one for each. Without it, each prompt gets its own."""
     add_special_tokens: bool = True
     """If false, no BOS is put before a text."""
     echo: bool = False
@@ -36,7 +39,23 @@ class CompletionBody(ChoicesBody):
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 
     def protocol_params(self) -> Json:
-        return super().protocol_params() | {"prompt_logprobs": self.logprobs if self.echo else None}
+        params = super().protocol_params()
+        params["prompt_logprobs"] = self.logprobs if self.echo else None
+        if isinstance(self.seed, list):
+            params["seed"] = self.seed[0] if self.seed else None
+        return params
+
+    def own_seeds(self, prompts: int) -> list[int] | None:
+        """Give each prompt's seed, if the body lists them."""
+        if not isinstance(self.seed, list):
+            return None
+        if len(self.seed) != prompts:
+            problem = f"lists {len(self.seed)} seeds for {prompts} prompts."
+            raise RequestError.for_field("seed", problem)
+        for seed in self.seed:
+            if SamplingParams(seed=seed).seed is None:
+                raise RequestError.for_field("seed", "cannot list -1, which means no seed.")
+        return self.seed
 
 
 def _is_prompt(value: object) -> bool:
@@ -56,6 +75,8 @@ def listed_prompts(prompt: Any, param: str) -> list[str | list[int]]:
 class TextChoice(Choice):
     text: str
     logprobs: TextLogprobs | None
+    seed: NotRequired[int]
+    """With several prompts, the seed that gives this prompt's choices again."""
 
 
 class Completion(Envelope):
@@ -70,21 +91,24 @@ class CompletionGeneration(ChoiceGeneration[CompletionBody, Completion, Completi
         self._echoes = [self._echo(prompt, first.prompt) for prompt, first in firsts if body.echo]
 
     def make_requests(self, service: Service) -> list[Request]:
-        params, self._prompts = (
-            self.body.sampling_params(),
-            listed_prompts(self.body.prompt, "prompt"),
-        )
+        params = self.body.sampling_params()
+        self._prompts = listed_prompts(self.body.prompt, "prompt")
         check_sequence_count(len(self._prompts), params.n)
         texts = [prompt for prompt in self._prompts if isinstance(prompt, str)]
         if len(texts) > 1 and sum(len(text.encode()) for text in texts) > MAX_PROMPT_LIST_BYTES:
             problem = f"can list at most {MAX_PROMPT_LIST_BYTES >> 20} MiB of text."
             raise RequestError.for_field("prompt", problem)
-        ids = [self._token_ids(service, prompt) for prompt in self._prompts]
-        return self.body.with_expected(fan_out(f"cmpl-{uuid.uuid4().hex}", ids, params))
+        seeds = self.body.own_seeds(len(self._prompts))
+        ids = [self._token_ids(service, prompt, params) for prompt in self._prompts]
+        requests = fan_out(f"cmpl-{uuid.uuid4().hex}", ids, params, seeds=seeds)
+        return self.body.with_expected(requests)
 
-    def _token_ids(self, service: Service, prompt: str | list[int]) -> list[int]:
+    def _token_ids(
+        self, service: Service, prompt: str | list[int], params: SamplingParams
+    ) -> list[int]:
         if isinstance(prompt, str):
             prompt = service.encode(prompt, self.body.add_special_tokens)
+        prompt = params.truncated(prompt, service.max_model_len)
         if len(prompt) > service.max_model_len:  # The other prompts need not be tokenised.
             raise ContextLengthError(service.max_model_len, len(prompt))
         return prompt
@@ -94,6 +118,10 @@ class CompletionGeneration(ChoiceGeneration[CompletionBody, Completion, Completi
 
     def set_logprobs(self, delta: TextChoice, entries: Sequence[LogprobEntry]) -> None:
         delta["logprobs"] = completion_logprobs(self.tokenizer, entries)
+
+    def mark_last(self, delta: TextChoice, output: EngineOutput) -> None:
+        if len(self._prompts) > 1:
+            delta["seed"] = self.requests[output.sequence].seed
 
     def chunk(self, choices: list[TextChoice], usage: Usage | None = None) -> Completion:
         chunk: Completion = {
@@ -116,7 +144,8 @@ class CompletionGeneration(ChoiceGeneration[CompletionBody, Completion, Completi
         return self._echoes[request.index // request.params.n] if self.body.echo else ""
 
     def _echo(self, prompt: str | list[int], ids: Sequence[int]) -> str:
-        if isinstance(prompt, str) and self.body.logprobs is None:
+        whole = self.body.truncate_prompt_tokens is None
+        if isinstance(prompt, str) and whole and self.body.logprobs is None:
             return prompt
         # The text is decoded from the tokens, so that `text_offset` is right after an added BOS.
         return decode(self.tokenizer.spelled_vocabulary, ids)

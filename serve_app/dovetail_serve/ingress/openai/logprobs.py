@@ -50,14 +50,19 @@ class LogprobBuffer:
     """
 
     def __init__(self, tokenizer: Tokenizer, request: Request, offset: int = 0) -> None:
-        self._detokenizer = Detokenizer(tokenizer.vocabulary, request.continues_text)
+        params, vocabulary = request.params, tokenizer.vocabulary
+        ends = frozenset() if params.ignore_eos else vocabulary.end_tokens | request.end_tokens
+        self._silent = () if params.include_stop_str_in_output else ends | {*params.stop_token_ids}
+        """The tokens that end the answer and add no text."""
+        shown = vocabulary if params.skip_special_tokens else vocabulary.spelled
+        self._detokenizer = Detokenizer(shown, request.continues_text)
         self._held: deque[tuple[LogprobEntry, int]] = deque()
         self._decoded = offset
         self._unsent = ""
 
     def release(self, output: EngineOutput) -> list[LogprobEntry]:
         if event := output.event:
-            silent = output.stop_reason == event.token  # The caller's stop token adds no text.
+            silent = event.token in self._silent
             data = b"" if silent else self._detokenizer.bytes_for(event.token)
             entry, text = (
                 LogprobEntry(event, data, self._decoded),

@@ -26,6 +26,8 @@ def json_format(
 
 class StreamOptions(RequestObject):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+    """Give each chunk the usage of its choice so far."""
 
 
 class ResponseFormat(RequestObject):

@@ -1,7 +1,7 @@
 """`/tokenize`, `/detokenize` and `/tokenizer_info`, in vLLM's shapes."""
 
 import asyncio
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NotRequired
 
 from fastapi import Request
 from pydantic import Field, StrictInt
@@ -18,7 +18,7 @@ MAX_DECODED = 1 << 20
 
 
 class TokenizeBody(RequestObject):
-    unsupported: ClassVar = {"chat_template": (), "return_token_strs": (False,)}
+    unsupported: ClassVar = {"chat_template": ()}
 
     model: str | None = None
     prompt: str | None = None
@@ -31,6 +31,7 @@ class TokenizeBody(RequestObject):
     reasoning_effort: Effort | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+    return_token_strs: bool = False
 
 
 class DetokenizeBody(RequestObject):
@@ -40,6 +41,8 @@ class DetokenizeBody(RequestObject):
 
 class Tokenized(ReplyObject):
     tokens: list[int]
+    token_strs: NotRequired[list[str]]
+    """Each token as the tokenizer's own files spell it."""
     count: int
     max_model_len: int
 
@@ -67,7 +70,10 @@ def tokenize(service: Service, body: TokenizeBody) -> Tokenized:
             ids = list(chat.requests(service, "")[0].prompt)
     else:
         ids = service.encode(body.prompt, body.add_special_tokens)
-    return {"tokens": ids, "count": len(ids), "max_model_len": service.max_model_len}
+    reply: Tokenized = {"tokens": ids, "count": len(ids), "max_model_len": service.max_model_len}
+    if body.return_token_strs:
+        reply["token_strs"] = [*map(service.tokenizer.backend.id_to_token, ids)]
+    return reply
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Detokenized:

@@ -94,17 +94,22 @@ class ChatBody(ConversationBody, ChoicesBody):
     continue_final_message: bool = False
     """Go on from the end of the last message, which is the assistant's."""
     add_generation_prompt: bool | None = None
-    """If given, it must be the opposite of continue_final_message."""
+    """If false, the prompt ends with the last message, with no header for an answer."""
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
 
     def chat(self) -> Chat:
-        tool_use = self.tools, self.tool_choice, self.parallel_tool_calls
-        if self.add_generation_prompt == self.continue_final_message:
-            problem = "must be the opposite of continue_final_message, or be left out."
+        if self.add_generation_prompt and self.continue_final_message:
+            problem = "and continue_final_message cannot both be true."
             raise RequestError.for_field("add_generation_prompt", problem, UNSUPPORTED)
         return Chat(
-            self.messages, self.chat_template_kwargs, *tool_use, self.continue_final_message
+            self.messages,
+            self.chat_template_kwargs,
+            self.tools,
+            self.tool_choice,
+            self.parallel_tool_calls,
+            continue_final_message=self.continue_final_message,
+            add_generation_prompt=self.add_generation_prompt is not False,
         )
 
     def protocol_params(self) -> Json:
