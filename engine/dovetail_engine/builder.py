@@ -14,9 +14,10 @@ from dovetail_engine.executor.pipeline import LaterStages, PipelineExecutor
 from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.lora.catalog import AdapterCatalog
+from dovetail_engine.loader.lora.retry import retry_while_changing
 from dovetail_engine.loader.lora.store import AdapterStore
 from dovetail_engine.protocol.errors import ModelError, RequestError
-from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.options import EngineOptions, named_adapters
 from dovetail_engine.sampling.host.paths import SamplerPool
 from dovetail_engine.spec_decode.model_drafter import DraftModel
 from dovetail_engine.spec_decode.step_cost import StepCost
@@ -47,11 +48,17 @@ def load_engine(
     source = replace(ModelSource.open(checkpoint, options), draft=draft)
     engine = build_engine(source, options, metrics, pool, later, paced)
     try:
-        for adapter in adapters.listed:
-            engine.load_adapter(adapter)
+        for name in named_adapters(options.lora_modules):
+            _check_adapter(engine, adapters, name)
     except RequestError as error:
         raise ModelError(error.message) from None
     return engine
+
+
+@retry_while_changing
+def _check_adapter(engine: Engine, adapters: AdapterCatalog, name: str) -> None:
+    if adapter := adapters.find(name):
+        engine.load_adapter(adapter)
 
 
 def _check_draft(checkpoint: Checkpoint, draft: Checkpoint, name: str) -> None:
@@ -107,11 +114,19 @@ def build_engine(
     row_weights, head_weights = int(model.weights_read(1)), model.head_weights
     pacer = PrefillPacer(row_weights, head_weights, model.cache_specs) if paced else None
     cost = StepCost(lambda rows: model.weights_read(rows) + head_weights)
-    metrics, defaults = metrics or EngineMetrics(), source.sampling_defaults
-    drafting = _draft_model(source, worker)
-    adapters = AdapterStore(model, options.max_lora_rank).load if options.has_lora else None
-    parts = metrics, pacer, cost, drafting, adapters
-    return Engine(executor, capacity, source.vocabulary, defaults, options, *parts)
+    adapters = AdapterStore(model, options.max_lora_rank, kept=options.max_loras)
+    return Engine(
+        executor,
+        capacity,
+        source.vocabulary,
+        source.sampling_defaults,
+        options,
+        metrics or EngineMetrics(),
+        pacer=pacer,
+        cost=cost,
+        draft_model=_draft_model(source, worker),
+        load_adapter=adapters.load if options.has_lora else None,
+    )
 
 
 def _draft_model(source: ModelSource, worker: Worker) -> DraftModel | None:

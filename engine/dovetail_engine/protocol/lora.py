@@ -8,6 +8,9 @@ from dovetail_kernels.lora import LoraPair
 BAD_ADAPTER = "bad_adapter"
 """The code of a `RequestError` for an adapter that cannot be loaded."""
 
+ADAPTER_CHANGING = "adapter_changing"
+"""The code of a `RequestError` that asks for the request to be made again from the new files."""
+
 
 @dataclass(frozen=True)
 class AdapterRef:
@@ -18,6 +21,9 @@ class AdapterRef:
     """A folder, or an id on the hub."""
     revision: str | None
     digest: str
+    """A hash of its config and its weights."""
+    text_digest: str = ""
+    """A hash of the tokenizer's files beside them. It is empty if there are none."""
 
 
 @dataclass(frozen=True, eq=False)

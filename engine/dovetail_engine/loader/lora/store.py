@@ -4,21 +4,25 @@ import shutil
 import tempfile
 import threading
 import weakref
+from collections import deque
 from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from dovetail_engine.layers.model import Model
-from dovetail_engine.loader.lora.catalog import (
+from dovetail_engine.loader.lora.files import (
     CONFIG,
     WEIGHTS,
+    changing,
+    check_complete,
     content_digest,
     fetch_adapter,
     refusal,
     unreadable,
 )
 from dovetail_engine.loader.lora.peft import read_pairs
+from dovetail_engine.loader.lora.versions import changed_lately
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.lora import AdapterRef, AdapterWeights
 
@@ -30,7 +34,7 @@ class AdapterStore:
     requests take no memory that the system cannot reclaim.
     """
 
-    def __init__(self, model: Model, max_rank: int) -> None:
+    def __init__(self, model: Model, max_rank: int, kept: int) -> None:
         self._shapes = {
             target.name: (target.rows, linear.in_features)
             for linear in model.adaptable()
@@ -38,6 +42,8 @@ class AdapterStore:
         }
         self._max_rank = max_rank
         self._in_use = weakref.WeakValueDictionary[str, AdapterWeights]()
+        self._latest = deque[AdapterWeights](maxlen=kept)
+        """These stay mapped even if idle, to serve while their files are being replaced."""
         self._loading = threading.Lock()
 
     def load(self, adapter: AdapterRef) -> AdapterWeights:
@@ -49,20 +55,35 @@ class AdapterStore:
                 weights = self._in_use.get(adapter.digest) or self._read(adapter)
             except ModelError as error:
                 raise refusal(adapter.name, error) from None
-            except OSError as error:
-                raise unreadable(adapter.name, error) from None
             except SafetensorError as error:
                 raise refusal(adapter.name, f"{WEIGHTS} may be cut short: {error}.") from None
             self._in_use[adapter.digest] = weights
         return weights
 
     def _read(self, adapter: AdapterRef) -> AdapterWeights:
-        folder = fetch_adapter(adapter.source, adapter.revision)
-        config = (folder / CONFIG).read_bytes()
         with tempfile.NamedTemporaryFile(prefix="dovetail-") as copy:
-            shutil.copyfile(folder / WEIGHTS, copy.name)
-            if content_digest(config, Path(copy.name)) != adapter.digest:
-                raise ModelError("Its files have changed since the request arrived. Send it again.")
+            try:
+                config = _copy(adapter, Path(copy.name))
+            except ModelError:
+                if changed_lately(Path(adapter.source).expanduser()):
+                    raise changing(adapter.name) from None
+                raise
             tensors = load_file(copy.name)
         pairs = read_pairs(config, tensors, self._shapes, self._max_rank)
-        return AdapterWeights(adapter.digest, pairs)
+        weights = AdapterWeights(adapter.digest, pairs)
+        self._latest.append(weights)
+        return weights
+
+
+def _copy(adapter: AdapterRef, destination: Path) -> bytes:
+    """Copy the weights and return the config, if the files still hold what `adapter` names."""
+    folder = fetch_adapter(adapter.source, adapter.revision)
+    check_complete(folder)
+    try:
+        config = (folder / CONFIG).read_bytes()
+        shutil.copyfile(folder / WEIGHTS, destination)
+    except OSError as error:
+        raise unreadable(error) from None
+    if content_digest(config, destination) != adapter.digest:
+        raise ModelError("Its files have changed, or they differ between the server's nodes.")
+    return config
