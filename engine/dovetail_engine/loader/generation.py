@@ -30,19 +30,21 @@ def generation_defaults(files: ModelFiles) -> dict[str, Any]:
     return checked_defaults(given | {"temperature": 0.0} if greedy else given, file)
 
 
+def listed_end_tokens(config: Mapping[str, Any], file: Path) -> list[int]:
+    given = config.get("eos_token_id")
+    ends = [end for end in (given if isinstance(given, list) else [given]) if end is not None]
+    if not all(isinstance(end, int) for end in ends):
+        raise ModelError(
+            f"eos_token_id in {file} must be a token id or a list of ids, not {given!r:.40}."
+        )
+    return ends
+
+
 def named_end_tokens(files: ModelFiles) -> list[int]:
-    tokens: list[int] = []
-    sources = {"config.json": files.config, "generation_config.json": files.generation_config}
-    for name, source in sources.items():
-        given = source.get("eos_token_id")
-        ends = [end for end in (given if isinstance(given, list) else [given]) if end is not None]
-        if not all(isinstance(end, int) for end in ends):
-            raise ModelError(
-                f"eos_token_id in {files.folder / name} must be a token id or a list of ids, "
-                f"not {given!r:.40}."
-            )
-        tokens += ends
-    return tokens
+    return [
+        *listed_end_tokens(files.config, files.folder / "config.json"),
+        *listed_end_tokens(files.generation_config, files.folder / "generation_config.json"),
+    ]
 
 
 def _token_ids(given: Any, name: str) -> tuple[int, ...]:

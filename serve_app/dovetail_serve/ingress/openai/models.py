@@ -85,27 +85,30 @@ def _card(catalog: Catalog, model: ServedModel, name: str) -> ModelCard:
     }
 
 
-async def _polled(http: Request) -> Catalog:
-    catalog: Catalog = http.app.state.catalog
+async def _polled(catalog: Catalog) -> Catalog:
     await asyncio.gather(*(model.poll() for model in catalog.models))
     return catalog
 
 
 async def list_models(http: Request) -> ModelList:
-    catalog = await _polled(http)
+    catalog = await _polled(http.app.state.catalog)
     cards = (_card(catalog, *named) for named in _names(catalog))
     return {"object": "list", "data": await asyncio.to_thread(lambda: [*cards])}
 
 
 async def get_model(http: Request, name: str) -> ModelCard:
-    catalog = await _polled(http)
+    catalog = await _polled(http.app.state.catalog)
     # A name may be a folder's path, whose stray slashes do not survive routing.
     served = (each for model in catalog.models for each in model.settings.model_names)
     name = next((each for each in served if tidy(each) == tidy(name)), name)
     return await asyncio.to_thread(lambda: _card(catalog, catalog.find(name), name))
 
 
+async def model_versions(catalog: Catalog) -> list[ModelVersion]:
+    await _polled(catalog)
+    return await asyncio.to_thread(lambda: [_version(*named) for named in _names(catalog)])
+
+
 async def version(http: Request) -> Version:
-    catalog = await _polled(http)
-    models = await asyncio.to_thread(lambda: [_version(*named) for named in _names(catalog)])
+    models = await model_versions(http.app.state.catalog)
     return {"version": metadata.version("dovetail-serve"), "models": models}
