@@ -27,6 +27,8 @@ class SamplingBatch(NamedTuple):
     """By row, in ascending order."""
     penalties: PenaltyCounts | None = None
     """From the request slots, if any row has penalties."""
+    suppressed: Changes | None = None
+    """The bans that the checkpoint puts on every row."""
 
     @classmethod
     def of(cls, rows: Sequence[SamplingMetadata]) -> Self:
@@ -69,6 +71,8 @@ def _masks(kernels: Kernels, batch: SamplingBatch) -> Masks | None:
 def apply_edits(kernels: Kernels, logits: Tensor, batch: SamplingBatch) -> None:
     if masks := _masks(kernels, batch):
         kernels.mask(logits, masks)
+    if batch.suppressed:
+        kernels.change(logits, batch.suppressed)
     for kind in CHANGE_ORDER:
         if kind == "penalties" and batch.penalties:
             kernels.penalise(logits, batch.penalties)

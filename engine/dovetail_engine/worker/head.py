@@ -8,6 +8,7 @@ from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.protocol.sampling import SETTINGS
 from dovetail_engine.sampling import drawing
 from dovetail_engine.sampling.drawing import SamplingBatch
+from dovetail_kernels.draw import Changes
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.screening import can_screen
 
@@ -70,10 +71,10 @@ class LoneDraw:
     On a CPU, making launches in Python with cold caches would take a tenth of a small model's step.
     """
 
-    def __init__(self, kernels: Kernels, head: Head) -> None:
+    def __init__(self, kernels: Kernels, head: Head, suppressed: Changes | None) -> None:
         self._kernels, self._head = kernels, head
         # On a CPU the kernels read a lone row's settings in place, so a replay sees new ones.
-        self._batch = SamplingBatch(np.zeros(1, SETTINGS), {})
+        self._batch = SamplingBatch(np.zeros(1, SETTINGS), {}, suppressed=suppressed)
         self._key: tuple[int, bool] | None = None
 
     def takes(self, batch: SamplingBatch) -> bool:

@@ -32,6 +32,7 @@ from dovetail_engine.sampling.host.sampler import warm_up_metadata
 from dovetail_engine.sampling.host.staging import StagingBuffer
 from dovetail_engine.worker.head import Head, LoneDraw
 from dovetail_engine.worker.slots import RequestSlots, TokenCounts
+from dovetail_engine.worker.suppression import Suppression
 from dovetail_kernels.interface import Kernels
 
 Pending = Callable[[], ModelOutput]
@@ -47,6 +48,7 @@ class Sampler:
         capacity: Capacity,
         options: EngineOptions,
         pool: SamplerPool | None,
+        suppressed: Sequence[int] = (),
     ) -> None:
         self.kernels, self.vocab_size = kernels, vocab_size
         self.timings: dict[str, SampleTiming] = {}
@@ -57,7 +59,9 @@ class Sampler:
         self.host = HostPaths(kernels, StagingBuffer(rows, vocab_size), options, pool)
         self._counts = TokenCounts(kernels, capacity, vocab_size)
         self._head = Head(kernels, model, vocab_size, rows)
-        self.logits, self._lone = self._head.logits, LoneDraw(kernels, self._head)
+        self.logits = self._head.logits
+        self._suppression = Suppression(kernels, suppressed, rows)
+        self._lone = LoneDraw(kernels, self._head, self._suppression.changes(1))
         self._no_logits = torch.empty(0, vocab_size)
         self._kept: tuple[list[int], Tensor] | None = None
 
@@ -185,7 +189,7 @@ class Sampler:
             rows = np.isin(draws, [*known]).nonzero()[0]
             metadata = dict(zip(rows.tolist(), map(known.__getitem__, draws[rows]), strict=True))
         penalties = self._counts.penalties(np.asarray(inputs.slots)[draws], settings)
-        return SamplingBatch(settings, metadata, penalties)
+        return SamplingBatch(settings, metadata, penalties, self._suppression.changes(len(draws)))
 
     def _read_back(
         self,
@@ -213,6 +217,8 @@ class Sampler:
         started, first = {}, 0
         for path, draws in paths.items():
             if rows := [inputs.metadata[draw] for draw in draws]:
+                for row in rows:
+                    row.ban(self._suppression.tokens)
                 block = logits[first : first + len(rows)]
                 started[path], first = self.host.start(path, block, first, rows), first + len(rows)
 
