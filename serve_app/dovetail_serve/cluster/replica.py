@@ -53,7 +53,7 @@ def _load(settings: Settings, replica: str) -> tuple["Engine", Parts, "StageActo
     engine = load_engine(checkpoint, options, metrics, pool, later, paced=True)
     if not checkpoint.pooling:
         engine.warm_up()
-    return engine, engine_parts(checkpoint, options), later
+    return engine, engine_parts(checkpoint, options, engine.capacity.max_model_len), later
 
 
 class EngineReplica:

@@ -16,6 +16,8 @@ from dovetail_serve.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_LISTED_ADAPTERS = 20
+
 
 class ServedModel:
     """One of several models whose files cannot be read has no `service`, and is tried again."""
@@ -31,6 +33,11 @@ class ServedModel:
         if self.service:
             return name in self.service.adapters
         return name in named_adapters(self.settings.lora_modules)
+
+    def adapter_names(self) -> list[str]:
+        if self.service:
+            return self.service.adapters.names()
+        return list(named_adapters(self.settings.lora_modules))
 
     def open(self) -> Service:
         """This may read the model's files, so do not call it on the event loop."""
@@ -73,9 +80,9 @@ class Catalog:
 
     def find(self, name: str | None) -> ServedModel:
         """A model's own name outranks an adapter's, and `lora_modules` outranks `lora_dir`."""
-        listed = ", ".join(repr(model.settings.model_names[0]) for model in self.models)
         if not name and len(self.models) > 1:
-            raise RequestError.for_field("model", f"is required, since this server has {listed}.")
+            problem = f"is required, since this server has {self._listing()}."
+            raise RequestError.for_field("model", problem)
         if model := self._by_name.get(name) if name else self.models[0]:
             return model
         owners = [m for m in self.models if name in named_adapters(m.settings.lora_modules)]
@@ -84,6 +91,15 @@ class Catalog:
             problem = f"is ambiguous: {len(owners)} models have {name!r:.200} in their lora_dir."
             raise RequestError.for_field("model", problem)
         if not owners:
-            message = f"The model {name!r:.200} does not exist. This server has {listed}."
+            message = f"The model {name!r:.200} does not exist. This server has {self._listing()}."
             raise ApiError(404, message, "model", "model_not_found")
         return owners[0]
+
+    def _listing(self) -> str:
+        """List the models and then the adapters, of which a `lora_dir` can hold thousands."""
+        names = [model.settings.model_names[0] for model in self.models]
+        adapters = [name for model in self.models for name in model.adapter_names()]
+        adapters = [name for name in dict.fromkeys(adapters) if name not in self._by_name]
+        listing = ", ".join(map(repr, names + adapters[:_LISTED_ADAPTERS]))
+        unlisted = len(adapters) - _LISTED_ADAPTERS
+        return f"{listing}, and {unlisted} more at /v1/models" if unlisted > 0 else listing

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import ipaddress
 import logging
 import os
 import sys
@@ -14,6 +13,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from dovetail_serve.cluster import ray_compat
+from dovetail_serve.cluster.addresses import listens_on_loopback
 from dovetail_serve.cluster.garbage import collect_garbage_less_often
 from dovetail_serve.cluster.messages import Caller
 from dovetail_serve.ingress.feeds import Feeds, ask_all
@@ -24,11 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def warn_if_exposed(host: str, settings: Settings) -> None:
-    try:
-        loopback = ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        loopback = host == "localhost"
-    if not loopback and settings.api_key is None:
+    if settings.api_key is None and not listens_on_loopback(host):
         log.warning("Listening on %s with no api_key: anyone who can reach it can use it.", host)
 
 
@@ -64,13 +60,13 @@ class Ingress:
             for own, handle in zip(each, engines, strict=True)
         ]
         self._catalog, lanes = Catalog(models), Lanes()
-        self._app = create_app(self._catalog, lanes, self._all_metrics)
+        host, _ = ray_compat.http_address()
+        self._app = create_app(self._catalog, lanes, self._all_metrics, host)
         self._calls = RouteCalls(self._catalog, lanes)
         collect_garbage_less_often()
         # Beside a busy thread, the event loop waits this long for the GIL after each system call.
         sys.setswitchinterval(0.001)
         advise_if_slow(os.environ)
-        host, _ = ray_compat.http_address()
         warn_if_exposed(host, settings)
 
     async def chat(self, body: Mapping[str, Any]) -> Any:

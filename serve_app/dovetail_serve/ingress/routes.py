@@ -7,18 +7,19 @@ from typing import Any
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
+from dovetail_serve.cluster.addresses import listens_on_loopback
 from dovetail_serve.ingress.anthropic import replies as anthropic_replies
 from dovetail_serve.ingress.anthropic import routes as anthropic
 from dovetail_serve.ingress.auth import RequireKey
 from dovetail_serve.ingress.catalog import Catalog
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.http import docs, monitoring
-from dovetail_serve.ingress.http.cors import origin_pattern
+from dovetail_serve.ingress.http.cors import CorsHeaders, RequireOrigin
 from dovetail_serve.ingress.http.exchange import ErrorFormat, ExchangeMiddleware, error_response
+from dovetail_serve.ingress.http.hosts import RequireHost
 from dovetail_serve.ingress.http.lanes import Lanes
 from dovetail_serve.ingress.http.openapi import describe
 from dovetail_serve.ingress.openai import replies as openai_replies
@@ -46,29 +47,37 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
 
 
 def create_app(
-    catalog: Catalog, lanes: Lanes, ingress_metrics: Callable[[], Awaitable[list[Any]]]
+    catalog: Catalog,
+    lanes: Lanes,
+    ingress_metrics: Callable[[], Awaitable[list[Any]]],
+    host: str | None = None,
 ) -> FastAPI:
-    """`ingress_metrics` collects the families of each ingress replica."""
+    """`ingress_metrics` collects the families of each ingress replica.
+
+    `host` is where Serve listens. On a cluster, that need not be what the settings say.
+    """
+    settings = catalog.settings
+    host = host or settings.host
     app = FastAPI(title="Dovetail", version=version("dovetail-serve"), openapi_url=None)
-    app.state.catalog, app.state.lanes, app.state.ingress_metrics = catalog, lanes, ingress_metrics
-    keyed, metrics = bool(catalog.settings.api_key), catalog.models[0].metrics
+    app.state.catalog = catalog
+    app.state.lanes = lanes
+    app.state.ingress_metrics = ingress_metrics
     app.state.describe = functools.cache(
-        lambda: describe(OPERATIONS, error_format, app.version, keyed)
+        lambda: describe(OPERATIONS, error_format, app.version, bool(settings.api_key))
     )
-    for router in (*(routes.router for routes in API), playground.router, docs.router):
+    for router in (*(routes.router for routes in API), monitoring.aliases):
         app.include_router(router)
+    app.include_router(playground.router)
+    app.include_router(docs.router)
     app.add_exception_handler(HTTPException, _no_such_route)
     # The last added is outermost: a preflight needs no key, and an error gets its CORS headers.
-    if key := catalog.settings.api_key:
-        app.add_middleware(RequireKey, key=key.get_secret_value())
+    if settings.api_key:
+        app.add_middleware(RequireKey, key=settings.api_key.get_secret_value())
+    elif listens_on_loopback(host):
+        app.add_middleware(RequireHost, names=[host, *settings.allowed_hosts])
+    app.add_middleware(RequireOrigin, origins=settings.cors_origins)
+    metrics = catalog.models[0].metrics
     app.add_middleware(ExchangeMiddleware, metrics=metrics, error_format=error_format)
-    if origins := catalog.settings.cors_origins:
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=["*"] if "*" in origins else [],
-            allow_origin_regex=origin_pattern(origins),
-            allow_methods=["GET", "POST"],
-            allow_headers=["*"],
-            expose_headers=["X-Seed", "X-Request-Id", "Retry-After", "X-Should-Retry"],
-        )
+    if settings.cors_origins:
+        app.add_middleware(CorsHeaders, origins=settings.cors_origins)
     return app

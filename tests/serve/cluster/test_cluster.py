@@ -77,7 +77,7 @@ def test_cors_admits_the_listed_origin_without_a_key(pair):
         return response.status_code, response.headers.get("access-control-allow-origin")
 
     assert allowed("https://app.example") == (200, "https://app.example")
-    assert allowed("https://other.example") == (400, None)
+    assert allowed("https://other.example") == (403, None)
 
 
 def test_any_ingress_reports_the_counters_of_both(pair):

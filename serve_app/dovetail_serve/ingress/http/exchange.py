@@ -24,7 +24,7 @@ log = logging.getLogger("dovetail_serve.requests")
 EXCHANGE = "dovetail.exchange"
 """The key under which an ASGI scope holds its `Exchange`."""
 
-_UNLOGGED = ("/health", "/metrics")
+_UNLOGGED = ("/health", "/ping", "/metrics")
 _CLIENT_LEFT = 499
 
 RETRY_STATUSES = (429, 503)

@@ -1,11 +1,11 @@
-"""`/health` and `/metrics`."""
+"""`/health`, its alias `/ping`, and `/metrics`."""
 
 import asyncio
 import itertools
 from collections.abc import Iterable
 from typing import Literal
 
-from fastapi import Request
+from fastapi import APIRouter, Request
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 from starlette.responses import PlainTextResponse
@@ -61,3 +61,7 @@ routes.get(
     (404, 503),
 )
 routes.get(Endpoint("/metrics", "getMetrics", "Prometheus metrics, for all replicas"), metrics)
+
+aliases = APIRouter()
+"""vLLM and SageMaker ask for health at `/ping`. The API's description has only `/health`."""
+aliases.add_api_route("/ping", health, methods=["GET", "POST"], response_model=None)

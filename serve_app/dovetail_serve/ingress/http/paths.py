@@ -4,7 +4,7 @@ from starlette.types import Scope
 
 from dovetail_serve.ingress.http import docs
 
-OPEN_PATHS = ("/", "/health", "/metrics", *docs.PATHS)
+OPEN_PATHS = ("/", "/health", "/ping", "/metrics", *docs.PATHS)
 """These need no API key."""
 
 _PAGES = ("/", "/docs")
