@@ -12,6 +12,7 @@ MIXED_PARAMS = [
     {"allowed_token_ids": list(range(50, 90)), "top_k": 5},
     {"allowed_token_ids": [77], "logprobs": 1},
     {"allowed_token_ids": [78]},
+    {"allowed_token_ids": [57, 58, 59], "bad_words": ["XX", "YZY"]},
 ]
 
 MIXED = [

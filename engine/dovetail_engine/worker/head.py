@@ -71,7 +71,7 @@ class LoneDraw:
     On a CPU, making launches in Python with cold caches would take a tenth of a small model's step.
     """
 
-    def __init__(self, kernels: Kernels, head: Head, suppressed: Changes | None) -> None:
+    def __init__(self, kernels: Kernels, head: Head, suppressed: Changes | None = None) -> None:
         self._kernels, self._head = kernels, head
         # On a CPU the kernels read a lone row's settings in place, so a replay sees new ones.
         self._batch = SamplingBatch(np.zeros(1, SETTINGS), {}, suppressed=suppressed)

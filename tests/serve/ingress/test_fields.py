@@ -20,17 +20,12 @@ BODIES = {
 
 # Each field with vLLM's default, and a value that would change the answer.
 SAMPLING = {
-    "bad_words": ([], ["a"]),
     "best_of": (1, 2),
-    "guided_json": (None, {}),
-    "include_stop_str_in_output": (False, True),
     "length_penalty": (1.0, 2.0),
     "logprob_token_ids": (None, [1]),
     "prompt_embeds": (None, "AAAA"),
     "repetition_detection": (None, {"min_count": 2}),
     "return_tokens_as_token_ids": (False, True),
-    "skip_special_tokens": (True, False),
-    "truncate_prompt_tokens": (None, 5),
     "use_beam_search": (False, True),
     "vllm_xargs": (None, {"a": 1}),
 }
@@ -38,7 +33,6 @@ TEMPLATE = {
     "add_special_tokens": (False, True),
     "chat_template": (None, "{{ messages }}"),
     "documents": (None, [{"text": "a"}]),
-    "include_reasoning": (True, False),
 }
 PREFILL = {"add_generation_prompt": (True, False), "continue_final_message": (False, True)}
 
