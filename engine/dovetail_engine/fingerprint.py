@@ -77,8 +77,6 @@ def _unusual_parts(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, 
         parts["banned_tokens"] = digest_of(dataclasses.asdict(tokenizer.vocabulary.bans))
     if overrides := options.override_generation_config:
         parts["override_generation_config"] = json.dumps(dict(overrides), sort_keys=True)
-    if options.truncate_embeddings and checkpoint.pooling:
-        parts["truncate_embeddings"] = "true"
     return parts
 
 
@@ -96,7 +94,7 @@ def engine_parts(
         "tokenizer": digest_of([tokenizer.backend.to_str(), ends, tokenizer.wrapped.bos_token]),
         "grammars": _version("llguidance"),
         "max_model_len": str(max_model_len or options.max_model_len or checkpoint.window),
-        **_arithmetic(options, checkpoint.config.dtype),
+        **_arithmetic(options, checkpoint.dtype),
         **{name: json.dumps(getattr(options, name)).strip('"') for name in ANSWER_SETTINGS},
         **_unusual_parts(checkpoint, options),
     }

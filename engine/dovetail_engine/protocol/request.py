@@ -35,6 +35,8 @@ class Request:
     """Whether it asks for the prompt's vector or score, and not for tokens."""
     second_segment: int = 0
     """Where the tokens of a pair's second type start, if it has any."""
+    unpooled: int = 0
+    """How many of the first tokens are left out of the pooling. Only an encoder has any."""
     expected: Sequence[int] | None = None
     """An answer to check. It serves as a draft, and the first other token ends the sequence."""
     end_tokens: frozenset[int] = frozenset()

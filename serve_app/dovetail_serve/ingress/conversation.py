@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 
 from dovetail_engine.protocol.params import EFFORTS, ConfidenceStop
 from dovetail_engine.protocol.request import Request, fan_out
-from dovetail_engine.text.chat import Chat
+from dovetail_engine.text.chat import Chat, ChatTemplate
 from dovetail_engine.text.messages import UNREADABLE_PART_NOTE
 from dovetail_serve.ingress import limits
 from dovetail_serve.ingress.fields import GenerationBody
@@ -50,10 +50,10 @@ class ConversationBody(GenerationBody):
     @abstractmethod
     def chat(self) -> Chat: ...
 
-    def requests(self, service: Service, answer_id: str) -> list[Request]:
+    def requests(self, service: Service, template: ChatTemplate, answer_id: str) -> list[Request]:
         params, chat = self.sampling_params(), self.chat()
         limits.check_arguments(_unparsed_arguments(chat.messages))
-        prompt, turn = service.template.prompt(chat, params, service.max_model_len)
+        prompt, turn = template.prompt(chat, params, service.max_model_len)
         prompt = params.truncated(prompt, service.max_model_len)
         return fan_out(answer_id, [prompt], params, turn)
 

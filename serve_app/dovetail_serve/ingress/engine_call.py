@@ -4,8 +4,7 @@ import contextlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
+from typing import Any, Generic, NamedTuple, TypeVar, get_args
 
 from typing_extensions import get_original_bases
 
@@ -30,7 +29,7 @@ class WireTypes(NamedTuple):
 class EngineCall(ABC, Generic[CallBodyT, ReplyT]):
     """One call of such a route. Constructing it tokenises, so do that off the event loop."""
 
-    task: ClassVar[Task]
+    task: Task
     fingerprint: str
     """This is set by `start`, before any of the reply is asked for."""
 
@@ -38,13 +37,13 @@ class EngineCall(ABC, Generic[CallBodyT, ReplyT]):
         self.body, self.tokenizer = body, service.tokenizer
         self.model = body.model or service.settings.model_names[0]
         service.check_task(self.task)
-        adapter = service.adapter(body.model)
+        self.prompting = service.prompting(body.model)
         with body.errors_in_protocol_terms():
             requests = self.make_requests(service)
             service.check(requests)
-        self.requests = [replace(r, adapter=adapter) for r in requests] if adapter else requests
+        self.requests = self.prompting.apply(requests)
         self.id, self.created = requests[0].id, int(time.time())
-        self._parts = service.own_parts(adapter)
+        self._parts = self.prompting.fingerprint_parts()
         self.answer = service.new_answer(self.requests, self.streamed)
 
     @classmethod

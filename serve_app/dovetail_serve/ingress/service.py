@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.lora.catalog import AdapterCatalog
+from dovetail_engine.prompting import Prompting, PromptingCatalog
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.fingerprint import Parts
-from dovetail_engine.protocol.lora import AdapterRef
 from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.pooling import Task, check_task
 from dovetail_engine.protocol.request import Request
-from dovetail_engine.text.chat import Chat, ChatTemplate
+from dovetail_engine.text.chat import Chat
 from dovetail_engine.text.pooled_text import PooledText
 from dovetail_engine.text.tokenizer import encode_with
 from dovetail_serve.cluster.messages import ReplicaStatus
@@ -34,11 +34,10 @@ class Service:
         checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
         self.settings, self._feeds, self._metrics = settings, feeds, metrics
         self.tokenizer, self.pooling = checkpoint.tokenizer, checkpoint.pooling
-        self.template = ChatTemplate(
-            checkpoint.tokenizer, settings.chat_template, settings.chat_template_date
-        )
         self.pooled_text = self.pooling and PooledText(self.tokenizer, self.pooling)
-        self.adapters = AdapterCatalog(settings.engine_options())
+        options = settings.engine_options()
+        self.adapters = AdapterCatalog(options)
+        self._prompting = PromptingCatalog(self.tokenizer, options, self.adapters)
         self.hidden_size = checkpoint.config.hidden_size
         self.max_model_len = settings.max_model_len or checkpoint.window
         self.engine_parts: Parts | None = None
@@ -48,10 +47,11 @@ class Service:
 
     def _warm_up(self) -> None:
         """Do now what the first chat that spells a marker would, since that holds the GIL."""
-        self.template.warm_up()
+        template = self._prompting.base.template
+        template.warm_up()
         chat = Chat([{"role": "user", "content": str(self.tokenizer.wrapped.eos_token)}], {})
         with contextlib.suppress(RequestError):  # The model may have no chat template.
-            self.template.prompt(chat, SamplingParams(), self.max_model_len)
+            template.prompt(chat, SamplingParams(), self.max_model_len)
 
     def learn(self, statuses: Sequence[ReplicaStatus]) -> None:
         """A replica lowers `max_model_len` if its memory is short."""
@@ -66,17 +66,13 @@ class Service:
     def check_task(self, wanted: Task) -> None:
         check_task(self.settings.model_names[0], self.pooling, wanted, _ROUTES)
 
-    def adapter(self, name: str | None) -> AdapterRef | None:
-        """The adapter that a request names, if it does not name the model. This may read it."""
+    def prompting(self, name: str | None) -> Prompting:
+        """That of the model, or of the adapter that a request names. This may read the adapter."""
         if not name or name in self.settings.model_names:
-            return None
+            return self._prompting.base
         if adapter := self.adapters.find(name):
-            return adapter
+            return self._prompting.of(adapter)
         raise ApiError(404, f"The model {name!r:.200} does not exist.", "model", "model_not_found")
-
-    def own_parts(self, adapter: AdapterRef | None) -> dict[str, str]:
-        """The parts of the fingerprint that an engine does not know."""
-        return self.template.fingerprint_parts() | ({"adapter": adapter.digest} if adapter else {})
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if add_special_tokens and not self.pooled_text:

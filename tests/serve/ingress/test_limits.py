@@ -91,7 +91,7 @@ def test_json_inside_past_calls_is_counted_too():
     call = {"function": {"name": "f", "arguments": json.dumps([0] * 70_000)}}
     body = ChatBody(messages=[{"role": "assistant", "tool_calls": [call, call]}])
     with pytest.raises(RequestError, match="arguments of past calls"):
-        body.requests(MagicMock(), "id")
+        body.requests(MagicMock(), MagicMock(), "id")
 
 
 @pytest.mark.parametrize(

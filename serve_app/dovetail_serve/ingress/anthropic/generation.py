@@ -37,7 +37,7 @@ class MessagesGeneration(BlockGeneration[MessagesBody, MessageEvent, Message]):
             problem = "cannot end with a tool_use block. Send its tool_result."
             raise RequestError.for_field("messages", problem, UNSUPPORTED)
         self._window = service.max_model_len
-        return self.body.requests(service, f"msg_{uuid.uuid4().hex}")
+        return self.body.requests(service, self.prompting.template, f"msg_{uuid.uuid4().hex}")
 
     def events(self, output: EngineOutput) -> Iterator[MessageEvent]:
         if not self._started:  # Only the first output tells how much of the prompt was cached.

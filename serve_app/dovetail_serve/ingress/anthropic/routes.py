@@ -12,8 +12,9 @@ _EXAMPLE = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "
 
 def count_tokens(service: Service, body: MessagesBody) -> TokenCount:
     service.check_task("generate")
+    template = service.prompting(body.model).template
     with body.errors_in_protocol_terms():
-        return {"input_tokens": len(body.requests(service, "")[0].prompt)}
+        return {"input_tokens": len(body.requests(service, template, "")[0].prompt)}
 
 
 routes = Routes()

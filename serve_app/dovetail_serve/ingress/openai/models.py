@@ -63,7 +63,7 @@ def _version(model: ServedModel, name: str) -> ModelVersion:
     parts = None
     if (service := model.service) and service.engine_parts:
         with contextlib.suppress(ApiError, RequestError):
-            parts = {**service.engine_parts, **service.own_parts(service.adapter(name))}
+            parts = {**service.engine_parts, **service.prompting(name).fingerprint_parts()}
     return {
         "id": name,
         "system_fingerprint": system_fingerprint(parts) if parts else None,

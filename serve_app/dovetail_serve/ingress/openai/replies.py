@@ -3,7 +3,12 @@
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.schema import ReplyObject
 
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 
 
 class ErrorDetail(ReplyObject):

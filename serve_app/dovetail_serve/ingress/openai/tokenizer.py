@@ -67,7 +67,8 @@ def tokenize(service: Service, body: TokenizeBody) -> Tokenized:
         shared = body.model_fields_set & ChatBody.model_fields.keys()
         chat = ChatBody.model_validate({name: getattr(body, name) for name in shared})
         with chat.errors_in_protocol_terms():
-            ids = list(chat.requests(service, "")[0].prompt)
+            template = service.prompting(body.model).template
+            ids = list(chat.requests(service, template, "")[0].prompt)
     else:
         ids = service.encode(body.prompt, body.add_special_tokens)
     reply: Tokenized = {"tokens": ids, "count": len(ids), "max_model_len": service.max_model_len}
@@ -87,12 +88,13 @@ def detokenize(service: Service, body: DetokenizeBody) -> Detokenized:
 
 async def info(http: Request, model: str | None = None) -> TokenizerInfo:
     service = await asyncio.to_thread(http.scope[EXCHANGE].open, http.app.state.catalog, model)
+    template = (await asyncio.to_thread(service.prompting, model)).template
     wrapped = service.tokenizer.wrapped
     return {
         "bos_token": wrapped.bos_token,
         "eos_token": wrapped.eos_token,
         "pad_token": wrapped.pad_token,
-        "chat_template": service.template.source,
+        "chat_template": template.source,
         "vocab_size": service.tokenizer.vocabulary.size,
         "max_model_len": service.max_model_len,
     }

@@ -30,7 +30,9 @@ class ChatGeneration(
     ChoiceGeneration[ChatBody, ChatCompletionChunk, ChatCompletion, StreamedChatChoice]
 ):
     def make_requests(self, service: Service) -> list[Request]:
-        return self.body.with_expected(self.body.requests(service, f"chatcmpl-{uuid.uuid4().hex}"))
+        answer_id = f"chatcmpl-{uuid.uuid4().hex}"
+        requests = self.body.requests(service, self.prompting.template, answer_id)
+        return self.body.with_expected(requests)
 
     def text_delta(self, index: int, text: str) -> StreamedChatChoice:
         return _choice(index, {"content": text})

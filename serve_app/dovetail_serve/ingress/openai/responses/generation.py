@@ -62,7 +62,7 @@ class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Re
         self._done: list[OutputItem] = []
 
     def make_requests(self, service: Service) -> list[Request]:
-        return self.body.requests(service, f"resp_{uuid.uuid4().hex}")
+        return self.body.requests(service, self.prompting.template, f"resp_{uuid.uuid4().hex}")
 
     def opening(self) -> Iterator[ResponseStreamEvent]:
         for kind in ("response.created", "response.in_progress"):
