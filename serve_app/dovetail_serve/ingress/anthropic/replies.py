@@ -6,7 +6,8 @@ from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.schema import ReplyObject
 
 _ERROR_TYPES = {
-    401: "authentication_error", 403: "permission_error",
+    401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",
