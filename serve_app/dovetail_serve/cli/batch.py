@@ -1,15 +1,12 @@
 """`dovetail batch` and `dovetail verify`."""
 
 import asyncio
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from dovetail_serve.cli.batching.clients import BatchClient, url_client
-from dovetail_serve.cli.batching.running import run_batch
-from dovetail_serve.cli.batching.verifying import verify_batch
+from dovetail_serve.cli.batching.clients import Connection, url_client
 from dovetail_serve.cli.flags import add_setting_flags, given_settings
 from dovetail_serve.settings import SettingsError, load_settings
 
@@ -19,11 +16,12 @@ Config = Annotated[Path | None, typer.Option(help="A YAML file of settings, in p
 Concurrency = Annotated[
     int, typer.Option(min=0, max=4096, help="Requests at once. 0 is 64, or two batches if more.")
 ]
+Partial = Annotated[
+    bool, typer.Option("--partial", help="Allow requests that have failed or have not run yet.")
+]
 
 
-def _connection(
-    url: str | None, config: Path | None, given: dict[str, Any]
-) -> AbstractAsyncContextManager[BatchClient]:
+def _connection(url: str | None, config: Path | None, given: dict[str, Any]) -> Connection:
     if url is None:
         settings = load_settings(given, config)
         from dovetail_serve.cli.batching.local import local_client
@@ -48,7 +46,10 @@ def batch(
 ) -> None:
     """Answer a file of requests, with --model in this process or with a server's --url."""
     connection = _connection(url, config, given_settings(context, flags))
-    asyncio.run(run_batch(source, output, connection, concurrency))
+    from dovetail_serve.cli.batching.running import run_batch
+
+    if not asyncio.run(run_batch(source, output, connection, concurrency)):
+        raise typer.Exit(1)
 
 
 @add_setting_flags
@@ -59,9 +60,12 @@ def verify(
     url: Url = None,
     config: Config = None,
     concurrency: Concurrency = 0,
+    partial: Partial = False,
     **flags: Any,
 ) -> None:
-    """Check that each recorded answer is what --model, or the server at --url, gives."""
+    """Check that each request has one answer: what --model, or the server at --url, gives."""
     connection = _connection(url, config, given_settings(context, flags))
-    if not asyncio.run(verify_batch(source, output, connection, concurrency)):
+    from dovetail_serve.cli.batching.verifying import verify_batch
+
+    if not asyncio.run(verify_batch(source, output, connection, concurrency, partial)):
         raise typer.Exit(1)

@@ -17,10 +17,11 @@ from dovetail_serve.ingress.generation import Generation
 from dovetail_serve.ingress.http.body import check_size, parse_body
 from dovetail_serve.ingress.http.exchange import Exchange
 from dovetail_serve.ingress.http.lanes import Lanes
-from dovetail_serve.ingress.openai import routes
+from dovetail_serve.ingress.routes import OPERATIONS
 from dovetail_serve.ingress.schema import Json
 
-_KINDS = {op.path: op.call for op in routes.routes.operations if op.call}
+ENGINE_CALLS = {operation.path: operation.call for operation in OPERATIONS if operation.call}
+"""Every route that generates, embeds or scores, by its path."""
 
 
 def _encode(body: object) -> bytes:
@@ -34,7 +35,8 @@ class RouteCalls:
     """Every failure is raised as an `ApiError`."""
 
     def __init__(self, catalog: Catalog, lanes: Lanes) -> None:
-        self._catalog, self._lanes = catalog, lanes
+        self._catalog = catalog
+        self._lanes = lanes
 
     async def call(self, path: str, body: Mapping[str, Any]) -> Json | AsyncIterator[Json]:
         """Give the reply, or the events of a stream if the body asks for one."""
@@ -57,7 +59,7 @@ class RouteCalls:
                     yield event
 
     async def _start(self, path: str, body: object, exchange: Exchange) -> EngineCall[Any, Any]:
-        kind = _KINDS[path]
+        kind = ENGINE_CALLS[path]
 
         def prepare(raw: bytes) -> EngineCall[Any, Any]:
             parsed = parse_body(raw, kind.wire_types().body)

@@ -1,171 +1,20 @@
-"""`dovetail batch` gives each line one result, and `dovetail verify` catches what was changed."""
+"""`dovetail batch` gives each line one result, and spoils no file."""
 
-import asyncio
 import contextlib
+import fcntl
 import json
+import os
 import random
 import subprocess
 import time
 
 import pytest
 
-from dovetail_engine.spec_decode.step_cost import StepCost
 from dovetail_serve.cli.batching.lines import BatchError
-from dovetail_serve.cli.batching.local import LocalClient
-from dovetail_serve.cli.batching.results import ResultFile
-from dovetail_serve.cli.batching.running import run_batch
-from dovetail_serve.cli.batching.verifying import verify_batch
+from dovetail_serve.cli.batching.result_file import ResultFile
 from dovetail_serve.ingress.errors import ApiError
-from dovetail_serve.settings import load_settings
-from tests import tiny
-from tests.schemas import TOOLS
+from tests.serve.cli.jobs import COMPLETIONS, answers, body_of, line, read, write
 from tests.serve.running import BIN, wait_until
-
-CHAT = "/v1/chat/completions"
-SCHEMA = {"type": "array", "items": {"enum": ["fox", "dog"]}, "minItems": 3, "maxItems": 9}
-KINDS = [
-    {"temperature": 0.9, "top_p": 0.9},
-    {"frequency_penalty": 0.8, "repetition_penalty": 1.2, "logprobs": True, "top_logprobs": 2},
-    {"structured_outputs": {"json": SCHEMA}, "thinking_token_budget": 6},
-    {"thinking_token_budget": 9, "n": 2},
-    {"allowed_token_ids": [70, 71], "max_tokens": 100, "stop": "zzz"},
-    {"tools": TOOLS[2:], "tool_choice": "required", "thinking_token_budget": 0, "max_tokens": 90},
-]
-
-
-def line(name, url=CHAT, **body):
-    prompt = {"messages": [{"role": "user", "content": f"Say {name}"}]} if url == CHAT else {}
-    return {
-        "custom_id": name,
-        "method": "POST",
-        "url": url,
-        "body": prompt | {"max_tokens": 40} | body,
-    }
-
-
-def write(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
-def read(path):
-    return [json.loads(text) for text in path.read_bytes().splitlines()]
-
-
-def answers(path):
-    """What must be the same in every run: all but the server's ids and times."""
-    choices = lambda r: r["response"] and r["response"]["body"].get("choices")  # noqa: E731
-    return sorted((r["id"], r.get("seed"), str(r["error"]), str(choices(r))) for r in read(path))
-
-
-class Local:
-    """Runs the commands' work on one engine in this process."""
-
-    def __init__(self, **settings):
-        self._runner = asyncio.Runner()
-        self.client = self.run(self._load(load_settings(settings)))
-
-    async def _load(self, settings):
-        return LocalClient(settings)
-
-    def run(self, work):
-        return self._runner.run(work)
-
-    def batch(self, source, target):
-        self.run(run_batch(source, target, contextlib.nullcontext(self.client), 0))
-        return read(target)
-
-    def verify(self, source, target):
-        return self.run(verify_batch(source, target, contextlib.nullcontext(self.client), 0))
-
-
-@pytest.fixture(scope="module")
-def thinker(tmp_path_factory):
-    shape = {"hidden_size": 64, "intermediate_size": 96, "max_position_embeddings": 2048}
-    folder = tiny.save_random(tmp_path_factory.mktemp("thinker"), "llama", shape)
-    template = tiny.TEMPLATE.rpartition("<|start|>")[0]
-    template += "{% if add_generation_prompt %}<|start|>assistant\n<think>{% endif %}{# </think> #}"
-    return {"model": str(folder), "device": "cpu", "dtype": "bfloat16", "chat_template": template}
-
-
-@pytest.fixture(scope="module")
-def local(thinker):
-    return Local(**thinker, speculation="off")
-
-
-@pytest.fixture(scope="module")
-def recorded(thinker, tmp_path_factory):
-    """200 mixed answers, from a full batch that drafts."""
-    folder = tmp_path_factory.mktemp("recorded")
-    source = write(folder / "in.jsonl", [line(str(n), **KINDS[n % len(KINDS)]) for n in range(200)])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(StepCost, "of_next_row", lambda *_: 0)
-        Local(**thinker, trace_file=str(folder / "trace")).batch(source, folder / "out.jsonl")
-    assert (folder / "trace").read_text().count('"draft"') > 200
-    return source, folder / "out.jsonl"
-
-
-def test_verify_passes_answers_made_under_load_with_drafts(local, recorded, capsys):
-    choices = [c for result in read(recorded[1]) for c in result["response"]["body"]["choices"]]
-    assert {"budget"} <= {choice["thinking_closed_by"] for choice in choices}
-    assert {"stop", "length", "tool_calls"} == {choice["finish_reason"] for choice in choices}
-    assert local.verify(*recorded)
-    assert "200 of 200 answers" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("options", [{}, {"async_scheduling": True, "max_batch_tokens": 20}])
-def test_an_answer_is_checked_many_tokens_to_a_step(thinker, recorded, tmp_path, options):
-    (result,) = (r for r in read(recorded[1]) if r["custom_id"] == "4")
-    checker = Local(**thinker, **options, trace_file=str(trace := tmp_path / "trace"))
-    assert checker.verify(recorded[0], write(tmp_path / "one", [result]))
-    labels = [row["verification"] for row in read(trace)]
-    assert (len(labels), labels.count("accepted") >= 90) == (100, True)
-
-
-def tamper(choice, what):
-    if what == "token":
-        choice["token_ids"][7] ^= 1
-    elif what == "word":
-        text = choice["message"]["reasoning"]
-        choice["message"]["reasoning"] = text[:5] + "X" + text[6:]
-    elif what == "ending":
-        del choice["token_ids"][-2:]
-    elif what == "reason":
-        choice["finish_reason"] = "stop"
-
-
-@pytest.mark.parametrize(
-    ("what", "message"),
-    [
-        ("token", "in choice 0, token 7 is recorded as"),
-        ("word", "in choice 0, token 5 reads"),
-        ("ending", "token 98 is recorded as nothing"),
-        ("reason", "its finish_reason is not"),
-        ("seed", "is recorded as"),
-    ],
-)
-def test_verify_names_the_first_token_that_was_changed(
-    local, recorded, tmp_path, capsys, what, message
-):
-    results = sorted(read(recorded[1]), key=lambda result: int(result["custom_id"]))[:6]
-    tamper(results[4]["response"]["body"]["choices"][0], what)
-    results[4]["seed"] += what == "seed"
-    assert not local.verify(recorded[0], write(tmp_path / "changed", results))
-    finding, summary, _ = capsys.readouterr().out.splitlines()
-    assert finding.startswith("Line 5 ('4'): ")
-    assert message in finding
-    assert summary.startswith("5 of 6 answers")
-
-
-def test_verify_catches_q8_0_passed_off_as_bf16(thinker, local, tmp_path, capsys):
-    source = write(
-        tmp_path / "in", [line(str(n), max_tokens=100, ignore_eos=True) for n in range(12)]
-    )
-    results = Local(**thinker, quantize="q8_0").batch(source, tmp_path / "q8")
-    (honest,) = {result["system_fingerprint"] for result in local.batch(source, tmp_path / "bf16")}
-    forged = [result | {"system_fingerprint": honest} for result in results]
-    assert not local.verify(source, write(tmp_path / "forged", forged))
-    assert capsys.readouterr().out.count("but the model gives") >= 3
 
 
 def test_each_bad_line_gets_an_error_that_names_it_and_the_rest_go_on(local, tmp_path):
@@ -204,20 +53,102 @@ def test_an_output_that_ends_at_any_byte_is_completed(local, tmp_path):
         assert answers(tmp_path / "cut") == answers(whole), size
 
 
-def test_no_file_is_spoilt_by_a_wrong_or_a_second_run(local, tmp_path):
-    source, target = write(tmp_path / "in", [line("a"), line("b")]), tmp_path / "out"
-    local.batch(source, target)
-    before = source.read_bytes(), target.read_bytes()
+def test_the_status_and_the_totals_are_those_of_the_file(local, tmp_path, capsys):
+    good = [line("a", max_tokens=1), line("b", max_tokens=1)]
+    target = tmp_path / "out"
+
+    def run(rows):
+        succeeded = local.succeeds(write(tmp_path / "in", rows), target)
+        return succeeded, capsys.readouterr().err.splitlines()[-1].removeprefix(f"{target} has ")
+
+    assert run([*good, line("c", top_p=7)]) == (False, "2 answers, and 1 error.")
+    assert run(good) == (True, "2 answers, 2 of them from an earlier run, and 0 errors.")
+    assert [result["error"] for result in read(target)] == [None, None]
+    assert run(good[:1]) == (True, "2 answers, 2 of them from an earlier run, and 0 errors.")
+    write(target, read(target) * 2)
+    assert run(good) == (False, "4 answers, 4 of them from an earlier run, and 0 errors.")
+
+
+def test_unseeded_prompts_of_a_list_each_get_a_seed_that_gives_their_text_again(local, tmp_path):
+    listed = {"prompt": ["the"] * 3, "max_tokens": 12, "ignore_eos": True}
+    rows = [
+        line("unseeded", COMPLETIONS, **listed),
+        line("shared", COMPLETIONS, **listed, seed=4),
+        line("own", COMPLETIONS, **listed, seed=[4, 5, 4]),
+    ]
+    results = local.batch(source := write(tmp_path / "in", rows), tmp_path / "out", concurrency=1)
+    unseeded, shared, own = ([c["text"] for c in body_of(r)["choices"]] for r in results)
+    assert [len(set(texts)) for texts in (unseeded, shared, own)] == [3, 1, 2]
+    for seed, text in zip(results[0]["seed"], unseeded, strict=True):
+        alone = local.run(local.client.post(COMPLETIONS, listed | {"prompt": "the", "seed": seed}))
+        assert alone["choices"][0]["text"] == text
+    assert local.verify(source, tmp_path / "out")
+
+
+def test_resuming_touches_no_other_file_whatever_its_name(local, tmp_path):
+    source = write(tmp_path / "job.tmp", [line("a", max_tokens=1), line("b", top_p=7)])
+    before = source.read_bytes()
+    (tmp_path / "job").symlink_to("real")
+    local.batch(source, tmp_path / "job")
+    (tmp_path / "real").chmod(0o640)
+    (tmp_path / "real.tmp").write_text("Mine.")
+    assert len(local.batch(source, tmp_path / "job")) == len(local.batch(source, tmp_path / "job"))
+    assert (source.read_bytes(), (tmp_path / "real.tmp").read_text()) == (before, "Mine.")
+    assert {path.name for path in tmp_path.iterdir()} == {"job", "job.tmp", "real", "real.tmp"}
+    assert (tmp_path / "job").is_symlink()
+    assert (tmp_path / "real").stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_the_output_is_not_the_input_under_any_name(local, tmp_path, link):
+    # This input is also the beginning of a result, which a later run would drop.
+    (source := tmp_path / "in").write_text("{")
+    link(source, tmp_path / "alias")
+    for target in (source, tmp_path / "alias"):
+        with pytest.raises(BatchError, match="is the input"):
+            local.batch(source, target)
+    assert source.read_text() == "{"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Notes",
+        '{"id": "batch_req_1", "custom_id": "x", "response": null, "error": {"code": "expired"}}\n',
+        '{"id": "batch_req_1", "custom_id": "x", "note": "whole, but with no line end"}',
+    ],
+)
+def test_a_file_that_something_else_wrote_is_left_alone(local, tmp_path, content):
+    (target := tmp_path / "out").write_text(content)
     with pytest.raises(BatchError, match="is not a result of dovetail batch"):
-        local.batch(source, source)
+        local.batch(write(tmp_path / "in", [line("a")]), target)
+    assert target.read_text() == content
+
+
+def test_an_answered_line_that_was_edited_stops_the_job(local, tmp_path):
+    local.batch(write(tmp_path / "in", [line("a"), line("b")]), target := tmp_path / "out")
+    before = target.read_bytes()
     with pytest.raises(BatchError, match="line 2 has changed"):
         local.batch(write(tmp_path / "edited", [line("a"), line("b", top_k=2)]), target)
-    with (
-        contextlib.closing(ResultFile(target)),
-        pytest.raises(BatchError, match="Another dovetail"),
-    ):
-        local.batch(source, target)
-    assert (source.read_bytes(), target.read_bytes()) == before
+    assert target.read_bytes() == before
+
+
+def test_a_second_run_is_refused_even_as_the_first_replaces_the_file(local, tmp_path, monkeypatch):
+    source = write(tmp_path / "in", [line("a", max_tokens=1), line("b", top_p=7)])
+    local.batch(source, target := tmp_path / "out")
+    with contextlib.closing(ResultFile(target)) as first:
+        with pytest.raises(BatchError, match="Another dovetail"):
+            local.batch(source, target)
+
+        def lock_late(file, how):
+            monkeypatch.undo()
+            first.drop_failures()
+            fcntl.flock(file, how)
+
+        monkeypatch.setattr(fcntl, "flock", lock_late)
+        with pytest.raises(BatchError, match="Another dovetail"):
+            local.batch(source, target)
+    assert [result["custom_id"] for result in read(target)] == ["a"]
 
 
 def test_the_routes_can_be_called_whole_or_streamed_with_their_errors(local):
@@ -236,27 +167,37 @@ def test_the_routes_can_be_called_whole_or_streamed_with_their_errors(local):
     local.run(scenario())
 
 
+def command(server, *words):
+    return [BIN / "dovetail", *words, "--url", server.url, "--concurrency", "8"]
+
+
+def test_the_commands_exit_with_1_unless_each_line_has_its_answer(server, tmp_path):
+    rows = [line("a", max_tokens=2), line("b", "/v1/messages", max_tokens=2), line("c", top_p=7)]
+    source, target = write(tmp_path / "in", rows), tmp_path / "out"
+    runs = [
+        ("batch", source, "-o", target),
+        ("verify", source, target),
+        ("verify", source, target, "--partial"),
+    ]
+    assert [subprocess.run(command(server, *words)).returncode for words in runs] == [1, 1, 0]
+
+
+@pytest.mark.slow
 def test_a_batch_killed_at_random_points_ends_as_an_undisturbed_one(server, tmp_path):
-    rows = [line(str(n), "/v1/completions", prompt=f"{n} is", max_tokens=n % 5) for n in range(90)]
-    source = write(tmp_path / "in", [*rows[:9], {"custom_id": "bad"}, *rows[9:]])
-
-    def command(name, *words):
-        return [BIN / "dovetail", name, source, *words, "--url", server.url, "--concurrency", "8"]
-
-    subprocess.run(command("batch", "-o", whole := tmp_path / "whole"), check=True)
+    rows = [line(str(n), COMPLETIONS, prompt=f"{n} is", max_tokens=n % 5) for n in range(90)]
+    source = write(tmp_path / "in", rows)
+    subprocess.run(command(server, "batch", source, "-o", whole := tmp_path / "whole"), check=True)
     (killed := tmp_path / "killed").touch()
     for delay in random.Random(0).sample(range(100), 4):
         size = killed.stat().st_size
-        with subprocess.Popen(command("batch", "-o", killed)) as process:
+        with subprocess.Popen(command(server, "batch", source, "-o", killed)) as process:
             wait_until(lambda: killed.stat().st_size > size or process.poll() == 0)  # noqa: B023
             time.sleep(delay / 1000)
             process.kill()
-        assert size or len(killed.read_bytes().splitlines()) < 91
-    subprocess.run(command("batch", "-o", killed), check=True)
+        assert size or len(killed.read_bytes().splitlines()) < 90
+    subprocess.run(command(server, "batch", source, "-o", killed), check=True)
     assert answers(killed) == answers(whole)
-    assert subprocess.run(command("verify", killed)).returncode == 0
-    wrong = [result | {"seed": 1} for result in read(killed)]
-    assert subprocess.run(command("verify", write(tmp_path / "wrong", wrong))).returncode == 1
+    subprocess.run(command(server, "verify", source, killed), check=True)
 
 
 def test_bench_counts_the_answers_that_stay_the_same(server, tmp_path):

@@ -11,11 +11,16 @@ import aiohttp
 from rich import progress
 from rich.console import Console
 
+from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_serve.cli.batching.lines import BatchError, Json
-from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.ingress.errors import ApiError, not_loaded
 
 PATIENCE_S = 60
 """How long a request is tried again while its server is out of reach or has no replica."""
+
+_PASSING_STATUSES = (429, 502, 503, 504)
+_NOT_LOADED = not_loaded("").message.strip()
+"""Anthropic's errors have no code, so this one is known by how its message begins."""
 
 Item = TypeVar("Item")
 
@@ -30,34 +35,58 @@ class BatchClient(ABC):
     @abstractmethod
     def stream(self, path: str, body: Json) -> AsyncIterator[Json]: ...
 
+    @abstractmethod
+    async def fingerprints(self) -> dict[str, str | None]:
+        """Give one for each served name, or None if no replica is up. The default comes first."""
+
+    @abstractmethod
+    async def fingerprint_parts(self, model: str) -> Parts:
+        """Give what a model's fingerprint is a hash of, or nothing if that is not known."""
+
+    async def use_date(self, model: str, date: str) -> bool:
+        """Have a model's chat template print this date, and say whether that could be done."""
+        return False
+
     async def call(self, path: str, body: Json) -> Json:
-        """Wait out a full queue or a short outage. An `ApiError` is the request's own fault."""
+        """Wait out a full queue or a short outage. An `ApiError` concerns this request alone."""
         pause, waited = 0.1, 0.0
         while True:
             try:
                 return await self.post(path, body)
             except ApiError as error:
-                if error.status in (401, 403) or waited >= PATIENCE_S:
-                    raise BatchError(f"{error} Run the command again to go on.") from None
-                if error.status not in (429, 502, 503, 504):
+                if error.status in (401, 403):
+                    raise BatchError(error.message) from None
+                if error.status not in _PASSING_STATUSES or error.message.startswith(_NOT_LOADED):
                     raise
+                if waited >= PATIENCE_S:
+                    raise BatchError(f"{error} Run the command again to go on.") from None
                 waited += pause * (error.status != 429)
             await asyncio.sleep(pause)
             pause = min(2 * pause, 5)
 
 
+Connection = contextlib.AbstractAsyncContextManager[BatchClient]
+"""Entering it may load a model, so the files are checked before that."""
+
+
 class UrlClient(BatchClient):
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
-        self._session, self._base = session, url.rstrip("/").removesuffix("/v1")
+        self._session = session
+        self._base = url.rstrip("/").removesuffix("/v1")
 
-    async def check(self) -> None:
-        """Fail at once if the address or the key is wrong."""
+    async def fingerprints(self) -> dict[str, str | None]:
         try:
-            with self._explaining():
-                async with self._session.get(f"{self._base}/v1/models") as response:
-                    await self._raise_for_status(response)
+            listed = await self._get("/v1/models")
         except ApiError as error:
             raise BatchError(error.message) from None
+        return {card["id"]: card.get("system_fingerprint") for card in listed["data"]}
+
+    async def fingerprint_parts(self, model: str) -> Parts:
+        try:
+            versions = (await self._get("/version"))["models"]
+        except ApiError:  # A gateway may pass on only what is under /v1.
+            return {}
+        return next((each["parts"] or {} for each in versions if each["id"] == model), {})
 
     async def post(self, path: str, body: Json) -> Json:
         with self._explaining():
@@ -72,6 +101,12 @@ class UrlClient(BatchClient):
                 async for line in response.content:
                     if line.startswith(b"data: {"):
                         yield json.loads(line[5:])
+
+    async def _get(self, path: str) -> Json:
+        with self._explaining():
+            async with self._session.get(self._base + path) as response:
+                await self._raise_for_status(response)
+                return await response.json()
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -99,8 +134,7 @@ async def url_client(url: str, api_key: str | None) -> AsyncIterator[BatchClient
         timeout=aiohttp.ClientTimeout(sock_connect=10),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
     ) as session:
-        await (client := UrlClient(session, url)).check()
-        yield client
+        yield UrlClient(session, url)
 
 
 async def for_each(
@@ -112,7 +146,8 @@ async def for_each(
 ) -> None:
     """Items are read only as they are started. In a terminal, a progress bar counts them."""
     columns = [progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()]
-    console, remaining = Console(stderr=True), iter(items)
+    console = Console(stderr=True)
+    remaining = iter(items)
     with progress.Progress(*columns, console=console, disable=not console.is_terminal) as bar:
         counter = bar.add_task("", total=total, completed=done)
 

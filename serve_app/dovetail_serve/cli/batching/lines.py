@@ -1,18 +1,12 @@
-"""Reads the requests of a file in OpenAI's batch format, a line at a time."""
+"""Reads JSONL files a line at a time, in memory that does not grow with them."""
 
-import hashlib
 import json
 import sqlite3
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
-
-ID_PREFIX = "batch_req_"
-GENERATING = ("/v1/chat/completions", "/v1/completions")
-_PATHS = (*GENERATING, "/v1/embeddings", "/v1/rerank")
 
 
 class BatchError(Exception):
@@ -34,42 +28,11 @@ class DiskIndex:
         self._db.execute("INSERT OR REPLACE INTO entries VALUES (?, ?)", [json.dumps(key), value])
 
 
-@dataclass(frozen=True)
-class BatchRequest:
-    """One line of the input. If it has a `problem`, it cannot be run."""
-
-    line: int
-    custom_id: str | None = None
-    path: str = ""
-    body: Json = field(default_factory=dict)
-    problem: str | None = None
-
-    @property
-    def id(self) -> str:
-        """A hash of the request, by which a result shows what it answers."""
-        content = [self.custom_id, self.path, self.body, self.problem and self.line]
-        digest = hashlib.sha256(json.dumps(content).encode())
-        return ID_PREFIX + digest.hexdigest()[:32]
-
-    @property
-    def own_seed(self) -> Any:
-        return None if self.body.get("seed") == -1 else self.body.get("seed")
-
-    @property
-    def seed(self) -> Any:
-        """A request without one gets a seed from its content, so that every run gives the same."""
-        if self.path not in GENERATING:
-            return None
-        return int(self.id[-13:], 16) if self.own_seed is None else self.own_seed
-
-    def to_send(self, seed: Any) -> Json:
-        more = {"stream": False, "seed": seed, "return_token_ids": True}
-        return self.body | more if self.path in GENERATING else self.body
-
-
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Yield each line that is not blank, with its number. Bad bytes spoil only their own line."""
     try:
+        if path.exists() and not path.is_file():
+            raise BatchError(f"{path} must be a plain file, since it is read more than once.")
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             yield from ((number, text) for number, text in enumerate(file, 1) if text.strip())
     except OSError as error:
@@ -80,10 +43,18 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a JSON number")
 
 
-def parse_object(text: str) -> Json:
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> Json:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError("an object has the same key twice")
+    return fields
+
+
+def parse_object(text: str, unique_keys: bool = False) -> Json:
     """Raises a `ValueError` whose message names the cause."""
+    hook = _refuse_repeated_keys if unique_keys else None
     try:
-        fields = json.loads(text.encode(), parse_constant=_refuse_constant)
+        fields = json.loads(text.encode(), parse_constant=_refuse_constant, object_pairs_hook=hook)
     except UnicodeError:
         raise ValueError("It is not UTF-8 text.") from None
     except json.JSONDecodeError as error:
@@ -96,28 +67,5 @@ def parse_object(text: str) -> Json:
     return fields
 
 
-def _request(number: int, text: str, lines_of_ids: DiskIndex) -> BatchRequest:
-    try:
-        fields = parse_object(text)
-    except ValueError as error:
-        return BatchRequest(number, problem=str(error))
-    name, path, body = fields.get("custom_id"), fields.get("url"), fields.get("body")
-    if not (isinstance(name, str) and name):
-        return BatchRequest(number, problem="custom_id must be a string that is not empty.")
-    if earlier := lines_of_ids.get(name):
-        return BatchRequest(number, problem=f"Line {earlier} has the same custom_id, {name!r:.80}.")
-    lines_of_ids.put(name, str(number))
-    if fields.get("method") not in (None, "POST", "post"):
-        return BatchRequest(number, name, problem="method must be POST.")
-    if path not in _PATHS:
-        return BatchRequest(number, name, problem=f"url must be one of {', '.join(_PATHS)}.")
-    if not isinstance(body, dict):
-        return BatchRequest(number, name, problem="body must be a JSON object.")
-    return BatchRequest(number, name, path, body)
-
-
-def read_requests(path: Path) -> Iterator[BatchRequest]:
-    if path.exists() and not path.is_file():
-        raise BatchError(f"{path} must be a plain file, since it is read more than once.")
-    lines_of_ids = DiskIndex()
-    return (_request(number, text, lines_of_ids) for number, text in read_lines(path))
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

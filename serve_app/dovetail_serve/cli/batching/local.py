@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, Self, cast
 
@@ -10,16 +11,21 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from dovetail_engine.builder import load_engine
 from dovetail_engine.fingerprint import engine_parts
 from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_serve.cli.batching.clients import BatchClient
 from dovetail_serve.cli.batching.lines import BatchError, Json
 from dovetail_serve.cluster.engine_server import EngineServer
-from dovetail_serve.cluster.messages import Caller, GenerateCall
+from dovetail_serve.cluster.messages import Caller, GenerateCall, NotLoaded
 from dovetail_serve.ingress.calls import RouteCalls
 from dovetail_serve.ingress.catalog import Catalog, ServedModel
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.feeds import Feeds
 from dovetail_serve.ingress.http.lanes import Lanes
+from dovetail_serve.ingress.openai.models import model_versions
 from dovetail_serve.settings import Settings
+
+_REPLICA = "local"
 
 
 class _LocalCall:
@@ -35,41 +41,76 @@ class _LocalCall:
 
 
 class _LocalHandle:
-    """As much of Serve's handle as `Feeds` needs."""
+    """As much of Serve's handle as `Feeds` needs. One of several models may fail to load."""
 
     def __init__(self, settings: Settings) -> None:
-        checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
-        options = dataclasses.replace(settings.engine_options(), threads=settings.local_threads())
-        engine, parts = load_engine(checkpoint, options), engine_parts(checkpoint, options)
-        self.batch_size = engine.capacity.max_batch_size
-        self.server = EngineServer(engine, parts, settings, "local", lambda _: False)
+        self.server: EngineServer | None = None
+        self.batch_size = 0
+        self._cause = ""
+        try:
+            self._load(settings)
+        except Exception as error:
+            if not settings.has_neighbours:
+                raise
+            self._cause = str(error) if isinstance(error, ModelError) else repr(error)
 
     def options(self, **_: object) -> Self:
         return self
 
     def remote(self, job: GenerateCall) -> _LocalCall:
+        if self.server is None:
+            return _LocalCall(self._refuse())
         try:
             self.server.status()
         except RuntimeError as error:  # Nothing here would replace the engine.
             raise DeploymentUnavailableError(cast(Any, error)) from None
         return _LocalCall(self.server.generate(job))
 
+    def _load(self, settings: Settings) -> None:
+        checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
+        options = dataclasses.replace(settings.engine_options(), threads=settings.local_threads())
+        engine = load_engine(checkpoint, options)
+        parts = engine_parts(checkpoint, options, engine.capacity.max_model_len)
+        self.batch_size = engine.capacity.max_batch_size
+        self.server = EngineServer(engine, parts, settings, _REPLICA, lambda _: False)
+
+    async def _refuse(self) -> AsyncGenerator[NotLoaded, None]:
+        yield NotLoaded(_REPLICA, has_peers=False, cause=self._cause)
+
+
+class _LocalFeeds(Feeds):
+    def __init__(self, settings: Settings) -> None:
+        self.handle = _LocalHandle(settings)
+        super().__init__(cast(Any, self.handle), Caller(_REPLICA, settings.model_at_revision))
+
+    async def ask_all(self, method: str) -> list[Any]:
+        server = self.handle.server
+        return [getattr(server, method)()] if server else []
+
+
+def _served_on(date: str, settings: Settings, feeds: Feeds) -> ServedModel:
+    return ServedModel(settings.model_copy(update={"chat_template_date": date}), feeds, _REPLICA)
+
 
 class LocalClient(BatchClient):
+    """Its templates print one date throughout, so that a job can run past midnight."""
+
     def __init__(self, settings: Settings) -> None:
+        self._settings = settings.each_model()
+        self._lanes = Lanes()
+        today = str(datetime.date.today())
         models = []
-        for own in settings.each_model():
-            handle = _LocalHandle(own)
-            feeds = Feeds(cast(Any, handle), Caller("local", own.model_at_revision))
-            models.append(ServedModel(own, feeds, "local"))
-            self.concurrency = max(self.concurrency, 2 * handle.batch_size)
-        self._calls = RouteCalls(Catalog(models), Lanes())
+        for own in self._settings:
+            feeds = _LocalFeeds(own)
+            models.append(_served_on(own.chat_template_date or today, own, feeds))
+            self.concurrency = max(self.concurrency, 2 * feeds.handle.batch_size)
+        self._serve(models)
 
     async def post(self, path: str, body: Json) -> Json:
         try:
             return await self._calls.whole(path, body)
         except ApiError as error:
-            if error.status == 503:
+            if error.status == 503 and error.param != "model":
                 raise BatchError("The engine failed. Run the command again to go on.") from None
             if error.status == 404:
                 error.message += " See --served-model-name."
@@ -77,6 +118,27 @@ class LocalClient(BatchClient):
 
     def stream(self, path: str, body: Json) -> AsyncIterator[Json]:
         return self._calls.stream(path, body)
+
+    async def fingerprints(self) -> dict[str, str | None]:
+        versions = await model_versions(self._catalog)
+        return {each["id"]: each["system_fingerprint"] for each in versions}
+
+    async def fingerprint_parts(self, model: str) -> Parts:
+        versions = await model_versions(self._catalog)
+        return next((each["parts"] or {} for each in versions if each["id"] == model), {})
+
+    async def use_date(self, model: str, date: str) -> bool:
+        models = list(self._catalog.models)
+        place = models.index(self._catalog.find(model))
+        if self._settings[place].chat_template_date:
+            return False
+        models[place] = _served_on(date, self._settings[place], models[place].feeds)
+        self._serve(models)
+        return True
+
+    def _serve(self, models: list[ServedModel]) -> None:
+        self._catalog = Catalog(models)
+        self._calls = RouteCalls(self._catalog, self._lanes)
 
 
 @contextlib.asynccontextmanager

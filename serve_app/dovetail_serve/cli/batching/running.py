@@ -1,55 +1,65 @@
 """Runs a batch file, going on from the results that are already there."""
 
 import contextlib
+import itertools
 import sys
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
-from dovetail_serve.cli.batching.clients import BatchClient, for_each
-from dovetail_serve.cli.batching.lines import BatchError, BatchRequest, read_requests
-from dovetail_serve.cli.batching.results import ResultFile, answered, failed
+from dovetail_serve.cli.batching.clients import BatchClient, Connection, for_each
+from dovetail_serve.cli.batching.fingerprints import FingerprintGuard
+from dovetail_serve.cli.batching.lines import BatchError, Json, counted
+from dovetail_serve.cli.batching.requests import BatchRequest, read_requests
+from dovetail_serve.cli.batching.result_file import ResultFile, Totals
+from dovetail_serve.cli.batching.results import answered, failed
 from dovetail_serve.ingress.errors import ApiError
 
-Connection = AbstractAsyncContextManager[BatchClient]
 
-
-async def run_batch(source: Path, target: Path, connection: Connection, concurrency: int) -> None:
+async def run_batch(source: Path, target: Path, connection: Connection, concurrency: int) -> bool:
+    """Returns whether each request now has one answer."""
     if not (total := sum(1 for _ in read_requests(source))):
         raise BatchError(f"{source} holds no request.")
-    try:
-        with contextlib.closing(ResultFile(target)) as results:
-            done, errors = sum(map(results.has, read_requests(source))), 0
-            if done < total:
-                async with connection as client:
-                    results.drop_failures()
-                    errors = await _run_rest(source, results, client, concurrency, total, done)
-    except OSError as error:
-        raise BatchError(f"Cannot write {target}: {error.strerror}.") from None
-    earlier = f", {done} of them from an earlier run" if done else ""
-    print(f"{target} has {total - errors} answers{earlier}, and {errors} errors.", file=sys.stderr)
-    for model, prints in results.fingerprints.items():
-        if len(prints) > 1:
-            print(f"The answers of {model} have {len(prints)} fingerprints.", file=sys.stderr)
-
-
-async def _run_rest(
-    source: Path, results: ResultFile, client: BatchClient, concurrency: int, total: int, done: int
-) -> int:
-    """Returns how many requests failed."""
-    errors = 0
-
-    async def run(request: BatchRequest) -> None:
-        nonlocal errors
-        try:
-            if request.problem:
-                raise ApiError(400, request.problem, code="invalid_line")
-            result = answered(
-                request, await client.call(request.path, request.to_send(request.seed))
+    with contextlib.suppress(OSError):  # The output need not exist yet.
+        if source.samefile(target):
+            raise BatchError(f"The output, {target}, is the input. Name another output.")
+    with contextlib.closing(ResultFile(target)) as results:
+        done = sum(map(results.has, read_requests(source)))
+        async with connection as client:
+            guard = FingerprintGuard(client, target)
+            await guard.start(
+                results.fingerprints,
+                answered=filter(results.has, read_requests(source)),
+                unanswered=itertools.filterfalse(results.has, read_requests(source)),
             )
-        except ApiError as error:
-            result, errors = failed(request, error), errors + 1
-        results.write(result)
+            results.drop_failures()
 
-    rest = (request for request in read_requests(source) if not results.has(request))
-    await for_each(rest, run, concurrency or client.concurrency, total, done)
-    return errors
+            async def run(request: BatchRequest) -> None:
+                results.write(await _result(request, client, guard))
+
+            earlier = results.totals.answers
+            rest = itertools.filterfalse(results.has, read_requests(source))
+            await for_each(rest, run, concurrency or client.concurrency, total, done)
+    _print_totals(source, target, results.totals, earlier, done)
+    return not results.totals.errors and not results.totals.repeated
+
+
+async def _result(request: BatchRequest, client: BatchClient, guard: FingerprintGuard) -> Json:
+    if request.problem:
+        return failed(request, ApiError(400, request.problem, code="invalid_line"))
+    try:
+        reply = await client.call(request.path, request.to_send(request.seed))
+    except ApiError as error:
+        return failed(request, error)
+    await guard.check(request, reply)
+    return answered(request, request.seed, reply)
+
+
+def _print_totals(source: Path, target: Path, totals: Totals, earlier: int, done: int) -> None:
+    """Earlier runs left `earlier` answers, which cover `done` lines of this input."""
+    if totals.repeated:
+        print(f"{counted(totals.repeated, 'answer')} repeated a custom_id.", file=sys.stderr)
+    if strays := earlier - done - totals.repeated:
+        print(f"{source} has no line for {counted(strays, 'answer')}.", file=sys.stderr)
+    answers = counted(totals.answers, "answer")
+    if earlier:
+        answers += f", {earlier} of them from an earlier run"
+    print(f"{target} has {answers}, and {counted(totals.errors, 'error')}.", file=sys.stderr)

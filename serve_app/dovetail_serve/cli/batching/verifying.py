@@ -1,146 +1,132 @@
-"""Checks recorded answers. Each is asked for again with its own tokens as the draft."""
+"""Checks that each request of a batch has one result, and that each is a true answer."""
 
-import dataclasses
-import itertools
+import contextlib
 import json
 from collections import Counter
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any
 
-from dovetail_serve.cli.batching.clients import BatchClient, for_each
+from dovetail_serve.cli.batching.checking import AnswerChecker
+from dovetail_serve.cli.batching.clients import Connection, for_each
+from dovetail_serve.cli.batching.fingerprints import (
+    Fingerprints,
+    date_advice,
+    note_fingerprint,
+    use_recorded_dates,
+)
 from dovetail_serve.cli.batching.lines import (
-    GENERATING,
     BatchError,
-    BatchRequest,
     DiskIndex,
     Json,
+    counted,
     parse_object,
     read_lines,
-    read_requests,
 )
+from dovetail_serve.cli.batching.requests import BatchRequest, read_requests
+from dovetail_serve.cli.batching.results import is_answer, is_error, is_torn
 from dovetail_serve.ingress.errors import ApiError
 
-
-def _first_difference(recorded: list[Any], true: list[Any]) -> tuple[int, Any, Any] | None:
-    pairs = enumerate(itertools.zip_longest(recorded, true, fillvalue="nothing"))
-    return next(((place, a, b) for place, (a, b) in pairs if a != b), None)
+_MISSING_NAMED = 10
+"""A file that was cut short may lack millions of results. So many of them are named."""
 
 
-def _texts(choice: Json) -> dict[str, str]:
-    """The strings that a choice, or one delta of it, holds."""
-    message = choice.get("message") or choice.get("delta") or choice
-    texts = {name: message.get(name) or "" for name in ("reasoning", "content", "text")}
-    for number, call in enumerate(message.get("tool_calls") or ()):
-        for name, text in call["function"].items():
-            texts[f"tool_calls[{call.get('index', number)}].{name}"] = text
-    return {name: text for name, text in texts.items() if text}
-
-
-def _comparable(choice: Json) -> Json:
-    """A call's id comes from its request's, which is new each time."""
-    message = choice.get("message") or {}
-    calls = [call | {"id": ""} for call in message.get("tool_calls") or ()]
-    return choice | {"message": message | {"tool_calls": calls}}
-
-
-async def _changed_word(client: BatchClient, path: str, body: Json, recorded: Json) -> str:
-    """Stream the answer, to see which token's text is not the recorded one."""
-    left, tokens, found = _texts(recorded), 0, None
-    async for event in client.stream(path, body | {"stream": True}):
-        for delta in (c for c in event.get("choices", ()) if c["index"] == recorded["index"]):
-            for name, text in _texts(delta).items():
-                written, left[name] = (
-                    left.get(name, "")[: len(text)],
-                    left.get(name, "")[len(text) :],
-                )
-                if written != text and not found:
-                    found = (
-                        f"token {tokens} reads {text!r}, but the recorded {name} has {written!r}"
-                    )
-            tokens += len(delta.get("token_ids") or ())
-    return found or f"the recorded text goes on after its last token, {tokens - 1}"
-
-
-async def _choice_difference(
-    client: BatchClient, path: str, body: Json, recorded: Json, true: Json
-) -> str | None:
-    for name, noun in [("prompt_token_ids", "prompt token"), ("token_ids", "token")]:
-        if found := _first_difference(recorded.get(name, []), true.get(name, [])):
-            return f"{noun} {found[0]} is recorded as {found[1]}, but the model gives {found[2]}"
-    if _texts(recorded) != _texts(true):
-        return await _changed_word(client, path, body, recorded)
-    ours, theirs = _comparable(true), _comparable(recorded)
-    changed = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-    return f"its tokens are right, but its {changed[0]} is not" if changed else None
-
-
-async def _difference(client: BatchClient, request: BatchRequest, result: Json) -> str | None:
-    recorded, seed = result["response"]["body"], result.get("seed")
-    body = request.to_send(seed)
-    if request.path in GENERATING:
-        if seed is None or request.own_seed not in (None, seed):
-            return f"its seed is recorded as {seed}, but the request has {request.own_seed}"
-        body["expected_token_ids"] = [choice["token_ids"] for choice in recorded["choices"]]
-    true = await client.call(request.path, body)
-    prints = result.get("system_fingerprint"), true.get("system_fingerprint")
-    note = "" if prints[0] == prints[1] else " (it was made by {}, and this is {})".format(*prints)
-    for name in ("data", "results"):
-        if found := _first_difference(recorded.get(name, []), true.get(name, [])):
-            return f"{name}[{found[0]}] is not what the model gives{note}"
-    for choice, own in zip(recorded.get("choices", ()), true.get("choices", ()), strict=True):
-        if cause := await _choice_difference(client, request.path, body, choice, own):
-            return f"in choice {own['index']}, {cause}{note}"
-    return None
+def _key(custom_id: str | None, request_id: str) -> str:
+    """A line that has no usable `custom_id` is known by its hash."""
+    return json.dumps([custom_id, None if custom_id else request_id])
 
 
 class _Verifier:
-    def __init__(self, source: Path, client: BatchClient, requests: DiskIndex) -> None:
-        self._source, self._client, self._requests = source, client, requests
+    def __init__(self, source: Path, partial: bool) -> None:
+        self._source = source
+        self._partial = partial
+        self._requests = DiskIndex()
+        self._lines_of_results = DiskIndex()
         self.counts = Counter[str]()
+        """How many results are `right`, `wrong` or an `error`, and how many are `missing`."""
+        for request in read_requests(source):
+            key = _key(request.custom_id, request.id)
+            self._requests.put(key, json.dumps(vars(request)))
 
-    async def check(self, line: tuple[int, str]) -> None:
+    async def check(self, checker: AnswerChecker, number: int, text: str) -> None:
+        if self._partial and is_torn(text):
+            return
         name = ""
         try:
-            result = parse_object(line[1])
-            if result.get("error"):
-                self.counts["errors"] += 1
-                return
+            result = parse_object(text, unique_keys=True)
             name = f" ({result.get('custom_id')!r:.80})"
-            cause = await self._judge(result)
+            verdict, cause = await self._judge(checker, number, result)
         except ApiError as error:
-            cause = f"it cannot be checked. {error}"
+            verdict, cause = "wrong", f"it cannot be checked. {error}"
         except (ValueError, LookupError, TypeError, AttributeError) as error:
+            verdict = "wrong"
             cause = f"it is not a result of dovetail batch ({type(error).__name__}: {error})"
-        self.counts["wrong" if cause else "right"] += 1
+        self.counts[verdict] += 1
         if cause:
-            print(f"Line {line[0]}{name}: {cause.removesuffix('.')}.", flush=True)
+            print(f"Line {number}{name}: {cause.removesuffix('.')}.", flush=True)
 
-    async def _judge(self, result: Json) -> str | None:
-        if stored := self._requests.get(result["custom_id"]):
-            return await _difference(self._client, BatchRequest(**json.loads(stored)), result)
-        return f"{self._source} has no such request"
+    def count_missing(self) -> None:
+        for request in read_requests(self._source):
+            if self._lines_of_results.get(_key(request.custom_id, request.id)):
+                continue
+            self.counts["missing"] += 1
+            if not self._partial and self.counts["missing"] <= _MISSING_NAMED:
+                name = f"{request.custom_id!r:.80}"
+                print(f"The request on line {request.line} ({name}) has no result.")
+
+    async def _judge(
+        self, checker: AnswerChecker, number: int, result: Json
+    ) -> tuple[str, str | None]:
+        key = _key(result["custom_id"], result["id"])
+        if not (stored := self._requests.get(key)):
+            return "wrong", f"{self._source} has no such request"
+        if earlier := self._lines_of_results.get(key):
+            return "wrong", f"line {earlier} is a result for the same request"
+        self._lines_of_results.put(key, str(number))
+        if is_error(result):
+            cause = f"it is an error. {result['error']['message']!r:.300}"
+            return "error", None if self._partial else cause
+        request = BatchRequest(**json.loads(stored))
+        if request.problem or result["id"] != request.id:
+            return "wrong", f"its id is not that of the request on line {request.line}"
+        difference = await checker.difference(request, result)
+        return "wrong" if difference else "right", difference
+
+
+def _recorded_fingerprints(target: Path) -> Fingerprints:
+    recorded: Fingerprints = {}
+    for _, text in read_lines(target):
+        with contextlib.suppress(ValueError):
+            if is_answer(result := parse_object(text)):
+                note_fingerprint(recorded, result)
+    return recorded
 
 
 async def verify_batch(
-    source: Path,
-    target: Path,
-    connection: AbstractAsyncContextManager[BatchClient],
-    concurrency: int,
+    source: Path, target: Path, connection: Connection, concurrency: int, partial: bool = False
 ) -> bool:
-    """Print each difference, and return whether there is none."""
-    requests, count = DiskIndex(), 0
-    for count, request in enumerate(read_requests(source), 1):  # noqa: B007
-        if request.custom_id and not request.problem:
-            requests.put(request.custom_id, json.dumps(dataclasses.asdict(request)))
+    """Print each fault, and return whether there is none. If `partial`, answers may be missing."""
+    verifier = _Verifier(source, partial)
+    if not (recorded := _recorded_fingerprints(target)):
+        raise BatchError(f"{target} holds no answer to check.")
     total = sum(1 for _ in read_lines(target))
     async with connection as client:
-        verifier = _Verifier(source, client, requests)
-        await for_each(read_lines(target), verifier.check, concurrency or client.concurrency, total)
-    right, wrong, errors = (verifier.counts[name] for name in ("right", "wrong", "errors"))
-    if not right + wrong:
-        raise BatchError(f"{target} holds no answer to check.")
-    print(f"{right} of {right + wrong} answers are what this model gives.")
-    if errors or total < count:
-        print(f"{errors} results are errors, and {max(count - total, 0)} requests have no result.")
-    return not wrong
+        dates = await use_recorded_dates(client, recorded)
+        checker = AnswerChecker(client, await client.fingerprints())
+        await for_each(
+            read_lines(target),
+            lambda line: verifier.check(checker, *line),
+            concurrency or client.concurrency,
+            total,
+        )
+    verifier.count_missing()
+    counts = verifier.counts
+    for date in sorted(set(dates.values())):
+        print(date_advice(date))
+    checked = counts["right"] + counts["wrong"]
+    print(f"{counts['right']} of {checked} answers are what this model gives.")
+    if unanswered := counts["error"] + counts["missing"]:
+        advice = "" if partial else " To check a part of a job, give --partial."
+        print(
+            f"There is no answer to {counted(unanswered, 'request')}: "
+            f"{counts['error']} failed, and {counts['missing']} did not run.{advice}"
+        )
+    return not counts["wrong"] and (partial or not unanswered)

@@ -1,0 +1,54 @@
+"""Checks one recorded answer by asking for it again, with its own tokens as the draft."""
+
+from dataclasses import dataclass
+
+from dovetail_serve.cli.batching.clients import BatchClient
+from dovetail_serve.cli.batching.comparing import field_difference, token_difference
+from dovetail_serve.cli.batching.lines import Json
+from dovetail_serve.cli.batching.requests import BatchRequest
+from dovetail_serve.cli.batching.results import answered
+
+
+@dataclass(frozen=True)
+class AnswerChecker:
+    client: BatchClient
+    fingerprints: dict[str, str | None]
+    """By served name."""
+
+    async def difference(self, request: BatchRequest, result: Json) -> str | None:
+        """Say what is wrong with a result, if anything is."""
+        recorded = result["response"]["body"]
+        # A file of the first release has one seed for all the prompts of a list.
+        if (seed := result["seed"]) not in (request.seed, request.first_seed):
+            return f"its seed is recorded as {seed!r:.100}, but should be {request.seed!r:.100}"
+        body = request.to_send(seed)
+        if request.has_token_ids and body.get("expected_token_ids") is None:
+            body["expected_token_ids"] = [choice["token_ids"] for choice in recorded["choices"]]
+        true = await self.client.call(request.path, body)
+        if request.has_token_ids:
+            if cause := await token_difference(self.client, request.path, body, recorded, true):
+                return cause + _fingerprint_note(result, true)
+            _forget_unrecorded_seeds(seed, recorded, true)
+        if request.model is None and self._is_alias(recorded["model"], true):
+            true["model"] = recorded["model"]
+        cause = field_difference(result, answered(request, seed, true))
+        if cause and cause.startswith("its model "):
+            return f"{cause}. If that is this model's name, give it as --served-model-name"
+        return cause
+
+    def _is_alias(self, name: str, reply: Json) -> bool:
+        return self.fingerprints.get(name) == reply["system_fingerprint"]
+
+
+def _fingerprint_note(result: Json, true: Json) -> str:
+    recorded = result["system_fingerprint"]
+    if recorded == true["system_fingerprint"]:
+        return ""
+    return f" (it was made by {recorded!r:.100}, and this is {true['system_fingerprint']!r})"
+
+
+def _forget_unrecorded_seeds(seed: object, recorded: Json, true: Json) -> None:
+    """In a file of the first release, no choice reports the seed that all of them share."""
+    if not isinstance(seed, list) and not any("seed" in each for each in recorded["choices"]):
+        for choice in true["choices"]:
+            choice.pop("seed", None)
