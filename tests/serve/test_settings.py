@@ -7,7 +7,7 @@ import pytest
 
 from dovetail_serve.ingress.deployment import warn_if_exposed
 from dovetail_serve.ingress.metrics import replica_counts
-from dovetail_serve.settings import Settings, SettingsError, load_settings, vllm_flags
+from dovetail_serve.settings import Settings, SettingsError, load_settings
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -48,7 +48,7 @@ def test_a_misspelt_variable_is_refused_but_those_of_kubernetes_pass(monkeypatch
         ("```yaml\nmodel: m\n```", "line 1 is a Markdown code fence"),
         ("# Ours\nmodel:\u00a0m\nport: 1", "line 2 has a no-break space"),
         ("", "settings.yaml has none"),
-        ("tensor-parallel-size: 2", "no tensor parallelism. To split a model, use stages."),
+        ("model: m\ntensor-parallel-size: 2", "parallelism. To split a model, use stages."),
     ],
 )
 def test_a_bad_file_is_refused_in_one_line(tmp_path, text, words):
@@ -109,18 +109,65 @@ def test_a_syntax_error_does_not_show_the_key(tmp_path):
     assert "sesame" not in str(caught.value)
 
 
-def test_a_name_of_vllms_gets_a_hint_as_an_argument_and_as_a_variable(monkeypatch):
-    with pytest.raises(SettingsError, match=r"^max_num_seqs .* vLLM's\. Use max_batch_size\.$"):
-        load_settings({"model": "m", "max_num_seqs": "4"})
-    monkeypatch.setenv("DOVETAIL_MAX_NUM_SEQS", "4")
-    with pytest.raises(SettingsError, match="Use DOVETAIL_MAX_BATCH_SIZE"):
+def test_vllms_names_work_in_every_source_and_keep_its_rank(tmp_path, monkeypatch):
+    file = tmp_path / "settings.yaml"
+    file.write_text("model: m\nmax-num-seqs: 1\nmax_batch_tokens: 1\ntensor-parallel-size: 4\n")
+    monkeypatch.setenv("DOVETAIL_MAX_NUM_BATCHED_TOKENS", "2K")
+    arguments = {"max_batch_size": "3", "tensor_parallel_size": "1", "enable_prefix_caching": "no"}
+    settings = load_settings(arguments, file)
+    assert (settings.max_batch_size, settings.max_batch_tokens) == (3, 2048)
+    assert settings.prefix_cache is False
+
+
+def test_a_refusal_spells_the_remedy_as_its_source_does(monkeypatch):
+    monkeypatch.setenv("DOVETAIL_TENSOR_PARALLEL_SIZE", "4")
+    with pytest.raises(SettingsError, match=r"^DOVETAIL_TENSOR_PARALLEL_SIZE=4 .* DOVETAIL_STAGES"):
         load_settings({"model": "m"})
 
 
-def test_the_hints_name_only_real_settings_and_hide_none():
-    named = set(re.findall(r"`(\w+)`", " ".join(vllm_flags.ADVICE.values())))
-    assert {"stages"} <= named <= Settings.model_fields.keys()
-    assert not vllm_flags.ADVICE.keys() & Settings.model_fields.keys()
+def test_an_entry_of_models_takes_vllms_names_and_adds_to_the_shared_objects():
+    entries = [{"model": "a", "max-num-seqs": 2, "override_generation_config": {"top_k": 5}}, "b"]
+    first, second = load_settings({"models": entries, "generation_config": "vllm"}).each_model()
+    neutral = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+    assert (first.max_batch_size, first.override_generation_config) == (2, neutral | {"top_k": 5})
+    assert (second.max_batch_size, second.override_generation_config) == (None, neutral)
+
+
+@pytest.mark.parametrize("variable", ["DOVETAIL_API_KEY", "VLLM_API_KEY"])
+@pytest.mark.parametrize("key", ["", " ", "\r\n"])
+def test_an_empty_key_in_a_variable_is_refused_by_that_name(monkeypatch, variable, key):
+    monkeypatch.setenv(variable, key)
+    with pytest.raises(SettingsError, match=f"api_key: .* is empty.* It comes from {variable}"):
+        load_settings({"model": "m"})
+
+
+@pytest.mark.parametrize("line", ["api_key:", "api-key: ''", "api_key: ' '", "api_key: []"])
+def test_an_empty_key_in_a_file_is_refused(tmp_path, line):
+    (tmp_path / "settings.yaml").write_text(f"model: m\n{line}\n")
+    with pytest.raises(SettingsError, match=r"api_key: .* is empty"):
+        load_settings({}, tmp_path / "settings.yaml")
+
+
+@pytest.mark.parametrize("key", ["", None, []])
+def test_an_empty_key_among_serves_arguments_is_refused(key):
+    with pytest.raises(SettingsError, match=r"api_key: .* is empty"):
+        load_settings({"model": "m", "api_key": key})
+
+
+def test_a_file_may_say_null_for_no_key(tmp_path):
+    (tmp_path / "settings.yaml").write_text("model: m\napi_key: null\n")
+    assert load_settings({}, tmp_path / "settings.yaml").api_key is None
+
+
+def test_vllms_key_guards_the_server_unless_another_is_set(monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_API_KEY", "sesame")
+    monkeypatch.setenv("VLLM_USE_MODELSCOPE", "true")
+    monkeypatch.setenv("VLLM_SERVICE_HOST", "127.0.0.1")
+    assert load_settings({"model": "m"}).api_key.get_secret_value() == "sesame"
+    assert "VLLM_API_KEY is read as api_key" in caplog.text
+    assert "VLLM_USE_MODELSCOPE is not needed" in caplog.text
+    assert "sesame" not in caplog.text and "SERVICE" not in caplog.text
+    assert load_settings({"model": "m", "api_key": "own"}).api_key.get_secret_value() == "own"
 
 
 def test_each_model_has_its_own_settings_over_the_shared_ones(tmp_path, monkeypatch):

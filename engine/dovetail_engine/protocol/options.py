@@ -1,8 +1,9 @@
 """The engine's settings, which are also `LLM`'s keyword arguments."""
 
 import datetime
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Literal, get_args
 
 Device = Literal["auto", "cpu", "cuda"]
@@ -15,6 +16,30 @@ SamplingPath = Literal["auto", "host", "pool"]
 
 MAX_LORA_RANK = 256
 """A GPU keeps this many sums for each row of a tile."""
+
+_CHOICES = {
+    "device": Device,
+    "dtype": Dtype,
+    "sampling_path": SamplingPath,
+    "speculation": Speculation,
+    "precision": Precision,
+    "logprobs_mode": LogprobsMode,
+}
+_SIZES = (
+    *("max_model_len", "threads", "max_batch_size", "max_batch_tokens", "kv_cache_gb"),
+    *("thinking_budget", "stages", "max_replicas", "max_loras"),
+)
+
+
+class OptionsError(ValueError):
+    """Settings have bad values, or contradict each other. Each argument is one sentence."""
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return self.args
+
+    def __str__(self) -> str:
+        return " ".join(self.problems)
 
 
 def iso_date(value: object) -> str:
@@ -37,6 +62,49 @@ def named_adapters(modules: Sequence[str] | Mapping[str, str]) -> dict[str, str]
             raise ValueError(f"lora_modules {problem}: {module!r}.")
         named[name] = place
     return named
+
+
+def generation_overrides(given: object) -> dict[str, Any] | None:
+    """Check `override_generation_config`. A key whose value is null is not overridden."""
+    # That module imports this one's types.
+    from dovetail_engine.protocol.params import SAMPLING_DEFAULTS, SamplingParams
+
+    setting = "override_generation_config"
+    known = [*SAMPLING_DEFAULTS, "max_new_tokens"]
+    if not isinstance(given, Mapping):
+        raise ValueError(f"{setting} must be an object, such as {{'temperature': 0.6}}.")
+    if unknown := [str(name) for name in given if name not in known]:
+        raise ValueError(f"{setting} takes only {', '.join(known)}, and not {', '.join(unknown)}.")
+    overrides = {name: value for name, value in given.items() if value is not None}
+    for name, value in overrides.items():
+        if isinstance(value, bool):
+            raise ValueError(f"In {setting}, {name} must be a number, not {value}.")
+    cap = overrides.get("max_new_tokens", 1)
+    if not (isinstance(cap, int) and cap > 0):
+        raise ValueError(f"In {setting}, max_new_tokens must be a positive integer, not {cap!r}.")
+    try:
+        SamplingParams(**{name: overrides[name] for name in SAMPLING_DEFAULTS if name in overrides})
+    except ValueError as error:
+        raise ValueError(f"In {setting}, {error}") from None
+    return overrides or None
+
+
+def template_variables(given: object) -> dict[str, Any] | None:
+    """Check `default_chat_template_kwargs`."""
+    if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
+        raise ValueError(
+            "default_chat_template_kwargs must be an object whose keys are variables' names, "
+            "such as {'enable_thinking': False}."
+        )
+    return dict(given) or None
+
+
+_CHECKED: dict[str, Callable[[object], Any]] = {
+    "chat_template_date": iso_date,
+    "override_generation_config": generation_overrides,
+    "default_chat_template_kwargs": template_variables,
+}
+"""Each of these checks a value, and returns it in its plain form."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,34 +161,43 @@ class EngineOptions:
         return self.dump_logits or self.sampling_path != "auto"
 
     def __post_init__(self) -> None:
-        choices = {"device": Device, "dtype": Dtype, "sampling_path": SamplingPath}
-        choices |= {
-            "speculation": Speculation,
-            "precision": Precision,
-            "logprobs_mode": LogprobsMode,
-        }
-        choices |= {"quantize": Quantize} if self.quantize else {}
-        for name, kind in choices.items():
+        problems = [*self._bad_values(), *self._contradictions()]
+        for name, check in _CHECKED.items():
+            try:
+                if (value := getattr(self, name)) is not None:
+                    object.__setattr__(self, name, check(value))
+            except ValueError as error:
+                problems.append(str(error))
+        if problems:
+            raise OptionsError(*problems)
+
+    def _bad_values(self) -> Iterator[str]:
+        for name, kind in _CHOICES.items():
             if getattr(self, name) not in get_args(kind):
-                raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}.")
-        sizes = ["max_model_len", "threads", "max_batch_size", "max_batch_tokens", "kv_cache_gb"]
-        for name in [*sizes, "thinking_budget", "stages", "max_replicas", "max_loras"]:
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise ValueError(f"{name} must be positive, not {value}.")
+                yield f"{name} must be one of {', '.join(get_args(kind))}."
+        if self.quantize and self.quantize not in get_args(Quantize):
+            yield f"quantize must be one of {', '.join(get_args(Quantize))}."
+        for name in _SIZES:
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Real) and float(value) > 0):
+                yield f"{name} must be positive, not {value!r}."
         if not 0 < self.max_lora_rank <= MAX_LORA_RANK:
-            raise ValueError(f"max_lora_rank must be from 1 to {MAX_LORA_RANK}.")
-        named_adapters(self.lora_modules)
+            yield f"max_lora_rank must be from 1 to {MAX_LORA_RANK}."
         if not 0 <= self.replay_cache_mb < float("inf"):
-            raise ValueError(f"replay_cache_mb must be 0 or more, not {self.replay_cache_mb}.")
+            yield f"replay_cache_mb must be 0 or more, not {self.replay_cache_mb}."
         if not 0 < self.gpu_memory_utilization <= 1:
-            raise ValueError("gpu_memory_utilization must be above 0 and at most 1.")
-        if self.chat_template_date is not None:
-            object.__setattr__(self, "chat_template_date", iso_date(self.chat_template_date))
+            yield "gpu_memory_utilization must be above 0 and at most 1."
+        try:
+            named_adapters(self.lora_modules)
+        except ValueError as error:
+            yield str(error)
+
+    def _contradictions(self) -> Iterator[str]:
         if self.speculation == "draft" and not self.draft_model:
-            raise ValueError("speculation=draft needs draft_model, which names a small model.")
+            yield "speculation=draft needs draft_model, which names a small model."
         if self.draft_model and self.speculation in ("ngram", "mtp"):
-            raise ValueError(f"speculation={self.speculation} has no use for draft_model.")
-        if self.speculation == "mtp" and self.stages > 1:
-            raise ValueError("speculation=mtp needs a single stage. Use ngram or draft.")
+            yield f"speculation={self.speculation} has no use for draft_model."
+        if self.speculation == "mtp" and self.stages != 1:
+            yield "speculation=mtp needs a single stage. Use ngram or draft."
         if self.dump_logits and not self.trace_file:
-            raise ValueError("dump_logits needs trace_file, which it writes to.")
+            yield "dump_logits needs trace_file, which it writes to."

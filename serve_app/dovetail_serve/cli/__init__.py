@@ -14,7 +14,7 @@ from dovetail_engine.protocol.errors import ModelError, RequestError
 from dovetail_serve.cli import batch, bench, doctor, serve, study
 from dovetail_serve.cli.batching.lines import BatchError
 from dovetail_serve.cli.benchmarking.load import BenchError
-from dovetail_serve.cli.flags import TAKES_SETTINGS
+from dovetail_serve.cli.flags import SettingsCommand
 from dovetail_serve.settings import SettingsError
 
 cli = typer.Typer(
@@ -25,7 +25,7 @@ cli = typer.Typer(
     context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
 )
 for command in (serve.serve, batch.batch, batch.verify):
-    cli.command(context_settings=TAKES_SETTINGS)(command)
+    cli.command(cls=SettingsCommand)(command)
 cli.command()(bench.bench)
 cli.command()(study.study)
 cli.command()(doctor.doctor)

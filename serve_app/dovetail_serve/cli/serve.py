@@ -17,10 +17,10 @@ def serve(
     address: Annotated[
         str | None, typer.Option(help="A Ray cluster to join. Default: start one here.")
     ] = None,
-    **flags: Any,
+    **_: Any,
 ) -> None:
     """Serve a model behind the OpenAI API."""
-    given = given_settings(context, flags, model or "")
+    given = given_settings(context)
     settings = load_settings(given | ({"model": model} if model else {}), config)
 
     from dovetail_serve.cli.launch import serve_until_stopped

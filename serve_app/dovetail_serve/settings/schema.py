@@ -1,11 +1,11 @@
 """The one definition of the server's settings."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -16,7 +16,9 @@ from pydantic import (
 )
 
 from dovetail_engine import machine
+from dovetail_engine.from_vllm.values import as_list
 from dovetail_engine.protocol.options import (
+    MAX_LORA_RANK,
     Device,
     Dtype,
     EngineOptions,
@@ -25,8 +27,10 @@ from dovetail_engine.protocol.options import (
     Quantize,
     SamplingPath,
     Speculation,
+    generation_overrides,
     iso_date,
     named_adapters,
+    template_variables,
 )
 
 _OF_THE_SERVER = (
@@ -39,33 +43,38 @@ _OF_THE_SERVER = (
     "ingress_replicas",
 )
 _OF_ONE_MODEL = ("served_model_name", "lora_modules", "lora_dir")
+_MERGED_BY_KEY = ("override_generation_config", "default_chat_template_kwargs")
 
 
 def _split(value: object) -> object:
     if isinstance(value, Mapping):
         return [f"{name}={place}" for name, place in value.items()]
     if isinstance(value, str | int | float):
-        value = [str(value)]
+        value = [value]
     if isinstance(value, list | tuple):
-        return [part.strip() for item in value for part in str(item).split(",") if part.strip()]
+        items = [item for each in value for item in as_list(each)]
+        return [part.strip() for item in items for part in str(item).split(",") if part.strip()]
     return value
 
 
 def _clean_key(value: object) -> object:
     """A key that was read from a file often has a line ending or a BOM, which no header holds."""
+    if isinstance(value, list | tuple):
+        if len(value) > 1:
+            raise ValueError("The server takes one key, not several")
+        value = value[0] if value else ""
     if not isinstance(value, str):
         return value
     key = value.removeprefix("\ufeff").strip()
+    if not key:
+        raise ValueError("It must be one line of text, but is empty. For no key, do not set it")
     if len(key.splitlines()) != 1:
         raise ValueError("It must be one line of text")
     return key
 
 
-def _parse_json(value: object) -> object:
-    return json.loads(value) if isinstance(value, str) else value
-
-
-JsonObject = Annotated[dict[str, Any] | None, BeforeValidator(_parse_json)]
+GenerationOverrides = Annotated[dict[str, Any], AfterValidator(generation_overrides)]
+TemplateVariables = Annotated[dict[str, Any], AfterValidator(template_variables)]
 ApiKey = Annotated[SecretStr | None, BeforeValidator(_clean_key)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
 
@@ -108,10 +117,10 @@ class Settings(BaseModel):
     chat_template_date: Annotated[str, BeforeValidator(iso_date)] | None = _setting(
         None, "The date that a chat template prints, as YYYY-MM-DD. Default: today."
     )
-    default_chat_template_kwargs: JsonObject = _setting(
+    default_chat_template_kwargs: TemplateVariables | None = _setting(
         None, "Variables of the chat template, as JSON, for requests that do not set them."
     )
-    override_generation_config: JsonObject = _setting(
+    override_generation_config: GenerationOverrides | None = _setting(
         None, "Sampling defaults, as JSON, that outrank the model's generation_config.json."
     )
     truncate_embeddings: bool = _setting(
@@ -161,7 +170,7 @@ class Settings(BaseModel):
     lora_modules: Names = _setting((), "LoRA adapters, each as name=path or name=hub id.")
     lora_dir: str | None = _setting(None, "A folder whose subfolders are adapters, loaded at need.")
     max_loras: int = _setting(8, "Adapters in each replica's memory at once.", gt=0, le=1024)
-    max_lora_rank: int = _setting(64, "The highest rank of an adapter.", gt=0)
+    max_lora_rank: int = _setting(64, "The highest rank of an adapter.", gt=0, le=MAX_LORA_RANK)
     async_scheduling: bool | None = _setting(
         None, "Start each step before the last one's tokens are read. On by default on a GPU."
     )
@@ -230,7 +239,11 @@ class Settings(BaseModel):
     def of_entry(self, entry: Mapping[str, Any]) -> "Settings":
         """The settings of one entry of `models`, which are its own over the shared ones."""
         shared = {name: getattr(self, name) for name in self.model_fields_set - {"models"}}
-        return Settings.model_validate(shared | dict(entry))
+        values = shared | dict(entry)
+        for name in _MERGED_BY_KEY:
+            if shared.get(name) and entry.get(name):
+                values[name] = shared[name] | entry[name]
+        return Settings.model_validate(values)
 
     def each_model(self) -> list["Settings"]:
         each = [*map(self.of_entry, self.models)]

@@ -26,19 +26,19 @@ def test_help_shows_every_flag_whole_at_80_columns(command):
 
 
 @pytest.mark.parametrize(
-    ("words", "hint"),
+    ("words", "message"),
     [
-        ("m --tensor-parallel-size 2", "use --stages."),
-        ("--tensor_parallel_size=2 m", "use --stages."),
-        ("m -tp 2", "use --stages."),
-        ("m --no-enable-prefix-caching", "Use --prefix-cache,"),
-        ("m --speculative-config.method ngram", "Use --speculation and --draft-model."),
-        ("m --trust-remote-code", "Leave it out"),
-        ("m --adress auto", "Did you mean --address?"),
+        ("m --adress auto", "Unknown setting --adress. Did you mean --address?"),
+        ("m --max-replica 2", "Unknown setting --max-replica. Did you mean --max-replicas?"),
+        ("m --hf-overides x", "Unknown setting --hf-overides. Did you mean --hf-overrides?"),
+        ("--vae-use-tiling m", "Unknown setting --vae-use-tiling."),
+        ("m n", "Unexpected argument n. Settings are --name value."),
+        ("m --port", "--port needs a value."),
+        ("m --api-key --port 1", "--api-key needs a value."),
     ],
 )
-def test_an_unknown_flag_gets_a_hint(words, hint):
-    assert hint in str(CliRunner().invoke(cli, ["serve", *words.split()]).exception)
+def test_a_mistake_is_named_and_only_a_misspelling_gets_a_guess(words, message):
+    assert str(CliRunner().invoke(cli, ["serve", *words.split()]).exception) == message
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,63 @@
+"""Settings that both programs have under one name, and vLLM's ways to write their values."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dovetail_engine.from_vllm.by_value import dtype_name
+from dovetail_engine.from_vllm.values import (
+    as_list,
+    as_object,
+    is_unset,
+    json_or_text,
+    with_suffix_applied,
+)
+
+
+def _max_model_len(value: Any) -> Any:
+    """vLLM's -1 and auto ask for the longest window that fits, which is the default here."""
+    if is_unset(value) or str(value).strip().lower() in ("-1", "auto"):
+        return None
+    return with_suffix_applied(value)
+
+
+def _lora_modules(value: Any) -> Any:
+    """An adapter may be written as {"name": ..., "path": ...}, alone or in a list."""
+    if isinstance(value, Mapping) and not {"name", "path"} <= value.keys():
+        return value
+    modules = []
+    for module in (module for item in as_list(value) for module in as_list(item)):
+        fields = json_or_text(module)
+        if isinstance(fields, Mapping) and {"name", "path"} <= fields.keys():
+            modules.append(f"{fields['name']}={fields['path']}")
+        elif isinstance(fields, Mapping) or str(module).startswith("{"):
+            raise ValueError('an adapter in JSON must be {"name": "...", "path": "..."}')
+        else:
+            modules.append(module)
+    return modules
+
+
+def _logits_processors(value: Any) -> Any:
+    if any(isinstance(name, type) or str(name).startswith("vllm.") for name in as_list(value)):
+        raise ValueError("vLLM's classes are not run, and a plug-in here is module:function")
+    return value
+
+
+def _object_or_none(value: Any) -> Any:
+    return None if is_unset(value) else as_object(value)
+
+
+CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "dtype": dtype_name,
+    "max_model_len": _max_model_len,
+    "lora_modules": _lora_modules,
+    "logits_processors": _logits_processors,
+    "override_generation_config": _object_or_none,
+    "default_chat_template_kwargs": _object_or_none,
+}
+"""Each raises ValueError for what it cannot read."""
+
+SHARED_NAMES = {
+    *CONVERSIONS,
+    *("model", "served_model_name", "revision", "chat_template", "host", "port", "api_key"),
+    *("gpu_memory_utilization", "max_loras", "max_lora_rank", "async_scheduling", "logprobs_mode"),
+}
