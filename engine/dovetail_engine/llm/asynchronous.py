@@ -8,18 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
-from dovetail_engine.llm.frontend import (
-    Frontend,
-    Lora,
-    Messages,
-    Params,
-    Prompts,
-    Texts,
-    chat_prompts,
-)
+from dovetail_engine.from_vllm.keywords import options_from_keywords
+from dovetail_engine.llm.arguments import Prompts, Texts
+from dovetail_engine.llm.frontend import Frontend, Lora, Messages, Params, chat_prompts
 from dovetail_engine.llm.job import Job, Result
-from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_engine.protocol.pooling import PoolingParams, Side
 from dovetail_engine.protocol.results import Delta, PoolingRequestOutput, RequestOutput
 
 
@@ -27,7 +21,7 @@ class AsyncLLM:
     """`LLM` for asyncio. Cancelling a call, or closing its iterator, aborts its prompts."""
 
     def __init__(self, model: str | Path, **settings: Any) -> None:
-        self._frontend = Frontend(str(model), EngineOptions(**settings))
+        self._frontend = Frontend(str(model), options_from_keywords(settings))
         self._thread = ThreadPoolExecutor(1, "engine")
         self._readers: dict[Job[Any], asyncio.Event] = {}
         self._stepping: asyncio.Task[None] | None = None
@@ -71,10 +65,19 @@ class AsyncLLM:
         *,
         dimensions: int | None = None,
         truncate_prompt_tokens: int | None = None,
+        truncation_side: Side | None = None,
+        input_type: str | None = None,
+        prompt_name: str | None = None,
         lora: str | None = None,
     ) -> list[PoolingRequestOutput]:
-        given = prompts, dimensions, truncate_prompt_tokens, lora
-        return await self._results(self._frontend.embedding, *given)
+        params = PoolingParams(
+            dimensions=dimensions,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            truncation_side=truncation_side,
+            input_type=input_type,
+            prompt_name=prompt_name,
+        )
+        return await self._results(self._frontend.embedding, prompts, params, lora)
 
     async def score(
         self,
@@ -82,10 +85,20 @@ class AsyncLLM:
         documents: Texts,
         *,
         truncate_prompt_tokens: int | None = None,
+        truncation_side: Side | None = None,
+        max_tokens_per_query: int | None = None,
+        max_tokens_per_doc: int | None = None,
+        instruction: str | None = None,
         lora: str | None = None,
     ) -> list[PoolingRequestOutput]:
-        given = queries, documents, truncate_prompt_tokens, lora
-        return await self._results(self._frontend.scoring, *given)
+        params = PoolingParams(
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            truncation_side=truncation_side,
+            max_tokens_per_query=max_tokens_per_query,
+            max_tokens_per_doc=max_tokens_per_doc,
+            instruction=instruction,
+        )
+        return await self._results(self._frontend.scoring, queries, documents, params, lora)
 
     async def close(self) -> None:
         """Free the model's memory, threads and processes. Calls in progress raise."""

@@ -4,18 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from dovetail_engine.llm.frontend import (
-    Frontend,
-    Lora,
-    Messages,
-    Params,
-    Prompts,
-    Texts,
-    chat_prompts,
-)
+from dovetail_engine.from_vllm.keywords import options_from_keywords
+from dovetail_engine.llm.arguments import Prompts, Texts
+from dovetail_engine.llm.frontend import Frontend, Lora, Messages, Params, chat_prompts
 from dovetail_engine.llm.job import Job, Result
-from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_engine.protocol.pooling import PoolingParams, Side
 from dovetail_engine.protocol.results import Delta, PoolingRequestOutput, RequestOutput
 
 
@@ -23,7 +17,7 @@ class LLM:
     """A model, by hub id or folder. Keywords are the server's model and engine settings."""
 
     def __init__(self, model: str | Path, **settings: Any) -> None:
-        self._frontend = Frontend(str(model), EngineOptions(**settings))
+        self._frontend = Frontend(str(model), options_from_keywords(settings))
 
     @property
     def system_fingerprint(self) -> str:
@@ -84,11 +78,21 @@ class LLM:
         *,
         dimensions: int | None = None,
         truncate_prompt_tokens: int | None = None,
+        truncation_side: Side | None = None,
+        input_type: str | None = None,
+        prompt_name: str | None = None,
         lora: str | None = None,
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput]:
         """Give each text's vector, as `outputs.embedding`."""
-        job = self._frontend.embedding(prompts, dimensions, truncate_prompt_tokens, lora)
+        params = PoolingParams(
+            dimensions=dimensions,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            truncation_side=truncation_side,
+            input_type=input_type,
+            prompt_name=prompt_name,
+        )
+        job = self._frontend.embedding(prompts, params, lora)
         return self._results(job, use_tqdm)
 
     def score(
@@ -97,11 +101,22 @@ class LLM:
         documents: Texts,
         *,
         truncate_prompt_tokens: int | None = None,
+        truncation_side: Side | None = None,
+        max_tokens_per_query: int | None = None,
+        max_tokens_per_doc: int | None = None,
+        instruction: str | None = None,
         lora: str | None = None,
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput]:
         """Give each document's `outputs.score`, against one query or against its own."""
-        job = self._frontend.scoring(queries, documents, truncate_prompt_tokens, lora)
+        params = PoolingParams(
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            truncation_side=truncation_side,
+            max_tokens_per_query=max_tokens_per_query,
+            max_tokens_per_doc=max_tokens_per_doc,
+            instruction=instruction,
+        )
+        job = self._frontend.scoring(queries, documents, params, lora)
         return self._results(job, use_tqdm)
 
     def close(self) -> None:

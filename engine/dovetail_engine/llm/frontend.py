@@ -1,14 +1,11 @@
 """What `LLM` and `AsyncLLM` share: it turns their arguments into jobs, and steps the engine."""
 
-import contextlib
 import functools
 import gc
-import numbers
-import operator
 import threading
 import uuid
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +14,9 @@ import torch
 from dovetail_engine.builder import load_engine
 from dovetail_engine.core.engine import Engine
 from dovetail_engine.fingerprint import engine_parts
+from dovetail_engine.llm.arguments import Prompt, Prompts, Texts, each, listed, naming, text_or_ids
 from dovetail_engine.llm.job import Job, Prepared
+from dovetail_engine.llm.pooling import PoolingJobs
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.lora.catalog import AdapterCatalog
 from dovetail_engine.protocol.constraints import Turn
@@ -25,26 +24,20 @@ from dovetail_engine.protocol.errors import GRAMMAR_BUSY, RequestError
 from dovetail_engine.protocol.fingerprint import system_fingerprint
 from dovetail_engine.protocol.lora import AdapterRef
 from dovetail_engine.protocol.options import EngineOptions
-from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.params import SamplingParams
-from dovetail_engine.protocol.pooling import Task, check_dimensions, check_task
+from dovetail_engine.protocol.pooling import PoolingParams, Task, check_task
 from dovetail_engine.protocol.request import Request, fan_out
 from dovetail_engine.protocol.results import (
     CompletionOutput,
-    PoolingOutput,
     PoolingRequestOutput,
     RequestOutput,
     fold_output,
 )
 from dovetail_engine.text.chat import Chat, ChatTemplate
-from dovetail_engine.text.pooled_text import PooledText, Window, pooled_requests
 
-Prompt = str | Sequence[int] | Mapping[str, Any]
-Prompts = Prompt | Sequence[Prompt]
 Messages = Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Lora = str | Sequence[str | None] | None
-Texts = str | Sequence[str]
 
 _METHODS: dict[Task, str] = {"generate": "generate or chat", "embed": "embed", "score": "score"}
 _CHAT_KEYS = {
@@ -60,57 +53,19 @@ def chat_prompts(messages: Messages, **options: Any) -> list[Prompt]:
     return [{"messages": conversation, **options} for conversation in batch]
 
 
-def _listed(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | Mapping):
-        return [prompts]
-    batch = list(prompts)
-    return [batch] if batch and isinstance(batch[0], numbers.Integral) else batch
-
-
-def _each(given: Any, count: int, noun: str) -> Sequence[Any]:
-    if isinstance(given, str) or not isinstance(given, Sequence):
-        return [given] * count
-    if len(given) != count:
-        raise RequestError(f"There are {count} prompts but {len(given)} {noun}.")
-    return given
-
-
-def _text_or_ids(prompt: Any) -> str | list[int]:
-    if isinstance(prompt, Mapping):
-        return _text_or_ids(prompt.get("prompt_token_ids") or prompt.get("prompt") or "")
-    try:
-        return (
-            prompt.encode().decode() if isinstance(prompt, str) else [*map(operator.index, prompt)]
-        )
-    except (TypeError, UnicodeError):
-        raise RequestError(
-            f"{prompt!r:.60} is neither valid text nor token ids.", "prompt"
-        ) from None
-
-
-@contextlib.contextmanager
-def _naming(index: int) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        error.index, error.message = index, f"Prompt {index}: {error.message}"
-        raise
-
-
 class Frontend:
     """Any thread may call any method. All of a job's inputs are checked before it can start."""
 
     def __init__(self, model: str, options: EngineOptions) -> None:
         checkpoint = Checkpoint(model, options.revision, options.chat_template)
         self._name, self._tokenizer, self._pooling = model, checkpoint.tokenizer, checkpoint.pooling
-        self._width = checkpoint.config.hidden_size
         self.template = ChatTemplate(
             checkpoint.tokenizer, options.chat_template, options.chat_template_date
         )
-        self._pooled = self._pooling and PooledText(self._tokenizer, self._pooling)
+        self._pooling_jobs = self._pooling and PoolingJobs(checkpoint, options.truncate_embeddings)
         self._adapters = AdapterCatalog(options)
         self._engine: Engine | None = load_engine(checkpoint, options)
-        self._parts = engine_parts(checkpoint, options)
+        self._parts = engine_parts(checkpoint, options, self.engine.capacity.max_model_len)
         self._jobs: dict[str, Job[Any]] = {}  # By the id of each request that has been started.
         self._ended = deque[Job[Any]]()
         self._lock = threading.Lock()
@@ -127,11 +82,11 @@ class Frontend:
 
     def generation(self, prompts: Prompts, params: Params, lora: Lora) -> Job[RequestOutput]:
         check_task(self._name, self._pooling, "generate", _METHODS)
-        batch, job = _listed(prompts), Job[RequestOutput](fold_output)
-        settings = _each(params, len(batch), "SamplingParams"), _each(lora, len(batch), "adapters")
+        batch, job = listed(prompts), Job[RequestOutput](fold_output)
+        settings = each(params, len(batch), "SamplingParams"), each(lora, len(batch), "adapters")
         find = functools.cache(self._adapter)
         for index, (prompt, own, name) in enumerate(zip(batch, *settings, strict=True)):
-            with _naming(index):
+            with naming(index):
                 if not isinstance(own := own or SamplingParams(), SamplingParams):
                     raise RequestError(f"{own!r:.60} is not a SamplingParams.", "sampling_params")
                 (text, ids, turn), adapter = self._tokenise(prompt, own), find(name)
@@ -143,20 +98,22 @@ class Frontend:
         return job
 
     def embedding(
-        self, prompts: Prompts, dimensions: int | None, truncate: int | None, lora: str | None
+        self, prompts: Prompts, params: PoolingParams, lora: str | None
     ) -> Job[PoolingRequestOutput]:
         check_task(self._name, self._pooling, "embed", _METHODS)
-        check_dimensions(dimensions, self._width)
-        return self._pooling_job(_listed(prompts), dimensions, truncate, lora)
+        assert self._pooling_jobs
+        prepare = functools.partial(self._prepare, adapter=self._adapter(lora))
+        window = self.engine.capacity.max_model_len
+        return self._pooling_jobs.embedding(prompts, params, window, prepare)
 
     def scoring(
-        self, queries: Texts, documents: Texts, truncate: int | None, lora: str | None
+        self, queries: Texts, documents: Texts, params: PoolingParams, lora: str | None
     ) -> Job[PoolingRequestOutput]:
         check_task(self._name, self._pooling, "score", _METHODS)
-        seconds, firsts = _listed(documents), _listed(queries)
-        firsts = firsts * len(seconds) if len(firsts) == 1 else firsts
-        pairs = zip(_each(firsts, len(seconds), "queries"), seconds, strict=True)
-        return self._pooling_job([*pairs], None, truncate, lora)
+        assert self._pooling_jobs
+        prepare = functools.partial(self._prepare, adapter=self._adapter(lora))
+        window = self.engine.capacity.max_model_len
+        return self._pooling_jobs.scoring(queries, documents, params, window, prepare)
 
     def start(self, job: Job[Any]) -> None:
         with self._lock:
@@ -224,36 +181,9 @@ class Frontend:
             given = {_CHAT_KEYS[key]: value for key, value in prompt.items() if value is not None}
             chat = Chat((), {})._replace(**given)
             return None, *self.template.prompt(chat, params, length)
-        if isinstance(content := _text_or_ids(prompt), str):
+        if isinstance(content := text_or_ids(prompt), str):
             return content, self._tokenizer.encode(content, length), None
         return None, content, None
-
-    def _pooling_job(
-        self, batch: list[Any], dimensions: int | None, truncate: int | None, lora: str | None
-    ) -> Job[PoolingRequestOutput]:
-        pooling, text, adapter = self._pooling, self._pooled, self._adapter(lora)
-        assert pooling and text
-
-        def fold(result: PoolingRequestOutput, output: EngineOutput) -> None:
-            if output.pooled is None:
-                raise RuntimeError(output.stop_reason)
-            if pooling.task == "score":
-                result.outputs.score = pooling.score(output.pooled)
-            else:
-                result.outputs.embedding = pooling.vector(output.pooled, dimensions).tolist()
-
-        job, window = Job(fold), Window(self.engine.capacity.max_model_len, truncate)
-        for index, each in enumerate(batch):
-            with _naming(index):
-                if pooling.task == "embed":
-                    inputs = text.texts([_text_or_ids(each)], window)
-                elif all(isinstance(part, str) and _text_or_ids(part) is not None for part in each):
-                    inputs = text.pairs([each], window)
-                else:
-                    raise RequestError("A query and a document must be texts.", "prompt")
-                prepared = self._prepare(pooled_requests(uuid.uuid4().hex, inputs), adapter)
-                job.add(PoolingRequestOutput(inputs[0].ids, PoolingOutput()), prepared)
-        return job
 
     def _prepare(self, requests: list[Request], adapter: AdapterRef | None) -> Prepared:
         """Where a server would say that it is busy compiling grammars, this waits."""

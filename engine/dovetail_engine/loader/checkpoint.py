@@ -1,25 +1,32 @@
 """A checkpoint: a model's config, tokenizer, sampling defaults and weights, in any format."""
 
+import functools
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from dovetail_engine.layers.config import stored_dtype
 from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.weights import TensorSource
 from dovetail_engine.loader.config import model_from_config, pooled_model
 from dovetail_engine.loader.files import find_files
-from dovetail_engine.loader.generation import generation_defaults, named_end_tokens
+from dovetail_engine.loader.generation import generation_defaults, named_end_tokens, token_bans
 from dovetail_engine.loader.gguf.config import model_from_header, sampling_defaults
 from dovetail_engine.loader.gguf.files import GGUFFiles
 from dovetail_engine.loader.gguf.tokenizer import read_tokenizer
 from dovetail_engine.loader.gguf.weights import GGUFWeights
+from dovetail_engine.loader.pooling_tokenizer import with_tokenizer
 from dovetail_engine.loader.quantise import Q8Source
-from dovetail_engine.loader.safetensors import Safetensors, weight_files
+from dovetail_engine.loader.safetensors import Safetensors
 from dovetail_engine.loader.turn_ends import find_turn_ends
+from dovetail_engine.loader.weight_files import weight_files
 from dovetail_engine.text.chat import read_template
 from dovetail_engine.text.tokenizer import Tokenizer, load_wrapped
 
 
 class Checkpoint:
-    """Weights are fetched only by `open_weights`. No code from a checkpoint is ever run."""
+    """Making one fetches no weights. No code from a checkpoint is ever run."""
 
     def __init__(
         self, model: str, revision: str | None = None, chat_template: str | None = None
@@ -27,25 +34,35 @@ class Checkpoint:
         """`chat_template` is the setting. The marker that ends its turns becomes an end token."""
         template = read_template(chat_template) if chat_template else None
         self.files = files = find_files(model, revision)
-        self.pooling = None if isinstance(files, GGUFFiles) else files.pooling
-        described = self.new_model()
-        self.config, self.window = described.config, described.window
+        self.pooling = files.pooling
+        described = self._build({})
+        self.config = described.config
+        """Its `dtype` is only what the config says. `Checkpoint.dtype` is that of the weights."""
+        self.window = described.window
+        size = self.config.vocab_size
         if isinstance(files, GGUFFiles):
             self.sampling_defaults = sampling_defaults(files)
-            self.tokenizer = read_tokenizer(files.metadata, self.config.vocab_size, template)
+            embeds = files.pooling is not None
+            self.tokenizer = read_tokenizer(files.metadata, size, template, embeds=embeds)
         else:
             self.sampling_defaults = generation_defaults(files)
             wrapped = load_wrapped(files.folder)
             ends = [*named_end_tokens(files), *find_turn_ends(wrapped, template)]
-            self.tokenizer = Tokenizer(wrapped, self.config.vocab_size, ends)
+            self.tokenizer = Tokenizer(wrapped, size, ends, token_bans(files.generation_config))
+        if self.pooling:
+            self.pooling = with_tokenizer(self.pooling, self.tokenizer.wrapped, template)
+
+    @functools.cached_property
+    def dtype(self) -> torch.dtype:
+        """If the config names no type, this fetches the weights, and their tensors decide."""
+        files = self.files
+        if isinstance(files, GGUFFiles) or any(map(files.config.get, ("dtype", "torch_dtype"))):
+            return self.config.dtype
+        return stored_dtype(Safetensors(files.fetch_weights()).float_dtype())
 
     def new_model(self) -> Model:
-        """The model's layers, with no weights loaded."""
-        if isinstance(self.files, GGUFFiles):
-            return model_from_header(self.files)
-        if self.pooling:
-            return pooled_model(self.files.config, self.pooling)
-        return model_from_config(self.files.config)
+        """The model's layers, with no weights loaded. It has the checkpoint's `dtype`."""
+        return self._build({} if self.dtype == self.config.dtype else {"dtype": self.dtype})
 
     def weight_files(self) -> list[Path]:
         if isinstance(self.files, GGUFFiles):
@@ -60,3 +77,11 @@ class Checkpoint:
         else:
             source = Safetensors(self.files.fetch_weights(), self.files.quantisation)
         return Q8Source(source) if quantize == "q8_0" else source
+
+    def _build(self, overrides: dict[str, Any]) -> Model:
+        if isinstance(self.files, GGUFFiles):
+            model = model_from_header(self.files)
+            model.pooling = self.pooling
+            return model
+        config = self.files.config | overrides
+        return pooled_model(config, self.pooling) if self.pooling else model_from_config(config)

@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the hub. Importing this does not import torch."""
 
 import contextlib
+import glob
 import logging
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,17 @@ from huggingface_hub.utils import disable_progress_bars
 from dovetail_engine.loader import hub
 from dovetail_engine.loader.gguf.files import GGUFFiles, fetch_tagged, tags
 from dovetail_engine.loader.json_files import read_json, read_optional
-from dovetail_engine.loader.pooling import POOLING_FILES, find_modules, read_pooling
+from dovetail_engine.loader.pooling import find_modules, module_configs, read_pooling
 from dovetail_engine.loader.quantisation_config import QuantisationConfig
+from dovetail_engine.loader.quantisation_files import find_quantisation
+from dovetail_engine.loader.qwen3_reranker import pooling_by_name
+from dovetail_engine.loader.weight_files import candidates
 from dovetail_engine.models.registry import BY_MODEL_TYPE, ENCODER_KINDS, ENCODERS, FAMILIES
 from dovetail_engine.protocol.errors import ModelError
 
 log = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "vocab.txt"]
-_WEIGHT_FILES = ["model*.safetensors"]
 
 
 def _text_config(raw: dict[str, Any]) -> dict[str, Any]:
@@ -39,13 +42,15 @@ def _refuse_unsupported_encoder(raw: dict[str, Any]) -> None:
         )
 
 
+def _has_experts(raw: dict[str, Any]) -> bool:
+    return any(map(raw.get, ("num_experts", "num_local_experts", "n_routed_experts")))
+
+
 def _refuse_unsupported(raw: dict[str, Any], pools: bool) -> None:
     family = BY_MODEL_TYPE.get(str(raw.get("model_type")))
     usual = family.architecture if family else raw.get("model_type")
     named = (raw.get("architectures") or [usual])[0]
-    has_experts = any(map(raw.get, ("num_experts", "num_local_experts", "n_routed_experts")))
-    QuantisationConfig.parse(raw.get("quantization_config"), has_experts)
-    if has_experts and not (family and family.has_experts):
+    if _has_experts(raw) and not (family and family.has_experts):
         sparse = ", ".join(each.architecture for each in FAMILIES if each.has_experts)
         raise ModelError(
             f"{named} is not supported as a mixture of experts (MoE). These are: {sparse}."
@@ -81,32 +86,45 @@ class ModelFiles:
         if not (self.folder / "config.json").exists():
             raise ModelError(f"{model} has no config.json.")
         self.config = _text_config(read_json(self.folder / "config.json"))
-        if pools := "Pooling" in find_modules(self.folder):
-            with disable_progress_bars():
-                hub.fetch(model, self._revision, POOLING_FILES, nested=True)
+        quantisation = find_quantisation(self.folder, self.config)
+        self.quantisation = QuantisationConfig.parse(quantisation, _has_experts(self.config))
+        if self.quantisation.method == "gptq":
+            # These settings give the tensors their values, so the fingerprint must see them.
+            self.config["quantization_config"] = quantisation
+        modules = find_modules(self.folder)
         if self.config.get("model_type") in ENCODERS:
             _refuse_unsupported_encoder(self.config)
         else:
-            _refuse_unsupported(self.config, pools)
-        self.pooling = read_pooling(self.folder, self.config)
-        self.quantisation = QuantisationConfig.parse(self.config.get("quantization_config"))
+            _refuse_unsupported(self.config, "Pooling" in modules)
+        if names := module_configs(modules):
+            with disable_progress_bars():
+                self._fetch(names)
+        self.pooling = read_pooling(self.folder, self.config) or pooling_by_name(model, self.config)
         self.generation_config = read_optional(self.folder / "generation_config.json")
 
     def fetch_weights(self) -> Path:
         """The folder that holds the weights. Progress is shown if they must be downloaded."""
-        cached = any(self.folder.glob(_WEIGHT_FILES[0]))
-        with disable_progress_bars() if cached else contextlib.nullcontext():
-            folder = hub.fetch(self._model, self._revision, _SMALL_FILES + _WEIGHT_FILES)
-        if not any(folder.glob(_WEIGHT_FILES[0])):
+        if not any(map(self._fetch_if_there, candidates(self.folder))):
             self._refuse_adapter()
             self._refuse_untagged_gguf()
-        elif (folder / "adapter_config.json").exists():
+        elif (self.folder / "adapter_config.json").exists():
             log.warning(
                 "%s has an adapter_config.json beside whole weights. The weights are taken as "
                 "already merged, and no adapter is applied.",
                 self._model,
             )
-        return folder
+        return self.folder
+
+    def _fetch_if_there(self, names: list[str]) -> bool:
+        """Whether the model has any of these files."""
+        paths = [self.folder / name for name in names]
+        cached = all(path.exists() for path in paths)
+        with disable_progress_bars() if cached else contextlib.nullcontext():
+            self._fetch(names)
+        return any(path.exists() for path in paths)
+
+    def _fetch(self, names: list[str]) -> None:
+        hub.fetch(self._model, self._revision, [*map(glob.escape, names)], nested=True)
 
     def _refuse_adapter(self) -> None:
         if (self.folder / "adapter_config.json").exists():

@@ -1,49 +1,96 @@
 """Reads what sentence-transformers' files say about a model. This does not import torch."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 from dovetail_engine.loader.json_files import read_json, read_json_list, read_optional
+from dovetail_engine.loader.pooling_inputs import read_inputs
+from dovetail_engine.loader.weight_files import checked_name
 from dovetail_engine.models.registry import ENCODERS
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.pooling import Pooling, PoolingMode
 
-POOLING_FILES = ["*Pooling/config.json"]
-
+_GENERAL = "config_sentence_transformers.json"
 _OLD_MODES = {"cls_token": "cls", "mean_tokens": "mean"}
+_CHAINS = (
+    ("Transformer",),
+    ("Transformer", "Pooling"),
+    ("Transformer", "Pooling", "Normalize"),
+    ("Transformer", "LogitScore"),
+)
 
 
 def find_modules(folder: Path) -> dict[str, str]:
     """The folder of each of the model's modules, by its class's name."""
     path = folder / "modules.json"
     listed = read_json_list(path) if path.exists() else []
-    return {str(m.get("type")).rpartition(".")[2]: str(m.get("path", "")) for m in listed}
+    chain = []
+    for module in listed:
+        named = str(module.get("type"))
+        own = named.startswith("sentence_transformers.")
+        name = named.rpartition(".")[2] if own else named
+        if name not in ("Transformer", "Pooling", "Normalize", "LogitScore", "Dropout"):
+            raise ModelError(f"The {name[:100]} module in modules.json is not supported.")
+        if name != "Dropout":  # It does nothing outside training.
+            chain.append((name, checked_name(module.get("path", ""), path)))
+    names = tuple(name for name, _ in chain)
+    if chain and (names not in _CHAINS or Path(chain[0][1]).parts):
+        found = ", ".join(f"{name} in {place or 'the top folder'}" for name, place in chain)
+        raise ModelError(f"These modules in modules.json are not supported together: {found}.")
+    return dict(chain)
+
+
+def module_configs(modules: dict[str, str]) -> list[str]:
+    """The files in sub-folders that `read_pooling` needs."""
+    return [f"{place}/config.json" for place in modules.values() if place]
 
 
 def read_pooling(folder: Path, config: dict[str, Any]) -> Pooling | None:
     """An encoder without those files is pooled by the mean, as sentence-transformers does."""
-    modules, is_encoder = find_modules(folder), config.get("model_type") in ENCODERS
-    if not (is_encoder or "Pooling" in modules):
+    modules = find_modules(folder)
+    is_encoder = config.get("model_type") in ENCODERS
+    general = read_optional(folder / _GENERAL) if modules else {}
+    architecture = str((config.get("architectures") or [""])[0])
+    if "LogitScore" in modules:
+        if is_encoder:
+            raise ModelError("The LogitScore module is supported only after a decoder.")
+        labels = _label_tokens(folder / modules["LogitScore"] / "config.json", config)
+        sigmoid = _has_sigmoid(config, general)
+        pooling = Pooling(task="score", mode="lasttoken", sigmoid=sigmoid, label_tokens=labels)
+    elif "Pooling" in modules:
+        pooling = _embedder(folder, modules, general, is_encoder)
+    elif not is_encoder:
         return None
-    if unknown := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise ModelError(f"The {min(unknown)} module in modules.json is not supported.")
-    text = read_optional(folder / "sentence_bert_config.json")
-    general = read_optional(folder / "config_sentence_transformers.json")
-    tokenizer_limit = read_optional(folder / "tokenizer_config.json").get("model_max_length")
-    window = text.get("max_seq_length") or tokenizer_limit
-    inputs: dict[str, Any] = {
-        "window": int(window) if isinstance(window, int | float) and 0 < window < 2**31 else None,
-        "lowercase": bool(text.get("do_lower_case")),
-        "prompt": (general.get("prompts") or {}).get(general.get("default_prompt_name")) or "",
-    }
-    named = str((config.get("architectures") or [""])[0])
-    if is_encoder and named.endswith("ForSequenceClassification") and "Pooling" not in modules:
-        return Pooling(task="score", mode="cls", sigmoid=_has_sigmoid(config, general), **inputs)
-    own = read_json(folder / modules["Pooling"] / "config.json") if "Pooling" in modules else {}
-    if inputs["prompt"] and not own.get("include_prompt", True):
-        raise ModelError("Pooling that leaves out the prompt (include_prompt) is not supported.")
+    elif architecture.endswith("ForSequenceClassification"):
+        pooling = Pooling(task="score", mode="cls", sigmoid=_has_sigmoid(config, general))
+    else:
+        pooling = Pooling(task="embed", mode="mean")
+    pooling = read_inputs(folder, _with_prompts(pooling, general), has_modules=bool(modules))
+    # Leaving a prompt out matters only if there is one, and if it is put before the text.
+    if pooling.template or not any(pooling.prompts.values()):
+        return replace(pooling, include_prompt=True)
+    return pooling
+
+
+def _embedder(
+    folder: Path, modules: dict[str, str], general: dict[str, Any], is_encoder: bool
+) -> Pooling:
+    own = read_json(folder / modules["Pooling"] / "config.json")
+    mode = _mode(own, is_encoder)
+    if place := modules.get("Normalize"):
+        for key, value in read_optional(folder / place / "config.json").items():
+            if key.startswith("module_") and value not in (None, "sentence_embedding"):
+                raise ModelError(f"A Normalize module whose {key} is {value} is not supported.")
+    dim = general.get("truncate_dim")
+    if dim is not None and not (type(dim) is int and dim > 0):
+        raise ModelError(f"truncate_dim in {_GENERAL} must be above zero, not {dim!r:.40}.")
     return Pooling(
-        task="embed", mode=_mode(own, is_encoder), normalise="Normalize" in modules, **inputs
+        task="embed",
+        mode=mode,
+        normalise="Normalize" in modules,
+        include_prompt=mode == "lasttoken" or bool(own.get("include_prompt", True)),
+        truncate_dim=dim,
     )
 
 
@@ -56,6 +103,33 @@ def _mode(config: dict[str, Any], is_encoder: bool) -> Any:
             f"Pooling by {mode} is not supported for this model: {', '.join(known)} is."
         )
     return mode
+
+
+def _with_prompts(pooling: Pooling, general: dict[str, Any]) -> Pooling:
+    given = general.get("prompts") or {}
+    if not (isinstance(given, dict) and all(isinstance(p, str | None) for p in given.values())):
+        raise ModelError(f"prompts in {_GENERAL} must map names to texts.")
+    # sentence-transformers gives every model these two, and saves them even if they are empty.
+    implied = ("query", "document")
+    prompts = {name: text or "" for name, text in given.items() if text or name not in implied}
+    default = general.get("default_prompt_name")
+    if default not in (None, *implied, *prompts):
+        raise ModelError(f"default_prompt_name in {_GENERAL} names no prompt: {default!r:.60}.")
+    return replace(pooling, prompt=prompts.get(default, ""), prompts=prompts)
+
+
+def _label_tokens(path: Path, config: dict[str, Any]) -> tuple[int, ...]:
+    own = read_json(path)
+    if (source := own.get("module_input_name", "causal_logits")) != "causal_logits":
+        raise ModelError(f"A LogitScore whose module_input_name is {source} is not supported.")
+    tokens = [own.get("true_token_id")]
+    if own.get("false_token_id") is not None:
+        tokens.append(own["false_token_id"])
+    size = config.get("vocab_size", 2**31)
+    labels = tuple(token for token in tokens if type(token) is int and 0 <= token < size)
+    if len(labels) < len(tokens):
+        raise ModelError(f"true_token_id and false_token_id in {path} must be the model's tokens.")
+    return labels
 
 
 def _has_sigmoid(config: dict[str, Any], general: dict[str, Any]) -> bool:

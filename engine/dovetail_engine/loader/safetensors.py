@@ -1,17 +1,15 @@
 """Reads weights from safetensors files, so that each is checked and none goes unused."""
 
-import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dovetail_engine.layers.linear_methods import FloatMethod, Matrix
-from dovetail_engine.loader.json_files import read_json
 from dovetail_engine.loader.quantisation_config import QuantisationConfig
 from dovetail_engine.loader.quantised_tensors import (
     ACTIVATION_SCALES,
@@ -20,11 +18,11 @@ from dovetail_engine.loader.quantised_tensors import (
     mxfp4,
     read_module,
 )
+from dovetail_engine.loader.tensor_files import FLOAT_KINDS, TensorFile, TensorHeader, open_tensors
 from dovetail_engine.loader.tensor_names import text_model_name
+from dovetail_engine.loader.weight_files import weight_files
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_kernels.reference.decoder import dequantise
-
-_FLOATS = "F16", "BF16", "F32", "F64"
 
 
 def _packed_bytes(kind: str) -> float:
@@ -33,29 +31,11 @@ def _packed_bytes(kind: str) -> float:
 
 
 class _Stored(NamedTuple):
-    path: Path
+    file: TensorFile
     name: str
 
     def read(self) -> Tensor:
-        # Mapped anew for each tensor, so that the file's pages leave memory as loading goes.
-        return _open(self.path).get_tensor(self.name)
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="pt")
-    except (OSError, SafetensorError) as error:
-        raise ModelError(f"Cannot read {path}; it may be cut short: {error}") from error
-
-
-def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    # As in transformers, the single file comes first: an earlier save may have left the index.
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    if not index.exists():
-        raise ModelError(f"{folder} has no model.safetensors. Pickled weights are not read.")
-    return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+        return self.file.read(self.name)
 
 
 class Safetensors:
@@ -64,8 +44,8 @@ class Safetensors:
     def __init__(self, folder: Path, config: QuantisationConfig | None = None) -> None:
         self._unread = {
             plain: _Stored(file, name)
-            for file in weight_files(folder)
-            for name in _open(file).keys()  # noqa: SIM118
+            for file in map(open_tensors, weight_files(folder))
+            for name in file.headers
             if (plain := text_model_name(name))
         }
 
@@ -120,12 +100,20 @@ class Safetensors:
         self._unread = {n: s for n, s in self._unread.items() if not n.startswith(prefixes)}
 
     def float_shapes(self, prefix: str) -> list[tuple[int, ...]]:
-        return [shape for kind, shape in self._headers(prefix) if kind in _FLOATS]
+        return [shape for kind, shape in self._headers(prefix) if kind in FLOAT_KINDS]
+
+    def float_dtype(self) -> torch.dtype | None:
+        """The type that most of the float weights are stored in."""
+        counts = Counter[torch.dtype]()
+        for kind, shape in self._headers(""):
+            if kind in FLOAT_KINDS:
+                counts[FLOAT_KINDS[kind]] += math.prod(shape)
+        return max(counts, key=counts.__getitem__, default=None)
 
     def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
         sizes = ((kind, math.prod(shape)) for kind, shape in self._headers(prefix))
         return int(
-            sum(n * (dtype.itemsize if k in _FLOATS else _packed_bytes(k)) for k, n in sizes)
+            sum(n * (dtype.itemsize if k in FLOAT_KINDS else _packed_bytes(k)) for k, n in sizes)
         )
 
     def check_all_taken(self, ignored: tuple[str, ...] = ()) -> None:
@@ -146,12 +134,9 @@ class Safetensors:
         module, signs = name.removesuffix("weight"), (*PACKED, "weight_scale", "weight_scale_inv")
         return any(module + part in self._unread for part in signs)
 
-    def _headers(self, prefix: str) -> Iterator[tuple[str, tuple[int, ...]]]:
+    def _headers(self, prefix: str) -> Iterator[TensorHeader]:
         under = (stored for name, stored in self._unread.items() if name.startswith(prefix))
-        for path, tensors in itertools.groupby(under, lambda stored: stored.path):
-            file = _open(path)
-            slices = (file.get_slice(stored.name) for stored in tensors)
-            yield from ((each.get_dtype(), tuple(each.get_shape())) for each in slices)
+        return (stored.file.headers[stored.name] for stored in under)
 
     def _take_raw(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None

@@ -1,135 +1,171 @@
-"""Tokenises the inputs of embedders and cross-encoders, as sentence-transformers does."""
+"""Tokenises the inputs of embedders and rerankers, as sentence-transformers does."""
 
 import copy
 from collections.abc import Sequence
-from typing import NamedTuple
+
+import tokenizers
+from tokenizers import normalizers
 
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.params import SamplingParams
-from dovetail_engine.protocol.pooling import Pooling
+from dovetail_engine.protocol.pooling import Pooling, PoolingParams, Side
 from dovetail_engine.protocol.request import Request
-from dovetail_engine.text.tokenizer import Tokenizer
+from dovetail_engine.text.pooled.form import Form, Framing, PooledInput
+from dovetail_engine.text.pooled.messages import MessageForm
+from dovetail_engine.text.pooled.plain import PlainForm
+from dovetail_engine.text.pooled.prompts import choose_prompt, input_task
+from dovetail_engine.text.pooled.reader import Excerpt, Reader
+from dovetail_engine.text.pooled.window import Window
+from dovetail_engine.text.tokenizer import Tokenizer, encode_with
+
+_QUERY_WINDOWS = 4
+"""A query is read this many windows far, to tell whether it or a document is the longer."""
 
 
-class PooledInput(NamedTuple):
-    ids: list[int]
-    second_segment: int = 0
-
-
-class Window(NamedTuple):
-    """How long an input may be, and how to name one that is not."""
-
-    size: int
-    truncate: int | None
-    """The field `truncate_prompt_tokens`, where -1 stands for `size`."""
-    param: str = ""
-    """The field that lists the inputs, if there is one."""
-
-    def room(self, markers: int) -> int | None:
-        """How many of a text's own tokens are kept, if it is to be cut."""
-        if self.truncate is None:
-            return None
-        length = self.size if self.truncate == -1 else self.truncate
-        if not (isinstance(length, int) and markers < length <= self.size):
-            problem = f"must be -1, or from {markers + 1} to {self.size} for this model."
-            raise RequestError.for_field("truncate_prompt_tokens", problem)
-        return length - markers
-
-    def check(self, inputs: Sequence[PooledInput], vocab_size: int) -> None:
-        for index, (ids, _) in enumerate(inputs):
-            where = f"{self.param}[{index}]" if self.param else "prompt"
-            if not ids:
-                raise RequestError.for_field(where, "is empty.")
-            if min(ids) < 0 or max(ids) >= vocab_size:
-                raise RequestError.for_field(
-                    where,
-                    f"holds a token id outside this model's, which run from 0 to {vocab_size - 1}. "
-                    "LangChain sends tiktoken's ids unless check_embedding_ctx_length is False.",
-                )
-            if len(ids) > self.size:
-                raise RequestError(
-                    f"This model's maximum context length is {self.size} tokens. However, {where} "
-                    f"comes to {len(ids)}. Please shorten it, or set truncate_prompt_tokens.",
-                    where,
-                    "context_length_exceeded",
-                )
+def _backend(tokenizer: Tokenizer, pooling: Pooling) -> tokenizers.Tokenizer:
+    """The tokenizer for users' texts. Markers stay text only where they could forge turns."""
+    has_turns = pooling.task == "score" and pooling.template is not None
+    backend = copy.deepcopy(tokenizer.backend)
+    backend.encode_special_tokens = has_turns or tokenizer.wrapped.split_special_tokens
+    if pooling.lowercase:
+        steps = [normalizers.Lowercase(), backend.normalizer]
+        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+    return backend
 
 
 class PooledText:
-    """Only the tokenizer's template adds special tokens. Their spellings in a text stay text."""
+    """It tokenises no more of a text than the window can take."""
 
     def __init__(self, tokenizer: Tokenizer, pooling: Pooling) -> None:
-        self._pooling, self._size = pooling, tokenizer.vocabulary.size
-        self._backend = copy.deepcopy(tokenizer.backend)
-        self._backend.encode_special_tokens = True
-        self._unknown = tokenizer.wrapped.unk_token_id
-        self._special = {token for token, added in tokenizer.added.items() if added.special}
-        probe = self._backend.encode("a", "a" if pooling.task == "score" else None)
-        self._markers: list[list[int]] = [[]]
-        """The special tokens before, between and after the texts."""
-        for token, text in zip(probe.ids, probe.sequence_ids, strict=True):
-            if text is None:
-                self._markers[-1].append(token)
-            elif len(self._markers) == text + 1:
-                self._markers.append([])
-        self._second_length = probe.type_ids.count(1) - probe.sequence_ids.count(1)
-        self._has_types = any(probe.type_ids)
+        self._pooling = pooling
+        self._vocab_size = tokenizer.vocabulary.size
+        self._backend = _backend(tokenizer, pooling)
+        self._reader = Reader(self._backend)
+        self._plain = PlainForm(self._backend, pooling)
+        self._form: Form = self._plain
+        if pooling.template:
+            self._form = MessageForm(tokenizer, self._backend, pooling)
 
     def encode(self, text: str) -> list[int]:
-        """The ids of one text, however long it is."""
-        return self._markers[0] + self._encode([self._pooling.prompt + text])[0] + self._markers[-1]
+        """The ids of one text, however long it is. A reranker's template needs two, so has none."""
+        form = self._form if self._pooling.task == "embed" else self._plain
+        prompt = self._pooling.prompt if form is self._form else ""
+        framing = form.framing(prompt, None, "right")
+        ids = encode_with(self._backend, framing.prefix + text)
+        return form.single(Excerpt(text, ids, len(ids), whole=True), framing, None).ids
 
-    def texts(self, given: Sequence[str | Sequence[int]], window: Window) -> list[PooledInput]:
-        """Token ids are used as they are, apart from truncation."""
-        before, after = self._markers[0], self._markers[-1]
-        room = window.room(len(before) + len(after))
-        texts = [self._pooling.prompt + text for text in given if isinstance(text, str)]
-        encoded, inputs = iter(self._encode(texts)), []
-        for each in given:
-            if isinstance(each, str):
-                inputs.append(PooledInput(before + next(encoded)[:room] + after))
-            elif room and len(each) > (kept := len(before) + room) + len(after):
-                inputs.append(PooledInput([*each[:kept], *each[len(each) - len(after) :]]))
-            else:
-                inputs.append(PooledInput(list(each)))
-        window.check(inputs, self._size)
+    def texts(
+        self,
+        given: Sequence[str | list[int]],
+        params: PoolingParams,
+        window: Window,
+        max_tokens: int | None = None,
+    ) -> list[PooledInput]:
+        """Token ids are used as they are, apart from truncation. `max_tokens` cuts each text."""
+        framing = self._framing(params, window)
+        length = window.length(params.truncate_prompt_tokens, framing.overhead)
+        count = min(self._with_prefix(max_tokens, framing) or window.size, window.size)
+        texts = (framing.prefix + each for each in given if isinstance(each, str))
+        excerpts = self._reader.read_each(texts, count, framing.side)
+        inputs: list[PooledInput] = []
+        total = 0
+        for index, each in enumerate(given):
+            with window.naming(index):
+                if isinstance(each, str):
+                    excerpt = next(excerpts)
+                    if count < window.size:
+                        excerpt = self._shortened(excerpt, framing.side)
+                    elif length is None and excerpt.length > count:
+                        window.check(index, excerpt.length + framing.overhead, excerpt.whole)
+                    pooled = self._form.single(excerpt, framing, length)
+                else:
+                    pooled = self._from_ids(each, params, framing, length)
+                self._check_ids(pooled.ids)
+                window.check(index, len(pooled.ids))
+            total += len(pooled.ids)
+            window.check_total(total)
+            inputs.append(pooled)
         return inputs
 
-    def pairs(self, pairs: Sequence[tuple[str, str]], window: Window) -> list[PooledInput]:
-        before, between, after = self._markers
-        room = window.room(sum(map(len, self._markers)))
-        pairs = [(self._pooling.prompt + first, second) for first, second in pairs]
-        texts = [*dict.fromkeys(text for pair in pairs for text in pair)]
-        encoded, inputs = dict(zip(texts, self._encode(texts), strict=True)), []
-        for pair in pairs:
-            first, second = _within(encoded[pair[0]], encoded[pair[1]], room)
-            ids = before + first + between + second + after
-            boundary = len(ids) - len(second) - self._second_length
-            inputs.append(PooledInput(ids, boundary * self._has_types))
-            if len(ids) > window.size:  # A long query is not copied for each document.
-                break
-        window.check(inputs, self._size)
+    def pairs(
+        self, pairs: Sequence[tuple[str, str]], params: PoolingParams, window: Window
+    ) -> list[PooledInput]:
+        """A pair that is too long is always cut, from its longer text first."""
+        framing = self._framing(params, window)
+        length = window.length(params.truncate_prompt_tokens, framing.overhead) or window.size
+        queries = self._read_queries([query for query, _ in pairs], params, framing, window)
+        count = max([length, *(len(query.ids) for query in queries)])
+        count = min(params.max_tokens_per_doc or count, count)
+        texts = (document for _, document in pairs)
+        excerpts = self._reader.read_each(texts, count, framing.side)
+        documents: list[Excerpt] = []
+        total = 0
+        for index, query in enumerate(queries):
+            with window.naming(index):
+                documents.append(next(excerpts))
+            total += min(len(query.ids) + len(documents[-1].ids) + framing.overhead, length)
+            window.check_total(total)
+        inputs: list[PooledInput] = []
+        for index, (query, document) in enumerate(zip(queries, documents, strict=True)):
+            with window.naming(index):
+                inputs.append(self._form.pair(query, document, framing, length))
+                self._check_ids(inputs[-1].ids)
         return inputs
 
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        texts = [text.lower() for text in texts] if self._pooling.lowercase else texts
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [self._without_special(encoding.ids) for encoding in encodings]
+    def _framing(self, params: PoolingParams, window: Window) -> Framing:
+        prompt = choose_prompt(self._pooling, params)
+        if params.instruction:
+            most = window.size // 2
+            if len(prompt) > 16 * most or self._reader.read(prompt, most, "right").length > most:
+                problem = f"can take at most half of this model's window, or {most} tokens."
+                raise RequestError.for_field("instruction", problem, "context_length_exceeded")
+        side = params.truncation_side or self._pooling.truncation_side
+        return self._form.framing(prompt, input_task(params.input_type), side)
 
-    def _without_special(self, ids: list[int]) -> list[int]:
-        """A Unigram model finds a special token's spelling among its ordinary pieces."""
-        if self._unknown is None or self._special.isdisjoint(ids):
-            return ids
-        return [self._unknown if token in self._special else token for token in ids]
+    def _read_queries(
+        self, queries: list[str], params: PoolingParams, framing: Framing, window: Window
+    ) -> list[Excerpt]:
+        """A query that many documents share is read once."""
+        count = _QUERY_WINDOWS * window.size
+        count = min(self._with_prefix(params.max_tokens_per_query, framing) or count, count)
+        texts = (framing.prefix + query for query in dict.fromkeys(queries))
+        excerpts = self._reader.read_each(texts, count, framing.side)
+        known: dict[str, Excerpt] = {}
+        for index, query in enumerate(queries):
+            try:
+                known[query] = known.get(query) or next(excerpts)
+            except RequestError as error:
+                named = error.with_param("query")
+                named.index = index
+                raise named from None
+        return [known[query] for query in queries]
 
+    def _with_prefix(self, max_tokens: int | None, framing: Framing) -> int | None:
+        """A limit on a text does not count the prompt before it."""
+        if not max_tokens:
+            return None
+        return max_tokens + len(encode_with(self._backend, framing.prefix.rstrip()))
 
-def _within(first: list[int], second: list[int], room: int | None) -> tuple[list[int], list[int]]:
-    """The longer text is cut first."""
-    if room is None or len(first) + len(second) <= room:
-        return first, second
-    shorter = min(len(first), len(second), room // 2)
-    kept = shorter if len(first) <= len(second) else room - shorter
-    return first[:kept], second[: room - kept]
+    def _shortened(self, excerpt: Excerpt, side: Side) -> Excerpt:
+        """The same excerpt, with no more text than it has ids for."""
+        count = len(excerpt.ids)
+        return excerpt._replace(text=self._reader.shorten(excerpt, count, side), length=count)
+
+    def _from_ids(
+        self, ids: list[int], params: PoolingParams, framing: Framing, length: int | None
+    ) -> PooledInput:
+        if framing.prompt and (params.prompt_name or params.input_type):
+            name = "prompt_name" if params.prompt_name else "input_type"
+            raise RequestError.for_field(name, "names a prompt, which token ids cannot be given.")
+        return PooledInput(self._plain.cut_ids(ids, length or len(ids), framing.side))
+
+    def _check_ids(self, ids: list[int]) -> None:
+        if not ids:
+            raise RequestError.for_field("prompt", "is empty.")
+        if min(ids) < 0 or max(ids) >= self._vocab_size:
+            last = self._vocab_size - 1
+            problem = f"holds a token id outside this model's, which run from 0 to {last}."
+            raise RequestError.for_field("prompt", problem)
 
 
 def pooled_requests(
@@ -137,6 +173,15 @@ def pooled_requests(
 ) -> list[Request]:
     shared = SamplingParams(max_tokens=0, priority=priority, cache_salt=cache_salt)
     return [
-        Request(request_id, index, ids, shared, 0, pooled=True, second_segment=boundary)
-        for index, (ids, boundary) in enumerate(inputs)
+        Request(
+            request_id,
+            index,
+            each.ids,
+            shared,
+            seed=0,
+            pooled=True,
+            second_segment=each.second_segment,
+            unpooled=each.unpooled,
+        )
+        for index, each in enumerate(inputs)
     ]

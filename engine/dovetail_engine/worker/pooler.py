@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from dovetail_engine.cache.capacity import Capacity
+from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.layers.encoder import Encoder
 from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.module import ForwardContext, Workspace
 from dovetail_engine.protocol.step import ModelOutput, SamplingInput
-from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface import Kernels, Weight
 
 
 class Pooler:
@@ -21,6 +22,9 @@ class Pooler:
         assert model.pooling is not None
         self._kernels, self._mode = kernels, model.pooling.mode
         self._classifier = model.classifier if isinstance(model, Encoder) else None
+        self._labels = model.head if isinstance(model, CausalLM) else None
+        """The rows of a decoder's head whose logits make its score."""
+        self._logit_cap = model.logit_cap if isinstance(model, CausalLM) else None
         self._workspace = Workspace(kernels, dtype, capacity.max_batch_size)
 
     def warm_up(self, hidden: Tensor) -> None:
@@ -34,9 +38,19 @@ class Pooler:
         ranges = [(rows[part].start, len(rows[part])) for rows in inputs.pooled]
         (spans,) = self._kernels.upload([np.array(ranges, np.int32)])
         context = ForwardContext(self._workspace, spans[:, 0], spans[:, 0])
-        out = context.buffer("pooled", hidden.shape[1], None if self._classifier else torch.float32)
+        has_head = self._classifier is not None or self._labels is not None
+        out = context.buffer("pooled", hidden.shape[1], None if has_head else torch.float32)
         self._kernels.pool(hidden, spans, out)
         if self._classifier:
             out = self._classifier.forward(context, out)
+        elif self._labels is not None:
+            out = self._label_logits(context, out, self._labels)
         download = self._kernels.start_download([out])
         return lambda: ModelOutput(pooled=[row.tobytes() for row in download()[0]])
+
+    def _label_logits(self, context: ForwardContext, states: Tensor, labels: Weight) -> Tensor:
+        logits = context.buffer("logits", labels.out_features, torch.float32)
+        self._kernels.linear(states, labels, logits)
+        if self._logit_cap:
+            self._kernels.softcap(logits, self._logit_cap)
+        return logits

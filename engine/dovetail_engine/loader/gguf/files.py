@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dovetail_engine.loader import hub
 from dovetail_engine.loader.gguf.header import read_header
+from dovetail_engine.loader.gguf.pooling import read_pooling
 from dovetail_engine.models.registry import BY_GGUF_ARCHITECTURE, Family
 from dovetail_engine.protocol.errors import ModelError
 
@@ -74,6 +75,7 @@ class GGUFFiles:
         self.architecture: str = self.metadata.get("general.architecture", str)
         self._refuse_unsupported()
         self.family = self._find_family()
+        self.pooling = read_pooling(self.metadata, self.architecture)
 
     def fetch_weights(self) -> Path:
         """The weights came with the header."""
@@ -131,7 +133,10 @@ class GGUFFiles:
         if self.metadata.get("general.type", str, "model") == "adapter":
             raise ModelError(f"{self.path} is a LoRA adapter. Merge it into its base model first.")
         if not self.metadata.get(f"{kind}.attention.causal", bool, True):
-            raise ModelError(f"{self.path} is not a causal model, so it cannot generate text.")
+            raise ModelError(
+                f"{self.path} is not a causal model, so it cannot generate text. To embed or "
+                "rerank with an encoder, serve its safetensors."
+            )
 
     def _find_family(self) -> Family:
         kind = self.architecture

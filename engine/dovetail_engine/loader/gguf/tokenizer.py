@@ -12,6 +12,7 @@ from dovetail_engine.loader.turn_ends import find_turn_ends
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.text.formats.registry import parsed_markers
 from dovetail_engine.text.tokenizer import Tokenizer
+from dovetail_engine.text.vocabulary import TokenBans
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 
@@ -143,10 +144,29 @@ def _kinds(metadata: GGUFMetadata, pieces: list[str], override: str | None) -> l
     return kinds
 
 
+def _around_text(bos: int | None, eos: int | None, pieces: list[str]) -> processors.PostProcessor:
+    ends = {name: token for name, token in (("BOS", bos), ("EOS", eos)) if token is not None}
+    return processors.TemplateProcessing(
+        single=" ".join(part for part in ("BOS", "$A", "EOS") if part == "$A" or part in ends),
+        special_tokens=[
+            {"id": name, "ids": [token], "tokens": [pieces[token]]} for name, token in ends.items()
+        ],
+    )
+
+
+def _suppressed(metadata: GGUFMetadata) -> TokenBans:
+    key = "tokenizer.ggml.suppress_tokens"
+    tokens = metadata.array(key, int) if key in metadata.values else []
+    return TokenBans(always=tuple(sorted({token for token in tokens if token >= 0})))
+
+
 def read_tokenizer(
-    metadata: GGUFMetadata, vocab_size: int, template: str | None = None
+    metadata: GGUFMetadata, vocab_size: int, template: str | None = None, embeds: bool = False
 ) -> Tokenizer:
-    """`template` is the text of a chat template that will be used in place of the file's."""
+    """`template` is the text of a chat template that will be used in place of the file's.
+
+    Only a model that `embeds` has an end token put after a text, since no prompt may end in one.
+    """
     pieces = metadata.array("tokenizer.ggml.tokens", str, vocab_size)
     kinds = _kinds(metadata, pieces, template)
     # The vocabulary is filled up to the embedding's rows, with tokens that must never be drawn.
@@ -181,11 +201,10 @@ def read_tokenizer(
     backend.add_tokens(
         [AddedToken(p, special=k != _USER_DEFINED, normalized=False) for p, k in added.items()]
     )
-    if metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos) and bos is not None:
-        backend.post_processor = processors.TemplateProcessing(
-            single="BOS $A",
-            special_tokens=[{"id": "BOS", "ids": [bos], "tokens": [pieces[bos]]}],
-        )
+    opening = bos if metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos) else None
+    closing = eos if embeds and metadata.get("tokenizer.ggml.add_eos_token", bool, False) else None
+    if opening is not None or closing is not None:
+        backend.post_processor = _around_text(opening, closing, pieces)
     roles = {"bos_token": bos, "eos_token": eos, "unk_token": named("unknown")}
     wrapped = PreTrainedTokenizerFast(
         tokenizer_object=backend,
@@ -194,4 +213,5 @@ def read_tokenizer(
     )
     guessed = (ids[marker] for marker in _END_MARKERS & added.keys())
     markers = find_turn_ends(wrapped, template, guessed)
-    return Tokenizer(wrapped, vocab_size, [eos, named("eot"), named("eom"), *markers])
+    ends = [eos, named("eot"), named("eom"), *markers]
+    return Tokenizer(wrapped, vocab_size, ends, _suppressed(metadata))

@@ -1,28 +1,42 @@
-"""`/v1/embeddings`, and `/v1/rerank` in Cohere's shape."""
+"""`/v1/embeddings`, and what the routes that score share with it."""
 
 import asyncio
 import base64
 import uuid
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterable, Mapping
-from typing import Annotated, Any, ClassVar, Literal, NotRequired, TypeVar, cast
+from dataclasses import fields, replace
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
-from pydantic import Field, NonNegativeInt, StrictInt
+from pydantic import StrictInt
 
 from dovetail_engine.protocol.errors import RequestError
-from dovetail_engine.protocol.pooling import check_dimensions
+from dovetail_engine.protocol.pooling import PoolingParams, Side, check_dimensions
 from dovetail_engine.protocol.request import Request
-from dovetail_engine.text.pooled_text import PooledInput, PooledText, Window, pooled_requests
+from dovetail_engine.text.pooled.form import PooledInput
+from dovetail_engine.text.pooled.window import Window
+from dovetail_engine.text.pooled_text import PooledText, pooled_requests
 from dovetail_serve.ingress.encoding import EncodedList
 from dovetail_serve.ingress.engine_call import EngineCall
 from dovetail_serve.ingress.fields import EngineBody
-from dovetail_serve.ingress.limits import MAX_POOLED_INPUTS, MAX_PROMPT_LIST_BYTES
+from dovetail_serve.ingress.limits import (
+    MAX_POOLED_INPUTS,
+    MAX_PROMPT_LIST_BYTES,
+    MAX_PROMPT_TOKENS,
+)
 from dovetail_serve.ingress.openai.completions import listed_prompts
-from dovetail_serve.ingress.schema import DescribedAs, ListOf, ReplyObject, RequestObject
+from dovetail_serve.ingress.schema import DescribedAs, ReplyObject
 from dovetail_serve.ingress.service import Service
 
 _RESULTS_PER_TURN = 8
 """After encoding this many vectors at once, other requests get a turn."""
+
+_FOREIGN_IDS = (
+    "holds token ids, which mean other words to this model if another tokenizer made them. "
+    "LangChain's OpenAIEmbeddings sends tiktoken's ids unless you give it "
+    "check_embedding_ctx_length=False. Send text, or if the ids are this model's own, "
+    "set embed_token_ids to true in the request or on the server."
+)
 
 
 class PoolingBody(EngineBody):
@@ -30,12 +44,17 @@ class PoolingBody(EngineBody):
         "add_special_tokens": (True,),
         "normalize": (),
         "stream": (False,),
-        "truncation_side": ("right",),
         "use_activation": (True,),
     }
 
     truncate_prompt_tokens: StrictInt | None = None
-    """Cut each input to this many tokens, or with -1 to the window, instead of refusing it."""
+    """Cut each input to this many tokens, or with -1 to the window."""
+    truncation_side: Side | None = None
+    """The end from which tokens are cut. By default, the model's tokenizer says."""
+
+    def pooling_params(self) -> PoolingParams:
+        names = {each.name for each in fields(PoolingParams)} & self.model_fields_set
+        return PoolingParams(**{name: getattr(self, name) for name in names})
 
 
 class EmbeddingBody(PoolingBody):
@@ -49,25 +68,12 @@ class EmbeddingBody(PoolingBody):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: StrictInt | None = None
     """Keep only the first of the vector's values, and normalise them."""
-
-
-class DocumentObject(RequestObject):
-    text: str
-
-
-class RerankBody(PoolingBody):
-    unsupported: ClassVar = PoolingBody.unsupported | {
-        "max_chunks_per_doc": (1,),
-        "max_tokens_per_doc": (),
-        "rank_fields": ([], ["text"]),
-    }
-    advice: ClassVar = {"max_tokens_per_doc": "Use truncate_prompt_tokens."}
-
-    query: str
-    documents: ListOf[str | DocumentObject] = Field(min_length=1, max_length=MAX_POOLED_INPUTS)
-    top_n: NonNegativeInt = 0
-    """How many results to return. 0 is all."""
-    return_documents: bool = True
+    input_type: str | None = None
+    """`query` or `document`. The model's prompt for such texts goes before each."""
+    prompt_name: str | None = None
+    """The name of any prompt in the model's files. It outranks `input_type`."""
+    embed_token_ids: bool = False
+    """Whether the token ids in `input` are this model's own. If not, they are refused."""
 
 
 class PoolingUsage(ReplyObject):
@@ -94,26 +100,11 @@ class EmbeddingList(PoolingReply):
     data: list[Embedding]
 
 
-class RankedDocument(ReplyObject):
-    text: str
-
-
-class RerankResult(ReplyObject):
-    index: int
-    relevance_score: float
-    document: NotRequired[RankedDocument]
-
-
-class Reranking(PoolingReply):
-    results: list[RerankResult]
-    """The most relevant comes first."""
-
-
 PoolingBodyT = TypeVar("PoolingBodyT", bound=PoolingBody)
 PoolingReplyT = TypeVar("PoolingReplyT", bound=Mapping[str, object])
 
 
-def _check_size(texts: Iterable[object], param: str) -> None:
+def check_size(texts: Iterable[object], param: str) -> None:
     if sum(len(text.encode()) for text in texts if isinstance(text, str)) > MAX_PROMPT_LIST_BYTES:
         problem = f"can hold at most {MAX_PROMPT_LIST_BYTES >> 20} MiB of text."
         raise RequestError.for_field(param, problem)
@@ -124,11 +115,16 @@ class PoolingCall(EngineCall[PoolingBodyT, PoolingReplyT]):
 
     def make_requests(self, service: Service) -> list[Request]:
         assert service.pooling and service.pooled_text
-        self.pooling, self._width, body = service.pooling, service.hidden_size, self.body
-        window = Window(service.max_model_len, body.truncate_prompt_tokens)
+        self.pooling = service.pooling
+        self.params = self.body.pooling_params()
+        window = Window(
+            size=service.max_model_len,
+            truncates=service.settings.truncate_embeddings,
+            max_total=MAX_PROMPT_TOKENS,
+        )
         inputs = self.inputs(service.pooled_text, window)
         name = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        return pooled_requests(name, inputs, body.priority, body.cache_salt)
+        return pooled_requests(name, inputs, self.body.priority, self.body.cache_salt)
 
     @abstractmethod
     def inputs(self, text: PooledText, window: Window) -> list[PooledInput]: ...
@@ -153,15 +149,22 @@ class PoolingCall(EngineCall[PoolingBodyT, PoolingReplyT]):
 
 
 class EmbeddingCall(PoolingCall[EmbeddingBody, EmbeddingList]):
-    task, id_prefix = "embed", "embd"
+    task = "embed"
+    id_prefix = "embd"
+
+    def make_requests(self, service: Service) -> list[Request]:
+        check_dimensions(self.body.dimensions, service.hidden_size)
+        self._trusts_ids = self.body.embed_token_ids or service.settings.embed_token_ids
+        return super().make_requests(service)
 
     def inputs(self, text: PooledText, window: Window) -> list[PooledInput]:
-        check_dimensions(self.body.dimensions, self._width)
         given = listed_prompts(self.body.input, "input")
         if len(given) > MAX_POOLED_INPUTS:
             raise RequestError.for_field("input", f"can list at most {MAX_POOLED_INPUTS} inputs.")
-        _check_size(given, "input")
-        return text.texts(given, window._replace(param="input"))
+        if not self._trusts_ids and any(each and not isinstance(each, str) for each in given):
+            raise RequestError.for_field("input", _FOREIGN_IDS)
+        check_size(given, "input")
+        return text.texts(given, self.params, replace(window, param="input"))
 
     async def reply(self) -> EmbeddingList:
         data: list[Embedding] = [
@@ -177,24 +180,3 @@ class EmbeddingCall(PoolingCall[EmbeddingBody, EmbeddingList]):
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
         (floats := EncodedList()).extend(vector.tolist())
         return cast(list[float], floats)
-
-
-class RerankCall(PoolingCall[RerankBody, Reranking]):
-    task, id_prefix = "score", "rerank"
-
-    def inputs(self, text: PooledText, window: Window) -> list[PooledInput]:
-        self._texts = [each if isinstance(each, str) else each.text for each in self.body.documents]
-        _check_size([self.body.query, *self._texts], "documents")
-        pairs = [(self.body.query, document) for document in self._texts]
-        return text.pairs(pairs, window._replace(param="documents"))
-
-    async def reply(self) -> Reranking:
-        results: list[RerankResult] = [
-            {"index": index, "relevance_score": self.pooling.score(pooled)}
-            async for index, pooled in self.results()
-        ]
-        results.sort(key=lambda result: (-result["relevance_score"], result["index"]))
-        results = results[: self.body.top_n or None]
-        for result in results if self.body.return_documents else ():
-            result["document"] = {"text": self._texts[result["index"]]}
-        return {"results": results, **self.envelope()}

@@ -1,15 +1,17 @@
-"""The routes of OpenAI's API, with vLLM's tokenizer routes and Cohere's reranking."""
+"""The routes of OpenAI's API, with vLLM's tokenizer and score routes, and Cohere's reranking."""
 
 from dovetail_serve.ingress.http.routing import Endpoint, Routes
 from dovetail_serve.ingress.http.sse import Framing
 from dovetail_serve.ingress.openai import models, tokenizer
 from dovetail_serve.ingress.openai.chat.generation import ChatGeneration
 from dovetail_serve.ingress.openai.completions import CompletionGeneration
-from dovetail_serve.ingress.openai.pooling import EmbeddingCall, RerankCall
+from dovetail_serve.ingress.openai.pooling import EmbeddingCall
 from dovetail_serve.ingress.openai.responses.generation import ResponsesGeneration
+from dovetail_serve.ingress.openai.scoring import RerankCall, ScoreCall
 
 _QUESTION = "Why is the sky blue?"
 _RANKING = {"query": _QUESTION, "documents": ["Air scatters blue light.", "Cats purr."]}
+_SCORING = {"queries": _QUESTION, "documents": _RANKING["documents"]}
 _UNTIL_DONE = Framing(last_data="[DONE]")
 
 routes = Routes()
@@ -47,8 +49,10 @@ routes.engine(
     Endpoint("/v1/embeddings", "createEmbedding", "Embed texts", example={"input": _QUESTION}),
     EmbeddingCall,
 )
-for path, name in [("/v1/rerank", "rerank"), ("/v2/rerank", "rerankV2")]:
+for path, name in [("/v1/rerank", "rerank"), ("/v2/rerank", "rerankV2"), ("/rerank", "rerankBare")]:
     routes.engine(Endpoint(path, name, "Rank documents by relevance", _RANKING), RerankCall)
+for path, name in [("/v1/score", "score"), ("/score", "scoreBare")]:
+    routes.engine(Endpoint(path, name, "Score pairs of texts", _SCORING), ScoreCall)
 routes.post(
     Endpoint(
         "/tokenize",
