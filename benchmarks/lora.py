@@ -18,14 +18,15 @@ ADAPTERS, RANK, STREAMS = 8, 16, 16
 
 def save_adapters(model: str, root: Path) -> list[str]:
     """Random adapters in PEFT's format, on every linear layer but the head."""
-    linears = [*Checkpoint(model).new_model().adaptable()]
+    loras = [*Checkpoint(model).new_model().adaptable()]
     for number in range(ADAPTERS):
         (folder := root / f"adapter-{number}").mkdir()
         tensors = {
             f"base_model.model.{target.name}.lora_{half}.weight": torch.randn(shape) * 0.01
-            for linear in linears
-            for target in linear.lora_targets
-            for half, shape in [("A", (RANK, linear.in_features)), ("B", (target.rows, RANK))]
+            for lora in loras
+            if not lora.experts
+            for target in lora.targets
+            for half, shape in [("A", (RANK, lora.in_features)), ("B", (target.rows, RANK))]
         }
         save_file(tensors, folder / "adapter_model.safetensors")
         config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK}

@@ -12,6 +12,7 @@ from dovetail_engine.executor.interface import Executor
 from dovetail_engine.executor.local import LocalExecutor
 from dovetail_engine.executor.pipeline import LaterStages, PipelineExecutor
 from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.layers.lora import LoraLimits
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.lora.catalog import AdapterCatalog
 from dovetail_engine.loader.lora.retry import retry_while_changing
@@ -114,7 +115,7 @@ def build_engine(
     row_weights, head_weights = int(model.weights_read(1)), model.head_weights
     pacer = PrefillPacer(row_weights, head_weights, model.cache_specs) if paced else None
     cost = StepCost(lambda rows: model.weights_read(rows) + head_weights)
-    adapters = AdapterStore(model, options.max_lora_rank, kept=options.max_loras)
+    limits = LoraLimits(options.max_loras, options.max_lora_rank, capacity.expert_lora_rank)
     return Engine(
         executor,
         capacity,
@@ -125,7 +126,7 @@ def build_engine(
         pacer=pacer,
         cost=cost,
         draft_model=_draft_model(source, worker),
-        load_adapter=adapters.load if options.has_lora else None,
+        load_adapter=AdapterStore(model, limits).load if options.has_lora else None,
     )
 
 

@@ -134,6 +134,7 @@ class Routing:
     weights: Tensor  # fp32 [rows, top_k]
     places: Tensor  # int32 [rows, top_k]: where each copy stands in the sorted order
     starts: Tensor  # int32 [experts + 1]: each expert's first place, and then the number of copies
+    lora_entries: Tensor | None = None  # int32 [rows * top_k], by place: see `Kernels.route`
 
     @classmethod
     def empty(cls, rows: int, top_k: int, experts: int, device: torch.device) -> Self:
@@ -352,12 +353,16 @@ class Kernels(Protocol):
         renormalise: bool,
         out: Routing,
         scales: Tensor | None = None,
+        adapters: Tensor | None = None,
     ) -> None:
         """Choose each row's experts from its fp32 logits, unless its position is -1.
 
         The lower id wins a tie, and NaN counts as -inf. The weights are a softmax over the chosen
         experts if `renormalise` is set, and otherwise over all of them. Then each is multiplied
         by its expert's entry in `scales`, which is fp32.
+
+        With each row's int32 slot in `adapters`, the place of each copy in `out.lora_entries` gets
+        `slot * experts + expert`, or -1 if the slot is -1.
         """
 
     def permute(self, x: Tensor, routing: Routing, out: Tensor) -> None:

@@ -128,12 +128,17 @@ def _routing(given: Routing, rows: int) -> int:
     return rows * top_k
 
 
-def route(logits: Tensor, positions: Tensor, out: Routing) -> None:
+def route(logits: Tensor, positions: Tensor, out: Routing, adapters: Tensor | None) -> None:
     rows, experts = logits.shape
     expect("positions", positions, rows)
     expect("The routing's starts", out.starts, experts + 1)
     if _routing(out, rows) > rows * experts:
         raise ValueError(f"A row cannot choose {out.experts.shape[1]} of {experts} experts.")
+    if adapters is not None:
+        if out.lora_entries is None:
+            raise ValueError("Routing rows that have adapters needs lora_entries.")
+        expect("The rows' adapters", adapters, rows)
+        expect("The routing's lora_entries", out.lora_entries, out.places.numel())
 
 
 def permuted(rows: Tensor, routing: Routing, copies: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from dovetail_engine import LLM, ModelError, RequestError, SamplingParams
 from dovetail_engine.loader.lora.catalog import AdapterCatalog
+from dovetail_engine.loader.lora.peft_config import UNSUPPORTED
 from dovetail_engine.protocol.options import EngineOptions
 from tests import tiny
 from tests.adapters import peft_logprobs, save_adapter
@@ -65,8 +66,7 @@ def test_adapters_in_one_batch_give_pefts_logprobs(tiny_model, adapters, backend
 
 @pytest.mark.parametrize("variant", ["qwen3_5", "phi3", "gemma4", "gemma4-unified", "qwen2"])
 def test_other_families_take_an_adapter_on_every_linear_layer(tiny_model, variant, tmp_path):
-    outside_the_layers = ["per_layer_model_projection"] if variant == "gemma4" else None
-    save_adapter(tmp_path / "a", tiny_model(variant), size=0.1, exclude_modules=outside_the_layers)
+    save_adapter(tmp_path / "a", tiny_model(variant), size=0.1)
     engine = engine_for(tiny_model(variant), lora_dir=str(tmp_path))
     assert_gives_pefts_logprobs(engine, tiny_model(variant), tmp_path, ["a"], tolerance=5e-4)
 
@@ -165,7 +165,7 @@ BROKEN = {
     "modules_to_save": with_config(modules_to_save=["lm_head"]),
     "bias": with_config(bias="all"),
     "init_lora_weights": with_config(init_lora_weights="pissa"),
-    "invented_later": with_config(invented_later=3),
+    "alora_invocation_tokens": with_config(alora_invocation_tokens=[5]),
     "peft_type": with_config(peft_type="IA3"),
     "max_lora_rank is 64": with_config(r=65),
     "lora_alpha must be a number": with_config(lora_alpha="8"),
@@ -202,6 +202,27 @@ def test_a_listed_adapter_is_checked_at_the_start_and_may_have_a_bom(tiny_model,
     assert adapted.system_fingerprint != plain.system_fingerprint == llm.system_fingerprint
     with pytest.raises(ModelError, match="rank 37, and max_lora_rank is 16"):
         LLM(tiny_model(), lora_modules=[f"a={own / 'rank37'}"], max_lora_rank=16)
+
+
+def test_a_key_that_peft_does_not_know_is_ignored(tiny_model, own):
+    with_config(trainer_notes={"steps": 3}, use_fancy_kernels=True)(own / "rank37")
+    engine = engine_for(tiny_model(), lora_dir=str(own))
+    assert_gives_pefts_logprobs(engine, tiny_model(), own, ["rank37"])
+
+
+def test_every_setting_of_peft_is_applied_or_refused_or_changes_nothing():
+    """A new release of PEFT fails this until its new settings have been looked at."""
+    import peft
+
+    applied = "peft_type r lora_alpha use_rslora rank_pattern alpha_pattern target_parameters"
+    shown_by_tensors = "target_modules exclude_modules layers_to_transform layers_pattern"
+    idle = (
+        "task_type auto_mapping peft_version base_model_name_or_path revision inference_mode "
+        "lora_dropout runtime_config eva_config ensure_weight_tying megatron_core "
+        "qalora_group_size fan_in_fan_out"
+    )
+    known = {*f"{applied} {shown_by_tensors} {idle}".split()}
+    assert {field.name for field in fields(peft.LoraConfig)} - known == UNSUPPORTED
 
 
 def test_no_name_reaches_outside_the_folder(own, adapters):

@@ -20,6 +20,7 @@ from benchmarks.no_ops import AbsentChip
 from benchmarks.shapes import SHAPES, RandomWeights
 from dovetail_engine.layers.attention import LayerCache
 from dovetail_engine.layers.delta_net import LayerState
+from dovetail_engine.layers.lora import LoraLimits
 from dovetail_engine.layers.module import ForwardContext, Workspace
 from dovetail_engine.layers.weights import WeightLoader
 from dovetail_engine.loader.config import model_from_config
@@ -111,6 +112,11 @@ def call_experts(scheme):
     block.load(WeightLoader(RandomWeights(META, model, scheme), kernels, config.dtype, 64))
     context = ForwardContext(Workspace(kernels, config.dtype, 8), empty(8), empty(8))
     block.forward(context, empty(8, config.hidden_size, dtype=config.dtype))
+    if scheme is None:
+        for lora in block.loras():
+            lora.allocate(kernels, LoraLimits(slots=8, rank=64, expert_rank=16), config.dtype)
+        context.adapters = empty(8)
+        block.forward(context, empty(8, config.hidden_size, dtype=config.dtype))
 
 
 def call_hybrid():

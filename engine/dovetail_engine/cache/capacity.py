@@ -28,8 +28,12 @@ class Capacity:
     states: int = 0
     """Recurrent states, if the model has any: one for each running sequence, and the snapshots."""
     max_loras: int = 0
+    expert_lora_rank: int = 0
+    """The highest rank that an adapter may have on experts."""
     encoder_tokens: int = 0
     """An encoder's step packs whole texts up to this many tokens, or has one longer text alone."""
+    short_window: int = 0
+    """Under longrope, a longer sequence than this has other factors. It is 0 if none can be."""
 
     @property
     def longest_chunk(self) -> int:
@@ -61,11 +65,19 @@ class Capacity:
         return bisect.bisect(range(1, self.max_model_len + 1), pages, key=self.sequence_pages)
 
     def within(
-        self, kv_bytes: int, token_bytes: int, length_is_explicit: bool, state_bytes: int = 0
+        self,
+        kv_bytes: int,
+        token_bytes: int,
+        length_is_explicit: bool,
+        state_bytes: int = 0,
+        memory_varies: bool = False,
     ) -> Self:
         """This capacity with as many pages as fit. They must hold a sequence of `max_model_len`.
 
         Recurrent states take up to half of the memory, or what a full batch's pages leave.
+
+        The window is part of the fingerprint. So if `memory_varies` between starts, a window that
+        has to be lowered is rounded down to a power of two, or to one and a half times one.
         """
         page_bytes, states = token_bytes * self.page_size, self.states
         if state_bytes:
@@ -88,11 +100,16 @@ class Capacity:
             )
             if length_is_explicit or length == 0:
                 raise ModelError(f"{shortage}. Lower max_model_len, or raise kv_cache_gb.")
-            log.warning("%s, so max_model_len is lowered to that.", shortage)
+            if memory_varies:
+                length -= length % (1 << max(length.bit_length() - 2, 0))
+            log.warning("%s, so max_model_len is lowered to %d.", shortage, length)
         return replace(self, max_model_len=length, pages=pages, states=states)
 
     def shared_with(self, others: Sequence[Self]) -> Self:
         """A page or a state has the same number in every stage, so all get the fewest."""
         every = [self, *others]
-        fewest_states = min(each.states for each in every)
-        return replace(min(every, key=lambda each: each.pages), states=fewest_states)
+        return replace(
+            min(every, key=lambda each: each.pages),
+            states=min(each.states for each in every),
+            expert_lora_rank=min(each.expert_lora_rank for each in every),
+        )

@@ -18,6 +18,11 @@ class PageHashes(list[bytes]):
     def __init__(self, salt: str, adapter: str = "") -> None:
         self._root = f"{adapter} salt {salt}".encode()
 
+    def restart(self, variant: str) -> None:
+        """Begin another chain, for pages that hold other keys for the same tokens."""
+        self._root = f"{variant} ".encode() + self._root
+        self.clear()
+
     def catch_up(self, tokens: Sequence[int], page_size: int) -> None:
         for start in range(len(self) * page_size, len(tokens) - page_size + 1, page_size):
             parent = self[-1] if self else hashlib.sha256(self._root).digest()

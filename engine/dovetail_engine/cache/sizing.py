@@ -123,18 +123,18 @@ def gpu_cache_bytes(
 ) -> int:
     """What is left of `gpu_memory_utilization` once everything else has been seen at its peak.
 
-    `dry_run` builds a model runner with a small cache, captures its graphs and runs its largest
-    step. Graphs hold the cache's address, so that runner is dropped and they are captured again.
+    `dry_run` builds all of the worker's runners with a small cache, captures their graphs and runs
+    the largest step. Graphs hold the cache's address, so all are dropped and captured again.
 
     The share counts what torch has reserved for this engine. The fall in free memory would also
     count whatever another process has loaded meanwhile.
     """
     group_pages = wanted.max_batch_size + wanted.pages_for(wanted.max_batch_tokens)
     small = replace(wanted, pages=len(wanted.groups) * group_pages, states=min(wanted.states, 2))
-    runner = dry_run(small, wanted.longest_chunk)
+    runners = dry_run(small, wanted.longest_chunk)
     free, total = torch.cuda.mem_get_info()
     taken = torch.cuda.memory_reserved() - at_first.reserved
-    del runner
+    del runners
     _release_gpu_memory()
     small_cache = needs.cache_bytes(small)
     free, taken = free + small_cache, taken - small_cache

@@ -9,6 +9,7 @@ from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.manager import KVCacheManager
 from dovetail_engine.cache.states import StateManager
 from dovetail_engine.core.adapter_slots import AdapterSlots
+from dovetail_engine.core.long_rope import LongRope
 from dovetail_engine.core.prefixes import CachedPrefix, PrefixFinder
 from dovetail_engine.core.request_queue import RequestQueue
 from dovetail_engine.core.sequence import Sequence, priority_of
@@ -33,6 +34,7 @@ class Admission:
         self.cache = KVCacheManager(capacity)
         self.states = StateManager(capacity, prefix_cache) if capacity.states else None
         self.adapters = AdapterSlots(capacity.max_loras, metrics.lora_loads.inc)
+        self.long_rope = LongRope(capacity.short_window) if capacity.short_window else None
         self.running: list[Sequence] = []
         """These are in order of priority, and then of admission."""
         self.waiting = RequestQueue()
@@ -69,6 +71,11 @@ class Admission:
         del sequence.table
         sequence.computed = sequence.scheduled = sequence.counted = 0
 
+    def requeue(self, sequence: Sequence) -> None:
+        """Send a running sequence back to the front of the queue, to be computed again."""
+        self.release(sequence)
+        self.waiting.add_first(sequence)
+
     def _admit_waiting(self, before: int | None) -> None:
         """With `before`, only sequences that are more urgent than that are admitted."""
         skipped: set[str] = set()  # These wait for a prefix or an adapter. Later ones may pass.
@@ -82,6 +89,8 @@ class Admission:
                 return
             if not (outranks or adapters_full) and len(skipped) > len(self.free_slots):
                 return
+            if self.long_rope:
+                self.long_rope.choose(sequence)
             # No adapter passes one that waits for a slot, or that slot might never come free.
             held_back = adapters_full and sequence.adapter
             if held_back or (prefix := self.prefixes.find(sequence)) is None:
@@ -171,7 +180,6 @@ class Admission:
             self.victim_in_flight = True
             return False
         for victim in victims:
-            self.release(victim)
-            self.waiting.add_first(victim)
+            self.requeue(victim)
             self._metrics.preemptions.inc(victim.started)
         return True

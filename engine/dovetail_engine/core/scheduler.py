@@ -58,6 +58,7 @@ class Scheduler:
             admission.prefixes,
         )
         self.running, self.waiting = admission.running, admission.waiting
+        self._long_rope = admission.long_rope
         self.speculator, self._on_leave = speculator, on_leave
         self.budget = (
             EncoderBudget(capacity.encoder_tokens, None)
@@ -67,6 +68,10 @@ class Scheduler:
 
     def schedule(self, max_in_flight: int) -> ScheduledBatch | None:
         """Choose the next step. Its sequences are in flight until `complete`."""
+        if self._long_rope:
+            for sequence in reversed(self._long_rope.outgrowing(self.running)):
+                if not sequence.in_flight:
+                    self.admission.requeue(sequence)
         short = [s for s in self.running if len(s.tokens) > s.table.covered and not s.in_flight]
         stalled = self.admission.find_pages(short)
         ready = [s for s in self.running if not (s.in_flight or s in stalled)]
@@ -79,6 +84,8 @@ class Scheduler:
 
         None means that it is better to wait for those tokens, to preempt or to draft.
         """
+        if self._long_rope and self._long_rope.outgrowing(self.running, ahead=1):
+            return None
         if self.admission.verifying or (
             self.speculator and self.speculator.expects_drafts(drawing)
         ):
@@ -168,6 +175,8 @@ class Scheduler:
                     self.admission.adapters.announce(sequence, output)
                     if boundary := sequence.request.second_segment:
                         output.second_segments[table.slot] = boundary
+        if self._long_rope:
+            self._long_rope.announce(chosen, output)
         output.slots.fromlist(slots)
         output.starts.fromlist(starts)
         output.counts.fromlist(counts)
@@ -206,6 +215,8 @@ class Scheduler:
         drafts = self._expected_tokens(ready, room) if self.admission.verifying else {}
         if speculator and not drafts and (ready := [s for s in ready if s.expected is None]):
             drafts = speculator.drafts(ready, rows, room)
+        if self._long_rope:
+            self._long_rope.cut_drafts(drafts)
         for sequence, draft in drafts.items():
             table, known = sequence.table, len(sequence.tokens)
             while draft and self.cache.missing(table, known + len(draft)) > self.cache.pool.free:

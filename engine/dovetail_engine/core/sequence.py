@@ -71,6 +71,8 @@ class Sequence:
         self.counted = 0
         """How many of its tokens are in its slot's counts for penalties."""
         self.page_hashes = PageHashes(params.cache_salt or "", adapter.digest if adapter else "")
+        self.long_rope = False
+        """Whether it rotates with longrope's long factors."""
         self.cached_tokens = 0
         """How much of the prompt was in the prefix cache when it was first admitted."""
         self.in_flight = 0

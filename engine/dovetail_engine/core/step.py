@@ -66,7 +66,7 @@ class Step:
             if start + count >= known and sequence.max_tokens:
                 self._next_row[sequence] = first + known - 1 - start
             elif start + count >= known and sequence.request.pooled:
-                self._pooled[sequence] = range(first, row)
+                self._pooled[sequence] = range(first + sequence.request.unpooled, row)
             elif start + count >= known:
                 self._only_scored.append(sequence)
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from dovetail_engine.cache.specs import FullAttentionSpec, LayerSpec, SharedSpec, SlidingWindowSpec
 from dovetail_engine.layers.config import ModelConfig
-from dovetail_engine.layers.linear import Linear, LoraTarget
+from dovetail_engine.layers.linear import Linear
+from dovetail_engine.layers.lora import LoraTarget
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN, RMSNorm
 from dovetail_engine.layers.weights import WeightLoader
@@ -20,6 +21,12 @@ class LayerCache(NamedTuple):
 
     buffer: KVCache
     batch: PagedBatch
+    rope_batch: PagedBatch | None = None
+    """The same places, if the rows' entries in the rope table are not their positions."""
+
+    @property
+    def rope_rows(self) -> PagedBatch:
+        return self.rope_batch or self.batch
 
 
 class Attention(Module):
@@ -47,7 +54,7 @@ class Attention(Module):
         self._name, self._value_norm, self._has_sinks = name, value_norm, sinks
         self._eps = config.norm_eps
         self._heads = heads = config.heads
-        self._rope, self._window, self._scale = config.rope if rope else None, window, scale
+        self.rope, self._window, self._scale = config.rope if rope else None, window, scale
         width, queries, keys = config.hidden_size, heads.query * heads.dim, heads.kv * heads.dim
         parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         parts = {f"{name}.qkv_proj": heads.fused_width} if fused else parts
@@ -65,7 +72,7 @@ class Attention(Module):
 
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
-        table = loader.rope_table(self._rope, self._heads.dim) if self._rope else None
+        table = loader.rope_table(self.rope, self._heads.dim) if self.rope else None
         norms = [each.norm for each in (self.query_norm, self.key_norm) if each]
         if self._value_norm:
             norms.append(Norm(torch.ones_like(norms[0].weight), self._eps))
@@ -79,7 +86,7 @@ class Attention(Module):
     def cache_rows(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
         """Write the rows' keys and values to their pages, and return the fused projection."""
         qkv = self.qkv.forward(context, x, "qkv")
-        context.kernels.rope_and_cache(qkv, self._rotary, cache.batch, cache.buffer)
+        context.kernels.rope_and_cache(qkv, self._rotary, cache.rope_rows, cache.buffer)
         return qkv
 
     def _attend(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
@@ -101,7 +108,7 @@ class GatedAttention(Attention):
         halves = torch.arange(2 * width).view(-1, 2, self._heads.dim).unbind(1)
         self._halves = [half.flatten() for half in halves]
         for linear, half in zip((self.qkv, self.gate), self._halves, strict=True):
-            linear.lora_targets[0] = LoraTarget(stored, 2 * width, half)
+            linear.lora.targets[0] = LoraTarget(stored, 2 * width, half)
 
     def load(self, loader: WeightLoader) -> None:
         name, rows = f"{self._name}.q_proj", 2 * self.output.in_features
@@ -120,7 +127,7 @@ class KeysAsValuesAttention(Attention):
 
     def __init__(self, name: str, config: ModelConfig, **options: Any) -> None:
         super().__init__(name, config, **options)
-        self.qkv.lora_targets[2] = self.qkv.lora_targets[1]
+        self.qkv.lora.targets[2] = self.qkv.lora.targets[1]
 
     def load(self, loader: WeightLoader) -> None:
         rows = self._heads.kv * self._heads.dim
@@ -137,6 +144,8 @@ class SharingAttention(Attention):
     ) -> None:
         super().__init__(name, config, qk_norm=True, window=window, scale=scale)
         self._source, self.key_norm = source, None
+        self.unused_prefixes = f"{name}.k_", f"{name}.v_"
+        """Most checkpoints still hold the tensors that such a layer has no use for."""
         self.qkv = Linear(
             config.hidden_size, {f"{name}.q_proj": self.output.in_features}, bias=False
         )
@@ -148,11 +157,10 @@ class SharingAttention(Attention):
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
         self._rotary = replace(self._rotary, queries_only=True)
-        # Most checkpoints still hold the tensors that such a layer has no use for.
-        loader.source.discard(f"{self._name}.k_", f"{self._name}.v_")
+        loader.source.discard(*self.unused_prefixes)
 
     def cache_rows(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
         qkv = context.buffer("qkv", self._heads.fused_width)
         self.qkv.write(context, x, qkv[:, : self.qkv.out_features])
-        context.kernels.rope_and_cache(qkv, self._rotary, cache.batch, cache.buffer)
+        context.kernels.rope_and_cache(qkv, self._rotary, cache.rope_rows, cache.buffer)
         return qkv

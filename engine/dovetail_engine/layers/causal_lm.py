@@ -8,8 +8,9 @@ from dovetail_engine.cache.specs import LayerSpec, SharedSpec
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.decoder import Cache, DecoderLayer
 from dovetail_engine.layers.layer_range import LayerRange
+from dovetail_engine.layers.linear_methods import Matrix
 from dovetail_engine.layers.model import Model
-from dovetail_engine.layers.module import ForwardContext
+from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.mtp import MTP_PREFIX, MultiTokenHead
 from dovetail_engine.layers.norm import ResidualStream, RMSNorm
 from dovetail_engine.layers.per_layer_inputs import PerLayerEmbedding
@@ -53,6 +54,10 @@ class CausalLM(Model):
         own = [layer.cache_spec for layer in self.layers]
         return own + self.mtp.cache_specs if self.mtp else own
 
+    @property
+    def outer_modules(self) -> Sequence[Module]:
+        return [self._per_layer] if self._per_layer else []
+
     def caches_of(self, held: LayerRange) -> range:
         return range(held.layers.start, len(self.cache_specs) if held.last else held.layers.stop)
 
@@ -89,13 +94,7 @@ class CausalLM(Model):
         self._embedding = embedding and loader.pack([Projection(embedding)])
         if held.last:
             self._norm.load(loader)
-        if held.last and not self.pooling:
-            name = self._head_name(source)
-            head = (name == _EMBEDDING and embedding) or source.take_matrix(name, *shape)
-            # Some checkpoints store a tied head a second time. One copy is kept.
-            same = embedding and head.equals(embedding)
-            self.head = self._embedding if same else loader.pack([Projection(head)])
-            self.screen = loader.pack_screen(head) if self.screened else None
+            self._load_head(loader, embedding)
         for part in filter(None, (self._per_layer, self.mtp)):
             part.load(loader)
         others = [f"{layer.name}." for i, layer in enumerate(self.layers) if i not in held.layers]
@@ -125,6 +124,22 @@ class CausalLM(Model):
         """`forward` for the multi-token head alone."""
         assert self.mtp and self._embedding
         self.mtp.draft(context, self._embedding, *caches[len(self.layers) :])
+
+    def _load_head(self, loader: WeightLoader, embedding: Matrix | None) -> None:
+        """An embedder has no head, and a reranker keeps only the rows of its labels."""
+        if self.pooling and not self.pooling.label_tokens:
+            return
+        name = self._head_name(loader.source)
+        shape = self.config.vocab_size, self.config.hidden_size
+        head = (name == _EMBEDDING and embedding) or loader.source.take_matrix(name, *shape)
+        if self.pooling:
+            labels = head.select(torch.tensor(self.pooling.label_tokens))
+            self.head = loader.pack([Projection(labels)])
+            return
+        # Some checkpoints store a tied head a second time. One copy is kept.
+        same = embedding and head.equals(embedding)
+        self.head = self._embedding if same else loader.pack([Projection(head)])
+        self.screen = loader.pack_screen(head) if self.screened else None
 
     def _head_name(self, source: TensorSource) -> str:
         return _EMBEDDING if self.config.tied_head and _HEAD not in source else _HEAD

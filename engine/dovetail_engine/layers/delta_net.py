@@ -54,7 +54,8 @@ class GatedDeltaNet(Module):
         self.output = Linear(shape.out_width, {f"{name}.out_proj": config.hidden_size}, bias=False)
         if shape.tiled and shape.value_heads > shape.key_heads:
             # An adapter has the value heads in transformers' order, and not in GGUF's.
-            self.input.lora_targets, self.output.lora_targets = [], []
+            self.input.lora.targets.clear()
+            self.output.lora.targets.clear()
 
     @property
     def cache_spec(self) -> RecurrentSpec:

@@ -77,6 +77,14 @@ class Encoder(Model):
     def cache_specs(self) -> list[LayerSpec]:
         return [FullAttentionSpec(self.config.heads)]
 
+    @property
+    def outer_modules(self) -> Sequence[Module]:
+        return [self.classifier] if self.classifier else []
+
+    @property
+    def unused_projections(self) -> tuple[str, ...]:
+        return () if self.classifier else _UNUSED
+
     def caches_of(self, held: LayerRange) -> range:
         return range(1)
 

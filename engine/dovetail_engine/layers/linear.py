@@ -2,29 +2,13 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from torch import Tensor
 
+from dovetail_engine.layers.lora import Lora
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.weights import Projection, WeightLoader
 from dovetail_kernels.interface import Weight
-from dovetail_kernels.lora import LoraPair, LoraShape, LoraStack
-
-
-class LoraTarget(NamedTuple):
-    """The stored projection whose adapter adds to some of a layer's outputs."""
-
-    name: str
-    rows: int
-    selected: Tensor | None = None
-    """Which of its rows those outputs are, unless they are all."""
-
-    def take(self, pairs: Mapping[str, LoraPair]) -> LoraPair | None:
-        pair = pairs.get(self.name)
-        if pair is None or self.selected is None:
-            return pair
-        return pair._replace(up=pair.up[self.selected])
 
 
 class Linear(Module):
@@ -35,12 +19,7 @@ class Linear(Module):
         self.weights: list[Weight] = []
         self.given: dict[str, Projection] = {}
         """Projections that `load` takes from here, because they are not stored as they are used."""
-        self.lora_targets = [LoraTarget(*output) for output in outputs.items()]
-        """There is one for each projection, or none if the layer takes no adapter."""
-        self.lora: LoraStack | None = None
-
-    def lora_shape(self, slots: int, max_rank: int) -> LoraShape:
-        return LoraShape(slots, max_rank, self.in_features, tuple(self._outputs.values()))
+        self.lora = Lora(in_features, outputs)
 
     @property
     def num_weights(self) -> int:
@@ -65,6 +44,5 @@ class Linear(Module):
         parts = out.split([weight.out_features for weight in self.weights], dim=1)
         for weight, part in zip(self.weights, parts, strict=True):
             context.kernels.linear(x, weight, part)
-        if self.lora and context.adapters is not None:
-            context.kernels.lora(x, self.lora, context.adapters, out)
+        self.lora.add(context.kernels, x, context.adapters, out)
         return out

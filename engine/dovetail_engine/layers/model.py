@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from dovetail_engine.cache.specs import LayerSpec
+from dovetail_engine.layers.attention import Attention, SharingAttention
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.layer_range import LayerRange
-from dovetail_engine.layers.linear import Linear
+from dovetail_engine.layers.lora import Lora
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.weights import TensorSource, WeightLoader
+from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.pooling import Pooling
 
 
@@ -57,6 +59,15 @@ class Model(ABC):
         positions = self.config.max_positions
         return min((self.pooling and self.pooling.window) or positions, positions)
 
+    def short_window(self, max_model_len: int) -> int:
+        """The length past which longrope changes its factors, or 0 if no sequence can pass it."""
+        modules = (module for layer in self.layers for module in layer.descendants())
+        ropes = {module.rope for module in modules if isinstance(module, Attention)}
+        lengths = {rope.trained_length for rope in ropes if rope and rope.long_divisors}
+        if len(lengths) > 1:
+            raise ModelError("Layers with longrope must have the same original window.")
+        return next((length for length in lengths if length < max_model_len), 0)
+
     @property
     def layer_weights(self) -> int:
         return sum(layer.num_weights for layer in self.layers)
@@ -69,8 +80,20 @@ class Model(ABC):
         """What a step of `rows` rows reads of the layers' weights, which experts make less."""
         return sum(layer.weights_read(rows) for layer in self.layers)
 
-    def adaptable(self, held: LayerRange | None = None) -> Iterator[Linear]:
-        """The linear layers that a LoRA adapter can add to, in one stage or in all."""
-        for index in held.layers if held else range(len(self.layers)):
-            modules = self.layers[index].descendants()
-            yield from (each for each in modules if isinstance(each, Linear) and each.lora_targets)
+    @property
+    def outer_modules(self) -> Sequence[Module]:
+        """Those outside `layers` that can take an adapter. A model with any has a single stage."""
+        return ()
+
+    @property
+    def unused_projections(self) -> tuple[str, ...]:
+        """Prefixes of modules that no result depends on, so that their adapters can be left out."""
+        modules = (module for layer in self.layers for module in layer.descendants())
+        sharing = (module for module in modules if isinstance(module, SharingAttention))
+        return tuple(prefix for module in sharing for prefix in module.unused_prefixes)
+
+    def adaptable(self, held: LayerRange | None = None) -> Iterator[Lora]:
+        """The places where a LoRA adapter can add to the model, in one stage or in all."""
+        layers = [self.layers[index] for index in held.layers] if held else self.layers
+        for module in (*layers, *self.outer_modules):
+            yield from module.loras()

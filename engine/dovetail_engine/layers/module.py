@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dovetail_engine.layers.lora import Lora
 from dovetail_engine.layers.weights import WeightLoader
 from dovetail_kernels.interface import Kernels
 
@@ -37,6 +38,12 @@ class Module:
         for child in self.children():
             yield child
             yield from child.descendants()
+
+    def loras(self) -> Iterator[Lora]:
+        """The places where an adapter can add to it, or to its descendants."""
+        for module in (self, *self.descendants()):
+            values = vars(module).values()
+            yield from (value for value in values if isinstance(value, Lora) and value.targets)
 
 
 class Workspace:

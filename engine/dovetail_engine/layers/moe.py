@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.expert_layouts import find_router, take_experts
+from dovetail_engine.layers.lora import Lora
 from dovetail_engine.layers.mlp import GatedMLP
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN
@@ -45,6 +46,11 @@ class SparseMoE(Module):
         self._gating = config.gating
         self.scales: Tensor | None = None
         """If set, each expert's weight is multiplied by its own."""
+        expert, inner = f"{layer}.experts.{{}}", experts.intermediate_size
+        halves = {f"{expert}.gate_proj": inner, f"{expert}.up_proj": inner}
+        self._router_lora = Lora(self.width, {f"{layer}.router": experts.count})
+        self.gate_up_lora = Lora(self.width, halves, experts.count)
+        self._down_lora = Lora(inner, {f"{expert}.down_proj": self.width}, experts.count)
 
     @property
     def num_weights(self) -> int:
@@ -87,23 +93,31 @@ class SparseMoE(Module):
         routing = self._route(context, routed)
         kernels.permute(x, routing, copies)
         _project(context, copies, self._gate_up, routing, gate_up)
+        self.gate_up_lora.add(kernels, copies, routing.lora_entries, gate_up)
         kernels.glu(gate_up, gated, self._gating)
         _project(context, gated, self._down, routing, copies)
+        self._down_lora.add(kernels, gated, routing.lora_entries, copies)
         kernels.combine(copies, routing, out := context.buffer(HIDDEN, self.width))
         return out
 
     def _route(self, context: ForwardContext, x: Tensor) -> Routing:
         count, top_k = self.experts.count, self.experts.top_k
+        adapters = context.adapters if self._down_lora.stack else None
+        entries = None
+        if adapters is not None:
+            entries = context.buffer("expert_lora_entries", top_k, torch.int32).view(-1)
         routing = Routing(
             experts=context.buffer("expert_ids", top_k, torch.int32),
             weights=context.buffer("expert_weights", top_k, torch.float32),
             places=context.buffer("expert_places", top_k, torch.int32),
             starts=context.buffer("expert_starts", count + 1, torch.int32)[0],
+            lora_entries=entries,
         )
         logits = context.buffer("router_logits", count, torch.float32)
         context.kernels.linear(x, self._router, logits)
+        self._router_lora.add(context.kernels, x, context.adapters, logits)
         context.kernels.route(
-            logits, context.positions, self.experts.renormalise, routing, self.scales
+            logits, context.positions, self.experts.renormalise, routing, self.scales, adapters
         )
         return routing
 
@@ -116,6 +130,7 @@ class SharedExpertMoE(Module):
     def __init__(self, layer: str, config: ModelConfig, experts: Experts) -> None:
         self._name, self._width = f"{layer}.mlp.shared_expert", config.hidden_size
         self.routed, self.shared = SparseMoE(layer, config, experts), GatedMLP(self._name, config)
+        self._gate_lora = Lora(self._width, {f"{self._name}_gate": 1})
 
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
@@ -124,6 +139,7 @@ class SharedExpertMoE(Module):
     def forward(self, context: ForwardContext, x: Tensor) -> Tensor:
         gates = context.buffer("shared_gates", 1, torch.float32)
         context.kernels.linear(x, self._gate, gates)
+        self._gate_lora.add(context.kernels, x, context.adapters, gates)
         shared = self.shared.forward(context, x, "shared_expert")
         out = self.routed.forward(context, x)
         context.kernels.sigmoid_gate(shared, gates, out, add=out)

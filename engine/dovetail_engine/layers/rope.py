@@ -24,6 +24,11 @@ def _yarn_gain(settings: dict[str, Any], factor: float) -> float:
     return gain(1)
 
 
+def long_rope_offset(short_window: int, page_size: int) -> int:
+    """Where the long factors' rows start in a table that has both. It is a page's boundary."""
+    return -(-short_window // page_size) * page_size
+
+
 @dataclass(frozen=True)
 class Rope:
     """Every kind slows some frequencies by `factor`; they differ in which.
@@ -43,7 +48,7 @@ class Rope:
     divisors: tuple[float, ...] = ()
     """If given, each frequency is also slowed by its own."""
     long_divisors: tuple[float, ...] = ()
-    """These take over for a context that can pass `trained_length`, so cached keys stay valid."""
+    """A sequence that is longer than `trained_length` has these instead, at every position."""
     turning: float = 1.0
     """The share of the pairs that turn. The slowest others stand still."""
     share: float = 1.0
@@ -93,14 +98,16 @@ class Rope:
             raise ModelError(f"Rotating {dim} of a head's {head_dim} values is not supported.")
         return dim
 
-    def table(self, positions: int, head_dim: int) -> Tensor:
-        """`[positions, rotary_dim]`: each position's cosines, then its sines."""
+    def table(self, positions: int, head_dim: int, long: bool = False) -> Tensor:
+        """`[positions, rotary_dim]`: each position's cosines, then its sines.
+
+        With `long`, it is the table of a sequence that is longer than `trained_length`.
+        """
         dim = self.rotary_dim(head_dim)
         frequencies = 1.0 / self.theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
         slowed = self._slowed_share(frequencies)
         frequencies = frequencies * (1 - slowed) + frequencies / self.factor * slowed
-        long = self.long_divisors and positions > self.trained_length
-        if divisors := self.long_divisors if long else self.divisors:
+        if divisors := self.long_divisors if long and self.long_divisors else self.divisors:
             if len(divisors) != len(frequencies):
                 raise ModelError(f"The rope has {len(divisors)} factors for {dim // 2} pairs.")
             frequencies /= torch.tensor(divisors)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dovetail_engine.layers.linear_methods import Matrix
-from dovetail_engine.layers.rope import Rope
+from dovetail_engine.layers.rope import Rope, long_rope_offset
 from dovetail_kernels.interface import Kernels, Screen, Weight
 
 
@@ -68,10 +68,16 @@ class WeightLoader:
     """Moves tensors from a checkpoint to one device, for a context of `positions` tokens."""
 
     def __init__(
-        self, source: TensorSource, kernels: Kernels, dtype: torch.dtype, positions: int
+        self,
+        source: TensorSource,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        positions: int,
+        short_window: int = 0,
     ) -> None:
         self.source, self._kernels, self._dtype = source, kernels, dtype
         self._positions = positions
+        self._short_window = short_window
         self._rope_tables: dict[tuple[Rope, int], Tensor] = {}
 
     def vector(self, name: str, *shape: int) -> Tensor:
@@ -104,7 +110,14 @@ class WeightLoader:
         return self._kernels.pack(self.source.take(name, rows, columns).to(self._dtype), bias)
 
     def rope_table(self, rope: Rope, dim: int) -> Tensor:
-        """Layers that rotate alike share one table."""
+        """Layers that rotate alike share one table.
+
+        With a short window, the rows for short sequences are followed by those for long ones.
+        """
         if (rope, dim) not in self._rope_tables:
-            self._rope_tables[rope, dim] = rope.table(self._positions, dim).to(self._kernels.device)
+            table = rope.table(self._positions, dim, long=self._short_window > 0)
+            if self._short_window:
+                offset = long_rope_offset(self._short_window, self._kernels.page_size)
+                table = torch.cat([rope.table(offset, dim), table])
+            self._rope_tables[rope, dim] = table.to(self._kernels.device)
         return self._rope_tables[rope, dim]

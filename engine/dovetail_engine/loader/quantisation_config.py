@@ -5,7 +5,7 @@ module's own tensors tell whether it is quantised.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from dovetail_engine.protocol.errors import ModelError
 
@@ -19,6 +19,8 @@ class QuantisationConfig(NamedTuple):
     """The rows and columns that share a scale in block-wise FP8."""
     zeros_lack_one: bool = False
     """Whether zero points are stored less one, as in GPTQ's first format."""
+    symmetric: Literal["no", "yes", "by module"] = "no"
+    """GPTQ's `sym`, which its `dynamic` can set for single modules."""
 
     @classmethod
     def parse(cls, given: Any, has_experts: bool = False) -> Self:
@@ -32,9 +34,8 @@ class QuantisationConfig(NamedTuple):
                 f"These are: {', '.join(_METHODS)}."
             )
         try:
-            weights = [
-                group.get("weights") or {} for group in given.get("config_groups", {}).values()
-            ]
+            weights = [group.get("weights") or {} for group in _groups(given)]
+            symmetric = _symmetry(given) if method == "gptq" else "no"
             problem = _problem(method, given, weights, has_experts)
             blocks = given.get("weight_block_size"), *(w.get("block_structure") for w in weights)
             rows, columns = map(int, next(filter(None, blocks), (128, 128)))
@@ -42,7 +43,21 @@ class QuantisationConfig(NamedTuple):
             raise ModelError(f"quantization_config in config.json is not valid: {error}") from error
         if problem or min(rows, columns) < 1:
             raise ModelError(f"{method} with {problem or 'empty blocks'} is not supported.")
-        return cls(method, (rows, columns), method == "gptq" and _layout(given) != "gptq_v2")
+        zeros_lack_one = method == "gptq" and _layout(given) != "gptq_v2"
+        return cls(method, (rows, columns), zeros_lack_one, symmetric)
+
+
+def _groups(given: Mapping[str, Any]) -> list[Any]:
+    """A checkpoint that quantises only its KV cache has none."""
+    return [*(given.get("config_groups") or {}).values()]
+
+
+def _symmetry(given: Mapping[str, Any]) -> Literal["no", "yes", "by module"]:
+    overrides = (given.get("dynamic") or {}).values()
+    usual = bool(given.get("sym"))
+    if any(isinstance(own, Mapping) and own.get("sym", usual) != usual for own in overrides):
+        return "by module"
+    return "yes" if usual else "no"
 
 
 def _layout(given: Mapping[str, Any]) -> str:
@@ -65,7 +80,7 @@ def _problem(method: str, given: Mapping[str, Any], weights: list[Any], has_expe
         if layout not in ("none", *(["gemm"] if method == "awq" else ["gptq", "gptq_v2"])):
             return f"the layout {layout}"
     if method == "compressed-tensors":
-        layouts = [group.get("format") for group in given.get("config_groups", {}).values()]
+        layouts = [group.get("format") for group in _groups(given)]
         layouts += [] if layout in ("none", "mixed-precision") else [layout]
         if others := [each for each in layouts if each and each not in _COMPRESSED]:
             return f"the format {others[0]}"

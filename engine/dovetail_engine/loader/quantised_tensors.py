@@ -19,7 +19,11 @@ COMPANIONS = (
     *("qzeros", "scales", "g_idx", "weight_scale", "weight_scale_inv", "weight_shape"),
     *("weight_zero_point", "weight_g_idx"),
 )
-ACTIVATION_SCALES = "input_scale", "input_zero_point", "activation_scale", "k_scale", "v_scale"
+ACTIVATION_SCALES = tuple(
+    f"{activation}_{factor}"
+    for activation in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
+    for factor in ("scale", "scale_ub", "global_scale", "zero_point")
+)
 """Activations and the KV cache are not quantised, so these are left unread."""
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # A word holds outputs 0 2 4 6 1 3 5 7.
@@ -38,6 +42,31 @@ def _bits(words: int, fields: int) -> int:
         if words == -(-fields * bits // 32):
             return bits
     raise ValueError(f"{words} words do not hold {fields} codes of 4 or 8 bits")
+
+
+def _is_symmetric(qzeros: Tensor, config: QuantisationConfig) -> bool:
+    """Where modules differ, a symmetric one is known by having a single zero point."""
+    if config.symmetric == "by module":
+        return len(qzeros.flatten().view(torch.uint8).unique()) == 1
+    return config.symmetric == "yes"
+
+
+def _gptq_zeros(
+    tensors: Mapping[str, Tensor], bits: int, config: QuantisationConfig
+) -> Tensor | None:
+    """None for a symmetric module, since quantisers disagree on what to store for its zero."""
+    if config.symmetric == "yes" or _is_symmetric(tensors["qzeros"], config):
+        return None
+    return (_fields(tensors["qzeros"], bits).T + config.zeros_lack_one) & (2**bits - 1)
+
+
+def overrides_zeros(qzeros: Tensor, config: QuantisationConfig) -> bool:
+    """Whether a GPTQ module is symmetric, and yet its stored zeros are not the middle."""
+    stored_as_middle = (
+        bool((_fields(qzeros, bits) == 2 ** (bits - 1) - config.zeros_lack_one).all())
+        for bits in (4, 8)
+    )
+    return _is_symmetric(qzeros, config) and not any(stored_as_middle)
 
 
 def mxfp4(blocks: Tensor, scales: Tensor) -> Matrix:
@@ -60,7 +89,7 @@ def read_module(
         if config.method != "gptq":
             raise ValueError("config.json names neither AWQ nor GPTQ")
         bits = _bits(len(tensors["qweight"]), columns)
-        zeros = (_fields(tensors["qzeros"], bits).T + config.zeros_lack_one) & (2**bits - 1)
+        zeros = _gptq_zeros(tensors, bits, config)
         codes, scales = _fields(tensors["qweight"].T, bits), tensors["scales"].T
         return _integers(codes, bits, scales, zeros, tensors.get("g_idx"), (rows, columns))
     scales = tensors["weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale"]
@@ -136,7 +165,7 @@ def _integers(
     if not (size := _kernel_group(group, columns)):
         floats = (codes - zeros[:, in_turn]) * scales[:, in_turn]
         return Matrix(FloatMethod(), floats if order is None else floats[:, order.argsort()])
-    offset = bool((zeros != middle).any())  # Symmetric GPTQ stores its zeros all the same.
+    offset = bool((zeros != middle).any())
     scheme = Scheme(bits, size, size, offset, scale_bytes=4)
     scales, minima = (_spread(x, group, size, columns) for x in (scales, scales * zeros))
     matrix = Quantised(

@@ -10,6 +10,7 @@ from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.decoder import DecoderLayer
 from dovetail_engine.layers.expert_layouts import find_router
+from dovetail_engine.layers.lora import LoraTarget
 from dovetail_engine.layers.moe import Experts, SparseMoE
 from dovetail_engine.layers.weights import Stack, WeightLoader
 from dovetail_engine.models.common import (
@@ -30,6 +31,13 @@ _GATING = Gating(slope=1.702, limit=7.0, offset=1.0)
 class _BiasedMoE(SparseMoE):
     """In safetensors, a gate's row and an up row alternate, and floats are stored transposed."""
 
+    def __init__(self, layer: str, config: ModelConfig, experts: Experts) -> None:
+        super().__init__(layer, config, experts)
+        rows = 2 * experts.intermediate_size
+        self._halves = torch.arange(rows).view(-1, 2).T
+        stored = f"{layer}.experts.{{}}.gate_up_proj"
+        self.gate_up_lora.targets = [LoraTarget(stored, rows, half) for half in self._halves]
+
     def load(self, loader: WeightLoader) -> None:
         source, count, inner = loader.source, self.experts.count, self.experts.intermediate_size
         block, router = find_router(source, self.layer)
@@ -45,8 +53,7 @@ class _BiasedMoE(SparseMoE):
         if apart:
             gate_up = [take(part, inner, self.width) for part in ("gate", "up")]
         else:
-            halves = torch.arange(2 * inner).view(-1, 2).T.flatten()
-            gate_up = [take("gate_up", 2 * inner, self.width).select(halves)]
+            gate_up = [take("gate_up", 2 * inner, self.width).select(self._halves.flatten())]
         down = take("down", self.width, inner)
         self.pack(loader, loader.pack_floats(router, count, self.width, bias), gate_up, [down])
 

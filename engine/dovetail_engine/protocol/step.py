@@ -53,6 +53,8 @@ class SchedulerOutput:
     """What to load into adapter slots before the step."""
     second_segments: dict[int, int] = field(default_factory=dict)
     """The `second_segment` of each new request that has one, by its request slot."""
+    long_rope: list[int] = field(default_factory=list)
+    """The request slots of this step's sequences that rotate with longrope's long factors."""
 
 
 class PromptLogprobsRequest(NamedTuple):

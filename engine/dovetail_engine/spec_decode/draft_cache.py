@@ -18,6 +18,7 @@ class Running(Protocol):
     table: PageTable
     states: SequenceStates
     page_hashes: PageHashes
+    long_rope: bool
 
     @property
     def generated(self) -> int: ...
@@ -71,6 +72,8 @@ class SharedCache:
         if not _has_pages(self._cache, table, last + len(draft) + 1, step):
             return False
         _add_rows(step, table.slot, last + len(draft), (draft or sequence.tokens)[-1:])
+        if sequence.long_rope:
+            step.long_rope.append(table.slot)
         step.states.extend((last, last, sequence.states.own, sequence.states.own))
         return True
 
@@ -87,6 +90,7 @@ class _Follower:
     computed: int
     published: int
     """How many of its pages have been offered to the prefix cache."""
+    long_rope: bool
     guessed: list[int] = field(default_factory=list)
 
 
@@ -105,7 +109,10 @@ class OwnCache:
         known = len(sequence.tokens)
         if known + len(draft) > self._capacity.max_model_len:
             return False
-        if not (follower := self._followers.get(sequence) or self._admit(sequence)):
+        long_rope = 0 < self._capacity.short_window < known
+        if (follower := self._followers.get(sequence)) and follower.long_rope != long_rope:
+            self.release(sequence)
+        if not (follower := self._followers.get(sequence) or self._admit(sequence, long_rope)):
             return False
         if not draft:
             self._keep_right_guesses(sequence, follower)
@@ -117,6 +124,8 @@ class OwnCache:
         if self.states and follower.states:
             self.states.schedule(follower.states, span, known, [], 0, step)
         _add_rows(step, follower.table.slot, start, tokens)
+        if long_rope:
+            step.long_rope.append(follower.table.slot)
         if draft:
             follower.guessed += tokens
         else:
@@ -129,7 +138,7 @@ class OwnCache:
             if self.states and follower.states:
                 self.states.free(follower.states)
 
-    def _admit(self, sequence: Running) -> _Follower | None:
+    def _admit(self, sequence: Running, long_rope: bool) -> _Follower | None:
         known, size = len(sequence.tokens), self._capacity.page_size
         hashes = sequence.page_hashes[: (known - 1) // size] if self._prefix_cache else []
         prefix = hashes[: self.cache.cached_prefix(hashes)]
@@ -140,7 +149,7 @@ class OwnCache:
         self.cache.reserve(table, known)
         states = self.states.admit([], 0, 0) if self.states else None
         self._followers[sequence] = follower = _Follower(
-            table, states, len(prefix) * size, len(prefix)
+            table, states, len(prefix) * size, len(prefix), long_rope
         )
         return follower
 

@@ -56,6 +56,10 @@ class LayerCaches:
         return [
             LayerState(self._states[layer], views.recurrent)
             if layer in self._states
-            else LayerCache(self._buffers[layer], views.paged[self._groups[layer]])
+            else self._paged(layer, views)
             for layer in self._layers
         ]
+
+    def _paged(self, layer: int, views: StepViews) -> LayerCache:
+        group = self._groups[layer]
+        return LayerCache(self._buffers[layer], views.paged[group], views.rope_paged[group])

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -11,20 +11,21 @@ from dovetail_engine.cache import sizing
 from dovetail_engine.cache.capacity import GIB, Capacity
 from dovetail_engine.cache.layout import CacheLayout
 from dovetail_engine.layers.causal_lm import CausalLM
-from dovetail_engine.layers.layer_range import LayerRange
+from dovetail_engine.layers.lora import LoraLimits
 from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.mtp import MTP_MARK
 from dovetail_engine.layers.weights import TensorSource, WeightLoader
 from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.loader.lora.catalog import AdapterCatalog
+from dovetail_engine.loader.lora.experts import highest_expert_rank
 from dovetail_engine.protocol.errors import OUT_OF_DEVICE_MEMORY, ModelError
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.sampling.host.paths import SamplerPool
 from dovetail_engine.text.vocabulary import Vocabulary
 from dovetail_engine.worker.device import choose_device, choose_dtype
-from dovetail_engine.worker.model_runner import ModelRunner
 from dovetail_engine.worker.pooler import Pooler
 from dovetail_engine.worker.sampler import Sampler
-from dovetail_engine.worker.worker import Worker
+from dovetail_engine.worker.worker import LoadedDraft, Worker
 from dovetail_kernels.backends import interpreting, new_kernels
 from dovetail_kernels.interface import Kernels
 
@@ -62,41 +63,58 @@ def load_worker(
         model.mtp = model.mtp if _drafts_with_mtp(model, source.weights, options) else None
         model.screened = not model.pooling and _wants_screen(model, options, kernels)
     held, layout = model.stage(stage, options.stages), CacheLayout(model.cache_specs)
+    limits = _lora_limits(model, options)
+    lora_bytes = sum(lora.num_weights(limits) for lora in model.adaptable(held)) * dtype.itemsize
     needs = sizing.MemoryNeeds(
-        model.weight_bytes(held, source.weights, dtype) + _lora_bytes(model, held, options, dtype),
+        model.weight_bytes(held, source.weights, dtype) + lora_bytes,
         layout.token_bytes(model.caches_of(held), dtype),
         layout.state_bytes(model.caches_of(held)),
     )
     wanted = sizing.wanted_capacity(
         model.config.max_positions, layout, options, kernels, model.window, model.bidirectional
     )
-    memory = sizing.measure_memory(device)
-    draft = source.draft and _load_draft(source.draft, options, kernels, dtype, wanted)
-    if draft:
-        memory = memory._replace(free=sizing.measure_memory(device).free)
+    wanted = replace(
+        wanted,
+        short_window=model.short_window(wanted.max_model_len),
+        expert_lora_rank=limits.expert_rank,
+    )
+    memory, draft = sizing.measure_memory(device), None
+    if source.draft:
+        small, capacity, cache_bytes = _load_draft(source.draft, options, kernels, dtype, wanted)
+        draft = LoadedDraft(small, capacity, source.vocabulary.size)
+        memory = memory._replace(free=sizing.measure_memory(device).free - cache_bytes)
     sizing.check_fit(needs, options, memory.free)
 
     with explaining_out_of_memory():
-        model.load(held, WeightLoader(source.weights, kernels, dtype, wanted.max_model_len))
-        for linear in model.adaptable(held) if options.has_lora else ():
-            shape = linear.lora_shape(options.max_loras, options.max_lora_rank)
-            linear.lora = kernels.new_lora(shape, dtype)
+        model.load(held, _loader(source, kernels, dtype, wanted))
+        for lora in model.adaptable(held):
+            lora.allocate(kernels, limits, dtype)
         sampler: Sampler | Pooler | None = None
         if held.last and isinstance(model, CausalLM) and not model.pooling:
             sampler = Sampler(kernels, model, source.vocabulary.size, wanted, options, pool)
         elif held.last:
             sampler = Pooler(kernels, model, dtype, wanted)
-        worker = Worker(model, kernels, dtype, sampler, warms_up=not interpreted)
-        if draft:
-            worker.draft_with(draft, source.vocabulary.size)
+        worker = Worker(model, kernels, dtype, sampler, warms_up=not interpreted, draft=draft)
         if options.kv_cache_gb is not None:
             kv_bytes = int(options.kv_cache_gb * GIB)
         elif device.type == "cuda":
             kv_bytes = sizing.gpu_cache_bytes(wanted, needs, options, memory, worker.dry_run)
         else:
             kv_bytes = sizing.cpu_cache_bytes(wanted, needs, options, memory.free)
-    explicit = options.max_model_len is not None
-    return worker, wanted.within(kv_bytes, needs.token_bytes, explicit, needs.state_bytes)
+    return worker, wanted.within(
+        kv_bytes,
+        needs.token_bytes,
+        length_is_explicit=options.max_model_len is not None,
+        state_bytes=needs.state_bytes,
+        memory_varies=options.kv_cache_gb is None,
+    )
+
+
+def _loader(
+    source: ModelSource, kernels: Kernels, dtype: torch.dtype, capacity: Capacity
+) -> WeightLoader:
+    positions = capacity.max_model_len
+    return WeightLoader(source.weights, kernels, dtype, positions, capacity.short_window)
 
 
 def _wants_screen(model: CausalLM, options: EngineOptions, kernels: Kernels) -> bool:
@@ -107,11 +125,16 @@ def _wants_screen(model: CausalLM, options: EngineOptions, kernels: Kernels) -> 
     return worthwhile and kernels.device.type == "cpu" and not interpreting()
 
 
-def _lora_bytes(model: Model, held: LayerRange, options: EngineOptions, dtype: torch.dtype) -> int:
-    """What the adapter slots take when all are full of the highest rank."""
-    linears = model.adaptable(held) if options.has_lora else ()
-    width = sum(len(each.lora_targets) * each.in_features + each.out_features for each in linears)
-    return width * options.max_lora_rank * options.max_loras * dtype.itemsize
+def _lora_limits(model: Model, options: EngineOptions) -> LoraLimits:
+    """At `max_lora_rank`, slots for every expert could outweigh the model itself.
+
+    So they are sized for the adapters that are there now, and most servers need none.
+    """
+    if not options.has_lora:
+        return LoraLimits(slots=0, rank=0)
+    experts = max((lora.experts for lora in model.adaptable()), default=0)
+    needed = highest_expert_rank(AdapterCatalog(options).sources(), experts) if experts else 0
+    return LoraLimits(options.max_loras, options.max_lora_rank, min(needed, options.max_lora_rank))
 
 
 def _drafts_with_mtp(model: CausalLM, weights: TensorSource, options: EngineOptions) -> bool:
@@ -132,8 +155,11 @@ def _load_draft(
     kernels: Kernels,
     dtype: torch.dtype,
     main: Capacity,
-) -> ModelRunner:
-    """Its cache is small, because drafts pay only while few sequences are running."""
+) -> tuple[CausalLM, Capacity, int]:
+    """The model with its weights, its capacity, and the bytes that its cache is going to take.
+
+    That cache is small, because drafts pay only while few sequences are running.
+    """
     model, free = source.model, sizing.measure_memory(kernels.device).free
     assert isinstance(model, CausalLM)
     model.mtp = None
@@ -142,9 +168,10 @@ def _load_draft(
     needs = sizing.MemoryNeeds(model.weight_bytes(held, source.weights, dtype), *sizes)
     sizing.check_fit(needs, options, free)
     capacity = sizing.draft_capacity(main, model.config.max_positions, layout, needs, free)
+    capacity = replace(capacity, short_window=model.short_window(capacity.max_model_len))
     with explaining_out_of_memory():
-        model.load(held, WeightLoader(source.weights, kernels, dtype, capacity.max_model_len))
-        return ModelRunner(model, kernels, dtype, capacity)
+        model.load(held, _loader(source, kernels, dtype, capacity))
+    return model, capacity, needs.cache_bytes(capacity)
 
 
 @contextlib.contextmanager

@@ -120,6 +120,11 @@ class ModelRunner:
             self._run(rows)
         return (self._hidden if self.model.held.last else self._residual)[:rows]
 
+    def drop_graphs(self) -> None:
+        """From now on, its steps run eagerly."""
+        self.buckets = []
+        self._graphs = []
+
     def _run(self, rows: int) -> None:
         views = self._inputs.views(rows)
         inputs = views.tokens, views.paged[0].positions, views.adapters, views.encoder_rows

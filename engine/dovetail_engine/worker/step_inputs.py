@@ -1,6 +1,7 @@
 """A step's inputs on the device, at addresses that depend only on its row count."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.specs import SlidingWindowSpec
 from dovetail_engine.layers.module import EncoderRows
+from dovetail_engine.layers.rope import long_rope_offset
 from dovetail_engine.protocol.step import SchedulerOutput
 from dovetail_engine.worker.slots import RequestSlots, aligned
 from dovetail_kernels.interface import AttentionPlanner, Kernels, KVCache, PagedBatch, StepShape
@@ -20,6 +22,8 @@ class StepViews(NamedTuple):
     tokens: Tensor
     paged: list[PagedBatch]
     """There is one for each group of layers."""
+    rope_paged: list[PagedBatch]
+    """The same pages, but each position is the row's entry in the rope table."""
     recurrent: StateBatch
     """This is empty unless the model has recurrent layers."""
     adapters: Tensor | None
@@ -45,6 +49,7 @@ class StepInputs:
         self._planner = kernels if isinstance(kernels, AttentionPlanner) else None
         self._caches = {capacity.groups[group]: cache for group, cache in caches.items()}
         self._columns = 3 + bool(capacity.max_loras) + 3 * bool(capacity.encoder_tokens)
+        self._columns += 2 * bool(capacity.short_window)  # No encoder has rope.
         size = sum(self._sizes(capacity.max_batch_tokens))
         self._buffer = torch.zeros(size, dtype=torch.int32, device=kernels.device)
 
@@ -66,6 +71,9 @@ class StepInputs:
         if self._capacity.encoder_tokens:
             types = positions >= self._slots.second_segments[slots]
             columns[-3:, : len(slots)] = positions, types, (starts + counts - 1).repeat(counts)
+        elif self._capacity.short_window:
+            columns[-2:] = columns[1:3]
+            self._shift_long_rows(columns[-2:, : len(slots)], np.isin(slots, step.long_rope))
         inputs = columns.ravel()
         if self._planner or self._capacity.states:
             lists = self._work_lists(starts, counts, rows)
@@ -79,7 +87,8 @@ class StepInputs:
         columns, sequences, snapshots, *lists = self._buffer[: sum(sizes)].split(sizes)
         tokens, positions, first_page, *more = columns.view(self._columns, -1)[:, :rows]
         adapters = more[0] if self._capacity.max_loras else None
-        encoder, last = (EncoderRows(*more[-3:-1]), more[-1]) if len(more) > 1 else (None, None)
+        encoder = EncoderRows(*more[-3:-1]) if self._capacity.encoder_tokens else None
+        last = more[-1] if encoder else None
         by_spec = dict(zip(self._caches, lists, strict=False))
         groups = zip(self._capacity.groups, self._slots.page_tables, strict=True)
         longest = self._capacity.max_model_len
@@ -87,7 +96,20 @@ class StepInputs:
             PagedBatch(positions, first_page, t, by_spec.get(s), longest, last) for s, t in groups
         ]
         recurrent = StateBatch(sequences.view(-1, COLUMNS), snapshots[:rows])
-        return StepViews(tokens, paged, recurrent, adapters, encoder)
+        rope_paged = paged
+        if self._capacity.short_window:
+            rope_paged = [replace(each, positions=more[-2], first_page=more[-1]) for each in paged]
+        return StepViews(tokens, paged, rope_paged, recurrent, adapters, encoder)
+
+    def _shift_long_rows(self, columns: np.ndarray, is_long: np.ndarray) -> None:
+        """Move these rows to the rope table's long part, and their page lists back by as much.
+
+        So `rope_and_cache` finds other angles for them, and the same places in the same pages.
+        """
+        positions, first_page = columns
+        offset = long_rope_offset(self._capacity.short_window, self._capacity.page_size)
+        positions[is_long] += offset
+        first_page[is_long] -= offset // self._capacity.page_size
 
     def _sizes(self, rows: int) -> Sequence[int]:
         """All work lists for a row count are equally long, so a step of one token tells."""

@@ -1,8 +1,8 @@
 """One device's part of a model: its layers and their pages, and on the last stage the sampler."""
 
-import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,24 @@ from dovetail_kernels.lora import LoraPair
 _PREFILL_ROWS = 80  # This is enough for a GPU to take the kernels that it has for prompts.
 
 
+class LoadedDraft(NamedTuple):
+    """A draft model that has its weights, and no runner yet."""
+
+    model: CausalLM
+    capacity: Capacity
+    vocab_size: int
+
+
+class Runners(NamedTuple):
+    """All that holds a worker's CUDA graphs. They are made together, and dropped together.
+
+    The graphs of one stream share a cuBLAS workspace, which torch frees when any of them goes.
+    """
+
+    main: ModelRunner
+    drafter: DraftRunner | None
+
+
 class Worker:
     """A step is `execute`, then `sample` or `activations`.
 
@@ -36,47 +54,60 @@ class Worker:
         dtype: torch.dtype,
         sampler: Sampler | Pooler | None,
         warms_up: bool,
+        draft: LoadedDraft | None = None,
     ) -> None:
         self.model, self.kernels, self.sampler = model, kernels, sampler
         self.dtype, self._warms_up = dtype, warms_up
+        self._draft = draft
         self._states: Tensor | None = None
         self.drafter: DraftRunner | None = None
 
     def start(self, capacity: Capacity) -> None:
         rows = _PREFILL_ROWS if self.kernels.pads_decode_steps else 2
-        self.runner = self.dry_run(capacity, min(rows, capacity.longest_chunk))
-        if (
-            isinstance(self.model, CausalLM)
-            and self.model.mtp
-            and isinstance(self.sampler, Sampler)
-        ):
-            few = replace(capacity, max_batch_tokens=min(capacity.max_batch_size, MAX_DRAFTING))
-            runner = ModelRunner(self.model, self.kernels, self.dtype, few, self.runner)
-            self.draft_with(runner, self.sampler.vocab_size)
+        self.runner, self.drafter = self.dry_run(capacity, min(rows, capacity.longest_chunk))
 
-    def draft_with(self, runner: ModelRunner, vocab_size: int) -> None:
-        self.drafter = DraftRunner(runner, self.kernels, vocab_size)
-        if self._warms_up:
-            self.drafter.warm_up()
-
-    def dry_run(self, capacity: Capacity, rows: int) -> ModelRunner:
+    def dry_run(self, capacity: Capacity, rows: int) -> Runners:
         """Reserve pages and run each kernel, so that no request waits for the compiler."""
         runner = ModelRunner(self.model, self.kernels, self.dtype, capacity)
+        runners = Runners(runner, self._new_drafter(runner))
         if self._warms_up:
             hidden = runner.forward(dummy_step(capacity, [[0] * rows], 0))
             if self.sampler:
                 self.sampler.warm_up(hidden)
-            for linear in itertools.islice(self.model.adaptable(self.model.held), 1):
-                if stack := linear.lora:
-                    inputs, widths = stack.shape.in_features, stack.shape.widths
-                    zeros = [LoraPair(torch.zeros(1, inputs), torch.zeros(w, 1), 0) for w in widths]
-                    self.kernels.fill_lora(stack, 0, [*zeros])
-        return runner
+            if runners.drafter:
+                runners.drafter.warm_up()
+            self._warm_up_lora()
+        return runners
+
+    def _warm_up_lora(self) -> None:
+        stacks = (lora.stack for lora in self.model.adaptable(self.model.held))
+        if stack := next(filter(None, stacks), None):
+            inputs, widths = stack.shape.in_features, stack.shape.widths
+            zeros = [LoraPair(torch.zeros(1, inputs), torch.zeros(w, 1), 0) for w in widths]
+            self.kernels.fill_lora(stack, 0, [*zeros])
+
+    def _new_drafter(self, main: ModelRunner) -> DraftRunner | None:
+        has_mtp = isinstance(self.model, CausalLM) and self.model.mtp
+        if draft := self._draft:
+            runner = ModelRunner(draft.model, self.kernels, self.dtype, draft.capacity)
+            vocab_size = draft.vocab_size
+        elif has_mtp and isinstance(self.sampler, Sampler):
+            rows = min(main.capacity.max_batch_size, MAX_DRAFTING)
+            few = replace(main.capacity, max_batch_tokens=rows)
+            runner = ModelRunner(self.model, self.kernels, self.dtype, few, main)
+            vocab_size = self.sampler.vocab_size
+        else:
+            return None
+        if not runner.buckets:  # Its capture has failed, and its graphs so far have gone.
+            main.drop_graphs()
+        return DraftRunner(runner, self.kernels, vocab_size)
 
     def execute(self, step: SchedulerOutput, activations: np.ndarray | None = None) -> None:
         """Start a forward pass. On a GPU this returns as soon as it is queued."""
         for slot, adapter in step.new_adapters.items():
-            self._load_adapter(slot, adapter.pairs)
+            for lora in self.model.adaptable(self.model.held):
+                lora.fill(self.kernels, slot, adapter.pairs)
+        self._step = step
         self._started, self._states = self.kernels.mark(), None
         try:
             if self.model.held.first:
@@ -123,11 +154,11 @@ class Worker:
 
         return finish
 
-    def _load_adapter(self, slot: int, pairs: Mapping[str, LoraPair]) -> None:
-        for linear in self.model.adaptable(self.model.held):
-            assert linear.lora is not None
-            own = [target.take(pairs) for target in linear.lora_targets]
-            self.kernels.fill_lora(linear.lora, slot, own)
+    def _row_adapters(self) -> np.ndarray | None:
+        """The adapter slot of each row of the last step, if the worker has any."""
+        if not self.runner.capacity.max_loras:
+            return None
+        return self.runner.slots.adapters[self._step.slots].repeat(self._step.counts)
 
 
 def _out_of_memory() -> ModelOutput:

@@ -182,9 +182,10 @@ class CpuKernels:
         renormalise: bool,
         out: Routing,
         scales: Tensor | None = None,
+        adapters: Tensor | None = None,
     ) -> None:
-        shapes.route(logits, positions, out)
-        self._run(*router.route(logits, positions, renormalise, out, scales))
+        shapes.route(logits, positions, out, adapters)
+        self._run(*router.route(logits, positions, renormalise, out, scales, adapters))
 
     def permute(self, x: Tensor, routing: Routing, out: Tensor) -> None:
         shapes.permuted(x, routing, out)

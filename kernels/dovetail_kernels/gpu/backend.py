@@ -217,9 +217,10 @@ class TritonKernels:
         renormalise: bool,
         out: Routing,
         scales: Tensor | None = None,
+        adapters: Tensor | None = None,
     ) -> None:
-        shapes.route(logits, positions, out)
-        router.route(logits, positions, renormalise, out, scales)
+        shapes.route(logits, positions, out, adapters)
+        router.route(logits, positions, renormalise, out, scales, adapters)
 
     def permute(self, x: Tensor, routing: Routing, out: Tensor) -> None:
         shapes.permuted(x, routing, out)

@@ -1,6 +1,8 @@
 """The size of a GPU's KV cache, on a pretend GPU of 80 GiB."""
 
+import functools
 import gc
+from dataclasses import replace
 
 import pytest
 import torch
@@ -109,3 +111,11 @@ def test_an_engine_that_lives_in_the_same_process_is_not_charged_to_the_share(gp
 def test_no_room_for_a_cache_is_an_error_that_names_the_cause(gpu, utilization, meanwhile, message):
     with pytest.raises(ModelError, match=message):
         cache_gib(gpu, utilization, meanwhile)
+
+
+@pytest.mark.parametrize(("pages", "rounded"), [(127, 1536), (128, 2048), (191, 2048), (1, 16)])
+def test_a_window_that_follows_free_memory_is_rounded_so_that_replicas_agree(pages, rounded):
+    wanted = replace(WANTED, max_model_len=4096)
+    fitted = functools.partial(wanted.within, pages * 16, 1, length_is_explicit=False)
+    assert fitted().max_model_len == pages * 16
+    assert fitted(memory_varies=True).max_model_len == rounded

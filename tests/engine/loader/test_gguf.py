@@ -81,6 +81,16 @@ def test_a_family_with_tensors_of_its_own_gives_transformers_logits(tmp_path, va
     assert_gives_transformers_logits(engine_for(save_gguf(folder)), folder, 2e-4)
 
 
+def test_phi_changes_its_rope_factors_at_the_original_window(tmp_path):
+    folder = tiny.save_random(tmp_path, *tiny.OTHERS["phi3"], save_original_format=False)
+    prompt = random_prompt(15)
+    result = run(engine_for(save_gguf(folder)), request("a", prompt, max_tokens=4))["a"]
+    assert len(result.logits) == 4
+    for count, logits in enumerate(result.logits):
+        expected = tiny.transformers_logits(folder, prompt + result.tokens[:count])[-1]
+        torch.testing.assert_close(logits, expected[: len(logits)], rtol=0, atol=2e-4)
+
+
 @pytest.mark.parametrize("kind", GGUF_SCHEMES)
 def test_blocks_become_quantised_without_loss(kind):
     raw = gguf_files.random_blocks(kind, 700, 768, np.random.default_rng(1))

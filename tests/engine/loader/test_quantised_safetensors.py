@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.loader.fingerprint_parts import checkpoint_parts
 from dovetail_engine.protocol.errors import ModelError
 from tests import backends, tiny
 from tests.engine.driving import engine_for
@@ -73,15 +74,16 @@ def awq(weight):
     return stored | {"scales": scales}, ((codes - zeros[groups]) * scales[groups].float()).T
 
 
-def gptq(bits=4, group=128, symmetric=False, **settings):
+def gptq(bits=4, group=128, symmetric=False, stored_zero=None, **settings):
     def quantise(weight):
         codes, zeros, scales = integers(weight, bits, group, symmetric)
         groups, places = torch.arange(len(codes)) // group, range(32 // bits)
         groups = groups[torch.randperm(len(codes))] if settings.get("desc_act") else groups
         less = 0 if settings.get("checkpoint_format") == "gptq_v2" else 1
+        stored_zeros = zeros - less if stored_zero is None else torch.full_like(zeros, stored_zero)
         stored = {
             "qweight": words(codes.T, bits, places).T,
-            "qzeros": words(zeros - less, bits, places),
+            "qzeros": words(stored_zeros, bits, places),
             "scales": scales,
             "g_idx": groups.int(),
             "bias": torch.zeros(len(weight)).half(),
@@ -110,7 +112,8 @@ FORMATS = {
 def save_pair(source, target, name, skipped="k_proj"):
     """A quantised checkpoint in which one projection stays in floats, and its decoded twin."""
     torch.manual_seed(0)
-    (config, quantise), floats = FORMATS[name], load_file(source / "model.safetensors")
+    config, quantise = FORMATS[name] if isinstance(name, str) else name
+    floats = load_file(source / "model.safetensors")
     packed = dict(floats)
     for key in [key for key in floats if key.endswith("_proj.weight") and skipped not in key]:
         stored, floats[key] = quantise(packed.pop(key))
@@ -139,6 +142,43 @@ def test_a_format_keeps_its_values_and_its_size_and_gives_their_logits(dense, tm
     assert weight.data.nbytes <= 1.35 * sum(v.nbytes for k, v in stored.items() if "down_" in k)
     assert_gives_transformers_logits(engine, floats, 1e-3)
     assert_gives_transformers_logits(engine_for(packed), floats, 0.15)
+
+
+ONE_ASYMMETRIC = {"+:.*up_proj": {"sym": False}}
+
+
+@pytest.mark.parametrize(
+    ("layout", "overridden"),
+    [
+        (gptq(symmetric=True, sym=True), False),
+        (gptq(symmetric=True, sym=True, stored_zero=8), True),
+        (gptq(symmetric=True, sym=True, stored_zero=7, checkpoint_format="gptq_v2"), True),
+        (gptq(symmetric=True, sym=True, checkpoint_format="gptq_v2"), False),
+        (gptq(bits=8, symmetric=True, sym=True), False),
+        (gptq(bits=8, symmetric=True, sym=True, stored_zero=128), True),
+        (gptq(bits=8, symmetric=True, sym=True, stored_zero=0, checkpoint_format="gptq_v2"), True),
+        (gptq(sym=False), False),
+        (gptq(sym=True, dynamic=ONE_ASYMMETRIC), False),
+        (gptq(symmetric=True, sym=True, stored_zero=8, dynamic=ONE_ASYMMETRIC), True),
+    ],
+)
+def test_a_symmetric_gptq_zero_is_the_middle_whatever_is_stored(
+    dense, tmp_path, layout, overridden
+):
+    packed, floats = save_pair(dense, tmp_path, layout)
+    checkpoint = Checkpoint(str(packed))
+    read = checkpoint.open_weights().take(DOWN, 256, 384)
+    assert torch.equal(read, load_file(floats / "model.safetensors")[DOWN])
+    assert checkpoint_parts(checkpoint, 512) == ({"zero_points": "middle"} if overridden else {})
+
+
+def test_scales_of_activations_and_of_the_kv_cache_are_left_unread(dense, tmp_path):
+    packed, floats = save_pair(dense, tmp_path, "fp8")
+    names = ["q_scale", "k_zero_point", "attn.v_scale", "kv_scale", "prob_output_scale"]
+    names += ["k_proj.output_scale", "o_proj.input_scale_ub", "q_proj.input_global_scale"]
+    scales = {f"model.layers.0.self_attn.{name}": torch.full([1], 3.0) for name in names}
+    save_file(load_file(packed / "model.safetensors") | scales, packed / "model.safetensors")
+    assert_gives_transformers_logits(engine_for(packed, precision="precise"), floats, 1e-3)
 
 
 @pytest.mark.parametrize("name", ["fp8", "gptq-act-order"])

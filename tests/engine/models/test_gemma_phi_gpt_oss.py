@@ -25,11 +25,13 @@ def test_logits_are_those_of_transformers(tiny_model, variant, device):
     assert_gives_transformers_logits(engine_for(folder, device=device, **SMALL), folder, 2e-4)
 
 
-def test_phi_takes_its_short_factors_for_a_short_window(tiny_model):
+@pytest.mark.parametrize("window", [16, 17, None])
+def test_phi_takes_its_short_factors_for_a_short_prompt(tiny_model, window):
     folder = tiny_model("phi3")
     expected = tiny.transformers_logits(folder, random_prompt(13))[-1, :300]
-    torch.testing.assert_close(first_logits(folder, max_model_len=16), expected, rtol=0, atol=5e-5)
-    assert (first_logits(folder, max_model_len=17) - expected).abs().max() > 0.01
+    torch.testing.assert_close(
+        first_logits(folder, max_model_len=window), expected, rtol=0, atol=5e-5
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Steps are padded to buckets and replayed. Without a GPU, a stand-in records the launches."""
 
 import contextlib
+import gc
 import itertools
 import weakref
 from dataclasses import replace
@@ -10,7 +11,11 @@ import pytest
 import torch
 
 from dovetail_engine import ModelError
+from dovetail_engine.cache import sizing
 from dovetail_engine.cache.capacity import Capacity
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.worker.loading import ModelSource, load_worker
 from dovetail_engine.worker.model_runner import graph_buckets
 from dovetail_kernels.gpu.backend import TritonKernels
 from tests import backends, tiny
@@ -102,6 +107,55 @@ def test_a_failed_capture_drops_the_earlier_graphs(triton_engine, tiny_model, mo
     assert ([graph() for graph in graphs], engine.executor.worker.runner.buckets) == ([None], [])
     assert "without CUDA graphs, which is slower: operation not permitted" in caplog.text
     assert_gives_transformers_logits(engine, tiny_model(), {"a": random_prompt(3)})
+
+
+class SharedWorkspace:
+    """As in torch, dropping any graph of a stream frees the workspace that the others point to."""
+
+    def __init__(self, fails_at=None):
+        self.graphs, self.captured, self._fails_at = weakref.WeakSet(), 0, fails_at
+
+    def capture(self, operations):
+        self.captured += 1
+        if self.captured == self._fails_at:
+            raise RuntimeError("the capture was invalidated")
+
+        def replay():
+            assert not replay.dangling, "This graph has outlived another."
+            operations()
+
+        replay.dangling = False
+        self.graphs.add(replay)
+        weakref.finalize(replay, self._free)
+        return replay
+
+    def _free(self):
+        for graph in self.graphs:
+            graph.dangling = True
+
+
+@pytest.mark.parametrize(("fails_at", "left"), [(None, 4), (6, 2), (8, 0)])
+def test_no_graph_outlives_another_when_a_model_has_a_draft_model(
+    tiny_model, monkeypatch, fails_at, left
+):
+    """The cache is sized as on a GPU, by a trial. The real graphs are the 5th to the 8th."""
+    workspace = SharedWorkspace(fails_at)
+    monkeypatch.setattr(TritonKernels, "capture", lambda _, run: workspace.capture(run))
+    monkeypatch.setattr("dovetail_engine.worker.model_runner.graph_buckets", lambda _: [1, 2])
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**29, 2**20))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 0)
+    options = EngineOptions(
+        device="cpu", max_batch_size=1, max_batch_tokens=2, max_model_len=32, kv_cache_gb=1e-3
+    )
+    backends.select("triton", monkeypatch)
+    model, draft = (ModelSource.open(Checkpoint(str(tiny_model())), options) for _ in range(2))
+    worker, capacity = load_worker(replace(model, draft=draft), options, 0, None)
+    needs, memory = sizing.MemoryNeeds(0, 1), sizing.MemorySnapshot(2**29)
+    sizing.gpu_cache_bytes(capacity, needs, options, memory, worker.dry_run)
+    assert (workspace.captured, len(workspace.graphs)) == (4, 0)
+    worker.start(capacity)
+    gc.collect()
+    assert [graph.dangling for graph in workspace.graphs] == [False] * left
 
 
 def test_a_capture_that_breaks_the_device_stops_the_engine(triton_engine, monkeypatch, caplog):

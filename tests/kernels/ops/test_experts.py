@@ -1,5 +1,7 @@
 """Routing, the grouped product and the weighted sum, against their references."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -53,6 +55,18 @@ def test_logits_that_are_not_finite_still_choose_experts_that_exist(kernels):
     routing = routed(kernels, logits, 2)
     assert routing.experts.tolist() == [[0, 1], [1, 4], [1, 4], [1, 2]]
     assert routing.weights[3].tolist() == [0.5, 0.5]
+
+
+def test_each_copy_gets_the_lora_entry_of_its_adapter_and_its_expert(kernels):
+    logits = torch.tensor([[0.0, 1, 2], [9, 9, 0], [5, 1, 2], [3, 2, 1]], device=kernels.device)
+    positions, adapters, entries = (
+        torch.tensor(values, dtype=torch.int32, device=kernels.device)
+        for values in ([4, 0, -1, 7], [2, -1, 1, 0], [99] * 8)
+    )
+    routing = replace(Routing.empty(4, 2, 3, kernels.device), lora_entries=entries)
+    kernels.route(logits, positions, True, routing, None, adapters)
+    # Expert 0 has the rows 1 and 3, expert 1 has 0, 1 and 3, and expert 2 has row 0.
+    assert entries.tolist() == [-1, 0, 7, -1, 1, 8, 99, 99]
 
 
 def test_padding_goes_to_no_expert_and_comes_back_as_zeros(kernels):

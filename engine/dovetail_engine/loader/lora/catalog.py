@@ -36,6 +36,11 @@ class AdapterCatalog:
         whole = [path.name for path in found if self._has_config(path.name)]
         return [*dict.fromkeys([*self._sources, *whole])]
 
+    def sources(self) -> list[Path]:
+        """The folders of all the adapters that there are now."""
+        folders = (self._folders.get(name) or self._subfolder(name) for name in self.names())
+        return [folder for folder in folders if folder]
+
     def __contains__(self, name: str) -> bool:
         """This stays true for a moment while an adapter's folder is swapped for another."""
         return name in self._sources or name in self._versions or self._has_config(name)

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from huggingface_hub.utils import disable_progress_bars
 
@@ -86,19 +87,31 @@ def check_complete(folder: Path) -> None:
         raise unreadable(error) from None
 
 
-def _is_cut_short(weights: Path) -> bool:
-    """Whether this is only the start of a safetensors file.
+class Header(NamedTuple):
+    tensors: dict[str, Any]
+    """Each tensor's entry, by its name."""
+    data_bytes: int
+    """How many bytes follow the header."""
+
+
+def read_header(weights: Path) -> Header:
+    """A safetensors file's header, which has no tensor if the file can never be a valid one.
 
     The library would map the file, and a writer that truncates a mapped file kills its reader.
     """
     with weights.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         if header_bytes > _MAX_HEADER_BYTES:
-            return False  # No further writing can mend it.
-        try:
-            header = json.loads(file.read(header_bytes))
-            header.pop("__metadata__", None)
-            end = max((tensor["data_offsets"][1] for tensor in header.values()), default=0)
-            return os.fstat(file.fileno()).st_size < file.tell() + end
-        except (ValueError, LookupError, TypeError, AttributeError):
-            return True
+            return Header({}, 0)
+        tensors = dict(json.loads(file.read(header_bytes)))
+        tensors.pop("__metadata__", None)
+        return Header(tensors, os.fstat(file.fileno()).st_size - file.tell())
+
+
+def _is_cut_short(weights: Path) -> bool:
+    """Whether this is only the start of a safetensors file, which further writing may mend."""
+    try:
+        tensors, data_bytes = read_header(weights)
+        return any(tensor["data_offsets"][1] > data_bytes for tensor in tensors.values())
+    except (ValueError, LookupError, TypeError):
+        return True

@@ -1,62 +1,74 @@
 """Checks an adapter in PEFT's format against a model. Every tensor is applied, or it is refused."""
 
-import json
-import math
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
+from dovetail_engine.layers.lora import LoraLimits
+from dovetail_engine.layers.model import Model
+from dovetail_engine.loader.lora.experts import find_stack, plain_name
+from dovetail_engine.loader.lora.peft_config import PeftConfig
 from dovetail_engine.loader.tensor_names import text_model_name
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_kernels.lora import LoraPair
 
-Shapes = Mapping[str, tuple[int, int]]
-"""The outputs and inputs of each projection that an adapter can add to."""
-
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 
-_READ = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
-_IDLE = {
-    # These say where the adapter came from, or they matter only in training.
-    *("auto_mapping", "base_model_name_or_path", "revision", "task_type", "peft_version"),
-    *("inference_mode", "lora_dropout", "runtime_config", "eva_config", "ensure_weight_tying"),
-    # The tensors themselves show which modules are adapted.
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    # These always have a value, which counts only if another setting is on.
-    *("megatron_core", "qalora_group_size"),
-}
-_HARMLESS = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
-"""Other ways to initialise, such as PiSSA, change the base model's weights."""
 
+class PeftReader:
+    def __init__(self, model: Model, limits: LoraLimits) -> None:
+        self._shapes = dict(shape for lora in model.adaptable() for shape in lora.shapes())
+        self._unused = model.unused_projections
+        self._limits = limits
 
-def _read_config(text: bytes) -> dict[str, Any]:
-    try:
-        config = json.loads(text)
-    except ValueError as error:
-        raise ModelError(f"adapter_config.json is not valid JSON: {error}.") from None
-    if not isinstance(config, dict) or config.get("peft_type") != "LORA":
-        raise ModelError("Its peft_type must be LORA.")
-    for name, value in config.items():
-        if value and name not in _READ | _IDLE and value not in _HARMLESS.get(name, ()):
-            raise ModelError(f"Its setting {name}={json.dumps(value):.60} is not supported.")
-    return config
+    def read(self, text: bytes, tensors: Mapping[str, Tensor]) -> dict[str, LoraPair]:
+        """`text` is the content of adapter_config.json."""
+        config = PeftConfig(text)
+        pairs: dict[str, LoraPair] = {}
+        for module, halves in _halves(tensors).items():
+            for name, pair in self._read_module(config, module, halves):
+                if name in pairs:
+                    raise ModelError(f"It adapts {module:.200} twice.")
+                pairs[name] = pair
+        if not pairs:
+            raise ModelError("It has no tensor for the text model.")
+        return pairs
 
+    def _read_module(
+        self, config: PeftConfig, module: str, halves: Mapping[str, Tensor]
+    ) -> Iterator[tuple[str, LoraPair]]:
+        name = text_model_name(module)
+        if name is None or name.startswith(self._unused):
+            return
+        name = plain_name(name)
+        down, up = (_matrix(f"{module}.lora_{half}", halves.get(half)) for half in "AB")
+        if name in self._shapes:
+            key, stack = config.key_of(module), None
+            outputs, inputs = self._shapes[name]
+        elif stack := find_stack(name, down.shape[1], len(up), self._shapes):
+            key = f"{module.replace('.base_layer', '')}.{stack.parameter}"
+            outputs, inputs = stack.outputs, stack.inputs
+        else:
+            raise ModelError(
+                f"It adapts {module:.200}, where this model takes no adapter of that shape."
+            )
+        self._check_rank(rank := config.rank(key), on_experts=".experts" in name)
+        rank *= stack.count if stack else 1
+        _check_shape(f"{module}.lora_A", down, (rank, inputs))
+        _check_shape(f"{module}.lora_B", up, (outputs, rank))
+        pair = LoraPair(down, up, config.scale(key))
+        yield from stack.split(pair) if stack else [(name, pair)]
 
-def _setting(config: dict[str, Any], name: str, patterns: str, module: str) -> float:
-    """As in PEFT, the first pattern that matches the end of a module's name overrides a setting."""
-    value = config.get(name, 8)
-    try:
-        for pattern, own in (config.get(patterns) or {}).items():
-            if re.match(rf"(.*\.)?({pattern})$", module):
-                value = own
-                break
-    except (AttributeError, re.error):
-        raise ModelError(f"Its {patterns} must map regular expressions to numbers.") from None
-    if not (isinstance(value, int | float) and abs(value) < 1e30):
-        raise ModelError(f"Its {name} must be a number, not {value!r:.40}.")
-    return value
+    def _check_rank(self, rank: int, on_experts: bool) -> None:
+        limits = self._limits
+        if not 0 < rank <= limits.rank:
+            raise ModelError(f"It has the rank {rank}, and max_lora_rank is {limits.rank}.")
+        if on_experts and rank > limits.expert_rank:
+            raise ModelError(
+                f"It has the rank {rank} on experts, whose slots were sized at start-up for the "
+                f"adapters of that time, with the rank {limits.expert_rank}. Restart to serve it."
+            )
 
 
 def _halves(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
@@ -68,33 +80,15 @@ def _halves(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
     return modules
 
 
-def read_pairs(
-    text: bytes, tensors: Mapping[str, Tensor], shapes: Shapes, max_rank: int
-) -> dict[str, LoraPair]:
-    """`text` is the content of adapter_config.json."""
-    config, pairs = _read_config(text), {}
-    for module, halves in _halves(tensors).items():
-        if (name := text_model_name(module)) is None:
-            continue
-        if name not in shapes or name in pairs:
-            raise ModelError(f"It adapts {module:.200}, where this model takes no adapter.")
-        rank, (outputs, inputs) = int(_setting(config, "r", "rank_pattern", module)), shapes[name]
-        if not 0 < rank <= max_rank:
-            raise ModelError(f"It has the rank {rank}, and max_lora_rank is {max_rank}.")
-        for half, shape in {"A": (rank, inputs), "B": (outputs, rank)}.items():
-            _check_tensor(f"{module}.lora_{half}", halves.get(half), shape)
-        alpha = _setting(config, "lora_alpha", "alpha_pattern", module)
-        scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        pairs[name] = LoraPair(halves["A"], halves["B"], scale)
-    if not pairs:
-        raise ModelError("It has no tensor for the text model.")
-    return pairs
-
-
-def _check_tensor(name: str, tensor: Tensor | None, shape: tuple[int, int]) -> None:
+def _matrix(name: str, tensor: Tensor | None) -> Tensor:
     if tensor is None:
-        raise ModelError(f"It lacks the tensor {name}.")
+        raise ModelError(f"It lacks the tensor {name:.200}.")
+    is_float = tensor.is_floating_point() and tensor.itemsize > 1
+    if not (tensor.ndim == 2 and is_float and tensor.isfinite().all()):
+        raise ModelError(f"{name:.200} must be a matrix of finite floats of 16 bits or more.")
+    return tensor
+
+
+def _check_shape(name: str, tensor: Tensor, shape: tuple[int, int]) -> None:
     if tensor.shape != shape:
         raise ModelError(f"{name} is {tuple(tensor.shape)}, but this model needs {shape}.")
-    if not (tensor.is_floating_point() and tensor.itemsize > 1 and tensor.isfinite().all()):
-        raise ModelError(f"{name} must hold finite floats of 16 bits or more.")

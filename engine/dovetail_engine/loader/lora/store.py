@@ -10,6 +10,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from dovetail_engine.layers.lora import LoraLimits
 from dovetail_engine.layers.model import Model
 from dovetail_engine.loader.lora.files import (
     CONFIG,
@@ -21,7 +22,7 @@ from dovetail_engine.loader.lora.files import (
     refusal,
     unreadable,
 )
-from dovetail_engine.loader.lora.peft import read_pairs
+from dovetail_engine.loader.lora.peft import PeftReader
 from dovetail_engine.loader.lora.versions import changed_lately
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.lora import AdapterRef, AdapterWeights
@@ -34,15 +35,10 @@ class AdapterStore:
     requests take no memory that the system cannot reclaim.
     """
 
-    def __init__(self, model: Model, max_rank: int, kept: int) -> None:
-        self._shapes = {
-            target.name: (target.rows, linear.in_features)
-            for linear in model.adaptable()
-            for target in linear.lora_targets
-        }
-        self._max_rank = max_rank
+    def __init__(self, model: Model, limits: LoraLimits) -> None:
+        self._reader = PeftReader(model, limits)
         self._in_use = weakref.WeakValueDictionary[str, AdapterWeights]()
-        self._latest = deque[AdapterWeights](maxlen=kept)
+        self._latest = deque[AdapterWeights](maxlen=limits.slots)
         """These stay mapped even if idle, to serve while their files are being replaced."""
         self._loading = threading.Lock()
 
@@ -69,8 +65,7 @@ class AdapterStore:
                     raise changing(adapter.name) from None
                 raise
             tensors = load_file(copy.name)
-        pairs = read_pairs(config, tensors, self._shapes, self._max_rank)
-        weights = AdapterWeights(adapter.digest, pairs)
+        weights = AdapterWeights(adapter.digest, self._reader.read(config, tensors))
         self._latest.append(weights)
         return weights
 

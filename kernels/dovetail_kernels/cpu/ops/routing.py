@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, inline, present
@@ -68,7 +69,10 @@ class _SortArgs(NamedTuple):
     experts: Pointer
     places: Pointer
     starts: Pointer
+    adapters: Pointer
+    lora_entries: Pointer
     copies: int
+    top_k: int
     choices: int
 
 
@@ -88,10 +92,18 @@ def _sort_copies(arguments: Pointer, _: int) -> None:
         if expert >= 0:
             a.starts[expert] -= 1
             a.places[copy] = a.starts[expert]
+            if present(a.adapters):
+                slot = a.adapters[copy // a.top_k]
+                a.lora_entries[a.places[copy]] = slot * a.choices + expert if slot >= 0 else -1
 
 
 def route(
-    logits: Tensor, positions: Tensor, renormalise: bool, out: Routing, scales: Tensor | None
+    logits: Tensor,
+    positions: Tensor,
+    renormalise: bool,
+    out: Routing,
+    scales: Tensor | None,
+    adapters: Tensor | None,
 ) -> list[Launch]:
     (rows, count), top_k = logits.shape, out.experts.shape[1]
     choice = _RouteArgs(
@@ -104,7 +116,16 @@ def route(
         int(renormalise),
         Absent() if scales is None else scales,
     )
-    order = _SortArgs(out.experts, out.places, out.starts, rows * top_k, count)
+    order = _SortArgs(
+        experts=out.experts,
+        places=out.places,
+        starts=out.starts,
+        adapters=Absent(torch.int32) if adapters is None else adapters,
+        lora_entries=Absent(torch.int32) if out.lora_entries is None else out.lora_entries,
+        copies=rows * top_k,
+        top_k=top_k,
+        choices=count,
+    )
     return [Launch(_route, rows, choice), Launch(_sort_copies, 1, order)]
 
 

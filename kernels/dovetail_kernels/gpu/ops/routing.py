@@ -44,7 +44,14 @@ def _route(
 
 @triton.jit(do_not_specialize=["copies"])
 def _sort_copies(
-    experts: tl.tensor, places: tl.tensor, starts: tl.tensor, copies: int, BLOCK: tl.constexpr
+    experts: tl.tensor,
+    places: tl.tensor,
+    starts: tl.tensor,
+    adapters: tl.tensor,
+    lora_entries: tl.tensor,
+    copies: int,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """A program for each expert. One more gives the total, and marks the padding."""
     expert, last = tl.program_id(0), tl.program_id(0) == tl.num_programs(0) - 1
@@ -59,16 +66,27 @@ def _sort_copies(
         own = tl.load(experts + some, some < copies, -2) == tl.where(last, -1, expert)
         ranks = tl.cumsum(own.to(tl.int32), 0)
         tl.store(places + some, tl.where(last, -1, place + ranks - 1), own)
+        if adapters is not None:
+            slots = tl.load(adapters + some // TOP_K, own, -1)
+            entries = tl.where(slots < 0, -1, slots * (tl.num_programs(0) - 1) + expert)
+            tl.store(lora_entries + place + ranks - 1, entries, own & ~last)
         place += tl.max(ranks)
 
 
 def route(
-    logits: Tensor, positions: Tensor, renormalise: bool, out: Routing, scales: Tensor | None
+    logits: Tensor,
+    positions: Tensor,
+    renormalise: bool,
+    out: Routing,
+    scales: Tensor | None,
+    adapters: Tensor | None,
 ) -> None:
     (rows, count), top_k = logits.shape, out.experts.shape[1]
     constants = count, top_k, renormalise, triton.next_power_of_2(count)
     _route[(rows,)](logits, positions, out.experts, out.weights, scales, *constants, num_warps=1)
-    _sort_copies[(count + 1,)](out.experts, out.places, out.starts, rows * top_k, _BLOCK)
+    _sort_copies[(count + 1,)](
+        out.experts, out.places, out.starts, adapters, out.lora_entries, rows * top_k, top_k, _BLOCK
+    )
 
 
 @triton.jit

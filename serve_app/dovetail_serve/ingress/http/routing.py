@@ -14,6 +14,7 @@ from dovetail_serve.ingress.generation import Generation
 from dovetail_serve.ingress.http import sse
 from dovetail_serve.ingress.http.body import parse_body, read_body
 from dovetail_serve.ingress.http.exchange import EXCHANGE, Exchange
+from dovetail_serve.ingress.http.starting import start_call
 from dovetail_serve.ingress.http.whole import json_response
 from dovetail_serve.ingress.schema import Json, RequestObject
 from dovetail_serve.ingress.service import Service
@@ -80,7 +81,8 @@ class Routes:
         types = get_type_hints(handler)
 
         async def respond(http: Request) -> Response:
-            return json_response(await _on_thread(http, types["body"], handler))
+            lanes, handle = http.app.state.lanes, _from_bytes(http, types["body"], handler)
+            return json_response(await lanes.run(handle, await read_body(http, lanes)))
 
         self._add(Operation(endpoint, types["return"], _BODY_FAILURES, types["body"]), respond)
 
@@ -91,7 +93,11 @@ class Routes:
         body, reply, event = kind.wire_types()
 
         async def respond(http: Request) -> Response:
-            return await _answer(await _on_thread(http, body, kind), http.scope[EXCHANGE], framing)
+            lanes, exchange = http.app.state.lanes, http.scope[EXCHANGE]
+            prepare = _from_bytes(http, body, kind)
+            # No header is sent before admission.
+            call = await start_call(prepare, await read_body(http, lanes), lanes, exchange)
+            return await _answer(call, exchange, framing)
 
         operation = Operation(endpoint, reply, _ENGINE_FAILURES, body, event, framing, kind)
         self._add(operation, respond)
@@ -103,21 +109,20 @@ class Routes:
         self.operations.append(operation)
 
 
-async def _on_thread(http: Request, body: Any, handler: Callable[[Service, Any], T]) -> T:
-    """Read the body, and then parse and handle it off the event loop."""
-    catalog, lanes, exchange = http.app.state.catalog, http.app.state.lanes, http.scope[EXCHANGE]
+def _from_bytes(
+    http: Request, body: Any, handler: Callable[[Service, Any], T]
+) -> Callable[[bytes], T]:
+    """A function that parses a body and handles it. Run it off the event loop."""
+    catalog, exchange = http.app.state.catalog, http.scope[EXCHANGE]
 
     def handle(raw: bytes) -> T:
         parsed = parse_body(raw, body)
         return handler(exchange.open(catalog, parsed.model), parsed)
 
-    return await lanes.run(handle, await read_body(http, lanes))
+    return handle
 
 
 async def _answer(call: EngineCall, exchange: Exchange, framing: sse.Framing | None) -> Response:
-    """Wait for admission before any header is sent. The answer is aborted with the exchange."""
-    exchange.answer = call.answer
-    await call.start(exchange.cleanup)
     headers = {"X-Seed": str(call.requests[0].seed)} if framing else {}
     if framing and call.streamed and isinstance(call, Generation):
         return sse.EventStream(_events(call, exchange, framing), framing, headers)

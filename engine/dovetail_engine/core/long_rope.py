@@ -1,0 +1,36 @@
+"""Moves sequences from a longrope model's short factors to its long ones.
+
+As in transformers, the token after `n` tokens comes from the short factors if `n` is within the
+short window. Otherwise it comes from the long ones, at every position. So a sequence that outgrows
+that window starts again, as if it had been preempted, and shares no page with a short one.
+"""
+
+from collections.abc import Iterable
+
+from dovetail_engine.core.sequence import Sequence
+from dovetail_engine.protocol.step import SchedulerOutput
+
+
+class LongRope:
+    def __init__(self, short_window: int) -> None:
+        self._short_window = short_window
+
+    def choose(self, sequence: Sequence) -> None:
+        """Settle which factors a waiting sequence has, before its prefix is looked up."""
+        if len(sequence.tokens) > self._short_window and not sequence.long_rope:
+            sequence.long_rope = True
+            sequence.page_hashes.restart("long rope")
+
+    def outgrowing(self, running: Iterable[Sequence], ahead: int = 0) -> list[Sequence]:
+        """Those with the short factors that need the long ones, `ahead` tokens from now."""
+        most = self._short_window - ahead
+        return [s for s in running if not s.long_rope and len(s.tokens) > most]
+
+    def cut_drafts(self, drafts: dict[Sequence, list[int]]) -> None:
+        """A step cannot verify a draft token that lies past the short window."""
+        for sequence, draft in drafts.items():
+            if not sequence.long_rope:
+                del draft[self._short_window - len(sequence.tokens) :]
+
+    def announce(self, chosen: Iterable[Sequence], output: SchedulerOutput) -> None:
+        output.long_rope.extend(sequence.table.slot for sequence in chosen if sequence.long_rope)
