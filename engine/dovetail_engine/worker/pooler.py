@@ -30,14 +30,22 @@ class Pooler:
     def warm_up(self, hidden: Tensor) -> None:
         self.pool(hidden, SamplingInput(pooled=[range(1)]))()
 
-    def pool(self, hidden: Tensor, inputs: SamplingInput) -> Callable[[], ModelOutput]:
-        """Start on the texts that end in this step. The function returned waits for them."""
+    def pool(
+        self, hidden: Tensor, inputs: SamplingInput, adapters: np.ndarray | None = None
+    ) -> Callable[[], ModelOutput]:
+        """Start on the texts that end in this step. The function returned waits for them.
+
+        `adapters` has each row's adapter slot, or -1.
+        """
         if not inputs.pooled:
             return ModelOutput
         part = {"cls": slice(1), "mean": slice(None), "lasttoken": slice(-1, None)}[self._mode]
         ranges = [(rows[part].start, len(rows[part])) for rows in inputs.pooled]
         (spans,) = self._kernels.upload([np.array(ranges, np.int32)])
-        context = ForwardContext(self._workspace, spans[:, 0], spans[:, 0])
+        slots = None
+        if adapters is not None:
+            (slots,) = self._kernels.upload([adapters[[rows[-1] for rows in inputs.pooled]]])
+        context = ForwardContext(self._workspace, spans[:, 0], spans[:, 0], slots)
         has_head = self._classifier is not None or self._labels is not None
         out = context.buffer("pooled", hidden.shape[1], None if has_head else torch.float32)
         self._kernels.pool(hidden, spans, out)
