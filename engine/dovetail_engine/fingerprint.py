@@ -13,12 +13,14 @@ import torch
 
 from dovetail_engine import machine
 from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.loader.fingerprint_parts import checkpoint_parts
 from dovetail_engine.loader.gguf.files import GGUFFiles
 from dovetail_engine.protocol.fingerprint import ARITHMETIC_VERSION, digest_of
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.text.vocabulary import NO_BANS
 from dovetail_engine.worker.device import choose_device, choose_dtype
 from dovetail_kernels.backends import interpreting
+from dovetail_kernels.sources import gpu_source_digest
 
 ANSWER_SETTINGS = (
     *("quantize", "thinking_budget", "confidence_stop", "thinking_watchdogs"),
@@ -64,6 +66,7 @@ def _arithmetic(options: EngineOptions, stored: torch.dtype) -> dict[str, str]:
     name = "interpreter" if interpreted else torch.cuda.get_device_name(device)
     return parts | {
         "device": f"{name}, {_version('torch')}, {_version('triton')}",
+        "kernels": gpu_source_digest(),
         "reproducible": "yes" if options.batch_invariant else "no: batch_invariant is off",
     }
 
@@ -87,14 +90,16 @@ def engine_parts(
     files, tokenizer = checkpoint.files, checkpoint.tokenizer
     config = {} if isinstance(files, GGUFFiles) else files.config  # GGUF has it with the weights.
     config = {name: value for name, value in config.items() if name not in _PROVENANCE}
+    window = max_model_len or options.max_model_len or checkpoint.window
     ends = sorted(tokenizer.vocabulary.end_tokens)
     return {
         "weights": _digest_files(checkpoint.weight_files()),
         "config": digest_of([config, checkpoint.sampling_defaults, checkpoint.pooling]),
         "tokenizer": digest_of([tokenizer.backend.to_str(), ends, tokenizer.wrapped.bos_token]),
         "grammars": _version("llguidance"),
-        "max_model_len": str(max_model_len or options.max_model_len or checkpoint.window),
+        "max_model_len": str(window),
         **_arithmetic(options, checkpoint.dtype),
         **{name: json.dumps(getattr(options, name)).strip('"') for name in ANSWER_SETTINGS},
         **_unusual_parts(checkpoint, options),
+        **checkpoint_parts(checkpoint, window),
     }

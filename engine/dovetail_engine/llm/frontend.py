@@ -5,8 +5,7 @@ import gc
 import threading
 import uuid
 from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,10 +18,11 @@ from dovetail_engine.llm.job import Job, Prepared
 from dovetail_engine.llm.pooling import PoolingJobs
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.lora.catalog import AdapterCatalog
+from dovetail_engine.loader.lora.retry import retry_while_changing
+from dovetail_engine.prompting import Prompting, PromptingCatalog
 from dovetail_engine.protocol.constraints import Turn
 from dovetail_engine.protocol.errors import GRAMMAR_BUSY, RequestError
 from dovetail_engine.protocol.fingerprint import system_fingerprint
-from dovetail_engine.protocol.lora import AdapterRef
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.pooling import PoolingParams, Task, check_task
@@ -59,11 +59,10 @@ class Frontend:
     def __init__(self, model: str, options: EngineOptions) -> None:
         checkpoint = Checkpoint(model, options.revision, options.chat_template)
         self._name, self._tokenizer, self._pooling = model, checkpoint.tokenizer, checkpoint.pooling
-        self.template = ChatTemplate(
-            checkpoint.tokenizer, options.chat_template, options.chat_template_date
-        )
         self._pooling_jobs = self._pooling and PoolingJobs(checkpoint, options.truncate_embeddings)
         self._adapters = AdapterCatalog(options)
+        self._prompting = PromptingCatalog(checkpoint.tokenizer, options, self._adapters)
+        self.template = self._prompting.base.template
         self._engine: Engine | None = load_engine(checkpoint, options)
         self._parts = engine_parts(checkpoint, options, self.engine.capacity.max_model_len)
         self._jobs: dict[str, Job[Any]] = {}  # By the id of each request that has been started.
@@ -76,44 +75,31 @@ class Frontend:
             raise RuntimeError("This model has been closed.")
         return self._engine
 
-    def fingerprint(self, adapter: AdapterRef | None = None) -> str:
-        own = {"adapter": adapter.digest} if adapter else {}
-        return system_fingerprint(self._parts | self.template.fingerprint_parts() | own)
+    def fingerprint(self, prompting: Prompting | None = None) -> str:
+        own = (prompting or self._prompting.base).fingerprint_parts()
+        return system_fingerprint(self._parts | own)
 
     def generation(self, prompts: Prompts, params: Params, lora: Lora) -> Job[RequestOutput]:
         check_task(self._name, self._pooling, "generate", _METHODS)
-        batch, job = listed(prompts), Job[RequestOutput](fold_output)
-        settings = each(params, len(batch), "SamplingParams"), each(lora, len(batch), "adapters")
-        find = functools.cache(self._adapter)
-        for index, (prompt, own, name) in enumerate(zip(batch, *settings, strict=True)):
-            with naming(index):
-                if not isinstance(own := own or SamplingParams(), SamplingParams):
-                    raise RequestError(f"{own!r:.60} is not a SamplingParams.", "sampling_params")
-                (text, ids, turn), adapter = self._tokenise(prompt, own), find(name)
-                requests = fan_out(uuid.uuid4().hex, [ids], own, turn)
-                choices = [CompletionOutput(request.index) for request in requests]
-                result = RequestOutput(text, ids, requests[0].seed, choices, index=index)
-                result.system_fingerprint = self.fingerprint(adapter)
-                job.add(result, self._prepare(requests, adapter))
-        return job
+        batch = listed(prompts)
+        each_params = each(params, len(batch), "SamplingParams")
+        names = each(lora, len(batch), "adapters")
+        return self._generation([*zip(batch, each_params, names, strict=True)])
 
     def embedding(
         self, prompts: Prompts, params: PoolingParams, lora: str | None
     ) -> Job[PoolingRequestOutput]:
         check_task(self._name, self._pooling, "embed", _METHODS)
         assert self._pooling_jobs
-        prepare = functools.partial(self._prepare, adapter=self._adapter(lora))
-        window = self.engine.capacity.max_model_len
-        return self._pooling_jobs.embedding(prompts, params, window, prepare)
+        return self._pooling_job(self._pooling_jobs.embedding, [listed(prompts)], params, lora)
 
     def scoring(
         self, queries: Texts, documents: Texts, params: PoolingParams, lora: str | None
     ) -> Job[PoolingRequestOutput]:
         check_task(self._name, self._pooling, "score", _METHODS)
         assert self._pooling_jobs
-        prepare = functools.partial(self._prepare, adapter=self._adapter(lora))
-        window = self.engine.capacity.max_model_len
-        return self._pooling_jobs.scoring(queries, documents, params, window, prepare)
+        inputs = [listed(queries), listed(documents)]
+        return self._pooling_job(self._pooling_jobs.scoring, inputs, params, lora)
 
     def start(self, job: Job[Any]) -> None:
         with self._lock:
@@ -163,16 +149,46 @@ class Frontend:
         for job in self._jobs.values():
             job.failure = error
 
-    def _adapter(self, name: str | None) -> AdapterRef | None:
+    @retry_while_changing
+    def _generation(self, calls: list[tuple[Any, Any, str | None]]) -> Job[RequestOutput]:
+        """Each call is a prompt, its parameters and its adapter's name."""
+        job = Job[RequestOutput](fold_output)
+        find = functools.cache(self._find)
+        for index, (prompt, given, name) in enumerate(calls):
+            with naming(index):
+                if not isinstance(params := given or SamplingParams(), SamplingParams):
+                    raise RequestError(f"{given!r:.60} is not a SamplingParams.", "sampling_params")
+                prompting = find(name)
+                text, ids, turn = self._tokenise(prompt, params, prompting.template)
+                ids = params.truncated(ids, self.engine.capacity.max_model_len)
+                requests = fan_out(uuid.uuid4().hex, [ids], params, turn)
+                choices = [CompletionOutput(request.index) for request in requests]
+                result = RequestOutput(text, ids, requests[0].seed, choices, index=index)
+                result.system_fingerprint = self.fingerprint(prompting)
+                job.add(result, self._prepare(requests, prompting))
+        return job
+
+    @retry_while_changing
+    def _pooling_job(
+        self,
+        make: Callable[..., Job[PoolingRequestOutput]],
+        inputs: list[list[Any]],
+        params: PoolingParams,
+        lora: str | None,
+    ) -> Job[PoolingRequestOutput]:
+        prepare = functools.partial(self._prepare, prompting=self._find(lora))
+        return make(*inputs, params, self.engine.capacity.max_model_len, prepare)
+
+    def _find(self, name: str | None) -> Prompting:
         if name is None:
-            return None
+            return self._prompting.base
         if adapter := self._adapters.find(str(name)):
-            return adapter
+            return self._prompting.of(adapter)
         problem = f"names {name!r:.100}, which is in neither lora_modules nor lora_dir."
         raise RequestError.for_field("lora", problem)
 
     def _tokenise(
-        self, prompt: Any, params: SamplingParams
+        self, prompt: Any, params: SamplingParams, template: ChatTemplate
     ) -> tuple[str | None, list[int], Turn | None]:
         length = self.engine.capacity.max_model_len
         if isinstance(prompt, Mapping) and "messages" in prompt:
@@ -180,14 +196,14 @@ class Frontend:
                 raise RequestError(f"A chat has no key {min(map(str, unknown))}.", "prompt")
             given = {_CHAT_KEYS[key]: value for key, value in prompt.items() if value is not None}
             chat = Chat((), {})._replace(**given)
-            return None, *self.template.prompt(chat, params, length)
+            return None, *template.prompt(chat, params, length)
         if isinstance(content := text_or_ids(prompt), str):
             return content, self._tokenizer.encode(content, length), None
         return None, content, None
 
-    def _prepare(self, requests: list[Request], adapter: AdapterRef | None) -> Prepared:
+    def _prepare(self, requests: list[Request], prompting: Prompting) -> Prepared:
         """Where a server would say that it is busy compiling grammars, this waits."""
-        requests = [replace(request, adapter=adapter) for request in requests]
+        requests = prompting.apply(requests)
         while True:
             try:
                 return self.engine.prepare_all(requests)

@@ -91,7 +91,10 @@ def load_worker(
             lora.allocate(kernels, limits, dtype)
         sampler: Sampler | Pooler | None = None
         if held.last and isinstance(model, CausalLM) and not model.pooling:
-            sampler = Sampler(kernels, model, source.vocabulary.size, wanted, options, pool)
+            vocabulary = source.vocabulary
+            sampler = Sampler(
+                kernels, model, vocabulary.size, wanted, options, pool, vocabulary.bans.always
+            )
         elif held.last:
             sampler = Pooler(kernels, model, dtype, wanted)
         worker = Worker(model, kernels, dtype, sampler, warms_up=not interpreted, draft=draft)

@@ -4,7 +4,7 @@ import contextlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, Generic, NamedTuple, TypeVar, get_args
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 
 from typing_extensions import get_original_bases
 
@@ -30,6 +30,8 @@ class EngineCall(ABC, Generic[CallBodyT, ReplyT]):
     """One call of such a route. Constructing it tokenises, so do that off the event loop."""
 
     task: Task
+    other_tasks: ClassVar[tuple[Task, ...]] = ()
+    """Those of the other kinds of model that can answer it."""
     fingerprint: str
     """This is set by `start`, before any of the reply is asked for."""
 

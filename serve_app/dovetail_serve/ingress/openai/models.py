@@ -11,6 +11,7 @@ from fastapi import Request
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.fingerprint import system_fingerprint
 from dovetail_engine.protocol.pooling import Task
+from dovetail_serve.cluster.messages import ModelState
 from dovetail_serve.ingress.catalog import Catalog, ServedModel
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.http.paths import tidy
@@ -26,6 +27,8 @@ class ModelCard(ReplyObject):
     """For a LoRA adapter, its base model."""
     task: Task | None
     """Like max_model_len, this is null if the model's files cannot be read."""
+    can_chat: bool
+    """False for a model that embeds or scores, has no chat template, or has failed to load."""
     max_model_len: int | None
     system_fingerprint: str | None
     """This is null until a replica has loaded, and while replicas differ."""
@@ -71,7 +74,13 @@ def _version(model: ServedModel, name: str) -> ModelVersion:
     }
 
 
-def _card(catalog: Catalog, model: ServedModel, name: str) -> ModelCard:
+def _has_template(model: ServedModel, name: str) -> bool:
+    with contextlib.suppress(ApiError, RequestError):  # An adapter may be unreadable.
+        return bool(model.service and model.service.prompting(name).template.source)
+    return False
+
+
+def _card(catalog: Catalog, model: ServedModel, name: str, state: ModelState) -> ModelCard:
     service, own = model.service, model.settings.model_names
     return {
         "id": name,
@@ -80,32 +89,39 @@ def _card(catalog: Catalog, model: ServedModel, name: str) -> ModelCard:
         "owned_by": "dovetail",
         "parent": None if name in own else own[0],
         "task": service.task if service else None,
+        "can_chat": state.task == "generate" and _has_template(model, name),
         "max_model_len": service.max_model_len if service else None,
         "system_fingerprint": _version(model, name)["system_fingerprint"],
     }
 
 
-async def _polled(catalog: Catalog) -> Catalog:
-    await asyncio.gather(*(model.poll() for model in catalog.models))
-    return catalog
+async def _poll(catalog: Catalog) -> dict[ServedModel, ModelState]:
+    """Bring each model's window and fingerprint up to date, and give its state."""
+    polls = asyncio.gather(*(model.poll() for model in catalog.models))
+    states = asyncio.gather(*(model.state() for model in catalog.models))
+    await asyncio.gather(polls, states)
+    return dict(zip(catalog.models, states.result(), strict=True))
 
 
 async def list_models(http: Request) -> ModelList:
-    catalog = await _polled(http.app.state.catalog)
-    cards = (_card(catalog, *named) for named in _names(catalog))
+    catalog: Catalog = http.app.state.catalog
+    states = await _poll(catalog)
+    cards = (_card(catalog, model, name, states[model]) for model, name in _names(catalog))
     return {"object": "list", "data": await asyncio.to_thread(lambda: [*cards])}
 
 
 async def get_model(http: Request, name: str) -> ModelCard:
-    catalog = await _polled(http.app.state.catalog)
+    catalog: Catalog = http.app.state.catalog
+    states = await _poll(catalog)
     # A name may be a folder's path, whose stray slashes do not survive routing.
     served = (each for model in catalog.models for each in model.settings.model_names)
     name = next((each for each in served if tidy(each) == tidy(name)), name)
-    return await asyncio.to_thread(lambda: _card(catalog, catalog.find(name), name))
+    model = await asyncio.to_thread(catalog.find, name)
+    return await asyncio.to_thread(_card, catalog, model, name, states[model])
 
 
 async def model_versions(catalog: Catalog) -> list[ModelVersion]:
-    await _polled(catalog)
+    await asyncio.gather(*(model.poll() for model in catalog.models))
     return await asyncio.to_thread(lambda: [_version(*named) for named in _names(catalog)])
 
 
