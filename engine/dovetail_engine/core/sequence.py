@@ -139,8 +139,7 @@ class Sequence:
         parser.feed(token, may_stop=self.generated > self.params.min_tokens)
         for rule in self.rules:
             rule.observe(event)
-        complete = (self.grammar and self.grammar.complete) or (parser.calls and parser.calls.done)
-        if complete or parser.stops.matched:
+        if parser.done or (self.grammar and self.grammar.complete):
             return self._end(event, "stop")
         count, expected = self.generated, self.expected
         if count >= self.max_tokens or (
@@ -181,13 +180,8 @@ class Sequence:
         self, event: TokenEvent, reason: FinishReason, cause: int | None = None
     ) -> EngineOutput:
         self.finished = True
-        self.parser.flush(cut_off=reason == "length")
-        calls = self.parser.calls
-        if matched := self.parser.stops.matched:
-            reason = "stop"
-        if reason == "stop" and calls and calls.complete and not calls.in_call:
-            reason = "tool_calls"
-        return self._output(event, reason, matched or cause)
+        reason = self.parser.finish(reason)
+        return self._output(event, reason, self.parser.stops.matched or cause)
 
     def _output(
         self,
