@@ -1,34 +1,28 @@
 """Embedders and rerankers give sentence-transformers' results, whatever shares their batch."""
 
-import json
-import random
 import shutil
 
 import numpy as np
 import pytest
-import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from dovetail_engine import LLM, ModelError, RequestError
-from tests import tiny
+from dovetail_engine.fingerprint import engine_parts
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.options import EngineOptions
 from tests.engine.driving import metric
-
-MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
-RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-WORDS = "the quick brown fox jumps over a lazy dog while Zoë reads 42 naïve 日本 poems !".split()  # noqa: SIM905
-
-
-def texts(*lengths):
-    return [" ".join(random.Random(n).choices(WORDS, k=n)) for n in lengths]
-
-
-def vectors(llm, given, **options):
-    return np.array([result.outputs.embedding for result in llm.embed(given, **options)])
-
-
-def scores(llm, *given, **options):
-    return np.array([result.outputs.score for result in llm.score(*given, **options)])
+from tests.pooling_models import (
+    E5,
+    MINILM,
+    RERANKER,
+    add_modules,
+    edit,
+    save_qwen3_embedding,
+    save_xlm,
+    scores,
+    texts,
+    vectors,
+)
 
 
 @pytest.fixture(scope="module")
@@ -56,68 +50,14 @@ def test_a_published_reranker_matches_sentence_transformers(st):
     llm, (query, long, *documents) = LLM(RERANKER, device="cpu"), texts(6, 700, 1, 40, 900, 9)
     oracle = st.CrossEncoder(RERANKER, device="cpu")
     for first in (query, long):
-        got = scores(llm, first, documents, truncate_prompt_tokens=-1)
+        got = scores(llm, first, documents)
         np.testing.assert_allclose(got, oracle.predict([(first, d) for d in documents]), atol=1e-4)
     assert scores(llm, [query, long], documents[:2], truncate_prompt_tokens=-1)[1] == got[1]
 
 
-def save_unigram(folder):
-    """A tokenizer with XLM-RoBERTa's special tokens and template."""
-    pieces = ["<s>", "<pad>", "</s>", "<unk>", *(f"▁{word}" for word in WORDS), "▁", *"as<>/"]
-    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=3))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    backend.post_processor = processors.TemplateProcessing(
-        single="<s> $A </s>",
-        pair="<s> $A </s> </s> $B </s>",
-        special_tokens=[("<s>", 0), ("</s>", 2)],
-    )
-    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
-    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
-    wrapped.model_max_length = 64
-    wrapped.save_pretrained(folder)
-
-
-def save_tiny(folder, kind, auto, **options):
-    torch.manual_seed(0)
-    model = auto.from_config(transformers.AutoConfig.for_model(kind, **tiny.SHAPE | options))
-    for parameter in model.parameters():
-        parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.ndim == 1)
-    model.save_pretrained(folder)
-    return folder
-
-
-def save_xlm(folder, auto=transformers.AutoModel, **options):
-    shape = {"max_position_embeddings": 66, "type_vocab_size": 1, "num_labels": 1} | options
-    save_unigram(save_tiny(folder, "xlm-roberta", auto, **shape))
-    return folder
-
-
-def add_modules(folder, mode, *others):
-    names = ["Transformer", "Pooling", *others]
-    listed = [
-        {"idx": i, "name": str(i), "path": f"{i}_{name}" if i else ""}
-        | {"type": f"sentence_transformers.models.{name}"}
-        for i, name in enumerate(names)
-    ]
-    (folder / "modules.json").write_text(json.dumps(listed))
-    (folder / "1_Pooling").mkdir(exist_ok=True)
-    pooling = {"word_embedding_dimension": 48, "pooling_mode_mean_tokens": False}
-    (folder / "1_Pooling/config.json").write_text(
-        json.dumps(pooling | {f"pooling_mode_{mode}": True})
-    )
-    return folder
-
-
 @pytest.fixture(scope="module")
 def qwen3_embedding(tmp_path_factory):
-    """Laid out as Qwen3-Embedding is: no head, no prefix, and a closing end token."""
-    folder = tmp_path_factory.mktemp("qwen3-embedding")
-    tiny.save_tokenizer(save_tiny(folder, "qwen3", transformers.AutoModel, head_dim=16))
-    wrapped = transformers.AutoTokenizer.from_pretrained(folder, pad_token="<|end|>")
-    closing = processors.TemplateProcessing(single="$A <|end|>", special_tokens=[("<|end|>", 1)])
-    wrapped.backend_tokenizer.post_processor = closing
-    wrapped.save_pretrained(folder)
-    return add_modules(folder, "lasttoken", "Normalize")
+    return save_qwen3_embedding(tmp_path_factory.mktemp("qwen3-embedding"))
 
 
 @pytest.mark.parametrize("mode", ["cls_token", "mean_tokens"])
@@ -176,10 +116,65 @@ def test_a_text_past_the_window_is_refused_unless_it_may_be_cut(minilm):
     assert len(LLM(MINILM, max_model_len=512).embed("a " * 300)[0].prompt_token_ids) == 302
 
 
-def test_the_spelling_of_a_special_token_stays_text(minilm, tmp_path):
-    assert minilm.embed("a [SEP] b [CLS]")[0].prompt_token_ids.count(102) == 1
-    ids = LLM(save_xlm(tmp_path)).embed("a </s> <s> fox")[0].prompt_token_ids
-    assert (ids.count(0), ids.count(2)) == (1, 1)
+def test_a_special_token_that_a_text_spells_is_read_as_sentence_transformers_reads_it(st, minilm):
+    text = "Ferries of the north[SEP]A [MASK] at nine [CLS]"
+    expected = st.SentenceTransformer(MINILM, device="cpu").encode(text)
+    np.testing.assert_allclose(vectors(minilm, text)[0], expected, atol=1e-5)
+
+
+def test_a_setting_cuts_what_is_too_long_to_embed(st, tmp_path):
+    folder = save_xlm(tmp_path)
+    given = texts(3, 200)
+    got = vectors(LLM(folder, device="cpu", truncate_embeddings=True), given)
+    np.testing.assert_allclose(got, st.SentenceTransformer(str(folder)).encode(given), atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["mean_tokens", "cls_token"])
+def test_named_prompts_and_truncate_dim_give_sentence_transformers_vectors(st, tmp_path, mode):
+    folder = add_modules(save_xlm(tmp_path), mode, "Normalize")
+    prompts = {"query": "a fox reads ", "document": "the dog ", "poem": "poems ! ! "}
+    general = {"prompts": prompts, "default_prompt_name": "poem", "truncate_dim": 20}
+    edit(folder / "config_sentence_transformers.json", **general)
+    edit(folder / "1_Pooling/config.json", include_prompt=False)
+    llm = LLM(folder, device="cpu")
+    oracle = st.SentenceTransformer(str(folder), device="cpu")
+    given = texts(1, 9, 30)
+    for options, expected in [
+        ({}, oracle.encode(given)),
+        ({"input_type": "query"}, oracle.encode_query(given)),
+        ({"input_type": "search_document"}, oracle.encode_document(given)),
+        ({"prompt_name": "query", "input_type": "document"}, oracle.encode_query(given)),
+    ]:
+        np.testing.assert_allclose(vectors(llm, given, **options), expected, atol=1e-5)
+    with pytest.raises(RequestError, match="prompt_name must be one of query, document, poem"):
+        llm.embed("a", prompt_name="song")
+
+
+def test_a_model_that_uses_no_new_key_is_hashed_as_the_first_release_hashed_it():
+    assert str(Checkpoint(MINILM).pooling) == (
+        "Pooling(task='embed', mode='mean', normalise=True, sigmoid=False, window=256, "
+        "lowercase=False, prompt='')"
+    )
+    assert str(Checkpoint(RERANKER).pooling) == (
+        "Pooling(task='score', mode='cls', normalise=False, sigmoid=False, window=512, "
+        "lowercase=False, prompt='')"
+    )
+
+
+def test_each_key_that_changes_a_vector_changes_the_fingerprint(tmp_path):
+    folder = add_modules(save_xlm(tmp_path), "mean_tokens")
+    general = "config_sentence_transformers.json"
+    seen = set()
+    for name, keys in [
+        (general, {}),
+        (general, {"truncate_dim": 8}),
+        (general, {"prompts": {"query": "a "}}),
+        ("1_Pooling/config.json", {"include_prompt": False}),
+        ("tokenizer_config.json", {"truncation_side": "left"}),
+    ]:
+        edit(folder / name, **keys)
+        seen.add(engine_parts(Checkpoint(str(folder)), EngineOptions(device="cpu"))["config"])
+    assert len(seen) == 5
 
 
 def test_a_model_says_what_it_is_for(minilm, tiny_model):
