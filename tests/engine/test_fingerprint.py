@@ -8,10 +8,11 @@ import pytest
 
 from dovetail_engine.fingerprint import ANSWER_SETTINGS, engine_parts
 from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.loader.lora.catalog import AdapterCatalog
 from dovetail_engine.models.registry import FAMILIES
+from dovetail_engine.prompting import PromptingCatalog
 from dovetail_engine.protocol.fingerprint import ARITHMETIC_VERSION, system_fingerprint
 from dovetail_engine.protocol.options import EngineOptions
-from dovetail_engine.text.chat import ChatTemplate
 from tests import backends, tiny
 from tests.engine import golden
 
@@ -21,6 +22,8 @@ CHANGING = {
     **{"chat_template": tiny.TEMPLATE + " ", "thinking_budget": 5, "confidence_stop": True},
     **{"thinking_watchdogs": False, "adaptive_sampling": True},
     **{"logits_processors": ["examples.plugins:no_repeats"], "logprobs_mode": "processed_logprobs"},
+    "override_generation_config": {"top_k": 3},
+    "default_chat_template_kwargs": {"enable_thinking": False},
 }
 HARMLESS = {
     **{"threads": 1, "max_batch_size": 3, "max_batch_tokens": 9, "kv_cache_gb": 0.1, "stages": 2},
@@ -28,6 +31,7 @@ HARMLESS = {
     **{"replay_cache_mb": 0, "speculation": "draft", "draft_model": "any", "max_replicas": 2},
     **{"async_scheduling": True, "sampling_path": "host", "trace_file": "t", "dump_logits": True},
     **{"lora_modules": ["a=b"], "lora_dir": ".", "max_loras": 1, "max_lora_rank": 1},
+    "truncate_embeddings": True,
 }
 DEPENDING = {"revision", "device", "batch_invariant", "chat_template_date"}
 
@@ -35,8 +39,9 @@ DEPENDING = {"revision", "device", "batch_invariant", "chat_template_date"}
 def fingerprint(folder, **settings):
     options = EngineOptions(**{"device": "cpu"} | settings)
     checkpoint = Checkpoint(str(folder), None, options.chat_template)
-    template = ChatTemplate(checkpoint.tokenizer, options.chat_template, options.chat_template_date)
-    return system_fingerprint(engine_parts(checkpoint, options) | template.fingerprint_parts())
+    prompting = PromptingCatalog(checkpoint.tokenizer, options, AdapterCatalog(EngineOptions()))
+    parts = engine_parts(checkpoint, options, options.max_model_len or checkpoint.window)
+    return system_fingerprint(parts | prompting.base.fingerprint_parts())
 
 
 @pytest.mark.parametrize("case", golden.CASES)
