@@ -80,8 +80,11 @@ def test_a_reranker_sorts_documents_in_coheres_shape(several):
     body |= {"documents": [{"text": text} for text in TEXTS], "top_n": 1, "return_documents": False}
     reply = described(several, "/v2/rerank", **body)
     assert reply["results"] == [{"index": 1, "relevance_score": scores[1]}]
-    too_long = refusal(several, "/v1/rerank", 400, **body | {"documents": ["a", "b " * 600]})
-    assert (too_long["param"], too_long["code"]) == ("documents[1]", "context_length_exceeded")
+    cut = described(several, "/rerank", **body | {"documents": ["b " * 600]})
+    assert cut["usage"]["prompt_tokens"] == 512
+    for path in ("/score", "/v1/score"):
+        reply = described(several, path, model="rerank", text_1=body["query"], text_2=TEXTS)
+        assert [each["score"] for each in reply["data"]] == scores
 
 
 def test_a_request_gets_its_own_model_or_a_clear_refusal(several):
@@ -111,7 +114,8 @@ def test_embeddings_come_in_the_inputs_order_in_each_form(several, embedder):
         (TEXTS[0], expected[:1]),
         (ids[1], expected[1:2]),
     ]:
-        reply = several.client.embeddings.create(model="embed", input=given)
+        own = {"embed_token_ids": True}
+        reply = several.client.embeddings.create(model="embed", input=given, extra_body=own)
         assert [each.embedding for each in reply.data] == wanted
     floats = described(several, "/v1/embeddings", model="embed", input=TEXTS, dimensions=8)
     assert [each["embedding"] for each in floats["data"]] == vectors(embedder, TEXTS, dimensions=8)
@@ -126,7 +130,8 @@ def test_embeddings_come_in_the_inputs_order_in_each_form(several, embedder):
     ("body", "param"),
     [
         ({"input": ["a", "b " * 300]}, "input[1]"),
-        ({"input": [[5], [99_999]]}, "input[1]"),
+        ({"input": [[5], [99_999]], "embed_token_ids": True}, "input[1]"),
+        ({"input": [[5], [6]]}, "input"),
         ({"input": []}, "input[0]"),
         ({"input": [1.5]}, "input"),
         ({"input": ["a"] * 2049}, "input"),

@@ -18,8 +18,8 @@ from dovetail_engine.text.pooled.reader import Excerpt, Reader
 from dovetail_engine.text.pooled.window import Window
 from dovetail_engine.text.tokenizer import Tokenizer, encode_with
 
-_QUERY_WINDOWS = 4
-"""A query is read this many windows far, to tell whether it or a document is the longer."""
+_QUERY_OVERRUN = 2048
+"""A query is read this many tokens past the window, to tell if a document is longer still."""
 
 
 def _backend(tokenizer: Tokenizer, pooling: Pooling) -> tokenizers.Tokenizer:
@@ -126,7 +126,7 @@ class PooledText:
         self, queries: list[str], params: PoolingParams, framing: Framing, window: Window
     ) -> list[Excerpt]:
         """A query that many documents share is read once."""
-        count = _QUERY_WINDOWS * window.size
+        count = window.size + _QUERY_OVERRUN
         count = min(self._with_prefix(params.max_tokens_per_query, framing) or count, count)
         texts = (framing.prefix + query for query in dict.fromkeys(queries))
         excerpts = self._reader.read_each(texts, count, framing.side)

@@ -2,7 +2,7 @@
 
 import asyncio
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, NotRequired
+from typing import Annotated, ClassVar, Literal, NotRequired, TypeVar
 
 from pydantic import Field, NonNegativeInt, StrictInt
 
@@ -120,6 +120,14 @@ class ScoreList(ReplyObject):
     usage: ScoreUsage
 
 
+Query = TypeVar("Query")
+
+
+def _for_each(queries: list[Query], documents: int) -> list[Query]:
+    """A single query serves every document."""
+    return queries * documents if len(queries) == 1 else queries
+
+
 class RerankCall(PoolingCall[RerankBody, Reranking]):
     task = "score"
     id_prefix = "rerank"
@@ -146,11 +154,12 @@ class ScoreCall(PoolingCall[ScoreBody, ScoreList]):
     """An embedder's score is the cosine. Its inputs are the queries and then the documents."""
 
     task = "score"
+    other_tasks = ("embed",)
     id_prefix = "score"
 
     def __init__(self, service: Service, body: ScoreBody) -> None:
-        if service.task == "embed":
-            self.task = "embed"
+        if service.task in self.other_tasks:
+            self.task = service.task
         super().__init__(service, body)
 
     def inputs(self, text: PooledText, window: Window) -> list[PooledInput]:
@@ -166,7 +175,7 @@ class ScoreCall(PoolingCall[ScoreBody, ScoreList]):
         of_documents = replace(window, param=document_field)
         params = self.params
         if self.task == "score":
-            pairs = [*zip(self._for_each(queries, len(documents)), documents, strict=True)]
+            pairs = [*zip(_for_each(queries, len(documents)), documents, strict=True)]
             return text.pairs(pairs, params, of_documents)
         of_queries = replace(window, param=query_field)
         return [
@@ -197,9 +206,5 @@ class ScoreCall(PoolingCall[ScoreBody, ScoreList]):
 
     def _cosines(self, vectors: list[bytes]) -> list[float]:
         documents = vectors[self._query_count :]
-        queries = self._for_each(vectors[: self._query_count], len(documents))
+        queries = _for_each(vectors[: self._query_count], len(documents))
         return [*map(self.pooling.cosine, queries, documents)]
-
-    @staticmethod
-    def _for_each(queries: list[Any], documents: int) -> list[Any]:
-        return queries * documents if len(queries) == 1 else queries
