@@ -22,7 +22,9 @@ def peft_logprobs(base, adapter, tokens, size):
     """The logprob of each token after the first, among the `size` that the tokenizer has."""
     import peft
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        base, dtype=torch.float32, experts_implementation="eager"
+    )
     with torch.no_grad():
         logits = peft.PeftModel.from_pretrained(model, adapter)(torch.tensor([tokens])).logits[0]
     return logits[:, :size].log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]

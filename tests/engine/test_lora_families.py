@@ -27,7 +27,7 @@ STACKS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
         ("qwen3_5_moe", {}),
         ("gemma4-experts", {}),
         ("gpt_oss", STACKS | {"alpha_pattern": {"experts.down_proj": 3}}),
-        ("granitemoe", {"target_parameters": ["experts.gate_up_proj"]}),
+        ("granitemoe", {"target_parameters": ["experts.gate_up_proj"], "lora_alpha": 160}),
     ],
 )
 def test_a_mixture_takes_an_adapter_on_all_its_layers(tiny_model, tmp_path, variant, config):
@@ -45,6 +45,7 @@ def adapters(tiny_model, tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_the_triton_back_end_adapts_experts(tiny_model, adapters, monkeypatch):
     base, device = tiny_model("qwen3_moe"), backends.select("triton", monkeypatch)
     options = {"device": device, "max_loras": 1, "max_lora_rank": 8, "kv_cache_gb": 0.01}

@@ -139,7 +139,7 @@ class Worker:
         slots, forward = self.runner.slots, (self._started, self._finished)
         try:
             if isinstance(self.sampler, Pooler):
-                pending = self.sampler.pool(self._states, inputs)
+                pending = self.sampler.pool(self._states, inputs, self._row_adapters())
             elif open_rows is None:
                 pending = self.sampler.sample(self._states, inputs, slots)
             else:

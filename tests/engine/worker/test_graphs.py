@@ -142,6 +142,7 @@ def test_no_graph_outlives_another_when_a_model_has_a_draft_model(
     workspace = SharedWorkspace(fails_at)
     monkeypatch.setattr(TritonKernels, "capture", lambda _, run: workspace.capture(run))
     monkeypatch.setattr("dovetail_engine.worker.model_runner.graph_buckets", lambda _: [1, 2])
+    monkeypatch.setattr("dovetail_engine.worker.model_runner.ModelRunner._run", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**29, 2**20))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 0)
     options = EngineOptions(

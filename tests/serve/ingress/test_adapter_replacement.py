@@ -113,6 +113,17 @@ def test_half_a_file_keeps_the_old_version_until_it_has_stalled(
     serve(scenario)
 
 
+def test_an_adapter_that_is_removed_for_good_is_not_found(serve, live):
+    async def scenario(ask):
+        assert await ask() == "old"
+        shutil.rmtree(live)
+        with pytest.raises(ApiError) as caught:
+            await ask()
+        assert caught.value.status == 404
+
+    serve(scenario)
+
+
 @pytest.fixture
 def replaced_before_the_read(saved, live, monkeypatch):
     """The engine finds other files than were hashed for the request."""

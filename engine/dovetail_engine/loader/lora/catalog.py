@@ -25,7 +25,7 @@ class AdapterCatalog:
         if self._root and not self._root.is_dir():
             raise ModelError(f"lora_dir, {options.lora_dir}, is not a folder.")
         self._texts = TextCopies()
-        self._versions: dict[str, AdapterVersions] = {}
+        self._versions = {name: AdapterVersions(name, self._texts) for name in self.names()}
         for name in self._sources:
             # This gives each a version to fall back on. The engine reports one that is broken.
             with contextlib.suppress(RequestError):
@@ -43,7 +43,10 @@ class AdapterCatalog:
 
     def __contains__(self, name: str) -> bool:
         """This stays true for a moment while an adapter's folder is swapped for another."""
-        return name in self._sources or name in self._versions or self._has_config(name)
+        if name in self._sources or self._has_config(name):
+            return True
+        versions = self._versions.get(name)
+        return bool(versions and (self._subfolder(name) or versions.may_return()))
 
     def find(self, name: str) -> AdapterRef | None:
         """This may read the adapter's files. See `retry.py` for when they are being replaced."""
@@ -59,10 +62,7 @@ class AdapterCatalog:
         if folder := self._subfolder(name):
             version = versions.current(folder)
             return AdapterRef(name, str(version.folder), None, version.digest, version.text_digest)
-        if versions.may_return():
-            raise changing(name)
-        self._versions.pop(name, None)
-        return None
+        raise changing(name)
 
     def folder(self, adapter: AdapterRef) -> Path:
         """The tokenizer's files of an adapter that `find` gave, as they were at that time.

@@ -106,7 +106,10 @@ class AdapterVersions:
     def may_return(self) -> bool:
         """Note that the folder has gone, and tell whether another may yet take its place."""
         self._missed_at = missed_at = self._missed_at or time.monotonic()
-        return time.monotonic() - missed_at < _GRACE_S
+        if time.monotonic() - missed_at < _GRACE_S:
+            return True
+        self._latest = None  # Whatever takes its name later is a new adapter.
+        return False
 
     def _fall_back(self, folder: Path, error: ModelError) -> Version:
         if self._latest and changed_lately(folder):
