@@ -28,6 +28,7 @@ ENV HF_HOME=/cache/huggingface \
     TRITON_CACHE_DIR=/cache/triton \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
-# KubeRay replaces this command. Alone, the image serves the model that DOVETAIL_MODEL names.
+# KubeRay replaces this command. Alone, the image serves the model that DOVETAIL_MODEL names,
+# on all interfaces, and so only with a key.
 EXPOSE 8000
-CMD ["dovetail", "serve", "--host", "0.0.0.0"]
+CMD ["sh", "-c", ": ${DOVETAIL_API_KEY:?set it to the key that clients must send}; exec dovetail serve --host 0.0.0.0"]

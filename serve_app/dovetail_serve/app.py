@@ -13,6 +13,8 @@ from dovetail_serve.settings import Settings, SettingsError, load_settings
 if TYPE_CHECKING:
     from ray.serve import Application
 
+    from dovetail_serve.edits import Edit
+
 # Serve's own limit would queue requests where no one sees them. The engines bound their queues.
 _UNLIMITED = 1_000_000
 _SURGE_PERCENT = 25
@@ -20,31 +22,60 @@ _SURGE_PERCENT = 25
 
 def app(args: dict[str, Any]) -> "Application":
     """The builder for `serve run` and for a Serve YAML. `args` are settings."""
+    from dovetail_serve import edits
     from dovetail_serve.cluster import joining, ray_compat
 
     try:
         settings = load_settings(args)
         joining.connect()
-        given = set(args)
-        if joining.under_serve_run():
-            given = settings.model_fields_set  # The variables too are from the user's own shell.
-            joining.check_model(settings)
-            if ray_compat.behind_haproxy(os.environ):
-                given = given | {"host"}  # Serve's own default would be all interfaces.
-        if given & {"host", "port"}:
-            joining.listen_on(settings.host, settings.port)
-        return build(settings, private_cluster=False)
+        if ray_compat.in_worker():
+            settings = _for_a_serve_yaml(settings, args)
+        else:
+            _prepare_serve(settings, args)
+        return build(settings, private_cluster=False, edit=edits.find_edit(args))
     except (SettingsError, ModelError) as error:
-        if joining.under_serve_run():
+        # Under --reload, `serve run` logs an error and goes on with the old application.
+        if joining.under_serve_run() and not ray_compat.serve_run_flags().get("reload"):
             raise SystemExit(f"dovetail: {error}") from None
         raise
 
 
-def build(settings: Settings, private_cluster: bool) -> "Application":
-    """Build the application. A private cluster cannot grow, so a shortage there is an error."""
+def _for_a_serve_yaml(settings: Settings, args: dict[str, Any]) -> Settings:
+    """Serve is running already, with the host and port of the file's `http_options`."""
+    from dovetail_serve.cluster import joining
+
+    if args.keys() & {"host", "port"}:
+        raise SettingsError("In a Serve YAML, host and port go under http_options, not under args.")
+    if settings.api_key is None and (key := joining.key_of_the_head()):
+        settings = settings.model_copy(update={"api_key": key})
+    if "host" in settings.model_fields_set:
+        joining.refuse_if_exposed(settings)
+    return settings
+
+
+def _prepare_serve(settings: Settings, args: dict[str, Any]) -> None:
+    """Start Serve at the settings' address, if its own default would be another."""
+    from dovetail_serve.cluster import joining, ray_compat
+
+    given = set(args)
+    if joining.under_serve_run():
+        given = settings.model_fields_set  # The variables too are from the user's own shell.
+        joining.check_model(settings)
+    # Behind HAProxy, Serve's default is all interfaces.
+    if given & {"host", "port"} or ray_compat.behind_haproxy(os.environ):
+        joining.listen_on(settings.host, settings.port)
+    joining.refuse_if_exposed(settings)
+
+
+def build(settings: Settings, private_cluster: bool, edit: "Edit | None" = None) -> "Application":
+    """Build the application. A private cluster cannot grow, so a shortage there is an error.
+
+    With an `edit`, each model is loaded once first, and one that fails is an error.
+    """
     from ray import serve
 
     from dovetail_engine.loader.files import pin_revision
+    from dovetail_serve import edits
     from dovetail_serve.cluster import placement
     from dovetail_serve.ingress.answer import REPLICA_WAIT_S
     from dovetail_serve.ingress.deployment import Ingress
@@ -54,7 +85,10 @@ def build(settings: Settings, private_cluster: bool) -> "Application":
         for own in placement.resolve_devices(settings.each_model(), not private_cluster)
     ]
     names = _deployment_names(each) if settings.models else ["Engine"]
-    engines = [_engine(own, name, private_cluster) for own, name in zip(each, names, strict=True)]
+    by_name = dict(zip(names, each, strict=True))
+    engines = [_engine(own, name, each, private_cluster) for name, own in by_name.items()]
+    if edit:
+        edits.check(edit, by_name)
     ingress = serve.deployment(
         name="Ingress",
         ray_actor_options=placement.INGRESS,
@@ -89,14 +123,16 @@ def _shared_options(private_cluster: bool) -> dict[str, Any]:
     }
 
 
-def _engine(settings: Settings, name: str, private_cluster: bool) -> "Application":
+def _engine(
+    settings: Settings, name: str, each: list[Settings], private_cluster: bool
+) -> "Application":
     from ray import serve
 
     from dovetail_serve.cluster import placement
     from dovetail_serve.cluster.replica import EngineReplica
 
     # In an update, a surge starts new replicas before old ones stop. With no room it would not end.
-    surge = not private_cluster and placement.has_room_for_an_engine(settings)
+    surge = not private_cluster and placement.has_room_for_an_engine(settings, each)
     deployment = serve.deployment(
         name=name,
         ray_actor_options=placement.engine_resources(settings),

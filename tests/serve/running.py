@@ -53,7 +53,8 @@ def wait_until(condition, seconds=60):
 def plain_ray_environment(home):
     """Loopback only, with Serve's own defaults: what `serve run` gets on a user's machine."""
     private = local.private_environment(home)
-    return os.environ | {k: v for k, v in private.items() if not k.startswith("RAY_SERVE_")}
+    plain = {k: v for k, v in private.items() if not k.startswith("RAY_SERVE_")}
+    return os.environ | plain | ray_compat.PROXY_START_VARIABLES
 
 
 def haproxy_variables():
@@ -99,6 +100,20 @@ class Server:
                 if title in " ".join(child.cmdline()):
                     found.append(child)
         return found
+
+    def exposed_sockets(self):
+        """The listening sockets of the server's processes that another machine could reach."""
+        listening = []
+        for process in [psutil.Process(self.process.pid), *self.processes()]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                listening += [
+                    (process.name(), connection.laddr)
+                    for connection in process.net_connections("inet")
+                    if connection.status in (psutil.CONN_LISTEN, psutil.CONN_NONE)
+                ]
+        assert self.port in {address.port for _, address in listening}
+        loopback = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+        return [(name, address) for name, address in listening if address.ip not in loopback]
 
     def post(self, path, **body):
         return self.http.post(path, content=json.dumps(body))

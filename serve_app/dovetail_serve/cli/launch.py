@@ -1,12 +1,10 @@
 """Running `dovetail serve`: it checks its input, starts Ray, deploys, and drains on a signal."""
 
+import asyncio
 import contextlib
-import json
 import logging
 import os
-import shlex
 import signal
-import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -16,11 +14,14 @@ from typing import TYPE_CHECKING
 import psutil
 from rich.console import Console
 
-from dovetail_engine.loader.files import ModelFiles, find_files
+from dovetail_engine.loader.files import find_files
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_engine.protocol.pooling import Task
 from dovetail_serve.app import build
+from dovetail_serve.cli.banner import banner
+from dovetail_serve.cli.ports import cannot_listen, reserved_port
 from dovetail_serve.cluster import local, ray_compat
+from dovetail_serve.cluster.addresses import authority
+from dovetail_serve.cluster.messages import ModelState
 from dovetail_serve.settings import Settings, SettingsError
 
 if TYPE_CHECKING:
@@ -28,36 +29,26 @@ if TYPE_CHECKING:
 
 APPLICATION = "dovetail"
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
-    "generate": (
-        "chat/completions",
-        {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64},
-    ),
-    "embed": ("embeddings", {"input": "Hello!"}),
-    "score": ("rerank", {"query": "A greeting", "documents": ["Hello!", "Rain."]}),
-}
-
-Tasks = dict[str, Task]
-"""What each model is for, by its name."""
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
 
 def serve_until_stopped(settings: Settings, address: str | None) -> None:
     _stop_on_signals()
-    with _joined_cluster(settings, address) if address else _own_cluster(settings) as tasks:
+    with _joined_cluster(settings, address) if address else _own_cluster(settings):
         application = build(settings, private_cluster=address is None)
         _refuse_if_deployed()  # Outside the `try`, which would delete the other's application.
         try:
-            _deploy(application, settings.each_model())
+            _deploy(application, settings)
             host, port = _serve_address(settings) if address else (settings.host, settings.port)
-            _announce(settings, host, port, tasks)
+            url = f"http://{authority(_LOOPBACK_OF_WILDCARD.get(host, host), port)}"
+            print(banner(settings, url, asyncio.run(_model_states())), flush=True)
             while True:
                 time.sleep(3600)
         except KeyboardInterrupt:
             console.print("Finishing the requests in progress. Interrupt again to stop at once.")
             _drain(max(own.drain_timeout_s for own in settings.each_model()) + 10)
-        except ModelError:
+        except (ModelError, SettingsError):
             _drain(0)
             raise
 
@@ -67,66 +58,43 @@ def _stop_on_signals() -> None:
         signal.signal(number, signal.default_int_handler)
 
 
-@contextlib.contextmanager
-def reserved_port(host: str, port: int) -> Iterator[None]:
-    """Check that the port is free, and keep any other `dovetail serve` from passing that check.
-
-    The ingress binds the port only after the load, and with SO_REUSEPORT, so two servers could both
-    have it. The lock is the same port in UDP, which the system frees however this process ends.
-    """
-    with contextlib.ExitStack() as held:
-        try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            held.enter_context(socket.socket(family, socket.SOCK_DGRAM)).bind((host, port))
-            socket.create_server((host, port), family=family).close()
-        except OSError as error:
-            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-            raise SettingsError(f"Cannot listen on {host}:{port}: {reason}.") from None
-        yield
-
-
-def _fetch(settings: Settings) -> Task:
+def _fetch(settings: Settings) -> None:
     files = find_files(settings.model, settings.revision)
     files.fetch_weights()
-    if isinstance(files, ModelFiles) and files.pooling:
-        return files.pooling.task
-    if settings.draft_model and settings.speculation != "off":
+    if settings.draft_model and settings.speculation != "off" and not files.pooling:
         find_files(settings.draft_model).fetch_weights()
-    return "generate"
 
 
-def _fetch_all(each: list[Settings]) -> Tasks:
+def _fetch_all(each: list[Settings]) -> None:
     """Of several models, those that cannot be found are left to their replicas to report."""
-    tasks, errors = {}, []
+    errors = []
     for settings in each:
         try:
-            tasks[settings.model_names[0]] = _fetch(settings)
+            _fetch(settings)
         except ModelError as error:
             errors.append(error)
-    if not tasks:
+    if len(errors) == len(each):
         raise errors[0]
-    return tasks
 
 
 @contextlib.contextmanager
-def _own_cluster(settings: Settings) -> Iterator[Tasks]:
+def _own_cluster(settings: Settings) -> Iterator[None]:
     with (
         reserved_port(settings.host, settings.port),
         tempfile.TemporaryDirectory(prefix="dovetail-") as home,
     ):
-        tasks = _fetch_all(settings.each_model())
-        os.environ.update(local.private_environment(Path(home)))
+        _fetch_all(settings.each_model())
+        os.environ.update(local.private_variables())
         direct = settings.ingress_replicas == 1
         os.environ.update(ray_compat.direct_ingress_variables(settings.port) if direct else {})
         import ray
 
         try:
             with console.status("Starting Ray"):
-                ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
-                _stop_on_signals()  # Ray has put in its own handler.
+                _start_ray(Path(home))
                 # Serve insists on a proxy, which idles if the ingress has the real port.
                 _start_serve(settings.host, 0 if direct else settings.port)
-            yield tasks
+            yield
         finally:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, signal.SIG_IGN)
@@ -137,29 +105,40 @@ def _own_cluster(settings: Settings) -> Iterator[Tasks]:
                     straggler.kill()
 
 
+def _start_ray(home: Path) -> None:
+    import ray
+
+    from dovetail_serve.cluster.joining import explaining_failure
+
+    with explaining_failure("Ray failed to start"), ray_compat.without_cloud_probe(home):
+        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
+    _stop_on_signals()  # Ray has put in its own handler.
+
+
 @contextlib.contextmanager
-def _joined_cluster(settings: Settings, address: str) -> Iterator[Tasks]:
+def _joined_cluster(settings: Settings, address: str) -> Iterator[None]:
     for name, value in ray_compat.PLAIN_LOG_VARIABLES.items():
         os.environ.setdefault(name, value)
     import ray
 
-    try:
+    from dovetail_serve.cluster import joining
+
+    with joining.explaining_failure(f"Cannot join Ray at {address}"):
         ray.init(address=address, logging_level=logging.ERROR)
-    except (ConnectionError, ray.exceptions.AuthenticationError) as error:
-        raise SettingsError(f"Cannot join Ray at {address}: {error}") from None
     _stop_on_signals()
     try:
         _start_serve(settings.host, settings.port)
-        yield dict.fromkeys((own.model_names[0] for own in settings.each_model()), "generate")
+        joining.refuse_if_exposed(settings)
+        yield
     finally:
         ray.shutdown()
 
 
 def _start_serve(host: str, port: int) -> None:
-    from ray import serve
+    from dovetail_serve.cluster import joining
 
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
+    joining.listen_on(host, port)
 
 
 def _refuse_if_deployed() -> None:
@@ -173,9 +152,10 @@ def _refuse_if_deployed() -> None:
         )
 
 
-def _deploy(application: "Application", each: list[Settings]) -> None:
+def _deploy(application: "Application", settings: Settings) -> None:
     from ray import serve
 
+    each = settings.each_model()
     try:
         with console.status(f"Loading {', '.join(own.model for own in each)}"):
             serve.run(application, name=APPLICATION)
@@ -183,6 +163,9 @@ def _deploy(application: "Application", each: list[Settings]) -> None:
         raise SettingsError(str(error).splitlines()[-1].rpartition("Exception: ")[2]) from None
     except RuntimeError as error:
         cause = ray_compat.startup_failure(APPLICATION, error, (ModelError, SettingsError))
+        if ray_compat.lost_its_port(cause):
+            reason = "Another program took the port during the start"
+            raise cannot_listen(settings.host, settings.port, reason) from None
         if len(each) == 1 or not _ingress_comes_up():
             raise ModelError(cause) from None
         console.print(f"A replica died while it loaded. The other models go on. {cause}")
@@ -214,15 +197,13 @@ def _serve_address(settings: Settings) -> tuple[str, int]:
     return host, port
 
 
-def _announce(settings: Settings, host: str, port: int, tasks: Tasks) -> None:
-    host = _LOOPBACK_OF_WILDCARD.get(host, host)
-    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    print(f"Dovetail is serving {', '.join(tasks)} at {url}")
-    key = ' -H "Authorization: Bearer $DOVETAIL_API_KEY"' if settings.api_key else ""
-    for name, task in tasks.items():
-        route, example = _EXAMPLES[task]
-        body = json.dumps(({"model": name} if settings.models else {}) | example)
-        print(f"  curl {url}/v1/{route}{key} -d {shlex.quote(body)}", flush=True)
+async def _model_states() -> list[ModelState]:
+    """On the fast path, a handle works only inside an event loop."""
+    from ray import serve
+
+    ingress = serve.get_deployment_handle("Ingress", APPLICATION)
+    states: list[ModelState] = await ingress.model_states.remote()
+    return states
 
 
 def _drain(seconds: float) -> None:

@@ -11,6 +11,7 @@ its answer again.
 from typing import NamedTuple
 
 from dovetail_engine.protocol.fingerprint import Parts
+from dovetail_engine.protocol.pooling import Task
 from dovetail_engine.protocol.request import Request
 
 HEARTBEAT_S = 2
@@ -92,3 +93,18 @@ Refusal = QueueFull | Unhealthy | NotLoaded | OtherFingerprint
 class ReplicaStatus(NamedTuple):
     max_model_len: int
     parts: Parts
+
+
+class LoadReport(NamedTuple):
+    version: str | None
+    """Serve's version of the replica's deployment, which each edit changes."""
+    failure: str | None
+    """Why its model has not loaded."""
+
+
+class ModelState(NamedTuple):
+    """A model has a task if it is served, and a failure if it is not."""
+
+    name: str
+    task: Task | None = None
+    failure: str | None = None

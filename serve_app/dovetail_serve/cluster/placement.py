@@ -2,14 +2,13 @@
 
 import dataclasses
 import logging
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
 
 from dovetail_engine.protocol.options import EngineOptions
-from dovetail_serve.cluster import ray_compat
+from dovetail_serve.cluster import gpu_packing, ray_compat
 from dovetail_serve.settings import Settings, SettingsError
 
 log = logging.getLogger(__name__)
@@ -21,20 +20,32 @@ INGRESS = {"num_cpus": 0, "resources": {ray_compat.HEAD_NODE_RESOURCE: 0.001}}
 def resolve_devices(each: Sequence[Settings], cluster_can_grow: bool) -> list[Settings]:
     """Settle `device` and `num_gpus` from what the cluster advertises, not from this node."""
     advertised = ray.cluster_resources()
-    each = [_with_device(settings, advertised.get("GPU", 0)) for settings in each]
-    share = _gpu_share(each, advertised.get("GPU", 0))
-    each = [
-        s.model_copy(update={"num_gpus": share * (s.device == "cuda")}) if s.num_gpus is None else s
-        for s in each
-    ]
+    cards = int(advertised.get("GPU", 0))
+    each = [_with_device(settings, cards) for settings in each]
+    each = _with_share(each, _gpu_share(each, cards))
+    if shortage := _shortage(each, advertised):
+        if not cluster_can_grow:
+            raise SettingsError(f"{shortage} See num_gpus, num_cpus, stages and min_replicas.")
+        log.warning("%s They will wait for the cluster to grow.", shortage)
+    return each
+
+
+def _shortage(each: Sequence[Settings], advertised: Mapping[str, float]) -> str | None:
     for name, setting in [("GPU", "num_gpus"), ("CPU", "num_cpus")]:
         needed = round(sum(getattr(s, setting) * _least_actors(s) for s in each), 6)
         if needed > (there := advertised.get(name, 0)):
-            shortage = f"The replicas need {needed:g} {name}, but Ray finds {there:g}."
-            if not cluster_can_grow:
-                raise SettingsError(f"{shortage} See num_gpus, num_cpus, stages and min_replicas.")
-            log.warning("%s They will wait for the cluster to grow.", shortage)
-    return each
+            return f"The replicas need {needed:g} {name}, but Ray finds {there:g}."
+    cards = int(advertised.get("GPU", 0))
+    models = _shares(each)
+    if gpu_packing.fits(models, cards):
+        return None
+    listed = ", ".join(f"{share:g}" for shares in models for share in shares)
+    shortage = (
+        f"The GPU shares {listed} do not fit on {cards} GPUs, since each must be on one card."
+    )
+    if gpu_packing.fits(sorted(models, key=max, reverse=True), cards):
+        return f"{shortage} They would if the models with the larger shares came first."
+    return shortage
 
 
 def _with_device(settings: Settings, gpus: float) -> Settings:
@@ -48,41 +59,79 @@ def _least_actors(settings: Settings) -> int:
     return settings.stages * max(settings.min_replicas, 1)
 
 
-def _gpu_share(each: Sequence[Settings], gpus: float) -> float:
-    """The default of `num_gpus`. Several models share the GPUs if there is not one for each."""
-    spare = gpus - sum((s.num_gpus or 0) * _least_actors(s) for s in each)
-    actors = sum(_least_actors(s) for s in each if s.num_gpus is None and s.device == "cuda")
-    if len(each) == 1 or spare <= 0 or actors <= spare:
+def _with_share(each: Sequence[Settings], share: float) -> list[Settings]:
+    """Give `share` of a GPU to the models on cuda that name none."""
+    return [
+        settings.model_copy(update={"num_gpus": share if settings.device == "cuda" else 0.0})
+        if settings.num_gpus is None
+        else settings
+        for settings in each
+    ]
+
+
+def _shares(each: Sequence[Settings]) -> list[gpu_packing.Shares]:
+    return [[s.num_gpus] * _least_actors(s) for s in each if s.num_gpus]
+
+
+def _gpu_share(each: Sequence[Settings], cards: int) -> float:
+    """The default of `num_gpus`: the largest share, in hundredths, with which all models fit.
+
+    It leaves room whichever replica Ray places first, unless the shares that were given do not.
+    """
+    if len(each) == 1:
         return 1.0
-    places = math.ceil(actors / int(spare)) if spare >= 1 else actors / spare
-    return math.floor(round(100 / places, 6)) / 100
+    candidates = [hundredths / 100 for hundredths in range(100, 0, -1)]
+    for fits in (gpu_packing.fits_in_any_order, gpu_packing.fits):
+        for share in candidates:
+            if fits(_shares(_with_share(each, share)), cards):
+                return share
+    return 1.0
 
 
 def engine_resources(settings: Settings) -> dict[str, Any]:
     return {"num_cpus": settings.num_cpus, "num_gpus": settings.num_gpus}
 
 
-def has_room_for_an_engine(settings: Settings) -> bool:
+def has_room_for_an_engine(settings: Settings, each: Sequence[Settings]) -> bool:
     """Tell whether the nodes that are running now could take every stage of one more replica."""
-    asked = {"CPU": settings.num_cpus, "GPU": settings.num_gpus}
-    needs = {name: amount for name, amount in asked.items() if amount}
+    needs = _needs(settings)
     if not needs:
         return True
+    if settings.num_gpus:  # Ray reports only the sum of what is free on a node's cards.
+        cards = int(ray.cluster_resources().get("GPU", 0))
+        if not gpu_packing.fits([*_shares(each), [settings.num_gpus] * settings.stages], cards):
+            return False
     nodes = ray_compat.free_resources_by_node()
     places = sum(min(free.get(name, 0) // needs[name] for name in needs) for free in nodes)
     return places >= settings.stages
 
 
+def node_for_an_engine(settings: Settings) -> str | None:
+    """Give the id of a node that is large enough for an engine, however busy it is."""
+    needs = _needs(settings).items()
+    for node in ray.nodes():
+        if node["Alive"] and all(node["Resources"].get(name, 0) >= need for name, need in needs):
+            return str(node["NodeID"])
+    return None
+
+
+def _needs(settings: Settings) -> dict[str, float]:
+    asked = {"CPU": settings.num_cpus, "GPU": settings.num_gpus}
+    return {name: amount for name, amount in asked.items() if amount}
+
+
+def replica_bundles(settings: Settings) -> tuple[list[dict[str, float]], str]:
+    """Give each stage's bundle, and the strategy: GPU stages are packed, CPU stages spread."""
+    bundle = {"CPU": 0.001} | _needs(settings)  # A bundle must ask for something.
+    return [dict(bundle) for _ in range(settings.stages)], "PACK" if settings.num_gpus else "SPREAD"
+
+
 def stage_bundles(settings: Settings) -> dict[str, Any]:
-    """Ask for one bundle for each stage. GPU stages are packed, and CPU stages are spread."""
+    """Give the deployment's options for its stages."""
     if settings.stages == 1:
         return {}
-    bundle = {"CPU": settings.num_cpus or 0.001}  # A bundle must ask for something.
-    bundle |= {"GPU": settings.num_gpus} if settings.num_gpus else {}
-    return {
-        "placement_group_bundles": [dict(bundle) for _ in range(settings.stages)],
-        "placement_group_strategy": "PACK" if settings.num_gpus else "SPREAD",
-    }
+    bundles, strategy = replica_bundles(settings)
+    return {"placement_group_bundles": bundles, "placement_group_strategy": strategy}
 
 
 def engine_options(settings: Settings) -> EngineOptions:

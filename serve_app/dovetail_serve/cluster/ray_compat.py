@@ -8,16 +8,23 @@ Ray reads its variables when it is imported, so nothing here imports it until it
 
 import asyncio
 import contextlib
+import functools
 import inspect
+import os
 import re
-from collections.abc import Iterable, Mapping
+import site
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import click
 
+from dovetail_serve.cluster.addresses import authority, is_loopback_name
+
 if TYPE_CHECKING:
     from ray.serve.request_router import PendingRequest
+    from ray.serve.schema import ServeApplicationSchema
 
 HEAD_NODE_RESOURCE = "node:__internal_head__"
 """A resource that only the head node has."""
@@ -32,12 +39,16 @@ LOOPBACK_VARIABLES = {
 PLAIN_LOG_VARIABLES = {"RAY_DISABLE_WORKER_LOG_PREFIX": "1", "RAY_DEDUP_LOGS": "0"}
 """With these, a driver prints its replicas' lines as they are, so that JSON lines stay JSON."""
 
+PROXY_START_VARIABLES = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30"}
+"""On a busy machine, Serve would otherwise kill each proxy while it still imports its modules."""
+
 _LARGE_MESSAGES = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30)}
 
 TUNING_VARIABLES = PLAIN_LOG_VARIABLES | {
     "RAY_worker_niceness": "0",
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # A frozen replica has nothing to drain.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    **PROXY_START_VARIABLES,
     **_LARGE_MESSAGES,
     # These are the parts of RAY_SERVE_THROUGHPUT_OPTIMIZED that need no other port.
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
@@ -95,10 +106,62 @@ def prevent_cloud_probe(home: Path) -> None:
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
 
 
+@contextlib.contextmanager
+def without_cloud_probe(home: Path) -> Iterator[None]:
+    """Have a Ray that starts in this block find that file in `home`, and not in the user's home.
+
+    Only the dashboard's process looks for it, which runs even with the dashboard off. The others
+    keep the user's home, so that `~` in a setting means what the user meant.
+    """
+    from ray._private import services
+
+    start_api_server = services.start_api_server
+
+    def start_in_that_home(*args: Any, **options: Any) -> Any:
+        variables = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+        token = Path.home() / ".ray" / "auth_token"
+        if token.exists() and "RAY_AUTH_TOKEN_PATH" not in os.environ:
+            variables["RAY_AUTH_TOKEN_PATH"] = str(token)
+        with mock.patch.dict(os.environ, variables):
+            return start_api_server(*args, **options)
+
+    prevent_cloud_probe(home)
+    with mock.patch.object(services, "start_api_server", start_in_that_home):
+        yield
+
+
+def keep_new_cluster_on_loopback() -> None:
+    """Apply `LOOPBACK_VARIABLES` in a process that has imported Ray already."""
+    from ray._private import ray_constants
+
+    os.environ.update(LOOPBACK_VARIABLES)
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    if behind_haproxy(os.environ):
+        hook = f"{__name__}.{keep_haproxy_metrics_on_loopback.__name__}"
+        os.environ.setdefault(ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR, hook)
+
+
+def keep_haproxy_metrics_on_loopback() -> None:
+    """Each worker calls this as it starts. Serve has a setting for that port, but not its host."""
+    with contextlib.suppress(ImportError, AttributeError):
+        from ray._private.authentication import http_token_authentication as servers
+
+        start = functools.partial(servers.start_metrics_wsgi_server, addr="127.0.0.1")
+        vars(servers)["start_metrics_wsgi_server"] = start
+
+
 def serve_run_flags() -> dict[str, Any]:
     """Give the flags of the `serve run` command that is running here, or none if there is none."""
     context = click.get_current_context(silent=True)
     return context.params if context and "config_or_import_path" in context.params else {}
+
+
+def finds_a_cluster() -> bool:
+    """Tell whether `init_like_serve_run` will join a cluster, or else start one."""
+    from ray._private import services
+
+    address = serve_run_flags().get("address")
+    return (address or services.get_ray_address_from_environment(None, None)) not in (None, "local")
 
 
 def init_like_serve_run() -> None:
@@ -140,6 +203,36 @@ def http_address() -> tuple[str, int]:
     controller: Any = ray.get_actor("SERVE_CONTROLLER_ACTOR", namespace="serve")
     options: Any = ray.get(controller.get_http_config.remote())
     return options.host or "localhost", options.port
+
+
+def application_configs() -> list["ServeApplicationSchema"]:
+    """Give the applications of the latest Serve YAML, those that are still being built included."""
+    import ray
+
+    try:
+        controller: Any = ray.get_actor("SERVE_CONTROLLER_ACTOR", namespace="serve")
+    except ValueError:
+        return []
+    configs: Any = ray.get(controller.get_app_configs.remote())
+    return list(configs.values())
+
+
+def keep_replica_port_on_loopback() -> None:
+    """On a node whose address is loopback's, have this replica's gRPC port bound only there.
+
+    Serve binds it on all interfaces just after the constructor, and has no setting for that.
+    """
+    import ray
+
+    node = ray.util.get_node_ip_address()
+    if is_loopback_name(node):
+        with contextlib.suppress(ImportError, AttributeError):
+            from ray.serve._private import replica
+
+            add_port = replica.add_port_to_grpc_server
+            vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port(
+                server, authority(node, 0)
+            )
 
 
 def let_direct_ingress_reuse_its_port() -> None:
@@ -214,6 +307,21 @@ def startup_failure(application: str, error: Exception, expected: Iterable[type[
     names = "|".join(kind.__name__ for kind in expected)
     causes = re.findall(rf"\b(?:{names}): (.+)", report)
     return causes[-1] if causes else report
+
+
+def lost_its_port(report: str) -> bool:
+    """Tell whether Serve's report of a failed start says that the ingress's port was taken."""
+    return "NoAvailablePortError" in report
+
+
+def cause_in_one_line(error: BaseException) -> str:
+    """Give an error's message, without the remote traceback or the logs that Ray puts in it."""
+    while cause := getattr(error, "cause", None):  # An error of a task holds the one it raised.
+        error = cause
+    text = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip() or type(error).__name__
+    lines = text.splitlines()
+    has_traceback = any(line.lstrip().startswith('File "') for line in lines)
+    return lines[-1 if has_traceback else 0].strip()
 
 
 def call_id(request: "PendingRequest") -> str:

@@ -15,14 +15,17 @@ from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_serve.cluster import placement, ray_compat
 from dovetail_serve.cluster.autoscaling import ADAPTERS, DEPTH
+from dovetail_serve.cluster.broadcast import ask_all
 from dovetail_serve.cluster.engine_server import EngineServer
 from dovetail_serve.cluster.feed import Piece
 from dovetail_serve.cluster.garbage import collect_garbage_less_often
 from dovetail_serve.cluster.messages import (
     HEARTBEAT_S,
     RELOAD_S,
+    SILENCE_S,
     FeedOpened,
     GenerateCall,
+    LoadReport,
     NotLoaded,
     Refusal,
     ReplicaStatus,
@@ -37,7 +40,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def _load(settings: Settings, replica: str) -> tuple["Engine", Parts, "StageActors | None"]:
+def load_replica(settings: Settings, replica: str) -> tuple["Engine", Parts, "StageActors | None"]:
     # Imported here, so that the process that builds the application needs no torch.
     from dovetail_engine.builder import load_engine
     from dovetail_engine.fingerprint import engine_parts
@@ -59,12 +62,16 @@ def _load(settings: Settings, replica: str) -> tuple["Engine", Parts, "StageActo
 class EngineReplica:
     """If one of several models fails to load, its replica stays up, says why, and tries again.
 
-    A constructor that raised would fail the whole application, and with it the other models.
+    A constructor that raised would fail the whole application, and with it the other models. But
+    Serve stops an old replica for each new one that stays up, so it does raise if an old one works.
     """
 
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         log_to_stderr()
-        self._settings, self._name = settings, serve.get_replica_context().replica_id.unique_id
+        ray_compat.keep_replica_port_on_loopback()
+        self._settings = settings
+        self._context = serve.get_replica_context()
+        self._name = self._context.replica_id.unique_id
         self.server: EngineServer | None = None
         self._cause = ""
         self._ingress_deaths = functools.cache(
@@ -72,6 +79,8 @@ class EngineReplica:
         )
         await self._start()
         if self.server is None:
+            if await self._replaces_a_working_replica():
+                raise ModelError(self._cause)
             self._retrying = asyncio.create_task(self._start_later())
 
     async def generate(
@@ -90,6 +99,9 @@ class EngineReplica:
     async def status(self) -> ReplicaStatus | None:
         return self.server.status() if self.server else None
 
+    async def load_report(self) -> LoadReport:
+        return LoadReport(self._context.code_version, None if self.server else self._cause)
+
     async def metrics(self) -> list[Metric] | None:
         return self.server.metrics() if self.server else None
 
@@ -103,9 +115,17 @@ class EngineReplica:
         if self.server:
             self.server.status()
 
+    async def _replaces_a_working_replica(self) -> bool:
+        context = self._context
+        peers = await asyncio.to_thread(
+            serve.get_deployment_handle, context.deployment, context.app_name
+        )
+        reports = await ask_all(peers, "load_report", SILENCE_S)
+        return any(own.version != context.code_version and not own.failure for own in reports)
+
     async def _start(self) -> None:
         try:
-            engine, parts, later = await asyncio.to_thread(_load, self._settings, self._name)
+            engine, parts, later = await asyncio.to_thread(load_replica, self._settings, self._name)
         except Exception as error:
             if not self._settings.has_neighbours:
                 raise

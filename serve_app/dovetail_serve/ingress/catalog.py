@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from dovetail_engine.protocol.errors import ModelError, RequestError
 from dovetail_engine.protocol.options import named_adapters
-from dovetail_serve.cluster.messages import RELOAD_S, ReplicaStatus
+from dovetail_serve.cluster.messages import RELOAD_S, ModelState, ReplicaStatus
 from dovetail_serve.ingress.errors import ApiError, not_loaded
 from dovetail_serve.ingress.feeds import Feeds
 from dovetail_serve.ingress.metrics import IngressMetrics
@@ -57,6 +57,18 @@ class ServedModel:
         if self.service and statuses:
             self.service.learn(statuses)
         return statuses
+
+    async def state(self) -> ModelState:
+        """A model that has scaled to no replicas counts as served, since a request starts one."""
+        name = self.settings.model_names[0]
+        if self.service is None:
+            return ModelState(name, failure=self._cause)
+        reports = await self.feeds.ask_all("load_report")
+        if reports and all(report.failure for report in reports):
+            return ModelState(name, failure=reports[0].failure)
+        if self.feeds.unavailable:
+            return ModelState(name, failure="Its replica died while it loaded.")
+        return ModelState(name, self.service.task)
 
     def _load(self) -> None:
         try:

@@ -14,9 +14,10 @@ from ray.serve.handle import DeploymentHandle
 
 from dovetail_serve.cluster import ray_compat
 from dovetail_serve.cluster.addresses import listens_on_loopback
+from dovetail_serve.cluster.broadcast import ask_all
 from dovetail_serve.cluster.garbage import collect_garbage_less_often
-from dovetail_serve.cluster.messages import Caller
-from dovetail_serve.ingress.feeds import Feeds, ask_all
+from dovetail_serve.cluster.messages import Caller, ModelState
+from dovetail_serve.ingress.feeds import Feeds
 from dovetail_serve.logs import log_to_stderr
 from dovetail_serve.settings import Settings
 
@@ -51,6 +52,7 @@ class Ingress:
         from dovetail_serve.ingress.routes import create_app
 
         log_to_stderr()
+        ray_compat.keep_replica_port_on_loopback()
         settings, self._context = each[0], serve.get_replica_context()
         if ray_compat.direct_ingress_variables(settings.port).items() <= os.environ.items():
             ray_compat.let_direct_ingress_reuse_its_port()
@@ -80,6 +82,9 @@ class Ingress:
 
     async def rerank(self, body: Mapping[str, Any]) -> Any:
         return await self._calls.whole("/v1/rerank", body)
+
+    async def model_states(self) -> list[ModelState]:
+        return await asyncio.gather(*(model.state() for model in self._catalog.models))
 
     async def metrics(self) -> list[Any]:
         return [family for m in self._catalog.models for family in m.metrics.registry.collect()]

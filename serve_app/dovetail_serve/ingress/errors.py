@@ -3,8 +3,12 @@
 import logging
 
 from dovetail_engine.protocol.errors import GRAMMAR_BUSY, RequestError
+from dovetail_engine.protocol.lora import ADAPTER_CHANGING
 
 log = logging.getLogger(__name__)
+
+_STATUSES: dict[str | None, int] = {GRAMMAR_BUSY: 429, ADAPTER_CHANGING: 503}
+"""These codes are no fault of the request. Any other is a 400."""
 
 
 class ApiError(Exception):
@@ -25,7 +29,7 @@ class ApiError(Exception):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, RequestError):
-            status = 429 if error.code == GRAMMAR_BUSY else 400
+            status = _STATUSES.get(error.code, 400)
             return cls(status, error.message, error.param, error.code)
         log.error("A request failed unexpectedly.", exc_info=error)
         return cls(500, "The server failed unexpectedly. Its log has the cause.")

@@ -15,6 +15,7 @@ from ray.serve.handle import DeploymentHandle
 
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_serve.cluster import ray_compat
+from dovetail_serve.cluster.broadcast import ask_all
 from dovetail_serve.cluster.feed import FeedMessage
 from dovetail_serve.cluster.messages import (
     SILENCE_S,
@@ -28,7 +29,6 @@ from dovetail_serve.cluster.messages import (
 
 log = logging.getLogger(__name__)
 
-_POLL_TIMEOUT_S = 3.0
 _WAKES_PER_TURN = 8
 """How many answers write in one turn of the event loop.
 
@@ -37,17 +37,6 @@ steps gather and share a write, and no queue of messages builds up.
 """
 
 Verdict = Admitted | FeedOpened | Refusal | Exception
-
-
-async def ask_all(replicas: DeploymentHandle, method: str) -> list[Any]:
-    """Collect the replies that come in time. This does not wake a deployment scaled to zero."""
-    try:
-        replies = await replicas.broadcast(method).results_async(
-            timeout_s=_POLL_TIMEOUT_S, return_exceptions=True
-        )
-    except (TimeoutError, DeploymentUnavailableError):
-        return []
-    return [each for each in replies if each is not None and not isinstance(each, BaseException)]
 
 
 class Attempt:

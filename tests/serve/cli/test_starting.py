@@ -12,8 +12,7 @@ import psutil
 import pytest
 import yaml
 
-from dovetail_serve.cli.launch import reserved_port
-from dovetail_serve.settings import SettingsError
+from dovetail_serve.cluster import ray_compat
 from tests import backends
 from tests.serve.nodes import ray_cluster
 from tests.serve.running import (
@@ -21,6 +20,7 @@ from tests.serve.running import (
     ROOT,
     dovetail_serve,
     free_port,
+    haproxy_variables,
     launched,
     plain_ray_environment,
     wait_until,
@@ -57,6 +57,7 @@ def whole_life(smollm2, tmp_path_factory):
     ) as server:
         wait_until(lambda: f"curl {server.url}/v1/chat/completions" in server.log.read_text())
         family = server.processes()
+        exposed = server.exposed_sockets()
         stream = server.client.completions.create(
             model="m", prompt="a", max_tokens=300, stream=True, extra_body={"ignore_eos": True}
         )
@@ -67,7 +68,12 @@ def whole_life(smollm2, tmp_path_factory):
         server.http.close()
         server.client.close()
         return SimpleNamespace(
-            folder=folder, family=family, chunks=chunks, status=status, port=server.port
+            folder=folder,
+            family=family,
+            chunks=chunks,
+            status=status,
+            port=server.port,
+            exposed=exposed,
         )
 
 
@@ -98,6 +104,10 @@ def test_the_server_contacts_nothing_beyond_loopback_and_leaves_home_alone(whole
     assert "53" not in {port for port, _ in peers}
 
 
+def test_every_socket_of_the_server_is_on_loopback(whole_life):
+    assert whole_life.exposed == []
+
+
 def test_bad_input_is_one_line_before_anything_starts(tiny_model, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "t5", "architectures": ["T5Model"]}')
     assert "No model" in failure()
@@ -109,14 +119,24 @@ def test_bad_input_is_one_line_before_anything_starts(tiny_model, tmp_path):
         assert "already in use" in failure(tiny_model(), "--port", busy.getsockname()[1])
 
 
-def test_a_port_is_taken_from_the_check_on_though_nothing_listens_yet():
-    port = free_port()
-    with reserved_port("127.0.0.1", port):
-        with pytest.raises(SettingsError, match="already in use"), reserved_port("127.0.0.1", port):
-            pass
-        socket.create_server(("127.0.0.1", port)).close()  # The ingress can still have it.
-    with reserved_port("127.0.0.1", port):
-        pass
+@pytest.mark.slow
+def test_a_port_that_is_taken_during_the_start_is_one_line(tiny_model, tmp_path):
+    with dovetail_serve(tmp_path, tiny_model(), "--device", "cpu", wait=False) as server:
+        wait_until(lambda: server.processes("raylet"), 200)
+        with socket.create_server(("127.0.0.1", server.port)):
+            assert server.process.wait(400) == 1
+    lines = server.log.read_text().splitlines()
+    assert [line for line in lines if not line.startswith(("Running on", "Compiled"))] == [
+        f"dovetail: Cannot listen on 127.0.0.1:{server.port}: "
+        "Another program took the port during the start."
+    ]
+
+
+def test_a_ray_that_cannot_start_is_one_line(tiny_model, tmp_path):
+    too_long_for_a_socket = tmp_path / ("x" * 120)
+    line = failure(tiny_model(), env=os.environ | {"RAY_TMPDIR": str(too_long_for_a_socket)})
+    assert line.startswith("dovetail: Ray failed to start: ")
+    assert "path length" in line
 
 
 @pytest.mark.slow
@@ -141,13 +161,18 @@ def test_a_pretend_gpu_is_asked_for_and_then_missed_clearly(tiny_model, tmp_path
     assert "CUDA_VISIBLE_DEVICES=0" in line  # Ray sets this for an actor that asked for the GPU.
 
 
-def test_serve_run_takes_settings_as_arguments_and_variables(smollm2, tmp_path):
+@pytest.mark.parametrize("haproxy", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_serve_run_stays_on_loopback_and_takes_arguments_and_variables(smollm2, tmp_path, haproxy):
     port = free_port()
     command = [BIN / "serve", "run", "--address", "local", "dovetail_serve:app"]
     command += [f"model={smollm2}", "served_model_name=m", "max_model_len=99"]
     environment = plain_ray_environment(tmp_path) | {"DOVETAIL_PORT": str(port)}
+    environment |= haproxy_variables() if haproxy else {}
+    for name in ray_compat.LOOPBACK_VARIABLES:  # The builder must keep Ray on loopback itself.
+        del environment[name]
     with launched(command, port, tmp_path, environment) as server:
         assert chats(server)
+        assert server.exposed_sockets() == []
         assert server.client.models.list().data[0].max_model_len == 99
         wait_until(lambda: "with a window of 99 tokens and" in server.log.read_text())
         usage = server.post("/v1/completions", prompt=[5] * 90, max_tokens=999, ignore_eos=True)
@@ -168,5 +193,6 @@ def test_the_example_serve_yaml_runs(smollm2, tmp_path):
     command = [BIN / "serve", "run", "--address", "local", "serve.yaml"]
     with launched(command, port, tmp_path, plain_ray_environment(tmp_path)) as server:
         assert chats(server)
+        assert server.exposed_sockets() == []
         rows = server.metric("sampled_rows_total")
         assert server.metric("sampled_rows_total", path="pool") == rows > 0

@@ -137,6 +137,7 @@ from ray._private import ray_constants
 from ray.serve._private import constants
 known = vars(ray_constants) | vars(constants) | {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": constants.CONTROL_LOOP_INTERVAL_S,
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": constants.PROXY_READY_CHECK_TIMEOUT_S,
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": ray_constants.ENABLE_RAY_CLUSTER,
     "RAY_USAGE_STATS_ENABLED": usage_lib.usage_stats_enabled(),
     "RAY_USAGE_STATS_REPORT_URL": usage_lib._usage_stats_report_url(),
@@ -170,6 +171,30 @@ def test_ray_does_not_ask_the_cloud_when_it_finds_our_file(tmp_path, monkeypatch
     ray_compat.prevent_cloud_probe(tmp_path)
     usage_lib.get_cluster_config_to_report(str(tmp_path / name))
     assert asked == [1]
+
+
+def test_only_the_process_that_would_ask_the_cloud_gets_another_home(tmp_path, monkeypatch):
+    from ray._private import node, services
+
+    assert "ray._private.services.start_api_server(" in inspect.getsource(node)
+    monkeypatch.setattr(services, "start_api_server", lambda: Path.home())
+    users = Path.home()
+    with ray_compat.without_cloud_probe(tmp_path):
+        assert (services.start_api_server(), Path.home()) == (tmp_path, users)
+    assert [file.name for file in tmp_path.iterdir()] == ["ray_bootstrap_config.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("error", "line"),
+    [
+        (RuntimeError("The cause.\nThe last 20 lines of a log:\n..."), "The cause."),
+        (RuntimeError('\x1b[36mray::f()\x1b[39m\n  File "a.py"\nOSError: Full.'), "OSError: Full."),
+        (ray.exceptions.RayTaskError("f", "Traceback", OSError("Full.")), "Full."),
+        (TimeoutError(), "TimeoutError"),
+    ],
+)
+def test_an_error_of_rays_is_cut_to_its_cause(error, line):
+    assert ray_compat.cause_in_one_line(error) == line
 
 
 PRIVATE_MODULE = re.compile(r"ray(\.\w+)*\.(_|dashboard\b)")
