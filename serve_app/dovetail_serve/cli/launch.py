@@ -201,6 +201,8 @@ async def _model_states() -> list[ModelState]:
     """On the fast path, a handle works only inside an event loop."""
     from ray import serve
 
+    # Its router would complain of a busy ingress, and later that this loop has ended.
+    logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
     ingress = serve.get_deployment_handle("Ingress", APPLICATION)
     states: list[ModelState] = await ingress.model_states.remote()
     return states

@@ -82,6 +82,11 @@ def test_start_up_says_what_it_chose_on_a_line_of_its_own(whole_life):
     assert re.search(line, (whole_life.folder / "server.log").read_text(), re.MULTILINE)
 
 
+def test_ray_adds_no_warning_of_its_own_to_a_whole_life(whole_life):
+    log = (whole_life.folder / "server.log").read_text()
+    assert not re.findall(r"^(?:WARNING|ERROR) .* serve \d+ .*", log, re.MULTILINE)
+
+
 def test_the_port_is_free_again_at_once(whole_life):
     with socket.create_server(("127.0.0.1", whole_life.port)) as listener:
         assert listener.getsockname()[1] == whole_life.port
