@@ -48,6 +48,8 @@ def test_a_misspelt_variable_is_refused_but_those_of_kubernetes_pass(monkeypatch
         ("```yaml\nmodel: m\n```", "line 1 is a Markdown code fence"),
         ("# Ours\nmodel:\u00a0m\nport: 1", "line 2 has a no-break space"),
         ("", "settings.yaml has none"),
+        ("{model: m, port:1}", "Unknown setting port:1."),
+        ("model: m\nchat_template_date: 2026-02-30", "day is out of range"),
         ("model: m\ntensor-parallel-size: 2", "parallelism. To split a model, use stages."),
     ],
 )
@@ -100,6 +102,12 @@ def test_text_that_looks_like_a_number_is_read_as_it_was_typed(tmp_path):
     assert (settings.revision, settings.model_names) == ("0123456", ("1.10", "no"))
     assert settings.api_key.get_secret_value() == "1_000"
     assert (settings.trace_file, settings.max_model_len) == (None, 4096)
+
+
+def test_a_sampling_default_that_yaml_reads_as_text_is_a_number(tmp_path):
+    file = tmp_path / "settings.yaml"
+    file.write_text("model: m\noverride_generation_config: {top_k: '20', min_p: 1e-2}")
+    assert load_settings({}, file).override_generation_config == {"top_k": 20, "min_p": 0.01}
 
 
 def test_a_syntax_error_does_not_show_the_key(tmp_path):

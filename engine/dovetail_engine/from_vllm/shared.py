@@ -46,12 +46,18 @@ def _object_or_none(value: Any) -> Any:
     return None if is_unset(value) else as_object(value)
 
 
+def _numbers_or_none(value: Any) -> Any:
+    """YAML gives text for a number in quotes, and for one such as 1e-2."""
+    fields = _object_or_none(value)
+    return fields and {name: json_or_text(number) for name, number in fields.items()}
+
+
 CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "dtype": dtype_name,
     "max_model_len": _max_model_len,
     "lora_modules": _lora_modules,
     "logits_processors": _logits_processors,
-    "override_generation_config": _object_or_none,
+    "override_generation_config": _numbers_or_none,
     "default_chat_template_kwargs": _object_or_none,
 }
 """Each raises ValueError for what it cannot read."""

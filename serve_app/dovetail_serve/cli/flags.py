@@ -13,6 +13,8 @@ from dovetail_serve.settings import Settings
 
 _SUFFIX = "_flag"
 _GIVEN = "dovetail.given_settings"
+_LONGEST_WITH_NEGATION = 20
+"""Every switch has a --no- form, but at 80 columns the help has no room for a longer one's."""
 
 
 class SettingsCommand(TyperCommand):
@@ -38,12 +40,11 @@ def add_setting_flags(command: Any) -> Any:
     signature = inspect.signature(command)
     parameters = list(signature.parameters.values())[:-1]
     for name, field in Settings.model_fields.items():
-        kind: type = str
+        kind = bool if arity_of_setting(name) is Arity.SWITCH else str
         spelling = as_flag(name)
         panel = "Settings"
-        if arity_of_setting(name) is Arity.SWITCH:
-            kind = bool
-            spelling = f"{spelling}/--no-{spelling[2:]}"
+        if kind is bool and len(spelling) <= _LONGEST_WITH_NEGATION:
+            spelling += f"/--no-{spelling[2:]}"
             # In one panel with the rest, their second column would get the longest flags cut short.
             panel = "Switches"
         text = field.description or ""
@@ -59,6 +60,6 @@ def add_setting_flags(command: Any) -> Any:
     return command
 
 
-def given_settings(context: typer.Context, *_: object) -> dict[str, Any]:
+def given_settings(context: typer.Context) -> dict[str, Any]:
     """The settings among a command's flags, for `load_settings`."""
     return dict(context.meta[_GIVEN])

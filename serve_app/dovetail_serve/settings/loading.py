@@ -85,6 +85,8 @@ def _explain(details: ErrorDetails, origins: Mapping[str, Given]) -> list[str]:
     name = str(details["loc"][0])
     shown = "" if name == "api_key" else f"{details['input']!r:.60} "
     problem = f"Bad value {shown}for {name}: {str(cause).removesuffix('.')}."
+    if name in str(cause):
+        problem = str(cause)
     # A variable is easily forgotten, and a name of vLLM's is not the one in the message.
     origin = origins.get(name)
     if origin and (origin.name != name or origin.spelled.isupper()):

@@ -9,8 +9,9 @@ from typing import Any
 import yaml
 
 from dovetail_engine.from_vllm.given import Given, as_flag, with_underscores
-from dovetail_engine.from_vllm.table import VARIABLE_PREFIX
+from dovetail_engine.from_vllm.table import FLAGS, VARIABLE_PREFIX
 from dovetail_serve.settings.errors import SettingsError
+from dovetail_serve.settings.schema import Settings
 
 PREFIX = "DOVETAIL_"
 _KEY_VARIABLES = ("DOVETAIL_API_KEY", "VLLM_API_KEY")
@@ -33,7 +34,7 @@ def from_mapping(values: Mapping[Any, Any]) -> list[Given]:
     for key, value in values.items():
         name = with_underscores(str(key))
         spell = as_flag if isinstance(key, FlagName) else str
-        if value is not None or "." in name:
+        if value is not None or not (name in Settings.model_fields or name in FLAGS):
             source.append(Given(name, value, spell))
         elif name == "api_key":
             source.append(Given(name, "", spell))
