@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dovetail_engine.text.carried_text import carry_text
-from dovetail_engine.text.formats.base import ToolWriter
+from dovetail_engine.text.formats.base import ToolFormat
 from dovetail_engine.text.habits import Habits
 from dovetail_engine.text.messages import Message, with_short_ids
 
@@ -16,7 +16,7 @@ _FILLERS = {"user": "Go on.", "assistant": "OK."}  # Some templates refuse an em
 _NO_THOUGHT = {"reasoning_content": ""}
 
 
-def adapt(messages: list[Message], habits: Habits, writer: ToolWriter) -> list[Message]:
+def adapt(messages: list[Message], habits: Habits, writer: ToolFormat) -> list[Message]:
     """Works around the habits that probing has found."""
     if habits.calls:
         if not habits.several_calls:
@@ -130,6 +130,7 @@ def _with_whole_calls(messages: list[Message], habits: Habits) -> Iterator[Messa
         if calls := message.get("tool_calls"):
             message = message | {"tool_calls": [_with_kept_arguments(c, habits) for c in calls]}
         kept = habits.text_with_call and (at > last_answer or habits.text_with_earlier_call)
+        kept = kept and "thinking" not in message  # gpt-oss's template has one place for both.
         if kept or not (calls and message["content"].strip()):
             yield message
         elif habits.carried_text:
@@ -146,7 +147,7 @@ def _keeps_result(result: Message, call_ids: set[str], habits: Habits) -> bool:
     return habits.results and (answers_a_call or habits.result_with_other_id)
 
 
-def _recast(messages: Iterable[Message], habits: Habits, writer: ToolWriter) -> list[Message]:
+def _recast(messages: Iterable[Message], habits: Habits, writer: ToolFormat) -> list[Message]:
     """Writes what the template has no place for as the text of a user or of the assistant."""
     runs: list[list[Message]] = []
     call_ids: set[str] = set()

@@ -6,6 +6,7 @@ model wrote it, which is just before the call's opener.
 
 import re
 import secrets
+from collections.abc import Callable
 
 from dovetail_engine.text.messages import Message
 
@@ -24,13 +25,14 @@ def carry_text(message: Message) -> Message:
     return message | {"content": "", "tool_calls": [first, *others]}
 
 
-def place_text(rendered: str, call_opener: str) -> str:
+def place_text(rendered: str, text_before_call: Callable[[str, str], str | None]) -> str:
     parts, placed = _CARRIED.split(rendered), []
     seen: set[str] = set()
     for before, carried in zip(parts[::2], parts[1::2], strict=False):
-        if call_opener and carried not in seen and (at := before.rfind(call_opener)) >= 0:
-            gap = "\n" if before[:at].endswith("\n") else ""
-            before = before[:at] + bytes.fromhex(carried)[_TAG_BYTES:].decode() + gap + before[at:]
+        if carried not in seen:
+            before = (
+                text_before_call(before, bytes.fromhex(carried)[_TAG_BYTES:].decode()) or before
+            )
         placed.append(before)
         seen.add(carried)
     return "".join([*placed, parts[-1]])

@@ -27,9 +27,9 @@ from dovetail_engine.text.adapt import (
 )
 from dovetail_engine.text.carried_text import place_text
 from dovetail_engine.text.clock import fixed_clock
-from dovetail_engine.text.formats.base import ToolWriter
+from dovetail_engine.text.effort import EffortVariables
+from dovetail_engine.text.formats.base import ToolFormat
 from dovetail_engine.text.formats.registry import (
-    DEFAULT_TOOL_FORMAT,
     THINKING_FORMATS,
     TOOL_FORMATS,
     detect_thinking_format,
@@ -38,10 +38,13 @@ from dovetail_engine.text.formats.registry import (
 from dovetail_engine.text.habits import Habits, probe_habits
 from dovetail_engine.text.markers import Markers
 from dovetail_engine.text.messages import Message, normalise
+from dovetail_engine.text.shown_tools import ToolRewriter
 from dovetail_engine.text.tokenizer import Tokenizer
 
 _CUT = secrets.token_hex(16)
 """This marks the end of a message that is to be continued."""
+_FORMATS_VERSION = "2"
+"""Raise this with any change to how thoughts and calls are written or read."""
 
 
 class Chat(NamedTuple):
@@ -119,6 +122,17 @@ class ChatTemplate:
         self._habits, self._habits_with_tools = (
             probe_habits(self._render_probe, with_tools) for with_tools in (False, True)
         )
+        self._tool_rewriter = ToolRewriter(lambda tool: self._try_render([tool], {}))
+        self._effort = EffortVariables(
+            lambda variables: self._try_render(None, variables),
+            THINKING_FORMATS[thinking] if thinking else None,
+        )
+        self._has_conventions = (
+            self.thinks
+            or self._format.detect(text)
+            or self._tool_rewriter.rewrites
+            or "enable_thinking" in text
+        )
 
     def warm_up(self) -> None:
         """Does now what the first chat that spells a marker would otherwise stall a server for."""
@@ -126,6 +140,8 @@ class ChatTemplate:
 
     def fingerprint_parts(self) -> dict[str, str]:
         parts = {"template": self._digest}
+        if self._has_conventions:
+            parts["chat_formats"] = _FORMATS_VERSION
         if self._prints_date:
             parts["date"] = self._date or datetime.date.today().isoformat()
         if self.variables:
@@ -147,8 +163,7 @@ class ChatTemplate:
         use = parse_tool_use(
             self.tool_format, chat.tools, chat.tool_choice, chat.parallel_tool_calls
         )
-        effort, thinking = params.reasoning_effort, THINKING_FORMATS[self.thinking_format]
-        variables = (thinking.variables(effort) if effort else {}) | dict(chat.variables)
+        variables = self._effort.of(params.reasoning_effort, chat.variables)
         messages, continues = chat.messages, chat.continue_final_message
         adds_header = chat.add_generation_prompt or continues
         if continues and not _prefill(normalise(messages)[-1]):
@@ -182,8 +197,7 @@ class ChatTemplate:
             )
         chat = normalise(messages)
         self._refuse_if_hopeless(chat, tools, max_model_len)
-        form = TOOL_FORMATS[self.tool_format]
-        chat = [form.adapt_message(self._hide_markers(message)) for message in chat]
+        chat = [self._format.adapt_message(self._hide_markers(message)) for message in chat]
         if continues:
             chat[-1] = chat[-1] | {"content": chat[-1]["content"] + _CUT}
         rendered, history = self._render_first_accepted(
@@ -198,17 +212,12 @@ class ChatTemplate:
         return self._markers.encode(rendered), "after" if continues and phase == "before" else phase
 
     @property
-    def _writer(self) -> ToolWriter:
-        own = TOOL_FORMATS[self.tool_format]
-        return own if isinstance(own, ToolWriter) else DEFAULT_TOOL_FORMAT
+    def _format(self) -> ToolFormat:
+        return TOOL_FORMATS[self.tool_format]
 
     @property
     def _apply_template(self) -> Any:
         return self._tokenizer.wrapped.apply_chat_template
-
-    @property
-    def _call_opener(self) -> str:
-        return TOOL_FORMATS[self.tool_format].syntax.opener
 
     def _refuse_if_hopeless(
         self, chat: list[Message], tools: Sequence[Any], max_model_len: int
@@ -233,18 +242,19 @@ class ChatTemplate:
     ) -> Iterator[tuple[list[Message], list[Any] | None]]:
         """Yields the messages and tools to try, from the closest to what was sent to plain text."""
         if tools and self._habits.tools:
-            adapted = adapt(chat, self._habits_with_tools, self._writer)
+            shown = [*map(self._tool_rewriter.rewrite, tools)]
+            adapted = adapt(chat, self._habits_with_tools, self._format)
             if not self._habits.tools_without_user:
                 adapted = with_a_user(adapted)
-            yield adapted, tools
-            yield adapted, (filled := [*map(with_optional_fields, tools)])
-            yield (regular := regularise(adapted)), tools
+            yield adapted, shown
+            yield adapted, (filled := [*map(with_optional_fields, shown)])
+            yield (regular := regularise(adapted)), shown
             yield regular, filled
         if tools:
-            chat = with_system_text(chat, self._writer.write_tools(tools))
-        yield (adapted := adapt(chat, self._habits, self._writer)), None
+            chat = with_system_text(chat, self._format.write_tools(tools))
+        yield (adapted := adapt(chat, self._habits, self._format)), None
         yield regularise(adapted), None
-        yield (plain := regularise(adapt(chat, Habits(), self._writer))), None
+        yield (plain := regularise(adapt(chat, Habits(), self._format))), None
         yield plain, []  # A template that is meant for tools may loop over them unasked.
 
     def _render_first_accepted(
@@ -270,6 +280,12 @@ class ChatTemplate:
                 return rendered, history
         raise RequestError(f"The chat template refused: {refusals[0]}", "messages") from refusals[0]
 
+    def _try_render(self, tools: list[Message] | None, variables: Mapping[str, Any]) -> str:
+        try:
+            return self._render([{"role": "user", "content": "a"}], tools, variables)
+        except Exception:  # A template can raise anything on what it dislikes.
+            return ""
+
     def _render_probe(self, messages: list[Message], tools: list[Any]) -> str:
         return self._render(messages, tools or None, {})
 
@@ -289,4 +305,4 @@ class ChatTemplate:
             add_generation_prompt=header,
             **{**self.variables, **variables},
         )
-        return place_text(rendered, self._call_opener)
+        return place_text(rendered, self._format.text_before_call)

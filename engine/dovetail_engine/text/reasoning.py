@@ -21,8 +21,6 @@ class ReasoningParser:
         """The reason for the close, while its tokens are being forced."""
         self.in_gap = False
         """Whether the thought has closed and the answer has not yet begun."""
-        self.filters_answer = False
-        """Whether the answer has markers of its own, which `feed` takes out."""
         self._blank: list[str] = []  # Whitespace that is dropped if a marker follows it.
         self._held = ""  # What follows that whitespace, and may be the start of a marker.
         self._exact = exact
@@ -61,7 +59,7 @@ class ReasoningParser:
 
     def _think(self, text: str) -> tuple[str, str]:
         text = text if self._begun else text.lstrip("\n")
-        thought, closed, rest = text.partition(self.closer)
+        thought, closed, rest = self._partition(text)
         if closed:
             if not self.forcing:
                 self.tokens = max(0, self.tokens - self._marker_tokens - 1)
@@ -69,13 +67,21 @@ class ReasoningParser:
             self.closed_by, self.forcing = self.forcing or "model", None
             thought = self._after_blank(thought).rstrip("\n")
             return thought, "" if self._exact else self._after_gap(rest)
-        marker = open_prefix(text, self.closer)
+        marker = self._closer_start(text)
         self._marker_tokens = self._marker_tokens + 1 if marker < len(text) else 0
         thought = text[:marker].rstrip("\n")
         sent = self._after_blank(thought) if thought else ""
         self._blank.append(text[len(thought) : marker])
         self._held, self._begun = text[marker:], self._begun or bool(thought)
         return sent, ""
+
+    def _partition(self, text: str) -> tuple[str, str, str]:
+        """Returns the thought, what closes it, and the rest, as `str.partition` does."""
+        return text.partition(self.closer)
+
+    def _closer_start(self, text: str) -> int:
+        """Returns where the text may be beginning to close the thought."""
+        return open_prefix(text, self.closer)
 
     def _after_gap(self, text: str) -> str:
         if self._exact:

@@ -1,6 +1,5 @@
 """Finds the calls of a model that forgets to close its thought before it makes them."""
 
-from dovetail_engine.protocol.outputs import ToolCallDelta
 from dovetail_engine.text.tool_calls import ToolCallParser
 
 
@@ -17,23 +16,20 @@ class ThoughtCalls:
 
     def feed(self, reasoning: str) -> str:
         """Returns the reasoning that cannot be part of a call."""
-        passed = []
+        passed: list[str] = []
         for at, char in enumerate(reasoning):
             if self.parser.begun:
                 self._held.append(reasoning[at:])
                 self.parser.read(reasoning[at:])
                 break
             self._held.append(char)
+            settled = self.parser.settled
             self.parser.read(char)
-            if not self.parser.begun and (text := self.parser.take()[0]):
-                passed.append(text)
-                del self._held[: len(text)]
+            if not self.parser.begun and (count := self.parser.settled - settled):
+                self.parser.take()
+                passed += self._held[:count]
+                del self._held[:count]
         return "".join(passed)
 
     def as_reasoning(self) -> str:
         return "".join(self._held)
-
-    def as_calls(self) -> tuple[str, tuple[ToolCallDelta, ...]]:
-        """Returns the reasoning that stood between and after the calls, and the calls."""
-        text, deltas = self.parser.take()
-        return text + self.parser.flush(), deltas

@@ -50,7 +50,7 @@ def parse(name, pieces):
     parser = OutputParser(Request("a", 0, [0], SamplingParams(), 0, turn), vocabulary, exact=False)
     for token in range(len(pieces)):
         parser.feed(token, may_stop=True)
-    parser.flush()
+    parser.finish("stop")
     (text, reasoning, deltas), calls = parser.take(), {}
     for delta in deltas:
         calls.setdefault(delta[0], [delta.name, ""])[1] += delta.arguments
@@ -83,7 +83,7 @@ ANSWERS = [
         ("", "", CALLED),
     ),
     ("gemma4", "<|channel>thought\nHm.\n<channel|>Hi", ("Hm.", "Hi", [])),
-    ("gemma4", "<|tool_call>no call", ("", "<|tool_call>no call", [])),
+    ("gemma4", "<|tool_call>no call", ("", "no call", [])),
     (
         "gemma4",
         f'So.<|tool_call>call:f{{a:{Q}x",}}<|\n{Q},b:[1,-2.5,true,None,{{c:{Q}{Q}}}],{Q}d e{Q}:w}}'

@@ -65,3 +65,50 @@ def test_default_variables_enter_the_fingerprint_only_when_set(tokenizer):
     assert parts({}).keys() == {"template"}
     assert parts({}) != parts({"a": 1}) != parts({"a": 2})
     assert parts({"a": 1, "b": 2}) == parts({"b": 2, "a": 1})
+
+
+def off_by_default(condition, check=""):
+    header = "{% if " + condition + " %}<think>{% else %}<think></think>{% endif %}"
+    return (
+        check + "{{ messages[0].content }}{% if add_generation_prompt %}" + header + "{% endif %}"
+    )
+
+
+TWO_LEVELS = (
+    "{% if reasoning_effort | default('none') not in ('none', 'high') %}"
+    "{{ raise_exception('no such effort') }}{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        off_by_default("enable_thinking"),
+        off_by_default("thinking"),
+        off_by_default("reasoning_effort == 'high'", TWO_LEVELS),
+    ],
+)
+def test_any_effort_but_none_switches_thinking_on(tokenizer, source):
+    template = ChatTemplate(tokenizer, source)
+
+    def phase(effort, **own):
+        params = SamplingParams(reasoning_effort=effort)
+        return template.prompt(Chat([ASK], own), params, 999)[1].thinking
+
+    assert phase(None) == phase("none") == phase("high", enable_thinking=False) == "after"
+    assert {phase(e) for e in ("minimal", "low", "medium", "high", "xhigh", "max")} == {"inside"}
+    assert phase(None, enable_thinking=True) == "inside"
+
+
+def test_gemma_thinks_though_its_template_never_opens_a_thought(tokenizer):
+    template = ChatTemplate(tokenizer, "{{ messages[0].content.split('<channel|>')[0] }}")
+    assert (template.thinks, template.thinking_format) == (True, "gemma4")
+
+
+@pytest.mark.parametrize(
+    ("sign", "has_part"),
+    [("", False), ("<think>", True), ("<tool_call>", True), ("enable_thinking", True)],
+)
+def test_only_a_template_with_formats_of_its_own_has_their_version(tokenizer, sign, has_part):
+    template = ChatTemplate(tokenizer, "{# " + sign + " #}{{ messages[0].content }}")
+    assert ("chat_formats" in template.fingerprint_parts()) == has_part

@@ -59,7 +59,7 @@ def read(turn, stop, pieces):
     for token in range(len(pieces)):
         if not parser.stops.matched:
             parser.feed(token, may_stop=True)
-    parser.flush()
+    parser.finish("stop")
     (text, reasoning, deltas), calls = parser.take(), {}
     assert parser.take() == ("", "", ())
     for delta in deltas:

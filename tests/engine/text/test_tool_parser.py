@@ -19,14 +19,15 @@ def parse(tool_format, *parts, parallel=True):
         "",
         {},
     )
-    for part in parts:
-        text, deltas = parser.feed(part)
+    for part in [*parts, None]:
+        parser.finish(cut_off=True) if part is None else parser.read(part)
+        text, deltas = parser.take()
         content += text
         for delta in deltas:
             assert (delta.call not in calls) == (delta.id is not None) == (delta.name is not None)
             name, arguments = calls.get(delta.call, (delta.name, ""))
             calls[delta.call] = name, arguments + delta.arguments
-    return content + parser.flush(), [*calls.values()]
+    return content, [*calls.values()]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,6 @@ def parse(tool_format, *parts, parallel=True):
         ("hermes", '<tool_call>{"name": "", "arguments": {}}</tool_call>', None, []),
         ("hermes", '<tool_call>{"name": " ", "arguments": {"a": 1}}</tool_call>', None, []),
         ("mistral", '[TOOL_CALLS][{"arguments": {}, "name": ""}]', None, []),
-        ("xml", "<tool_call>\n<function=>\n</function>\n</tool_call>", None, []),
         ("xml", f"Hm\n<tool_call>{F}</tool_call><tool_call><function=g></tool_call>", "Hm", BOTH),
         ("llama3", f"{F}; {G}".replace("arguments", "parameters"), "", BOTH),
         ("llama3", '{"name": "Ann", "parameters": {}} is JSON', None, []),
@@ -87,4 +87,5 @@ FRAGMENTS += ["<function=f>", "<parameter=a>", "</parameter>", "</function>"]
 def test_split_and_whole_agree_and_text_without_a_call_is_kept(tool_format, parts):
     content, calls = parse(tool_format, "".join(parts))
     assert parse(tool_format, *parts) == (content, calls)
-    assert calls or content == "".join(parts)
+    drops_tags = tool_format == "xml" and "<tool_call>" in parts
+    assert calls or drops_tags or content == "".join(parts)

@@ -26,13 +26,14 @@ def written(**values):
 
 
 def parse(use, *parts):
-    parser, content, calls = XML.parser(use, "id"), "", {}
-    for part in parts:
-        text, deltas = parser.feed(part)
+    parser, content, calls = XML.parser(use, "id", exact=use.choice == "required"), "", {}
+    for part in [*parts, None]:
+        parser.finish(cut_off=True) if part is None else parser.read(part)
+        text, deltas = parser.take()
         content += text
         for delta in deltas:
             calls[delta.call] = calls.get(delta.call, "") + delta.arguments
-    return content + parser.flush(), [*calls.values()]
+    return content, [*calls.values()]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,9 @@ def test_a_value_has_the_type_of_its_schema_at_every_split(schema, text, value):
 
 def test_a_string_is_streamed_before_it_ends():
     text = "<tool_call>\n<function=f>\n<parameter=p>\nline\nnext\n</par"
-    assert parse(use_of({"properties": {"p": TEXT}}), text) == ("", ['{"p": "line\\nnext'])
+    parser = XML.parser(use_of({"properties": {"p": TEXT}}), "id")
+    parser.read(text)
+    assert [delta.arguments for delta in parser.take()[1]] == ['{"p": "line\\nnext']
 
 
 def test_a_past_call_is_written_as_the_model_writes_it():

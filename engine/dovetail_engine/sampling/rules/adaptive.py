@@ -22,7 +22,7 @@ class AdaptiveSampling(Rule):
         if metadata.greedy or metadata.forced is not None:
             return
         metadata.figures = True
-        if self._parser.calls and self._parser.calls.in_call:
+        if self._parser.in_call:
             metadata.temperature, metadata.greedy_from = min(metadata.temperature, 0.3), 0.80
             return
         if self._parser.thought.phase == "inside":

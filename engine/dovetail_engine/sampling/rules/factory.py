@@ -95,9 +95,8 @@ class RuleFactory:
             rules.append(BadWords(self._banned_runs(tuple(params.bad_words))))
         if constrained:
             frame = thinking.name if thinking.frames_answer else None
-            grammar = GrammarRule(
-                self.grammars.compile(structure, use, frame), parser, speller, vocabulary
-            )
+            compiled = self.grammars.compile(structure, use, frame)
+            grammar = GrammarRule(compiled, parser, speller, self.vocabulary, request.end_tokens)
             rules.append(grammar)
         if params.allowed_token_ids is not None:
             rules.append(AllowedTokens(params.allowed_token_ids, vocabulary.size))

@@ -20,18 +20,31 @@ def _allow(mask: np.ndarray, tokens: Iterable[int]) -> None:
         mask.view(np.uint32)[token // 32] |= np.uint32(1 << token % 32)
 
 
+def _forbid(mask: np.ndarray, tokens: Iterable[int]) -> None:
+    for token in tokens:
+        mask.view(np.uint32)[token // 32] &= ~np.uint32(1 << token % 32)
+
+
 class GrammarRule(Rule):
     """The engine fills `mask` before each draw, for all the matchers of a batch at once."""
 
     def __init__(
-        self, compiled: Any, parser: OutputParser, speller: Speller, vocabulary: Vocabulary
+        self,
+        compiled: Any,
+        parser: OutputParser,
+        speller: Speller,
+        vocabulary: Vocabulary,
+        added_ends: frozenset[int] = frozenset(),
     ) -> None:
+        """`added_ends` are an adapter's end tokens, of which the compiled grammar knows nothing."""
         self._compiled = compiled
         self.deferrals = 0
         """How many steps in a row have had no time left for its mask."""
         self.mask = np.zeros(-(-vocabulary.size // 32), np.int32)
         self.complete = False
-        self._thought, self._ends = parser.thought, vocabulary.end_tokens
+        self._thought = parser.thought
+        self._ends = vocabulary.end_tokens | added_ends
+        self._added_ends = sorted(added_ends - vocabulary.end_tokens)
         may_think = self._thought.phase != "after"
         may_open = self._thought.phase == "before"
         self._opener = speller.spell(self._thought.opener) if may_open else ()
@@ -59,6 +72,9 @@ class GrammarRule(Rule):
             metadata.ban(np.array(sorted(self._ends), np.int32))  # The answer is still to come.
             return
         mask = self.mask if self.wants_mask else np.zeros_like(self.mask)
+        if self._added_ends and self.wants_mask:
+            _forbid(mask, self._added_ends)  # To the grammar they may be ordinary text.
+            _allow(mask, self._added_ends if self.matcher.is_accepting() else ())
         _allow(mask, self._newlines if self._in_gap else self._opener[:1])
         words = np.flatnonzero(mask)
         if 0 < len(words) <= max(len(self._ends), 1) and metadata.forced is None:

@@ -1,16 +1,20 @@
 """What a tool-call format or a thinking format must say about itself."""
 
+import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from dovetail_engine.protocol.constraints import Phase, Tool, ToolUse
 from dovetail_engine.text.messages import Message
+from dovetail_engine.text.parsing.later_thoughts import AnswerParts, AnswerReader, LaterThoughts
 from dovetail_engine.text.reasoning import ReasoningParser
 from dovetail_engine.text.tool_calls import CallSyntax, ToolCallParser
 
 ANY_TEXT = r"TEXT: /(?s:.*)/"
+RESULT_OPENER, RESULT_CLOSER = "<tool_response>", "</tool_response>"
 
 
 class LarkTerms(Protocol):
@@ -45,6 +49,8 @@ class MarkerFormat:
     """The parser must see these, so they are decoded even if they are special tokens."""
     turn_ends: tuple[str, ...] = ()
     """These end the model's turn, though its config may not say so."""
+    stray_markers: tuple[str, ...] = ()
+    """These are never content. Each starts with `<`."""
 
     def applies_to(self, added_tokens: Collection[str]) -> bool:
         """Whether its markers have that meaning in a tokenizer with these added tokens."""
@@ -63,12 +69,14 @@ class ThinkingFormat(MarkerFormat):
 
     opener: str
     closer: str
-    switch = "enable_thinking"
-    """The template variable that turns thinking on and off."""
+    effort_levels: Mapping[str, str] = MappingProxyType({})
+    """If the model always thinks, what its template calls each `reasoning_effort`."""
     reopener = ""
     """If the markers also serve other messages, only this is forbidden after a thought."""
     frames_answer = False
     """Whether the answer has an `answer_header`."""
+    markers_are_words = True
+    """Whether an answer may talk about the markers, and spell them as it does so."""
 
     def detect(self, template: str, added_tokens: Collection[str]) -> bool:
         """Whether a model with this chat template and these added tokens thinks in this format."""
@@ -83,10 +91,6 @@ class ThinkingFormat(MarkerFormat):
         opened, closed = header.rfind(self.opener), header.rfind(self.closer)
         return "after" if closed > opened else "inside" if opened >= 0 else "before"
 
-    def variables(self, effort: str) -> dict[str, Any]:
-        """Returns the template variables that a `reasoning_effort` implies."""
-        return {self.switch: effort != "none"}
-
     def answer_header(self, terms: LarkTerms) -> str:
         """Returns the Lark term for what the model writes before an answer."""
         return ""
@@ -94,9 +98,17 @@ class ThinkingFormat(MarkerFormat):
     def parser(self, phase: Phase, exact: bool = False) -> ReasoningParser:
         return ReasoningParser(self.opener, self.closer, phase, exact)
 
+    def answer_reader(self, parts: AnswerParts, use: ToolUse | None) -> AnswerReader:
+        """Returns the reader of what follows the first thought."""
+        return LaterThoughts(parts, self.opener, self.closer, self.markers_are_words)
+
 
 class ToolFormat(MarkerFormat, ABC):
-    """How a model writes its tool calls."""
+    """How a model writes its tool calls.
+
+    What a chat template would drop of tools, calls and results, the format writes as text itself.
+    So the model is always shown the format in which its answer is read.
+    """
 
     syntax: CallSyntax
     parser_class: type[ToolCallParser]
@@ -130,28 +142,35 @@ class ToolFormat(MarkerFormat, ABC):
             return ["start: TEXT calls?", ANY_TEXT]
         return ["start: TEXT | preamble opened", f"preamble[lazy]: TEXT {opener}", ANY_TEXT]
 
-    def parser(self, use: ToolUse, answer_id: str) -> ToolCallParser:
-        return self.parser_class(self.syntax, use, answer_id)
+    def parser(self, use: ToolUse, answer_id: str, exact: bool = False) -> ToolCallParser:
+        return self.parser_class(self.syntax, use, answer_id, exact)
 
     def adapt_message(self, message: Message) -> Message:
         """Returns a past message in the form that this format's templates accept."""
         return message
 
+    def text_before_call(self, before: str, text: str) -> str | None:
+        """Puts the assistant's text before the call that a rendered prompt has just opened."""
+        at = before.rfind(self.syntax.opener) if self.syntax.opener else -1
+        if at < 0:
+            return None
+        gap = "\n" if before[:at].endswith("\n") else ""
+        return before[:at] + text + gap + before[at:]
 
-class ToolWriter(ABC):
-    """A format that can write into a message's content what a chat template would drop.
-
-    If a model's own format is not a `ToolWriter`, the default format does the writing.
-    """
-
-    @abstractmethod
     def write_tools(self, tools: Sequence[Any]) -> str:
         """Returns the system text that lists the tools and says how to call one."""
+        listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+        how = self.how_to_call()
+        return f"You can call these functions:\n<tools>\n{listed}\n</tools>\n\nTo call one, {how}"
+
+    def how_to_call(self) -> str:
+        example = {"function": {"name": "its_name", "arguments": {"a_parameter": "its value"}}}
+        return f"write:\n{self.write_call(example)}"
 
     @abstractmethod
     def write_call(self, call: Message) -> str:
         """Returns a past call as the model would have written it."""
 
-    @abstractmethod
     def write_result(self, content: str) -> str:
         """Returns a tool's result as the text of a user's message."""
+        return f"{RESULT_OPENER}\n{content}\n{RESULT_CLOSER}"

@@ -6,12 +6,13 @@ a thought<channel|><|tool_call>call:f{city:<|"|>Paris<|"|>,days:[1,2]}<tool_call
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 from dovetail_engine.protocol.constraints import Tool, ToolUse
 from dovetail_engine.text.carried_text import carry_text
 from dovetail_engine.text.formats.base import LarkTerms, NameSlot, ThinkingFormat, ToolFormat
-from dovetail_engine.text.formats.json_calls import JsonNesting, further_calls
+from dovetail_engine.text.formats.json_calls import further_calls
 from dovetail_engine.text.formats.xml_values import (
     NOTES,
     is_plain_object,
@@ -19,16 +20,12 @@ from dovetail_engine.text.formats.xml_values import (
     with_definitions,
 )
 from dovetail_engine.text.messages import Message
-from dovetail_engine.text.stops import open_prefix
-from dovetail_engine.text.tool_calls import CallSyntax, ToolCallParser
+from dovetail_engine.text.parsing.gemma4_calls import CLOSER, OPENER, QUOTE, Gemma4CallParser
+from dovetail_engine.text.tool_calls import CallSyntax
 
-_OPENER, _CLOSER, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _RESULT = "<|tool_response>"
 _OTHER_MARKERS = _RESULT, "<tool_response|>", "<|tool>", "<tool|>", "<|turn>", "<turn|>"
-_HEAD = re.compile(r"\s*call:\s*([\w.:/-]+)\s*")
-_LONGEST_HEAD = 200
 _BARE_KEY = re.compile(r"[\w.$@-]+")
-_ANY_VALUE = value_type(True, None)._replace(any_string=False)
 _DEEPEST = 8
 
 
@@ -36,83 +33,19 @@ class Gemma4ThinkingFormat(ThinkingFormat):
     name = "gemma4"
     opener, closer = "<|channel>thought", "<channel|>"
     markers = ("<|channel>", closer)
+    stray_markers = (*markers, OPENER, CLOSER, QUOTE, *_OTHER_MARKERS)
+    markers_are_words = False
 
-    def variables(self, effort: str) -> dict[str, Any]:
-        """It thinks only when it is asked to."""
-        return {self.switch: effort != "none"}
-
-
-class Gemma4CallParser(ToolCallParser):
-    """Streams a call's arguments as JSON. It also accepts keys and strings in JSON's quotes."""
-
-    def __init__(self, syntax: CallSyntax, use: ToolUse, answer_id: str) -> None:
-        super().__init__(syntax, use, answer_id)
-        self._word: list[str] = []  # A name, a key or a literal that is being read.
-        self._tail = ""  # What may be the start of a quote, inside a string.
-        self._nesting = JsonNesting()
-
-    def _lead(self, char: str) -> None:
-        self._held.append(char)
-        head = "".join(self._word)
-        self._word.append(char)
-        if char == "{" and (found := _HEAD.fullmatch(head)):
-            self._begin(found[1], "{")
-            self._word, self._state = [], self._structure
-            self._nesting = JsonNesting()
-            self._nesting.feed(char)
-        elif (
-            char == "{"
-            or len(head) > _LONGEST_HEAD
-            or not "call:".startswith((head + char).lstrip()[:5])
-        ):
-            self._word = []
-            self._give_up()
-
-    def _structure(self, char: str) -> None:
-        if char == '"' and not self._word:
-            self._state = self._json_string
-            self._json_string(char)
-        elif char in "{}[]:,":
-            word, self._word = "".join(self._word).strip(), []
-            if word:
-                self._extend(
-                    json.dumps(word, ensure_ascii=False)
-                    if char == ":"
-                    else _ANY_VALUE.as_json(word)
-                )
-            self._extend(char + " " * (char in ":,"))
-            self._nesting.feed(char)
-            if self._nesting.depth == 0:
-                self._end()
-        elif self._word or not char.isspace():
-            self._word.append(char)
-            if len(self._word) == len(_QUOTE) and "".join(self._word) == _QUOTE:
-                self._word, self._state = [], self._string
-                self._extend('"')
-
-    def _string(self, char: str) -> None:
-        text = self._tail + char
-        if text == _QUOTE:
-            self._tail, self._state = "", self._structure
-            self._extend('"')
-            return
-        safe = open_prefix(text, _QUOTE)
-        self._tail = text[safe:]
-        if safe:
-            self._extend(json.dumps(text[:safe], ensure_ascii=False)[1:-1])
-
-    def _json_string(self, char: str) -> None:
-        self._nesting.feed(char)
-        self._extend(char)
-        if not self._nesting.quoted:
-            self._state = self._structure
+    def detect(self, template: str, added_tokens: Collection[str]) -> bool:
+        """Some of its templates never write the opener."""
+        return self.closer in template or self.closer in added_tokens
 
 
 class _ArgumentRules:
     """Lark rules for arguments in Gemma's own syntax. What that cannot enforce is left as JSON."""
 
     def __init__(self, terms: LarkTerms) -> None:
-        self._terms, self._quote = terms, terms.marker(_QUOTE)
+        self._terms, self._quote = terms, terms.marker(QUOTE)
         text = r'/(?s:.*)/ & ~/(?s:.*)<\|"\|>(?s:.*)/'
         if self._quote.startswith("<"):  # A special token cannot be part of a terminal.
             self.rules = [f"string: {self._quote} GEMMA_TEXT {self._quote}", f"GEMMA_TEXT: {text}"]
@@ -166,26 +99,40 @@ class _ArgumentRules:
         return self._rule(self._terms.arguments(tool._replace(parameters=parameters)))
 
 
+def _written(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_written(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_written, value)) + "]"
+    return f"{QUOTE}{value}{QUOTE}" if isinstance(value, str) else json.dumps(value)
+
+
 class Gemma4Format(ToolFormat):
     name = "gemma4"
-    markers = (_OPENER, _CLOSER, _QUOTE)
+    markers = (OPENER, CLOSER, QUOTE)
+    stray_markers = (*markers, *_OTHER_MARKERS)
     turn_ends = (_RESULT,)
-    syntax = CallSyntax(_OPENER, _CLOSER)
+    syntax = CallSyntax(OPENER, CLOSER)
     parser_class = Gemma4CallParser
     name_slots = (NameSlot(re.compile(rb"\s*<\|tool_call>\s*call:"), b"{"),)
 
     def detect(self, template: str) -> bool:
-        return _OPENER in template and _QUOTE in template
+        return OPENER in template and QUOTE in template
 
     def reserves(self, spelling: str) -> bool:
         return spelling in (*self.markers, *_OTHER_MARKERS)
 
     def call_rules(self, use: ToolUse, terms: LarkTerms) -> list[str]:
-        arguments, body = _ArgumentRules(terms), f"call {terms.marker(_CLOSER)}"
+        arguments, body = _ArgumentRules(terms), f"call {terms.marker(CLOSER)}"
         calls = [f"{json.dumps(f'call:{t.name}')} {arguments.of_tool(t)}" for t in use.tools]
-        others = further_calls(use, f"{terms.marker(_OPENER)} {body}")
+        others = further_calls(use, f"{terms.marker(OPENER)} {body}")
         return [f"opened: {body} {others}", f"call: {' | '.join(calls)}", *arguments.rules]
 
     def adapt_message(self, message: Message) -> Message:
         """The template would put the text beside a call after its result, and end the turn."""
         return carry_text(message)
+
+    def write_call(self, call: Message) -> str:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        arguments = arguments if isinstance(arguments, dict) else {"arguments": arguments}
+        return f"{OPENER}call:{name}{_written(arguments)}{CLOSER}"

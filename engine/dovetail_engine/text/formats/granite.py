@@ -6,26 +6,25 @@ Granite 3.1 1B-A400M is asked for that marker, but writes `<tool_call>` as plain
 """
 
 import json
-from collections.abc import Sequence
-from typing import Any
 
 from dovetail_engine.protocol.constraints import ToolUse
 from dovetail_engine.text.formats.base import LarkTerms
 from dovetail_engine.text.formats.hermes import HermesFormat
-from dovetail_engine.text.formats.json_calls import JsonListParser, list_call_rules
+from dovetail_engine.text.formats.json_calls import list_call_rules
 from dovetail_engine.text.messages import Message
-from dovetail_engine.text.tool_calls import CallSyntax
+from dovetail_engine.text.parsing.json_calls import JsonListParser
+from dovetail_engine.text.tool_calls import CallSyntax, ToolCallParser
 
 _OPENER, _ALIAS = "<|tool_call|>", "<tool_call>"
 
 
 class GraniteFormat(HermesFormat):
-    """Its templates drop past calls, so it writes them. A result is written as Hermes does."""
+    """Its templates drop past calls, so it writes them."""
 
     name = "granite"
     markers: tuple[str, ...] = (_OPENER,)
     syntax = CallSyntax(_OPENER, closer="]", separator=",", alias=_ALIAS)
-    parser_class: type[JsonListParser] = JsonListParser
+    parser_class: type[ToolCallParser] = JsonListParser
 
     def detect(self, template: str) -> bool:
         return _OPENER in template and "<|start_of_role|>" in template
@@ -37,9 +36,9 @@ class GraniteFormat(HermesFormat):
         start, *rest = super().text_or_calls(terms)
         return [f"{start} | aliased opened", f'aliased[lazy]: TEXT "{_ALIAS}"', *rest]
 
-    def write_tools(self, tools: Sequence[Any]) -> str:
+    def how_to_call(self) -> str:
         example = '{"name": <its name>, "arguments": <a JSON object>}'
-        return f"{self._list_tools(tools)}{_OPENER}[{example}]"
+        return f"write:\n{_OPENER}[{example}]"
 
     def write_call(self, call: Message) -> str:
         return _OPENER + json.dumps([call["function"]], ensure_ascii=False)

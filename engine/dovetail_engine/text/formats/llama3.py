@@ -3,24 +3,20 @@
 {"name": "f", "parameters": {"x": 1}}; {"name": "g", "parameters": {}}
 """
 
+import json
+
 from dovetail_engine.protocol.constraints import ToolUse
 from dovetail_engine.text.formats.base import LarkTerms, ToolFormat
-from dovetail_engine.text.formats.json_calls import (
-    JsonCallParser,
-    further_calls,
-    object_call_rules,
-)
+from dovetail_engine.text.formats.json_calls import further_calls, object_call_rules
+from dovetail_engine.text.messages import Message
+from dovetail_engine.text.parsing.json_calls import JsonCallParser
 from dovetail_engine.text.tool_calls import CallSyntax
 
 
 class Llama3CallParser(JsonCallParser):
-    def __init__(self, syntax: CallSyntax, use: ToolUse, answer_id: str) -> None:
-        super().__init__(syntax, use, answer_id)
-        self._names = {tool.name for tool in use.tools}
-
     def _accepts(self, name: str) -> bool:
         """There is no opener, so only the name of an offered tool tells a call from other JSON."""
-        return name in self._names
+        return name in self._schemas
 
 
 class Llama3Format(ToolFormat):
@@ -39,3 +35,10 @@ class Llama3Format(ToolFormat):
     def text_or_calls(self, terms: LarkTerms) -> list[str]:
         """An answer is free text unless it begins with a brace."""
         return ["start: calls | TEXT", r"TEXT: /\s{0,8}[^\s{](?s:.*)/"]
+
+    def how_to_call(self) -> str:
+        return 'answer with nothing but:\n{"name": <its name>, "parameters": <a JSON object>}'
+
+    def write_call(self, call: Message) -> str:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        return json.dumps({"name": name, "parameters": arguments}, ensure_ascii=False)

@@ -3,12 +3,14 @@
 [TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}, {"name": "g", "arguments": {}}]
 """
 
+import json
 import re
 
 from dovetail_engine.protocol.constraints import ToolUse
 from dovetail_engine.text.formats.base import LarkTerms, ToolFormat
-from dovetail_engine.text.formats.json_calls import JsonListParser, list_call_rules
+from dovetail_engine.text.formats.json_calls import list_call_rules
 from dovetail_engine.text.messages import Message, with_short_ids
+from dovetail_engine.text.parsing.json_calls import JsonListParser
 from dovetail_engine.text.tool_calls import CallSyntax
 
 TOOL_CALLS = "[TOOL_CALLS]"
@@ -36,3 +38,6 @@ class MistralFormat(MistralFamilyFormat):
 
     def call_rules(self, use: ToolUse, terms: LarkTerms) -> list[str]:
         return list_call_rules(use, terms)
+
+    def write_call(self, call: Message) -> str:
+        return TOOL_CALLS + json.dumps([call["function"]], ensure_ascii=False)

@@ -8,8 +8,10 @@ import re
 
 from dovetail_engine.protocol.constraints import ToolUse
 from dovetail_engine.text.formats.base import JSON_NAME, LarkTerms, NameSlot
-from dovetail_engine.text.formats.json_calls import JsonCallParser, further_calls, one_call_rules
+from dovetail_engine.text.formats.json_calls import further_calls, one_call_rules
 from dovetail_engine.text.formats.mistral import TOOL_CALLS, MistralFamilyFormat
+from dovetail_engine.text.messages import Message
+from dovetail_engine.text.parsing.json_calls import JsonCallParser
 from dovetail_engine.text.tool_calls import CallSyntax
 
 _ARGS = "[ARGS]"
@@ -53,3 +55,7 @@ class MistralArgsFormat(MistralFamilyFormat):
 
         others = further_calls(use, f"{terms.marker(TOOL_CALLS)} call")
         return [f"opened: call {others}", *one_call_rules(use, terms, call)]
+
+    def write_call(self, call: Message) -> str:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        return f"{TOOL_CALLS}{name}{_ARGS}{json.dumps(arguments, ensure_ascii=False)}"

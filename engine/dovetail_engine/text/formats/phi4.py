@@ -12,8 +12,9 @@ from typing import Any
 from dovetail_engine.protocol.constraints import ToolUse
 from dovetail_engine.text.formats.base import LarkTerms, ToolFormat
 from dovetail_engine.text.formats.granite import GraniteFormat
-from dovetail_engine.text.formats.json_calls import JsonListParser, list_call_rules
+from dovetail_engine.text.formats.json_calls import list_call_rules
 from dovetail_engine.text.messages import Message
+from dovetail_engine.text.parsing.json_calls import JsonListParser
 from dovetail_engine.text.tool_calls import CallSyntax
 
 _OPENER, _CLOSER = "<|tool_call|>", "<|/tool_call|>"

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dovetail_engine.text.formats.base import MarkerFormat, ThinkingFormat, ToolFormat
 from dovetail_engine.text.formats.gemma4 import Gemma4Format, Gemma4ThinkingFormat
 from dovetail_engine.text.formats.granite import GraniteFormat
+from dovetail_engine.text.formats.granite_thinking import GraniteThinkingFormat
 from dovetail_engine.text.formats.harmony import HarmonyFormat, HarmonyThinkingFormat
 from dovetail_engine.text.formats.hermes import HermesFormat
 from dovetail_engine.text.formats.llama3 import Llama3Format
@@ -36,6 +37,7 @@ THINKING_FORMATS: dict[str, ThinkingFormat] = {
     for each in (
         HarmonyThinkingFormat(),
         Gemma4ThinkingFormat(),
+        GraniteThinkingFormat(),  # Its templates also match the next format.
         ThinkTagsFormat(),
         ThinkBracketsFormat(),
     )

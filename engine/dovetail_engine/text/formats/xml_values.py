@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from dovetail_engine.protocol.constraints import Tool
+from dovetail_engine.text.parsing.loose_json import literal_in, repaired
 
 NOTES = frozenset(
     {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
@@ -31,6 +32,8 @@ _TYPES = {
 _ALL_TYPES = frozenset(_TYPES.values())
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # As templates print them.
 _LEADING_ZEROS = re.compile(r"\A(-?)0+(?=[0-9])")
+_SINGLE_QUOTED = re.compile(r"'([^'\\]*)'")
+_BRACKETED_TYPES = {"[": "array", "(": "array", "{": "object"}
 _MOST_BRANCHES = 64  # A schema may refer to itself.
 
 
@@ -52,20 +55,34 @@ class ValueType(NamedTuple):
 
     def as_json(self, text: str) -> str:
         """Returns the value as JSON. Text that has none of the types stays a string."""
-        literal = text.strip()
-        if "string" not in self.types:
-            literal = _LEADING_ZEROS.sub(r"\1", literal)
-        literal = _PYTHON_WORDS.get(literal, literal)
-        try:
-            kind = _TYPES[type(json.loads(literal, parse_constant=_refuse_constant))]
-        except (ValueError, RecursionError):
-            return json.dumps(text, ensure_ascii=False)
+        literal = self._in_jsons_spelling(text.strip())
+        kind = _type_of(literal)
         if kind == "string":
             fits = not self.any_string
         else:
             numeric = kind == "integer" and "number" in self.types
             fits = kind in self.types or numeric or "string" not in self.types
-        return literal if fits else json.dumps(text, ensure_ascii=False)
+        return literal if kind and fits else json.dumps(text, ensure_ascii=False)
+
+    def _in_jsons_spelling(self, text: str) -> str:
+        if "string" not in self.types:
+            text = _LEADING_ZEROS.sub(r"\1", text)
+            text = literal_in(text) or text
+        if _type_of(text) or self.any_string:
+            return _PYTHON_WORDS.get(text, text)
+        if quoted := _SINGLE_QUOTED.fullmatch(text):
+            return json.dumps(quoted[1], ensure_ascii=False)
+        if _BRACKETED_TYPES.get(text[:1]) in self.types:
+            return repaired(text) or text
+        return _PYTHON_WORDS.get(text, text)
+
+
+def _type_of(literal: str) -> str | None:
+    """Returns None for a text that is not JSON."""
+    try:
+        return _TYPES[type(json.loads(literal, parse_constant=_refuse_constant))]
+    except (ValueError, RecursionError):
+        return None
 
 
 def _branches(schema: Any, root: Any) -> list[Mapping[str, Any]]:
@@ -123,6 +140,16 @@ def parameter_type(root: Any, name: str) -> ValueType:
         if isinstance(properties := branch.get("properties"), dict) and name in properties:
             return value_type(properties[name], root)
     return value_type(True, root)
+
+
+def text_only_by_name(root: Any) -> dict[str, bool]:
+    """Returns the names of a tool's parameters, and whether each is plainly a string."""
+    found = {}
+    for branch in _branches(root, root):
+        if isinstance(properties := branch.get("properties"), dict):
+            for name, schema in properties.items():
+                found[name] = isinstance(schema, dict) and schema.get("type") == "string"
+    return found
 
 
 def is_plain_object(tool: Tool, schema: Any, names: re.Pattern[str]) -> bool:
