@@ -42,10 +42,10 @@ def batch(
     url: Url = None,
     config: Config = None,
     concurrency: Concurrency = 0,
-    **flags: Any,
+    **_: Any,
 ) -> None:
     """Answer a file of requests, with --model in this process or with a server's --url."""
-    connection = _connection(url, config, given_settings(context, flags))
+    connection = _connection(url, config, given_settings(context))
     from dovetail_serve.cli.batching.running import run_batch
 
     if not asyncio.run(run_batch(source, output, connection, concurrency)):
@@ -61,10 +61,10 @@ def verify(
     config: Config = None,
     concurrency: Concurrency = 0,
     partial: Partial = False,
-    **flags: Any,
+    **_: Any,
 ) -> None:
     """Check that each request has one answer: what --model, or the server at --url, gives."""
-    connection = _connection(url, config, given_settings(context, flags))
+    connection = _connection(url, config, given_settings(context))
     from dovetail_serve.cli.batching.verifying import verify_batch
 
     if not asyncio.run(verify_batch(source, output, connection, concurrency, partial)):

@@ -17,6 +17,7 @@ from dovetail_serve.ingress.generation import Generation
 from dovetail_serve.ingress.http.body import check_size, parse_body
 from dovetail_serve.ingress.http.exchange import Exchange
 from dovetail_serve.ingress.http.lanes import Lanes
+from dovetail_serve.ingress.http.starting import start_call
 from dovetail_serve.ingress.routes import OPERATIONS
 from dovetail_serve.ingress.schema import Json
 
@@ -65,9 +66,8 @@ class RouteCalls:
             parsed = parse_body(raw, kind.wire_types().body)
             return kind(exchange.open(self._catalog, parsed.model), parsed)
 
-        call = await self._lanes.run(prepare, await asyncio.to_thread(_encode, body))
-        await call.start(exchange.cleanup)
-        return call
+        raw = await asyncio.to_thread(_encode, body)
+        return await start_call(prepare, raw, self._lanes, exchange)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[Exchange]:

@@ -120,16 +120,16 @@ class LocalClient(BatchClient):
         return self._calls.stream(path, body)
 
     async def fingerprints(self) -> dict[str, str | None]:
-        versions = await model_versions(self._catalog)
+        versions = await model_versions(self.catalog)
         return {each["id"]: each["system_fingerprint"] for each in versions}
 
     async def fingerprint_parts(self, model: str) -> Parts:
-        versions = await model_versions(self._catalog)
+        versions = await model_versions(self.catalog)
         return next((each["parts"] or {} for each in versions if each["id"] == model), {})
 
     async def use_date(self, model: str, date: str) -> bool:
-        models = list(self._catalog.models)
-        place = models.index(self._catalog.find(model))
+        models = list(self.catalog.models)
+        place = models.index(self.catalog.find(model))
         if self._settings[place].chat_template_date:
             return False
         models[place] = _served_on(date, self._settings[place], models[place].feeds)
@@ -137,8 +137,8 @@ class LocalClient(BatchClient):
         return True
 
     def _serve(self, models: list[ServedModel]) -> None:
-        self._catalog = Catalog(models)
-        self._calls = RouteCalls(self._catalog, self._lanes)
+        self.catalog = Catalog(models)
+        self._calls = RouteCalls(self.catalog, self._lanes)
 
 
 @contextlib.asynccontextmanager

@@ -1,10 +1,12 @@
 """`/openapi.json`, and Swagger UI at `/docs`, which loads nothing from elsewhere."""
 
+import asyncio
 from importlib import resources
 
 from fastapi import APIRouter, HTTPException, Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
-from starlette.responses import FileResponse, JSONResponse
+from starlette.responses import FileResponse, HTMLResponse, JSONResponse
+
+from dovetail_serve.ingress.http.examples import with_examples
 
 router = APIRouter()
 
@@ -14,22 +16,15 @@ PATHS = ("/openapi.json", "/docs", *(f"/docs/{name}" for name in _ASSETS))
 
 
 @router.get("/openapi.json")
-def description(http: Request) -> Response:
-    return JSONResponse(http.app.state.describe())
+async def description(http: Request) -> Response:
+    described = await asyncio.to_thread(http.app.state.describe)
+    fitted = await with_examples(described, http.app.state.catalog)
+    return await asyncio.to_thread(JSONResponse, fitted)
 
 
 @router.get("/docs")
 async def page() -> Response:
-    # Relative addresses, so that the page also works behind a proxy's prefix.
-    script, style, icon = (f"docs/{name}" for name in _ASSETS)
-    return get_swagger_ui_html(
-        openapi_url="openapi.json",
-        title="Dovetail API",
-        swagger_js_url=script,
-        swagger_css_url=style,
-        swagger_favicon_url=icon,
-        swagger_ui_parameters={"validatorUrl": None, "defaultModelsExpandDepth": 0},
-    )
+    return HTMLResponse((resources.files(__package__) / "docs.html").read_text("utf-8"))
 
 
 @router.get("/docs/{name}")

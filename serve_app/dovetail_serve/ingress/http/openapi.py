@@ -8,7 +8,9 @@ from pydantic import TypeAdapter
 from starlette.responses import PlainTextResponse
 
 from dovetail_engine.protocol.params import RANGES
+from dovetail_serve.ingress.conversation import ConversationBody
 from dovetail_serve.ingress.http import paths, sse
+from dovetail_serve.ingress.http.examples import CHAT, USES
 from dovetail_serve.ingress.http.exchange import RETRY_STATUSES, ErrorFormat
 from dovetail_serve.ingress.http.routing import Operation
 from dovetail_serve.ingress.schema import Json, RequestObject
@@ -47,6 +49,13 @@ def _header(name: str, description: str) -> Json:
     return {name: {"description": description, "required": True, "schema": {"type": "integer"}}}
 
 
+def _uses(operation: Operation) -> list[str]:
+    """Give the kinds of model that a route is for. Any model will do for one that lists none."""
+    if operation.body and issubclass(operation.body, ConversationBody):
+        return [CHAT]
+    return [operation.call.task, *operation.call.other_tasks] if operation.call else []
+
+
 def _operation(operation: Operation, error: Any, schemas: dict[Any, Json], guarded: bool) -> Json:
     def content(kind: Any, **more: Any) -> Json:
         if kind is PlainTextResponse:
@@ -76,6 +85,8 @@ def _operation(operation: Operation, error: Any, schemas: dict[Any, Json], guard
         described["parameters"] = [name]
     if endpoint.takes_model:
         described["parameters"] = [{"name": "model", "in": "query", "schema": {"type": "string"}}]
+    if uses := _uses(operation):
+        described[USES] = uses
     if guarded:
         described["security"] = [{"bearer": []}, {"apiKey": []}]
     return described | {"responses": responses}

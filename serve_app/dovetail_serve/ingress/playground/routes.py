@@ -10,7 +10,16 @@ from fastapi.responses import HTMLResponse
 
 router = APIRouter()
 
-_SCRIPTS = ("api.js", "tint.js", "inspector.js", "reply.js", "storage.js", "chat.js")
+_SCRIPTS = (
+    "api.js",
+    "advice.js",
+    "models.js",
+    "tint.js",
+    "inspector.js",
+    "reply.js",
+    "storage.js",
+    "chat.js",
+)
 """These are joined into one module, so each may use what those before it define."""
 
 

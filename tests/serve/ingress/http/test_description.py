@@ -23,7 +23,7 @@ CHECKS = [
     checks.response_headers_conformance,
     checks.response_schema_conformance,
 ]
-POOLING = ("/v1/embeddings", "/v1/rerank", "/v2/rerank")
+POOLING = [each.path for each in OPERATIONS if each.call and each.call.task != "generate"]
 """This server refuses these. tests/serve/test_models.py holds their answers to the description."""
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -46,8 +46,12 @@ def test_the_description_is_valid_and_has_every_route(schema):
 
 def test_each_example_is_answered_as_described(server, schema):
     for path, methods in schema.raw_schema["paths"].items():
-        if "post" in methods and path not in POOLING:
-            example = methods["post"]["requestBody"]["content"]["application/json"]["example"]
+        if "post" not in methods:
+            continue
+        example = methods["post"]["requestBody"]["content"]["application/json"].get("example")
+        if path in POOLING:
+            assert example is None and "This server has no model" in methods["post"]["description"]
+        else:
             assert described(server, path, stop=" ", stop_sequences=[" "], **example)
 
 

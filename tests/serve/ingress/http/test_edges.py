@@ -11,6 +11,7 @@ import pytest
 from starlette.requests import Request
 from starlette.testclient import TestClient
 
+from dovetail_serve.cluster.messages import ModelState
 from dovetail_serve.ingress.catalog import Catalog
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.http import body, lanes, sse
@@ -25,6 +26,7 @@ def client_of(root_path="", **settings):
     service.encode = lambda text, _: [*text.encode()]
     model = MagicMock(settings=load_settings({"model": "/my/m/", **settings}), service=service)
     model.open, model.poll = lambda: service, AsyncMock(return_value=["a replica"])
+    model.state = AsyncMock(return_value=ModelState("/my/m/", "generate"))
     app = create_app(Catalog([model]), lanes.Lanes(), AsyncMock())
     return TestClient(app, root_path=root_path, follow_redirects=False)
 

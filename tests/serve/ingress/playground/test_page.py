@@ -34,6 +34,11 @@ def browser():
         yield launched
 
 
+def list_models(page, can_chat):
+    cards = [{"id": name, "can_chat": each} for name, each in can_chat.items()]
+    page.route(f"{URL}/v1/models", lambda route: route.fulfill(json={"data": cards}))
+
+
 @pytest.fixture
 def page(browser):
     html, policy = _page()
@@ -41,7 +46,7 @@ def page(browser):
     page, faults = browser.new_page(), []
     page.on("pageerror", lambda error: faults.append(error))
     page.route("**", lambda route: route.fulfill(body=html, headers=headers))
-    page.route(f"{URL}/v1/models", lambda route: route.fulfill(json={"data": [{"id": "m"}]}))
+    list_models(page, {"m": True})
     page.add_init_script(FED_BY_HAND)
     page.goto(URL)
     expect(page.locator("#model")).to_have_text("m")
@@ -65,17 +70,31 @@ def word(text):
     return chunk(entry(text, others=["other"]), content=text)
 
 
-def test_with_several_models_the_chosen_one_is_asked(page):
-    cards = [("vectors", "embed"), ("chat", "generate"), ("<b>tuned</b>", "generate")]
-    listed = {"data": [{"id": name, "task": task} for name, task in cards]}
-    page.route(f"{URL}/v1/models", lambda route: route.fulfill(json=listed))
+def test_a_models_name_stays_text(page):
+    list_models(page, {"m": True, "<b>tuned</b>": True})
     page.reload()
-    choice = page.get_by_label("Model")
-    expect(choice).to_have_value("chat")
-    expect(choice.locator("option[disabled]")).to_have_text("vectors (embeddings)")
-    choice.select_option(label="<b>tuned</b>")
-    answer(page, "Hello", word("Hi"))
+    page.get_by_label("Model").select_option(label="<b>tuned</b>")
+    expect(answer(page, "Hello", word("Hi")).locator(".author")).to_have_text("<b>tuned</b>")
     assert page.evaluate("sent[0].model") == "<b>tuned</b>"
+
+
+def test_with_no_model_that_can_chat_nothing_is_sent(page):
+    list_models(page, {"vectors": False})
+    page.reload()
+    expect(page.locator("#model")).to_have_text("No model that can chat")
+    send(page, "Hello")
+    expect(page.get_by_role("alert")).to_contain_text("This server has no model that can chat.")
+    expect(page.get_by_label("Message")).to_have_value("Hello")
+    assert page.evaluate("sent") == []
+
+
+def test_stop_works_while_the_list_is_awaited(page):
+    page.route(f"{URL}/v1/models", lambda route: None)
+    page.reload()
+    send(page, "Hello")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.get_by_label("Message")).to_have_value("Hello")
+    assert page.evaluate("sent") == []
 
 
 def test_a_double_click_neither_stops_the_answer_nor_sends_the_draft(page):

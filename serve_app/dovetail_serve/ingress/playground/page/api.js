@@ -3,9 +3,9 @@
 if (!location.pathname.endsWith("/")) history.replaceState(null, "", `${location.origin}${location.pathname}/`);
 
 class ApiError extends Error {
-  constructor({ message, param }, status) {
+  constructor({ message, param, code }, status) {
     super(message);
-    Object.assign(this, { param, status });
+    Object.assign(this, { param, code, status });
   }
 }
 
@@ -14,7 +14,7 @@ async function call(path, key, options = {}) {
   // A header holds bytes, and the server compares them with the key's UTF-8.
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   const response = await fetch(path, { ...options, headers }).catch(() => {
-    throw new ApiError({ message: "The server cannot be reached." });
+    throw new ApiError({ message: "The server cannot be reached. Check that it is running, and try again." });
   });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
@@ -23,7 +23,7 @@ async function call(path, key, options = {}) {
 }
 
 async function listModels(key) {
-  return (await (await call("v1/models", key)).json()).data;
+  return (await (await call("v1/models", key, { cache: "no-store" })).json()).data;
 }
 
 /** Starts a streamed answer. `seed` is text, since 64 bits do not fit a JavaScript number. */

@@ -1,9 +1,14 @@
 // The conversation, the composer and the settings.
 
 const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
+const LEAVING = Symbol("the reason of an abort when the page is left");
 let turns = []; // { question, reply }
 let running = null; // the AbortController of the answer being streamed
 let atEnd = true; // whether the end of the conversation was in view when it was last shown
+
+const models = new ModelList(ui.model, (notice) => {
+  if (notice) ui.problem.textContent = notice;
+});
 
 function showSettings(open) {
   following(() => document.body.classList.toggle("settings-open", open));
@@ -19,29 +24,13 @@ function report(error) {
   }
 }
 
-/** Shows the model's name, or a choice if there are several. Aliases of one model count as one. */
-async function showModel() {
-  const cards = await listModels(ui.key.value.trim());
-  const before = chosenModel();
-  const seen = new Set();
-  const isNew = ({ id, parent, system_fingerprint: print }) => {
-    const identity = (!parent && print) || id;
-    return !seen.has(identity) && seen.add(identity);
-  };
-  const models = cards.filter(isNew);
-  ui.model.dataset.only = cards.length > 1 ? cards[0].id : "";
-  if (models.length === 1) return ui.model.replaceChildren(models[0].id);
-  const choice = Object.assign(document.createElement("select"), { ariaLabel: "Model" });
-  for (const { id, task } of models) {
-    const chats = task === "generate";
-    const label = chats ? id : `${id} (${{ embed: "embeddings", score: "reranking" }[task] ?? "unavailable"})`;
-    choice.add(Object.assign(new Option(label, id, false, id === before), { disabled: !chats }));
-  }
-  ui.model.replaceChildren(choice);
+function apiKey() {
+  return ui.key.value.trim();
 }
 
-function chosenModel() {
-  return ui.model.querySelector("select")?.value || ui.model.dataset.only;
+/** A failure is not reported here, since the next message meets it too. */
+function refreshModels() {
+  models.refresh(apiKey()).catch(() => {});
 }
 
 function requestFor(question) {
@@ -50,7 +39,7 @@ function requestFor(question) {
     { role: "assistant", content: turn.reply.text },
   ]);
   if (ui.system.value.trim()) messages.unshift({ role: "system", content: ui.system.value });
-  const fields = { model: chosenModel() || undefined, messages: [...messages, { role: "user", content: question }] };
+  const fields = { messages: [...messages, { role: "user", content: question }] };
   for (const { name, type, value, checked } of ui.settings.querySelectorAll("[name]")) {
     if (type === "checkbox") fields[name] = checked || undefined;
     else if (value) fields[name] = type === "number" ? Number(value) : value;
@@ -83,16 +72,23 @@ async function stream(reply) {
   for (const old of ui.chat.querySelectorAll(".failure")) old.hidden = true;
   setRunning(new AbortController());
   const { signal } = running;
+  const aborted = new Promise((resolve) => signal.addEventListener("abort", () => resolve()));
   try {
-    const { seed, choices } = await startChat(reply.request, ui.key.value.trim(), signal);
+    reply.start(reply.request.fields.model ?? (await Promise.race([models.ready(apiKey()), aborted])));
+    signal.throwIfAborted();
+    const { seed, choices } = await startChat(reply.request, apiKey(), signal);
     reply.request = { ...reply.request, seed };
-    if (!ui.model.textContent) showModel().catch(report);
     for await (const choice of choices) following(() => reply.add(choice));
   } catch (error) {
     if (!signal.aborted) failure = error;
   }
   setRunning(null);
-  following(() => reply.end(failure));
+  if (failure?.code === "context_length_exceeded") {
+    const { fields } = reply.request;
+    failure.message = lengthAdvice(fields, models.contextWindow(fields.model));
+  }
+  following(() => reply.end(failure ? "failed" : signal.reason === LEAVING ? "interrupted" : "stopped", failure));
+  refreshModels();
   ui.announcer.textContent = reply.begun && failure ? failure.message : reply.text;
   return failure;
 }
@@ -111,12 +107,14 @@ function addTurn({ question, reply }) {
 function saveChat() {
   const unanswered = turns.filter((turn) => !turn.reply.begun).map((turn) => turn.question);
   const draft = [...unanswered, ui.prompt.value].filter(Boolean).join("\n");
-  store({ system: ui.system.value, draft, turns: turns.filter((turn) => turn.reply.begun) });
+  const answered = turns.filter((turn) => turn.reply.begun);
+  store({ model: models.chosen, system: ui.system.value, draft, turns: answered });
 }
 
 function restoreChat() {
   const state = stored();
   if (!state) return;
+  models.chosen = state.model ?? null;
   ui.system.value = state.system;
   setPrompt(state.draft);
   state.turns.forEach(addTurn);
@@ -168,10 +166,14 @@ function fitPrompt() {
 ui.composer.onsubmit = (event) => {
   event.preventDefault();
   if (running || !ui.prompt.value.trim()) return;
+  const badSeed = seedProblem(ui.seed.value.trim());
+  ui.seed.setCustomValidity(badSeed);
+  if (badSeed) return report(new ApiError({ message: badSeed, param: "seed" }));
   showSettings(!ui.settings.checkValidity());
   if (ui.settings.reportValidity()) ask(ui.prompt.value);
 };
 ui.prompt.oninput = fitPrompt;
+ui.seed.oninput = () => ui.seed.setCustomValidity("");
 ui.prompt.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
@@ -194,16 +196,21 @@ ui.clear.onclick = () => {
   ui.prompt.focus();
 };
 ui.toggle.onclick = () => showSettings(ui.toggle.ariaExpanded !== "true");
-ui.key.onchange = async () => {
+ui.key.onchange = () => {
   ui.problem.textContent = "";
-  await showModel().catch(() => ui.model.replaceChildren());
+  refreshModels();
 };
+ui.model.addEventListener("focusin", refreshModels);
+addEventListener("focus", refreshModels);
+addEventListener("pageshow", ({ persisted }) => persisted && refreshModels());
 document.addEventListener("keydown", ({ key }) => {
   if (key !== "Escape") return;
   if (inspected) inspect(null);
   else running?.abort();
 });
+// The browser breaks the connection before the page is hidden, which would pass for a failure.
+addEventListener("beforeunload", () => running?.abort(LEAVING));
 addEventListener("pagehide", saveChat);
 
 restoreChat();
-showModel().catch(report);
+models.ready(apiKey()).catch(report);

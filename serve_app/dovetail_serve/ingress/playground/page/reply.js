@@ -2,12 +2,15 @@
 
 const CLOSED_BY = { budget: "ended by the budget", confidence: "ended when confident", loop: "ended on a loop" };
 
+const INTERRUPTED =
+  "This answer was cut short when the page was reloaded or left. Replay shows all of it, or you can go on from here.";
+
 class Reply {
   node = document.getElementById("reply").content.firstElementChild.cloneNode(true);
   tokens = [];
   finishReason = null;
   #choices = [];
-  #failed = false;
+  #ending = null; // "done", "stopped", "failed" or "interrupted"
   #tinter = new Tinter();
   #started = performance.now();
   #firstAt = null;
@@ -17,15 +20,23 @@ class Reply {
   constructor(request) {
     this.request = request;
     this.node.ariaBusy = "true";
+    this.#showModel();
+  }
+
+  /** Call this as the request is sent, which may have had to wait for the list of models. */
+  start(model) {
+    this.request.fields.model = model;
+    this.#started = performance.now();
+    this.#showModel();
   }
 
   toJSON() {
     const times = [this.#started, this.#firstAt, this.#lastAt];
-    return { request: this.request, choices: this.#choices, times, failed: this.#failed };
+    return { request: this.request, choices: this.#choices, times, ending: this.#ending ?? "interrupted" };
   }
 
   /** Throws if the stored reply is damaged. */
-  static fromJSON({ request, choices, times, failed }) {
+  static fromJSON({ request, choices, times, ending }) {
     const reply = new Reply(request);
     for (const choice of choices) {
       reply.add(choice);
@@ -33,8 +44,7 @@ class Reply {
     }
     if (!reply.begun || !times.every(Number.isFinite)) throw new TypeError("The reply is damaged.");
     [reply.#started, reply.#firstAt, reply.#lastAt] = times;
-    reply.#failed = Boolean(failed);
-    reply.end(null);
+    reply.end(ending);
     return reply;
   }
 
@@ -72,15 +82,14 @@ class Reply {
     this.#showFigures();
   }
 
-  /** With no error and no finish reason, it was stopped. */
-  end(error) {
+  end(ending, error = null) {
+    this.#ending = this.finishReason && ending !== "failed" ? "done" : ending;
     this.node.ariaBusy = "false";
     this.part("button").hidden = !this.begun;
     if (error) Object.assign(this.part(".failure"), { textContent: error.message, hidden: false });
-    this.#failed ||= Boolean(error);
-    if (this.#failed) this.#showFigures("ended by an error");
-    else if (!this.finishReason) this.#showFigures("stopped");
-    else this.#showFigures(this.finishReason === "length" && "cut at the token limit");
+    if (this.#ending === "interrupted") Object.assign(this.part(".note"), { textContent: INTERRUPTED, hidden: false });
+    const notes = { stopped: "stopped", failed: "ended by an error", interrupted: "interrupted" };
+    this.#showFigures(notes[this.#ending] ?? this.#limitNote());
   }
 
   /** Says whether this replay drew the tokens of `original`, as far as both go. */
@@ -92,6 +101,15 @@ class Reply {
     if (fork >= 0) verdict = `differs from token ${fork + 1} on`;
     if (shared) this.part(".verdict").append(`: ${verdict}`);
     this.node.classList.toggle("differs", fork >= 0);
+  }
+
+  #limitNote() {
+    if (this.finishReason !== "length") return null;
+    return this.tokens.length >= this.request.fields.max_tokens ? "cut at the token limit" : "cut at the model's limit";
+  }
+
+  #showModel() {
+    this.part(".author").textContent = this.request.fields.model ?? "";
   }
 
   #showFigures(...notes) {

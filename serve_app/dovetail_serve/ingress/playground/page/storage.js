@@ -1,4 +1,4 @@
-// Keeps the conversation for as long as its tab is open. The API key is never stored.
+// Keeps the conversation and the chosen model for as long as its tab is open. The API key is never stored.
 
 const STORED_AS = `dovetail:${location.pathname}`;
 
@@ -18,10 +18,11 @@ function store(state) {
 /** What `store` was given, with its replies built again. Null if there is none, or it is damaged. */
 function stored() {
   try {
-    const { system, draft, turns } = JSON.parse(sessionStorage.getItem(STORED_AS));
-    const texts = [system, draft, ...turns.map((turn) => turn.question)];
+    const { model, system, draft, turns } = JSON.parse(sessionStorage.getItem(STORED_AS));
+    const texts = [model ?? "", system, draft, ...turns.map((turn) => turn.question)];
     if (!texts.every((text) => typeof text === "string")) return null;
-    return { system, draft, turns: turns.map(({ question, reply }) => ({ question, reply: Reply.fromJSON(reply) })) };
+    const rebuilt = turns.map(({ question, reply }) => ({ question, reply: Reply.fromJSON(reply) }));
+    return { model, system, draft, turns: rebuilt };
   } catch {
     return null;
   }

@@ -1,0 +1,62 @@
+"""Fits the description's examples to the models of this server, so that each runs as it stands."""
+
+import asyncio
+import copy
+
+from dovetail_serve.ingress.catalog import Catalog, ServedModel
+from dovetail_serve.ingress.schema import Json
+
+USES = "x-model-uses"
+"""An operation's key for the kinds of model that can answer it: tasks, or `CHAT`."""
+
+UNSERVED = "x-unserved"
+"""An operation has this key if no model of this server can answer it."""
+
+CHAT = "chat"
+
+_PURPOSES = {
+    CHAT: "chats",
+    "generate": "generating text",
+    "embed": "embeddings",
+    "score": "reranking",
+}
+
+
+async def _uses(model: ServedModel) -> set[str]:
+    task = (await model.state()).task
+    if task is None or model.service is None:
+        return set()
+    chats = task == "generate" and model.service.prompting(None).template.source
+    return {task, CHAT} if chats else {task}
+
+
+def _name_model(operation: Json, name: str) -> None:
+    if body := operation.get("requestBody"):
+        given = body["content"]["application/json"]
+        given["example"] = {"model": name} | given["example"]
+    for parameter in operation.get("parameters", ()):  # Each of them is a model's name.
+        parameter["example"] = name
+
+
+def _mark_unserved(operation: Json) -> None:
+    del operation["requestBody"]["content"]["application/json"]["example"]
+    purposes = " or ".join(_PURPOSES[use] for use in operation[USES])
+    notice = f"**This server has no model for {purposes}, so this route cannot be tried here.**"
+    operation["description"] = f"{notice}\n\n{operation.get('description', '')}".strip()
+    operation[UNSERVED] = True
+
+
+async def with_examples(description: Json, catalog: Catalog) -> Json:
+    """Each example names the first model that can answer it. A route that has none says so."""
+    uses = await asyncio.gather(*map(_uses, catalog.models))
+    names = [model.settings.model_names[0] for model in catalog.models]
+    served = {name: own for name, own in zip(names, uses, strict=True) if own}
+    paths = copy.deepcopy(description["paths"])
+    for operation in (each for methods in paths.values() for each in methods.values()):
+        if USES not in operation:
+            _name_model(operation, next(iter(served), names[0]))
+        elif able := [name for use in operation[USES] for name in served if use in served[name]]:
+            _name_model(operation, able[0])
+        else:
+            _mark_unserved(operation)
+    return description | {"paths": paths}
