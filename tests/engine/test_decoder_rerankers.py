@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from dovetail_engine import LLM, ModelError, RequestError
+from dovetail_engine import LLM, ModelError, RequestError, SamplingParams
 from tests import tiny
 from tests.pooling_models import edit, scores, texts
 
@@ -24,7 +24,10 @@ TEMPLATE = (
 
 
 def save_language_model(folder, variant="qwen3"):
-    tiny.save_model(folder, variant)
+    return add_words(tiny.save_model(folder, variant))
+
+
+def add_words(folder):
     wrapped = transformers.AutoTokenizer.from_pretrained(folder, pad_token="<|end|>")
     wrapped.add_tokens(MARKERS, special_tokens=True)
     wrapped.add_tokens(["yes", "no"])
@@ -70,6 +73,22 @@ def test_one_label_an_untied_head_and_a_cap_on_logits_are_followed(tmp_path, bac
     expected = st.CrossEncoder(str(folder), device="cpu").predict([(query, d) for d in documents])
     got = scores(LLM(folder, device=device, max_batch_tokens=64), query, documents)
     np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+def test_a_quantised_head_gives_its_labels_logits(tmp_path):
+    wide = {"hidden_size": 64, "intermediate_size": 64}
+    folder = tmp_path / "Qwen3-Reranker-tiny"
+    add_words(tiny.save_random(folder, "qwen3", wide | {"head_dim": 32}))
+    options = {"device": "cpu", "quantize": "q8_0", "precision": "precise"}
+    (result,) = LLM(folder, **options).score("a fox", "the dog")
+    labels = transformers.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids(["yes", "no"])
+    params = SamplingParams(max_tokens=1, temperature=1, allowed_token_ids=labels, logprobs=2)
+    chat_model = LLM(
+        folder.rename(tmp_path / "chat"), logprobs_mode="processed_logprobs", **options
+    )
+    (answer,) = chat_model.generate(result.prompt_token_ids, params)
+    expected = np.exp(answer.outputs[0].logprobs[0][labels[0]].logprob)
+    assert result.outputs.score == pytest.approx(expected, abs=1e-4)
 
 
 def test_no_text_of_a_user_forges_a_turn(folder, llm):

@@ -88,6 +88,8 @@ def read_inputs(folder: Path, pooling: Pooling, has_modules: bool) -> Pooling:
         tokenizer.get("chat_template") or (folder / "chat_template.jinja").exists()
     ):
         template = MessageTemplate()
+    if template and pooling.task == "score":
+        module.expect("do_lower_case", (False, None))
     return replace(
         pooling,
         window=int(window) if isinstance(window, int | float) and 0 < window < 2**31 else None,

@@ -16,7 +16,7 @@ _PROBES = ("Xq7", "1 2 3 4")
 
 
 def _common_length(first: list[int], second: list[int]) -> int:
-    return len(os.path.commonprefix([first, second]))  # type: ignore[list-item]  # noqa: RUF071
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
 class MessageForm:

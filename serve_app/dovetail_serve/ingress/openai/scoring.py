@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Literal, NotRequired, TypeVar
 from pydantic import Field, NonNegativeInt, StrictInt
 
 from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.pooling import Task
 from dovetail_engine.text.pooled.form import PooledInput
 from dovetail_engine.text.pooled.window import Window
 from dovetail_engine.text.pooled_text import PooledText
@@ -153,7 +154,7 @@ class RerankCall(PoolingCall[RerankBody, Reranking]):
 class ScoreCall(PoolingCall[ScoreBody, ScoreList]):
     """An embedder's score is the cosine. Its inputs are the queries and then the documents."""
 
-    task = "score"
+    task: Task = "score"
     other_tasks = ("embed",)
     id_prefix = "score"
 
