@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -103,12 +104,22 @@ class Encoder(Model):
             loader.source.take_matrix(f"embeddings.{n}_embeddings.weight", rows, config.hidden_size)
             for n, rows in (sizes | {"token_type": self._types}).items()
         )
-        positions = positions.select(first + torch.arange(config.max_positions))
+        counted = first + torch.arange(config.max_positions)
+        padding = torch.tensor([max(first - 1, 0)])
+        positions = positions.select(torch.cat([counted, padding]))
         types = types.select(torch.arange(2).clamp(max=self._types - 1))
         self._tables = [loader.pack([Projection(table)]) for table in (words, positions, types)]
         for part in filter(None, (self._norm, *self.layers, self.classifier)):
             part.load(loader)
         loader.source.check_all_taken(ignored=_UNUSED)
+
+    def position_rows(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """RoBERTa gives its padding token a row of its own, and does not count it as a position."""
+        is_padding = tokens == self._first_position - 1
+        earlier = np.cumsum(is_padding) - is_padding
+        text_starts = np.maximum(np.arange(len(tokens)) - positions, 0)
+        skipped = earlier - earlier[text_starts]
+        return np.where(is_padding, self.config.max_positions, positions - skipped)
 
     def forward(self, context: ForwardContext, caches: Sequence[LayerCache]) -> None:
         assert context.encoder_rows is not None

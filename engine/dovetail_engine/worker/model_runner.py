@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.layers.encoder import Encoder
 from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.module import ForwardContext, Workspace
 from dovetail_engine.layers.norm import HIDDEN, RESIDUAL
@@ -94,7 +95,8 @@ class ModelRunner:
         self._workspace = workspace = Workspace(kernels, dtype, capacity.max_batch_tokens)
         self._residual = workspace.buffer(RESIDUAL, model.config.hidden_size)
         self._hidden = workspace.buffer(HIDDEN, model.config.hidden_size)
-        self._inputs = StepInputs(kernels, capacity, self.slots, self._caches.by_group)
+        encoder = model if isinstance(model, Encoder) else None
+        self._inputs = StepInputs(kernels, capacity, self.slots, self._caches.by_group, encoder)
         self._captures = functools.lru_cache(_CAPTURED_SHAPES)(self._capture)
         self.buckets: list[int] = []
         self._graphs: list[Callable[[], object]] = []

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.specs import SlidingWindowSpec
+from dovetail_engine.layers.encoder import Encoder
 from dovetail_engine.layers.module import EncoderRows
 from dovetail_engine.layers.rope import long_rope_offset
 from dovetail_engine.protocol.step import SchedulerOutput
@@ -43,9 +44,11 @@ class StepInputs:
         capacity: Capacity,
         slots: RequestSlots,
         caches: dict[int, KVCache],
+        encoder: Encoder | None,
     ) -> None:
         """`caches` has a KV buffer for each group of which this worker holds a layer."""
         self._kernels, self._capacity, self._slots = kernels, capacity, slots
+        self._encoder = encoder
         self._planner = kernels if isinstance(kernels, AttentionPlanner) else None
         self._caches = {capacity.groups[group]: cache for group, cache in caches.items()}
         self._columns = 3 + bool(capacity.max_loras) + 3 * bool(capacity.encoder_tokens)
@@ -68,9 +71,10 @@ class StepInputs:
         if self._capacity.max_loras:
             columns[3] = -1
             columns[3, : len(slots)] = self._slots.adapters[slots]
-        if self._capacity.encoder_tokens:
+        if self._encoder:
+            entries = self._encoder.position_rows(np.asarray(step.tokens), positions)
             types = positions >= self._slots.second_segments[slots]
-            columns[-3:, : len(slots)] = positions, types, (starts + counts - 1).repeat(counts)
+            columns[-3:, : len(slots)] = entries, types, (starts + counts - 1).repeat(counts)
         elif self._capacity.short_window:
             columns[-2:] = columns[1:3]
             self._shift_long_rows(columns[-2:, : len(slots)], np.isin(slots, step.long_rope))

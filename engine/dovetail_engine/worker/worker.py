@@ -98,8 +98,9 @@ class Worker:
             vocab_size = self.sampler.vocab_size
         else:
             return None
-        if not runner.buckets:  # Its capture has failed, and its graphs so far have gone.
+        if not (main.buckets and runner.buckets):  # A failed capture has dropped some graphs.
             main.drop_graphs()
+            runner.drop_graphs()
         return DraftRunner(runner, self.kernels, vocab_size)
 
     def execute(self, step: SchedulerOutput, activations: np.ndarray | None = None) -> None:

@@ -134,7 +134,7 @@ class SharedWorkspace:
             graph.dangling = True
 
 
-@pytest.mark.parametrize(("fails_at", "left"), [(None, 4), (6, 2), (8, 0)])
+@pytest.mark.parametrize(("fails_at", "left"), [(None, 4), (6, 0), (8, 0)])
 def test_no_graph_outlives_another_when_a_model_has_a_draft_model(
     tiny_model, monkeypatch, fails_at, left
 ):

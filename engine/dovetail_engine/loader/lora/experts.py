@@ -37,7 +37,7 @@ class ExpertStack(NamedTuple):
     """One parameter that holds a matrix for each expert."""
 
     parameter: str
-    count: int
+    experts: int
     inputs: int
     parts: dict[str, int]
     """The name and the outputs of each projection in a matrix. `{}` is the expert's number."""
@@ -48,8 +48,8 @@ class ExpertStack(NamedTuple):
 
     def split(self, pair: LoraPair) -> Iterator[tuple[str, LoraPair]]:
         """In PEFT's layout, an expert's rows of A are adjacent, and its columns of B are not."""
-        downs = pair.down.unflatten(0, (self.count, -1))
-        ups = pair.up.unflatten(1, (-1, self.count)).permute(2, 0, 1).contiguous()
+        downs = pair.down.unflatten(0, (self.experts, -1))
+        ups = pair.up.unflatten(1, (-1, self.experts)).permute(2, 0, 1).contiguous()
         for expert, (down, up) in enumerate(zip(downs, ups, strict=True)):
             for name, part in zip(self.parts, up.split([*self.parts.values()]), strict=True):
                 yield name.format(expert), LoraPair(down, part, pair.scale)

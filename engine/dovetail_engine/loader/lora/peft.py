@@ -54,7 +54,7 @@ class PeftReader:
                 f"It adapts {module:.200}, where this model takes no adapter of that shape."
             )
         self._check_rank(rank := config.rank(key), on_experts=".experts" in name)
-        rank *= stack.count if stack else 1
+        rank *= stack.experts if stack else 1
         _check_shape(f"{module}.lora_A", down, (rank, inputs))
         _check_shape(f"{module}.lora_B", up, (outputs, rank))
         pair = LoraPair(down, up, config.scale(key))
