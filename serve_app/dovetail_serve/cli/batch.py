@@ -7,6 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from dovetail_serve.cli.batching.clients import Connection, url_client
+from dovetail_serve.cli.batching.running import run_batch
+from dovetail_serve.cli.batching.verifying import verify_batch
 from dovetail_serve.cli.flags import add_setting_flags, given_settings
 from dovetail_serve.settings import SettingsError, load_settings
 
@@ -46,8 +48,6 @@ def batch(
 ) -> None:
     """Answer a file of requests, with --model in this process or with a server's --url."""
     connection = _connection(url, config, given_settings(context))
-    from dovetail_serve.cli.batching.running import run_batch
-
     if not asyncio.run(run_batch(source, output, connection, concurrency)):
         raise typer.Exit(1)
 
@@ -65,7 +65,5 @@ def verify(
 ) -> None:
     """Check that each request has one answer: what --model, or the server at --url, gives."""
     connection = _connection(url, config, given_settings(context))
-    from dovetail_serve.cli.batching.verifying import verify_batch
-
     if not asyncio.run(verify_batch(source, output, connection, concurrency, partial)):
         raise typer.Exit(1)

@@ -21,8 +21,7 @@ from dovetail_serve.ingress.http.starting import start_call
 from dovetail_serve.ingress.routes import OPERATIONS
 from dovetail_serve.ingress.schema import Json
 
-ENGINE_CALLS = {operation.path: operation.call for operation in OPERATIONS if operation.call}
-"""Every route that generates, embeds or scores, by its path."""
+_KINDS = {operation.path: operation.call for operation in OPERATIONS if operation.call}
 
 
 def _encode(body: object) -> bytes:
@@ -60,7 +59,7 @@ class RouteCalls:
                     yield event
 
     async def _start(self, path: str, body: object, exchange: Exchange) -> EngineCall[Any, Any]:
-        kind = ENGINE_CALLS[path]
+        kind = _KINDS[path]
 
         def prepare(raw: bytes) -> EngineCall[Any, Any]:
             parsed = parse_body(raw, kind.wire_types().body)

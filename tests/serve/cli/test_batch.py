@@ -182,7 +182,15 @@ def test_the_commands_exit_with_1_unless_each_line_has_its_answer(server, tmp_pa
     assert [subprocess.run(command(server, *words)).returncode for words in runs] == [1, 1, 0]
 
 
-@pytest.mark.slow
+def test_a_job_at_a_url_loads_no_torch(server, tmp_path):
+    source = write(tmp_path / "in", [line("a", max_tokens=1)])
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    words = command(server, "batch", source, "-o", tmp_path / "out")
+    done = subprocess.run(words, env=environment, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "aiohttp" in imported and "torch" not in imported
+
+
 def test_a_batch_killed_at_random_points_ends_as_an_undisturbed_one(server, tmp_path):
     rows = [line(str(n), COMPLETIONS, prompt=f"{n} is", max_tokens=n % 5) for n in range(90)]
     source = write(tmp_path / "in", rows)

@@ -18,14 +18,17 @@ class AnswerChecker:
     async def difference(self, request: BatchRequest, result: Json) -> str | None:
         """Say what is wrong with a result, if anything is."""
         recorded = result["response"]["body"]
+        route = self.client.route(request)
+        seed = result["seed"]
+        expected = route.seed(request)
         # A file of the first release has one seed for all the prompts of a list.
-        if (seed := result["seed"]) not in (request.seed, request.first_seed):
-            return f"its seed is recorded as {seed!r:.100}, but should be {request.seed!r:.100}"
-        body = request.to_send(seed)
-        if request.has_token_ids and body.get("expected_token_ids") is None:
+        if seed != expected and not (route.takes_seed and seed == request.seed):
+            return f"its seed is recorded as {seed!r:.100}, but should be {expected!r:.100}"
+        body = route.body(request, seed)
+        if route.has_token_ids and body.get("expected_token_ids") is None:
             body["expected_token_ids"] = [choice["token_ids"] for choice in recorded["choices"]]
         true = await self.client.call(request.path, body)
-        if request.has_token_ids:
+        if route.has_token_ids:
             if cause := await token_difference(self.client, request.path, body, recorded, true):
                 return cause + _fingerprint_note(result, true)
             _forget_unrecorded_seeds(seed, recorded, true)

@@ -13,6 +13,8 @@ from rich.console import Console
 
 from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_serve.cli.batching.lines import BatchError, Json
+from dovetail_serve.cli.batching.requests import INVALID_LINE, BatchRequest
+from dovetail_serve.cli.batching.routes import BatchRoute, described_routes, own_routes
 from dovetail_serve.ingress.errors import ApiError, not_loaded
 
 PATIENCE_S = 60
@@ -27,6 +29,8 @@ Item = TypeVar("Item")
 
 class BatchClient(ABC):
     concurrency = 64
+    routes: dict[str, BatchRoute]
+    """By path."""
 
     @abstractmethod
     async def post(self, path: str, body: Json) -> Json:
@@ -46,6 +50,18 @@ class BatchClient(ABC):
     async def use_date(self, model: str, date: str) -> bool:
         """Have a model's chat template print this date, and say whether that could be done."""
         return False
+
+    def route(self, request: BatchRequest) -> BatchRoute:
+        """Raises an `ApiError` if the request's line cannot be run."""
+        if request.problem:
+            raise ApiError(400, request.problem, code=INVALID_LINE)
+        if request.path not in self.routes:
+            raise ApiError(400, f"url must be one of {', '.join(self.routes)}.", code=INVALID_LINE)
+        return self.routes[request.path]
+
+    async def answer(self, request: BatchRequest) -> Json:
+        route = self.route(request)
+        return await self.call(request.path, route.body(request, route.seed(request)))
 
     async def call(self, path: str, body: Json) -> Json:
         """Wait out a full queue or a short outage. An `ApiError` concerns this request alone."""
@@ -74,6 +90,13 @@ class UrlClient(BatchClient):
         self._session = session
         self._base = url.rstrip("/").removesuffix("/v1")
 
+    async def connect(self) -> None:
+        await self.fingerprints()  # This fails at once if the address or the key is wrong.
+        try:
+            self.routes = described_routes(await self._get("/openapi.json"))
+        except ApiError:  # A gateway may pass on only what is under /v1.
+            self.routes = own_routes()
+
     async def fingerprints(self) -> dict[str, str | None]:
         try:
             listed = await self._get("/v1/models")
@@ -84,7 +107,7 @@ class UrlClient(BatchClient):
     async def fingerprint_parts(self, model: str) -> Parts:
         try:
             versions = (await self._get("/version"))["models"]
-        except ApiError:  # A gateway may pass on only what is under /v1.
+        except ApiError:
             return {}
         return next((each["parts"] or {} for each in versions if each["id"] == model), {})
 
@@ -134,7 +157,9 @@ async def url_client(url: str, api_key: str | None) -> AsyncIterator[BatchClient
         timeout=aiohttp.ClientTimeout(sock_connect=10),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
     ) as session:
-        yield UrlClient(session, url)
+        client = UrlClient(session, url)
+        await client.connect()
+        yield client
 
 
 async def for_each(

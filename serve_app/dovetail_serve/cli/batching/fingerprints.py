@@ -110,7 +110,7 @@ class FingerprintGuard:
         if request is None:
             return None
         try:
-            reply = await self._client.call(request.path, request.to_send(request.seed))
+            reply = await self._client.answer(request)
         except ApiError:  # Its lines will get errors, or meet `check`.
             return None
         return reply["system_fingerprint"]

@@ -15,6 +15,7 @@ from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_serve.cli.batching.clients import BatchClient
 from dovetail_serve.cli.batching.lines import BatchError, Json
+from dovetail_serve.cli.batching.routes import own_routes
 from dovetail_serve.cluster.engine_server import EngineServer
 from dovetail_serve.cluster.messages import Caller, GenerateCall, NotLoaded
 from dovetail_serve.ingress.calls import RouteCalls
@@ -98,6 +99,7 @@ class LocalClient(BatchClient):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings.each_model()
         self._lanes = Lanes()
+        self.routes = own_routes()
         today = str(datetime.date.today())
         models = []
         for own in self._settings:

@@ -1,4 +1,4 @@
-"""The requests of a file in OpenAI's batch format, and what is sent for each."""
+"""The requests of a file in OpenAI's batch format."""
 
 import hashlib
 import json
@@ -7,14 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dovetail_engine.protocol.errors import RequestError
-from dovetail_engine.protocol.request import consecutive_seeds
 from dovetail_serve.cli.batching.lines import DiskIndex, Json, parse_object, read_lines
-from dovetail_serve.ingress.calls import ENGINE_CALLS
-from dovetail_serve.ingress.openai.completions import CompletionGeneration, listed_prompts
-from dovetail_serve.ingress.openai.request import ChoicesBody
 
 ID_PREFIX = "batch_req_"
+INVALID_LINE = "invalid_line"
+"""The code of the error for a line that is never sent."""
+
 _SEED_DIGITS = 13  # These hex digits make 52 bits, which JavaScript can hold.
 
 
@@ -41,46 +39,13 @@ class BatchRequest:
         return self.body.get("model") or None
 
     @property
-    def generates(self) -> bool:
-        return ENGINE_CALLS[self.path].task == "generate"
-
-    @property
-    def has_token_ids(self) -> bool:
-        """Whether its route can give the ids of an answer's tokens, and take them as a draft."""
-        return issubclass(ENGINE_CALLS[self.path].wire_types().body, ChoicesBody)
-
-    @property
-    def first_seed(self) -> Any:
-        """The body's own seed, or else one from its content, so that every run gives the same."""
-        if not self.generates:
-            return None
-        return self.body["seed"] if self._is_seeded else int(self.id[-_SEED_DIGITS:], 16)
-
-    @property
-    def seed(self) -> Any:
-        """The seed that is sent. Unseeded prompts of a list each get their own."""
-        if self._is_seeded or self._prompt_count == 1:
-            return self.first_seed
-        return consecutive_seeds(self.first_seed, self._prompt_count)
-
-    def to_send(self, seed: Any) -> Json:
-        if not self.generates:
-            return self.body
-        body = self.body | {"stream": False, "seed": seed}
-        return body | {"return_token_ids": True} if self.has_token_ids else body
-
-    @property
-    def _is_seeded(self) -> bool:
+    def is_seeded(self) -> bool:
         return self.body.get("seed") not in (None, -1, "-1")
 
     @property
-    def _prompt_count(self) -> int:
-        if ENGINE_CALLS[self.path] is not CompletionGeneration:
-            return 1
-        try:
-            return len(listed_prompts(self.body.get("prompt"), "prompt"))
-        except RequestError:  # The route will say so.
-            return 1
+    def seed(self) -> Any:
+        """The body's own seed, or else one from its content, so that every run gives the same."""
+        return self.body["seed"] if self.is_seeded else int(self.id[-_SEED_DIGITS:], 16)
 
 
 def _request(number: int, text: str, lines_of_ids: DiskIndex) -> BatchRequest:
@@ -97,8 +62,8 @@ def _request(number: int, text: str, lines_of_ids: DiskIndex) -> BatchRequest:
     if fields.get("method") not in (None, "POST", "post"):
         return BatchRequest(number, name, problem="method must be POST.")
     path = fields.get("url")
-    if not (isinstance(path, str) and path in ENGINE_CALLS):
-        return BatchRequest(number, name, problem=f"url must be one of {', '.join(ENGINE_CALLS)}.")
+    if not isinstance(path, str):
+        return BatchRequest(number, name, problem="url must be a path, such as /v1/completions.")
     body = fields.get("body")
     if not isinstance(body, dict):
         return BatchRequest(number, name, problem="body must be a JSON object.")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dovetail_serve.cli.batching.lines import Json, parse_object
-from dovetail_serve.cli.batching.requests import ID_PREFIX, BatchRequest
+from dovetail_serve.cli.batching.requests import ID_PREFIX, INVALID_LINE, BatchRequest
 from dovetail_serve.ingress.errors import ApiError
 
 _OPENING = f'{{"id": "{ID_PREFIX}'
@@ -26,7 +26,7 @@ def failed(request: BatchRequest, error: ApiError) -> Json:
     return {
         "id": request.id,
         "custom_id": request.custom_id,
-        "response": None if request.problem else response,
+        "response": None if error.code == INVALID_LINE else response,
         "error": details | {"line": request.line},
     }
 

@@ -43,14 +43,12 @@ async def run_batch(source: Path, target: Path, connection: Connection, concurre
 
 
 async def _result(request: BatchRequest, client: BatchClient, guard: FingerprintGuard) -> Json:
-    if request.problem:
-        return failed(request, ApiError(400, request.problem, code="invalid_line"))
     try:
-        reply = await client.call(request.path, request.to_send(request.seed))
+        reply = await client.answer(request)
     except ApiError as error:
         return failed(request, error)
     await guard.check(request, reply)
-    return answered(request, request.seed, reply)
+    return answered(request, client.route(request).seed(request), reply)
 
 
 def _print_totals(source: Path, target: Path, totals: Totals, earlier: int, done: int) -> None:

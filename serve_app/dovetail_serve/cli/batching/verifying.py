@@ -82,7 +82,7 @@ class _Verifier:
             return "wrong", f"line {earlier} is a result for the same request"
         self._lines_of_results.put(key, str(number))
         if is_error(result):
-            cause = f"it is an error. {result['error']['message']!r:.300}"
+            cause = f"it is an error, {result['error']['message']!r:.300}"
             return "error", None if self._partial else cause
         request = BatchRequest(**json.loads(stored))
         if request.problem or result["id"] != request.id:
