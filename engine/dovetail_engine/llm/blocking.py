@@ -17,7 +17,7 @@ class LLM:
     """A model, by hub id or folder. Keywords are the server's model and engine settings."""
 
     def __init__(self, model: str | Path, **settings: Any) -> None:
-        self._frontend = Frontend(str(model), options_from_keywords(settings))
+        self._frontend = Frontend(str(model), options_from_keywords(settings, str(model)))
 
     @property
     def system_fingerprint(self) -> str:
