@@ -105,7 +105,8 @@ class Answer:
             self._thought_calls = None
 
     def add_unmade_call(self, name: str, arguments: str) -> None:
-        self._unmade.append((name, [arguments]))
+        if not self.done:
+            self._unmade.append((name, [arguments]))
 
     def finish(self, reason: FinishReason) -> FinishReason:
         """A call that is left open was cut off, whatever ended the answer."""
@@ -158,5 +159,5 @@ class Answer:
     def _keep_unmade(self, deltas: tuple[ToolCallDelta, ...]) -> None:
         for delta in deltas:
             if delta.name:
-                self.add_unmade_call(delta.name, "")
+                self._unmade.append((delta.name, []))
             self._unmade[-1][1].append(delta.arguments)

@@ -36,10 +36,12 @@ def _references_in(schema: Schema) -> list[str]:
 def _merged(first: Schema, second: Schema) -> Schema:
     """Both must hold. Where they differ, the second is the more specific."""
     merged = first | second
-    for keyword, kind in (("properties", dict), ("required", list)):
-        ours, theirs = first.get(keyword), second.get(keyword)
-        if isinstance(ours, kind) and isinstance(theirs, kind):
-            merged[keyword] = ours | theirs if isinstance(ours, dict) else ours + theirs
+    properties = first.get("properties"), second.get("properties")
+    if isinstance(properties[0], dict) and isinstance(properties[1], dict):
+        merged["properties"] = properties[0] | properties[1]
+    required = first.get("required"), second.get("required")
+    if isinstance(required[0], list) and isinstance(required[1], list):
+        merged["required"] = required[0] + required[1]
     return merged
 
 

@@ -42,8 +42,11 @@ _PROBES: dict[str, Schema] = {
 """For each feature of a parameter, a schema in which only that feature shows the probe's word."""
 
 
-def _tool(properties: Schema, **others: Any) -> Message:
-    schema = {"type": "object", "properties": properties, "required": [], **others}
+def _tool(name: str, parameter: Schema) -> Message:
+    properties = {name: {"description": "", **parameter}}
+    schema = {"type": "object", "properties": properties, "required": []}
+    if "$ref" in parameter:
+        schema["$defs"] = {"probe": _OBJECT}
     return {"type": "function", "function": {"name": "f", "description": "", "parameters": schema}}
 
 
@@ -87,18 +90,13 @@ class ToolRewriter:
     """It probes the template to find out what that loses, and changes nothing else."""
 
     def __init__(self, render: RenderTool) -> None:
-        def rendered(schema: Schema, name: str = "p", **others: Any) -> str:
-            return render(_tool({name: {"description": "", **schema}}, **others))
+        def rendered(schema: Schema, name: str = "p") -> str:
+            return render(_tool(name, schema))
 
         def shows(text: str) -> bool:
             return _WORD in text or str(_NUMBER) in text
 
-        definitions = {"$defs": {"probe": _OBJECT}}
-        self._lost = {
-            feature
-            for feature, schema in _PROBES.items()
-            if not shows(rendered(schema, **(definitions if "$ref" in schema else {})))
-        }
+        self._lost = {feature for feature, schema in _PROBES.items() if not shows(rendered(schema))}
         if not shows(rendered(_DESCRIBED, name="description")):
             self._lost.add("keywords as names")
         self.rewrites = shows(rendered(_TEXT, name=_WORD)) and bool(self._lost)

@@ -12,14 +12,19 @@ from dovetail_engine.protocol.constraints import ToolUse
 from dovetail_engine.protocol.outputs import ToolCallDelta
 from dovetail_engine.text.formats.xml_values import schemas_by_name, text_only_by_name
 from dovetail_engine.text.parsing.cursor import WHITESPACE, Cursor, Reading
-from dovetail_engine.text.parsing.loose_json import Dialect, LooseJsonReader
+from dovetail_engine.text.parsing.dialect import Dialect
+from dovetail_engine.text.parsing.loose_json import LooseJsonReader
 
 _NAMESPACE = re.compile(r"\A(?:(?:functions?|tools?|default_api|call)[.:/])+")
 
 
 def offered_name(written: str, offered: Collection[str]) -> str:
-    """Takes off a namespace that the model has put before the name of an offered tool."""
-    candidates = written, written.removeprefix("functions."), _NAMESPACE.sub("", written)
+    """Takes a namespace or stray punctuation off the name of an offered tool."""
+    candidates = (
+        written,
+        written.removeprefix("functions."),
+        _NAMESPACE.sub("", written).rstrip("/:"),
+    )
     return next((name for name in candidates if name in offered), written)
 
 

@@ -17,6 +17,7 @@ CALLS = {
     "granite": '<|tool_call|>[{"name": "%s", "arguments": {}}]',
     "mistral_args": "[TOOL_CALLS]%s[ARGS]{}",
     "xml": "<tool_call>\n<function=%s>\n</function>\n</tool_call>",
+    "gemma4": "<|tool_call>call:%s{}<tool_call|>",
 }
 
 
@@ -32,7 +33,7 @@ def say(engine, monkeypatch):
     ids = {vocabulary.bytes_of(token): token for token in range(vocabulary.size)}
     real_sample = sampler.sample
 
-    def run(text, form, thinking=None, **params):
+    def run(text, form, thinking=None, thinking_format="think_tags", **params):
         script = [*(ids[bytes([byte])] for byte in text.encode()), min(vocabulary.end_tokens)]
 
         def sample(hidden, inputs, settings):
@@ -47,7 +48,9 @@ def say(engine, monkeypatch):
         monkeypatch.setattr(sampler._lone, "takes", lambda batch: False)
         use = parse_tool_use(form, [tool(name, {}) for name in ("got", "méta")], "auto", True)
         asked = request("a", [5], ignore_eos=False, temperature=0, **params)
-        outputs = answers(engine, replace(asked, turn=Turn(thinking, use)))["a"].outputs
+        outputs = answers(engine, replace(asked, turn=Turn(thinking, use, thinking_format)))[
+            "a"
+        ].outputs
         written = b"".join(vocabulary.bytes_of(output.event.token) for output in outputs)
         return written.decode()
 
@@ -58,6 +61,12 @@ def say(engine, monkeypatch):
 @pytest.mark.parametrize(("wanted", "given"), [("gut", "got"), ("mèta", "méta"), ("got", "got")])
 def test_a_name_is_held_to_the_tools_on_offer(say, form, wanted, given):
     assert say("So. " + CALLS[form] % wanted, form, max_tokens=100) == "So. " + CALLS[form] % given
+
+
+@pytest.mark.parametrize("header", ["<|channel|>analysis to=functions.%s ", " to=functions.%s"])
+def test_a_name_in_a_harmony_header_is_held_too(say, header):
+    call = header + "<|message|>{}"
+    assert say(call % "gut", "harmony", "before", "harmony", max_tokens=100) == call % "got"
 
 
 def test_a_thought_and_plain_json_stay_free(say):

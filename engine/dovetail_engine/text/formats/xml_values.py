@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from dovetail_engine.protocol.constraints import Tool
-from dovetail_engine.text.parsing.loose_json import literal_in, repaired
+from dovetail_engine.text.parsing.json_repair import repaired
+from dovetail_engine.text.parsing.loose_json import literal_in
 
 NOTES = frozenset(
     {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}

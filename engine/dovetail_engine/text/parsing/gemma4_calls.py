@@ -3,8 +3,9 @@
 import regex
 
 from dovetail_engine.text.parsing.cursor import END, GAP, Reading, run_without
+from dovetail_engine.text.parsing.dialect import Dialect
 from dovetail_engine.text.parsing.json_object import call_in
-from dovetail_engine.text.parsing.loose_json import Dialect, repaired
+from dovetail_engine.text.parsing.json_repair import repaired
 from dovetail_engine.text.tool_calls import ReadingCallParser
 
 OPENER, CLOSER, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
@@ -21,6 +22,7 @@ _TAIL = regex.compile(r"[}\])]")
 _HEAD = regex.compile(
     rf"(?:{_OPEN}{GAP}){{1,2}}(?P<call>call{GAP}:|call\s|:)?{GAP}{_NAME}{GAP}(?P<next>[{{(]|{_CLOSE})"
 )
+_SEPARATOR = regex.compile(f"[,;]{GAP}{_OPEN}")
 _BARE_HEAD = regex.compile(rf"call:{_NAME}(?P<next>[{{(])")
 _JSON_START = regex.compile(rf"{_OPEN}{GAP}\{{")
 
@@ -58,6 +60,8 @@ class Gemma4CallParser(ReadingCallParser):
             self._end()
         if not self.done:
             yield from self._skip_tail(_TAIL, _CLOSER)
+            if (yield from self._cursor.match(_SEPARATOR)):
+                self._cursor.take(1)
 
     def _read_whole_object(self) -> Reading[None]:
         opener = self._cursor.take(len(OPENER))

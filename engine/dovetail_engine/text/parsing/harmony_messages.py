@@ -1,13 +1,15 @@
 """Reads Harmony's messages: it takes their headers off, and sorts them by channel and recipient."""
 
+import json
 from collections.abc import Callable, Collection
 
 import regex
 
 from dovetail_engine.protocol.constraints import ToolUse
 from dovetail_engine.text.parsing.cursor import END, GAP, WHITESPACE, Reading, any_of, run_without
+from dovetail_engine.text.parsing.dialect import Dialect
+from dovetail_engine.text.parsing.json_repair import repaired
 from dovetail_engine.text.parsing.later_thoughts import AnswerParts, AnswerReader
-from dovetail_engine.text.parsing.loose_json import Dialect
 from dovetail_engine.text.reasoning import ReasoningParser
 from dovetail_engine.text.stops import open_prefix
 from dovetail_engine.text.tool_calls import ReadingCallParser, offered_name
@@ -150,6 +152,17 @@ class HarmonyMessages(AnswerReader):
             cursor.take(len(found[0]))
 
 
+def _arguments_in(body: str) -> str | None:
+    """Returns the arguments in a body that is empty, null, or an object inside a JSON string."""
+    try:
+        value = json.loads(body.strip() or "null")
+        text = "{}" if value is None else value
+        text.encode()  # Only a string can be encoded, and only if it has no lone surrogate.
+    except (ValueError, AttributeError, RecursionError):
+        return None
+    return repaired(text) if text.lstrip().startswith("{") else None
+
+
 class HarmonyCallParser(ReadingCallParser):
     """Reads the calls that `HarmonyMessages` passes on."""
 
@@ -163,16 +176,20 @@ class HarmonyCallParser(ReadingCallParser):
             yield from self._read_call(head["name"], head["next"])
 
     def _read_call(self, name: str, first_char: str) -> Reading[None]:
-        """A message that is no object is content, unless it is empty."""
+        """A body that stands for no object is content."""
         cursor = self._cursor
         if first_char == "{" or (first_char == END and cursor.cut_off):
             self._begin(name, "")
             if first_char == END or not (yield from self._read_arguments(_ARGUMENTS)):
                 return
-        elif (yield from cursor.match(_ARGUMENTS.stop)):
-            self._begin(name, "{}")
         else:
-            return
+            body: list[str] = []
+            yield from cursor.stream_until(_BOUNDARY, _TEXT, body.append)
+            arguments = _arguments_in("".join(body))
+            if not arguments:
+                self._pass_on("".join(body))
+                return
+            self._begin(name, arguments)
         self._end()
         if not self.done:
             yield from self._skip_tail(_CALL_TAIL, _BOUNDARY)

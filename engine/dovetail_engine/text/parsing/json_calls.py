@@ -8,8 +8,9 @@ import re
 from collections.abc import Callable
 
 from dovetail_engine.protocol.constraints import ToolUse
+from dovetail_engine.text.parsing.dialect import Dialect
 from dovetail_engine.text.parsing.json_object import call_in
-from dovetail_engine.text.parsing.loose_json import Dialect, JsonRepair, repaired
+from dovetail_engine.text.parsing.json_repair import JsonRepair, repaired
 from dovetail_engine.text.tool_calls import CallSyntax, ToolCallParser
 
 _LONGEST_OPENING = 1024

@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from dovetail_engine.text.parsing.loose_json import repaired
+from dovetail_engine.text.parsing.json_repair import repaired
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _OTHER_ARGUMENT_KEYS = ("args", "input", "params")

@@ -13,20 +13,17 @@ import regex
 from dovetail_engine.text.parsing.cursor import (
     END,
     GAP,
-    WHITESPACE,
     Cursor,
     Reading,
-    any_of,
     run_without,
 )
+from dovetail_engine.text.parsing.dialect import KEY, Dialect
 
-_CLOSERS = {"{": "}", "[": "]", "(": ")"}
+CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _JSON_SPACE = " \t\r\n"
 _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
-_KEY = r"[\w.$@-]{1,128}"
-_NUMBER_SOURCE = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
 
-_NUMBER = regex.compile(_NUMBER_SOURCE)
+_NUMBER = regex.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 _LOOSE_NUMBER = regex.compile(r"[-+]?(?:[0-9]{1,15}\.[0-9]{0,15}|\.[0-9]{1,15})")
 _WORD = regex.compile(r"[\w.+-]*")
 _SEPARATORS = regex.compile(r"[\s,;]*")
@@ -43,45 +40,10 @@ _FALSE_KEY = regex.compile(rf'{GAP},{GAP}"[^"\\]{{0,128}}"{GAP}[^:=\s{END}]')
 _CLOSER_OR_COMMENT = regex.compile(rf"{GAP}[}}\]]|\s{{64}}|\s{{1,64}}//\s")
 _PARENTHESIS = regex.compile(rf"{GAP}\)")
 _TRAILING_COMMA = regex.compile(rf",{GAP}[}}\]]")
-_KEY_AFTER_CLOSER = regex.compile(rf"[}}\]],{GAP}\"?({_KEY})\"?{GAP}[:=]")
+_KEY_AFTER_CLOSER = regex.compile(rf"[}}\]],{GAP}\"?({KEY})\"?{GAP}[:=]")
 _KEY_AFTER_LITERAL = regex.compile(
-    rf"(true|false|null|-?[0-9]{{1,20}}(?:\.[0-9]{{1,20}})?)({_KEY}):"
+    rf"(true|false|null|-?[0-9]{{1,20}}(?:\.[0-9]{{1,20}})?)({KEY}):"
 )
-
-
-class Dialect:
-    """The markers of a format that can stand in or after its arguments.
-
-    `ends` end a call. `quote` is a marker for strings that have no escapes, and `opener` begins
-    the next call. A dialect with such a quote is laid out anew, and JSON keeps its layout.
-    """
-
-    def __init__(
-        self, *ends: str, quote: str = "", opener: str = "", rejoins: bool = False
-    ) -> None:
-        self.quote = quote
-        self.rejoins = rejoins
-        """Whether a parameter that follows the last bracket still belongs to the arguments."""
-        quotes = any_of(filter(None, ['"', "'", quote]))
-        stop = any_of([*ends, END])
-        self.stop = regex.compile(stop)
-        self.marked_quote = regex.compile(regex.escape(quote) if quote else "(?!)")
-        self.last = regex.compile(rf"[\s,}}\])]{{0,64}}{stop}")
-        self.next_item = regex.compile(rf"{GAP}{quotes}")
-        key = rf"(?P<key>{_KEY})|{quotes}(?P<key>[^\"'<\n]{{1,128}})(?P<quoted>{quotes})"
-        self.next_key = regex.compile(rf"{GAP}[,;]?{GAP}(?:{key}){GAP}[:=]")
-        mark = self.marked_quote.pattern
-        self.doubled_quote = regex.compile(rf"{mark}[,}}\]]")
-        self.quote_before_colon = regex.compile(rf"{mark}[:=]")
-        self.unclosed = regex.compile(
-            rf"([}}\])]{{0,8}}){any_of(ends)}{GAP}{any_of([END, opener])}"
-        )
-        later_string = rf"(?::[^<]{{0,100}})?:{mark}[^,}}\]\s]"
-        last_value = rf":[^<]{{1,100}}\}}{any_of(ends)}"
-        self.key_in_unclosed = regex.compile(rf",{GAP}({_KEY})(?:{later_string}|{last_value})")
-
-
-JSON = Dialect()
 _TRIPLE_QUOTES = {quote: regex.compile(quote * 3) for quote in "\"'"}
 _SINGLE_QUOTES = {quote: regex.compile(quote) for quote in "\"'"}
 
@@ -128,10 +90,10 @@ class LooseJsonReader:
     def read_arguments(self) -> Reading[bool]:
         """Starts at `{` or `(`. Returns false if the text ends too early to be made whole."""
         opener = self._cursor.take(1)
-        self._open.append(_Container(_CLOSERS[opener], is_object=True))
+        self._open.append(_Container(CLOSERS[opener], is_object=True))
         self._emit("{")
         if (yield from self._cursor.peek()) == "{":  # The object is wrapped once more.
-            self._open[0].closer = _CLOSERS[self._cursor.take(1)]
+            self._open[0].closer = CLOSERS[self._cursor.take(1)]
         return (yield from self._read_items())
 
     def read_container(self) -> Reading[bool]:
@@ -169,7 +131,7 @@ class LooseJsonReader:
 
     def _open_container(self) -> None:
         opener = self._cursor.take(1)
-        self._open.append(_Container(_CLOSERS[opener], is_object=opener == "{"))
+        self._open.append(_Container(CLOSERS[opener], is_object=opener == "{"))
         self._emit("{" if opener == "{" else "[")
 
     def _close_container(self) -> None:
@@ -270,12 +232,19 @@ class LooseJsonReader:
         has_escapes = quote is not dialect.marked_quote
         plain = _MARKED_STRING_TEXT if dialect.quote else _STRING_TEXT
         in_quotation = False  # Whether an odd number of quotes have been taken as text.
+        has_odd_quotes = False  # The same for plain quotes in a string between markers.
         self._emit('"')
         while (char := (yield from cursor.stream(plain, lambda text: add(_escaped(text))))) != END:
             if char == "\\" and has_escapes:
                 add((yield from self._read_escape()))
-            elif dialect.quote and (yield from self._lacks_closing_quote(char)):
+            elif dialect.quote and (yield from self._lacks_closing_quote()):
                 break
+            elif char == '"' and not has_escapes:
+                cursor.take(1)
+                has_odd_quotes = not has_odd_quotes
+                if has_odd_quotes and (yield from self._lacks_closing_quote()):
+                    break  # It stands for the closing marker.
+                add(_escaped(char))
             elif found := (yield from self._any_closing_quote(quote)):
                 if is_key or (yield from self._ends_string(in_quotation)):
                     break
@@ -301,9 +270,9 @@ class LooseJsonReader:
             return cursor.take(len(cursor.unread))
         return _escaped(cursor.take(1))
 
-    def _lacks_closing_quote(self, char: str) -> Reading[bool]:
+    def _lacks_closing_quote(self) -> Reading[bool]:
         """Whether what follows can only be the next parameter, or the end of the call."""
-        if char == ",":
+        if (yield from self._cursor.peek()) == ",":
             found = yield from self._cursor.match(self._dialect.key_in_unclosed)
             return bool(found and self._is_due(found[1]))
         found = yield from self._cursor.match(self._dialect.unclosed)
@@ -394,7 +363,7 @@ class LooseJsonReader:
                 )
                 if ends:
                     return True
-            elif char in _CLOSERS:
+            elif char in CLOSERS:
                 depth += 1
             elif depth:
                 depth -= 1
@@ -402,50 +371,3 @@ class LooseJsonReader:
                 return True
             parts.append(cursor.take(1))
         return False
-
-
-class JsonRepair:
-    """Drives a `LooseJsonReader` for a caller that pushes text at it."""
-
-    def __init__(
-        self, emit: Callable[[str], object], dialect: Dialect, parameters: Mapping[str, bool]
-    ) -> None:
-        self.whole = False
-        """Whether the value has ended, and all that was emitted is JSON."""
-        self._cursor = Cursor()
-        self._reading = self._read(LooseJsonReader(self._cursor, emit, dialect, parameters))
-        self._rest: list[str] = []
-
-    @property
-    def rest(self) -> str:
-        """The text after the value."""
-        return "".join(self._rest)
-
-    def feed(self, text: str) -> None:
-        if self.whole:
-            self._rest.append(text)
-        else:
-            self._cursor.add(text)
-            next(self._reading, None)
-
-    def finish(self, cut_off: bool) -> None:
-        self._cursor.end(cut_off)
-        next(self._reading, None)
-
-    def _read(self, reader: LooseJsonReader) -> Reading[None]:
-        yield from self._cursor.gather(WHITESPACE)
-        char = yield from self._cursor.peek()
-        if char in _CLOSERS:
-            self.whole = (
-                yield from reader.read_arguments() if char == "{" else reader.read_container()
-            )
-            self._rest.append(self._cursor.unread)
-
-
-def repaired(text: str, dialect: Dialect = JSON) -> str | None:
-    """Returns the JSON for a text that is one object, list or tuple, however roughly."""
-    parts: list[str] = []
-    repair = JsonRepair(parts.append, dialect, {})
-    repair.feed(text)
-    repair.finish(cut_off=False)
-    return "".join(parts) if repair.whole and not repair.rest.strip(_JSON_SPACE + "}]") else None

@@ -7,8 +7,9 @@ import regex
 
 from dovetail_engine.text.formats.xml_values import ValueType, parameter_type
 from dovetail_engine.text.parsing.cursor import END, GAP, WHITESPACE, Reading, run_without
+from dovetail_engine.text.parsing.dialect import Dialect
 from dovetail_engine.text.parsing.json_object import call_in
-from dovetail_engine.text.parsing.loose_json import Dialect, repaired
+from dovetail_engine.text.parsing.json_repair import repaired
 from dovetail_engine.text.tool_calls import ReadingCallParser
 
 OPENER, CLOSER = "<tool_call>", "</tool_call>"
@@ -42,6 +43,7 @@ _JSON_HEAD = regex.compile(
 )
 _JSON_START = regex.compile(rf"{OPENER}{GAP}\{{")
 _PARAMETER = regex.compile(_tag("parameter"))
+_UNCLOSED_TAG = regex.compile(rf"{PARAMETER}(?P<name>[\w.-]{{1,128}})[=:]")
 _PLAIN_TAG = regex.compile(r"<(?P<name>[\w.-]{1,128})>")
 _ANY_TAG = regex.compile(
     r"<(?:function|parameter)=[^<>\n]{0,256}[>\n]|</(?:function|parameter|tool_call)>"
@@ -49,17 +51,21 @@ _ANY_TAG = regex.compile(
 _TAIL = regex.compile(rf"{FUNCTION_END}|{PARAMETER_END}|\}}")
 _LATE_PARAMETER = regex.compile(f"{FUNCTION_END}{GAP}{PARAMETER}")
 _FUNCTION_END = regex.compile(f"{FUNCTION_END}|{CLOSER}")
-_NEXT_CALL = regex.compile(f"{OPENER}{GAP}(?:{FUNCTION}|\\{{)|{_tag('function')}{GAP}{PARAMETER}")
+_NEXT_CALL = regex.compile(
+    rf"{OPENER}{GAP}(?:{FUNCTION}|\{{)|{_tag('function')}{GAP}(?:{PARAMETER}|{FUNCTION_END})"
+)
 _NEWLINE = regex.compile(r"\r?\n")
 _EXACT_END = regex.compile(f"\n{PARAMETER_END}")
 
 _WHAT_FOLLOWS_A_VALUE = f"{GAP}(?:{PARAMETER}|(?:{FUNCTION_END}{GAP})?(?:{CLOSER}|{END}))"
 _SURE_END = regex.compile(PARAMETER_END + _WHAT_FOLLOWS_A_VALUE)
-_MISNAMED_END = regex.compile(rf"</(?P<name>[\w.-]{{1,128}})>{_WHAT_FOLLOWS_A_VALUE}")
+_MISNAMED_END = regex.compile(
+    rf"(?P<tag></(?P<name>[\w.-]{{1,128}})(?: ?>|\n)){_WHAT_FOLLOWS_A_VALUE}"
+)
 _DOUBLED_END = regex.compile(
     f"{PARAMETER_END}(?:{GAP}(?:{PARAMETER_END}|{FUNCTION_END})){{1,4}}{_WHAT_FOLLOWS_A_VALUE}"
 )
-_END_TAG = regex.compile(r"</(?P<name>[\w.-]{1,128})>")
+_END_TAG = regex.compile(r"(?P<tag></(?P<name>[\w.-]{1,128})>)")
 _PARAMETER_END = regex.compile(PARAMETER_END)
 _POSSIBLE_END = regex.compile(f"{PARAMETER_END}|{FUNCTION_END}|{CLOSER}")
 _QUOTED_CALL = regex.compile(f"{_tag('function')}{GAP}{PARAMETER}")
@@ -170,7 +176,9 @@ class XmlCallParser(ReadingCallParser):
         return name not in self._given and (name in self._parameters or not self._parameters)
 
     def _take_parameter_tag(self) -> Reading[str]:
-        tag = yield from self._cursor.match(_PARAMETER)
+        tag = yield from self._cursor.match(_UNCLOSED_TAG)
+        if _name_in(tag) not in self._parameters or not tag:
+            tag = yield from self._cursor.match(_PARAMETER)
         self._in_plain_tag = not tag
         if not tag:
             tag = yield from self._cursor.match(_PLAIN_TAG)
@@ -234,8 +242,8 @@ class XmlCallParser(ReadingCallParser):
         if stands_alone and (yield from cursor.match(_DOUBLED_END)):
             return None
         tag = yield from cursor.match(_END_TAG if self._in_plain_tag else _MISNAMED_END)
-        if tag and tag["name"] == name:
-            cursor.take(len(f"</{name}>"))
+        if tag and tag["name"] in (name, "parameter", "parameters", "param"):
+            cursor.take(len(tag["tag"]))
             return None
         if stands_alone and (yield from self._is_at_due_parameter()):
             return None

@@ -19,6 +19,8 @@ def call(body):
         "{title:§Tides,pages:3}",
         "{pages:3,title:§Tides}",
         "{title:Tides,pages:3}",
+        '{title:§Tides",pages:3}',
+        '{pages:3,title:§Tides"}',
         "{title:§Tides§§,pages:3}",
         "{title:§Tides§pages:3}",
         "{title:§Tides§\n  pages: 3\n}",
@@ -99,7 +101,9 @@ def test_a_list_keeps_all_of_its_items(written, value):
 
 
 def test_a_call_that_is_left_open_does_not_swallow_the_next():
-    text = call("write{title:§f(x)}") + "<|tool_call>call:write{pages:3" + call("clock")
+    text = (
+        call("write{title:§f(x)}") + "<|tool_call>call:write{pages:3<tool_call|>," + call("clock")
+    )
     expected = [("write", {"title": "f(x)"}), ("write", {"pages": 3}), ("clock", {})]
     assert read_alike(TURN, text).parsed_calls == expected
 

@@ -1,5 +1,7 @@
 """Messages as gpt-oss really writes them."""
 
+import json
+
 import pytest
 
 from tests.engine.text.parsing.reading import assert_writes, read_alike, turn_of
@@ -38,6 +40,7 @@ def test_a_slip_in_the_header_still_makes_the_call(before, header):
         f"{ARGUMENTS}<|end|>",
         f"```json\n{ARGUMENTS}\n```",
         ARGUMENTS[:-1],
+        json.dumps(ARGUMENTS),
         f"{ARGUMENTS[:-1]}<|end|><|start|>assistant",
         "{'title': 'Tides', pages: 3,}",
         '{"title": "Tides"},"pages": 3}',

@@ -29,6 +29,8 @@ SLIPS = {
     "last value open until the closer": f"{OPEN}{PAGES}<parameter=title>\nTides\n</tool_call>",
     "all open on one line": "<function=write><parameter=title>Tides<parameter=pages>3</function>",
     "end tag named for the value": f"{OPEN}<parameter=title>\nTides\n</title>\n{PAGES}{CLOSE}",
+    "end tag without its bracket": OPEN + TITLE.replace("r>", "r") + PAGES + CLOSE,
+    "a sign for a bracket": f"{OPEN}<parameter=title=Tides</parameter>{PAGES}{CLOSE}",
     "tags named for the values": f"{OPEN}<title>Tides</title>\n<pages>3</pages>\n{CLOSE}",
     "no bracket after a name": f"{OPEN}{TITLE}".replace("e>", "e") + PAGES + CLOSE,
     "names as attributes": '<tool_call><function name="write"><parameter name="title">Tides'
@@ -89,8 +91,9 @@ def test_text_between_the_tags_becomes_content():
 
 
 @pytest.mark.parametrize("first", [f"{TITLE}", f"{TITLE}</function>\n", f"{TITLE[:-13]}{CLOSE}\n"])
-def test_a_call_that_is_left_open_does_not_swallow_the_next(first):
-    answer = read_alike(TURN, f"{OPEN}{first}{CLOCK}")
+@pytest.mark.parametrize("second", [CLOCK, CLOCK.removeprefix("<tool_call>\n")])
+def test_a_call_that_is_left_open_does_not_swallow_the_next(first, second):
+    answer = read_alike(TURN, f"{OPEN}{first}{second}")
     assert answer.parsed_calls == [("write", {"title": "Tides"}), ("clock", {})]
     assert (answer.finish_reason, answer.text) == ("tool_calls", "")
 
