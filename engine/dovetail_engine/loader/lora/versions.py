@@ -40,7 +40,7 @@ class _Stamp(NamedTuple):
     changed_at: float
 
 
-class Version(NamedTuple):
+class AdapterVersion(NamedTuple):
     folder: Path
     stamps: list[_Stamp]
     digest: str
@@ -77,12 +77,12 @@ class AdapterVersions:
     def __init__(self, name: str, texts: TextCopies) -> None:
         self._name = name
         self._texts = texts
-        self._latest: Version | None = None
+        self._latest: AdapterVersion | None = None
         self._reading = threading.Lock()
         self._missed_at: float | None = None
         self._warned = False
 
-    def current(self, folder: Path) -> Version:
+    def current(self, folder: Path) -> AdapterVersion:
         """What the folder holds, or what it last held if its files are half written.
 
         One caller waits for new files and hashes them. The others are told to try again, so that
@@ -111,7 +111,7 @@ class AdapterVersions:
         self._latest = None  # Whatever takes its name later is a new adapter.
         return False
 
-    def _fall_back(self, folder: Path, error: ModelError) -> Version:
+    def _fall_back(self, folder: Path, error: ModelError) -> AdapterVersion:
         if self._latest and changed_lately(folder):
             if not self._warned:
                 log.warning("The adapter %s keeps its last version for now: %s", self._name, error)
@@ -121,7 +121,7 @@ class AdapterVersions:
             raise changing(self._name) from None
         raise refusal(self._name, error) from None
 
-    def _read(self, folder: Path) -> Version:
+    def _read(self, folder: Path) -> AdapterVersion:
         check_complete(folder)
         stamps = _settled_stamps(folder)
         check_complete(folder)
@@ -132,7 +132,7 @@ class AdapterVersions:
             raise unreadable(error) from None
         if stamps != _file_stamps(folder):
             raise changing(self._name)
-        return Version(folder, stamps, digest, self._texts.add(texts))
+        return AdapterVersion(folder, stamps, digest, self._texts.add(texts))
 
 
 def _settled_stamps(folder: Path) -> list[_Stamp]:
