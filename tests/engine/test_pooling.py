@@ -122,6 +122,13 @@ def test_a_special_token_that_a_text_spells_is_read_as_sentence_transformers_rea
     np.testing.assert_allclose(vectors(minilm, text)[0], expected, atol=1e-5)
 
 
+def test_a_spelled_padding_token_takes_no_position_in_roberta(st, tmp_path):
+    folder = save_xlm(tmp_path)
+    given = ["a <pad> fox <pad><pad> reads", "the dog", "<pad> poems"]
+    expected = st.SentenceTransformer(str(folder), device="cpu").encode(given)
+    np.testing.assert_allclose(vectors(LLM(folder, device="cpu"), given), expected, atol=1e-4)
+
+
 def test_a_setting_cuts_what_is_too_long_to_embed(st, tmp_path):
     folder = save_xlm(tmp_path)
     given = texts(3, 200)
