@@ -160,8 +160,9 @@ def finds_a_cluster() -> bool:
     """Tell whether `init_like_serve_run` will join a cluster, or else start one."""
     from ray._private import services
 
-    address = serve_run_flags().get("address")
-    return (address or services.get_ray_address_from_environment(None, None)) not in (None, "local")
+    address: Any = serve_run_flags().get("address")
+    found = address or services.get_ray_address_from_environment(address, None)
+    return found not in (None, "local")
 
 
 def init_like_serve_run() -> None:
