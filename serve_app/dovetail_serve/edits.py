@@ -31,6 +31,10 @@ _ROOM_WAIT_S = 10
 _NODE_WAIT_S = 1200
 
 
+class EditError(ModelError, RayServeException):
+    """Serve reports its own kind of error as it is. For any other, it runs the builder again."""
+
+
 @dataclass(frozen=True)
 class Edit:
     application: str
@@ -63,7 +67,7 @@ def check(edit: Edit, engines: Mapping[str, Settings]) -> None:
         cause = cause or _engine_failure(settings, wait_s)
         if cause and not asyncio.run(_is_broken(edit.application, deployment)):
             name = settings.model_names[0]
-            raise ModelError(f"Nothing was changed, because {name} fails to load: {cause}")
+            raise EditError(f"Nothing was changed, because {name} fails to load: {cause}")
 
 
 def _handle(application: str, deployment: str) -> DeploymentHandle | None:

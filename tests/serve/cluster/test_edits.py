@@ -82,6 +82,7 @@ def test_an_edit_that_breaks_a_model_fails_and_the_old_replicas_go_on(deployed, 
     outcome = deployed.deploy(**edit(deployed))
     assert outcome.startswith("DEPLOY_FAILED")
     assert "Nothing was changed" in outcome and cause in outcome
+    assert "Traceback" not in outcome
     assert deployed.chat() == before
 
 
