@@ -78,28 +78,30 @@ def _unusual_parts(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, 
         parts["split_special_tokens"] = "true"
     if tokenizer.vocabulary.bans != NO_BANS:
         parts["banned_tokens"] = digest_of(dataclasses.asdict(tokenizer.vocabulary.bans))
+    if checkpoint.dtype != checkpoint.config.dtype:  # Gemma rounds a scale to this type.
+        parts["stored_dtype"] = str(checkpoint.dtype).removeprefix("torch.")
     if overrides := options.override_generation_config:
         parts["override_generation_config"] = json.dumps(dict(overrides), sort_keys=True)
     return parts
 
 
 def engine_parts(
-    checkpoint: Checkpoint, options: EngineOptions, max_model_len: int | None = None
+    checkpoint: Checkpoint, options: EngineOptions, max_model_len: int
 ) -> dict[str, str]:
     """This reads all of the weights. `max_model_len` is the window that the engine has."""
     files, tokenizer = checkpoint.files, checkpoint.tokenizer
     config = {} if isinstance(files, GGUFFiles) else files.config  # GGUF has it with the weights.
     config = {name: value for name, value in config.items() if name not in _PROVENANCE}
-    window = max_model_len or options.max_model_len or checkpoint.window
+    pooling = checkpoint.pooling and dataclasses.asdict(checkpoint.pooling)
     ends = sorted(tokenizer.vocabulary.end_tokens)
     return {
         "weights": _digest_files(checkpoint.weight_files()),
-        "config": digest_of([config, checkpoint.sampling_defaults, checkpoint.pooling]),
+        "config": digest_of([config, checkpoint.sampling_defaults, pooling]),
         "tokenizer": digest_of([tokenizer.backend.to_str(), ends, tokenizer.wrapped.bos_token]),
         "grammars": _version("llguidance"),
-        "max_model_len": str(window),
+        "max_model_len": str(max_model_len),
         **_arithmetic(options, checkpoint.dtype),
         **{name: json.dumps(getattr(options, name)).strip('"') for name in ANSWER_SETTINGS},
         **_unusual_parts(checkpoint, options),
-        **checkpoint_parts(checkpoint, window),
+        **checkpoint_parts(checkpoint, max_model_len),
     }

@@ -20,8 +20,8 @@ from dovetail_engine.protocol.results import Delta, PoolingRequestOutput, Reques
 class AsyncLLM:
     """`LLM` for asyncio. Cancelling a call, or closing its iterator, aborts its prompts."""
 
-    def __init__(self, model: str | Path, **settings: Any) -> None:
-        self._frontend = Frontend(str(model), options_from_keywords(settings, str(model)))
+    def __init__(self, model: str | Path, *, seed: int | None = None, **settings: Any) -> None:
+        self._frontend = Frontend(str(model), options_from_keywords(settings, str(model)), seed)
         self._thread = ThreadPoolExecutor(1, "engine")
         self._readers: dict[Job[Any], asyncio.Event] = {}
         self._stepping: asyncio.Task[None] | None = None

@@ -16,8 +16,8 @@ from dovetail_engine.protocol.results import Delta, PoolingRequestOutput, Reques
 class LLM:
     """A model, by hub id or folder. Keywords are the server's model and engine settings."""
 
-    def __init__(self, model: str | Path, **settings: Any) -> None:
-        self._frontend = Frontend(str(model), options_from_keywords(settings, str(model)))
+    def __init__(self, model: str | Path, *, seed: int | None = None, **settings: Any) -> None:
+        self._frontend = Frontend(str(model), options_from_keywords(settings, str(model)), seed)
 
     @property
     def system_fingerprint(self) -> str:

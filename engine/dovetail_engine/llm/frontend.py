@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import random
 import threading
 import uuid
 from collections import deque
@@ -26,7 +27,7 @@ from dovetail_engine.protocol.fingerprint import system_fingerprint
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.pooling import PoolingParams, Task, check_task
-from dovetail_engine.protocol.request import Request, fan_out
+from dovetail_engine.protocol.request import SEED_BITS, Request, fan_out
 from dovetail_engine.protocol.results import (
     CompletionOutput,
     PoolingRequestOutput,
@@ -56,7 +57,9 @@ def chat_prompts(messages: Messages, **options: Any) -> list[Prompt]:
 class Frontend:
     """Any thread may call any method. All of a job's inputs are checked before it can start."""
 
-    def __init__(self, model: str, options: EngineOptions) -> None:
+    def __init__(self, model: str, options: EngineOptions, seed: int | None = None) -> None:
+        """`seed` decides the seeds that are given, in turn, to the prompts that have none."""
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         checkpoint = Checkpoint(model, options.revision, options.chat_template)
         self._name, self._tokenizer, self._pooling = model, checkpoint.tokenizer, checkpoint.pooling
         self._pooling_jobs = self._pooling and PoolingJobs(checkpoint, options.truncate_embeddings)
@@ -161,9 +164,10 @@ class Frontend:
                 prompting = find(name)
                 text, ids, turn = self._tokenise(prompt, params, prompting.template)
                 ids = params.truncated(ids, self.engine.capacity.max_model_len)
-                requests = fan_out(uuid.uuid4().hex, [ids], params, turn)
+                seed = self._seeds.getrandbits(SEED_BITS) if params.seed is None else params.seed
+                requests = fan_out(uuid.uuid4().hex, [ids], params, turn, [seed])
                 choices = [CompletionOutput(request.index) for request in requests]
-                result = RequestOutput(text, ids, requests[0].seed, choices, index=index)
+                result = RequestOutput(text, ids, seed, choices, index=index)
                 result.system_fingerprint = self.fingerprint(prompting)
                 job.add(result, self._prepare(requests, prompting))
         return job

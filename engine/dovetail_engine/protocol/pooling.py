@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -18,7 +18,6 @@ WRONG_TASK = "wrong_task"
 """The code of a `RequestError` for a model that is for something else."""
 
 _PURPOSES = {"generate": "generating text", "embed": "embeddings", "score": "reranking"}
-_ALWAYS_SHOWN = ("task", "mode", "normalise", "sigmoid", "window", "lowercase", "prompt")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +30,7 @@ class MessageTemplate:
     variables: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@dataclass(frozen=True, kw_only=True)
 class Pooling:
     """What a model's own files say about its input and its result."""
 
@@ -55,16 +54,6 @@ class Pooling:
     template: MessageTemplate | None = None
     label_tokens: tuple[int, ...] = ()
     """A decoder's score is its logit for the first of these, less that for any second."""
-
-    def __repr__(self) -> str:
-        """The fingerprint hashes this, so a field that a model does not use must not show."""
-        plain = Pooling(task=self.task, mode=self.mode)
-        shown = [
-            f"{each.name}={getattr(self, each.name)!r}"
-            for each in fields(self)
-            if each.name in _ALWAYS_SHOWN or getattr(self, each.name) != getattr(plain, each.name)
-        ]
-        return f"Pooling({', '.join(shown)})"
 
     def vector(self, pooled: bytes, dimensions: int | None = None) -> np.ndarray:
         """A vector that a request cuts to fewer dimensions is normalised, whatever the model says.

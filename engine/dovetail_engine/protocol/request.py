@@ -11,7 +11,7 @@ from dovetail_engine.protocol.lora import AdapterRef
 from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.params import MAX_SEQUENCES, SamplingParams
 
-_SEED_BITS = 53  # JavaScript can hand such a seed back.
+SEED_BITS = 53  # JavaScript can hand such a seed back.
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def check_sequence_count(prompts: int, n: int) -> None:
 
 def consecutive_seeds(first: int, count: int) -> list[int]:
     """The seeds of a list of prompts that came with none. Seeds are hashed, so near ones differ."""
-    return [(first + number) % 2**_SEED_BITS for number in range(count)]
+    return [(first + number) % 2**SEED_BITS for number in range(count)]
 
 
 def fan_out(
@@ -93,7 +93,7 @@ def fan_out(
     if seeds is None and params.seed is not None:
         seeds = [params.seed] * len(prompts)
     elif seeds is None:
-        seeds = consecutive_seeds(secrets.randbits(_SEED_BITS), len(prompts))
+        seeds = consecutive_seeds(secrets.randbits(SEED_BITS), len(prompts))
     return [
         Request(request_id, number * params.n + choice, prompt, params, seed, turn)
         for number, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True))

@@ -10,7 +10,7 @@ from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.pooling import Pooling, PoolingParams, Side
 from dovetail_engine.protocol.request import Request
-from dovetail_engine.text.pooled.form import Form, Framing, PooledInput
+from dovetail_engine.text.pooled.form import Form, PooledInput, TextFrame
 from dovetail_engine.text.pooled.messages import MessageForm
 from dovetail_engine.text.pooled.plain import PlainForm
 from dovetail_engine.text.pooled.prompts import choose_prompt, input_task
@@ -112,7 +112,7 @@ class PooledText:
                 self._check_ids(inputs[-1].ids)
         return inputs
 
-    def _framing(self, params: PoolingParams, window: Window) -> Framing:
+    def _framing(self, params: PoolingParams, window: Window) -> TextFrame:
         prompt = choose_prompt(self._pooling, params)
         if params.instruction:
             most = window.size // 2
@@ -123,7 +123,7 @@ class PooledText:
         return self._form.framing(prompt, input_task(params.input_type), side)
 
     def _read_queries(
-        self, queries: list[str], params: PoolingParams, framing: Framing, window: Window
+        self, queries: list[str], params: PoolingParams, framing: TextFrame, window: Window
     ) -> list[Excerpt]:
         """A query that many documents share is read once."""
         count = window.size + _QUERY_OVERRUN
@@ -140,7 +140,7 @@ class PooledText:
                 raise named from None
         return [known[query] for query in queries]
 
-    def _with_prefix(self, max_tokens: int | None, framing: Framing) -> int | None:
+    def _with_prefix(self, max_tokens: int | None, framing: TextFrame) -> int | None:
         """A limit on a text does not count the prompt before it."""
         if not max_tokens:
             return None
@@ -152,7 +152,7 @@ class PooledText:
         return excerpt._replace(text=self._reader.shorten(excerpt, count, side), length=count)
 
     def _from_ids(
-        self, ids: list[int], params: PoolingParams, framing: Framing, length: int | None
+        self, ids: list[int], params: PoolingParams, framing: TextFrame, length: int | None
     ) -> PooledInput:
         if framing.prompt and (params.prompt_name or params.input_type):
             name = "prompt_name" if params.prompt_name else "input_type"

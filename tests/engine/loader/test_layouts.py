@@ -109,7 +109,7 @@ def test_the_tensors_give_the_type_that_the_config_leaves_out(folder, repository
     checkpoint = Checkpoint("owner/repo")
     assert weights_in(snapshot) == []
     assert checkpoint.new_model().config.dtype == getattr(torch, name)
-    assert engine_parts(checkpoint, EngineOptions(device="cpu"))["dtype"] == name
+    assert engine_parts(checkpoint, EngineOptions(device="cpu"), 64)["dtype"] == name
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,9 @@ def test_gptq_settings_in_their_own_file_enter_the_fingerprint(folder):
     digests = set()
     for layout in ("gptq", "gptq_v2"):
         edit(folder / "quantize_config.json", bits=4, checkpoint_format=layout)
-        digests.add(engine_parts(Checkpoint(str(folder)), EngineOptions(device="cpu"))["config"])
+        digests.add(
+            engine_parts(Checkpoint(str(folder)), EngineOptions(device="cpu"), 64)["config"]
+        )
     assert len(digests) == 2
 
 

@@ -13,7 +13,7 @@ class PooledInput(NamedTuple):
     """These two are the fields of `Request`."""
 
 
-class Framing(NamedTuple):
+class TextFrame(NamedTuple):
     """What is the same for all the texts of a request."""
 
     prompt: str
@@ -30,12 +30,12 @@ class Framing(NamedTuple):
 class Form(Protocol):
     """Makes a model's input of a text or a pair. `length` is the most tokens that it may have."""
 
-    def framing(self, prompt: str, task: str | None, side: Side) -> Framing: ...
+    def framing(self, prompt: str, task: str | None, side: Side) -> TextFrame: ...
 
-    def single(self, text: Excerpt, framing: Framing, length: int | None) -> PooledInput: ...
+    def single(self, text: Excerpt, framing: TextFrame, length: int | None) -> PooledInput: ...
 
     def pair(
-        self, query: Excerpt, document: Excerpt, framing: Framing, length: int
+        self, query: Excerpt, document: Excerpt, framing: TextFrame, length: int
     ) -> PooledInput: ...
 
 

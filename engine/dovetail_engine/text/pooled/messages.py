@@ -7,7 +7,7 @@ from typing import Any
 from dovetail_engine.protocol.errors import ModelError, RequestError
 from dovetail_engine.protocol.pooling import Pooling, Side
 from dovetail_engine.text.markers import Markers
-from dovetail_engine.text.pooled.form import Framing, PooledInput, query_share
+from dovetail_engine.text.pooled.form import PooledInput, TextFrame, query_share
 from dovetail_engine.text.pooled.reader import Excerpt, Reader, keep
 from dovetail_engine.text.tokenizer import Tokenizer, encode_with
 
@@ -42,11 +42,11 @@ class MessageForm:
         if self._markers:
             self._markers.warm_up()
 
-    def framing(self, prompt: str, task: str | None, side: Side) -> Framing:
-        framing = Framing(prompt, task, side)
+    def framing(self, prompt: str, task: str | None, side: Side) -> TextFrame:
+        framing = TextFrame(prompt, task, side)
         return framing._replace(overhead=len(self._encode(("",) * len(self._roles), framing)))
 
-    def single(self, text: Excerpt, framing: Framing, length: int | None) -> PooledInput:
+    def single(self, text: Excerpt, framing: TextFrame, length: int | None) -> PooledInput:
         """A cut on the left takes the template's opening too, as in sentence-transformers."""
         ids = self._encode((text.text,), framing)
         if length is not None and len(ids) > length:
@@ -54,7 +54,9 @@ class MessageForm:
             ids = _cut(ids, 0, closing, length, framing.side)
         return PooledInput(ids)
 
-    def pair(self, query: Excerpt, document: Excerpt, framing: Framing, length: int) -> PooledInput:
+    def pair(
+        self, query: Excerpt, document: Excerpt, framing: TextFrame, length: int
+    ) -> PooledInput:
         share = query_share(len(query.ids), len(document.ids), length - framing.overhead)
         first = self._reader.shorten(query, share, framing.side)
         second = document.text
@@ -66,7 +68,7 @@ class MessageForm:
             ids = _cut(ids, opening, closing, length, framing.side)
         return PooledInput(ids)
 
-    def _find_own_tokens(self, earlier: tuple[str, ...], framing: Framing) -> tuple[int, int]:
+    def _find_own_tokens(self, earlier: tuple[str, ...], framing: TextFrame) -> tuple[int, int]:
         """How many tokens come before the last text, and how many after it."""
         first, second = (self._encode((*earlier, probe), framing) for probe in _PROBES)
         return _common_length(first, second), _common_length(first[::-1], second[::-1])
@@ -74,19 +76,19 @@ class MessageForm:
     def _shows_texts(self) -> bool:
         probes = _PROBES[: len(self._roles)]
         try:
-            rendered = self._render(probes, Framing("", None, "right"))
+            rendered = self._render(probes, TextFrame("", None, "right"))
         except RequestError:
             return False
         return all(probe in rendered for probe in probes)
 
-    def _encode(self, texts: tuple[str, ...], framing: Framing) -> list[int]:
+    def _encode(self, texts: tuple[str, ...], framing: TextFrame) -> list[int]:
         if self._markers is None:
             return encode_with(self._backend, self._render(texts, framing))
         hidden = tuple(map(self._markers.hide, texts))
         framing = framing._replace(prompt=self._markers.hide(framing.prompt))
         return self._markers.encode(self._render(hidden, framing))
 
-    def _render(self, texts: tuple[str, ...], framing: Framing) -> str:
+    def _render(self, texts: tuple[str, ...], framing: TextFrame) -> str:
         turns = [("system", framing.prompt)] if framing.prompt else []
         turns += zip(self._roles, texts, strict=True)
         messages = [{"role": role, "content": self._content(text)} for role, text in turns]

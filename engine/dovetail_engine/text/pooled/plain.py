@@ -3,7 +3,7 @@
 import tokenizers
 
 from dovetail_engine.protocol.pooling import Pooling, Side
-from dovetail_engine.text.pooled.form import Framing, PooledInput, query_share
+from dovetail_engine.text.pooled.form import PooledInput, TextFrame, query_share
 from dovetail_engine.text.pooled.reader import Excerpt, keep
 
 
@@ -22,21 +22,23 @@ class PlainForm:
         self._second_type_markers = probe.type_ids.count(1) - probe.sequence_ids.count(1)
         self._has_types = pooling.token_types and any(probe.type_ids)
 
-    def framing(self, prompt: str, task: str | None, side: Side) -> Framing:
+    def framing(self, prompt: str, task: str | None, side: Side) -> TextFrame:
         unpooled = 0
         if prompt and not self._include_prompt:
             unpooled = len(self._backend.encode(prompt).ids) - bool(self._markers[-1])
         overhead = sum(map(len, self._markers))
-        return Framing(prompt, task, side, overhead=overhead, prefix=prompt, unpooled=unpooled)
+        return TextFrame(prompt, task, side, overhead=overhead, prefix=prompt, unpooled=unpooled)
 
-    def single(self, text: Excerpt, framing: Framing, length: int | None) -> PooledInput:
+    def single(self, text: Excerpt, framing: TextFrame, length: int | None) -> PooledInput:
         own = text.ids
         if length is not None:
             own = keep(own, length - framing.overhead, framing.side)
         ids = self._markers[0] + own + self._markers[-1]
         return PooledInput(ids, unpooled=min(framing.unpooled, len(ids) - 1))
 
-    def pair(self, query: Excerpt, document: Excerpt, framing: Framing, length: int) -> PooledInput:
+    def pair(
+        self, query: Excerpt, document: Excerpt, framing: TextFrame, length: int
+    ) -> PooledInput:
         before, between, after = self._markers
         room = length - framing.overhead
         share = query_share(len(query.ids), len(document.ids), room)
