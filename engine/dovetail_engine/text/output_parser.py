@@ -3,8 +3,8 @@
 from dovetail_engine.protocol.constraints import Turn
 from dovetail_engine.protocol.outputs import FinishReason, ToolCallDelta
 from dovetail_engine.protocol.request import Request
-from dovetail_engine.text.answer import Answer
 from dovetail_engine.text.formats.registry import THINKING_FORMATS
+from dovetail_engine.text.gathered_answer import GatheredAnswer
 from dovetail_engine.text.parsing.later_thoughts import AnswerReader
 from dovetail_engine.text.vocabulary import Detokenizer, Vocabulary
 
@@ -22,7 +22,7 @@ class OutputParser:
         self.thought = thinking.parser(turn.thinking or "after", exact)
         self.last_text = ""
         """All the text that the last token added, including markers."""
-        self._answer = Answer(request, exact)
+        self._answer = GatheredAnswer(request, exact)
         self.stops = self._answer.stops
         self._reader: AnswerReader | None = None
         if turn.thinking and (thinking.frames_answer or not params.structured_outputs):

@@ -28,7 +28,7 @@ def _stray_markers(request: Request) -> tuple[str, ...]:
     return (*of_calls, *thinking.stray_markers, *(thinking.markers if of_calls else ()))
 
 
-class Answer:
+class GatheredAnswer:
     """The `AnswerParts` of one sequence."""
 
     def __init__(self, request: Request, exact: bool) -> None:
