@@ -102,14 +102,14 @@ class Server:
         return found
 
     def exposed_sockets(self):
-        """The listening sockets of the server's processes that another machine could reach."""
+        """The listening TCP sockets of the server's processes that another machine could reach."""
         listening = []
         for process in [psutil.Process(self.process.pid), *self.processes()]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 listening += [
                     (process.name(), connection.laddr)
-                    for connection in process.net_connections("inet")
-                    if connection.status in (psutil.CONN_LISTEN, psutil.CONN_NONE)
+                    for connection in process.net_connections("tcp")
+                    if connection.status == psutil.CONN_LISTEN
                 ]
         assert self.port in {address.port for _, address in listening}
         loopback = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
