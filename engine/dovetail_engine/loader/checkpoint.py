@@ -48,7 +48,7 @@ class Checkpoint:
             self.sampling_defaults = generation_defaults(files)
             wrapped = load_wrapped(files.folder)
             ends = [*named_end_tokens(files), *find_turn_ends(wrapped, template)]
-            self.tokenizer = Tokenizer(wrapped, size, ends, token_bans(files.generation_config))
+            self.tokenizer = Tokenizer(wrapped, size, ends, token_bans(files))
         if self.pooling:
             self.pooling = with_tokenizer(self.pooling, self.tokenizer.wrapped, template)
 

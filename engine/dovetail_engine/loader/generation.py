@@ -53,8 +53,9 @@ def _token_ids(given: Any, name: str) -> tuple[int, ...]:
     return tuple(given)
 
 
-def token_bans(config: Mapping[str, Any]) -> TokenBans:
-    """The tokens that transformers' `generate` never draws under this generation config."""
+def token_bans(files: ModelFiles) -> TokenBans:
+    """The tokens that transformers' `generate` never draws. Old checkpoints have one config."""
+    config = files.generation_config or files.config
     always = _token_ids(config.get("suppress_tokens") or [], "suppress_tokens")
     first = _token_ids(config.get("begin_suppress_tokens") or [], "begin_suppress_tokens")
     listed = config.get("bad_words_ids") or []

@@ -20,7 +20,7 @@ class QuantisationConfig(NamedTuple):
     zeros_lack_one: bool = False
     """Whether zero points are stored less one, as in GPTQ's first format."""
     symmetric: Literal["no", "yes", "by module"] = "no"
-    """GPTQ's `sym`, which its `dynamic` can set for single modules."""
+    """GPTQ's `sym`, which its `dynamic` can set for single modules. A config may leave it out."""
 
     @classmethod
     def parse(cls, given: Any, has_experts: bool = False) -> Self:
@@ -54,7 +54,8 @@ def _groups(given: Mapping[str, Any]) -> list[Any]:
 
 def _symmetry(given: Mapping[str, Any]) -> Literal["no", "yes", "by module"]:
     overrides = (given.get("dynamic") or {}).values()
-    usual = bool(given.get("sym"))
+    if (usual := given.get("sym")) is None:  # The quantisers' default is true, but it may not be.
+        return "by module"
     if any(isinstance(own, Mapping) and own.get("sym", usual) != usual for own in overrides):
         return "by module"
     return "yes" if usual else "no"

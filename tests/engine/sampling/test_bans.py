@@ -63,6 +63,15 @@ def test_suppressed_tokens_are_never_drawn(suppressing, options):
     assert not {*answers(engine, tempted)["a"].tokens} & {*tokens}
 
 
+def test_bans_are_read_from_the_config_if_there_is_no_generation_config(suppressing, tmp_path):
+    source, tokens, expected = suppressing
+    folder = shutil.copytree(source, tmp_path / "model")
+    (folder / "generation_config.json").unlink()
+    config = json.loads((folder / "config.json").read_text()) | {"suppress_tokens": tokens}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert greedy(engine_for(folder), PROMPTS) == expected
+
+
 def test_suppression_leaves_raw_logprobs_alone(suppressing, tiny_model):
     asked = request("a", PROMPTS[0], max_tokens=1, logprobs=5)
     plain, banned = (answers(engine_for(f), asked)["a"] for f in (tiny_model(), suppressing[0]))
