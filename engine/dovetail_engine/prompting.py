@@ -1,19 +1,25 @@
-"""Chooses a request's chat template and end tokens: the model's, or those of its adapter."""
+"""Chooses a request's chat template, end tokens and pooling: the model's, or its adapter's."""
 
 import copy
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.loader.files import ModelFiles
 from dovetail_engine.loader.lora.catalog import AdapterCatalog
 from dovetail_engine.loader.lora.chat_files import ChatFiles, Templates, read_chat_files
 from dovetail_engine.loader.lora.files import refusal
+from dovetail_engine.loader.lora.pooling_files import adapter_pooling
 from dovetail_engine.loader.turn_ends import find_turn_ends
 from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.protocol.fingerprint import digest_of
 from dovetail_engine.protocol.lora import AdapterRef
 from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.pooling import Pooling
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.text.chat import ChatTemplate
+from dovetail_engine.text.pooled_text import PooledText
 from dovetail_engine.text.tokenizer import Tokenizer
 
 
@@ -25,6 +31,15 @@ class Prompting:
     adapter: AdapterRef | None = None
     end_tokens: frozenset[int] = frozenset()
     """Those that the adapter adds to the model's."""
+    pooled_text: PooledText | None = None
+    """Only an embedder or a reranker has this."""
+    own_pooling: Pooling | None = None
+    """The adapter's, if it is not the model's."""
+    own_window: int | None = None
+    """The adapter's `max_seq_length`, if it is not the model's."""
+
+    def window(self, max_model_len: int) -> int:
+        return min(self.own_window or max_model_len, max_model_len)
 
     def apply(self, requests: list[Request]) -> list[Request]:
         if self.adapter is None:
@@ -38,6 +53,8 @@ class Prompting:
             parts["adapter"] = self.adapter.digest
         if self.end_tokens:
             parts["adapter_end_tokens"] = str(sorted(self.end_tokens))
+        if self.own_pooling:
+            parts["adapter_pooling"] = digest_of(asdict(self.own_pooling))
         return parts
 
 
@@ -52,13 +69,17 @@ class PromptingCatalog:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, options: EngineOptions, adapters: AdapterCatalog
+        self, checkpoint: Checkpoint, options: EngineOptions, adapters: AdapterCatalog
     ) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer = tokenizer = checkpoint.tokenizer
+        self._config = checkpoint.files.config if isinstance(checkpoint.files, ModelFiles) else {}
         self._options = options
         self._adapters = adapters
         self._of_folder = functools.lru_cache(64)(self._read)
-        self.base = Prompting(self._new_template(tokenizer, options.chat_template, {}))
+        self.base = Prompting(
+            self._new_template(tokenizer, options.chat_template, {}),
+            pooled_text=PooledText(tokenizer, checkpoint.pooling) if checkpoint.pooling else None,
+        )
 
     def of(self, adapter: AdapterRef | None) -> Prompting:
         """This may read the adapter's files."""
@@ -87,6 +108,9 @@ class PromptingCatalog:
             if role in text and spelling != wrapped.special_tokens_map.get(role)
         }
         self._check_markers(files, " ".join([text, *changed.values()]))
+        if self.base.pooled_text:
+            own_template = files.template if has_own else None
+            return self._for_pooling(folder, self.base.pooled_text, own_template)
         template, ends = self.base.template, self._named_ends(files)
         if has_own:
             tokenizer = self._tokenizer_with(files.template)
@@ -97,6 +121,18 @@ class PromptingCatalog:
         vocabulary = self._tokenizer.vocabulary
         known = {token for token in ends if 0 <= token < vocabulary.size}
         return Prompting(template, end_tokens=frozenset(known - vocabulary.end_tokens))
+
+    def _for_pooling(self, folder: Path, text: PooledText, template: Templates | None) -> Prompting:
+        own = adapter_pooling(folder, text.pooling, self._config)
+        source = template.get("default") if isinstance(template, dict) else template
+        if own.template and source:
+            own = replace(own, template=replace(own.template, source=source))
+        if own == text.pooling:
+            return self.base
+        window = None if own.window == text.pooling.window else own.window
+        return replace(
+            self.base, pooled_text=text.with_pooling(own), own_pooling=own, own_window=window
+        )
 
     def _tokenizer_with(self, template: Templates | None) -> Tokenizer:
         """The copy shares the model's vocabulary, so it takes no memory."""

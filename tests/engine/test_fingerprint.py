@@ -39,7 +39,7 @@ DEPENDING = {"revision", "device", "batch_invariant", "chat_template_date"}
 def fingerprint(folder, **settings):
     options = EngineOptions(**{"device": "cpu"} | settings)
     checkpoint = Checkpoint(str(folder), None, options.chat_template)
-    prompting = PromptingCatalog(checkpoint.tokenizer, options, AdapterCatalog(EngineOptions()))
+    prompting = PromptingCatalog(checkpoint, options, AdapterCatalog(EngineOptions()))
     parts = engine_parts(checkpoint, options, options.max_model_len or checkpoint.window)
     return system_fingerprint(parts | prompting.base.fingerprint_parts())
 

@@ -160,9 +160,15 @@ def renamed(old, new):
     return with_tensors(lambda t, _: t.update({k.replace(old, new): t.pop(k) for k in [*t]}))
 
 
+def with_saved_head(folder):
+    with_config(modules_to_save=["lm_head"])(folder)
+    head = {"base_model.model.lm_head.weight": torch.ones(4, 4)}
+    with_tensors(lambda tensors, _: tensors.update(head))(folder)
+
+
 BROKEN = {
     "use_dora": with_config(use_dora=True),
-    "modules_to_save": with_config(modules_to_save=["lm_head"]),
+    "modules_to_save replaces lm_head": with_saved_head,
     "bias": with_config(bias="all"),
     "init_lora_weights": with_config(init_lora_weights="pissa"),
     "alora_invocation_tokens": with_config(alora_invocation_tokens=[5]),
@@ -215,7 +221,9 @@ def test_every_setting_of_peft_is_applied_or_refused_or_changes_nothing():
     import peft
 
     applied = "peft_type r lora_alpha use_rslora rank_pattern alpha_pattern target_parameters"
-    shown_by_tensors = "target_modules exclude_modules layers_to_transform layers_pattern"
+    shown_by_tensors = (
+        "target_modules exclude_modules layers_to_transform layers_pattern modules_to_save"
+    )
     idle = (
         "task_type auto_mapping peft_version base_model_name_or_path revision inference_mode "
         "lora_dropout runtime_config eva_config ensure_weight_tying megatron_core "

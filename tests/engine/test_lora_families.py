@@ -130,13 +130,10 @@ def test_an_embedder_takes_an_adapter_on_all_its_linear_layers(tmp_path):
     assert (plain - expected).abs().max() > 0.01
 
 
-def test_a_reranker_takes_an_adapter_on_its_classifier_but_no_new_classifier(tmp_path):
+def test_a_reranker_takes_an_adapter_on_its_classifier(tmp_path):
     kind, documents = transformers.AutoModelForSequenceClassification, ["At nine.", "A red fox."]
     model, tokenizer = adapted_encoder(kind, RERANKER, tmp_path / "a")
     pairs = tokenizer(["When is the ferry?"] * 2, documents, return_tensors="pt", padding=True)
     llm = LLM(RERANKER, device="cpu", lora_dir=str(tmp_path))
     got = [each.outputs.score for each in llm.score("When is the ferry?", documents, lora="a")]
     torch.testing.assert_close(torch.tensor(got), model(**pairs).logits[:, 0], atol=1e-4, rtol=0)
-    adapted_encoder(kind, RERANKER, tmp_path / "b", task_type="SEQ_CLS")
-    with pytest.raises(RequestError, match="modules_to_save"):
-        llm.score("When is the ferry?", documents, lora="b")

@@ -93,6 +93,14 @@ def test_an_adapter_that_needs_a_token_that_the_model_lacks_is_refused(adapters,
     assert caught.value.code == "bad_adapter"
 
 
+def test_an_adapter_whose_template_is_not_text_is_refused(adapters):
+    llm, save = adapters
+    folder = shutil.copytree(save.root / "bare", save.root / "number")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": 5}))
+    with pytest.raises(RequestError, match="chat_template must be text, not 5"):
+        llm.chat(HI, ONE, lora="number")
+
+
 def test_server_wide_defaults_yield_to_a_requests_own(tiny_model):
     settings = {
         "chat_template": "{{ tone }}" + tiny.TEMPLATE,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dovetail_engine.cache.specs import FullAttentionSpec, LayerSpec
 from dovetail_engine.layers.attention import LayerCache
+from dovetail_engine.layers.classifier import Classifier, ReplaceableLinear
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.layer_range import LayerRange
 from dovetail_engine.layers.linear import Linear
@@ -46,19 +47,6 @@ class EncoderLayer(Module):
         self.mlp_norm.forward(context, x, self.down.forward(context, inner, _UPDATE))
 
 
-class Classifier(Module):
-    """A cross-encoder's head: `out(tanh(dense(x)))`, which is one fp32 logit for each row."""
-
-    def __init__(self, dense: str, out: str, width: int) -> None:
-        self.dense = Linear(width, {dense: width}, bias=True)
-        self.out = Linear(width, {out: 1}, bias=True)
-
-    def forward(self, context: ForwardContext, x: Tensor) -> Tensor:
-        inner = self.dense.write(context, x, context.buffer("inner", x.shape[1], torch.float32))
-        context.kernels.softcap(inner, 1.0)
-        return self.out.write(context, inner.to(x.dtype), context.buffer("logit", 1, torch.float32))
-
-
 class Encoder(Model):
     """A text is read in one step, so all the layers take turns with one layer's KV pages."""
 
@@ -81,6 +69,10 @@ class Encoder(Model):
     @property
     def outer_modules(self) -> Sequence[Module]:
         return [self.classifier] if self.classifier else []
+
+    @property
+    def replaceable(self) -> Sequence[ReplaceableLinear]:
+        return [self.classifier.dense, self.classifier.out] if self.classifier else []
 
     @property
     def unused_projections(self) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ import torch
 
 from dovetail_engine.cache.specs import LayerSpec
 from dovetail_engine.layers.attention import Attention, SharingAttention
+from dovetail_engine.layers.classifier import ReplaceableLinear
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.layer_range import LayerRange
 from dovetail_engine.layers.lora import Lora
@@ -83,6 +84,11 @@ class Model(ABC):
     @property
     def outer_modules(self) -> Sequence[Module]:
         """Those outside `layers` that can take an adapter. A model with any has a single stage."""
+        return ()
+
+    @property
+    def replaceable(self) -> Sequence[ReplaceableLinear]:
+        """Those of their layers that an adapter can bring whole."""
         return ()
 
     @property

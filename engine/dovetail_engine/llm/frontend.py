@@ -26,7 +26,7 @@ from dovetail_engine.protocol.errors import GRAMMAR_BUSY, RequestError
 from dovetail_engine.protocol.fingerprint import system_fingerprint
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.params import SamplingParams
-from dovetail_engine.protocol.pooling import PoolingParams, Task, check_task
+from dovetail_engine.protocol.pooling import PoolingParams, Task, check_dimensions, check_task
 from dovetail_engine.protocol.request import SEED_BITS, Request, fan_out
 from dovetail_engine.protocol.results import (
     CompletionOutput,
@@ -35,6 +35,7 @@ from dovetail_engine.protocol.results import (
     fold_output,
 )
 from dovetail_engine.text.chat import Chat, ChatTemplate
+from dovetail_engine.text.pooled.window import Window
 
 Messages = Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -62,9 +63,10 @@ class Frontend:
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         checkpoint = Checkpoint(model, options.revision, options.chat_template)
         self._name, self._tokenizer, self._pooling = model, checkpoint.tokenizer, checkpoint.pooling
-        self._pooling_jobs = self._pooling and PoolingJobs(checkpoint, options.truncate_embeddings)
+        self._width = checkpoint.config.hidden_size
+        self._truncates = options.truncate_embeddings
         self._adapters = AdapterCatalog(options)
-        self._prompting = PromptingCatalog(checkpoint.tokenizer, options, self._adapters)
+        self._prompting = PromptingCatalog(checkpoint, options, self._adapters)
         self.template = self._prompting.base.template
         self._engine: Engine | None = load_engine(checkpoint, options)
         self._parts = engine_parts(checkpoint, options, self.engine.capacity.max_model_len)
@@ -93,16 +95,15 @@ class Frontend:
         self, prompts: Prompts, params: PoolingParams, lora: str | None
     ) -> Job[PoolingRequestOutput]:
         check_task(self._name, self._pooling, "embed", _METHODS)
-        assert self._pooling_jobs
-        return self._pooling_job(self._pooling_jobs.embedding, [listed(prompts)], params, lora)
+        check_dimensions(params.dimensions, self._width)
+        return self._pooling_job(PoolingJobs.embedding, [listed(prompts)], params, lora)
 
     def scoring(
         self, queries: Texts, documents: Texts, params: PoolingParams, lora: str | None
     ) -> Job[PoolingRequestOutput]:
         check_task(self._name, self._pooling, "score", _METHODS)
-        assert self._pooling_jobs
         inputs = [listed(queries), listed(documents)]
-        return self._pooling_job(self._pooling_jobs.scoring, inputs, params, lora)
+        return self._pooling_job(PoolingJobs.scoring, inputs, params, lora)
 
     def start(self, job: Job[Any]) -> None:
         with self._lock:
@@ -180,8 +181,12 @@ class Frontend:
         params: PoolingParams,
         lora: str | None,
     ) -> Job[PoolingRequestOutput]:
-        prepare = functools.partial(self._prepare, prompting=self._find(lora))
-        return make(*inputs, params, self.engine.capacity.max_model_len, prepare)
+        prompting = self._find(lora)
+        assert prompting.pooled_text
+        size = prompting.window(self.engine.capacity.max_model_len)
+        window = Window(size=size, truncates=self._truncates)
+        prepare = functools.partial(self._prepare, prompting=prompting)
+        return make(PoolingJobs(prompting.pooled_text, window, prepare), *inputs, params)
 
     def _find(self, name: str | None) -> Prompting:
         if name is None:

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from dovetail_engine.llm.arguments import Prompts, Texts, each, listed, naming, text_or_ids
 from dovetail_engine.llm.job import Job, Prepared
-from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.outputs import EngineOutput
-from dovetail_engine.protocol.pooling import PoolingParams, check_dimensions
+from dovetail_engine.protocol.pooling import PoolingParams
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.protocol.results import PoolingOutput, PoolingRequestOutput
 from dovetail_engine.text.pooled.form import PooledInput
@@ -38,33 +37,23 @@ def _text(given: object) -> str:
 
 
 class PoolingJobs:
-    def __init__(self, checkpoint: Checkpoint, truncate_embeddings: bool) -> None:
-        assert checkpoint.pooling
-        self._pooling = checkpoint.pooling
-        self._width = checkpoint.config.hidden_size
-        self._text = PooledText(checkpoint.tokenizer, checkpoint.pooling)
-        self._truncates = truncate_embeddings
+    def __init__(self, text: PooledText, window: Window, prepare: Prepare) -> None:
+        self._pooling = text.pooling
+        self._text = text
+        self._window = window
+        self._prepare = prepare
 
-    def embedding(
-        self, prompts: Prompts, params: PoolingParams, max_model_len: int, prepare: Prepare
-    ) -> Job[PoolingRequestOutput]:
-        check_dimensions(params.dimensions, self._width)
+    def embedding(self, prompts: Prompts, params: PoolingParams) -> Job[PoolingRequestOutput]:
         given = []
         for index, prompt in enumerate(listed(prompts)):
             with naming(index):
                 given.append(text_or_ids(prompt))
-        window = Window(size=max_model_len, truncates=self._truncates)
         with _naming_the_input():
-            inputs = self._text.texts(given, params, window)
-        return self._job(inputs, params, prepare)
+            inputs = self._text.texts(given, params, self._window)
+        return self._job(inputs, params)
 
     def scoring(
-        self,
-        queries: Texts,
-        documents: Texts,
-        params: PoolingParams,
-        max_model_len: int,
-        prepare: Prepare,
+        self, queries: Texts, documents: Texts, params: PoolingParams
     ) -> Job[PoolingRequestOutput]:
         seconds = listed(documents)
         firsts: Sequence[object] = listed(queries)
@@ -78,12 +67,10 @@ class PoolingJobs:
                 query = _text(firsts[index]) if shared is None else shared
                 pairs.append((query, _text(document)))
         with _naming_the_input():
-            inputs = self._text.pairs(pairs, params, Window(size=max_model_len))
-        return self._job(inputs, params, prepare)
+            inputs = self._text.pairs(pairs, params, self._window)
+        return self._job(inputs, params)
 
-    def _job(
-        self, inputs: list[PooledInput], params: PoolingParams, prepare: Prepare
-    ) -> Job[PoolingRequestOutput]:
+    def _job(self, inputs: list[PooledInput], params: PoolingParams) -> Job[PoolingRequestOutput]:
         def fold(result: PoolingRequestOutput, output: EngineOutput) -> None:
             if output.pooled is None:
                 raise RuntimeError(output.stop_reason)
@@ -96,6 +83,6 @@ class PoolingJobs:
         job = Job(fold)
         for index, pooled in enumerate(inputs):
             with naming(index):
-                prepared = prepare(pooled_requests(uuid.uuid4().hex, [pooled]))
+                prepared = self._prepare(pooled_requests(uuid.uuid4().hex, [pooled]))
             job.add(PoolingRequestOutput(pooled.ids, PoolingOutput()), prepared)
         return job

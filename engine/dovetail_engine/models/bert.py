@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from dovetail_engine.layers.classifier import Classifier
 from dovetail_engine.layers.config import ModelConfig, checked_heads, stored_dtype
-from dovetail_engine.layers.encoder import Classifier, Encoder
+from dovetail_engine.layers.encoder import Encoder
 from dovetail_engine.layers.rope import Rope
 from dovetail_engine.protocol.errors import ModelError
 

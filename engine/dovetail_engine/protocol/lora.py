@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from dovetail_kernels.lora import LoraPair
 
 BAD_ADAPTER = "bad_adapter"
@@ -33,8 +35,11 @@ class AdapterWeights:
     digest: str
     pairs: dict[str, LoraPair]
     """By the projection's name in transformers."""
+    whole: dict[str, Tensor]
+    """The weights and biases that take the place of the model's, by their names."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The tensors are views of one file, all of which pickle would write for each.
         pairs = {n: LoraPair(p.down.clone(), p.up.clone(), p.scale) for n, p in self.pairs.items()}
-        return type(self), (self.digest, pairs)
+        whole = {name: tensor.clone() for name, tensor in self.whole.items()}
+        return type(self), (self.digest, pairs, whole)

@@ -37,19 +37,29 @@ class PooledText:
     """It tokenises no more of a text than the window can take."""
 
     def __init__(self, tokenizer: Tokenizer, pooling: Pooling) -> None:
-        self._pooling = pooling
+        self._tokenizer = tokenizer
         self._vocab_size = tokenizer.vocabulary.size
         self._backend = _backend(tokenizer, pooling)
         self._reader = Reader(self._backend)
+        self._follow(pooling)
+
+    def with_pooling(self, pooling: Pooling) -> "PooledText":
+        """A copy for an adapter's prompts. It shares the tokenizer, so it takes no memory."""
+        other = copy.copy(self)
+        other._follow(pooling)
+        return other
+
+    def _follow(self, pooling: Pooling) -> None:
+        self.pooling = pooling
         self._plain = PlainForm(self._backend, pooling)
         self._form: Form = self._plain
         if pooling.template:
-            self._form = MessageForm(tokenizer, self._backend, pooling)
+            self._form = MessageForm(self._tokenizer, self._backend, pooling)
 
     def encode(self, text: str) -> list[int]:
         """The ids of one text, however long it is. A reranker's template needs two, so has none."""
-        form = self._form if self._pooling.task == "embed" else self._plain
-        prompt = self._pooling.prompt if form is self._form else ""
+        form = self._form if self.pooling.task == "embed" else self._plain
+        prompt = self.pooling.prompt if form is self._form else ""
         framing = form.framing(prompt, None, "right")
         ids = encode_with(self._backend, framing.prefix + text)
         return form.single(Excerpt(text, ids, len(ids), whole=True), framing, None).ids
@@ -113,13 +123,13 @@ class PooledText:
         return inputs
 
     def _framing(self, params: PoolingParams, window: Window) -> TextFrame:
-        prompt = choose_prompt(self._pooling, params)
+        prompt = choose_prompt(self.pooling, params)
         if params.instruction:
             most = window.size // 2
             if len(prompt) > 16 * most or self._reader.read(prompt, most, "right").length > most:
                 problem = f"can take at most half of this model's window, or {most} tokens."
                 raise RequestError.for_field("instruction", problem, "context_length_exceeded")
-        side = params.truncation_side or self._pooling.truncation_side
+        side = params.truncation_side or self.pooling.truncation_side
         return self._form.framing(prompt, input_task(params.input_type), side)
 
     def _read_queries(

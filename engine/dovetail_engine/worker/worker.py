@@ -108,6 +108,8 @@ class Worker:
         for slot, adapter in step.new_adapters.items():
             for lora in self.model.adaptable(self.model.held):
                 lora.fill(self.kernels, slot, adapter.pairs)
+            for layer in self.model.replaceable:
+                layer.replace(self.kernels, slot, adapter.whole, self.dtype)
         self._step = step
         self._started, self._states = self.kernels.mark(), None
         try:

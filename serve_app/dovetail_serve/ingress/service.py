@@ -12,7 +12,6 @@ from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.pooling import Task, check_task
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.text.chat import Chat
-from dovetail_engine.text.pooled_text import PooledText
 from dovetail_engine.text.tokenizer import encode_with
 from dovetail_serve.cluster.messages import ReplicaStatus
 from dovetail_serve.ingress import limits
@@ -34,10 +33,10 @@ class Service:
         checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
         self.settings, self._feeds, self._metrics = settings, feeds, metrics
         self.tokenizer, self.pooling = checkpoint.tokenizer, checkpoint.pooling
-        self.pooled_text = self.pooling and PooledText(self.tokenizer, self.pooling)
         options = settings.engine_options()
         self.adapters = AdapterCatalog(options)
-        self._prompting = PromptingCatalog(self.tokenizer, options, self.adapters)
+        self._prompting = PromptingCatalog(checkpoint, options, self.adapters)
+        self.pooled_text = self._prompting.base.pooled_text
         self.hidden_size = checkpoint.config.hidden_size
         self.max_model_len = settings.max_model_len or checkpoint.window
         self.engine_parts: Parts | None = None

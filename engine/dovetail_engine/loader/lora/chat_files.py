@@ -36,9 +36,13 @@ def _templates(folder: Path, config: dict[str, Any]) -> Templates | None:
     named = {name: _read_template(path) for name, path in files.items()}
     if not named:
         listed = (read_optional(folder / "chat_template.json") | config).get("chat_template")
-        if not isinstance(listed, list):
+        if isinstance(listed, str | None):
             return listed
-        named = {each["name"]: each["template"] for each in listed}
+        if isinstance(listed, list):
+            listed = {each["name"]: each["template"] for each in listed}
+        if not (isinstance(listed, dict) and all(isinstance(t, str) for t in listed.values())):
+            raise ModelError(f"Its chat_template must be text, not {listed!r:.40}.")
+        named = listed
     return named["default"] if [*named] == ["default"] else named
 
 

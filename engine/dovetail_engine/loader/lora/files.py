@@ -16,12 +16,18 @@ from dovetail_engine.protocol.lora import ADAPTER_CHANGING, BAD_ADAPTER
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 TEXT_FILES = (
+    "*_LogitScore/config.json",
+    "*_Normalize/config.json",
+    "*_Pooling/config.json",
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
     "chat_template.jinja",
     "chat_template.json",
+    "config_sentence_transformers.json",
     "generation_config.json",
     "merges.txt",
+    "modules.json",
+    "sentence_*_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -29,7 +35,7 @@ TEXT_FILES = (
     "vocab.json",
     "vocab.txt",
 )
-"""Trainers save these beside an adapter. They can give it a chat template and an end token."""
+"""Trainers save these beside an adapter. They can give it a template, an end token or prompts."""
 
 STALLED_S = 60.0
 """Files that are still incomplete this long after their last change are taken to be broken."""

@@ -11,29 +11,54 @@ from dovetail_engine.loader.lora.experts import find_stack, plain_name
 from dovetail_engine.loader.lora.peft_config import PeftConfig
 from dovetail_engine.loader.tensor_names import text_model_name
 from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.protocol.lora import AdapterWeights
 from dovetail_kernels.lora import LoraPair
 
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_WHOLE_TENSOR = re.compile(r"base_model\.model\.(.+)\.(weight|bias)")
+
+Modules = dict[str, dict[str, Tensor]]
+"""Each module's tensors, by the last part of their names."""
 
 
 class PeftReader:
     def __init__(self, model: Model, limits: LoraLimits) -> None:
         self._shapes = dict(shape for lora in model.adaptable() for shape in lora.shapes())
         self._unused = model.unused_projections
+        self._replaceable = {layer.name: layer for layer in model.replaceable}
         self._limits = limits
 
-    def read(self, text: bytes, tensors: Mapping[str, Tensor]) -> dict[str, LoraPair]:
+    def read(self, digest: str, text: bytes, tensors: Mapping[str, Tensor]) -> AdapterWeights:
         """`text` is the content of adapter_config.json."""
         config = PeftConfig(text)
+        halved, saved = _by_module(config, tensors)
+        whole: dict[str, Tensor] = {}
+        for module, parts in saved.items():
+            whole |= self._read_whole(module, parts)
         pairs: dict[str, LoraPair] = {}
-        for module, halves in _halves(tensors).items():
+        for module, halves in halved.items():
             for name, pair in self._read_module(config, module, halves):
-                if name in pairs:
+                if name in pairs or f"{name}.weight" in whole:
                     raise ModelError(f"It adapts {module:.200} twice.")
                 pairs[name] = pair
         if not pairs:
             raise ModelError("It has no tensor for the text model.")
-        return pairs
+        return AdapterWeights(digest, pairs, whole)
+
+    def _read_whole(self, module: str, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        name = text_model_name(module)
+        if name is None or name.startswith(self._unused):
+            return {}
+        if not (layer := self._replaceable.get(name)):
+            raise ModelError(
+                f"Its modules_to_save replaces {module:.200}, but only a reranker's classifier "
+                "can be replaced. Merge the adapter, and serve it as a model."
+            )
+        shapes = {"weight": (layer.out_features, layer.in_features), "bias": (layer.out_features,)}
+        for part, shape in shapes.items():
+            tensor = _floats(f"{module}.{part}", parts.get(part), len(shape))
+            _check_shape(f"{module}.{part}", tensor, shape)
+        return {f"{name}.{part}": parts[part] for part in shapes}
 
     def _read_module(
         self, config: PeftConfig, module: str, halves: Mapping[str, Tensor]
@@ -42,7 +67,7 @@ class PeftReader:
         if name is None or name.startswith(self._unused):
             return
         name = plain_name(name)
-        down, up = (_matrix(f"{module}.lora_{half}", halves.get(half)) for half in "AB")
+        down, up = (_floats(f"{module}.lora_{half}", halves.get(half), 2) for half in "AB")
         if name in self._shapes:
             key, stack = config.key_of(module), None
             outputs, inputs = self._shapes[name]
@@ -71,24 +96,31 @@ class PeftReader:
             )
 
 
-def _halves(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    modules: dict[str, dict[str, Tensor]] = {}
+def _by_module(config: PeftConfig, tensors: Mapping[str, Tensor]) -> tuple[Modules, Modules]:
+    """The modules that have a lora_A and a lora_B, and those that were saved whole."""
+    halved: Modules = {}
+    saved: Modules = {}
     for name, tensor in tensors.items():
-        if not (found := _TENSOR.fullmatch(name)):
+        if found := _TENSOR.fullmatch(name):
+            modules = halved
+        elif (found := _WHOLE_TENSOR.fullmatch(name)) and config.saves_whole(found[1]):
+            modules = saved
+        else:
             raise ModelError(f"Its tensor {name:.200} is not a linear layer's lora_A or lora_B.")
         modules.setdefault(found[1], {})[found[2]] = tensor
-    return modules
+    return halved, saved
 
 
-def _matrix(name: str, tensor: Tensor | None) -> Tensor:
+def _floats(name: str, tensor: Tensor | None, ndim: int) -> Tensor:
     if tensor is None:
         raise ModelError(f"It lacks the tensor {name:.200}.")
     is_float = tensor.is_floating_point() and tensor.itemsize > 1
-    if not (tensor.ndim == 2 and is_float and tensor.isfinite().all()):
-        raise ModelError(f"{name:.200} must be a matrix of finite floats of 16 bits or more.")
+    if not (tensor.ndim == ndim and is_float and tensor.isfinite().all()):
+        noun = "matrix" if ndim == 2 else "vector"
+        raise ModelError(f"{name:.200} must be a {noun} of finite floats of 16 bits or more.")
     return tensor
 
 
-def _check_shape(name: str, tensor: Tensor, shape: tuple[int, int]) -> None:
+def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
     if tensor.shape != shape:
         raise ModelError(f"{name} is {tuple(tensor.shape)}, but this model needs {shape}.")

@@ -21,7 +21,6 @@ UNSUPPORTED = frozenset(
         "lora_bias",
         "lora_ga_config",
         "megatron_config",
-        "modules_to_save",
         "monteclora_config",
         "trainable_token_indices",
         "use_bdlora",
@@ -46,6 +45,11 @@ class PeftConfig:
             if value and name in UNSUPPORTED and value not in _HARMLESS.get(name, ()):
                 raise ModelError(f"Its setting {name}={json.dumps(value):.60} is not supported.")
         self._config: dict[str, Any] = config
+
+    def saves_whole(self, module: str) -> bool:
+        """Whether `modules_to_save` names this module, or one that it is part of."""
+        names = self._config.get("modules_to_save")
+        return isinstance(names, list) and any(f"{name}." in f"{module}." for name in names)
 
     def rank(self, key: str) -> int:
         """`key` is the name of the adapted module or parameter."""

@@ -65,7 +65,7 @@ class AdapterStore:
                     raise changing(adapter.name) from None
                 raise
             tensors = load_file(copy.name)
-        weights = AdapterWeights(adapter.digest, self._reader.read(config, tensors))
+        weights = self._reader.read(adapter.digest, config, tensors)
         self._latest.append(weights)
         return weights
 

@@ -61,7 +61,20 @@ class EmbeddingBody(PoolingBody):
     unsupported: ClassVar = PoolingBody.unsupported | {
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
+        "instruction": ("",),
         "messages": (),
+        "output_dimension": (),
+        "output_dtype": ("float",),
+        "prompt": ("",),
+        "task": (),
+        "truncate_dim": (),
+    }
+    advice: ClassVar = {
+        "instruction": "Put it before each text in input.",
+        "output_dimension": "Use dimensions.",
+        "prompt": "Send the texts as input, and name one of the model's prompts in prompt_name.",
+        "task": "Use input_type or prompt_name.",
+        "truncate_dim": "Use dimensions.",
     }
 
     input: Annotated[Any, DescribedAs(str | list[int] | list[str | list[int]])]
@@ -114,15 +127,16 @@ class PoolingCall(EngineCall[PoolingBodyT, PoolingReplyT]):
     id_prefix: ClassVar[str]
 
     def make_requests(self, service: Service) -> list[Request]:
-        assert service.pooling and service.pooled_text
-        self.pooling = service.pooling
+        text = self.prompting.pooled_text
+        assert text
+        self.pooling = text.pooling
         self.params = self.body.pooling_params()
         window = Window(
-            size=service.max_model_len,
+            size=self.prompting.window(service.max_model_len),
             truncates=service.settings.truncate_embeddings,
             max_total=MAX_PROMPT_TOKENS,
         )
-        inputs = self.inputs(service.pooled_text, window)
+        inputs = self.inputs(text, window)
         name = f"{self.id_prefix}-{uuid.uuid4().hex}"
         return pooled_requests(name, inputs, self.body.priority, self.body.cache_salt)
 

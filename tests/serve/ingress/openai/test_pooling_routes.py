@@ -94,6 +94,16 @@ def test_a_request_can_ask_for_the_models_prompt(post, embedder, field):
     assert refusal(post, "/v1/embeddings", "embed", input="a", **{field: "x"}).param == field
 
 
+@pytest.mark.parametrize(
+    ("field", "value", "remedy"),
+    [("task", "retrieval.query", "input_type"), ("output_dimension", 8, "Use dimensions")],
+)
+def test_another_providers_field_is_refused_with_the_remedy(post, field, value, remedy):
+    error = refusal(post, "/v1/embeddings", "embed", input="a", **{field: value})
+    assert error.param == field
+    assert remedy in error.message
+
+
 @pytest.mark.parametrize("path", ["/rerank", "/v1/rerank", "/v2/rerank", "/score"])
 def test_long_documents_are_cut_and_each_text_can_have_a_limit(post, reranker, path):
     body = {"queries" if path == "/score" else "query": QUERY, "documents": DOCUMENTS}
