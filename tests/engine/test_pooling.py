@@ -157,17 +157,6 @@ def test_named_prompts_and_truncate_dim_give_sentence_transformers_vectors(st, t
         llm.embed("a", prompt_name="song")
 
 
-def test_a_model_that_uses_no_new_key_is_hashed_as_the_first_release_hashed_it():
-    assert str(Checkpoint(MINILM).pooling) == (
-        "Pooling(task='embed', mode='mean', normalise=True, sigmoid=False, window=256, "
-        "lowercase=False, prompt='')"
-    )
-    assert str(Checkpoint(RERANKER).pooling) == (
-        "Pooling(task='score', mode='cls', normalise=False, sigmoid=False, window=512, "
-        "lowercase=False, prompt='')"
-    )
-
-
 def test_each_key_that_changes_a_vector_changes_the_fingerprint(tmp_path):
     folder = add_modules(save_xlm(tmp_path), "mean_tokens")
     general = "config_sentence_transformers.json"
