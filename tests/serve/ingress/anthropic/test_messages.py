@@ -125,10 +125,17 @@ def test_text_and_calls_are_blocks_in_the_order_written(server, messages):
     assert described(server, PATH, tools=TOOLS, stream=True, **ASK | fields)
 
 
-@pytest.mark.parametrize("arguments", ["{city: Oslo}", '{"n": NaN}', '{"n": 1e999}'])
-def test_input_that_is_not_json_is_kept_as_text(server, messages, arguments):
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("{city: Oslo}", {"city": "Oslo"}),
+        ('{"n": NaN}', {"n": "NaN"}),
+        ('{"n": 1e999}', {"INVALID_JSON": '{"n": 1e999}'}),
+    ],
+)
+def test_input_is_mended_or_else_kept_as_text(server, messages, arguments, expected):
     message = both_ways(messages, tools=TOOLS, extra_body=script(server, call("f", arguments)))
-    assert message.content[0].input == {"INVALID_JSON": arguments}
+    assert message.content[0].input == expected
 
 
 def test_a_call_cut_off_keeps_its_finished_fields(server, messages):
