@@ -1,11 +1,12 @@
 """A LoRA adapter, as a request names it and as the workers get it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+if TYPE_CHECKING:  # A process that only handles requests imports this module, and needs no torch.
+    from torch import Tensor
 
-from dovetail_kernels.lora import LoraPair
+    from dovetail_kernels.lora import LoraPair
 
 BAD_ADAPTER = "bad_adapter"
 """The code of a `RequestError` for an adapter that cannot be loaded."""
@@ -33,12 +34,14 @@ class AdapterWeights:
     """An adapter that has been checked against its model. Its content never changes."""
 
     digest: str
-    pairs: dict[str, LoraPair]
+    pairs: dict[str, "LoraPair"]
     """By the projection's name in transformers."""
-    whole: dict[str, Tensor]
+    whole: dict[str, "Tensor"]
     """The weights and biases that take the place of the model's, by their names."""
 
     def __reduce__(self) -> tuple[Any, ...]:
+        from dovetail_kernels.lora import LoraPair
+
         # The tensors are views of one file, all of which pickle would write for each.
         pairs = {n: LoraPair(p.down.clone(), p.up.clone(), p.scale) for n, p in self.pairs.items()}
         whole = {name: tensor.clone() for name, tensor in self.whole.items()}

@@ -55,6 +55,10 @@ def caching_page(browser, caching_server):
         yield page
 
 
+def last_chat(server):
+    return [each for each in server.logged_requests() if each["method"] == "POST"][-1]
+
+
 def text(locator):
     return locator.text_content()
 
@@ -116,7 +120,7 @@ def test_stop_keeps_the_text_and_frees_the_server(page, server):
     reply = finished(page.locator(".reply"))
     assert "stopped" in text(reply.locator(".figures")) and text(reply.locator(".answer"))
     wait_until(server.idle)
-    wait_until(lambda: server.logged_requests()[-1]["status"] == 499)
+    wait_until(lambda: last_chat(server)["status"] == 499)
     fill(page, Max_tokens=1)
     assert "cut at the token limit" in text(ask(page, "Go on.").locator(".figures"))
 
