@@ -1,7 +1,7 @@
 """Which names a server with no key answers to, while it listens on loopback.
 
-A web page can point its own name at 127.0.0.1, which is called DNS rebinding. The browser then takes
-the server for the page's own, and only the Host header shows that it is not.
+A web page can point its own name at 127.0.0.1, which is called DNS rebinding. The browser then
+takes the server for the page's own, and only the Host header shows that it is not.
 """
 
 import fnmatch
