@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f k8s/Dockerfile -t dovetail:0.1.0 .
+# From the repository's root: docker build -f k8s/Dockerfile -t dovetail:0.2.0 .
 FROM python:3.11-slim-bookworm
 
 # KubeRay's readiness probe runs wget. Triton compiles a C launcher at run time, against the

@@ -6,7 +6,7 @@ resources:
 images:
   - name: dovetail
     newName: dovetail # The name that you pushed the image under.
-    newTag: 0.1.0
+    newTag: 0.2.0
 patches:
   - path: engine-pods.yaml
     target:
