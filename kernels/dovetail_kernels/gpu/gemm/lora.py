@@ -12,6 +12,7 @@ from torch import Tensor
 from dovetail_kernels.lora import LoraPair, LoraShape, LoraStack
 
 _ROWS, _DEPTH, _COLUMNS, _SPLITS = 16, 32, 64, 8
+_MAX_REGISTERS = 128  # Left to itself, ptxas aims at 56 for the experts' shapes, and spills.
 
 
 def new_stack(shape: LoraShape, dtype: torch.dtype, device: torch.device) -> LoraStack:
@@ -121,4 +122,5 @@ def lora(x: Tensor, stack: LoraStack, slots: Tensor, out: Tensor) -> None:
     _expand[(*grid, triton.cdiv(max(shape.widths), _COLUMNS))](
         *(low, slots, stack.ranks, stack.scales, stack.bounds, stack.up, out, rows),
         *(out.shape[1], out.stride(0), _COLUMNS, *sizes),
+        maxnreg=_MAX_REGISTERS,
     )
