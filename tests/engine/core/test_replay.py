@@ -40,6 +40,12 @@ CHANGES = {
     "adaptive_sampling": True,
     "logprobs_mode": "processed_logprobs",
     "cache_salt": "other",
+    "bad_words": ["X"],
+    "include_reasoning": False,
+    "include_stop_str_in_output": True,
+    "skip_special_tokens": False,
+    "truncate_prompt_tokens": 99,
+    "truncation_side": "right",
 }
 
 

@@ -1,9 +1,10 @@
-"""A job that the first release wrote still resumes and verifies, and so does one of every route."""
+"""A job that version 0.1.0 wrote still resumes and verifies, and so does one of every route."""
 
 from pathlib import Path
 
 import pytest
 
+from dovetail_serve.cli.batching.lines import BatchError
 from dovetail_serve.ingress.routes import OPERATIONS
 from tests.serve.cli.jobs import Local, body_of, edited_fields, read, write
 
@@ -21,21 +22,31 @@ def several():
 def content(result):
     body = body_of(result)
     found = [choice["token_ids"] for choice in body.get("choices", ())]
-    return result["id"], result["system_fingerprint"], found, body.get("data"), body.get("results")
+    return result["id"], found, body.get("data"), body.get("results")
 
 
-def test_the_first_releases_answers_are_true(several):
-    # That release refused the last line, for its route.
+def test_the_stored_jobs_generated_answers_are_true(several, tmp_path):
+    # Version 0.1.0 refused the last line, for its route.
     assert [bool(result["error"]) for result in read(OUTPUT)] == [False] * 5 + [True]
-    assert several.verify(SOURCE, OUTPUT, partial=True)
+    assert several.verify(SOURCE, write(tmp_path / "out", read(OUTPUT)[:3]), partial=True)
 
 
-def test_the_first_releases_job_goes_on_to_the_same_answers(several, tmp_path):
+def test_the_stored_job_goes_on_to_the_same_answers(several, tmp_path):
     first, second, *_ = OUTPUT.read_text().splitlines(keepends=True)
     (target := tmp_path / "out").write_text(first + second[:100])
     assert several.succeeds(SOURCE, target, concurrency=1)
     assert [content(r) for r in read(target)[:5]] == [content(r) for r in read(OUTPUT)[:5]]
+    pairs = zip(read(target)[:5], read(OUTPUT)[:5], strict=True)
+    kept = [new["system_fingerprint"] == old["system_fingerprint"] for new, old in pairs]
+    assert kept == [True, True, True, False, False]  # The changelog lists embedders and rerankers.
     assert several.verify(SOURCE, target)
+
+
+def test_stored_vectors_of_another_fingerprint_are_kept_and_not_mixed(several, tmp_path):
+    (target := tmp_path / "out").write_bytes(OUTPUT.read_bytes())
+    with pytest.raises(BatchError, match=read(OUTPUT)[3]["system_fingerprint"]):
+        several.succeeds(SOURCE, target)
+    assert target.read_bytes() == OUTPUT.read_bytes()
 
 
 def test_every_route_that_an_engine_answers_runs_and_is_checked(several, tmp_path):

@@ -136,6 +136,8 @@ def test_a_thought_and_a_call_are_items_that_can_be_sent_back(thinker):
 def test_each_protocols_own_fields_limit_the_thought(thinker, path, fields, tokens):
     think, letter = script(thinker, "<think>z", end=False)["logits_processor_args"]["spell"]
     body = {"logits_processor_args": {"spell": [think]}, "logit_bias": {letter: 100}, "stop": "zz"}
+    if tokens == 0:  # A plug-in would outrank the mask that keeps a thought from opening.
+        body = {"logit_bias": {think: 100, letter: 50}, "stop": "zz", "min_tokens": 1}
     body |= {"messages": HELLO, "input": "a", "stop_sequences": ["zz"]}
     answer = described(thinker, path, **body | fields)
     first = (answer.get("content") or answer["output"])[0]

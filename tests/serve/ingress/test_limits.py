@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from dovetail_engine import RequestError, SamplingParams
+from dovetail_engine.prompting import Prompting
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
 from dovetail_engine.protocol.request import fan_out
 from dovetail_serve.ingress import encoding, limits
@@ -118,7 +119,7 @@ def test_the_pieces_of_a_reply_join_to_its_json(monkeypatch, value):
 
 def generation_with_backlog(tokens):
     """A completion all of whose outputs are ready at once."""
-    service = MagicMock(max_model_len=1 << 20, adapter=lambda _: None)
+    service = MagicMock(max_model_len=1 << 20, prompting=lambda _: Prompting(MagicMock()))
     generation = CompletionGeneration(service, CompletionBody(model="m", prompt=[1]))
     outputs = [EngineOutput("id", 0, TokenEvent(1), "a")] * tokens
     generation.answer, generation.fingerprint = MagicMock(), "fp"

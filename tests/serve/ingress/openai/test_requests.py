@@ -110,7 +110,7 @@ def test_a_prompt_that_is_too_long_is_refused_in_the_words_that_agents_match(cli
     [
         (b"", 400, "not valid JSON"),
         (b'{"prompt": "\xff"}', 400, "not valid JSON"),
-        (rb'{"prompt": "\ud800"}', 400, "not valid JSON"),
+        (rb'{"prompt": "\ud800"}', 400, "surrogate pair"),
         (b"[]", 400, "JSON object"),
         (b'{"prompt": "a", "x": ' + b"[" * 128 + b"]" * 128 + b"}", 400, "128 deep"),
         (b"[" * 100_000, 400, "128 deep"),
