@@ -77,18 +77,22 @@ def swap_folder(source, live):
 def test_requests_under_load_get_one_version_and_its_fingerprint(serve, saved, live, write):
     async def scenario(ask):
         seen, done = set(), False
+        answered = asyncio.Event()
 
         async def keep_asking():
             while not done:
                 seen.add(await ask())
+                answered.set()
 
         streams = [asyncio.create_task(keep_asking()) for _ in range(4)]
         for name in ("old", "new", "old", "new"):
             await asyncio.to_thread(write, saved / name, live)
             assert await ask() == name
+            while name not in seen:
+                answered.clear()
+                await asyncio.wait_for(answered.wait(), 60)
         done = True
-        await asyncio.gather(*streams)
-        assert seen <= {"old", "new"} and "old" in seen
+        await asyncio.gather(*streams)  # `ask` fails on any other pair of text and fingerprint.
 
     serve(scenario)
 
