@@ -45,10 +45,12 @@ def seconds_of(*arguments: object) -> float:
 def verify(given: argparse.Namespace, folder: Path) -> Iterator[list[object]]:
     """Neither gets a cached prefix. Both times include the start of the command."""
     write_requests(source := folder / "requests.jsonl", given.answers, given.tokens)
-    made, checked = [], []
+    made = []
+    checked = []
     with dovetail(given.model, *NO_SHORTCUTS, "--no-prefix-cache") as server:
         for run in range(given.runs):
-            output, url = folder / f"{run}.jsonl", ("--url", server.url)
+            output = folder / f"{run}.jsonl"
+            url = ("--url", server.url)
             made.append(seconds_of("batch", source, "-o", output, *url, "--concurrency", 1))
             checked.append(seconds_of("verify", source, output, *url))
     ratio = statistics.median(made) / statistics.median(checked)
@@ -56,7 +58,8 @@ def verify(given: argparse.Namespace, folder: Path) -> Iterator[list[object]]:
 
 
 def peak_megabytes(*arguments: object) -> float:
-    process, peak = psutil.Popen([DOVETAIL, *map(str, arguments)]), 0
+    process = psutil.Popen([DOVETAIL, *map(str, arguments)])
+    peak = 0
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             peak = max(peak, process.memory_info().rss)
@@ -67,7 +70,8 @@ def peak_megabytes(*arguments: object) -> float:
 
 def memory(given: argparse.Namespace, folder: Path) -> Iterator[list[object]]:
     """The caches are small, so that even the short file fills them."""
-    peaks, small = [], ("--kv-cache-gb", 0.1, "--replay-cache-mb", 0, "--max-model-len", 256)
+    peaks = []
+    small = ("--kv-cache-gb", 0.1, "--replay-cache-mb", 0, "--max-model-len", 256)
     for lines in (given.lines, 10 * given.lines):
         write_requests(source := folder / f"{lines}.jsonl", lines, 2)
         output = folder / f"{lines}.out"

@@ -18,9 +18,11 @@ from dovetail_kernels.cpu.runtime.native import F32, I64, LANES, Pointer, Signed
 from dovetail_kernels.cpu.runtime.simd import WIDTH, emit_fma, load, splat, total
 from dovetail_kernels.cpu.runtime.thread_pool import Launch, Program, ThreadPool
 
-_CHAINS, _TURNS = 12, 1 << 18
+_CHAINS = 12
+_TURNS = 1 << 18
 _FLOATS = ir.VectorType(F32, LANES)
-_READ_BYTES, _STREAM_FLOATS = 1 << 30, 1 << 16
+_READ_BYTES = 1 << 30
+_STREAM_FLOATS = 1 << 16
 
 
 def _fma(b: Any, x: Any, y: Any) -> Any:
@@ -66,7 +68,8 @@ def _bare_loop(tile: str) -> Callable[..., None]:
 
 
 def _read(arguments: Pointer, task: int) -> None:
-    a, sums = arguments[0], splat(0.0)
+    a = arguments[0]
+    sums = splat(0.0)
     first = a.memory + task * a.count * _STREAM_FLOATS
     for i in range(0, _STREAM_FLOATS, WIDTH):
         some = splat(0.0)
@@ -88,7 +91,8 @@ def _work(pool: ThreadPool, launch: Launch, amount: float) -> Work:
 @functools.cache
 def instruction_loop(pool: ThreadPool, tile: str) -> Work:
     """Its amount is in operations, of which a multiply-add is two."""
-    tasks, tile = 16 * pool.threads, tile if tile in _INSTRUCTIONS else bf16.PLAIN
+    tasks = 16 * pool.threads
+    tile = tile if tile in _INSTRUCTIONS else bf16.PLAIN
     launch = Launch(_bare_loop(tile), tasks, _Args(torch.zeros(tasks * 1024), _TURNS))
     return _work(pool, launch, 2 * _INSTRUCTIONS[tile][0] * LANES * _CHAINS * _TURNS * tasks)
 

@@ -120,7 +120,8 @@ def mean_step(engine: Engine, run: Run, batch: int) -> StepTimes:
     engine.step()  # A device may have run ahead while the metrics were read, so this is not timed.
     started = time.perf_counter()
     tokens = sum(len(engine.step()) for _ in range(steps))
-    whole, after = (time.perf_counter() - started) / steps, device_seconds()
+    whole = (time.perf_counter() - started) / steps
+    after = device_seconds()
     end_batch(engine)
     if tokens != batch * steps:
         raise RuntimeError("The batch did not fit the KV cache.")
@@ -154,8 +155,10 @@ def their_model(run: Run, shape: str) -> Any:
 
 def their_token_times(model: Any, batch: int, prompt: int, count: int) -> list[float]:
     """The seconds from the call of `generate` to each of `count` tokens."""
-    tokens, clock = torch.randint(model.config.vocab_size, (batch, prompt)), StepClock()
-    started, tokens = time.perf_counter(), tokens.to(model.device)
+    tokens = torch.randint(model.config.vocab_size, (batch, prompt))
+    clock = StepClock()
+    started = time.perf_counter()
+    tokens = tokens.to(model.device)
     model.generate(
         tokens,
         attention_mask=torch.ones_like(tokens),
@@ -170,8 +173,10 @@ def their_token_times(model: Any, batch: int, prompt: int, count: int) -> list[f
 def beside_transformers(
     run: Run, shape: str, ours: list[StepTimes], bandwidth: float
 ) -> Iterator[list[object]]:
-    model, theirs = model_from_config(SHAPES[shape]), their_model(run, shape)
-    (prompt, steps), weights = sizes(run), read_bytes(model)
+    model = model_from_config(SHAPES[shape])
+    theirs = their_model(run, shape)
+    prompt, steps = sizes(run)
+    weights = read_bytes(model)
     head = model.head_weights * model.config.dtype.itemsize
     for batch, (step, _, tail) in zip(run.batches, ours, strict=True):
         times = their_token_times(theirs, batch, prompt, steps + 1)

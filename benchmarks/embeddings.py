@@ -19,7 +19,8 @@ from benchmarks.servers import dovetail
 from benchmarks.timing import device_name, print_table, spread
 
 _WORDS = "the river town built a new bridge after the flood and people came from far to see it"
-_PER_REQUEST, _CLIENTS = 64, 3
+_PER_REQUEST = 64
+_CLIENTS = 3
 
 
 def mixed_texts(count: int, longest: int) -> list[str]:
@@ -50,10 +51,13 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--texts", type=int, default=1024)
     parser.add_argument("--runs", type=int, default=3)
-    given, rows = parser.parse_args(), []
+    given = parser.parse_args()
+    rows = []
     for model in given.models:
         peer = SentenceTransformer(model, device="cpu")
-        texts, ours, theirs = mixed_texts(given.texts, peer.max_seq_length - 2), [], []
+        texts = mixed_texts(given.texts, peer.max_seq_length - 2)
+        ours = []
+        theirs = []
         for _ in range(given.runs):
             seconds, vectors = through_http(model, texts)
             ours.append(len(texts) / seconds)
@@ -61,7 +65,8 @@ def main() -> None:
             started = time.perf_counter()
             expected = peer.encode(texts)
             theirs.append(len(texts) / (time.perf_counter() - started))
-        ratio, error = statistics.median(ours) / statistics.median(theirs), abs(vectors - expected)
+        ratio = statistics.median(ours) / statistics.median(theirs)
+        error = abs(vectors - expected)
         rows.append([model, spread(ours), spread(theirs), f"{ratio:.2f}×", f"{error.max():.0e}"])
     print(device_name(torch.device("cpu")))
     columns = ["model", "Dovetail", "sentence-transformers", "ratio", "largest difference"]

@@ -36,7 +36,8 @@ def run_together(
     commands: list[list[str]], seconds: float, **variables: str
 ) -> list[tuple[bool, str]]:
     """Whether each module passed in the time, and what it printed."""
-    deadline, results = time.monotonic() + seconds, []
+    deadline = time.monotonic() + seconds
+    results = []
     processes = [
         subprocess.Popen(
             [sys.executable, "-m", *command],
@@ -87,7 +88,9 @@ def parse_flags() -> argparse.Namespace:
 
 
 def main() -> None:
-    flags, started, failed = parse_flags(), time.monotonic(), []
+    flags = parse_flags()
+    started = time.monotonic()
+    failed = []
     if not flags.rehearse and not torch.cuda.is_available():
         sys.exit("torch finds no GPU. To try the report out without one, add ARGS=--rehearse.")
     os.environ["HF_HUB_OFFLINE"] = "1"

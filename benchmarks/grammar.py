@@ -11,7 +11,9 @@ from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.request import fan_out
 
-BATCH, STEPS, RUNS = 16, 96, 3
+BATCH = 16
+STEPS = 96
+RUNS = 3
 PERSON = {
     "type": "object",
     "properties": {

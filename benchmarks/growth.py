@@ -60,7 +60,8 @@ def bandwidth(engine: Engine) -> Iterator[list[object]]:
 
     model = engine.executor.worker.model
     read_prompt(engine, 16)
-    ours, limits = [], []
+    ours = []
+    limits = []
     for _ in range(7):
         ours.append(read_bytes(model) / decode_step(engine, 5) / 1e9)
         limits.append(len(arrays) * 2**30 / min(timed(read) for _ in range(5)) / 1e9)
@@ -74,12 +75,16 @@ def bandwidth(engine: Engine) -> Iterator[list[object]]:
 
 def contexts(engine: Engine) -> Iterator[list[object]]:
     """Work is counted as the products' multiply-adds, and as the bytes of weights and pages."""
-    model, process = engine.executor.worker.model, psutil.Process()
-    head, layers, heads = model.head_weights, model.layer_weights, model.config.heads
+    model = engine.executor.worker.model
+    process = psutil.Process()
+    head = model.head_weights
+    layers = model.layer_weights
+    heads = model.config.heads
     attention = len(model.layers) * heads.query * heads.dim
     trials: dict[int, list[tuple[float, float, float]]] = {400: [], 4000: []}
     for length in [*trials] * 3:
-        prompt, step = sum(read_prompt(engine, length)), decode_step(engine)
+        prompt = sum(read_prompt(engine, length))
+        step = decode_step(engine)
         trials[length].append((prompt, step, process.memory_info().rss))
         engine.abort("run")
     costs = [
@@ -106,7 +111,8 @@ def stall(engine: Engine) -> Iterator[list[object]]:
     """Each step gives the stream a token, so the steps are its gaps."""
     read_prompt(engine, 16)
     stream = engine.scheduler.running[0]
-    usual, before = decode_step(engine), stream.generated
+    usual = decode_step(engine)
+    before = stream.generated
     gaps = read_prompt(engine, 2000, "long")
     engine.abort("long")
     engine.abort("run")
@@ -134,7 +140,8 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=parts)
     given = parser.parse_args()
     options = EngineOptions(prefix_cache=False, speculation="off", max_model_len=4096)
-    checkpoint, before = Checkpoint(given.model), psutil.Process().memory_info().rss
+    checkpoint = Checkpoint(given.model)
+    before = psutil.Process().memory_info().rss
     engine = load_engine(checkpoint, options, paced=True)
     loaded = psutil.Process().memory_info().rss - before
     tables = {

@@ -8,8 +8,10 @@ from typing import Any
 
 from dovetail_serve.ingress.limits import MAX_FLOATS, MAX_TOKEN_IDS, MAX_VALUES
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
+CHAT = "/v1/chat/completions"
+TEXT = "/v1/completions"
+MESSAGES = "/v1/messages"
+RESPONSES = "/v1/responses"
 WINDOW = 8192
 _VOCABULARY = 49152
 _MANY = MAX_VALUES - 100

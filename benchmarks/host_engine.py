@@ -60,7 +60,8 @@ def engine_from(
     """Yields a function that runs one turn, with these sampling parameters added."""
     sources = os.pathsep.join(str((root / package).parent) for package in PACKAGES)
     command = sys.executable, "-c", _TURNS, json.dumps([str(model), streams, tokens])
-    variables, pipe = os.environ | {"PYTHONPATH": sources}, subprocess.PIPE
+    variables = os.environ | {"PYTHONPATH": sources}
+    pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=variables, text=True) as process:
         assert process.stdout is not None
         read = process.stdout.readline

@@ -44,7 +44,8 @@ async def _chat(http: aiohttp.ClientSession, url: str, number: int, tokens: int)
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    text, chunks = bytearray(), 0
+    text = bytearray()
+    chunks = 0
     async with http.post(f"{url}/v1/chat/completions", json=body) as response:
         async for data, ends_chunk in response.content.iter_chunks():
             text += data
@@ -90,10 +91,8 @@ def main() -> None:
     rounds: dict[str, list[Round]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder).resolve()
-        model, earlier = (
-            str(save_model(scratch / "model")),
-            checkout(given.earlier, scratch / "old"),
-        )
+        model = str(save_model(scratch / "model"))
+        earlier = checkout(given.earlier, scratch / "old")
         flags = "--threads", "1", "--max-batch-size", str(given.streams)
         settings = {"model": model, "device": "cpu", "threads": 1, "max_batch_size": given.streams}
         settings |= {"replay_cache_mb": 0, "speculation": "off"}

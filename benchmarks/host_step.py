@@ -39,7 +39,8 @@ def measure(
 ) -> tuple[list[float], list[str]]:
     """The CPU seconds of each step, and the launches of one more."""
     params, mixed = LOADS[load]
-    decoding, brief = batch - mixed, SamplingParams(**SAMPLER | {"max_tokens": 1})
+    decoding = batch - mixed
+    brief = SamplingParams(**SAMPLER | {"max_tokens": 1})
     if decoding:
         add_prompts(engine, "batch", decoding, params)
     while len(engine.step()) < decoding:
@@ -71,8 +72,10 @@ def rows(shape: str, batches: list[int], steps: int, runs: int) -> Iterator[list
             for batch in batches:
                 taken = [measure(engine, launches, load, batch, steps) for _ in range(runs)]
                 means = [statistics.mean(seconds) for seconds, _ in taken]
-                names, mean = taken[-1][1], statistics.median(means)
-                replays, span = names.count(REPLAY.name), f"{ms(min(means))}–{ms(max(means))}"
+                names = taken[-1][1]
+                mean = statistics.median(means)
+                replays = names.count(REPLAY.name)
+                span = f"{ms(min(means))}–{ms(max(means))}"
                 yield [load, batch, ms(mean), span, replays, len(names) - replays]
 
 

@@ -40,7 +40,8 @@ _AFTERMATH_S = 0.4
 class MemoryCap:
     def __init__(self, server: Server, limit: float) -> None:
         self.peak = 0
-        self._server, self._limit = server, limit
+        self._server = server
+        self._limit = limit
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
@@ -78,7 +79,8 @@ def _connect(server: Server, seconds: float) -> Iterator[http.client.HTTPConnect
 
 def send(server: Server, request: HeavyRequest) -> tuple[str, float]:
     """Give the status and the time to the answer's end. The answer is not parsed."""
-    started, status = time.perf_counter(), ""
+    started = time.perf_counter()
+    status = ""
     with (
         _connect(server, request.patience_s) as connection,
         contextlib.suppress(ConnectionError, http.client.HTTPException),
@@ -105,9 +107,12 @@ def _gaps(times: list[float]) -> list[float]:
 
 
 def measure(server: Server, memory: MemoryCap, request: HeavyRequest) -> list[object]:
-    stream, over = _token_times(server), threading.Event()
+    stream = _token_times(server)
+    over = threading.Event()
     times = list(itertools.islice(stream, _USUAL_STEPS))
-    usual, times, memory.peak = statistics.median(_gaps(times)), times[-1:], 0
+    usual = statistics.median(_gaps(times))
+    times = times[-1:]
+    memory.peak = 0
 
     def heavy() -> tuple[str, float]:
         try:
@@ -126,11 +131,14 @@ def measure(server: Server, memory: MemoryCap, request: HeavyRequest) -> list[ob
         return ms(max(waits))
 
     with ThreadPoolExecutor(2) as threads:
-        answer, small = threads.submit(heavy), threads.submit(slowest_small)
+        answer = threads.submit(heavy)
+        small = threads.submit(slowest_small)
         while not over.is_set():
             times.append(next(stream))
-    (status, seconds), pause = answer.result(), max(_gaps(times)) - usual
-    size, peak = f"{len(request.body) / 2**20:.1f}", f"{memory.peak / 2**30:.2f}"
+    status, seconds = answer.result()
+    pause = max(_gaps(times)) - usual
+    size = f"{len(request.body) / 2**20:.1f}"
+    peak = f"{memory.peak / 2**30:.2f}"
     return [size, status or "no answer", ms(seconds), ms(usual), ms(pause), small.result(), peak]
 
 

@@ -27,11 +27,14 @@ Contest = tuple[str, Callable[[], object], Callable[[], object], int]
 
 def dense(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]:
     like = {"device": kernels.device, "dtype": kernels.activation_dtype(config.dtype)}
-    width, inner = config.hidden_size, config.intermediate_size
+    width = config.hidden_size
+    inner = config.intermediate_size
     x, add, normed = (torch.randn(rows, width, **like) for _ in range(3))
-    gate_up, gated = torch.randn(rows, 2 * inner, **like), torch.empty(rows, inner, **like)
+    gate_up = torch.randn(rows, 2 * inner, **like)
+    gated = torch.empty(rows, inner, **like)
     matrix = torch.randn(2 * inner, width, device=kernels.device, dtype=config.dtype)
-    norm, scale = Norm(torch.ones(width, device=kernels.device), 1e-6), torch.ones(width, **like)
+    norm = Norm(torch.ones(width, device=kernels.device), 1e-6)
+    scale = torch.ones(width, **like)
     yield (
         "linear",
         partial(kernels.linear, x, kernels.pack(matrix), torch.empty_like(gate_up)),
@@ -72,13 +75,17 @@ def dense(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]
 
 def adapted(kernels: Kernels, x: Tensor, width: int, dtype: torch.dtype) -> Contest:
     """Rows take turns among eight adapters of rank 16."""
-    (rows, depth), count = x.shape, 8
+    rows, depth = x.shape
+    count = 8
     downs, ups = (torch.randn(count, *sizes).to(dtype) for sizes in [(16, depth), (width, 16)])
     stack = kernels.new_lora(LoraShape(count, 16, depth, (width,)), dtype)
     for slot in range(count):
         kernels.fill_lora(stack, slot, [LoraPair(downs[slot], ups[slot], 1e-3)])
-    slots, out = (torch.arange(rows) % count).int().to(x.device), x.new_zeros(rows, width)
-    inputs, downs, ups = x.to(dtype), downs.to(x.device), ups.to(x.device)
+    slots = (torch.arange(rows) % count).int().to(x.device)
+    out = x.new_zeros(rows, width)
+    inputs = x.to(dtype)
+    downs = downs.to(x.device)
+    ups = ups.to(x.device)
 
     def in_torch() -> None:
         for slot in range(min(count, rows)):
@@ -91,11 +98,14 @@ def adapted(kernels: Kernels, x: Tensor, width: int, dtype: torch.dtype) -> Cont
 def quantised(kernels: Kernels, config: ModelConfig, name: str, rows: int) -> Iterator[Contest]:
     """torch has the same weights as floats. The head is as wide as the gate and up projections."""
     like = {"device": kernels.device, "dtype": kernels.activation_dtype(config.dtype)}
-    scheme, size = SCHEMES[name], 2 * config.intermediate_size
+    scheme = SCHEMES[name]
+    size = 2 * config.intermediate_size
     width = max(config.hidden_size, scheme.block)
     matrix = random_quantised(scheme, size, width, kernels.device)
-    weight, floats = kernels.pack(matrix), dequantise(matrix).to(config.dtype)
-    x, out = torch.randn(rows, width, **like), torch.empty(rows, size, **like)
+    weight = kernels.pack(matrix)
+    floats = dequantise(matrix).to(config.dtype)
+    x = torch.randn(rows, width, **like)
+    out = torch.empty(rows, size, **like)
     product = partial(functional.linear, x.to(config.dtype), floats)
     yield f"linear, {name}", partial(kernels.linear, x, weight, out), product, weight.data.nbytes
     if name == "Q6_K":  # The type of the embedding and the head in most K-quant files.
@@ -108,20 +118,23 @@ def quantised(kernels: Kernels, config: ModelConfig, name: str, rows: int) -> It
 
 def experts(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]:
     """Each row chooses 8 of 32 experts, which together are four times the dense block."""
-    device, width, count, top_k = kernels.device, config.hidden_size, 32, 8
+    device = kernels.device
+    width = config.hidden_size
+    count = 32
+    top_k = 8
     like = {"device": device, "dtype": kernels.activation_dtype(config.dtype)}
     matrices = torch.randn(count, config.intermediate_size // 4, width, device=device).to(
         config.dtype
     )
-    x, logits = torch.randn(rows, width, **like), torch.randn(rows, count, device=device)
+    x = torch.randn(rows, width, **like)
+    logits = torch.randn(rows, count, device=device)
     copies, out = (torch.randn(rows * top_k, size, **like) for size in (width, matrices.shape[1]))
-    routing, positions = (
-        Routing.empty(rows, top_k, count, device),
-        torch.arange(rows).int().to(device),
-    )
+    routing = Routing.empty(rows, top_k, count, device)
+    positions = torch.arange(rows).int().to(device)
     route = partial(kernels.route, logits, positions, True, routing)
     route()
-    counts, sources = routing.starts.diff().tolist(), routing.places.flatten().argsort() // top_k
+    counts = routing.starts.diff().tolist()
+    sources = routing.places.flatten().argsort() // top_k
     groups = [
         pair
         for pair in zip(copies.to(config.dtype).split(counts), matrices, strict=True)
@@ -152,7 +165,9 @@ def delta_net(
     kernels: Kernels, config: ModelConfig, sequences: int, chunk: int, heads: int
 ) -> Iterator[Contest]:
     """torch runs only the recurrence, with no convolution or norms."""
-    shape, device, rows = DeltaShape(heads, heads, 128, 128), kernels.device, sequences * chunk
+    shape = DeltaShape(heads, heads, 128, 128)
+    device = kernels.device
+    rows = sequences * chunk
     like = {"device": device, "dtype": kernels.activation_dtype(config.dtype)}
     sizes = (TAPS, shape.channels), (heads,), (heads,), (128,)
     taps, rates, biases, norm = (-torch.rand(size, device=device) for size in sizes)
@@ -174,7 +189,8 @@ def delta_net(
 
     ours = partial(kernels.delta_net, projected, weights, batch, states, scratch, out)
     yield f"delta_net, {'decode' if chunk == 1 else 'prompt'}", ours, in_torch, 2 * state.nbytes
-    history, shifted = torch.zeros(sequences, INPUTS_KEPT, out.shape[1], device=device), out.clone()
+    history = torch.zeros(sequences, INPUTS_KEPT, out.shape[1], device=device)
+    shifted = out.clone()
     ours = partial(kernels.shift, out, batch, history, shifted)
     yield "shift", ours, lambda: out.roll(1, 0), 2 * out.nbytes
 
@@ -183,7 +199,9 @@ def paged(
     kernels: Kernels, config: ModelConfig, sequences: int, chunk: int, context: int
 ) -> Iterator[Contest]:
     """Each sequence's last `chunk` tokens of `context`. torch's are contiguous, not paged."""
-    heads, device, rows = config.heads, kernels.device, sequences * chunk
+    heads = config.heads
+    device = kernels.device
+    rows = sequences * chunk
     pages_each = -(-context // kernels.page_size)
     cache = kernels.new_cache(sequences * pages_each, heads, config.dtype)
     cache.keys.normal_()
@@ -219,7 +237,8 @@ def paged(
 
 
 def measure(run: Run, config: ModelConfig) -> Iterator[list[object]]:
-    kernels, context = new_kernels(run.device, torch.get_num_threads()), 20 if run.toy else 1024
+    kernels = new_kernels(run.device, torch.get_num_threads())
+    context = 20 if run.toy else 1024
     groups = [(n, dense(kernels, config, n)) for n in run.batches]
     schemes = ["Q6_K"] if run.toy else SCHEMES
     groups += [(n, quantised(kernels, config, name, n)) for name in schemes for n in run.batches]

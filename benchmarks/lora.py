@@ -13,7 +13,9 @@ from benchmarks.servers import NO_SHORTCUTS, dovetail
 from benchmarks.timing import device_name, print_table, spread
 from dovetail_engine.loader.checkpoint import Checkpoint
 
-ADAPTERS, RANK, STREAMS = 8, 16, 16
+ADAPTERS = 8
+RANK = 16
+STREAMS = 16
 
 
 def save_adapters(model: str, root: Path) -> list[str]:

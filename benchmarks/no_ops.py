@@ -36,7 +36,8 @@ from dovetail_kernels.random_weights import random_quantised
 PADDED_VOCABULARY = Vocabulary(151_669, frozenset(), lambda token: b"x")
 """Qwen3's tokenizer has fewer ids than its head has rows."""
 
-_CPU, _META = torch.device("cpu"), torch.device("meta")
+_CPU = torch.device("cpu")
+_META = torch.device("meta")
 _H100 = mock.Mock(multi_processor_count=132)
 _ZEROED_BYTES = 1 << 16
 
@@ -77,7 +78,8 @@ class Launches:
     @contextlib.contextmanager
     def recorded(self) -> Iterator[list[Launch]]:
         """The launches in this block. An outer block does not see them."""
-        outer, self._log = self._log, []
+        outer = self._log
+        self._log = []
         try:
             yield self._log
         finally:
@@ -114,7 +116,9 @@ class NoOpKernels(TritonKernels):
         properties = mock.Mock(return_value=_H100)
         with mock.patch.multiple(torch.cuda, Stream=mock.Mock(), get_device_properties=properties):
             super().__init__(torch.device("cuda"), batch_invariant)
-        self.device, self._on_gpu, self.launches = _CPU, False, launches
+        self.device = _CPU
+        self._on_gpu = False
+        self.launches = launches
 
     def capture(self, operations: Callable[[], object]) -> Callable[[], object]:
         operations()
@@ -178,7 +182,9 @@ def no_op_launches(capability: int = 90) -> Iterator[Launches]:
     if triton.knobs.runtime.interpret:
         raise RuntimeError("Launches cannot be no-ops under TRITON_INTERPRET=1.")
     triton.runtime.driver.set_active(AbsentChip(capability))
-    launches, real_compile, caches = Launches(), triton.JITFunction._do_compile, []
+    launches = Launches()
+    real_compile = triton.JITFunction._do_compile
+    caches = []
 
     def new_variant(kernel: Any, key: str, signature: Any, device: int, *rest: Any) -> Variant:
         compile_it = functools.partial(real_compile, kernel, key, signature, device, *rest)
@@ -190,7 +196,8 @@ def no_op_launches(capability: int = 90) -> Iterator[Launches]:
     def product(*matrices: Tensor, out: Tensor, **_: object) -> None:
         launches.add("cuBLAS", out.shape)
 
-    empty, empty_like = _zeroing(torch.empty), _zeroing(torch.empty_like)
+    empty = _zeroing(torch.empty)
+    empty_like = _zeroing(torch.empty_like)
     try:
         with (
             mock.patch.object(triton.JITFunction, "_do_compile", new_variant),

@@ -18,7 +18,9 @@ _TEMPLATE = (
 
 def _tokenizer() -> transformers.PreTrainedTokenizerFast:
     """Byte-level BPE over ASCII. Each token is whole characters, as most of a real answer's are."""
-    space, newline = "Ġ", "Ċ"  # How byte-level BPE spells them.
+    # Byte-level BPE spells them like this.
+    space = "Ġ"
+    newline = "Ċ"
     letters = string.ascii_lowercase
     alphabet = [space, newline, *string.ascii_letters, *string.digits, *string.punctuation]
     pairs = itertools.chain(

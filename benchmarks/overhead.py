@@ -18,10 +18,13 @@ PARAMS = SamplingParams(max_tokens=64, temperature=0.8, top_k=40, top_p=0.95, ig
 
 
 def bare_rate(engine: Engine, concurrency: int, requests: int) -> float:
-    started, tokens, left = time.perf_counter(), 0, requests
+    started = time.perf_counter()
+    tokens = 0
+    left = requests
     while left or engine.load:
         while left and engine.load < concurrency:
-            prompt, left = random.choices(range(1000, 30000), k=128), left - 1
+            prompt = random.choices(range(1000, 30000), k=128)
+            left = left - 1
             engine.add(engine.prepare(r)[0] for r in fan_out(str(left), [prompt], PARAMS))
         tokens += len(engine.step())
     return tokens / (time.perf_counter() - started)

@@ -76,7 +76,8 @@ def contenders(
 def race(given: argparse.Namespace) -> dict[str, Runs]:
     loads = [partial(streams, level, given.requests) for level in given.concurrency]
     loads = [long_context] if given.long_context else loads + [long_prompt] * given.long_prompt
-    servers, names = contenders(given), {}
+    servers = contenders(given)
+    names = {}
     figures: dict[str, Runs] = defaultdict(lambda: defaultdict(list))
 
     def is_in_the_race(server: str, name: str) -> bool:
@@ -112,7 +113,8 @@ def main() -> None:
     parser.add_argument("--repeat-first", action="store_true", help="Run the other loads once.")
     parser.add_argument("--json", type=Path)
     given = parser.parse_args()
-    figures, servers = race(given), [*contenders(given)]
+    figures = race(given)
+    servers = [*contenders(given)]
     rows = [
         [
             name,

@@ -29,7 +29,8 @@ def ours(model: Path, text: str, chunks: int) -> float:
     starts = range(0, chunks * CONTEXT, CONTEXT)
     prompts = [bos + tokens[start + len(bos) : start + CONTEXT] for start in starts]
     llm = LLM(model, max_model_len=CONTEXT + 1)
-    logprobs, first = [], CONTEXT // 2 + 1
+    logprobs = []
+    first = CONTEXT // 2 + 1
     for result in llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0)):
         scored = zip(result.prompt_token_ids[first:], result.prompt_logprobs[first:], strict=True)
         logprobs += [scores[token].logprob for token, scores in scored]

@@ -76,7 +76,8 @@ class Timed(NamedTuple):
 
 
 def generate(engine: Engine, prompts: Sequence[list[int]], params: SamplingParams) -> Timed:
-    started, steps = time.perf_counter(), metric(engine, "forward_seconds_count")
+    started = time.perf_counter()
+    steps = metric(engine, "forward_seconds_count")
     prepared = [engine.prepare(request) for request in fan_out("run", prompts, params)]
     engine.add(sequence for sequence, _ in prepared)
     while not any(sequence.generated for sequence, _ in prepared):
@@ -95,7 +96,8 @@ def caches(engine: Engine, runs: int) -> Iterator[list[object]]:
 
     trials = []
     for _ in range(runs):
-        prefix, params = tokens(2000), SamplingParams(temperature=0, ignore_eos=True)
+        prefix = tokens(2000)
+        params = SamplingParams(temperature=0, ignore_eos=True)
         cold, warm = ([prefix + tokens(24)] for _ in range(2))
         trials.append([generate(engine, prompts, params) for prompts in (cold, warm, warm)])
     kinds = [*zip(*trials, strict=True)]
@@ -114,11 +116,14 @@ def drafts(
 
     Each run starts one further on in `prompts`.
     """
-    speculation, rates, whole = engine.scheduler.speculator, ([], []), []
+    speculation = engine.scheduler.speculator
+    rates = ([], [])
+    whole = []
     counters = [f"spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft")]
     before = [metric(engine, name) for name in counters]
     for seed in range(runs):
-        pair, some = [], [prompts[(seed + i) % len(prompts)] for i in range(batch)]
+        pair = []
+        some = [prompts[(seed + i) % len(prompts)] for i in range(batch)]
         for arm, own in zip((None, speculation), rates, strict=True):
             engine.scheduler.speculator = arm
             asked = SamplingParams(seed=seed, cache_salt=str(random.random()), **params)
@@ -141,7 +146,8 @@ def main() -> None:
     parser.add_argument("--draft-model", help="draft with this model, beside suffix matches")
     parser.add_argument("--runs", type=int, default=3)
     given = parser.parse_args()
-    checkpoint, runs = Checkpoint(given.model), given.runs
+    checkpoint = Checkpoint(given.model)
+    runs = given.runs
     engine = load_engine(
         checkpoint, EngineOptions(max_model_len=2048, draft_model=given.draft_model)
     )

@@ -38,19 +38,19 @@ def compare(ours: Work, ceilings: Sequence[Work], turns: int) -> list[object]:
 
 def products(pool: ThreadPool, given: argparse.Namespace) -> Iterator[list[object]]:
     """The time includes the rounding of the inputs."""
-    kernels, rows = CpuKernels(pool.threads, "fast"), given.rows
+    kernels = CpuKernels(pool.threads, "fast")
+    rows = given.rows
     for name in given.formats:
         for columns, depth in SHAPES:
             if name in SCHEMES:
                 weight = kernels.pack(random_quantised(SCHEMES[name], columns, depth))
             else:
                 weight = kernels.pack(torch.randn(columns, depth, dtype=torch.bfloat16))
-            x, out = torch.randn(rows, depth), torch.zeros(rows, columns)
+            x = torch.randn(rows, depth)
+            out = torch.zeros(rows, columns)
             product = kernels.capture(partial(kernels.linear, x, weight, out))
-            ours, peak = (
-                Work(product, 2 * rows * columns * depth),
-                instruction_loop(pool, weight.tile),
-            )
+            ours = Work(product, 2 * rows * columns * depth)
+            peak = instruction_loop(pool, weight.tile)
             yield [name, weight.tile, f"{columns} × {depth}", *compare(ours, [peak], given.turns)]
 
 
@@ -78,7 +78,8 @@ def main() -> None:
     parser.add_argument("--formats", nargs="*", default=["bf16", "Q8_0", "Q5_0", "Q4_K", "Q6_K"])
     parser.add_argument("--rows", type=int, default=288)
     parser.add_argument("--turns", type=int, default=9)
-    given, pool = parser.parse_args(), ThreadPool(available_cores())
+    given = parser.parse_args()
+    pool = ThreadPool(available_cores())
     print(device_name(torch.device("cpu")))
     columns = ["weights", "tile", "shape", "GOP/s", "a bare loop's", "share"]
     print_table(f"Products of {given.rows} rows", columns, products(pool, given))

@@ -41,7 +41,8 @@ class Server(NamedTuple):
 
 
 def _answers(url: str) -> bool:
-    body, json = b'{"prompt": "a", "max_tokens": 1}', {"Content-Type": "application/json"}
+    body = b'{"prompt": "a", "max_tokens": 1}'
+    json = {"Content-Type": "application/json"}
     try:
         urllib.request.urlopen(urllib.request.Request(f"{url}/v1/completions", body, json)).close()
     except urllib.error.HTTPError as error:

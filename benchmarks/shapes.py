@@ -109,7 +109,9 @@ class RandomWeights:
     def __init__(self, device: torch.device, model: CausalLM, scheme: str | None = None) -> None:
         """With `scheme`, matrices are quantised if their rows divide into its blocks."""
         self.scheme = scheme
-        self._device, self._dtype, self._model = device, model.config.dtype, model
+        self._device = device
+        self._dtype = model.config.dtype
+        self._model = model
 
     def __contains__(self, name: str) -> bool:
         return False

@@ -28,7 +28,8 @@ def main(model: str) -> None:
         rays = sum(p.memory_full_info().pss for p in children if p not in ours)
 
     layers = Checkpoint(model).new_model()
-    weights, pages = weight_bytes(layers), 16 * (128 + 64) * kv_bytes(layers)
+    weights = weight_bytes(layers)
+    pages = 16 * (128 + 64) * kv_bytes(layers)
     print(f"Second start to first answer: {seconds:.1f} s")
     print(f"Command, ingress and engine, resident: {resident / GB:.2f} GB")
     print(f"1.3 × weights + KV pages in use + 1.5 GB: {(1.3 * weights + pages) / GB + 1.5:.2f} GB")

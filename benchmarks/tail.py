@@ -22,7 +22,9 @@ from dovetail_kernels.draw import Changes, Masks, PenaltyCounts
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.reference import sampling as reference
 
-TEMPERATURE, TOP_P, TOP_K = 0.8, 0.95, 40
+TEMPERATURE = 0.8
+TOP_P = 0.95
+TOP_K = 40
 
 
 def make_rows(kind: str, batch: int, size: int, device: torch.device) -> Tensor:
@@ -75,10 +77,13 @@ def samplers(run: Run, size: int) -> Iterator[list[object]]:
 def heads(run: Run) -> Iterator[list[object]]:
     for shape in run.shapes:
         config = SHAPES[shape]
-        size, depth = config["vocab_size"], config["hidden_size"]
+        size = config["vocab_size"]
+        depth = config["hidden_size"]
         like = {"device": run.device, "dtype": getattr(torch, config["dtype"])}
-        weight, norm = torch.randn(size, depth, **like), torch.ones(depth, **like)
-        packed, floor = pack_head(weight), run.seconds(read_once(weight))
+        weight = torch.randn(size, depth, **like)
+        norm = torch.ones(depth, **like)
+        packed = pack_head(weight)
+        floor = run.seconds(read_once(weight))
 
         def in_torch(hidden: Tensor, weight: Tensor = weight, norm: Tensor = norm) -> object:
             return (torch.rms_norm(hidden, norm.shape, norm, 1e-6) @ weight.T).topk(TOP_K)
@@ -104,7 +109,9 @@ def screened(run: Run) -> Iterator[list[object]]:
     kernels = new_kernels(run.device, torch.get_num_threads(), precision="fast")
     for shape in run.shapes:
         model = model_from_config(SHAPES[shape])
-        size, depth, dtype = model.config.vocab_size, model.config.hidden_size, model.config.dtype
+        size = model.config.vocab_size
+        depth = model.config.hidden_size
+        dtype = model.config.dtype
         matrix = torch.randn(size, depth, device=run.device, dtype=dtype) * 3 / depth**0.5
         model.head = kernels.pack(matrix)
         whole = Head(kernels, model, size, 1)
@@ -127,7 +134,8 @@ def rules(run: Run, size: int) -> Iterator[list[object]]:
     kernels = new_kernels(run.device, torch.get_num_threads())
     for batch in run.batches:
         logits = make_rows("flat", batch, size, run.device)
-        scratch, floor = logits.clone(), run.seconds(read_once(logits))
+        scratch = logits.clone()
+        floor = run.seconds(read_once(logits))
         every_row = torch.arange(batch, dtype=torch.int32, device=run.device)
         bits = torch.full((batch, -(-size // 32)), 0x55555555, device=run.device).int()
         odd = (torch.arange(size, device=run.device) % 2 == 1).expand(batch, -1).contiguous()

@@ -88,7 +88,8 @@ def quantised(run: Run, shape: str, scheme: str, floats: list[float]) -> Iterato
 
 
 def report(run: Run, shape: str) -> None:
-    engine, prompt = random_engine(run, shape), sizes(run)[0]
+    engine = random_engine(run, shape)
+    prompt = sizes(run)[0]
     lengths = [prompt, 4 * prompt] + [16 * prompt] * (not run.toy)
     firsts = [first_token(engine, run, length) for length in lengths]
     decodes = [mean_step(engine, run, batch).whole for batch in run.batches]
@@ -113,7 +114,8 @@ def report(run: Run, shape: str) -> None:
             f"Decoding in {scheme}, {shape}", columns, quantised(run, shape, scheme, decodes)
         )
 
-    theirs, rows = their_model(run, shape), []
+    theirs = their_model(run, shape)
+    rows = []
     for length, ours in zip(lengths, firsts, strict=True):
         peer = statistics.median(their_token_times(theirs, 1, length, 1)[0] for _ in range(5))
         rows.append([length, ms(ours), ms(peer), f"{peer / ours:.1f}×"])

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 _SOURCE = {"type": "prometheus", "uid": "$datasource"}
-_COLUMNS, _WIDTH, _HEIGHT = 3, 8, 8
+_COLUMNS = 3
+_WIDTH = 8
+_HEIGHT = 8
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ import dovetail_serve
 @serve.deployment(ray_actor_options={"num_cpus": 0})
 class Tutor:
     def __init__(self, llm: DeploymentHandle) -> None:
-        self._llm, self._streaming = llm, llm.options(stream=True)
+        self._llm = llm
+        self._streaming = llm.options(stream=True)
 
     async def answer(self, question: str, temperature: float = 0) -> str:
         try:

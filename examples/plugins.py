@@ -10,7 +10,8 @@ import torch
 
 def no_repeats(logits: torch.Tensor, tokens: Any, arguments: dict[str, int]) -> None:
     """Forbid any run of `size` tokens to occur twice in the answer."""
-    size, output = arguments["size"], tokens.output
+    size = arguments["size"]
+    output = tokens.output
     recent = output[len(output) - size + 1 :]
     for start in range(len(output) - size + 1):
         if output[start : start + size - 1] == recent:

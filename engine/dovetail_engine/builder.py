@@ -112,7 +112,8 @@ def build_engine(
     )
     if capacity.states:
         log.info("There is room for %d recurrent states, snapshots included.", capacity.states)
-    row_weights, head_weights = int(model.weights_read(1)), model.head_weights
+    row_weights = int(model.weights_read(1))
+    head_weights = model.head_weights
     pacer = PrefillPacer(row_weights, head_weights, model.cache_specs) if paced else None
     cost = StepCost(lambda rows: model.weights_read(rows) + head_weights)
     limits = LoraLimits(options.max_loras, options.max_lora_rank, capacity.expert_lora_rank)
@@ -133,7 +134,8 @@ def build_engine(
 def _draft_model(source: ModelSource, worker: Worker) -> DraftModel | None:
     if not worker.drafter:
         return None
-    model, small = source.model, source.draft.model if source.draft else source.model
+    model = source.model
+    small = source.draft.model if source.draft else source.model
     assert isinstance(model, CausalLM)
     read = (model.mtp or small).weights_read(1) + small.head_weights
     log.info("Drafting with the %s.", "multi-token head" if model.mtp else "draft model")

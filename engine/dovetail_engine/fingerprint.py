@@ -28,7 +28,8 @@ ANSWER_SETTINGS = (
 )
 """These go in as they are. Other settings change no answer, or go in by what they resolve to."""
 
-_PIECE, _READ = 64 << 20, 1 << 20  # Pieces are hashed side by side.
+_PIECE = 64 << 20  # Pieces are hashed side by side.
+_READ = 1 << 20
 _PROVENANCE = ("_name_or_path", "transformers_version")
 
 
@@ -73,7 +74,8 @@ def _arithmetic(options: EngineOptions, stored: torch.dtype) -> dict[str, str]:
 
 def _unusual_parts(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, str]:
     """Each of these is a part only where it is in use, so it moves no other model's fingerprint."""
-    tokenizer, parts = checkpoint.tokenizer, {}
+    tokenizer = checkpoint.tokenizer
+    parts = {}
     if tokenizer.backend.encode_special_tokens:  # The tokenizer's JSON does not record this.
         parts["split_special_tokens"] = "true"
     if tokenizer.vocabulary.bans != NO_BANS:
@@ -89,7 +91,8 @@ def engine_parts(
     checkpoint: Checkpoint, options: EngineOptions, max_model_len: int
 ) -> dict[str, str]:
     """This reads all of the weights. `max_model_len` is the window that the engine has."""
-    files, tokenizer = checkpoint.files, checkpoint.tokenizer
+    files = checkpoint.files
+    tokenizer = checkpoint.tokenizer
     config = {} if isinstance(files, GGUFFiles) else files.config  # GGUF has it with the weights.
     config = {name: value for name, value in config.items() if name not in _PROVENANCE}
     pooling = checkpoint.pooling and dataclasses.asdict(checkpoint.pooling)

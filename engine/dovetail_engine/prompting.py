@@ -99,7 +99,8 @@ class PromptingCatalog:
         )
 
     def _read(self, folder: Path) -> Prompting:
-        files, wrapped = read_chat_files(folder), self._tokenizer.wrapped
+        files = read_chat_files(folder)
+        wrapped = self._tokenizer.wrapped
         has_own = bool(files.template) and files.template != wrapped.chat_template
         text = _joined(files.template if has_own else self.base.template.source)
         changed = {
@@ -111,7 +112,8 @@ class PromptingCatalog:
         if self.base.pooled_text:
             own_template = files.template if has_own else None
             return self._for_pooling(folder, self.base.pooled_text, own_template)
-        template, ends = self.base.template, self._named_ends(files)
+        template = self.base.template
+        ends = self._named_ends(files)
         if has_own:
             tokenizer = self._tokenizer_with(files.template)
             template = self._new_template(tokenizer, None, changed)

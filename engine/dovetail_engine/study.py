@@ -54,7 +54,8 @@ class Study:
         # `prepare` is used to fold a thought's first events, so it must not replay the rest.
         self._engine = load_engine(checkpoint, EngineOptions(replay_cache_mb=0))
         self._on_step = on_step
-        params, self._requests = replace(params, confidence_stop=_NEVER), []
+        params = replace(params, confidence_stop=_NEVER)
+        self._requests = []
         for index, messages in enumerate(chats):
             ids, turn = template.prompt(
                 Chat(messages, {}), params, self._engine.capacity.max_model_len
@@ -80,7 +81,8 @@ class Study:
                 self._closing_point(r, {"thinking_token_budget": budget})[1] for r in self._requests
             )
 
-        low, high = 0, self._requests[0].params.thinking_token_budget or 0
+        low = 0
+        high = self._requests[0].params.thinking_token_budget or 0
         while low < high:
             middle = (low + high) // 2
             low, high = (middle + 1, high) if mean(middle) < mean_tokens else (low, middle)

@@ -102,7 +102,8 @@ class KVCache:
         if heads == self.heads:
             return self
         start = first * page_size * heads.kv * heads.dim
-        keys, values = self.keys.flatten()[start:], self.values.flatten()[start:]
+        keys = self.keys.flatten()[start:]
+        values = self.values.flatten()[start:]
         return replace(self, keys=keys, values=values, heads=heads)
 
 

@@ -45,7 +45,8 @@ class LoraStack:
     @classmethod
     def of(cls, shape: LoraShape, down: Tensor, up: Tensor) -> "LoraStack":
         """A stack of empty slots, in a back end's memory."""
-        sizes, device = (shape.slots, len(shape.widths)), down.device
+        sizes = (shape.slots, len(shape.widths))
+        device = down.device
         ranks = torch.zeros(sizes, dtype=torch.int32, device=device)
         bounds = torch.tensor([0, *shape.widths]).cumsum(0).to(device, torch.int32)
         return cls(shape, down, up, ranks, torch.zeros(sizes, device=device), bounds)

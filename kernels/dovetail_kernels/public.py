@@ -156,7 +156,8 @@ def head_topk(
     first, with -inf and -1 where `allowed` leaves too few; and the unmasked rows' logsumexp, `[B]`.
     """
     if isinstance(weight, Weight):
-        data, (size, depth) = weight.data, (weight.out_features, weight.in_features)
+        data = weight.data
+        size, depth = (weight.out_features, weight.in_features)
     else:
         data = weight = _head_matrix(weight)
         size, depth = data.shape

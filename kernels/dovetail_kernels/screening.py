@@ -43,7 +43,8 @@ def radii(matrix: Tensor, copy: Quantised, dtype: torch.dtype, rounding: float) 
 
     `rounding` bounds what its two products lose, as a share of `|row| * |hidden|`.
     """
-    found, step = [], max(_SLICE // matrix.shape[1], 1)
+    found = []
+    step = max(_SLICE // matrix.shape[1], 1)
     parts = (each.split(step) for each in (matrix, copy.codes, copy.scales))
     for rows, codes, scales in zip(*parts, strict=True):
         widened = codes.view(*scales.shape, -1) * scales.float()[..., None]

@@ -8,5 +8,6 @@ def log_to_stderr() -> None:
     handler = logging.StreamHandler(sys.__stderr__)  # Serve may have sent sys.stderr to a file.
     for package in ("dovetail_serve", "dovetail_engine", "dovetail_kernels"):
         logger = logging.getLogger(package)
-        logger.handlers, logger.propagate = [handler], False
+        logger.handlers = [handler]
+        logger.propagate = False
         logger.setLevel(logging.INFO)

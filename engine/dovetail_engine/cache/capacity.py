@@ -79,7 +79,8 @@ class Capacity:
         The window is part of the fingerprint. So if `memory_varies` between starts, a window that
         has to be lowered is rounded down to a power of two, or to one and a half times one.
         """
-        page_bytes, states = token_bytes * self.page_size, self.states
+        page_bytes = token_bytes * self.page_size
+        states = self.states
         if state_bytes:
             if state_bytes > kv_bytes:
                 raise ModelError(

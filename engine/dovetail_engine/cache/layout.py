@@ -59,7 +59,8 @@ def _group_size(buffers: list[float]) -> int:
     def waste(size: int) -> float:
         return max(size * n / count for n, count in zip(groups(size), buffers, strict=True))
 
-    most, sizes = max(_MAX_GROUPS, len(buffers)), range(math.ceil(max(buffers)), 0, -1)
+    most = max(_MAX_GROUPS, len(buffers))
+    sizes = range(math.ceil(max(buffers)), 0, -1)
     return min((size for size in sizes if sum(groups(size)) <= most), key=waste)
 
 
@@ -85,7 +86,8 @@ class CacheLayout:
 
     def buffers(self, layers: Iterable[int]) -> dict[int, Placement]:
         """Each paged layer's place, on a worker that holds just these layers."""
-        keys, seen = {}, Counter[int]()
+        keys = {}
+        seen = Counter[int]()
         for layer in layers:
             if (group := self.group_of_layer.get(layer)) is not None:
                 spec = self.groups[group]

@@ -65,7 +65,8 @@ class KVCacheManager:
 
     def __init__(self, capacity: Capacity) -> None:
         self.pool = PagePool(capacity.pages)
-        self._capacity, self._specs = capacity, capacity.groups
+        self._capacity = capacity
+        self._specs = capacity.groups
         length = capacity.max_model_len
         self._limits = [capacity.group_pages(spec, length) for spec in self._specs]
         self.frees_pages = any(spec.first_needed(length) for spec in self._specs)
@@ -78,7 +79,8 @@ class KVCacheManager:
         Full attention needs every page of a prefix, and a sliding window only the last few.
         `can_end` is a further test of the last page's hash.
         """
-        longest, last_miss = 0, [-1] * len(self._specs)
+        longest = 0
+        last_miss = [-1] * len(self._specs)
         at_the_end = self._first_pages(len(hashes) * self._capacity.page_size)
         for index, digest in enumerate(hashes):
             for group, first in enumerate(at_the_end):
@@ -105,7 +107,8 @@ class KVCacheManager:
     def would_admit(self, prefix: Sequence[bytes], tokens: int, freed: list[PageTable]) -> bool:
         """Whether `admit` would succeed once these tables were freed."""
         table, shared = self._table_for(0, prefix)
-        groups, kept = [held for each in freed for held in each.groups], set(shared)
+        groups = [held for each in freed for held in each.groups]
+        kept = set(shared)
         pages = (page for held in groups for page in held.pages if page not in kept)
         gained = self.pool.count_freed(pages) + sum(held.reserved for held in groups)
         return self.missing(table, tokens) <= self.pool.free_beside(shared) + gained
@@ -147,7 +150,8 @@ class KVCacheManager:
         for held, first in zip(table.groups, self._first_pages(computed), strict=True):
             if first > held.first:
                 self.pool.release(held.pages[: first - held.first])
-                held.first, held.pages = first, held.pages[first - held.first :]
+                held.pages = held.pages[first - held.first :]
+                held.first = first
 
     def free(self, table: PageTable) -> None:
         self.pool.reserved -= sum(held.reserved for held in table.groups)

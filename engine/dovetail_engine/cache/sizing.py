@@ -56,7 +56,8 @@ def wanted_capacity(
             f"{max_positions} positions."
         )
     sequences, tokens = (_ENCODER_DEFAULTS if encoder else _BATCH_DEFAULTS)[kernels.device.type]
-    sequences, tokens = options.max_batch_size or sequences, options.max_batch_tokens or tokens
+    sequences = options.max_batch_size or sequences
+    tokens = options.max_batch_tokens or tokens
     length = options.max_model_len or default_length or max_positions
     snapshots = _SNAPSHOTS_PER_SEQUENCE * sequences * options.prefix_cache
     return Capacity(
@@ -75,11 +76,13 @@ def draft_capacity(
     main: Capacity, max_positions: int, layout: CacheLayout, needs: MemoryNeeds, free: int
 ) -> Capacity:
     """A draft model's, which follows as many sequences and as far as a share of `free` allows."""
-    length, room = min(main.max_model_len, max_positions), int(free * _DRAFT_SHARE)
+    length = min(main.max_model_len, max_positions)
+    room = int(free * _DRAFT_SHARE)
     wanted = replace(main, max_model_len=length, groups=tuple(layout.groups), states=0, max_loras=0)
     if needs.state_bytes:
         states = min(max(room // 2 // needs.state_bytes, 1), main.max_batch_size)
-        wanted, room = replace(wanted, states=states), room - states * needs.state_bytes
+        wanted = replace(wanted, states=states)
+        room = room - states * needs.state_bytes
     pages = min(wanted.batch_pages, room // (needs.token_bytes * main.page_size))
     if (length := wanted.longest_within(pages)) == 0:
         raise ModelError("Not enough memory is left for the draft model's KV cache.")
@@ -137,7 +140,8 @@ def gpu_cache_bytes(
     del runners
     _release_gpu_memory()
     small_cache = needs.cache_bytes(small)
-    free, taken = free + small_cache, taken - small_cache
+    free = free + small_cache
+    taken = taken - small_cache
     allowed = int(options.gpu_memory_utilization * total)
     room = min(allowed - taken, free - _GPU_MARGIN)
     if room <= 0:

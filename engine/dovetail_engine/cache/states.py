@@ -47,7 +47,8 @@ class StateStep:
 class StateManager:
     def __init__(self, capacity: Capacity, prefix_cache: bool) -> None:
         self.pool = PagePool(capacity.states)
-        self._page_size, self._prefix_cache = capacity.page_size, prefix_cache
+        self._page_size = capacity.page_size
+        self._prefix_cache = prefix_cache
         self._replaceable: set[bytes] = set()  # No other request has shown a need for these.
 
     def has_snapshot(self, digest: bytes) -> bool:
@@ -58,7 +59,8 @@ class StateManager:
 
         Where the pages go further than the snapshots, two prompts part, so others may part there.
         """
-        size, snapshot = self._page_size, self.pool.find(prefix[-1]) if prefix else None
+        size = self._page_size
+        snapshot = self.pool.find(prefix[-1]) if prefix else None
         if snapshot is not None:
             self._replaceable.discard(prefix[-1])
             self.pool.hold([snapshot])
@@ -86,7 +88,8 @@ class StateManager:
 
         The last known token may be run again, so it is not settled, and nor is a draft after it.
         """
-        settles, size = min(span.stop, known) - 1, self._page_size
+        settles = min(span.stop, known) - 1
+        size = self._page_size
         output.states.extend((states.settled, settles, states.source, states.own))
         step = StateStep([states.source]) if states.source != states.own else None
         last_end = min(span.stop - 1, known) // size * size
@@ -98,7 +101,8 @@ class StateManager:
                 elif self.pool.free:
                     step.written.append(Snapshot(end, state := self._take()))
                     output.snapshots.extend((first_row + end - span.start, state))
-        states.source, states.settled = states.own, settles
+        states.source = states.own
+        states.settled = settles
         return step
 
     def complete(

@@ -12,7 +12,8 @@ class AdapterSlots:
     """An adapter that a running sequence uses stays. Of the others, the longest idle one goes."""
 
     def __init__(self, count: int, on_load: Callable[[], None]) -> None:
-        self._count, self._on_load = count, on_load
+        self._count = count
+        self._on_load = on_load
         self._slots: OrderedDict[AdapterWeights, int] = OrderedDict()
         self._users = Counter[AdapterWeights]()
         self._unsent: set[AdapterWeights] = set()

@@ -47,7 +47,9 @@ class Admission:
         self.victim_in_flight = False
         """This is set when a preemption has to wait for a step to end."""
         self._shares = Counter[str]()  # How many running sequences each request has.
-        self._page_size, self._metrics, self._on_release = capacity.page_size, metrics, on_release
+        self._page_size = capacity.page_size
+        self._metrics = metrics
+        self._on_release = on_release
 
     def find_pages(self, short: list[Sequence]) -> set[Sequence]:
         """Give these sequences pages, and then new ones. Returns those that had to go without."""
@@ -108,7 +110,8 @@ class Admission:
 
     def _has_a_richer_peer(self, sequence: Sequence) -> bool:
         """Whether its request would still have fewer sequences than another of its priority."""
-        shares, own = self._shares, self._shares[sequence.request.id] + 1
+        shares = self._shares
+        own = self._shares[sequence.request.id] + 1
         if own >= max(shares.values(), default=0):
             return False
         return any(
@@ -117,7 +120,8 @@ class Admission:
 
     def _admit(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
         """Start a sequence if it has a slot and its known tokens fit, so none begins in vain."""
-        known, request = len(sequence.tokens), sequence.request
+        known = len(sequence.tokens)
+        request = sequence.request
         if not self._has_places(sequence, []):
             return False
         if (table := self.cache.admit(self.free_slots[-1], prefix.hashes, known)) is None:
@@ -153,7 +157,8 @@ class Admission:
         order = [*dict.fromkeys([*needed, *lesser])]
 
         def is_enough(count: int) -> bool:
-            tables, known = [s.table for s in order[:count]], len(sequence.tokens)
+            tables = [s.table for s in order[:count]]
+            known = len(sequence.tokens)
             has_pages = self.cache.would_admit(prefix.hashes, known, tables)
             return has_pages and self._has_places(sequence, order[:count])
 

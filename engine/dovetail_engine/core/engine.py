@@ -49,8 +49,10 @@ class Engine:
         load_adapter: Callable[[AdapterRef], AdapterWeights] | None = None,
     ) -> None:
         self._load_adapter = load_adapter
-        self.executor, self.capacity = executor, capacity
-        self.vocabulary, self.metrics = vocabulary, metrics
+        self.executor = executor
+        self.capacity = capacity
+        self.vocabulary = vocabulary
+        self.metrics = metrics
         self._in_flight: deque[Step] = deque()
         self._async = bool(options.async_scheduling) and executor.max_in_flight == 1
         self._checks = StopChecks(vocabulary, capacity.max_batch_size)
@@ -93,7 +95,9 @@ class Engine:
         Under `async_scheduling` the next forward pass is queued first. Its draws start in the next
         call, when the rules have seen this step's tokens.
         """
-        steps, depth, scheduler = self._in_flight, self.executor.max_in_flight, self.scheduler
+        steps = self._in_flight
+        depth = self.executor.max_in_flight
+        scheduler = self.scheduler
         try:
             if self._async and steps:
                 self._start_draws(steps[0])
@@ -122,7 +126,8 @@ class Engine:
         self.executor.sample(step.sampling_input(keep_tokens=self._async))
 
     def _finish_step(self) -> list[EngineOutput]:
-        step, result = self._in_flight[0], self.executor.collect()
+        step = self._in_flight[0]
+        result = self.executor.collect()
         outputs = step.commit(result)
         while open_rows := step.open_rows:
             result = self.executor.resample(step.sampling_input(), open_rows)
@@ -180,7 +185,8 @@ class Engine:
         sequence.replay_key = key = self._replay.key(sequence.request, sequence.thinking_budget)
         if key is None:
             return []
-        cached, sequence.events = self._replay.find(key), list(sequence.request.events)
+        cached = self._replay.find(key)
+        sequence.events = list(sequence.request.events)
         if cached[: sequence.generated] != sequence.events:
             return []
         if outputs := sequence.fold(cached[sequence.generated :]):

@@ -24,7 +24,9 @@ class EngineThread:
         on_failure: Callable[[Exception], object],
     ) -> None:
         self.failure: Exception | None = None
-        self._engine, self._deliver, self._on_failure = engine, deliver, on_failure
+        self._engine = engine
+        self._deliver = deliver
+        self._on_failure = on_failure
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._busy_since: float | None = None
         threading.Thread(target=self._run, name="engine", daemon=True).start()

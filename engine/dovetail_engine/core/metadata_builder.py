@@ -15,7 +15,8 @@ from dovetail_engine.sampling.host.plugins import Plugins
 class MetadataBuilder:
     def __init__(self, grammars: GrammarCompiler, options: EngineOptions) -> None:
         self.plugins = Plugins(options.logits_processors)
-        self._grammars, self._dump = grammars, options.dump_logits
+        self._grammars = grammars
+        self._dump = options.dump_logits
         self.all_on_host = options.all_on_host
 
     def fill_masks(self, sequences: Iterable[Sequence], deadline: float) -> list[Sequence]:
@@ -34,7 +35,8 @@ class MetadataBuilder:
             rules = [rule for _, rule in due[done : done + self._grammars.threads]]
             masks = self._grammars.masks([rule.matcher for rule in rules])
             for rule, mask in zip(rules, masks, strict=True):
-                rule.mask, rule.deferrals = mask, 0
+                rule.mask = mask
+                rule.deferrals = 0
             done += len(rules)
         for _, rule in due[done:]:
             rule.deferrals += 1
@@ -57,7 +59,8 @@ class MetadataBuilder:
         redrawing = names and names.redrawing and position == sequence.generated
         if sequence.plain and not (self.all_on_host or redrawing):
             return None
-        params, metadata = sequence.params, sequence.metadata(position)
+        params = sequence.params
+        metadata = sequence.metadata(position)
         metadata.dump = self._dump
         for rule in sequence.rules:
             rule.edit(metadata)

@@ -20,7 +20,8 @@ class PrefillPacer:
     """A row's work is counted in multiply-adds, whose price is learnt from recent steps."""
 
     def __init__(self, layer_weights: int, head_weights: int, specs: Iterable[LayerSpec]) -> None:
-        self._layer_weights, self._head_weights = layer_weights, head_weights
+        self._layer_weights = layer_weights
+        self._head_weights = head_weights
         self._specs = Counter(spec for spec in specs if isinstance(spec, CacheSpec))
         self._prices: deque[float] = deque(maxlen=5)
 

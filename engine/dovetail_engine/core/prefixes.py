@@ -24,8 +24,11 @@ class PrefixFinder:
         enabled: bool,
     ) -> None:
         """`running` is the scheduler's own list."""
-        self._cache, self._states, self._running = cache, states, running
-        self._page_size, self._enabled = page_size, enabled
+        self._cache = cache
+        self._states = states
+        self._running = running
+        self._page_size = page_size
+        self._enabled = enabled
 
     def find(self, sequence: Sequence) -> CachedPrefix | None:
         """What is cached of a sequence, or None if more is about to be."""

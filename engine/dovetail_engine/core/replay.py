@@ -54,7 +54,8 @@ class ReplayCache:
     """Least recently used goes first. Events are kept as bytes, so the bound is a true one."""
 
     def __init__(self, limit_bytes: int) -> None:
-        self.used_bytes, self._limit = 0, limit_bytes
+        self.used_bytes = 0
+        self._limit = limit_bytes
         self._entries: OrderedDict[bytes, bytes] = OrderedDict()
         self._lock = threading.Lock()
         self._params_digest = _ParamsDigests()

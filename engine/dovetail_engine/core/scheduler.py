@@ -48,18 +48,19 @@ class Scheduler:
         can_resample: bool,
     ) -> None:
         self._can_resample = can_resample
-        self._capacity, self._prefix_cache = capacity, options.prefix_cache
+        self._capacity = capacity
+        self._prefix_cache = options.prefix_cache
         self.admission = admission = Admission(
             capacity, options.prefix_cache, metrics, self._forget_drafts
         )
-        self.cache, self.states, self._prefixes = (
-            admission.cache,
-            admission.states,
-            admission.prefixes,
-        )
-        self.running, self.waiting = admission.running, admission.waiting
+        self.cache = admission.cache
+        self.states = admission.states
+        self._prefixes = admission.prefixes
+        self.running = admission.running
+        self.waiting = admission.waiting
         self._long_rope = admission.long_rope
-        self.speculator, self._on_leave = speculator, on_leave
+        self.speculator = speculator
+        self._on_leave = on_leave
         self.budget = (
             EncoderBudget(capacity.encoder_tokens, None)
             if capacity.encoder_tokens
@@ -113,7 +114,9 @@ class Scheduler:
 
     def complete(self, batch: ScheduledBatch, succeeded: bool) -> None:
         """Take a step's sequences out of flight. A step that failed ends them all."""
-        size, step, slides = self._capacity.page_size, batch.output, self.cache.frees_pages
+        size = self._capacity.page_size
+        step = batch.output
+        slides = self.cache.frees_pages
         if self.states and batch.snapshots:
             for sequence, start in zip(batch.sequences, step.starts, strict=True):
                 if held := batch.snapshots.get(sequence):
@@ -146,13 +149,20 @@ class Scheduler:
     def _batch(
         self, chosen: dict[Sequence, int], drafts: dict[Sequence, list[int]]
     ) -> ScheduledBatch:
-        output, admitted, work = SchedulerOutput(), [], self.budget.work(chosen)
-        slots, starts, counts, tokens = [], [], [], []
+        output = SchedulerOutput()
+        admitted = []
+        work = self.budget.work(chosen)
+        slots = []
+        starts = []
+        counts = []
+        tokens = []
         snapshots = (
             self._schedule_states(self.states, chosen, drafts, output) if self.states else {}
         )
         for sequence, count in chosen.items():
-            table, start, known = sequence.table, sequence.scheduled, sequence.tokens
+            table = sequence.table
+            start = sequence.scheduled
+            known = sequence.tokens
             if count == 1:
                 tokens.append(known[start] if start < len(known) else last_token_of(table.slot))
             else:
@@ -170,7 +180,8 @@ class Scheduler:
                 output.page_updates.fromlist(table.updates)
                 table.updates.clear()
                 if table.is_new:
-                    table.is_new, output.new_requests[table.slot] = False, sequence.metadata(0)
+                    table.is_new = False
+                    output.new_requests[table.slot] = sequence.metadata(0)
                     admitted.append(sequence)
                     self.admission.adapters.announce(sequence, output)
                     if boundary := sequence.request.second_segment:
@@ -190,7 +201,8 @@ class Scheduler:
         drafts: dict[Sequence, list[int]],
         output: SchedulerOutput,
     ) -> dict[Sequence, StateStep]:
-        held, row = {}, 0
+        held = {}
+        row = 0
         for s, count in chosen.items():
             span = range(s.scheduled, s.scheduled + count + len(drafts.get(s, ())))
             if step := states.schedule(
@@ -218,7 +230,8 @@ class Scheduler:
         if self._long_rope:
             self._long_rope.cut_drafts(drafts)
         for sequence, draft in drafts.items():
-            table, known = sequence.table, len(sequence.tokens)
+            table = sequence.table
+            known = len(sequence.tokens)
             while draft and self.cache.missing(table, known + len(draft)) > self.cache.pool.free:
                 draft.pop()
             self.cache.reserve(table, known + len(draft))

@@ -46,14 +46,18 @@ class Sequence:
         max_model_len: int,
         adapter: AdapterWeights | None = None,
     ) -> None:
-        self.request, self.adapter, self.priority = request, adapter, request.params.priority
+        self.request = request
+        self.adapter = adapter
+        self.priority = request.params.priority
         self.params = params = request.params
-        self.tokens, self.prompt_length = list(request.prompt), len(request.prompt)
+        self.tokens = list(request.prompt)
+        self.prompt_length = len(request.prompt)
         room = max_model_len - len(self.tokens)
         self.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         state = factory.create(request, self.max_tokens)
         self.parser, self.rules, self.grammar, self.tool_names = state[:4]
-        self.thinking_budget, self.penalties = state.thinking_budget, state.penalties
+        self.thinking_budget = state.thinking_budget
+        self.penalties = state.penalties
         plugins = params.logits_processor_args
         self.stateful = bool(plugins or self.penalties) or any(r.stateful for r in self.rules)
         self.plain = not (self.rules or plugins) and params.logprobs is None
@@ -86,7 +90,8 @@ class Sequence:
         self.started = False
         self.last_token_at: float | None = None
 
-        self._id, self._index = request.id, request.index
+        self._id = request.id
+        self._index = request.index
         self._detokenizer = self.parser.detokenizer
         self._vocab_size = factory.vocabulary.size
         ends = factory.vocabulary.end_tokens | request.end_tokens
@@ -110,7 +115,9 @@ class Sequence:
 
     def metadata(self, position: int) -> SamplingMetadata:
         """The request's sampling settings at an output position, before any rule's edits."""
-        request, params, top_k = self.request, self.params, self.params.top_k or 0
+        request = self.request
+        params = self.params
+        top_k = self.params.top_k or 0
         return SamplingMetadata(
             temperature=params.temperature or 0.0,
             top_p=params.top_p or 0.0,
@@ -130,7 +137,8 @@ class Sequence:
 
     def advance(self, event: TokenEvent) -> EngineOutput:
         """Fold in one event, whether just drawn, replayed or given with the request."""
-        token, parser = event.token, self.parser
+        token = event.token
+        parser = self.parser
         self.tokens.append(token)
         if self.events is not None:
             self.events.append(event)
@@ -141,7 +149,8 @@ class Sequence:
             rule.observe(event)
         if parser.done or (self.grammar and self.grammar.complete):
             return self._end(event, "stop")
-        count, expected = self.generated, self.expected
+        count = self.generated
+        expected = self.expected
         if count >= self.max_tokens or (
             expected is not None and [token] != expected[count - 1 : count]
         ):
@@ -150,7 +159,9 @@ class Sequence:
 
     def pass_through(self, token: int) -> EngineOutput:
         """`advance`, for a sequence that `passes_text_through` and a token that does not end it."""
-        event, text, cached = _plain_event(token), self._detokenizer.feed(token), self.cached_tokens
+        event = _plain_event(token)
+        text = self._detokenizer.feed(token)
+        cached = self.cached_tokens
         self.tokens.append(token)
         if self.events is not None:
             self.events.append(event)
@@ -189,7 +200,8 @@ class Sequence:
         reason: FinishReason | None = None,
         cause: str | int | None = None,
     ) -> EngineOutput:
-        scores, self.prompt_scores = self.prompt_scores, None
+        scores = self.prompt_scores
+        self.prompt_scores = None
         text, reasoning, calls = self.parser.take()
         return EngineOutput(
             self.request.id,

@@ -18,7 +18,8 @@ _last_token_at = operator.attrgetter("last_token_at")
 
 class StatsRecorder:
     def __init__(self, metrics: EngineMetrics, options: EngineOptions) -> None:
-        self._metrics, self._prefix_cache = metrics, options.prefix_cache
+        self._metrics = metrics
+        self._prefix_cache = options.prefix_cache
         self._trace = Trace(options.trace_file) if options.trace_file else None
         self._traced: list[TraceEntry] = []
         self._generated = 0

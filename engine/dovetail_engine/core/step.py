@@ -38,7 +38,10 @@ class Step:
         checks: StopChecks,
         stats: StatsRecorder,
     ) -> None:
-        self.batch, self._builder, self._checks, self._stats = batch, builder, checks, stats
+        self.batch = batch
+        self._builder = builder
+        self._checks = checks
+        self._stats = stats
         self._drafts = dict(batch.drafts)  # What is left of each to verify.
         self._next_row: dict[Sequence, int] = {}  # Of each sequence that can still get a token.
         self._draft_draws: dict[Sequence, range] = {}  # These follow all sequences' first draws.
@@ -51,17 +54,21 @@ class Step:
 
     def find_rows(self) -> None:
         """Find the rows to draw from and to score, once its sequences' earlier steps are done."""
-        step, row = self.batch.output, 0
+        step = self.batch.output
+        row = 0
         for sequence, start, count in zip(
             self.batch.sequences, step.starts, step.counts, strict=True
         ):
-            first, row, known = row, row + count, len(sequence.tokens)
+            first = row
+            row = row + count
+            known = len(sequence.tokens)
             if sequence.finished or start != sequence.computed:
                 continue  # It ran ahead of its end, or on a token that never came.
             if (scores := sequence.prompt_scores) is not None:
                 # Tokens that were scored before a preemption are not scored again.
                 targets = sequence.request.prompt[len(scores) + 1 : start + count + 1]
-                at, alternatives = first + len(scores) - start, sequence.params.prompt_logprobs
+                at = first + len(scores) - start
+                alternatives = sequence.params.prompt_logprobs
                 self._scoring[sequence] = PromptLogprobsRequest(at, targets, alternatives or 0)
             if start + count >= known and sequence.max_tokens:
                 self._next_row[sequence] = first + known - 1 - start
@@ -80,14 +87,16 @@ class Step:
         ]
 
     def sampling_input(self, keep_tokens: bool = False) -> SamplingInput:
-        scoring, keep_tokens = list(self._scoring.values()), keep_tokens and not self.batch.drafts
+        scoring = list(self._scoring.values())
+        keep_tokens = keep_tokens and not self.batch.drafts
         inputs = self._inputs = SamplingInput(prompt_logprobs=scoring, keep_tokens=keep_tokens)
         inputs.pooled.extend(self._pooled.values())
         began = time.monotonic()
         for deferred in self._builder.fill_masks(self._next_row, began + self._mask_seconds):
             del self._next_row[deferred]
         self._mask_seconds -= time.monotonic() - began
-        sequences, rows = list(self._next_row), list(self._next_row.values())
+        sequences = list(self._next_row)
+        rows = list(self._next_row.values())
         positions = [len(sequence.tokens) - sequence.prompt_length for sequence in sequences]
         _update_counts([sequence for sequence in sequences if sequence.penalties], inputs)
         self._draft_draws = {}
@@ -121,13 +130,17 @@ class Step:
 
     def commit(self, result: ModelOutput) -> list[EngineOutput]:
         """Give the sequences the answer to `sampling_input`."""
-        open_before, self._next_row = self._next_row, {}
+        open_before = self._next_row
+        self._next_row = {}
         if result.error:
             unfinished = (sequence for sequence in self.batch.sequences if not sequence.finished)
             return [sequence.end_without_token("error", result.error) for sequence in unfinished]
-        outputs, tracing = self._commit_scores(result), self._stats.traces
-        passing, passed = self._checks.passing(self._inputs, result).tolist(), []
-        tokens, drafts = result.tokens.tolist(), self._drafts
+        outputs = self._commit_scores(result)
+        tracing = self._stats.traces
+        passing = self._checks.passing(self._inputs, result).tolist()
+        passed = []
+        tokens = result.tokens.tolist()
+        drafts = self._drafts
         for draw, sequence in enumerate(open_before):
             if passing[draw] and not (sequence.finished or tracing or sequence in drafts):
                 outputs.append(sequence.pass_through(tokens[draw]))
@@ -150,14 +163,17 @@ class Step:
         for sequence, pooled in zip(self._pooled, result.pooled, strict=True):
             outputs.append(sequence.end_pooled(pooled))
             self._stats.ended(sequence, outputs[-1])
-        self._scoring, self._only_scored, self._pooled = {}, [], {}
+        self._scoring = {}
+        self._only_scored = []
+        self._pooled = {}
         return outputs
 
     def _commit_draw(
         self, sequence: Sequence, result: ModelOutput, draw: int, outputs: list[EngineOutput]
     ) -> bool:
         """Whether the token confirmed a draft token, so that the sequence's next row is valid."""
-        sampled, token = result.sampled.get(draw), result.tokens[draw]
+        sampled = result.sampled.get(draw)
+        token = result.tokens[draw]
         if sequence.finished or (sampled is None and token == NO_TOKEN):
             return False
         event = sampled.event if sampled else TokenEvent(token)
@@ -183,7 +199,9 @@ def _update_counts(penalised: list[Sequence], inputs: SamplingInput) -> None:
     """Send the tokens that the counts in these sequences' slots lack."""
     updates: list[int] = []
     for sequence in penalised:
-        slot, tokens, counted = sequence.table.slot, sequence.tokens, sequence.counted
+        slot = sequence.table.slot
+        tokens = sequence.tokens
+        counted = sequence.counted
         sequence.counted = len(tokens)
         if counted:
             for token in tokens[counted:]:

@@ -15,7 +15,8 @@ class TokenBudget:
     """
 
     def __init__(self, max_tokens: int, pacer: PrefillPacer | None) -> None:
-        self._max_tokens, self.pacer = max_tokens, pacer
+        self._max_tokens = max_tokens
+        self.pacer = pacer
 
     def share(
         self, ready: list[Sequence], running: list[Sequence], most: int
@@ -35,7 +36,8 @@ class TokenBudget:
         chosen = dict.fromkeys(decoding[: min(tokens, most)], 1)
         if len(decoding) == len(ready):
             return chosen
-        prompts, tokens = [s for s in ready if s.behind > 1], tokens - len(chosen)
+        prompts = [s for s in ready if s.behind > 1]
+        tokens = tokens - len(chosen)
         if self.pacer and _would_pause_a_stream(prompts, running):
             dearest = max(_row_work(self.pacer, sequence, 0) for sequence in prompts)
             tokens = min(tokens, self.pacer.rows(dearest))
@@ -69,11 +71,13 @@ def _share_between_prompts(prompts: list[Sequence], tokens: int, most: int) -> d
     chosen: dict[Sequence, int] = {}
     for index, oldest in enumerate(prompts[:most]):
         if oldest.behind > tokens:
-            spare, places = tokens // 2, most - index - 1
+            spare = tokens // 2
+            places = most - index - 1
             shorter = [sequence for sequence in prompts[index:] if sequence.behind < oldest.behind]
             for sequence in sorted(shorter, key=lambda s: s.behind)[:places]:
                 chosen[sequence] = count = min(sequence.behind, spare)
-                spare, tokens = spare - count, tokens - count
+                spare = spare - count
+                tokens = tokens - count
             chosen[oldest] = tokens
             break
         chosen[oldest] = oldest.behind

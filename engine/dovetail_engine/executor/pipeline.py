@@ -51,7 +51,8 @@ def _hand_on(
     computed = worker.forward_seconds()
     started = time.perf_counter()
     activations = worker.activations()
-    encoded, size = time.perf_counter() - started, 0 if activations is None else activations.nbytes
+    encoded = time.perf_counter() - started
+    size = 0 if activations is None else activations.nbytes
     timing = StageTiming(computed, encode_seconds=encoded, activation_bytes=size)
     return IntermediateTensors(step, sampling, activations), timing
 
@@ -62,7 +63,9 @@ class PipelineExecutor:
     can_resample = False
 
     def __init__(self, worker: Worker, later: LaterStages, stages: int) -> None:
-        self.worker, self._later, self.max_in_flight = worker, later, stages
+        self.worker = worker
+        self._later = later
+        self.max_in_flight = stages
         self._timings: deque[StageTiming] = deque()
 
     def execute(self, step: SchedulerOutput) -> None:

@@ -120,7 +120,8 @@ class _Translator:
 
     def _set(self, rank: int, origin: Given, name: str, value: Any) -> bool:
         """Return whether the value took effect, which it does not if it is outranked."""
-        settings, origins = self.result.settings, self.result.origins
+        settings = self.result.settings
+        origins = self.result.origins
         if name not in settings:
             settings[name] = value
             origins[name] = origin

@@ -53,7 +53,8 @@ class GrammarCompiler:
     def __init__(
         self, vocabulary: Vocabulary, threads: int, limits: CompileLimits | None = None
     ) -> None:
-        self.threads, self.limits = threads, limits or CompileLimits()
+        self.threads = threads
+        self.limits = limits or CompileLimits()
         self._vocabulary = vocabulary
         self._sandbox = SandboxProcess(functools.partial(_tokenizer_arguments, vocabulary))
         self._tokenizer: Any = None

@@ -40,7 +40,8 @@ class SchemaFacts:
         self.values: set[tuple[str, Hashable]] | None = None
         """All that the value can be, if `const` or `enum` says so."""
         self.required: set[str] = set()
-        seen, pending = set(), list(schemas)
+        seen = set()
+        pending = list(schemas)
         for schema in pending:
             if schema is False:
                 self.kinds = frozenset()
@@ -101,7 +102,8 @@ class SchemaFacts:
             return [part[key] for part in parts if type(part.get(key)) in (int, float)]
 
         def cross(lower: str, upper: str, touching: bool = False) -> bool:
-            low, high = max(bounds(lower), default=-math.inf), min(bounds(upper), default=math.inf)
+            low = max(bounds(lower), default=-math.inf)
+            high = min(bounds(upper), default=math.inf)
             return low >= high if touching else low > high
 
         if kind in _SIZES:

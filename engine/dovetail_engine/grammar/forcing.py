@@ -20,7 +20,8 @@ def _count(value: Any) -> float:
 
 
 def in_regex(pattern: str) -> float:
-    length, factor = float(len(pattern)), 1.0
+    length = float(len(pattern))
+    factor = 1.0
     for found in _REPEAT.finditer(pattern):
         count = _count(float(found[2]))
         nested = found[1] or pattern[found.start() - 1] == "}"

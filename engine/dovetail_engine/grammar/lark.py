@@ -20,9 +20,11 @@ from dovetail_engine.text.formats.registry import THINKING_FORMATS, TOOL_FORMATS
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 
-_ROW_ITEMS, _STEP_ITEMS = 2000, 50_000
+_ROW_ITEMS = 2000
+_STEP_ITEMS = 50_000
 """llguidance's own limits on the items of its Earley parser, for one byte and for one mask."""
-_AMBIGUOUS_ROW_ITEMS, _AMBIGUOUS_WORK = 250, 10_000_000
+_AMBIGUOUS_ROW_ITEMS = 250
+_AMBIGUOUS_WORK = 10_000_000
 
 
 def _json_rule(schema: Mapping[str, object]) -> str:
@@ -52,13 +54,17 @@ class LarkWriter:
     ) -> None:
         self._frame = frame
         self.unenforced: list[str] = []
-        self._structure, self._use, self._special_tokens = structure, use, special_tokens
+        self._structure = structure
+        self._use = use
+        self._special_tokens = special_tokens
         self._forced = 0.0  # No text that the grammar forces is longer than this.
-        self._row_items, self._step_items = _ROW_ITEMS, _STEP_ITEMS
+        self._row_items = _ROW_ITEMS
+        self._step_items = _STEP_ITEMS
         self._document: SchemaDocument | None = None
 
     def write(self) -> CheckedGrammar:
-        structure, use = self._structure, self._use
+        structure = self._structure
+        use = self._use
         rules = [f"value: {self._value(structure)}"] if structure else []
         header = THINKING_FORMATS[self._frame].answer_header(self) if self._frame else ""
         start = [f"start: {header} value"]

@@ -99,7 +99,8 @@ def _rewrite_property_names(document: SchemaDocument, node: Schema) -> None:
         return
     rules = {k: v for k, v in names.items() if (k, v) not in (("type", "string"), ("minLength", 0))}
     listed = [rules["const"]] if list(rules) == ["const"] else len(rules) == 1 and rules.get("enum")
-    known, others = node.get("properties", {}), node.get("additionalProperties", True)
+    known = node.get("properties", {})
+    others = node.get("additionalProperties", True)
     if not rules:
         pass
     elif "patternProperties" in node or not isinstance(known, dict):
@@ -109,7 +110,8 @@ def _rewrite_property_names(document: SchemaDocument, node: Schema) -> None:
         node["properties"] = allowed | {name: others for name in listed if name not in known}
         node["additionalProperties"] = False
     elif list(rules) == ["pattern"] and isinstance(rules["pattern"], str) and not known:
-        node["patternProperties"], node["additionalProperties"] = {rules["pattern"]: others}, False
+        node["patternProperties"] = {rules["pattern"]: others}
+        node["additionalProperties"] = False
     else:
         return
     del node["propertyNames"]

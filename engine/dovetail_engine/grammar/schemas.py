@@ -26,7 +26,8 @@ _MAX_JSON_DEPTH = 127  # llguidance's JSON parser reads no deeper.
 
 class SchemaFault(Exception):
     def __init__(self, path: str, reason: str) -> None:
-        self.path, self.reason = path, reason
+        self.path = path
+        self.reason = reason
 
     def as_refusal(self, param: str) -> RequestError:
         path = self.path if len(self.path) <= 300 else f"{self.path[:150]}...{self.path[-150:]}"
@@ -48,10 +49,12 @@ def _children(node: Schema) -> Iterator[tuple[str, Schema]]:
 
 
 def _json_depth(root: Schema) -> int:
-    depth, level = 0, [root]
+    depth = 0
+    level = [root]
     while level:
         inner = (v for outer in level for v in (outer.values() if type(outer) is dict else outer))
-        depth, level = depth + 1, [value for value in inner if isinstance(value, dict | list)]  # type: ignore[misc]
+        depth += 1
+        level = [value for value in inner if isinstance(value, dict | list)]  # type: ignore[misc]
     return depth
 
 
@@ -142,7 +145,8 @@ class SchemaDocument:
         if id(node) in self._paths:
             return
         self.nodes.append(node)
-        self._paths[id(node)], self._children[id(node)] = path, list(_children(node))
+        self._paths[id(node)] = path
+        self._children[id(node)] = list(_children(node))
         name = node.get(self._id_keyword)
         if node is not self.root and isinstance(name, str) and not name.startswith("#"):
             from_root = False  # References in here start from this subschema.

@@ -51,11 +51,17 @@ class Attention(Module):
 
         With `fused`, the projections are stored as one. `scale` replaces 1/√dim.
         """
-        self._name, self._value_norm, self._has_sinks = name, value_norm, sinks
+        self._name = name
+        self._value_norm = value_norm
+        self._has_sinks = sinks
         self._eps = config.norm_eps
         self._heads = heads = config.heads
-        self.rope, self._window, self._scale = config.rope if rope else None, window, scale
-        width, queries, keys = config.hidden_size, heads.query * heads.dim, heads.kv * heads.dim
+        self.rope = config.rope if rope else None
+        self._window = window
+        self._scale = scale
+        width = config.hidden_size
+        queries = heads.query * heads.dim
+        keys = heads.kv * heads.dim
         parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         parts = {f"{name}.qkv_proj": heads.fused_width} if fused else parts
         self.qkv = Linear(width, parts, bias=qkv_bias)
@@ -90,7 +96,8 @@ class Attention(Module):
         return qkv
 
     def _attend(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
-        kernels, attended = context.kernels, context.buffer("attended", self.output.in_features)
+        kernels = context.kernels
+        attended = context.buffer("attended", self.output.in_features)
         qkv = self.cache_rows(context, x, cache)
         kernels.attention(
             qkv, cache.batch, cache.buffer, self._window, attended, self._scale, self._sinks
@@ -103,7 +110,9 @@ class GatedAttention(Attention):
 
     def __init__(self, name: str, config: ModelConfig, *, bias: bool) -> None:
         super().__init__(name, config, qkv_bias=bias, output_bias=bias, qk_norm=True)
-        self._bias, stored, width = bias, f"{name}.q_proj", self.output.in_features
+        self._bias = bias
+        stored = f"{name}.q_proj"
+        width = self.output.in_features
         self.gate = Linear(config.hidden_size, {stored: width}, bias=bias)
         halves = torch.arange(2 * width).view(-1, 2, self._heads.dim).unbind(1)
         self._halves = [half.flatten() for half in halves]
@@ -111,7 +120,8 @@ class GatedAttention(Attention):
             linear.lora.targets[0] = LoraTarget(stored, 2 * width, half)
 
     def load(self, loader: WeightLoader) -> None:
-        name, rows = f"{self._name}.q_proj", 2 * self.output.in_features
+        name = f"{self._name}.q_proj"
+        rows = 2 * self.output.in_features
         both = loader.projection(name, rows, self.qkv.in_features, self._bias)
         self.qkv.given[name], self.gate.given[name] = map(both.select, self._halves)
         super().load(loader)
@@ -143,7 +153,8 @@ class SharingAttention(Attention):
         self, name: str, config: ModelConfig, source: int, *, window: int | None, scale: float
     ) -> None:
         super().__init__(name, config, qk_norm=True, window=window, scale=scale)
-        self._source, self.key_norm = source, None
+        self._source = source
+        self.key_norm = None
         self.unused_prefixes = f"{name}.k_", f"{name}.v_"
         """Most checkpoints still hold the tensors that such a layer has no use for."""
         self.qkv = Linear(

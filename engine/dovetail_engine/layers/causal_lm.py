@@ -18,7 +18,8 @@ from dovetail_engine.layers.weights import Projection, TensorSource, WeightLoade
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_kernels.interface import Screen, Weight
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDING = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
 
 
 class CausalLM(Model):
@@ -35,10 +36,13 @@ class CausalLM(Model):
         per_layer: PerLayerEmbedding | None = None,
         mtp: MultiTokenHead | None = None,
     ) -> None:
-        self.config, self.layers, self._embedding_scale = config, layers, embedding_scale
+        self.config = config
+        self.layers = layers
+        self._embedding_scale = embedding_scale
         # The head is linear, so scaling its input scales the logits at no cost.
         self._norm = RMSNorm("model.norm", config, scale=logit_scale)
-        self.logit_cap, self._per_layer = logit_cap or None, per_layer
+        self.logit_cap = logit_cap or None
+        self._per_layer = per_layer
         self.mtp = mtp
         """Set it to None before loading, unless it is to draft. It needs a single stage."""
         self._embedding: Weight | None = None
@@ -86,7 +90,8 @@ class CausalLM(Model):
         return sum(source.bytes_of(name, dtype) for name in names) + screen
 
     def load(self, held: LayerRange, loader: WeightLoader) -> None:
-        self.held, source = held, loader.source
+        self.held = held
+        source = loader.source
         for index in held.layers:
             self.layers[index].load(loader)
         shape = self.config.vocab_size, self.config.hidden_size

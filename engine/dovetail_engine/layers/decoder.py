@@ -28,7 +28,8 @@ class DecoderLayer(Module):
         *,
         residual_scale: float = 1.0,
     ) -> None:
-        self.name, self._residual_scale = name, residual_scale
+        self.name = name
+        self._residual_scale = residual_scale
         self.attention_norm = RMSNorm(f"{name}.input_layernorm", config)
         self.attention = attention
         self.mlp_norm = RMSNorm(f"{name}.post_attention_layernorm", config)

@@ -48,7 +48,9 @@ class GatedDeltaNet(Module):
         self, name: str, config: ModelConfig, shape: DeltaShape, inputs: Mapping[str, int]
     ) -> None:
         """`inputs` has the name and width of each stored projection, in the order of `shape`."""
-        self._name, self._shape, self._eps = name, shape, config.norm_eps
+        self._name = name
+        self._shape = shape
+        self._eps = config.norm_eps
         parts = {f"{name}.{part}": width for part, width in inputs.items()}
         self.input = Linear(config.hidden_size, parts, bias=False)
         self.output = Linear(shape.out_width, {f"{name}.out_proj": config.hidden_size}, bias=False)
@@ -63,7 +65,8 @@ class GatedDeltaNet(Module):
 
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
-        name, shape = self._name, self._shape
+        name = self._name
+        shape = self._shape
         if f"{name}.rates" in loader.source:  # llama.cpp's converter has worked them out.
             rates = loader.vector(f"{name}.rates", shape.value_heads)
             taps = loader.vector(f"{name}.conv1d.weight", shape.channels, TAPS)

@@ -28,7 +28,8 @@ class EncoderLayer(Module):
     """`x = norm(x + attention(x))`, then `x = norm(x + mlp(x))`."""
 
     def __init__(self, name: str, config: ModelConfig) -> None:
-        width, inner = config.hidden_size, config.intermediate_size
+        width = config.hidden_size
+        inner = config.intermediate_size
         parts = {f"{name}.attention.self.{part}": width for part in ("query", "key", "value")}
         self.qkv = Linear(width, parts, bias=True)
         self.output = Linear(width, {f"{name}.attention.output.dense": width}, bias=True)
@@ -38,7 +39,8 @@ class EncoderLayer(Module):
         self.mlp_norm = LayerNorm(f"{name}.output.LayerNorm", config)
 
     def forward(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> None:
-        kernels, attended = context.kernels, context.buffer("attended", x.shape[1])
+        kernels = context.kernels
+        attended = context.buffer("attended", x.shape[1])
         qkv = self.qkv.forward(context, x, "qkv")
         kernels.rope_and_cache(qkv, Rotary(None), cache.batch, cache.buffer)
         kernels.attention(qkv, cache.batch, cache.buffer, None, attended)
@@ -57,8 +59,10 @@ class Encoder(Model):
         self, config: ModelConfig, types: int, first_position: int, classifier: Classifier | None
     ) -> None:
         """`first_position` is the row of the position table that a text starts from."""
-        self.config, self.classifier = config, classifier
-        self._types, self._first_position = types, first_position
+        self.config = config
+        self.classifier = classifier
+        self._types = types
+        self._first_position = first_position
         self._norm = LayerNorm("embeddings.LayerNorm", config)
         self.layers = [EncoderLayer(f"encoder.layer.{i}", config) for i in range(config.num_layers)]
 
@@ -90,7 +94,9 @@ class Encoder(Model):
         return source.bytes_of("", dtype)
 
     def load(self, held: LayerRange, loader: WeightLoader) -> None:
-        self.held, config, first = held, self.config, self._first_position
+        self.held = held
+        config = self.config
+        first = self._first_position
         sizes = {"word": config.vocab_size, "position": first + config.max_positions}
         words, positions, types = (
             loader.source.take_matrix(f"embeddings.{n}_embeddings.weight", rows, config.hidden_size)
@@ -115,7 +121,8 @@ class Encoder(Model):
 
     def forward(self, context: ForwardContext, caches: Sequence[LayerCache]) -> None:
         assert context.encoder_rows is not None
-        kernels, (words, positions, types) = context.kernels, self._tables
+        kernels = context.kernels
+        words, positions, types = self._tables
         x, update = (context.buffer(name, self.config.hidden_size) for name in (HIDDEN, _UPDATE))
         kernels.embed(context.tokens, words, x)
         kernels.embed(context.encoder_rows.types, types, update)

@@ -14,8 +14,10 @@ from dovetail_kernels.interface import Weight
 class Linear(Module):
     def __init__(self, in_features: int, outputs: Mapping[str, int], *, bias: bool) -> None:
         """`outputs` gives the name and the width of each projection. They come side by side."""
-        self.in_features, self.out_features = in_features, sum(outputs.values())
-        self._outputs, self._bias = outputs, bias
+        self.in_features = in_features
+        self.out_features = sum(outputs.values())
+        self._outputs = outputs
+        self._bias = bias
         self.weights: list[Weight] = []
         self.given: dict[str, Projection] = {}
         """Projections that `load` takes from here, because they are not stored as they are used."""

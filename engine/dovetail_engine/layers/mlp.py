@@ -14,12 +14,11 @@ class GatedMLP(Module):
     def __init__(
         self, name: str, config: ModelConfig, *, bias: bool = False, fused: bool = False
     ) -> None:
-        width, inner = config.hidden_size, config.intermediate_size
+        width = config.hidden_size
+        inner = config.intermediate_size
         halves = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        self._gating, stored = (
-            config.gating,
-            {f"{name}.gate_up_proj": 2 * inner} if fused else halves,
-        )
+        self._gating = config.gating
+        stored = {f"{name}.gate_up_proj": 2 * inner} if fused else halves
         self.gate_up = Linear(width, stored, bias=bias)
         self.down = Linear(inner, {f"{name}.down_proj": width}, bias=bias)
 

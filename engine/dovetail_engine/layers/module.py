@@ -50,13 +50,15 @@ class Workspace:
     """The activation buffers that all layers share. Once made they never move, as graphs need."""
 
     def __init__(self, kernels: Kernels, dtype: torch.dtype, max_rows: int) -> None:
-        self.kernels, self._max_rows = kernels, max_rows
+        self.kernels = kernels
+        self._max_rows = max_rows
         self._dtype = kernels.activation_dtype(dtype)
         self._buffers: dict[tuple[str, int], Tensor] = {}
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
         if (name, width) not in self._buffers:
-            shape, dtype = (self._max_rows, width), dtype or self._dtype
+            shape = (self._max_rows, width)
+            dtype = dtype or self._dtype
             self._buffers[name, width] = torch.zeros(shape, dtype=dtype, device=self.kernels.device)
         return self._buffers[name, width]
 
@@ -80,9 +82,13 @@ class ForwardContext:
         encoder_rows: EncoderRows | None = None,
     ) -> None:
         """A row of padding has the position -1. `adapters` has each row's adapter slot, or -1."""
-        self.adapters, self.encoder_rows = adapters, encoder_rows
-        self.kernels, self.tokens, self.positions = workspace.kernels, tokens, positions
-        self._workspace, self._rows = workspace, len(tokens)
+        self.adapters = adapters
+        self.encoder_rows = encoder_rows
+        self.kernels = workspace.kernels
+        self.tokens = tokens
+        self.positions = positions
+        self._workspace = workspace
+        self._rows = len(tokens)
         self._views: dict[tuple[str, int], Tensor] = {}
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:

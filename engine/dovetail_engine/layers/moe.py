@@ -42,11 +42,14 @@ class SparseMoE(Module):
 
     def __init__(self, layer: str, config: ModelConfig, experts: Experts) -> None:
         """`layer` is the decoder layer's name. The names inside it are read from the checkpoint."""
-        self.layer, self.width, self.experts = layer, config.hidden_size, experts
+        self.layer = layer
+        self.width = config.hidden_size
+        self.experts = experts
         self._gating = config.gating
         self.scales: Tensor | None = None
         """If set, each expert's weight is multiplied by its own."""
-        expert, inner = f"{layer}.experts.{{}}", experts.intermediate_size
+        expert = f"{layer}.experts.{{}}"
+        inner = experts.intermediate_size
         halves = {f"{expert}.gate_proj": inner, f"{expert}.up_proj": inner}
         self._router_lora = Lora(self.width, {f"{layer}.router": experts.count})
         self.gate_up_lora = Lora(self.width, halves, experts.count)
@@ -62,7 +65,8 @@ class SparseMoE(Module):
         return self.experts.weights(self.width) * (1 - unused)
 
     def load(self, loader: WeightLoader) -> None:
-        count, inner = self.experts.count, self.experts.intermediate_size
+        count = self.experts.count
+        inner = self.experts.intermediate_size
         block, router = find_router(loader.source, self.layer)
         stacks = take_experts(loader.source, block, count, self.width, inner)
         self.pack(loader, loader.pack_floats(router, count, self.width), *stacks)
@@ -70,22 +74,18 @@ class SparseMoE(Module):
     def pack(
         self, loader: WeightLoader, router: Weight, gate_up: list[Stack], down: list[Stack]
     ) -> None:
-        self._router, self._gate_up, self._down = (
-            router,
-            _pack(loader, gate_up),
-            _pack(loader, down),
-        )
+        self._router = router
+        self._gate_up = _pack(loader, gate_up)
+        self._down = _pack(loader, down)
 
     def forward(self, context: ForwardContext, x: Tensor) -> Tensor:
         return self.mix(context, x, x)
 
     def mix(self, context: ForwardContext, x: Tensor, routed: Tensor) -> Tensor:
         """The router reads `routed`, and the experts read `x`."""
-        kernels, top_k, inner = (
-            context.kernels,
-            self.experts.top_k,
-            self.experts.intermediate_size,
-        )
+        kernels = context.kernels
+        top_k = self.experts.top_k
+        inner = self.experts.intermediate_size
         copies, gate_up, gated = (
             context.buffer(f"expert_{name}", top_k * width).view(-1, width)
             for name, width in [("rows", self.width), ("gate_up", 2 * inner), ("gated", inner)]
@@ -101,7 +101,8 @@ class SparseMoE(Module):
         return out
 
     def _route(self, context: ForwardContext, x: Tensor) -> Routing:
-        count, top_k = self.experts.count, self.experts.top_k
+        count = self.experts.count
+        top_k = self.experts.top_k
         adapters = context.adapters if self._down_lora.stack else None
         entries = None
         if adapters is not None:
@@ -128,8 +129,10 @@ class SharedExpertMoE(Module):
     _gate: Weight
 
     def __init__(self, layer: str, config: ModelConfig, experts: Experts) -> None:
-        self._name, self._width = f"{layer}.mlp.shared_expert", config.hidden_size
-        self.routed, self.shared = SparseMoE(layer, config, experts), GatedMLP(self._name, config)
+        self._name = f"{layer}.mlp.shared_expert"
+        self._width = config.hidden_size
+        self.routed = SparseMoE(layer, config, experts)
+        self.shared = GatedMLP(self._name, config)
         self._gate_lora = Lora(self._width, {f"{self._name}_gate": 1})
 
     def load(self, loader: WeightLoader) -> None:

@@ -32,7 +32,8 @@ class MultiTokenHead(Module):
         self.token_norm = RMSNorm("mtp.pre_fc_norm_embedding", config)
         self.state_norm = RMSNorm("mtp.pre_fc_norm_hidden", config)
         self.projection = Linear(2 * width, {"mtp.fc": width}, bias=False)
-        self.layer, self.norm = layer, RMSNorm("mtp.norm", config)
+        self.layer = layer
+        self.norm = RMSNorm("mtp.norm", config)
 
     @property
     def cache_specs(self) -> list[LayerSpec]:
@@ -54,7 +55,8 @@ class MultiTokenHead(Module):
         self._shift(context, residual.normalise(self.norm), history)
 
     def _project(self, context: ForwardContext, embedding: Weight, history: LayerState) -> Tensor:
-        kernels, width = context.kernels, self._width
+        kernels = context.kernels
+        width = self._width
         pair = context.buffer("mtp_pair", 2 * width)
         previous = self._shift(context, context.buffer(HIDDEN, width), history)
         kernels.rms_norm(previous, self.state_norm.norm, pair[:, width:])

@@ -7,7 +7,8 @@ from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.weights import WeightLoader
 from dovetail_kernels.interface import Norm
 
-HIDDEN, RESIDUAL = "hidden", "residual"
+HIDDEN = "hidden"
+RESIDUAL = "residual"
 """The buffers of a branch's input and output, and of the stream that branches are added to."""
 
 
@@ -18,7 +19,9 @@ class RMSNorm(Module):
         self, name: str, config: ModelConfig, width: int = 0, *, scale: float = 1.0
     ) -> None:
         """`width` replaces the hidden size. `scale` multiplies the output, by way of the weight."""
-        self.name, self._config, self._scale = name, config, scale
+        self.name = name
+        self._config = config
+        self._scale = scale
         self._width = width or config.hidden_size
 
     def load(self, loader: WeightLoader) -> None:
@@ -33,10 +36,12 @@ class RMSNorm(Module):
 
 class LayerNorm(Module):
     def __init__(self, name: str, config: ModelConfig) -> None:
-        self._name, self._config = name, config
+        self._name = name
+        self._config = config
 
     def load(self, loader: WeightLoader) -> None:
-        names, width = (f"{self._name}.weight", f"{self._name}.bias"), self._config.hidden_size
+        names = (f"{self._name}.weight", f"{self._name}.bias")
+        width = self._config.hidden_size
         weight, self._bias = (loader.vector(name, width) for name in names)
         self._norm = Norm(weight, self._config.norm_eps)
 
@@ -50,21 +55,25 @@ class ResidualStream:
 
     def __init__(self, context: ForwardContext, width: int) -> None:
         self.values = context.buffer(RESIDUAL, width)
-        self._hidden, self._kernels = context.buffer(HIDDEN, width), context.kernels
+        self._hidden = context.buffer(HIDDEN, width)
+        self._kernels = context.kernels
         self._update: Tensor | None = None
         self._scale = 1.0
 
     def add(self, update: Tensor, scale: float = 1.0) -> None:
-        self._update, self._scale = update, scale
+        self._update = update
+        self._scale = scale
 
     def rescale(self, factor: float) -> Tensor:
         """Make the addition now, and multiply the stream. The addition must be unscaled."""
         assert self._scale == 1
-        update, self._update = self._update, None
+        update = self._update
+        self._update = None
         self._kernels.scale(self.values, factor, update)
         return self.values
 
     def normalise(self, norm: RMSNorm) -> Tensor:
-        update, self._update = self._update, None
+        update = self._update
+        self._update = None
         self._kernels.rms_norm(self.values, norm.norm, self._hidden, update, self._scale)
         return self._hidden

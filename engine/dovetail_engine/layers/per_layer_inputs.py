@@ -19,18 +19,22 @@ class PerLayerEmbedding(Module):
     _table: Weight
 
     def __init__(self, config: ModelConfig, width: int, table_scale: float) -> None:
-        self._rows, self._width, self._table_scale = config.vocab_size, width, table_scale
+        self._rows = config.vocab_size
+        self._width = width
+        self._table_scale = table_scale
         outputs = {"model.per_layer_model_projection": config.num_layers * width}
         self.projection = Linear(config.hidden_size, outputs, bias=False)
         self.norm = RMSNorm("model.per_layer_projection_norm", config, width)
 
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
-        name, shape = f"{self.PREFIXES[0]}weight", (self._rows, self.projection.out_features)
+        name = f"{self.PREFIXES[0]}weight"
+        shape = (self._rows, self.projection.out_features)
         self._table = loader.pack([Projection(loader.source.take_matrix(name, *shape))])
 
     def forward(self, context: ForwardContext, embedded: Tensor) -> None:
-        kernels, inputs = context.kernels, self.projection.forward(context, embedded, _INPUTS)
+        kernels = context.kernels
+        inputs = self.projection.forward(context, embedded, _INPUTS)
         kernels.scale(inputs, self.projection.in_features**-0.5)
         kernels.rms_norm(by_layer := inputs.view(-1, self._width), self.norm.norm, by_layer)
         rows = context.buffer("per_layer_rows", inputs.shape[1])
@@ -43,7 +47,8 @@ class PerLayerBranch(Module):
     """A gated block whose `up` is the layer's vector."""
 
     def __init__(self, layer: str, index: int, config: ModelConfig, width: int) -> None:
-        self._config, self._columns = config, slice(index * width, (index + 1) * width)
+        self._config = config
+        self._columns = slice(index * width, (index + 1) * width)
         hidden = config.hidden_size
         self.gate = Linear(hidden, {f"{layer}.per_layer_input_gate": width}, bias=False)
         self.down = Linear(width, {f"{layer}.per_layer_projection": hidden}, bias=False)
@@ -52,6 +57,7 @@ class PerLayerBranch(Module):
     def forward(self, context: ForwardContext, x: Tensor) -> Tensor:
         width = self.down.in_features
         inputs = context.buffer(_INPUTS, self._config.num_layers * width)[:, self._columns]
-        gates, gated = self.gate.forward(context, x, "gate_up"), context.buffer("gated", width)
+        gates = self.gate.forward(context, x, "gate_up")
+        gated = context.buffer("gated", width)
         context.kernels.glu(gates, gated, self._config.gating, inputs)
         return self.norm.forward(context, self.down.forward(context, gated, HIDDEN))

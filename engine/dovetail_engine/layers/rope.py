@@ -65,7 +65,8 @@ class Rope:
 
     @classmethod
     def _of_kind(cls, settings: dict[str, Any], max_positions: int) -> Self:
-        kind, theta = settings.get("rope_type", "default"), float(settings["rope_theta"])
+        kind = settings.get("rope_type", "default")
+        theta = float(settings["rope_theta"])
         if kind not in _KINDS:
             raise ModelError(f"The rope kind {kind} is not supported. These are: {_KINDS}.")
         if kind == "default":
@@ -85,7 +86,8 @@ class Rope:
             turns = settings["low_freq_factor"], settings["high_freq_factor"]
             return cls(theta, kind, factor, trained, *turns)
         turns = settings.get("beta_slow") or 1, settings.get("beta_fast") or 32
-        whole_pairs, gain = settings.get("truncate", True), _yarn_gain(settings, factor)
+        whole_pairs = settings.get("truncate", True)
+        gain = _yarn_gain(settings, factor)
         return cls(theta, kind, factor, trained, *turns, whole_pairs, gain)
 
     def reach(self, max_positions: int) -> int:
@@ -130,7 +132,9 @@ class Rope:
                 for turns in (self.fast_turns, self.slow_turns)
             )
             if self.whole_pairs:
-                first, last = math.floor(first), math.ceil(last)
-            first, last = max(first, 0), min(last, 2 * pairs - 1)
+                first = math.floor(first)
+                last = math.ceil(last)
+            first = max(first, 0)
+            last = min(last, 2 * pairs - 1)
             return ((torch.arange(pairs) - first) / (last - first or 1e-3)).clamp(0, 1)
         return torch.full_like(frequencies, float(self.kind == "linear"))

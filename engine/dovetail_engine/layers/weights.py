@@ -75,7 +75,9 @@ class WeightLoader:
         positions: int,
         short_window: int = 0,
     ) -> None:
-        self.source, self._kernels, self._dtype = source, kernels, dtype
+        self.source = source
+        self._kernels = kernels
+        self._dtype = dtype
         self._positions = positions
         self._short_window = short_window
         self._rope_tables: dict[tuple[Rope, int], Tensor] = {}

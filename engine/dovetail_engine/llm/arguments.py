@@ -46,5 +46,6 @@ def naming(index: int) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        error.index, error.message = index, f"Prompt {index}: {error.message}"
+        error.index = index
+        error.message = f"Prompt {index}: {error.message}"
         raise

@@ -119,7 +119,8 @@ class AsyncLLM:
         return job.results
 
     async def _run(self, job: Job[Any]) -> AsyncGenerator[tuple[int, EngineOutput, bool], None]:
-        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        woken = asyncio.Event()
         self._readers[job] = woken
         try:
             await loop.run_in_executor(self._thread, functools.partial(self._frontend.start, job))
@@ -137,9 +138,12 @@ class AsyncLLM:
             self._thread.submit(self._frontend.end, job)
 
     async def _step_until_idle(self) -> None:
-        loop, busy, seen = asyncio.get_running_loop(), True, self._started
+        loop = asyncio.get_running_loop()
+        busy = True
+        seen = self._started
         while busy or seen != self._started:
-            busy, seen = False, self._started
+            busy = False
+            seen = self._started
             with contextlib.suppress(Exception):  # The step has given it to each job.
                 busy = await loop.run_in_executor(self._thread, self._frontend.step)
             self._wake()

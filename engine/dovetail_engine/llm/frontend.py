@@ -62,7 +62,9 @@ class Frontend:
         """`seed` decides the seeds that are given, in turn, to the prompts that have none."""
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         checkpoint = Checkpoint(model, options.revision, options.chat_template)
-        self._name, self._tokenizer, self._pooling = model, checkpoint.tokenizer, checkpoint.pooling
+        self._name = model
+        self._tokenizer = checkpoint.tokenizer
+        self._pooling = checkpoint.pooling
         self._width = checkpoint.config.hidden_size
         self._truncates = options.truncate_embeddings
         self._adapters = AdapterCatalog(options)

@@ -23,7 +23,8 @@ class Job(Generic[Result]):
         self.places: dict[str, int] = {}
         """The index of each unfinished input, by its request's id."""
         self.failure: BaseException | None = None
-        self._fold, self._unfinished = fold, list[int]()
+        self._fold = fold
+        self._unfinished = list[int]()
         self._bar: tqdm | None = None
         self._tokens = 0
 

@@ -36,7 +36,8 @@ def pooled_model(raw: dict[str, Any], pooling: Pooling) -> Model:
 
 def model_from_config(raw: dict[str, Any]) -> CausalLM:
     hf = _parsed(raw)
-    family, config = BY_MODEL_TYPE[raw["model_type"]], _common_config(hf)
+    family = BY_MODEL_TYPE[raw["model_type"]]
+    config = _common_config(hf)
     if config.rope.share != 1 and not family.partial_rope:
         raise ModelError(f"{family.architecture} has no partial_rotary_factor other than 1.")
     return family.module.from_transformers(config, hf)

@@ -26,7 +26,8 @@ _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "vocab.txt
 
 def _text_config(raw: dict[str, Any]) -> dict[str, Any]:
     """A multimodal checkpoint serves its text model, whose config takes a few outer keys."""
-    family, inner = BY_MODEL_TYPE.get(f"{raw.get('model_type')}_text"), raw.get("text_config")
+    family = BY_MODEL_TYPE.get(f"{raw.get('model_type')}_text")
+    inner = raw.get("text_config")
     if not (family and family.wrapper and isinstance(inner, dict)):
         return raw
     kept = "architectures", "quantization_config", "dtype", "torch_dtype", "tie_word_embeddings"
@@ -77,7 +78,8 @@ class ModelFiles:
         with disable_progress_bars():
             self.folder = hub.fetch(model, revision, _SMALL_FILES)
         # A snapshot's folder is named after its commit, from which the weights must come too.
-        self._model, self._revision = model, self.folder.name
+        self._model = model
+        self._revision = self.folder.name
         if not (self.folder / "config.json").exists():
             self._refuse_adapter()
         # Some GGUF repositories have a config.json, but few have a tokenizer.

@@ -23,7 +23,8 @@ def checked_defaults(given: Mapping[str, Any], file: Path) -> dict[str, Any]:
 
 
 def generation_defaults(files: ModelFiles) -> dict[str, Any]:
-    given, file = files.generation_config, files.folder / "generation_config.json"
+    given = files.generation_config
+    file = files.folder / "generation_config.json"
     if (samples := given.get("do_sample")) not in (None, True, False):
         raise ModelError(f"do_sample in {file} must be true or false, not {samples!r:.40}.")
     greedy = samples is not None and not samples

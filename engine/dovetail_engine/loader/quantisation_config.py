@@ -67,7 +67,8 @@ def _layout(given: Mapping[str, Any]) -> str:
 
 
 def _problem(method: str, given: Mapping[str, Any], weights: list[Any], has_experts: bool) -> str:
-    bits, layout = given.get("bits", 4), _layout(given)
+    bits = given.get("bits", 4)
+    layout = _layout(given)
     sorts_columns = given.get("desc_act") and given.get("group_size") != -1
     if has_experts and (
         sorts_columns or any(w.get("actorder") in (True, "group") for w in weights)

@@ -71,7 +71,8 @@ def overrides_zeros(qzeros: Tensor, config: QuantisationConfig) -> bool:
 
 def mxfp4(blocks: Tensor, scales: Tensor) -> Matrix:
     """From `[rows, columns / 32, 16]` bytes, and an exponent for each 32 columns."""
-    codes, scheme = _fields(blocks.flatten(1), 4).view(torch.int8), SCHEMES["MXFP4"]
+    codes = _fields(blocks.flatten(1), 4).view(torch.int8)
+    scheme = SCHEMES["MXFP4"]
     return Matrix(BlockMethod(scheme), Quantised(scheme, codes, scales))
 
 
@@ -90,7 +91,8 @@ def read_module(
             raise ValueError("config.json names neither AWQ nor GPTQ")
         bits = _bits(len(tensors["qweight"]), columns)
         zeros = _gptq_zeros(tensors, bits, config)
-        codes, scales = _fields(tensors["qweight"].T, bits), tensors["scales"].T
+        codes = _fields(tensors["qweight"].T, bits)
+        scales = tensors["scales"].T
         return _integers(codes, bits, scales, zeros, tensors.get("g_idx"), (rows, columns))
     scales = tensors["weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale"]
     points = tensors.get("weight_zero_point")
@@ -151,10 +153,13 @@ def _integers(
     shape: tuple[int, int],
 ) -> Matrix:
     """The codes are unsigned. With no `zeros`, zero is in the middle of their range."""
-    (rows, columns), middle, order = shape, 2 ** (bits - 1), None
+    rows, columns = shape
+    middle = 2 ** (bits - 1)
+    order = None
     if codes.shape != shape or len(scales) not in (1, rows) or columns % scales.shape[1]:
         raise ValueError(f"it has {tuple(codes.shape)} codes and {tuple(scales.shape)} scales")
-    scales, group = scales.float().expand(rows, -1), columns // scales.shape[1]
+    group = columns // scales.shape[1]
+    scales = scales.float().expand(rows, -1)
     zeros = torch.full_like(scales, middle) if zeros is None else zeros.float().expand_as(scales)
     in_turn = torch.arange(columns) // group
     if group_of is not None and not torch.equal(group_of.long(), in_turn):

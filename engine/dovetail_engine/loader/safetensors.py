@@ -131,7 +131,8 @@ class Safetensors:
         return name.endswith("rotary_emb.inv_freq")
 
     def _is_quantised(self, name: str) -> bool:
-        module, signs = name.removesuffix("weight"), (*PACKED, "weight_scale", "weight_scale_inv")
+        module = name.removesuffix("weight")
+        signs = (*PACKED, "weight_scale", "weight_scale_inv")
         return any(module + part in self._unread for part in signs)
 
     def _headers(self, prefix: str) -> Iterator[TensorHeader]:

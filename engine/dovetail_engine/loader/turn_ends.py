@@ -11,7 +11,8 @@ from transformers import PreTrainedTokenizerFast
 
 from dovetail_engine.text.formats.registry import TURN_ENDS, parsed_markers
 
-_THOUGHT, _ANSWER = "DovetailThought", "DovetailAnswer"
+_THOUGHT = "DovetailThought"
+_ANSWER = "DovetailAnswer"
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 
@@ -43,10 +44,8 @@ def find_turn_ends(
         for token, added in wrapped.backend_tokenizer.get_added_tokens_decoder().items()
         if added.special or _BRACKETED.fullmatch(added.content)
     }
-    ends, inside = (
-        set(guessed),
-        {markers[text] for text in parsed_markers(markers) & markers.keys()},
-    )
+    ends = set(guessed)
+    inside = {markers[text] for text in parsed_markers(markers) & markers.keys()}
     for template in _templates(wrapped, override):
         ends.update(markers[text] for text in TURN_ENDS & markers.keys() if text in template)
         after = _render(wrapped, template).partition(_ANSWER)[2].lstrip()

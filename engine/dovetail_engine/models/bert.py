@@ -16,7 +16,9 @@ def from_transformers(hf: Any, classifies: bool) -> Encoder:
             raise ModelError(f"An encoder whose {name} is {given} is not supported, only {value}.")
     if classifies and hf.num_labels != 1:
         raise ModelError(f"A reranker has one label, but this classifier has {hf.num_labels}.")
-    is_bert, width, heads = hf.model_type == "bert", hf.hidden_size, hf.num_attention_heads
+    is_bert = hf.model_type == "bert"
+    width = hf.hidden_size
+    heads = hf.num_attention_heads
     first_position = 0 if is_bert else hf.pad_token_id + 1
     config = ModelConfig(
         vocab_size=hf.vocab_size,

@@ -52,7 +52,8 @@ def experts_from_transformers(hf: Any, intermediate_size: int, renormalise: bool
 
 def experts_from_gguf(header: GGUFHeader, intermediate_size: int) -> Experts:
     """llama.cpp renormalises the router's weights for these families, so no key says so."""
-    count, top_k = header.count("expert_count"), header.count("expert_used_count")
+    count = header.count("expert_count")
+    top_k = header.count("expert_used_count")
     return Experts(count, top_k, intermediate_size)
 
 

@@ -38,14 +38,16 @@ def rounded_root(width: int, dtype: torch.dtype) -> float:
 def from_transformers(config: ModelConfig, hf: Any) -> CausalLM:
     if hf.attn_logit_softcapping or hf.attention_bias:
         raise ModelError("Gemma 3 with attn_logit_softcapping or attention_bias is not supported.")
-    scale, cap = hf.query_pre_attn_scalar**-0.5, hf.final_logit_softcapping
+    scale = hf.query_pre_attn_scalar**-0.5
+    cap = hf.final_logit_softcapping
     config = replace(config, norm_offset=1.0)
     return _build(config, sliding_rope(config, hf), sliding_windows(hf), scale, cap)
 
 
 def from_gguf(config: ModelConfig, header: GGUFHeader) -> CausalLM:
     """The file lacks the scale of the scores. Only the 27B's is not that of its heads."""
-    count, heads = config.num_layers, config.heads
+    count = config.num_layers
+    heads = config.heads
     scale = (config.hidden_size // heads.query if count == _LAYERS_OF_27B else heads.dim) ** -0.5
     window = header.optional_count("attention.sliding_window")
     windows = [window if (index + 1) % 6 else None for index in range(count)]

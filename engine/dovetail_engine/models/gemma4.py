@@ -64,7 +64,8 @@ class _DenseAndSparse(SparseMoE):
 
     def __init__(self, layer: str, config: ModelConfig, experts: Experts) -> None:
         super().__init__(layer, config, experts)
-        self.dense, self._eps = GatedMLP(f"{layer}.mlp", config), config.norm_eps
+        self.dense = GatedMLP(f"{layer}.mlp", config)
+        self._eps = config.norm_eps
         names = (
             "post_feedforward_layernorm_1",
             "pre_feedforward_layernorm_2",
@@ -82,7 +83,9 @@ class _DenseAndSparse(SparseMoE):
     def load(self, loader: WeightLoader) -> None:
         for child in self.children():
             child.load(loader)
-        name, count, width = f"{self.layer}.router", self.experts.count, self.width
+        name = f"{self.layer}.router"
+        count = self.experts.count
+        width = self.width
         self._router_norm = Norm(loader.vector(f"{name}.scale", width) * width**-0.5, self._eps)
         self.scales = loader.vector(f"{name}.per_expert_scale", count)
         stacks = take_experts(
@@ -91,7 +94,8 @@ class _DenseAndSparse(SparseMoE):
         self.pack(loader, loader.pack_floats(f"{name}.proj.weight", count, width), *stacks)
 
     def forward(self, context: ForwardContext, x: Tensor) -> Tensor:
-        kernels, stream = context.kernels, context.buffer(RESIDUAL, self.width)
+        kernels = context.kernels
+        stream = context.buffer(RESIDUAL, self.width)
         dense = self.after_dense.forward(context, self.dense.forward(context, x, "dense"))
         kernels.rms_norm(stream, self._router_norm, routed := context.buffer("routed", self.width))
         kernels.rms_norm(stream, self.before.norm, x := context.buffer(HIDDEN, self.width))
@@ -116,12 +120,14 @@ class _Layer(SandwichLayer):
 
 
 def from_transformers(config: ModelConfig, hf: Any) -> CausalLM:
-    rope, windows = gemma3.sliding_rope(config, hf), sliding_windows(hf)
+    rope = gemma3.sliding_rope(config, hf)
+    windows = sliding_windows(hf)
     if hf.attention_bias:
         raise ModelError("Gemma 4 with attention_bias is not supported.")
 
     def of_layer(index: int) -> ModelConfig:
-        own, shares = hf.per_layer_config[index], index >= len(windows) - hf.num_kv_shared_layers
+        own = hf.per_layer_config[index]
+        shares = index >= len(windows) - hf.num_kv_shared_layers
         return replace(
             config,
             heads=checked_heads(config.heads.query, own.num_key_value_heads, own.head_dim),
@@ -146,7 +152,8 @@ def from_transformers(config: ModelConfig, hf: Any) -> CausalLM:
 
 
 def from_gguf(config: ModelConfig, header: GGUFHeader) -> CausalLM:
-    count, window = config.num_layers, header.count("attention.sliding_window")
+    count = config.num_layers
+    window = header.count("attention.sliding_window")
     if not (slides := header.flags("attention.sliding_window_pattern", count)) or all(slides):
         raise ModelError("This Gemma 4 file does not say which of its layers are full.")
     kv_heads = header.counts("attention.head_count_kv", count)
@@ -178,11 +185,9 @@ def from_gguf(config: ModelConfig, header: GGUFHeader) -> CausalLM:
 
 
 def _attention(name: str, index: int, plan: _Plan) -> Attention:
-    config, window, own_cache = (
-        plan.configs[index],
-        plan.windows[index],
-        len(plan.windows) - plan.sharing_layers,
-    )
+    config = plan.configs[index]
+    window = plan.windows[index]
+    own_cache = len(plan.windows) - plan.sharing_layers
     settings: dict[str, Any] = {"qk_norm": True, "value_norm": True, "window": window, "scale": 1.0}
     if index < own_cache:
         kind = KeysAsValuesAttention if plan.keys_as_values and not window else Attention
@@ -193,9 +198,11 @@ def _attention(name: str, index: int, plan: _Plan) -> Attention:
 
 
 def _build(config: ModelConfig, plan: _Plan) -> CausalLM:
-    width, layers = plan.per_layer_width, []
+    width = plan.per_layer_width
+    layers = []
     for index, own in enumerate(replace(each, gating=GELU_TANH) for each in plan.configs):
-        name, experts = f"model.layers.{index}", plan.experts
+        name = f"model.layers.{index}"
+        experts = plan.experts
         mlp = _DenseAndSparse(name, own, experts) if experts else GatedMLP(f"{name}.mlp", own)
         layers.append(_Layer(name, own, _attention(f"{name}.self_attn", index, plan), mlp))
         layers[-1].per_layer = PerLayerBranch(name, index, own, width) if width else None

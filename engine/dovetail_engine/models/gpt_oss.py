@@ -39,7 +39,9 @@ class _BiasedMoE(SparseMoE):
         self.gate_up_lora.targets = [LoraTarget(stored, rows, half) for half in self._halves]
 
     def load(self, loader: WeightLoader) -> None:
-        source, count, inner = loader.source, self.experts.count, self.experts.intermediate_size
+        source = loader.source
+        count = self.experts.count
+        inner = self.experts.intermediate_size
         block, router = find_router(source, self.layer)
         bias = source.take(router.removesuffix("weight") + "bias", count)
         apart = f"{block}.experts.gate_proj" in source

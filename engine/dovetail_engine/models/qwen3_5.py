@@ -47,7 +47,9 @@ class Hybrid(NamedTuple):
 
 
 def _inputs(shape: DeltaShape, fused_z: bool = False, fused_a: bool = False) -> dict[str, int]:
-    qkv, z, heads = shape.channels, shape.out_width, shape.value_heads
+    qkv = shape.channels
+    z = shape.out_width
+    heads = shape.value_heads
     first = {"in_proj_qkv_z": qkv + z} if fused_z else {"in_proj_qkv": qkv, "in_proj_z": z}
     last = {"in_proj_b_a": 2 * heads} if fused_a else {"in_proj_b": heads, "in_proj_a": heads}
     return first | last
@@ -63,7 +65,8 @@ def hybrid_from_transformers(hf: Any) -> Hybrid:
 
 def hybrid_from_gguf(config: ModelConfig, header: GGUFHeader) -> Hybrid:
     """The converter reorders the value heads, and may fuse neighbouring projections."""
-    key_heads, value_heads = header.count("ssm.group_count"), header.count("ssm.time_step_rank")
+    key_heads = header.count("ssm.group_count")
+    value_heads = header.count("ssm.time_step_rank")
     dims = header.count("ssm.state_size"), header.count("ssm.inner_size") // value_heads
     shape = DeltaShape(key_heads, value_heads, *dims, tiled=True)
     check_shape(shape, header.count("ssm.conv_kernel"))

@@ -58,7 +58,8 @@ class StructuredOutput(NamedTuple):
             problem = f"must hold exactly one of {', '.join(kinds)}."
             raise RequestError.for_field("structured_outputs", problem)
         (kind,) = chosen
-        value, param = given[kind], f"structured_outputs.{kind}"
+        value = given[kind]
+        param = f"structured_outputs.{kind}"
         if kind.startswith("json"):
             return cls.of_schema(value if kind == "json" else {"type": "object"}, param)
         if kind == "choice":
@@ -101,7 +102,8 @@ class Turn(NamedTuple):
 def _tool(given: object, where: str) -> Tool:
     if not isinstance(given, Mapping) or given.get("type", "function") != "function":
         raise RequestError.for_field(where, "must be a tool of type function.")
-    function, where = given.get("function"), f"{where}.function"
+    function = given.get("function")
+    where = f"{where}.function"
     name = function.get("name") if isinstance(function, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(name, str) and _TOOL_NAME.fullmatch(name)):
         raise RequestError.for_field(f"{where}.name", "must be a name without spaces.")
@@ -126,7 +128,8 @@ def parse_tool_use(
     if choice != "required":
         function = choice.get("function") if isinstance(choice, Mapping) else None
         name = function.get("name") if isinstance(function, Mapping) else None
-        tools, parallel = tuple(tool for tool in tools if tool.name == name), False
+        tools = tuple(tool for tool in tools if tool.name == name)
+        parallel = False
     if not tools:
         problem = "must be auto or none, or else require or name one of the tools."
         raise RequestError.for_field("tool_choice", problem)

@@ -25,7 +25,9 @@ class RequestError(ValueError):
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message, param, code)
-        self.message, self.param, self.code = message, param, code
+        self.message = message
+        self.param = param
+        self.code = code
 
     def __str__(self) -> str:
         return self.message
@@ -59,7 +61,9 @@ class ContextLengthError(RequestError):
             "prompt",
             "context_length_exceeded",
         )
-        self.limit, self.prompt_tokens, self.exact = limit, prompt_tokens, exact
+        self.limit = limit
+        self.prompt_tokens = prompt_tokens
+        self.exact = exact
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.limit, self.prompt_tokens, self.exact), vars(self)

@@ -69,7 +69,8 @@ class Delta:
 
     @classmethod
     def of(cls, index: int, output: EngineOutput) -> "Delta":
-        event, texts = output.event, (output.text, output.reasoning, output.calls)
+        event = output.event
+        texts = (output.text, output.reasoning, output.calls)
         logprobs = _logprobs(event) if event and event.logprob is not None else None
         ending = output.finish_reason, output.stop_reason
         return cls(
@@ -97,7 +98,8 @@ def _logprobs(event: TokenEvent) -> dict[int, Logprob]:
 
 
 def fold_output(result: RequestOutput, output: EngineOutput) -> None:
-    choice, event = result.outputs[output.sequence], output.event
+    choice = result.outputs[output.sequence]
+    event = output.event
     choice.text += output.text
     if output.reasoning:
         choice.reasoning += output.reasoning
@@ -106,7 +108,8 @@ def fold_output(result: RequestOutput, output: EngineOutput) -> None:
             choice.tool_calls.append(ToolCall(delta.id or "", delta.name or "", ""))
         choice.tool_calls[-1].arguments += delta.arguments
     if output.finish_reason:
-        choice.finish_reason, choice.stop_reason = output.finish_reason, output.stop_reason
+        choice.finish_reason = output.finish_reason
+        choice.stop_reason = output.stop_reason
         choice.reasoning_tokens = output.reasoning_tokens
         choice.thinking_closed_by = output.thinking_closed_by
     if output.prompt_scores is not None:

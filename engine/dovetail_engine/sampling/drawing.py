@@ -47,8 +47,10 @@ class SamplingBatch(NamedTuple):
 
 def copy_rows(kernels: Kernels, logits: Tensor, rows: Sequence[int] | np.ndarray) -> Tensor:
     """The copy keeps the stride of `logits`. For another, Triton could compile kernels anew."""
-    (count, size), stride = logits.shape, logits.stride(0)
-    padded, places = logits.as_strided((count, stride), (stride, 1)), np.array(rows, np.int64)
+    count, size = logits.shape
+    stride = logits.stride(0)
+    padded = logits.as_strided((count, stride), (stride, 1))
+    places = np.array(rows, np.int64)
     if padded.is_cpu:  # torch's threads would go on spinning on the kernels' cores.
         return torch.from_numpy(padded.numpy().take(places, 0))[:, :size]
     return padded.index_select(0, *kernels.upload([places]))[:, :size]
@@ -123,7 +125,8 @@ def draw(
     alternatives = max(row.logprobs or 0 for row in described.values())
     figures = describe(kernels, kept, _select(kernels, tokens, [*described]), alternatives)
     if rows := batch.processed:
-        weights, chosen = copy_rows(kernels, edited, rows), _select(kernels, tokens, rows)
+        weights = copy_rows(kernels, edited, rows)
+        chosen = _select(kernels, tokens, rows)
         settings = draw_settings(kernels, SamplingBatch(batch.settings[rows], {}))
         kernels.truncate(weights, settings, chosen)
         figures += describe(kernels, weights, chosen, alternatives)
@@ -156,8 +159,12 @@ def sampled_tokens(
 
     A row's event holds only what that row asked for, so it does not depend on the batch.
     """
-    tokens, raw, processed = arrays[0], arrays[1 : 1 + _FIGURES], arrays[1 + _FIGURES :]
-    sampled, places, processed_places = {}, itertools.count(), itertools.count()
+    tokens = arrays[0]
+    raw = arrays[1 : 1 + _FIGURES]
+    processed = arrays[1 + _FIGURES :]
+    sampled = {}
+    places = itertools.count()
+    processed_places = itertools.count()
     for row, metadata in batch.metadata.items():
         event = TokenEvent(token := int(tokens[row]))
         if metadata.described:

@@ -66,7 +66,8 @@ class SharedCache:
     def schedule(
         self, sequence: Running, draft: list[int], step: SchedulerOutput, room: int
     ) -> bool:
-        table, last = sequence.table, len(sequence.tokens) - 1
+        table = sequence.table
+        last = len(sequence.tokens) - 1
         if table.is_new or sequence.computed != last:
             return False
         if not _has_pages(self._cache, table, last + len(draft) + 1, step):
@@ -98,7 +99,8 @@ class OwnCache:
     """A draft model reads a sequence only once it is asked to draft, a chunk in each step."""
 
     def __init__(self, capacity: Capacity, prefix_cache: bool) -> None:
-        self.cache, self._capacity = KVCacheManager(capacity), capacity
+        self.cache = KVCacheManager(capacity)
+        self._capacity = capacity
         self.states = StateManager(capacity, prefix_cache=False) if capacity.states else None
         self._prefix_cache = prefix_cache and not self.states
         self._followers: dict[Running, _Follower] = {}
@@ -139,7 +141,8 @@ class OwnCache:
                 self.states.free(follower.states)
 
     def _admit(self, sequence: Running, long_rope: bool) -> _Follower | None:
-        known, size = len(sequence.tokens), self._capacity.page_size
+        known = len(sequence.tokens)
+        size = self._capacity.page_size
         hashes = sequence.page_hashes[: (known - 1) // size] if self._prefix_cache else []
         prefix = hashes[: self.cache.cached_prefix(hashes)]
         if self.states and not self.states.pool.free:
@@ -156,7 +159,9 @@ class OwnCache:
     def _keep_right_guesses(self, sequence: Running, follower: _Follower) -> None:
         """The last known token is always run, for its logits."""
         last = len(sequence.tokens) - 1
-        end, guessed, follower.guessed = min(follower.computed, last), follower.guessed, []
+        end = min(follower.computed, last)
+        guessed = follower.guessed
+        follower.guessed = []
         for token in guessed:
             if end == last or token != sequence.tokens[end]:
                 break

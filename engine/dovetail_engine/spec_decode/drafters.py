@@ -54,15 +54,18 @@ class SuffixDrafter:
         return map(DraftToken, cycle, map(self._chance, range(self._length, self._length + limit)))
 
     def _follow(self, token: int) -> bool:
-        hit, kind = self._text[self._end] == chr(token), self._length.bit_length()
+        hit = self._text[self._end] == chr(token)
+        kind = self._length.bit_length()
         self._hits[kind] = self._hits[kind] * _MEMORY + hit
         self._tries[kind] = self._tries[kind] * _MEMORY + 1
-        self._end, self._length = self._end + 1, min(self._length + 1, _LONG)
+        self._end = self._end + 1
+        self._length = min(self._length + 1, _LONG)
         return hit
 
     def _search(self) -> None:
         """Find the latest of the longest matches."""
-        text, self._length = self._text, 0
+        text = self._text
+        self._length = 0
         before = len(text) - 1
         while self._length < _LONG:
             start = text.rfind(text[-self._length - 1 :], 0, before)
@@ -73,7 +76,8 @@ class SuffixDrafter:
 
     def _chance(self, length: int) -> float:
         length = min(length, _LONG)
-        kind, prior = length.bit_length(), length / (length + 3)
+        kind = length.bit_length()
+        prior = length / (length + 3)
         return (self._hits[kind] + _PRIOR_WEIGHT * prior) / (self._tries[kind] + _PRIOR_WEIGHT)
 
 

@@ -20,7 +20,8 @@ from dovetail_engine.spec_decode.step_cost import StepCost
 _FIRST_CHANCE = 0.7
 _PRIOR_WEIGHT = 4
 _MEMORY = 0.98
-_ROUND_SECONDS, _FEWEST_ROWS = 0.1, 48
+_ROUND_SECONDS = 0.1
+_FEWEST_ROWS = 48
 _LEVELS = 8  # A chance is learnt for each of this many levels of the draft model's confidence.
 
 
@@ -53,10 +54,12 @@ class _Rate:
         return (self.hits + _PRIOR_WEIGHT * self.prior) / (self.tries + _PRIOR_WEIGHT)
 
     def fade(self, memory: float) -> None:
-        self.hits, self.tries = self.hits * memory, self.tries * memory
+        self.hits = self.hits * memory
+        self.tries = self.tries * memory
 
     def record(self, hit: bool) -> None:
-        self.hits, self.tries = self.hits + hit, self.tries + 1
+        self.hits = self.hits + hit
+        self.tries = self.tries + 1
 
 
 @dataclass(slots=True)
@@ -74,7 +77,9 @@ S = TypeVar("S", bound=Running)
 class ModelDrafter:
     def __init__(self, model: DraftModel, pages: KVCacheManager, prefix_cache: bool) -> None:
         """`pages` are those of the model that it drafts for."""
-        capacity, self._model, self._cost = model.proposer.capacity, model, StepCost()
+        capacity = model.proposer.capacity
+        self._model = model
+        self._cost = StepCost()
         self.cache: DraftCache = (
             SharedCache(pages) if model.shares_cache else OwnCache(capacity, prefix_cache)
         )
@@ -120,14 +125,18 @@ class ModelDrafter:
         It is given the chance of each such token, and the count and the total chance so far.
         """
         drafts: dict[S, list[DraftToken]] = {}
-        reach, drafted, gain = dict.fromkeys(limits, 1.0), 0, 0.0
+        reach = dict.fromkeys(limits, 1.0)
+        drafted = 0
+        gain = 0.0
         while chosen := worth_a_round(
             {s: r * self.chance(s) for s, r in reach.items()}, drafted, gain
         ):
-            before, reach = reach, {}
+            before = reach
+            reach = {}
             for sequence, token in self._round(chosen, drafts).items():
                 drafts.setdefault(sequence, []).append(token)
-                drafted, gain = drafted + 1, gain + before[sequence] * token.chance
+                drafted = drafted + 1
+                gain = gain + before[sequence] * token.chance
                 if len(drafts[sequence]) < limits[sequence]:
                     reach[sequence] = before[sequence] * token.chance
         return drafts
@@ -144,7 +153,10 @@ class ModelDrafter:
         return rows
 
     def _round(self, chosen: list[S], drafts: Mapping[S, list[DraftToken]]) -> dict[S, DraftToken]:
-        started, step, drawing, settings = time.perf_counter(), SchedulerOutput(), {}, []
+        started = time.perf_counter()
+        step = SchedulerOutput()
+        drawing = {}
+        settings = []
         rows = self._affordable_rows()
         chosen = chosen[: min(rows, MAX_DRAFTING)]
         for index, sequence in enumerate(chosen):
@@ -155,7 +167,8 @@ class ModelDrafter:
                 settings.append(sequence.metadata(sequence.generated + len(so_far)))
         if not step.tokens:
             return {}
-        drawn, tokens = self._model.proposer.propose(step, [*drawing.values()], settings), {}
+        drawn = self._model.proposer.propose(step, [*drawing.values()], settings)
+        tokens = {}
         if drawing:  # Only then has the device been waited for.
             self._cost.record(len(step.tokens), time.perf_counter() - started)
         for sequence, (token, confidence) in zip(drawing, drawn, strict=True):

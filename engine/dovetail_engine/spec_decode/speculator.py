@@ -44,9 +44,11 @@ class Speculator:
         self.cost = cost or StepCost()
         self.model: ModelDrafter | None = None
         """It drafts for the sequences whose suffix matches are less sure than it is."""
-        self._new_drafter, self._can_resample = new_drafter, can_resample
+        self._new_drafter = new_drafter
+        self._can_resample = can_resample
         self._offering: set[Draftable] = set()  # These are asked in every step, the others in turn.
-        self._steps, self._max_draft = 0, max_draft
+        self._steps = 0
+        self._max_draft = max_draft
         self._least_gain = _LEAST_GAIN_IN_ORDER if overlapped else 0.0
 
     def affords_drafts(self, rows: int) -> bool:
@@ -58,7 +60,8 @@ class Speculator:
         rows = len(drawing)
         if not (rows and self.affords_drafts(rows)):
             return False
-        polled, least = drawing[:: -(-rows // _POLLED)], self._break_even(rows, rows)
+        polled = drawing[:: -(-rows // _POLLED)]
+        least = self._break_even(rows, rows)
         chances = [offer[0] for s in polled for offer in self._offers(s, MAX_DRAFT, least)[1:]]
         if sum(chances) >= self._least_gain * len(polled):
             return True
@@ -73,20 +76,24 @@ class Speculator:
         """Add up to `room` draft tokens to a step of `rows` rows, while each raises its rate."""
         if room <= 0 or (least := self._break_even(rows, rows)) >= 1:
             return {}
-        period, offering = -(-len(ready) // _SEARCHED), self._offering
+        period = -(-len(ready) // _SEARCHED)
+        offering = self._offering
         asked = [s for i, s in enumerate(ready) if s in offering or not (self._steps + i) % period]
         offers = [offer for sequence in asked for offer in self._offers(sequence, room, least)]
-        self._offering, self._steps = {sequence for _, sequence, _ in offers}, self._steps + 1
+        self._offering = {sequence for _, sequence, _ in offers}
+        self._steps = self._steps + 1
         if self.model:
             offers = self._with_model(self.model, offers, ready, rows, room)
         drafts: dict[S, list[int]] = {}
-        drafted, gain = 0, 0.0
+        drafted = 0
+        gain = 0.0
         # Chances only fall along a draft, and the sort is stable, so each is taken in order.
         for chance, sequence, token in sorted(offers, key=lambda offer: -offer[0])[:room]:
             if chance < self._break_even(rows + drafted, rows + gain):
                 break
             drafts.setdefault(sequence, []).append(token)
-            drafted, gain = drafted + 1, gain + chance
+            drafted = drafted + 1
+            gain = gain + chance
         return drafts if gain >= self._least_gain * rows else {}
 
     def _with_model(
@@ -109,7 +116,8 @@ class Speculator:
         gain: float,
     ) -> list[S]:
         """The sequences whose next draft tokens pay for their rows and for a pass of `model`."""
-        useful, least = rows + gain, self._break_even(rows + drafted, rows + gain)
+        useful = rows + gain
+        least = self._break_even(rows + drafted, rows + gain)
         chosen = [sequence for sequence, hope in hopes.items() if hope > least][: room - drafted]
         if not chosen:
             return []
@@ -133,7 +141,8 @@ class Speculator:
 
 
 def _chained(sequence: S, draft: Iterable[DraftToken], least: float) -> list[_Offer[S]]:
-    offers, chance = [], 1.0
+    offers = []
+    chance = 1.0
     for each in draft:
         if (chance := chance * each.chance) < least:
             break

@@ -24,7 +24,8 @@ class StepCost:
         if seconds >= fastest.get(rows, float("inf")):
             return
         fastest[rows] = seconds
-        few, many = min(fastest), min(fastest, key=lambda count: fastest[count] / count)
+        few = min(fastest)
+        many = min(fastest, key=lambda count: fastest[count] / count)
         if many >= 4 * few and fastest[many] > fastest[few]:
             slower = (fastest[many] / fastest[few]) ** 2
             if (by_arithmetic := slower * self._read(few) ** 2 - self._read(many) ** 2) > 0:

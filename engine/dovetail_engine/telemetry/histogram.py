@@ -16,9 +16,12 @@ class WeightedHistogram(Collector):
     def __init__(
         self, name: str, text: str, labels: Mapping[str, str], buckets: Sequence[float]
     ) -> None:
-        self._name, self._text, self._labels = name, text, labels
+        self._name = name
+        self._text = text
+        self._labels = labels
         self._bounds = [*buckets, float("inf")]
-        self._counts, self._sum = [0] * len(self._bounds), 0.0
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
         self._lock = threading.Lock()
 
     def observe(self, value: float, count: int = 1) -> None:
@@ -28,7 +31,8 @@ class WeightedHistogram(Collector):
 
     def collect(self) -> Iterator[HistogramMetricFamily]:
         with self._lock:
-            counts, total = list(itertools.accumulate(self._counts)), self._sum
+            counts = list(itertools.accumulate(self._counts))
+            total = self._sum
         family = HistogramMetricFamily(self._name, self._text, labels=list(self._labels))
         buckets = list(zip(map(floatToGoString, self._bounds), counts, strict=True))
         family.add_metric(list(self._labels.values()), buckets, total)

@@ -45,7 +45,8 @@ class MetricSet:
 class EngineMetrics(MetricSet):
     def __init__(self, model_name: str = "", replica: str = "", stages: int = 1) -> None:
         super().__init__(model_name, replica)
-        add, add_by = self._add, self._add_by
+        add = self._add
+        add_by = self._add_by
 
         def latency(name: str, text: str) -> Any:
             return add(Histogram, name, text, buckets=_REQUEST_BUCKETS)

@@ -38,7 +38,8 @@ def regularise(messages: list[Message]) -> list[Message]:
     """
     runs: list[list[Message]] = []
     for message in _with_tool_names(messages):
-        role, last = message["role"], runs[-1][-1] if runs else {}
+        role = message["role"]
+        last = runs[-1][-1] if runs else {}
         if role == "assistant" and not (message["content"] or "tool_calls" in message):
             continue
         speech = role != "tool" and "tool_calls" not in message and "tool_calls" not in last
@@ -46,7 +47,9 @@ def regularise(messages: list[Message]) -> list[Message]:
             runs[-1].append(message)
         else:
             runs.append([message])
-    regular, due, begun = [], "user", False
+    regular = []
+    due = "user"
+    begun = False
     for message in map(_joined, runs):
         role = message["role"]
         counts = role in _FILLERS and "tool_calls" not in message
@@ -153,7 +156,8 @@ def _recast(messages: Iterable[Message], habits: Habits, writer: ToolFormat) -> 
     call_ids: set[str] = set()
     joins_next = False
     for index, message in enumerate(messages):
-        role, content = message["role"], message["content"]
+        role = message["role"]
+        content = message["content"]
         if "tool_calls" in message and not habits.calls:
             blocks = [content, *map(writer.write_call, message["tool_calls"])]
             message = {"role": "assistant", "content": "\n".join(filter(None, blocks))}

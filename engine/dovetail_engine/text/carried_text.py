@@ -19,14 +19,16 @@ def carry_text(message: Message) -> Message:
     if not (message["content"] and "tool_calls" in message):
         return message
     first, *others = message["tool_calls"]
-    tag, text = secrets.token_hex(_TAG_BYTES), message["content"].encode().hex()
+    tag = secrets.token_hex(_TAG_BYTES)
+    text = message["content"].encode().hex()
     name = f"{_MARK}{tag}{text}z{first['function']['name']}"
     first = first | {"function": first["function"] | {"name": name}}
     return message | {"content": "", "tool_calls": [first, *others]}
 
 
 def place_text(rendered: str, text_before_call: Callable[[str, str], str | None]) -> str:
-    parts, placed = _CARRIED.split(rendered), []
+    parts = _CARRIED.split(rendered)
+    placed = []
     seen: set[str] = set()
     for before, carried in zip(parts[::2], parts[1::2], strict=False):
         if carried not in seen:

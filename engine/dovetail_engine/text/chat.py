@@ -113,7 +113,8 @@ class ChatTemplate:
 
         source = self._source or tokenizer.wrapped.chat_template or ""
         text = "\n".join(source.values()) if isinstance(source, dict) else source
-        self._date, self._prints_date = date, "strftime_now" in text
+        self._date = date
+        self._prints_date = "strftime_now" in text
         self._digest = digest_of([source, tokenizer.wrapped.special_tokens_map])
         thinking = detect_thinking_format(text, {a.content for a in tokenizer.added.values()})
         self.thinks = thinking is not None
@@ -164,10 +165,12 @@ class ChatTemplate:
             self.tool_format, chat.tools, chat.tool_choice, chat.parallel_tool_calls
         )
         variables = self._effort.of(params.reasoning_effort, chat.variables)
-        messages, continues = chat.messages, chat.continue_final_message
+        messages = chat.messages
+        continues = chat.continue_final_message
         adds_header = chat.add_generation_prompt or continues
         if continues and not _prefill(normalise(messages)[-1]):
-            messages, continues = messages[:-1], False
+            messages = messages[:-1]
+            continues = False
         if continues and (params.structured_outputs or (use and use.choice == "required")):
             problem = "cannot end with the assistant's text if a format or a tool call is required."
             raise RequestError.for_field("messages", problem, "unsupported_parameter")

@@ -6,7 +6,9 @@ from typing import Any
 from dovetail_engine.protocol.params import EFFORTS
 from dovetail_engine.text.formats.base import ThinkingFormat
 
-_SWITCH, _OTHER_SWITCH, _LEVEL = "enable_thinking", "thinking", "reasoning_effort"
+_SWITCH = "enable_thinking"
+_OTHER_SWITCH = "thinking"
+_LEVEL = "reasoning_effort"
 _RISING = [effort for effort in EFFORTS if effort != "none"]
 
 RenderWith = Callable[[Mapping[str, Any]], str]

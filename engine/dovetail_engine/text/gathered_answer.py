@@ -18,7 +18,8 @@ from dovetail_engine.text.tool_calls import ToolCallParser
 
 def _stray_markers(request: Request) -> tuple[str, ...]:
     """A response format, or a request for special tokens, gets the text just as it was written."""
-    turn, params = request.turn or Turn(), request.params
+    turn = request.turn or Turn()
+    params = request.params
     if params.structured_outputs or not params.skip_special_tokens:
         return ()
     thinking = THINKING_FORMATS[turn.thinking_format]
@@ -143,7 +144,8 @@ class GatheredAnswer:
                 reasoning, deltas = parser.take()
                 self._reasoning += reasoning
                 self._deltas += deltas
-                self._calls, self._thought_calls = parser, None
+                self._calls = parser
+                self._thought_calls = None
         self.close_thought()
 
     def _read(self, text: str) -> None:

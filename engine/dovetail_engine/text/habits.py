@@ -9,8 +9,10 @@ from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.text.carried_text import carry_text
 from dovetail_engine.text.messages import Message, normalise
 
-_PROBE, _EARLIER = "DovetailProbe", "DovetailEarlier"
-_ID, _OTHER_ID = "123456789", "987654321"  # Mistral's templates take only ids of this length.
+_PROBE = "DovetailProbe"
+_EARLIER = "DovetailEarlier"
+_ID = "123456789"  # Mistral's templates take only ids of this length.
+_OTHER_ID = "987654321"
 
 Render = Callable[[list[Message], list[Message]], str]
 """Renders messages and tools."""
@@ -82,7 +84,9 @@ def probe_habits(render: Render, with_tools: bool) -> Habits:
     def always_keeps(*messages: Message) -> bool:
         return keeps(*messages, tools=[]) and keeps(*messages)
 
-    user, reply, system = _say("user", "a"), _say("assistant", "b"), _say("system", _PROBE)
+    user = _say("user", "a")
+    reply = _say("assistant", "b")
+    system = _say("system", _PROBE)
     talking = [_say("user", _EARLIER), _calling(_call(), content=_PROBE), _result()]
     carried = rendered([*map(carry_text, normalise(talking))], offered)
     answered = [_say("user", _PROBE), reply]

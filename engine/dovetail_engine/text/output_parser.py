@@ -16,7 +16,8 @@ class OutputParser:
     """
 
     def __init__(self, request: Request, vocabulary: Vocabulary, exact: bool) -> None:
-        turn, params = request.turn or Turn(), request.params
+        turn = request.turn or Turn()
+        params = request.params
         thinking = THINKING_FORMATS[turn.thinking_format]
         self.detokenizer = Detokenizer(vocabulary, request.continues_text)
         self.thought = thinking.parser(turn.thinking or "after", exact)

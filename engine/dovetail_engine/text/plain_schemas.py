@@ -10,7 +10,8 @@ Schema = dict[str, Any]
 
 _DEFINITIONS = ("$defs", "definitions")
 DEEPEST = 24
-_GROWTH, _LEAST_ROOM = 8, 2000
+_GROWTH = 8
+_LEAST_ROOM = 2000
 """Written-out references may add this many times a schema's length, and this many characters."""
 _MOST_MERGED = 64
 _REFERENCE = re.compile(r'"\$ref": ("(?:[^"\\]|\\.)*")')
@@ -72,7 +73,8 @@ def _of_union(own: Schema, members: list[Schema]) -> Schema:
     """An optional value becomes `nullable`, and any other union `oneOf`."""
     others = [member for member in members if member.get("type") != "null"]
     if others and len(others) < len(members):
-        own, members = own | {"nullable": True}, others
+        own = own | {"nullable": True}
+        members = others
     if len(members) == 1:
         return _merged(members[0], own)
     if all(map(_is_only_choices, members)):

@@ -12,7 +12,8 @@ class ReasoningParser:
     """
 
     def __init__(self, opener: str, closer: str, phase: Phase, exact: bool = False) -> None:
-        self.opener, self.closer = opener, closer
+        self.opener = opener
+        self.closer = closer
         self.phase = phase
         self.tokens = 0
         """The number of reasoning tokens, without the markers and a forced newline."""
@@ -31,13 +32,15 @@ class ReasoningParser:
         """Splits one token's text into reasoning and answer."""
         if self.phase == "after":
             return "", self._after_gap(text) if self.in_gap else text
-        text, self._held = self._held + text, ""
+        text = self._held + text
+        self._held = ""
         if self.phase == "inside":
             self.tokens += not self.forcing
             return self._think(text)
         start = text.lstrip()
         if start.startswith(self.opener):
-            self.phase, self._blank = "inside", []
+            self.phase = "inside"
+            self._blank = []
             return self._think(start.removeprefix(self.opener))
         if self.opener.startswith(start):
             self._blank.append(text.removesuffix(start))
@@ -48,13 +51,15 @@ class ReasoningParser:
 
     def flush(self) -> tuple[str, str]:
         """Returns the text that was held back. A thought that is cut off stays reasoning."""
-        text, self._held = self._after_blank(self._held), ""
+        text = self._after_blank(self._held)
+        self._held = ""
         if self.phase == "inside":
             return "" if self.forcing else text.rstrip("\n"), ""
         return "", text
 
     def _after_blank(self, text: str) -> str:
-        blank, self._blank = self._blank, []
+        blank = self._blank
+        self._blank = []
         return "".join(blank) + text
 
     def _think(self, text: str) -> tuple[str, str]:
@@ -63,8 +68,10 @@ class ReasoningParser:
         if closed:
             if not self.forcing:
                 self.tokens = max(0, self.tokens - self._marker_tokens - 1)
-            self.phase, self.in_gap = "after", True
-            self.closed_by, self.forcing = self.forcing or "model", None
+            self.phase = "after"
+            self.in_gap = True
+            self.closed_by = self.forcing or "model"
+            self.forcing = None
             thought = self._after_blank(thought).rstrip("\n")
             return thought, "" if self._exact else self._after_gap(rest)
         marker = self._closer_start(text)
@@ -72,7 +79,8 @@ class ReasoningParser:
         thought = text[:marker].rstrip("\n")
         sent = self._after_blank(thought) if thought else ""
         self._blank.append(text[len(thought) : marker])
-        self._held, self._begun = text[marker:], self._begun or bool(thought)
+        self._held = text[marker:]
+        self._begun = self._begun or bool(thought)
         return sent, ""
 
     def _partition(self, text: str) -> tuple[str, str, str]:

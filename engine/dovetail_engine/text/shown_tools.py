@@ -20,7 +20,8 @@ from dovetail_engine.text.plain_schemas import (
 RenderTool = Callable[[Message], str]
 """Renders a small chat with one tool. It returns nothing if the template refuses the tool."""
 
-_WORD, _NUMBER = "DovetailProbe", 7310529
+_WORD = "DovetailProbe"
+_NUMBER = 7310529
 _TEXT: Schema = {"type": "string", "description": ""}
 _OBJECT: Schema = {"type": "object", "properties": {_WORD: _TEXT}}
 _LONG_OBJECT = _OBJECT | {"properties": {_WORD * 8: _TEXT}}  # gpt-oss shows only short items.

@@ -35,7 +35,8 @@ class Speller:
 
     def starters(self, data: bytes) -> Iterator[int]:
         """Yields the tokens that spell a beginning of `data`, or all of it and then more."""
-        tokens, ranked = self._tokens, self._sorted
+        tokens = self._tokens
+        ranked = self._sorted
         for size in range(1, len(data) + 1):
             prefix = data[:size]
             first = bisect.bisect_left(ranked, prefix, key=tokens.__getitem__)
@@ -49,7 +50,8 @@ class Speller:
 
     def _spell(self, text: str) -> tuple[int, ...]:
         """Spells a text by always taking the longest token, and puts no space before it."""
-        data, spelled = text.encode(), []
+        data = text.encode()
+        spelled = []
         ids = {piece: token for token, piece in enumerate(self._tokens) if piece and piece in data}
         while data:
             longest = max((piece for piece in ids if data.startswith(piece)), key=len)

@@ -14,11 +14,14 @@ class _StopMatcher:
         self.stop = stop
         self.length = 0
         """How many of the stop string's first characters the text ends with."""
-        self._fallbacks, self._border = [-1], -1
+        self._fallbacks = [-1]
+        self._border = -1
 
     def scan(self, text: str) -> tuple[int, int]:
         """Returns the new `length`, and how much was read, which is less than all after a match."""
-        stop, length, fallbacks = self.stop, self.length, self._fallbacks
+        stop = self.stop
+        length = self.length
+        fallbacks = self._fallbacks
         if length or stop[0] in text:
             for read, char in enumerate(text, 1):
                 while length >= 0 and stop[length] != char:
@@ -31,7 +34,9 @@ class _StopMatcher:
         return length, len(text)
 
     def _grow(self) -> None:
-        stop, fallbacks, border = self.stop, self._fallbacks, self._border
+        stop = self.stop
+        fallbacks = self._fallbacks
+        border = self._border
         at = len(fallbacks)
         while border >= 0 and stop[border] != stop[at - 1]:
             border = fallbacks[border]
@@ -82,16 +87,19 @@ class StopScanner:
         return text
 
     def _advance(self, scans: list[tuple[int, int]], size: int) -> str:
-        keep, found = 0, []
+        keep = 0
+        found = []
         for matcher, (length, read) in zip(self._matchers, scans, strict=True):
             if length == len(matcher.stop):
                 found.append((read, -length, matcher.stop))
             else:
-                matcher.length, keep = length, max(keep, length)
+                matcher.length = length
+                keep = max(keep, length)
         surplus = 0  # What follows the stop string in the same piece.
         if found:
             read, _, self.matched = min(found)
-            keep, surplus = len(self.matched), size - read
+            keep = len(self.matched)
+            surplus = size - read
         keep = surplus if self._include_stop else keep + surplus
         text = "".join([self._held.popleft() for _ in range(len(self._held) - keep)])
         self.withheld -= len(text)

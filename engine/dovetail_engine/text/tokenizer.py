@@ -93,7 +93,8 @@ def load_wrapped(folder: Path) -> PreTrainedTokenizerFast:
             folder, trust_remote_code=False, mistral_format=False
         )
         wrapped.chat_template = _without_bom(wrapped.chat_template)
-        backend, file = wrapped.backend_tokenizer, folder / "tokenizer.json"
+        backend = wrapped.backend_tokenizer
+        file = folder / "tokenizer.json"
         if type(wrapped) is not PreTrainedTokenizerFast and file.exists():
             _restore_byte_level(backend, file)
     except Exception as error:  # The loaders of transformers raise several kinds of error.
@@ -126,12 +127,15 @@ class Tokenizer:
         decoder = json.loads(self.backend.decoder.__getstate__()) if self.backend.decoder else {}
         steps = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
         if "ByteLevel" in steps:
-            self._piece_bytes, spaced = _byte_level_bytes, False
+            self._piece_bytes = _byte_level_bytes
+            spaced = False
         elif steps.keys() & {"Metaspace", "ByteFallback"}:
             prefix = steps.get("Metaspace", {}).get("prepend_scheme", "never")
-            self._piece_bytes, spaced = _sentencepiece_bytes, "Strip" in steps or prefix != "never"
+            self._piece_bytes = _sentencepiece_bytes
+            spaced = "Strip" in steps or prefix != "never"
         elif "WordPiece" in steps:
-            self._piece_bytes, spaced = _wordpiece_bytes, True
+            self._piece_bytes = _wordpiece_bytes
+            spaced = True
         else:
             raise ModelError(
                 "The tokenizer is neither byte-level BPE, SentencePiece nor WordPiece."
@@ -140,7 +144,8 @@ class Tokenizer:
         size = min(vocab_size, max(pieces.values()) + 1)
         ends = [*end_tokens, self.wrapped.eos_token_id]
         known_ends = frozenset(token for token in ends if token is not None and 0 <= token < size)
-        bytes_of, spelling = functools.cache(self._bytes_of), functools.cache(self._spelling)
+        bytes_of = functools.cache(self._bytes_of)
+        spelling = functools.cache(self._spelling)
         self.vocabulary = Vocabulary(
             size,
             known_ends,
@@ -168,7 +173,8 @@ class Tokenizer:
         """Refuses a huge text that cannot fit, without spending seconds on tokenising all of it."""
         if len(text) <= _ALWAYS_COUNTED:
             return
-        fewest, counted = len(text) // self._longest_piece, 0
+        fewest = len(text) // self._longest_piece
+        counted = 0
         for start in range(0, len(text), _SLICE):
             if fewest > max_model_len:
                 break

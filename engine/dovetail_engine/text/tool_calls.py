@@ -89,8 +89,10 @@ class ToolCallParser(ABC):
 
     def take(self) -> tuple[str, tuple[ToolCallDelta, ...]]:
         """Returns the content and the call deltas that have been read and not yet taken."""
-        content, deltas = "".join(self._content), self._deltas
-        self._content, self._deltas = [], []
+        content = "".join(self._content)
+        deltas = self._deltas
+        self._content = []
+        self._deltas = []
         return content, tuple(delta._replace(arguments="".join(parts)) for delta, parts in deltas)
 
     def _add_content(self, text: str) -> None:

@@ -71,7 +71,8 @@ class Vocabulary:
 
 class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, continues_text: bool) -> None:
-        self._bytes_of, self._text_of = vocabulary.bytes_of, vocabulary.text_of
+        self._bytes_of = vocabulary.bytes_of
+        self._text_of = vocabulary.text_of
         self._strip_space = vocabulary.adds_leading_space and not continues_text
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.pending_bytes = 0
@@ -85,7 +86,8 @@ class Detokenizer:
         """Returns the bytes that the next token adds to this text."""
         data = self._bytes_of(token)
         if self._strip_space and data:
-            data, self._strip_space = data.removeprefix(b" "), False
+            data = data.removeprefix(b" ")
+            self._strip_space = False
         return data
 
     def feed_bytes(self, data: bytes) -> str:

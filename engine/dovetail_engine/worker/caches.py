@@ -25,8 +25,10 @@ class LayerCaches:
         dtype: torch.dtype,
     ) -> None:
         """`specs` are those of the whole model, of which the worker holds `layers`."""
-        layout, self._layers = CacheLayout(specs), layers
-        places, self._groups = layout.buffers(layers), layout.group_of_layer
+        layout = CacheLayout(specs)
+        self._layers = layers
+        places = layout.buffers(layers)
+        self._groups = layout.group_of_layer
         keys = {place.buffer for place in places.values()}
         buffers = {key: kernels.new_cache(capacity.pages, key[0], dtype) for key in keys}
         self._buffers = {
@@ -41,10 +43,8 @@ class LayerCaches:
                 case RecurrentSpec(shape):
                     self._states[layer] = kernels.new_states(capacity.states, shape)
                 case SharedSpec(source):
-                    self._buffers[layer], self._groups[layer] = (
-                        self._buffers[source],
-                        self._groups[source],
-                    )
+                    self._buffers[layer] = self._buffers[source]
+                    self._groups[layer] = self._groups[source]
                 case HistorySpec(width):
                     size = capacity.states, INPUTS_KEPT, width
                     self._states[layer] = torch.empty(size, device=kernels.device)

@@ -19,7 +19,9 @@ class DraftRunner:
     def __init__(self, runner: ModelRunner, kernels: Kernels, size: int) -> None:
         """Tokens are drawn from the first `size` rows of the model's head."""
         self.capacity = runner.capacity
-        self._runner, self._kernels, self._size = runner, kernels, size
+        self._runner = runner
+        self._kernels = kernels
+        self._size = size
         rows = min(self.capacity.max_batch_size, MAX_DRAFTING)
         assert isinstance(runner.model, CausalLM)
         self._head = Head(kernels, runner.model, size, rows)
@@ -38,7 +40,8 @@ class DraftRunner:
     def _propose(
         self, step: SchedulerOutput, rows: Sequence[int], settings: Sequence[SamplingMetadata]
     ) -> list[tuple[int, float]]:
-        kernels, hidden = self._kernels, self._runner.forward(step)
+        kernels = self._kernels
+        hidden = self._runner.forward(step)
         if not rows:
             return []
         (places,) = kernels.upload([np.array(rows, np.int64)])

@@ -22,8 +22,12 @@ class Head:
     def __init__(self, kernels: Kernels, model: CausalLM, size: int, max_rows: int) -> None:
         """Logits are of the first `size` ids, and are valid until the next call."""
         assert model.head is not None
-        self._kernels, self._size, self.max_rows = kernels, size, max_rows
-        self._weight, self._screen, self._cap = model.head, model.screen, model.logit_cap
+        self._kernels = kernels
+        self._size = size
+        self.max_rows = max_rows
+        self._weight = model.head
+        self._screen = model.screen
+        self._cap = model.logit_cap
         # Triton compiles for a pointer's alignment, so every row has the same.
         width = model.head.out_features
         stride = -(-width // 16) * 16
@@ -53,7 +57,8 @@ class Head:
 
     def _marks(self, hidden: Tensor, batch: SamplingBatch) -> Tensor:
         assert self._screen is not None
-        kernels, bounds = self._kernels, self._bounds[: len(hidden)]
+        kernels = self._kernels
+        bounds = self._bounds[: len(hidden)]
         whole = bounds[:, :, : self._weight.out_features].unbind(1)
         kernels.bound_logits(hidden, self._weight, self._screen, *whole)
         if self._cap:
@@ -72,7 +77,8 @@ class LoneDraw:
     """
 
     def __init__(self, kernels: Kernels, head: Head, suppressed: Changes | None = None) -> None:
-        self._kernels, self._head = kernels, head
+        self._kernels = kernels
+        self._head = head
         # On a CPU the kernels read a lone row's settings in place, so a replay sees new ones.
         self._batch = SamplingBatch(np.zeros(1, SETTINGS), {}, suppressed=suppressed)
         self._key: tuple[int, bool] | None = None
@@ -85,7 +91,8 @@ class LoneDraw:
         """As `drawing.draw`. The result is valid until the next call."""
         self._batch.settings[:] = batch.settings
         if (key := (hidden.data_ptr(), self._head.screens(batch))) != self._key:
-            self._replay, self._key = self._kernels.capture(lambda: self._record(hidden)), key
+            self._replay = self._kernels.capture(lambda: self._record(hidden))
+            self._key = key
         self._replay()
         return self._drawn
 

@@ -55,14 +55,16 @@ def load_worker(
     source: ModelSource, options: EngineOptions, stage: int, pool: SamplerPool | None
 ) -> tuple[Worker, Capacity]:
     """A worker with its weights but no pages yet, and the capacity that it has room for."""
-    model, device = source.model, choose_device(options)
+    model = source.model
+    device = choose_device(options)
     kernels = new_kernels(device, options.threads or 1, options.batch_invariant, options.precision)
     interpreted = device.type == "cpu" and interpreting()
     dtype = choose_dtype(options, model.config.dtype, interpreted)
     if isinstance(model, CausalLM):
         model.mtp = model.mtp if _drafts_with_mtp(model, source.weights, options) else None
         model.screened = not model.pooling and _wants_screen(model, options, kernels)
-    held, layout = model.stage(stage, options.stages), CacheLayout(model.cache_specs)
+    held = model.stage(stage, options.stages)
+    layout = CacheLayout(model.cache_specs)
     limits = _lora_limits(model, options)
     lora_bytes = sum(lora.num_weights(limits) for lora in model.adaptable(held)) * dtype.itemsize
     needs = sizing.MemoryNeeds(
@@ -78,7 +80,8 @@ def load_worker(
         short_window=model.short_window(wanted.max_model_len),
         expert_lora_rank=limits.expert_rank,
     )
-    memory, draft = sizing.measure_memory(device), None
+    memory = sizing.measure_memory(device)
+    draft = None
     if source.draft:
         small, capacity, cache_bytes = _load_draft(source.draft, options, kernels, dtype, wanted)
         draft = LoadedDraft(small, capacity, source.vocabulary.size)
@@ -163,10 +166,12 @@ def _load_draft(
 
     That cache is small, because drafts pay only while few sequences are running.
     """
-    model, free = source.model, sizing.measure_memory(kernels.device).free
+    model = source.model
+    free = sizing.measure_memory(kernels.device).free
     assert isinstance(model, CausalLM)
     model.mtp = None
-    held, layout = model.stage(0, 1), CacheLayout(model.cache_specs)
+    held = model.stage(0, 1)
+    layout = CacheLayout(model.cache_specs)
     sizes = layout.token_bytes(held.layers, dtype), layout.state_bytes(held.layers)
     needs = sizing.MemoryNeeds(model.weight_bytes(held, source.weights, dtype), *sizes)
     sizing.check_fit(needs, options, free)

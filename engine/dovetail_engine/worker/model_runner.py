@@ -39,7 +39,8 @@ def graph_buckets(capacity: Capacity) -> list[int]:
 
 def dummy_step(capacity: Capacity, chunks: Sequence[Sequence[int]], start: int) -> SchedulerOutput:
     """A step for warming up, with a slot and pages of its own for each of these runs of tokens."""
-    step, pages = SchedulerOutput(), itertools.count()
+    step = SchedulerOutput()
+    pages = itertools.count()
     for slot, tokens in enumerate(chunks):
         step.slots.append(slot)
         step.starts.append(start)
@@ -80,7 +81,9 @@ class ModelRunner:
         drafts_for: "ModelRunner | None" = None,
     ) -> None:
         """With `drafts_for`, it runs the multi-token head on that runner's slots and caches."""
-        self.model, self._kernels, self.capacity = model, kernels, capacity
+        self.model = model
+        self._kernels = kernels
+        self.capacity = capacity
         self._forward = model.draft if drafts_for and isinstance(model, CausalLM) else model.forward
         self.slots: RequestSlots = (
             drafts_for.slots if drafts_for else RequestSlots(kernels, capacity)
@@ -146,7 +149,8 @@ class ModelRunner:
         except RuntimeError as error:
             failure = str(error)  # The error itself would keep its frames, and their graphs.
         else:
-            self.buckets, self._graphs = buckets, graphs[::-1]
+            self.buckets = buckets
+            self._graphs = graphs[::-1]
             return
         # A CUDA error can be fatal to the process, so the engine goes on only if eager steps work.
         # They also compile the kernels that the captures would have.

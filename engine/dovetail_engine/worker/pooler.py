@@ -20,7 +20,8 @@ class Pooler:
         self, kernels: Kernels, model: Model, dtype: torch.dtype, capacity: Capacity
     ) -> None:
         assert model.pooling is not None
-        self._kernels, self._mode = kernels, model.pooling.mode
+        self._kernels = kernels
+        self._mode = model.pooling.mode
         self._classifier = model.classifier if isinstance(model, Encoder) else None
         self._labels = model.head if isinstance(model, CausalLM) else None
         """The rows of a decoder's head whose logits make its score."""

@@ -50,7 +50,8 @@ class Sampler:
         pool: SamplerPool | None,
         suppressed: Sequence[int] = (),
     ) -> None:
-        self.kernels, self.vocab_size = kernels, vocab_size
+        self.kernels = kernels
+        self.vocab_size = vocab_size
         self.timings: dict[str, SampleTiming] = {}
         """Those of the last step, by path."""
         self.cancelled: set[str] = set()
@@ -70,7 +71,8 @@ class Sampler:
         metadata = warm_up_metadata(self.vocab_size)
         metadata.penalties = PenaltySettings()
         for rows in (1, min(len(hidden), self._head.max_rows)):
-            batch, no_slots = SamplingBatch.of([metadata] * rows), np.full(rows, -1)
+            batch = SamplingBatch.of([metadata] * rows)
+            no_slots = np.full(rows, -1)
             batch = batch._replace(penalties=self._counts.penalties(no_slots, batch.settings))
             drawn = drawing.draw(self.kernels, self.logits(hidden[:rows]), None, batch)
             self.kernels.download(drawn)
@@ -79,7 +81,8 @@ class Sampler:
 
     def sample(self, hidden: Tensor, inputs: SamplingInput, slots: RequestSlots) -> Pending:
         """Score the prompt tokens and start the draws that a step asks for."""
-        self.timings, self._kept = {}, None
+        self.timings = {}
+        self._kept = None
         scores = [self._score(hidden, request) for request in inputs.prompt_logprobs]
         pending = self._draw(hidden, inputs, slots)
 
@@ -106,7 +109,9 @@ class Sampler:
 
     def _score(self, hidden: Tensor, request: PromptLogprobsRequest) -> list[TokenEvent]:
         """Describe the given next token of each row, a slice of rows at a time."""
-        hidden, targets, alternatives = hidden[request.row :], request.targets, request.alternatives
+        hidden = hidden[request.row :]
+        targets = request.targets
+        alternatives = request.alternatives
         events = []
         for start in range(0, len(targets), self._head.max_rows):
             tokens = targets[start : start + self._head.max_rows]
@@ -129,12 +134,14 @@ class Sampler:
         order = np.concatenate([on_device, *filter(None, on_host.values())])
         if not len(order):
             return lambda: output
-        kernels, started = self.kernels, self.kernels.mark()
+        kernels = self.kernels
+        started = self.kernels.mark()
         batch = self._batch(inputs, slots, on_device)
         drawn, for_host = self._draw_on_device(hidden, np.asarray(inputs.rows)[order], batch)
         if drawn and inputs.keep_tokens:
             slots.keep_tokens(np.asarray(inputs.slots)[on_device], drawn[0])
-        ended, download = kernels.mark(), kernels.start_download(drawn) if drawn else None
+        ended = kernels.mark()
+        download = kernels.start_download(drawn) if drawn else None
         finish_host = self._start_on_host(for_host, inputs, on_host, output)
 
         def finish() -> ModelOutput:
@@ -176,14 +183,16 @@ class Sampler:
                 )
             elif row.request_id not in self.cancelled:
                 live[draw] = row
-        on_host, draws = self.host.choose(live), np.arange(len(inputs.rows))
+        on_host = self.host.choose(live)
+        draws = np.arange(len(inputs.rows))
         elsewhere = (inputs.metadata.keys() - live).union(*on_host.values())
         return np.delete(draws, [*elsewhere]) if elsewhere else draws, on_host
 
     def _batch(
         self, inputs: SamplingInput, slots: RequestSlots, draws: np.ndarray
     ) -> SamplingBatch:
-        settings, known = slots.settings(inputs).take(draws), inputs.metadata
+        settings = slots.settings(inputs).take(draws)
+        known = inputs.metadata
         metadata = {}
         if known:
             rows = np.isin(draws, [*known]).nonzero()[0]
@@ -205,7 +214,8 @@ class Sampler:
         np.asarray(output.tokens)[draws] = arrays[0]
         for row, sampled in drawing.sampled_tokens(arrays, batch, "device").items():
             draw = int(draws[row])
-            output.tokens[draw], output.sampled[draw] = NO_TOKEN, sampled
+            output.tokens[draw] = NO_TOKEN
+            output.sampled[draw] = sampled
 
     def _start_on_host(
         self,
@@ -214,13 +224,15 @@ class Sampler:
         paths: dict[str, list[int]],
         output: ModelOutput,
     ) -> Callable[[], None]:
-        started, first = {}, 0
+        started = {}
+        first = 0
         for path, draws in paths.items():
             if rows := [inputs.metadata[draw] for draw in draws]:
                 for row in rows:
                     row.ban(self._suppression.tokens)
                 block = logits[first : first + len(rows)]
-                started[path], first = self.host.start(path, block, first, rows), first + len(rows)
+                started[path] = self.host.start(path, block, first, rows)
+                first = first + len(rows)
 
         def finish() -> None:
             for path, pending in started.items():
@@ -235,7 +247,8 @@ class Sampler:
         self.timings[path] = SampleTiming(*map(operator.add, before, timing)) if before else timing
 
     def _select(self, rows: Tensor, places: np.ndarray) -> Tensor:
-        first, count = int(places[0]), len(places)
+        first = int(places[0])
+        count = len(places)
         if count == 1 or (places == np.arange(first, first + count)).all():
             return rows[first : first + count]
         return rows.index_select(0, self._upload(places))

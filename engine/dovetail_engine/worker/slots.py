@@ -72,7 +72,8 @@ class TokenCounts:
     """For penalties: how often each slot's request has seen each token. Only a sampler has them."""
 
     def __init__(self, kernels: Kernels, capacity: Capacity, vocab_size: int) -> None:
-        self._kernels, self._size = kernels, vocab_size
+        self._kernels = kernels
+        self._size = vocab_size
         # A row is cleared when it is first needed, so on a CPU the others take no memory.
         self._counts = torch.empty(capacity.max_batch_size, vocab_size, device=kernels.device)
 

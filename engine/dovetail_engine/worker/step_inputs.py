@@ -47,7 +47,9 @@ class StepInputs:
         encoder: Encoder | None,
     ) -> None:
         """`caches` has a KV buffer for each group of which this worker holds a layer."""
-        self._kernels, self._capacity, self._slots = kernels, capacity, slots
+        self._kernels = kernels
+        self._capacity = capacity
+        self._slots = slots
         self._encoder = encoder
         self._planner = kernels if isinstance(kernels, AttentionPlanner) else None
         self._caches = {capacity.groups[group]: cache for group, cache in caches.items()}
@@ -126,8 +128,10 @@ class StepInputs:
         if not self._capacity.states:
             return np.zeros(0, np.int32), np.zeros(0, np.int32)
         sequences = np.zeros((min(rows, self._capacity.max_batch_size), COLUMNS), np.int32)
-        running, counts = sequences[: len(step.slots)], np.asarray(step.counts)
-        running[:, ROW], running[:, COUNT] = counts.cumsum() - counts, counts
+        running = sequences[: len(step.slots)]
+        counts = np.asarray(step.counts)
+        running[:, ROW] = counts.cumsum() - counts
+        running[:, COUNT] = counts
         running[:, START] = step.starts
         running[:, SETTLED : TARGET + 1] = np.reshape(step.states, (-1, 4))
         snapshots = np.full(aligned(rows), -1, np.int32)

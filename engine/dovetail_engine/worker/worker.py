@@ -56,8 +56,11 @@ class Worker:
         warms_up: bool,
         draft: LoadedDraft | None = None,
     ) -> None:
-        self.model, self.kernels, self.sampler = model, kernels, sampler
-        self.dtype, self._warms_up = dtype, warms_up
+        self.model = model
+        self.kernels = kernels
+        self.sampler = sampler
+        self.dtype = dtype
+        self._warms_up = warms_up
         self._draft = draft
         self._states: Tensor | None = None
         self.drafter: DraftRunner | None = None
@@ -82,7 +85,8 @@ class Worker:
     def _warm_up_lora(self) -> None:
         stacks = (lora.stack for lora in self.model.adaptable(self.model.held))
         if stack := next(filter(None, stacks), None):
-            inputs, widths = stack.shape.in_features, stack.shape.widths
+            inputs = stack.shape.in_features
+            widths = stack.shape.widths
             zeros = [LoraPair(torch.zeros(1, inputs), torch.zeros(w, 1), 0) for w in widths]
             self.kernels.fill_lora(stack, 0, [*zeros])
 
@@ -111,7 +115,8 @@ class Worker:
             for layer in self.model.replaceable:
                 layer.replace(self.kernels, slot, adapter.whole, self.dtype)
         self._step = step
-        self._started, self._states = self.kernels.mark(), None
+        self._started = self.kernels.mark()
+        self._states = None
         try:
             if self.model.held.first:
                 self._states = self.runner.forward(step)
@@ -139,7 +144,8 @@ class Worker:
         assert self.sampler is not None
         if self._states is None:
             return _out_of_memory
-        slots, forward = self.runner.slots, (self._started, self._finished)
+        slots = self.runner.slots
+        forward = (self._started, self._finished)
         try:
             if isinstance(self.sampler, Pooler):
                 pending = self.sampler.pool(self._states, inputs, self._row_adapters())

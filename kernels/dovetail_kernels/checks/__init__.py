@@ -127,7 +127,8 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     actual = actual.cpu()
     if actual.shape != expected.shape or not expected.is_floating_point():
         return 0.0 if torch.equal(actual, expected) else math.inf
-    actual, expected = actual.double(), expected.double()
+    actual = actual.double()
+    expected = expected.double()
     errors = ((actual - expected).abs() / (1 + expected.abs())).nan_to_num(math.inf, math.inf)
     return float(errors.masked_fill(actual == expected, 0).max())
 

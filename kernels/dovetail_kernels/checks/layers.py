@@ -31,13 +31,15 @@ from dovetail_kernels.random_weights import random_quantised
 from dovetail_kernels.recurrent import INPUTS_KEPT, TAPS, DeltaShape, DeltaWeights, StateBatch
 from dovetail_kernels.reference import decoder, experts, recurrent
 
-_EXPERTS, _TOP_K = 5, 3
+_EXPERTS = 5
+_TOP_K = 3
 _HEADS = Heads(query=4, kv=2, dim=64)
 _DELTA = DeltaShape(key_heads=2, value_heads=4, key_dim=20, value_dim=40)
 
 
 def embed(t: CheckTarget) -> Pairs:
-    table, out = t.matrix(SIZE, WIDTH), t.blank(ROWS, WIDTH)
+    table = t.matrix(SIZE, WIDTH)
+    out = t.blank(ROWS, WIDTH)
     ids = torch.randint(SIZE, (ROWS,), dtype=torch.int32)
     t.kernels.embed(t.put(ids), t.kernels.pack(table), out)
     yield out, table[ids]
@@ -46,7 +48,8 @@ def embed(t: CheckTarget) -> Pairs:
 def linear(t: CheckTarget) -> Pairs:
     matrix = t.matrix(SIZE, WIDTH)
     for rows, bias in [(1, None), (TOKENS, torch.randn(SIZE).to(t.dtype))]:
-        x, out = t.activations(rows, WIDTH), t.blank(rows, SIZE)
+        x = t.activations(rows, WIDTH)
+        out = t.blank(rows, SIZE)
         t.kernels.linear(t.put(x), t.kernels.pack(matrix, bias), out)
         yield out, decoder.linear(x, matrix, bias)
 
@@ -54,7 +57,8 @@ def linear(t: CheckTarget) -> Pairs:
 def lora(t: CheckTarget) -> Pairs:
     """Two adapters of several ranks, one of which takes a used slot, and rows with neither."""
     shape = LoraShape(slots=3, max_rank=40, in_features=WIDTH, widths=(WIDTH, 9, 33))
-    stack, adapters = t.kernels.new_lora(shape, t.dtype), {}
+    stack = t.kernels.new_lora(shape, t.dtype)
+    adapters = {}
     for slot, ranks in [(0, (40, 40, 40)), (0, (3, 0, 37)), (2, (0, 16, 1))]:
         adapters[slot] = [
             LoraPair(t.matrix(rank, WIDTH), t.matrix(width, rank), 0.5 + rank / 80)
@@ -64,7 +68,8 @@ def lora(t: CheckTarget) -> Pairs:
         ]
         t.kernels.fill_lora(stack, slot, adapters[slot])
     slots = torch.tensor([0, 2, -1, 0, 1] * 4 + [2] * (TOKENS - 20), dtype=torch.int32)
-    x, wide = t.activations(TOKENS, WIDTH), t.activations(TOKENS, sum(shape.widths) + 5)
+    x = t.activations(TOKENS, WIDTH)
+    wide = t.activations(TOKENS, sum(shape.widths) + 5)
     t.kernels.lora(t.put(x), stack, t.put(slots), (out := t.put(wide))[:, :-5])
     expected = wide.double()
     for slot, pairs in adapters.items():
@@ -74,10 +79,13 @@ def lora(t: CheckTarget) -> Pairs:
 
 
 def rms_norm(t: CheckTarget) -> Pairs:
-    x, add, weight = t.activations(ROWS, WIDTH), t.activations(ROWS, WIDTH), torch.randn(WIDTH)
+    x = t.activations(ROWS, WIDTH)
+    add = t.activations(ROWS, WIDTH)
+    weight = torch.randn(WIDTH)
     for added, add_scale in [(None, 1.0), (t.put(add), 1.0), (t.put(add), 0.22)]:
         total = x if added is None else decoder.add_residual(x, add, add_scale)
-        residual, out = t.put(x), t.blank(ROWS, WIDTH)
+        residual = t.put(x)
+        out = t.blank(ROWS, WIDTH)
         t.kernels.rms_norm(residual, Norm(t.put(weight), EPS), out, added, add_scale)
         yield residual, total
         yield out, decoder.rms_norm(residual.cpu(), Norm(weight, EPS))
@@ -98,17 +106,20 @@ def softcap(t: CheckTarget) -> Pairs:
 
 
 def glu(t: CheckTarget) -> Pairs:
-    gate_up, out = t.activations(ROWS, 2 * WIDTH), t.blank(ROWS, WIDTH)
+    gate_up = t.activations(ROWS, 2 * WIDTH)
+    out = t.blank(ROWS, WIDTH)
     t.kernels.glu(t.put(gate_up), out)
     yield out, decoder.glu(gate_up)
     for gating in (GELU_TANH, Gating(slope=1.702, limit=0.8, offset=1.0)):
-        gates, ups = t.put(gate_up[:, :WIDTH].contiguous()), t.put(gate_up)[:, WIDTH:]
+        gates = t.put(gate_up[:, :WIDTH].contiguous())
+        ups = t.put(gate_up)[:, WIDTH:]
         t.kernels.glu(gates, out := t.blank(ROWS, WIDTH), gating, ups)
         yield out, decoder.glu(gate_up, gating)
 
 
 def sigmoid_gate(t: CheckTarget) -> Pairs:
-    x, add = t.activations(ROWS, WIDTH), t.activations(ROWS, WIDTH)
+    x = t.activations(ROWS, WIDTH)
+    add = t.activations(ROWS, WIDTH)
     for gates, added in [(t.activations(ROWS, WIDTH), None), (torch.randn(ROWS, 1), add)]:
         out = t.blank(ROWS, WIDTH)
         t.kernels.sigmoid_gate(t.put(x), t.put(gates), out, None if added is None else t.put(add))
@@ -125,15 +136,16 @@ def _state_steps(t: CheckTarget) -> Iterator[tuple[slice, StateBatch]]:
 
 
 def delta_net(t: CheckTarget) -> Pairs:
-    heads, projected = _DELTA.value_heads, t.activations(16, _DELTA.fused_width)
-    taps, rates = torch.randn(TAPS, _DELTA.channels), -torch.rand(heads) / 2
-    biases, norm = torch.randn(heads), torch.randn(_DELTA.value_dim)
+    heads = _DELTA.value_heads
+    projected = t.activations(16, _DELTA.fused_width)
+    taps = torch.randn(TAPS, _DELTA.channels)
+    rates = -torch.rand(heads) / 2
+    biases = torch.randn(heads)
+    norm = torch.randn(_DELTA.value_dim)
     weights = DeltaWeights(taps, rates, biases, norm, 1e-3)
     on_device = DeltaWeights(t.put(taps), t.put(rates), t.put(biases), t.put(norm), 1e-3)
-    expected, states = (
-        recurrent.delta_net(projected, _DELTA, weights),
-        t.kernels.new_states(3, _DELTA),
-    )
+    expected = recurrent.delta_net(projected, _DELTA, weights)
+    states = t.kernels.new_states(3, _DELTA)
     for rows, batch in _state_steps(t):
         scratch = t.put(torch.zeros(len(batch.snapshots), _DELTA.scratch_width))
         out = t.blank(len(scratch), _DELTA.out_width)
@@ -142,7 +154,8 @@ def delta_net(t: CheckTarget) -> Pairs:
 
 
 def shift(t: CheckTarget) -> Pairs:
-    x, history = t.activations(16, WIDTH), t.put(torch.full((3, INPUTS_KEPT, WIDTH), torch.nan))
+    x = t.activations(16, WIDTH)
+    history = t.put(torch.full((3, INPUTS_KEPT, WIDTH), torch.nan))
     for rows, batch in _state_steps(t):
         t.kernels.shift(t.put(x[rows]), batch, history, out := t.blank(*x[rows].shape))
         yield out, recurrent.shift(x)[rows]
@@ -169,22 +182,26 @@ def route(t: CheckTarget) -> Pairs:
 
 
 def permute(t: CheckTarget) -> Pairs:
-    routing, x = _routed(t)[0], t.activations(TOKENS, WIDTH)
+    routing = _routed(t)[0]
+    x = t.activations(TOKENS, WIDTH)
     t.kernels.permute(t.put(x), routing, out := t.blank(TOKENS * _TOP_K, WIDTH))
     yield out[routing.places], x[:, None].expand(-1, _TOP_K, -1)
 
 
 def grouped_linear(t: CheckTarget) -> Pairs:
-    (routing, chosen, _), x = _routed(t), t.activations(TOKENS, WIDTH)
+    routing, chosen, _ = _routed(t)
+    x = t.activations(TOKENS, WIDTH)
     matrices = [t.matrix(CONTEXT, WIDTH) for _ in range(_EXPERTS)]
     t.kernels.permute(t.put(x), routing, copies := t.blank(TOKENS * _TOP_K, WIDTH))
-    out, biases = t.blank(len(copies), CONTEXT), torch.randn(_EXPERTS, CONTEXT).to(t.dtype)
+    out = t.blank(len(copies), CONTEXT)
+    biases = torch.randn(_EXPERTS, CONTEXT).to(t.dtype)
     t.kernels.grouped_linear(copies, t.kernels.pack_stack(matrices, biases), routing, out)
     yield out[routing.places], experts.project(x, matrices, chosen) + biases[chosen]
 
 
 def combine(t: CheckTarget) -> Pairs:
-    (routing, _, weights), x = _routed(t), t.activations(TOKENS * _TOP_K, WIDTH)
+    routing, _, weights = _routed(t)
+    x = t.activations(TOKENS * _TOP_K, WIDTH)
     t.kernels.combine(t.put(x), routing, out := t.blank(TOKENS, WIDTH))
     yield out, experts.combine(x[routing.places.cpu()], weights)
 
@@ -193,8 +210,10 @@ def _cached_steps(
     t: CheckTarget, tokens: int, window: int | None = None
 ) -> Iterator[tuple[Tensor, PagedBatch, KVCache, tuple[Tensor, ...]]]:
     """Run `rope_and_cache` for a prefill and a decode step. Also yields the reference q, k, v."""
-    qkv, angles = t.activations(tokens, _HEADS.fused_width), torch.rand(tokens, _HEADS.dim // 2)
-    table, weights = torch.cat([angles.cos(), angles.sin()], dim=1), torch.rand(3, _HEADS.dim) + 0.5
+    qkv = t.activations(tokens, _HEADS.fused_width)
+    angles = torch.rand(tokens, _HEADS.dim // 2)
+    table = torch.cat([angles.cos(), angles.sin()], dim=1)
+    weights = torch.rand(3, _HEADS.dim) + 0.5
     rotary = Rotary(table, *(Norm(weight, EPS) for weight in weights))
     on_device = Rotary(t.put(table), *(Norm(t.put(weight), EPS) for weight in weights))
     pages = torch.randperm(-(-tokens // t.kernels.page_size), dtype=torch.int32)
@@ -225,7 +244,8 @@ def attention(t: CheckTarget) -> Pairs:
 
 
 def capture(t: CheckTarget) -> Pairs:
-    gate_up, out = t.put(t.activations(ROWS, 2 * WIDTH)), t.blank(ROWS, WIDTH)
+    gate_up = t.put(t.activations(ROWS, 2 * WIDTH))
+    out = t.blank(ROWS, WIDTH)
     replay = t.kernels.capture(lambda: t.kernels.glu(gate_up, out))
     gate_up.copy_(t.activations(ROWS, 2 * WIDTH))
     replay()
@@ -234,7 +254,8 @@ def capture(t: CheckTarget) -> Pairs:
 
 def quantised(scheme: Scheme, t: CheckTarget) -> Pairs:
     """`embed`, `linear` and `head_topk`, on one matrix of a scheme."""
-    size, depth = 77, 3 * scheme.block
+    size = 77
+    depth = 3 * scheme.block
     matrix = random_quantised(scheme, size, depth)
     weight = t.kernels.pack(matrix)
     # Triton rounds the weights to the type of the activations.
@@ -243,7 +264,8 @@ def quantised(scheme: Scheme, t: CheckTarget) -> Pairs:
     t.kernels.embed(t.put(ids), weight, out := t.blank(ROWS, depth))
     yield out, plain[ids]
     for rows in (513, 67, 1):  # A GPU has one kernel for prompts, and several tiles for decode.
-        x, out = t.activations(rows, depth), t.blank(rows, size)
+        x = t.activations(rows, depth)
+        out = t.blank(rows, size)
         t.kernels.linear(t.put(x), weight, out)
         yield out, (logits := decoder.linear(x, plain))
     # Near ties may fall either way, so an id is judged by the logit that it points to.
@@ -254,9 +276,11 @@ def quantised(scheme: Scheme, t: CheckTarget) -> Pairs:
 
 
 def fast_linear(t: CheckTarget) -> Pairs:
-    matrix, bias = t.matrix(SIZE, WIDTH), torch.randn(SIZE).to(t.dtype)
+    matrix = t.matrix(SIZE, WIDTH)
+    bias = torch.randn(SIZE).to(t.dtype)
     for rows in (1, TOKENS):
-        x, out = t.activations(rows, WIDTH), t.blank(rows, SIZE)
+        x = t.activations(rows, WIDTH)
+        out = t.blank(rows, SIZE)
         t.kernels.linear(t.put(x), t.kernels.pack(matrix, bias), out)
         yield out, decoder.linear(x.to(t.dtype) if t.dtype == torch.bfloat16 else x, matrix, bias)
 
@@ -265,6 +289,7 @@ def fast_quantised(scheme: Scheme, t: CheckTarget) -> Pairs:
     """The inputs are ones that rounding to int8 does not change."""
     matrix = random_quantised(scheme, 77, 3 * scheme.block)
     for rows in (1, TOKENS):
-        x, out = decoder.round_to_int8(t.activations(rows, 3 * scheme.block)), t.blank(rows, 77)
+        x = decoder.round_to_int8(t.activations(rows, 3 * scheme.block))
+        out = t.blank(rows, 77)
         t.kernels.linear(t.put(x), t.kernels.pack(matrix), out)
         yield out, decoder.linear(x, decoder.dequantise(matrix))

@@ -10,7 +10,8 @@ _HEADS = Heads(query=2, kv=2, dim=32)
 
 
 def layer_norm(t: CheckTarget) -> Pairs:
-    x, add = t.activations(ROWS, WIDTH) + 1, t.activations(ROWS, WIDTH)
+    x = t.activations(ROWS, WIDTH) + 1
+    add = t.activations(ROWS, WIDTH)
     weight, bias = torch.randn(2, WIDTH)
     t.kernels.layer_norm(out := t.put(x), Norm(t.put(weight), EPS), t.put(bias), t.put(add))
     yield out, encoder.layer_norm(x, Norm(weight, EPS), bias, add)
@@ -23,7 +24,8 @@ def gelu(t: CheckTarget) -> Pairs:
 
 
 def attention(t: CheckTarget) -> Pairs:
-    lengths, pages = [CONTEXT, 1, TOKENS], -(-CONTEXT // t.kernels.page_size)
+    lengths = [CONTEXT, 1, TOKENS]
+    pages = -(-CONTEXT // t.kernels.page_size)
     qkv = t.activations(sum(lengths), _HEADS.fused_width)
     cache = t.kernels.new_cache(3 * pages, _HEADS, t.dtype)
     table = t.put(torch.randperm(3 * pages, dtype=torch.int32))
@@ -37,6 +39,7 @@ def attention(t: CheckTarget) -> Pairs:
 
 
 def pool(t: CheckTarget) -> Pairs:
-    x, spans = t.activations(CONTEXT, WIDTH), torch.tensor([[0, TOKENS], [CONTEXT - 1, 1]]).int()
+    x = t.activations(CONTEXT, WIDTH)
+    spans = torch.tensor([[0, TOKENS], [CONTEXT - 1, 1]]).int()
     t.kernels.pool(t.put(x), t.put(spans), out := t.blank(2, WIDTH))
     yield out, encoder.pool(x, spans)

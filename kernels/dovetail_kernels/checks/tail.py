@@ -34,7 +34,8 @@ def _changes(count: int) -> Changes:
 
 def _settings(top_k: list[int]) -> DrawSettings:
     temperature = [0.0, 1.0, 0.7, 2.0, 1.0, 1.5, 1.3]
-    top_p, min_p = [1.0, 0.9, 1.0, 0.5, 1.0, 0.95, 1.0], [0.0, 0.0, 0.0, 0.0, 0.1, 0.01, 0.0]
+    top_p = [1.0, 0.9, 1.0, 0.5, 1.0, 0.95, 1.0]
+    min_p = [0.0, 0.0, 0.0, 0.0, 0.1, 0.01, 0.0]
     floats = [torch.tensor(values, dtype=torch.float64) for values in (temperature, top_p, min_p)]
     integers = [torch.tensor(top_k), torch.randint(2**62, (ROWS,)), torch.arange(ROWS)]
     return DrawSettings(*floats, *integers)
@@ -43,7 +44,8 @@ def _settings(top_k: list[int]) -> DrawSettings:
 def head_topk(t: CheckTarget) -> Pairs:
     # Small integers make every product exact, so the ids cannot depend on rounding.
     hidden = t.activations(ROWS, WIDTH).sign()
-    matrix, masks = t.matrix(SIZE, WIDTH).sign(), _masks()
+    matrix = t.matrix(SIZE, WIDTH).sign()
+    masks = _masks()
     best, summary = t.kernels.head_topk(
         t.put(hidden), t.kernels.pack(matrix), SIZE, 20, Masks(*map(t.put, masks))
     )
@@ -57,18 +59,23 @@ def bound_logits(t: CheckTarget) -> Pairs:
     matrix = torch.randint(-7, 8, (SIZE, 64)).float()
     matrix[:, ::32] = 127
     dropped = (torch.randn(SIZE, 64).sign() / 16).masked_fill(matrix == 127, 0)
-    hidden, weights = t.activations(ROWS, 64).sign(), ((matrix + dropped) / 64).to(t.dtype)
-    hidden[:, ::32], hidden[0] = 0, dropped[0].sign()  # The first logit is at its upper bound.
+    hidden = t.activations(ROWS, 64).sign()
+    weights = ((matrix + dropped) / 64).to(t.dtype)
+    hidden[:, ::32] = 0
+    hidden[0] = dropped[0].sign()  # The first logit is at its upper bound.
     low, high = t.put(torch.zeros(2, ROWS, SIZE))
     packed = t.kernels.pack(weights), t.kernels.pack_screen(weights)
     t.kernels.bound_logits(t.put(hidden), *packed, low, high)
-    logits, low, high = decoder.linear(hidden, weights), low.cpu(), high.cpu()
+    logits = decoder.linear(hidden, weights)
+    low = low.cpu()
+    high = high.cpu()
     yield (low + high) / 2, decoder.linear(hidden, matrix / 64)
     yield (low <= logits) & (logits <= high), high - low < 0.15
 
 
 def contenders(t: CheckTarget) -> Pairs:
-    logits, settings = _logits(), _settings(top_k=[0, 0, 5, 300, 0, 40, 0])
+    logits = _logits()
+    settings = _settings(top_k=[0, 0, 5, 300, 0, 40, 0])
     bounds = t.put(torch.stack([logits - 0.2, logits + 0.2]))
     marks = t.kernels.contenders(bounds[0], bounds[1], DrawSettings(*map(t.put, settings))).cpu()
     expected = sampling.contenders(logits - 0.2, logits + 0.2, settings)
@@ -82,9 +89,11 @@ def contenders(t: CheckTarget) -> Pairs:
 
 
 def linear_marked(t: CheckTarget) -> Pairs:
-    hidden, matrix = t.activations(ROWS, WIDTH).sign(), t.matrix(SIZE, WIDTH).sign()
+    hidden = t.activations(ROWS, WIDTH).sign()
+    matrix = t.matrix(SIZE, WIDTH).sign()
     marks = (torch.rand(ROWS, -(-SIZE // GROUP)) < 0.02).byte()
-    marks[0, 0], out = 1, t.put(torch.full((ROWS, SIZE), torch.nan))
+    marks[0, 0] = 1
+    out = t.put(torch.full((ROWS, SIZE), torch.nan))
     t.kernels.linear_marked(t.put(hidden), t.kernels.pack(matrix), t.put(marks), out)
     skipped = (marks.repeat_interleave(GROUP, 1)[:, :SIZE] == 0) & (out.cpu() == -torch.inf)
     yield out, decoder.linear(hidden, matrix).masked_fill(skipped, -torch.inf)
@@ -101,40 +110,48 @@ def top_k(t: CheckTarget) -> Pairs:
 
 
 def mask(t: CheckTarget) -> Pairs:
-    logits, masks = _logits(), _masks()
+    logits = _logits()
+    masks = _masks()
     t.kernels.mask(edited := t.put(logits), Masks(*map(t.put, masks)))
     yield edited, sampling.edit(logits, masks, _changes(0))
 
 
 def change(t: CheckTarget) -> Pairs:
-    logits, masks, changes = _logits(), _masks(), _changes(300)
+    logits = _logits()
+    masks = _masks()
+    changes = _changes(300)
     t.kernels.change(edited := t.put(logits), Changes(*map(t.put, changes)))
     yield edited, sampling.edit(logits, masks._replace(of_row=torch.full((ROWS,), -1)), changes)
 
 
 def penalise(t: CheckTarget) -> Pairs:
-    logits, (frequency, presence) = _logits(), torch.randn(2, ROWS, dtype=torch.float64)
-    counts, slots = torch.randint(0, 6, (3, SIZE)) / 2, torch.arange(ROWS) % 4 - 1
+    logits = _logits()
+    frequency, presence = torch.randn(2, ROWS, dtype=torch.float64)
+    counts = torch.randint(0, 6, (3, SIZE)) / 2
+    slots = torch.arange(ROWS) % 4 - 1
     penalties = PenaltyCounts(counts, slots, torch.rand(ROWS) + 0.5, frequency, presence)
     t.kernels.penalise(edited := t.put(logits), PenaltyCounts(*map(t.put, penalties)))
     yield edited, sampling.penalise(logits, penalties)
 
 
 def sample(t: CheckTarget) -> Pairs:
-    logits, settings = _logits(), _settings(top_k=[0, 0, 5, 300, 0, 40, 0])
+    logits = _logits()
+    settings = _settings(top_k=[0, 0, 5, 300, 0, 40, 0])
     tokens = t.kernels.sample(t.put(logits), DrawSettings(*map(t.put, settings)))
     yield tokens, sampling.sample(logits, settings)
 
 
 def truncate(t: CheckTarget) -> Pairs:
-    logits, settings = _logits(), _settings(top_k=[0, 0, 5, 300, 0, 40, 0])
+    logits = _logits()
+    settings = _settings(top_k=[0, 0, 5, 300, 0, 40, 0])
     tokens = t.put(sampling.sample(logits, settings))
     t.kernels.truncate(out := t.put(logits), DrawSettings(*map(t.put, settings)), tokens)
     yield out, sampling.truncate(logits, settings)
 
 
 def sample_candidates(t: CheckTarget) -> Pairs:
-    logits, settings = _logits(), _settings(top_k=[0, 20, 5, 20, 7, 20, 13])
+    logits = _logits()
+    settings = _settings(top_k=[0, 20, 5, 20, 7, 20, 13])
     values, ids = sampling.top_k(logits, 20)
     best = Candidates(t.put(values.float().contiguous()), t.put(ids.contiguous()))
     tokens = t.kernels.sample_candidates(best, DrawSettings(*map(t.put, settings)))

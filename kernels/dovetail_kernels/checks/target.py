@@ -12,7 +12,10 @@ Pairs = Iterator[tuple[Tensor, Tensor]]
 """Pairs of a kernel's actual result and the expected one."""
 
 # No size is a multiple of a vector, a tile or a page.
-ROWS, WIDTH, SIZE, TOKENS = 7, 70, 1099, 37
+ROWS = 7
+WIDTH = 70
+SIZE = 1099
+TOKENS = 37
 CONTEXT = 133  # A GPU splits a decode row's context of this length.
 EPS = 0.5  # A norm's `eps` is large, so that a missing one shows even in bf16.
 

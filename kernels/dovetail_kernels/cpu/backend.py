@@ -69,7 +69,8 @@ class CpuKernels:
 
     def pack_screen(self, matrix: Tensor) -> Screen:
         # The copy takes the int16 tile, whose rounding of the inputs hardly widens the bounds.
-        coded, depth = to_q8_0(matrix), matrix.shape[1]
+        coded = to_q8_0(matrix)
+        depth = matrix.shape[1]
         copy = linear.new_weight(self._arena, coded, None, "")
         self._run(*linear.pack(coded, copy))
         rounding = depth**0.5 / 65000 + depth * 2.0**-23
@@ -208,7 +209,8 @@ class CpuKernels:
         best = Candidates.empty(len(hidden), k, self.device)
         figures = Summary.empty(len(hidden), self.device)
         rounding: list[Launch] = []
-        inputs, threads = hidden, self._pool.threads
+        inputs = hidden
+        threads = self._pool.threads
         if isinstance(weight, Weight):
             rounding, inputs = linear.round_inputs(hidden, weight, self._scratch)
         launches = head.head_topk(hidden, inputs, weight, size, masks, best, figures, threads)
@@ -220,7 +222,8 @@ class CpuKernels:
     ) -> None:
         shapes.linear(hidden, screen.copy, low)
         shapes.bounds(low, high)
-        taken, norms = torch.empty_like(hidden), hidden.new_empty(len(hidden))
+        taken = torch.empty_like(hidden)
+        norms = hidden.new_empty(len(hidden))
         rounding, inputs = linear.round_inputs(taken, screen.copy, self._scratch)
         self._run(
             screener.measure(hidden, head, taken, norms),

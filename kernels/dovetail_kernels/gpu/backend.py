@@ -98,7 +98,8 @@ class TritonKernels:
 
     def pack_screen(self, matrix: Tensor) -> Screen:
         # Tensor cores may cut their sums short instead of rounding them.
-        coded, rounding = to_q8_0(matrix), matrix.shape[1] * 2.0**-21
+        coded = to_q8_0(matrix)
+        rounding = matrix.shape[1] * 2.0**-21
         radii = screening.radii(matrix, coded, matrix.dtype, rounding)
         return Screen(self.pack(coded), radii.to(self.device))
 
@@ -362,7 +363,8 @@ class TritonKernels:
         finally:
             torch.cuda.current_stream().wait_stream(side)
         # Graphs never run at once and leave nothing in their scratch memory, so they share it.
-        graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
+        graph = torch.cuda.CUDAGraph()
+        sibling = next(iter(self._graphs), None)
         pool = sibling.pool() if sibling else None
         # If ending the capture fails, torch leaves `side` current. The outer context undoes that.
         with (

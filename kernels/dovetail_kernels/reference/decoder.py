@@ -36,7 +36,8 @@ def softcap(x: Tensor, cap: float) -> Tensor:
 
 def glu(gate_up: Tensor, gating: Gating = SILU) -> Tensor:
     gate, up = gate_up.double().chunk(2, dim=-1)
-    gate, up = gate.clamp(max=gating.limit), up.clamp(-gating.limit, gating.limit)
+    gate = gate.clamp(max=gating.limit)
+    up = up.clamp(-gating.limit, gating.limit)
     return (
         gate * torch.sigmoid(gating.slope * (gate + gating.cubic * gate**3)) * (up + gating.offset)
     )
@@ -92,7 +93,8 @@ def dequantise(matrix: Quantised) -> Tensor:
             return 1
         return factors.float().repeat_interleave(matrix.shape[1] // factors.shape[1], dim=1)
 
-    scheme, bits = matrix.scheme, matrix.codes.view(torch.uint8)
+    scheme = matrix.scheme
+    bits = matrix.codes.view(torch.uint8)
     codes = (bits if scheme.offset else matrix.codes).float()
     if scheme.code == "e4m3":
         codes = bits.view(torch.float8_e4m3fn).float()

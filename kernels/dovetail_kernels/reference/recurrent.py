@@ -11,7 +11,8 @@ from dovetail_kernels.reference.decoder import rms_norm
 
 def delta_net(projected: Tensor, shape: DeltaShape, weights: DeltaWeights) -> Tensor:
     """`S ← decay·S`, then `S ← S + k ⊗ β(v − Sᵀk)`, and the output is `norm(Sᵀq) · silu(z)`."""
-    heads, keys_width = shape.value_heads, shape.key_heads * shape.key_dim
+    heads = shape.value_heads
+    keys_width = shape.key_heads * shape.key_dim
     inputs, z, b, a = projected.double().split([shape.channels, shape.out_width, heads, heads], 1)
     windows = functional.pad(inputs, (0, 0, TAPS - 1, 0)).unfold(0, TAPS, 1)
     mixed = functional.silu((windows * weights.taps.double().T).sum(-1))
@@ -20,9 +21,11 @@ def delta_net(projected: Tensor, shape: DeltaShape, weights: DeltaWeights) -> Te
     key_head = head % shape.key_heads if shape.tiled else head // (heads // shape.key_heads)
     q, k = (x.unflatten(1, (-1, shape.key_dim))[:, key_head] for x in (q, k))
     q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
-    q, v = q / shape.key_dim**0.5, v.unflatten(1, (heads, -1))
+    q = q / shape.key_dim**0.5
+    v = v.unflatten(1, (heads, -1))
     decays = torch.exp(weights.rates.double() * functional.softplus(a + weights.biases.double()))
-    state, outputs = q.new_zeros(heads, shape.key_dim, shape.value_dim), []
+    state = q.new_zeros(heads, shape.key_dim, shape.value_dim)
+    outputs = []
     for t, beta in enumerate(b.sigmoid()):
         state = state * decays[t, :, None, None]
         correction = beta[:, None] * (v[t] - torch.einsum("hkv,hk->hv", state, k[t]))

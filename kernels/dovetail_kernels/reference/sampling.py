@@ -57,13 +57,15 @@ def kept(row: Tensor, temperature: float, top_k: int, top_p: float, min_p: float
     if top_k > 0:
         ids = ids[:top_k]
     mass = ((values[: len(ids)] - values[0]) / temperature).exp()
-    ids, mass = ids[mass >= min_p], mass[mass >= min_p]
+    ids = ids[mass >= min_p]
+    mass = mass[mass >= min_p]
     return ids if top_p >= 1 else ids[mass.cumsum(0) - mass <= top_p * mass.sum()]
 
 
 def top_p_from_probs(row: Tensor, top_p: float, seed: int) -> int:
     weights, ids = clean(row).sort(descending=True, stable=True)
-    weights, ids = weights[weights > 0], ids[weights > 0]
+    ids = ids[weights > 0]
+    weights = weights[weights > 0]
     if top_p <= 0 or len(ids) == 0:
         return int(ids[0]) if len(ids) else -1
     count = int((weights.cumsum(0) - weights <= top_p * weights.sum()).sum()) if top_p < 1 else None
@@ -103,7 +105,8 @@ def sample(logits: Tensor, settings: DrawSettings) -> Tensor:
     tokens = torch.full((len(logits),), -1)
     for r, row in enumerate(logits):
         temperature = float(settings.temperature[r])
-        top_p, min_p = float(settings.top_p[r]), float(settings.min_p[r])
+        top_p = float(settings.top_p[r])
+        min_p = float(settings.min_p[r])
         ids = kept(row, temperature, int(settings.top_k[r]), top_p, min_p)
         if len(ids):
             values = clean(row)[ids]
@@ -124,8 +127,10 @@ def truncate(logits: Tensor, settings: DrawSettings) -> Tensor:
 
 def contenders(low: Tensor, high: Tensor, settings: DrawSettings) -> Tensor:
     """Whether each token could decide its row's draw, if the logits lie between these bounds."""
-    low, high = clean(low), clean(high)
-    found, ids = high > -torch.inf, torch.arange(low.shape[1])
+    low = clean(low)
+    high = clean(high)
+    found = high > -torch.inf
+    ids = torch.arange(low.shape[1])
     for r, row in enumerate(zip(*(column.tolist() for column in settings), strict=True)):
         temperature, top_p, min_p, k, seed, counter = row
         k = 1 if is_greedy(temperature, top_p, k) else k

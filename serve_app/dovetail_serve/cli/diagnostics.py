@@ -31,7 +31,8 @@ def examine(settings: Settings) -> list[str]:
     """Print the report, each line as soon as it is known. Returns the checks that failed."""
     _say("versions", ", ".join([f"python {platform.python_version()}", *map(_version, _PACKAGES)]))
     options = settings.engine_options()
-    device, cores = choose_device(options), machine.available_cores()
+    device = choose_device(options)
+    cores = machine.available_cores()
     threads = settings.local_threads()
     try:
         interpreted = device.type == "cpu" and interpreting()
@@ -78,7 +79,8 @@ def _version(package: str) -> str:
 
 
 def _processor() -> str:
-    name, room = f"{platform.machine()} {binding.get_host_cpu_name()}", machine.available_memory()
+    name = f"{platform.machine()} {binding.get_host_cpu_name()}"
+    room = machine.available_memory()
     return f"cpu: {name}, {room / GIB:.1f} GiB available"
 
 

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-DEPTH, ADAPTERS = "queue_depth", "adapters"
+DEPTH = "queue_depth"
+ADAPTERS = "adapters"
 """The keys of what a replica reports."""
 
 

@@ -31,7 +31,9 @@ class GuardedConnection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         """Pass a head on line by line, without its Upgrade header, and a body as it comes."""
         self._unset_keepalive_if_required()
-        data, start, self._open_line = self._open_line + data, 0, b""
+        data = self._open_line + data
+        start = 0
+        self._open_line = b""
         while not self._in_body and not self.transport.is_closing():
             end = data.find(b"\n", start) + 1
             if self._head_bytes + (end or len(data)) - start > MAX_HEAD_BYTES:
@@ -40,7 +42,8 @@ class GuardedConnection(HttpToolsProtocol):
                 self._open_line = data[start:]
                 return
             else:
-                line, start = data[start:end], end
+                line = data[start:end]
+                start = end
                 self._head_bytes += len(line)
                 if line[:8].lower() != b"upgrade:":
                     super().data_received(line)
@@ -48,7 +51,8 @@ class GuardedConnection(HttpToolsProtocol):
             super().data_received(data[start:])
 
     def on_headers_complete(self) -> None:
-        self._in_body, self._head_bytes = True, 0
+        self._in_body = True
+        self._head_bytes = 0
         self._cancel_deadline()
         super().on_headers_complete()
 

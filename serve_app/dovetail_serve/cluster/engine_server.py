@@ -63,7 +63,10 @@ class EngineServer:
         """`parts` go into the fingerprint. `is_dead` is asked about callers, by their names."""
         from dovetail_engine.core.engine_thread import EngineThread
 
-        self._engine, self._parts, self._name, self._is_dead = engine, parts, name, is_dead
+        self._engine = engine
+        self._parts = parts
+        self._name = name
+        self._is_dead = is_dead
         self._limit = self._engine.capacity.max_batch_size + settings.max_queued_requests
         self._step_timeout_s = settings.step_timeout_s
         self._model = settings.model_at_revision
@@ -118,7 +121,8 @@ class EngineServer:
     async def _answer(self, job: GenerateCall, feed: Feed) -> Unhealthy | Exception | None:
         """Run an answer, whose outputs go to the feed. Cancelling this aborts the answer."""
         request_id = job.requests[0].id
-        priority, ended = job.requests[0].params.priority, self._loop.create_future()
+        priority = job.requests[0].params.priority
+        ended = self._loop.create_future()
         answer = _OpenAnswer(feed, job.ticket, job.streamed, priority, ended)
         self._answers[request_id] = answer
         self._count(answer, len(job.requests))
@@ -182,7 +186,8 @@ class EngineServer:
         self._charged[answer.priority] += charge - answer.charge
         if not self._charged[answer.priority]:
             del self._charged[answer.priority]
-        answer.unfinished, answer.charge = unfinished, charge
+        answer.unfinished = unfinished
+        answer.charge = charge
 
     def _find_failure(self) -> str | None:
         if self._thread.stalled_for > self._step_timeout_s:
@@ -191,7 +196,8 @@ class EngineServer:
 
     def _sort(self, outputs: list[EngineOutput]) -> None:
         """Put each output on its ingress's feed. The loop's body runs for every token."""
-        answers, awaited = self._answers, set()
+        answers = self._answers
+        awaited = set()
         for output in outputs:
             if (answer := answers.get(output.request_id)) is None:
                 continue

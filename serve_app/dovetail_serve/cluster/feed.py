@@ -101,6 +101,9 @@ class Feed:
                 if not self.answers:
                     return
             message = FeedMessage(self.received, self.admitted, self.tickets, self.outputs)
-            self.received, self.admitted, self.tickets, self.outputs = [], [], [], []
+            self.received = []
+            self.admitted = []
+            self.tickets = []
+            self.outputs = []
             yield message
             sent_at = time.monotonic()

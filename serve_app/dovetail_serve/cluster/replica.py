@@ -129,7 +129,8 @@ class EngineReplica:
         except Exception as error:
             if not self._settings.has_neighbours:
                 raise
-            expected, name = isinstance(error, ModelError), self._settings.model_names[0]
+            expected = isinstance(error, ModelError)
+            name = self._settings.model_names[0]
             self._cause = str(error) if expected else "The server's log has the cause."
             log.error("%s failed to load: %s", name, error, exc_info=not expected)
             return

@@ -27,7 +27,8 @@ class PrefixRouter(RequestRouter):
         if pending_request is None:
             return [candidate_replicas]
         ray_compat.back_off_between_tries(pending_request)
-        (job,), call = pending_request.args, ray_compat.call_id(pending_request)
+        (job,) = pending_request.args
+        call = ray_compat.call_id(pending_request)
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         self._sent.pop(call, None)
         own = Counter[str]()

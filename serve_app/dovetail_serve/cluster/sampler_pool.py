@@ -44,7 +44,8 @@ class ActorPool:
     """Each actor has one row at a time, so a crash or a hang is pinned on its cause."""
 
     def __init__(self, settings: Settings, on_restart: Callable[[], object]) -> None:
-        self._settings, self._on_restart = settings, on_restart
+        self._settings = settings
+        self._on_restart = on_restart
         self._idle: queue.SimpleQueue[PoolWorker] = queue.SimpleQueue()
         self._staging: StagingBuffer | None = None
 
@@ -66,7 +67,8 @@ class ActorPool:
     def sample(
         self, rows: dict[int, SamplingMetadata], wanted: Callable[[int], bool]
     ) -> Iterator[tuple[int, SampledToken]]:
-        unsent, retried = deque(rows), set[int]()
+        unsent = deque(rows)
+        retried = set[int]()
         jobs: dict[Any, PendingRow] = {}
         while unsent or jobs:
             if unsent and not wanted(unsent[0]):
@@ -113,7 +115,8 @@ class ActorPool:
                 self._idle.put(job.worker)
             yield job, sampled
         for socket in [s for s, job in jobs.items() if not answered and job.deadline <= soonest]:
-            job, limit = jobs.pop(socket), self._settings.plugin_timeout_s
+            job = jobs.pop(socket)
+            limit = self._settings.plugin_timeout_s
             self._replace(job.worker, "hung")
             yield job, _failure(f"A plug-in took longer than plugin_timeout_s, {limit:g} s.")
 

@@ -41,7 +41,9 @@ class StageReport(NamedTuple):
 class StageActor:
     def __init__(self, settings: Settings, index: int, following: Any) -> None:
         log_to_stderr()
-        self._settings, self._index, self._following = settings, index, following
+        self._settings = settings
+        self._index = index
+        self._following = following
         self._thread = ThreadPoolExecutor(1, "stage")
         self._arrivals: dict[int, asyncio.Future[tuple[IntermediateTensors, float]]] = (
             collections.defaultdict(asyncio.Future)
@@ -49,7 +51,8 @@ class StageActor:
         self._restarts = 0
 
     async def load(self) -> Capacity | ModelError:
-        settings, options = self._settings, placement.engine_options(self._settings)
+        settings = self._settings
+        options = placement.engine_options(self._settings)
         try:
             checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
             source = ModelSource.open(checkpoint, options)
@@ -99,10 +102,8 @@ class StageActors:
     """The replica's end. The actors belong to it, so they die with it."""
 
     def __init__(self, settings: Settings, metrics: EngineMetrics) -> None:
-        group, resources = (
-            ray.util.get_current_placement_group(),
-            placement.engine_resources(settings),
-        )
+        group = ray.util.get_current_placement_group()
+        resources = placement.engine_resources(settings)
         assert group is not None
         self._actors: list[Any] = []
         for index in reversed(range(1, settings.stages)):
@@ -112,7 +113,8 @@ class StageActors:
         self._loading = [actor.load.remote() for actor in self._actors]
         self._steps = itertools.count()
         self._open: collections.deque[list[Any]] = collections.deque()
-        self._metrics, self._restarts = metrics, 0
+        self._metrics = metrics
+        self._restarts = 0
 
     def capacities(self) -> list[Capacity]:
         loaded = ray.get(self._loading)

@@ -71,7 +71,9 @@ class Answer:
         self.resumes = 0
         self.engine_parts: Parts = {}
         """Those of the fingerprint of the engine that first admits it."""
-        self._feeds, self._streamed, self._on_resume = feeds, streamed, on_resume
+        self._feeds = feeds
+        self._streamed = streamed
+        self._on_resume = on_resume
         self._unfinished: dict[int, list[TokenEvent]] = {r.index: [] for r in requests}
         self._unread: list[EngineOutput] = []
         self._backlog = 0
@@ -108,7 +110,8 @@ class Answer:
         new_future = asyncio.get_running_loop().create_future
         while self._unread or self._unfinished:
             if outputs := self._unread:
-                self._unread, self._backlog = [], 0
+                self._unread = []
+                self._backlog = 0
                 yield outputs
             elif self._failure:
                 raise self._failure
@@ -124,10 +127,12 @@ class Answer:
         requests = []
         for index, events in self._unfinished.items():
             request = self.requests[index]
-            prompt, done = packed[id(request.prompt)], tuple(events)
+            prompt = packed[id(request.prompt)]
+            done = tuple(events)
             requests.append(replace(request, prompt=prompt, events=done, delivered=len(done)))
         job = GenerateCall(requests, self._streamed, self._failed_on, parts=self.engine_parts)
-        deadline, first_stranger = time.monotonic() + REPLICA_WAIT_S, None
+        deadline = time.monotonic() + REPLICA_WAIT_S
+        first_stranger = None
         while True:
             verdict = await self._ask(job, deadline)
             if isinstance(verdict, Admitted):
@@ -200,7 +205,8 @@ class Answer:
 
     def _accept(self, output: EngineOutput) -> None:
         """This runs for every token."""
-        sequence, reason = output.sequence, output.finish_reason
+        sequence = output.sequence
+        reason = output.finish_reason
         if reason == "error":
             self._fail(ApiError(500, str(output.stop_reason), code="generation_failed"))
             return

@@ -73,7 +73,8 @@ class RouteCalls:
         exchange = Exchange(self._catalog.models[0].metrics)
         try:
             yield exchange
-            exchange.sent_status, exchange.complete = 200, True
+            exchange.sent_status = 200
+            exchange.complete = True
         except Exception as error:
             exchange.error = ApiError.of(error)
             raise exchange.error from None

@@ -23,10 +23,12 @@ class ServedModel:
     """One of several models whose files cannot be read has no `service`, and is tried again."""
 
     def __init__(self, settings: Settings, feeds: Feeds, replica: str) -> None:
-        self.settings, self.feeds = settings, feeds
+        self.settings = settings
+        self.feeds = feeds
         self.metrics = IngressMetrics(settings.model_names[0], replica)
         self.service: Service | None = None
-        self._cause, self._loading = "", threading.Lock()
+        self._cause = ""
+        self._loading = threading.Lock()
         self._load()
 
     def has_adapter(self, name: str) -> bool:
@@ -76,7 +78,8 @@ class ServedModel:
         except Exception as error:
             if not self.settings.has_neighbours:
                 raise
-            expected, name = isinstance(error, ModelError), self.settings.model_names[0]
+            expected = isinstance(error, ModelError)
+            name = self.settings.model_names[0]
             self._cause = str(error) if expected else "The server's log has the cause."
             log.error("%s cannot be served: %s", name, error, exc_info=not expected)
         self._retry_at = time.monotonic() + RELOAD_S

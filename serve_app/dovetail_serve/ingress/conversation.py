@@ -51,7 +51,8 @@ class ConversationBody(GenerationBody):
     def chat(self) -> Chat: ...
 
     def requests(self, service: Service, template: ChatTemplate, answer_id: str) -> list[Request]:
-        params, chat = self.sampling_params(), self.chat()
+        params = self.sampling_params()
+        chat = self.chat()
         limits.check_arguments(_unparsed_arguments(chat.messages))
         prompt, turn = template.prompt(chat, params, service.max_model_len)
         prompt = params.truncated(prompt, service.max_model_len)

@@ -53,15 +53,18 @@ class Ingress:
 
         log_to_stderr()
         ray_compat.keep_replica_port_on_loopback()
-        settings, self._context = each[0], serve.get_replica_context()
+        settings = each[0]
+        self._context = serve.get_replica_context()
         if ray_compat.direct_ingress_variables(settings.port).items() <= os.environ.items():
             ray_compat.let_direct_ingress_reuse_its_port()
-        actor, name = ray.get_runtime_context().get_actor_name(), self._context.replica_id.unique_id
+        actor = ray.get_runtime_context().get_actor_name()
+        name = self._context.replica_id.unique_id
         models = [
             ServedModel(own, Feeds(handle, Caller(actor or "", own.model_at_revision)), name)
             for own, handle in zip(each, engines, strict=True)
         ]
-        self._catalog, lanes = Catalog(models), Lanes()
+        self._catalog = Catalog(models)
+        lanes = Lanes()
         host, _ = ray_compat.http_address()
         self._app = create_app(self._catalog, lanes, self._all_metrics, host)
         self._calls = RouteCalls(self._catalog, lanes)

@@ -36,7 +36,8 @@ class EngineCall(ABC, Generic[CallBodyT, ReplyT]):
     """This is set by `start`, before any of the reply is asked for."""
 
     def __init__(self, service: Service, body: CallBodyT) -> None:
-        self.body, self.tokenizer = body, service.tokenizer
+        self.body = body
+        self.tokenizer = service.tokenizer
         self.model = body.model or service.settings.model_names[0]
         service.check_task(self.task)
         self.prompting = service.prompting(body.model)
@@ -44,7 +45,8 @@ class EngineCall(ABC, Generic[CallBodyT, ReplyT]):
             requests = self.make_requests(service)
             service.check(requests)
         self.requests = self.prompting.apply(requests)
-        self.id, self.created = requests[0].id, int(time.time())
+        self.id = requests[0].id
+        self.created = int(time.time())
         self._parts = self.prompting.fingerprint_parts()
         self.answer = service.new_answer(self.requests, self.streamed)
 

@@ -46,7 +46,8 @@ class Attempt:
         self, ticket: str, accept: Callable[[EngineOutput], None], wake: Callable[[], None]
     ) -> None:
         self.ticket = ticket
-        self.accept, self.wake = accept, wake
+        self.accept = accept
+        self.wake = wake
         """`accept` is given each output, and `wake` is called soon after one or more of them."""
         self.feed: object = None
         """The feed that it has joined, once the replica has said so."""
@@ -67,7 +68,8 @@ class Feeds:
     """All the calls of one ingress to one model's engines."""
 
     def __init__(self, engines: DeploymentHandle, caller: Caller) -> None:
-        self._engines, self._caller = engines, caller
+        self._engines = engines
+        self._caller = caller
         self._generate = engines.options(stream=True, method_name="generate")
         self._tickets = map(str, itertools.count())
         self._attempts: dict[str, Attempt] = {}
@@ -161,7 +163,8 @@ class Feeds:
             attempt.lost.set()
 
     def _sort(self, message: FeedMessage, feed: object, admitted: Admitted) -> None:
-        find, due = self._attempts.get, self._due
+        find = self._attempts.get
+        due = self._due
         for attempt in filter(None, map(find, message.received)):
             attempt.feed = feed
         for attempt in filter(None, map(find, message.admitted)):

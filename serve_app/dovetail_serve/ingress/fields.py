@@ -47,7 +47,8 @@ class EngineBody(RequestObject):
 
     def in_protocol_terms(self, error: RequestError) -> RequestError:
         """Give the same error with its field named as the caller wrote it."""
-        param, names = error.param or "", self.protocol_names()
+        param = error.param or ""
+        names = self.protocol_names()
         known = [name for name in names if f"{param}.".startswith(f"{name}.")]
         if not known:
             return error

@@ -93,7 +93,8 @@ def check_unparsed(body: bytes) -> None:
 
 def _values_within(fields: Iterable[Any]) -> list[Any]:
     values: list[Any] = []
-    level, depth = fields, 1
+    level = fields
+    depth = 1
     while groups := [value for value in level if type(value) is list or type(value) is dict]:
         if (depth := depth + 1) > MAX_DEPTH:
             raise too_deep()
@@ -120,7 +121,9 @@ def check_arguments(texts: Iterable[str]) -> None:
     commas = objects = floats = 0
     for text in texts:
         size = _measure(text.encode())
-        commas, objects, floats = commas + size.commas, objects + size.objects, floats + size.floats
+        commas = commas + size.commas
+        objects = objects + size.objects
+        floats = floats + size.floats
         if floats > MAX_FLOATS:
             raise _too_many_floats()
         if commas > MAX_VALUES or objects > 2 * MAX_VALUES:
@@ -129,7 +132,8 @@ def check_arguments(texts: Iterable[str]) -> None:
 
 
 def check_sequences(requests: Sequence[Request]) -> None:
-    params, tokens = requests[0].params, sum(len(request.prompt) for request in requests)
+    params = requests[0].params
+    tokens = sum(len(request.prompt) for request in requests)
     lists = ("logit_bias", "allowed_token_ids", "stop_token_ids")
     listed = {name: len(getattr(params, name) or ()) * len(requests) for name in lists}
     scored = 0 if params.prompt_logprobs is None else tokens * (params.prompt_logprobs + 1)

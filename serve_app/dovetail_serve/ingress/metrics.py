@@ -12,7 +12,8 @@ from dovetail_serve.settings import Settings
 class IngressMetrics(MetricSet):
     def __init__(self, model_name: str, replica: str) -> None:
         super().__init__(model_name, replica)
-        reasons, classes = ("queue_full", "no_replica"), ("2xx", "3xx", "4xx", "5xx")
+        reasons = ("queue_full", "no_replica")
+        classes = ("2xx", "3xx", "4xx", "5xx")
         self.rejected = self._add_by(
             "reason", reasons, Counter, "requests_rejected", "Requests turned away: 429 or 503."
         )

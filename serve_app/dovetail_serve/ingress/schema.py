@@ -119,7 +119,8 @@ class OrString:
 def _validate_in_slices(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     if not isinstance(given, dict):
         return validate(given)
-    items, valid = iter(given.items()), dict[Any, Any]()
+    items = iter(given.items())
+    valid = dict[Any, Any]()
     while some := dict(itertools.islice(items, 256)):
         valid |= validate(some)
     return valid

@@ -31,8 +31,11 @@ _ROUTES: dict[Task, str] = {
 class Service:
     def __init__(self, settings: Settings, feeds: Feeds, metrics: IngressMetrics) -> None:
         checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
-        self.settings, self._feeds, self._metrics = settings, feeds, metrics
-        self.tokenizer, self.pooling = checkpoint.tokenizer, checkpoint.pooling
+        self.settings = settings
+        self._feeds = feeds
+        self._metrics = metrics
+        self.tokenizer = checkpoint.tokenizer
+        self.pooling = checkpoint.pooling
         options = settings.engine_options()
         self.adapters = AdapterCatalog(options)
         self._prompting = PromptingCatalog(checkpoint, options, self.adapters)

@@ -83,7 +83,8 @@ GGUF_SCHEMES = {kind: SCHEMES[kind] for kind in _LAYOUTS}
 
 def to_quantised(kind: str, rows: np.ndarray) -> Quantised:
     block_bytes, unpack = _LAYOUTS[kind]
-    blocks, step = rows.reshape(-1, block_bytes), _SLICE_BYTES // block_bytes
+    blocks = rows.reshape(-1, block_bytes)
+    step = _SLICE_BYTES // block_bytes
     widths = {name: field.shape[1] for name, field in unpack(blocks[:1]).items()}
     fields = {name: np.empty((len(blocks), width), np.uint8) for name, width in widths.items()}
     for first in range(0, len(blocks), step):

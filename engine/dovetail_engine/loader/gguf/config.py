@@ -34,7 +34,8 @@ def sampling_defaults(files: GGUFFiles) -> dict[str, Any]:
 
 
 def _rope(files: GGUFFiles, positions: int, dim: int) -> Rope:
-    metadata, prefix = files.metadata, f"{files.architecture}.rope"
+    metadata = files.metadata
+    prefix = f"{files.architecture}.rope"
 
     def scaling(key: str, kind: type = float) -> Any:
         # Zero is written for "unset".
@@ -81,7 +82,8 @@ def _divisors(files: GGUFFiles, name: str, dim: int) -> tuple[float, ...]:
 
 
 def _count_layers(files: GGUFFiles) -> int:
-    metadata, kind = files.metadata, files.architecture
+    metadata = files.metadata
+    kind = files.architecture
     count = metadata.positive(f"{kind}.block_count", int)
     if f"blk.{count - 1}.attn_norm.weight" not in files.tensors or count > len(files.tensors):
         raise ModelError(f"{files.path} lacks the tensors of its {count} layers.")
@@ -103,7 +105,9 @@ def model_from_header(files: GGUFFiles) -> CausalLM:
 
 
 def _common_config(files: GGUFFiles) -> ModelConfig:
-    metadata, tensors, kind = files.metadata, files.tensors, files.architecture
+    metadata = files.metadata
+    tensors = files.tensors
+    kind = files.architecture
     hidden = metadata.positive(f"{kind}.embedding_length", int)
     embedding = tensors.get("token_embd.weight")
     if not embedding or embedding.shape[1:] != (hidden,):

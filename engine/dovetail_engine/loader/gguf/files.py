@@ -20,7 +20,8 @@ def _parts(name: str) -> list[str]:
     """The names of all the files of a split model, from that of any."""
     if not (part := _PART.search(name)):
         return [name]
-    stem, count = name[: part.start()], part[2]
+    stem = name[: part.start()]
+    count = part[2]
     return [f"{stem}-{n:05}-of-{count}.gguf" for n in range(1, int(count) + 1)] or [name]
 
 

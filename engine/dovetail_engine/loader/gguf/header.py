@@ -20,7 +20,9 @@ _MAX_VALUES = 1 << 22
 _MAX_ENTRIES = 1 << 16
 
 _NUMBERS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))
-_FLOAT32, _STRING, _ARRAY = 6, 8, 9
+_FLOAT32 = 6
+_STRING = 8
+_ARRAY = 9
 _LENGTH = struct.Struct("<Q")
 _REQUIRED: Any = object()
 
@@ -83,8 +85,12 @@ class _HeaderReader:
     """Every count is checked against what is left of the file before anything is made for it."""
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self.path, self.at, self.size = path, 0, len(data)
-        self._data, self._end, self._values_left = data, min(len(data), _MAX_BYTES), _MAX_VALUES
+        self.path = path
+        self.at = 0
+        self.size = len(data)
+        self._data = data
+        self._end = min(len(data), _MAX_BYTES)
+        self._values_left = _MAX_VALUES
 
     def refuse(self, reason: str) -> NoReturn:
         raise ModelError(f"{self.path} is cut short or damaged: {reason}.")
@@ -105,7 +111,10 @@ class _HeaderReader:
         return self.numbers(code, 1, what)[0]
 
     def strings(self, count: int, what: str) -> list[str]:
-        data, at, end, found = self._data, self.at, self._end, []
+        data = self._data
+        at = self.at
+        end = self._end
+        found = []
         for _ in range(count):
             start = at + _LENGTH.size
             at = start + _LENGTH.unpack_from(data, at)[0] if start <= end else start
@@ -127,7 +136,8 @@ class _HeaderReader:
             (value,) = self._items(kind, 1, key)
             # The shortest decimal with these bits is the one that was meant: 0.6, not 0.60000002.
             return float(str(np.float32(value))) if kind == _FLOAT32 else value
-        kind, count = self.number("I", key), self.number("Q", key)
+        kind = self.number("I", key)
+        count = self.number("Q", key)
         self.expect(count, f"the {count:,} values of {key}")
         self._values_left -= count
         if self._values_left < 0:
@@ -150,7 +160,8 @@ def _read_tensor(reader: _HeaderReader, name: str) -> tuple[str, tuple[int, ...]
     if not 1 <= rank <= 4:
         reader.refuse(f"{name} has {rank} dimensions")
     shape = tuple(reversed(reader.numbers("Q", rank, name)))
-    number, offset = reader.number("I", name), reader.number("Q", name)
+    number = reader.number("I", name)
+    offset = reader.number("Q", name)
     if number not in GGML_QUANT_SIZES:
         raise ModelError(
             f"In {reader.path}, {name} has the type {number}, which the gguf package does not know."

@@ -39,7 +39,8 @@ def renamed(name: str, files: GGUFFiles) -> str:
     own = getattr(files.family.module, "GGUF_NAMES", {})
     if not (block := re.fullmatch(r"blk\.(\d+)\.(.*)", name)):
         return _translated(name, _OUTER | own)
-    index, inner = int(block[1]), _translated(block[2], _IN_LAYER | own)
+    index = int(block[1])
+    inner = _translated(block[2], _IN_LAYER | own)
     if not files.num_layers <= index < files.count("block_count"):
         return f"model.layers.{index}.{inner}"
     if block[2].startswith("nextn."):

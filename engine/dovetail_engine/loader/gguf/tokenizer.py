@@ -14,7 +14,11 @@ from dovetail_engine.text.formats.registry import parsed_markers
 from dovetail_engine.text.tokenizer import Tokenizer
 from dovetail_engine.text.vocabulary import TokenBans
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
+_NORMAL = 1
+_UNKNOWN = 2
+_CONTROL = 3
+_USER_DEFINED = 4
+_UNUSED = 5
 
 # A file names at most three end tokens, and often only one of those that its model writes.
 _END_MARKERS = {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"}
@@ -38,10 +42,12 @@ class _PreTokenizer:
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
 _SIGNS = r" ?[^\s\p{L}\p{N}]+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _LLAMA3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _QWEN2 = rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
@@ -184,14 +190,17 @@ def read_tokenizer(
     match metadata.get("tokenizer.ggml.model", str):
         case "gpt2":
             backend, adds_bos = _byte_level(metadata, ids)
-            bos, eos = named("bos"), named("eos")
+            bos = named("bos")
+            eos = named("eos")
         case "gemma4":
             backend, adds_bos = _sentencepiece(metadata, ids, kinds, _stored_merges(metadata, ids))
-            bos, eos = named("bos"), named("eos")
+            bos = named("bos")
+            eos = named("eos")
         case "llama":
             merges = _scored_merges(metadata, ids, kinds)
             backend, adds_bos = _sentencepiece(metadata, ids, kinds, merges)
-            bos, eos = named("bos", 1), named("eos", 2)
+            bos = named("bos", 1)
+            eos = named("eos", 2)
         case _:
             metadata.refuse(
                 "tokenizer.ggml.model", "gpt2 (byte-level BPE) or llama (SentencePiece), or gemma4"

@@ -32,7 +32,8 @@ def _stays_quantised(stored: GGUFTensor) -> bool:
 
 class GGUFWeights:
     def __init__(self, files: GGUFFiles, head_dim: int) -> None:
-        self._path, self._head_dim = files.path, head_dim
+        self._path = files.path
+        self._head_dim = head_dim
         self._interleaved = files.family.gguf_permutes_qk
         self._unread = {renamed(name, files): stored for name, stored in files.tensors.items()}
         self.discard(*ROPE_TENSORS)

@@ -69,11 +69,13 @@ class PeftReader:
         name = plain_name(name)
         down, up = (_floats(f"{module}.lora_{half}", halves.get(half), 2) for half in "AB")
         if name in self._shapes:
-            key, stack = config.key_of(module), None
+            key = config.key_of(module)
+            stack = None
             outputs, inputs = self._shapes[name]
         elif stack := find_stack(name, down.shape[1], len(up), self._shapes):
             key = f"{module.replace('.base_layer', '')}.{stack.parameter}"
-            outputs, inputs = stack.outputs, stack.inputs
+            outputs = stack.outputs
+            inputs = stack.inputs
         else:
             raise ModelError(
                 f"It adapts {module:.200}, where this model takes no adapter of that shape."

@@ -56,7 +56,8 @@ class PeftConfig:
         return int(self._setting("r", "rank_pattern", key))
 
     def scale(self, key: str) -> float:
-        alpha, rank = self._setting("lora_alpha", "alpha_pattern", key), self.rank(key)
+        alpha = self._setting("lora_alpha", "alpha_pattern", key)
+        rank = self.rank(key)
         return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
 
     def key_of(self, module: str) -> str:

@@ -46,7 +46,10 @@ class HostPaths:
         path = options.sampling_path
         if path == "pool" and pool is None:
             raise ModelError("sampling_path=pool needs Ray's actors. Use host, or the server.")
-        self._kernels, self._staging, self._options, self._pool = kernels, staging, options, pool
+        self._kernels = kernels
+        self._staging = staging
+        self._options = options
+        self._pool = pool
         self.inline = HostSampler(Plugins(options.logits_processors), options.threads or 1, "host")
         kernels.pin(staging.logits)
         expected = options.logits_processors or options.adaptive_sampling
@@ -55,7 +58,8 @@ class HostPaths:
 
     def choose(self, rows: dict[int, SamplingMetadata]) -> dict[str, list[int]]:
         """The keys of the rows that take each of the two paths. The rest stay on the device."""
-        setting, pool = self._options.sampling_path, self._pool
+        setting = self._options.sampling_path
+        pool = self._pool
         paths: dict[str, list[int]] = {"pool": [], "host": []}
         for key, row in rows.items():
             if row.plugins:
@@ -78,7 +82,8 @@ class HostPaths:
         The function returned waits for it, and gives each row's result by its place in `logits`.
         It takes the requests that have been cancelled, which the pool skips.
         """
-        kernels, staged = self._kernels, self._staging.logits[first : first + len(rows)]
+        kernels = self._kernels
+        staged = self._staging.logits[first : first + len(rows)]
         started = kernels.mark()
         try:
             kernels.copy_to_host(logits, staged)
@@ -91,7 +96,8 @@ class HostPaths:
         copied = kernels.mark()
 
         def finish(cancelled: Container[str]) -> tuple[dict[int, SampledToken], SampleTiming]:
-            copy_seconds, began = kernels.seconds(started, copied), time.perf_counter()
+            copy_seconds = kernels.seconds(started, copied)
+            began = time.perf_counter()
             if path == "pool" and self._pool:
                 sampled = _sample_in_pool(self._pool, rows, cancelled)
             else:

@@ -33,14 +33,18 @@ def warm_up_metadata(vocab_size: int) -> SamplingMetadata:
 
 class HostSampler:
     def __init__(self, plugins: Plugins, threads: int, path: str) -> None:
-        self._kernels, self._plugins, self._path = CpuKernels(threads), plugins, path
+        self._kernels = CpuKernels(threads)
+        self._plugins = plugins
+        self._path = path
 
     def warm_up(self) -> None:
         self.sample(torch.zeros(1, 2), [warm_up_metadata(2)])
 
     def sample(self, raw: Tensor, rows: Sequence[SamplingMetadata]) -> list[SampledToken]:
         """`raw` is left as it is, so a row can be tried again if this process dies."""
-        kernels, rows, errors = self._kernels, self._greedy_where_sure(raw, rows), {}
+        kernels = self._kernels
+        rows = self._greedy_where_sure(raw, rows)
+        errors = {}
         edited = raw
         if any(row.mask is not None or row.changes or row.plugins for row in rows):
             edited = torch.from_numpy(raw.numpy().copy())

@@ -15,7 +15,8 @@ _WARMING = {32: 0.3, 16: 0.2, 8: 0.1, 0: 0.0}
 
 class AdaptiveSampling(Rule):
     def __init__(self, parser: OutputParser, under_grammar: bool) -> None:
-        self._parser, self._under_grammar = parser, under_grammar
+        self._parser = parser
+        self._under_grammar = under_grammar
         self._run = 0
 
     def edit(self, metadata: SamplingMetadata) -> None:
@@ -23,12 +24,14 @@ class AdaptiveSampling(Rule):
             return
         metadata.figures = True
         if self._parser.in_call:
-            metadata.temperature, metadata.greedy_from = min(metadata.temperature, 0.3), 0.80
+            metadata.temperature = min(metadata.temperature, 0.3)
+            metadata.greedy_from = 0.80
             return
         if self._parser.thought.phase == "inside":
             metadata.greedy_from = 0.95
         elif self._under_grammar:
-            metadata.temperature, metadata.greedy_from = 0.6 * metadata.temperature, 0.85
+            metadata.temperature = 0.6 * metadata.temperature
+            metadata.greedy_from = 0.85
         else:
             metadata.greedy_from = 0.90
         metadata.temperature += next(extra for run, extra in _WARMING.items() if self._run >= run)

@@ -39,7 +39,8 @@ class BadWords(Rule):
         self.stateful = self._longest > 0
 
     def edit(self, metadata: SamplingMetadata) -> None:
-        recent, lasts = self._recent, self._runs.lasts
+        recent = self._recent
+        lasts = self._runs.lasts
         prefixes = (
             recent[len(recent) - n :] for n in self._runs.prefix_lengths if n <= len(recent)
         )

@@ -46,7 +46,8 @@ class SequenceState(NamedTuple):
 
 class RuleFactory:
     def __init__(self, vocabulary: Vocabulary, options: EngineOptions) -> None:
-        self.vocabulary, self._options = vocabulary, options
+        self.vocabulary = vocabulary
+        self._options = options
         self._speller = Speller(vocabulary)
         self.grammars = GrammarCompiler(vocabulary, options.threads or 1)
         self._banned_runs = functools.lru_cache(16)(self._spell_banned_runs)
@@ -58,7 +59,9 @@ class RuleFactory:
 
     def create(self, request: Request, max_tokens: int) -> SequenceState:
         """This may compile a grammar, so it is never called on the step thread."""
-        params, vocabulary, speller = request.params, self.vocabulary, self._speller
+        params = request.params
+        vocabulary = self.vocabulary
+        speller = self._speller
         if request.end_tokens:
             vocabulary = replace(vocabulary, end_tokens=vocabulary.end_tokens | request.end_tokens)
         turn = request.turn or Turn()
@@ -67,7 +70,8 @@ class RuleFactory:
         assert structure is None or isinstance(structure, StructuredOutput)
         constrained = needs_grammar(structure, use)
         shown = self.vocabulary if params.skip_special_tokens else self.vocabulary.spelled
-        parser, grammar = OutputParser(request, shown, exact=constrained), None
+        parser = OutputParser(request, shown, exact=constrained)
+        grammar = None
         opener = (TOOL_FORMATS[use.format] if use else DEFAULT_TOOL_FORMAT).call_sign
         thinking = THINKING_FORMATS[turn.thinking_format]
 
@@ -100,7 +104,8 @@ class RuleFactory:
             rules.append(grammar)
         if params.allowed_token_ids is not None:
             rules.append(AllowedTokens(params.allowed_token_ids, vocabulary.size))
-        adaptive, penalties = params.adaptive_sampling, penalty_settings(params)
+        adaptive = params.adaptive_sampling
+        penalties = penalty_settings(params)
         adaptive = self._options.adaptive_sampling if adaptive is None else adaptive
         if penalties and (adaptive or params.logits_processor_args or self._options.all_on_host):
             rules.append(HostPenalties(request, penalties))

@@ -50,7 +50,8 @@ class GrammarRule(Rule):
         self._opener = speller.spell(self._thought.opener) if may_open else ()
         self._newlines = speller.newlines if may_think else []
         # The parser sees each token first, so these keep its state from before that token.
-        self._phase, self._in_gap = self._thought.phase, False
+        self._phase = self._thought.phase
+        self._in_gap = False
         self._strayed = False  # True while the output so far can only be the thought's opener.
 
     @functools.cached_property
@@ -85,8 +86,11 @@ class GrammarRule(Rule):
         metadata.allow_only(mask)
 
     def observe(self, event: TokenEvent) -> None:
-        token, was, was_in_gap = event.token, self._phase, self._in_gap
-        self._phase, self._in_gap = self._thought.phase, self._thought.in_gap
+        token = event.token
+        was = self._phase
+        was_in_gap = self._in_gap
+        self._phase = self._thought.phase
+        self._in_gap = self._thought.in_gap
         opening = self._opener[:1] == (token,)
         self._opener = self._opener[1:] if opening else ()
         if self._phase == "inside":

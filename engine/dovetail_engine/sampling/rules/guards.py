@@ -18,7 +18,9 @@ class MarkerGuard(Rule):
     def __init__(
         self, marker: str, forbidden: Callable[[str], bool], parser: OutputParser, speller: Speller
     ) -> None:
-        self._marker, self._forbidden, self._parser = marker, forbidden, parser
+        self._marker = marker
+        self._forbidden = forbidden
+        self._parser = parser
         self._completers = speller.completers(marker)
         self._tail = ""
 

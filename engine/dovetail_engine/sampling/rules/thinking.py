@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 PATIENCE = 64
 """The number of tokens that an armed close waits for a sentence to end."""
 
-_LOOP_FROM, _LOOP_SIZES = 48, range(4, 21)
+_LOOP_FROM = 48
+_LOOP_SIZES = range(4, 21)
 _BOUNDARY = re.compile(r"(\n|(?<!\d)\.|[!?。！？])[\"'”’»)\]}）」』】]*\Z")
 
 
@@ -55,8 +56,12 @@ class ThinkingControl(Rule):
         max_tokens: int,
         name: str,
     ) -> None:
-        self._limits, self._parser, self._thought, self._name = limits, parser, parser.thought, name
-        self._newline, self._close = speller.spell("\n"), speller.spell(self._thought.closer)
+        self._limits = limits
+        self._parser = parser
+        self._thought = parser.thought
+        self._name = name
+        self._newline = speller.spell("\n")
+        self._close = speller.spell(self._thought.closer)
         self.budget = limits.budget
         if self.budget is not None:
             opener = (
@@ -69,7 +74,9 @@ class ThinkingControl(Rule):
         self._forced: deque[int] = deque()
         self._recent: list[int] = []
         self._run = 0
-        self._tail, self._ticks, self._in_fence = "", 0, False
+        self._tail = ""
+        self._ticks = 0
+        self._in_fence = False
         self._review()
 
     def edit(self, metadata: SamplingMetadata) -> None:
@@ -94,7 +101,8 @@ class ThinkingControl(Rule):
             self._in_fence ^= self._ticks == 3
 
     def _watch(self, event: TokenEvent) -> None:
-        count, stop = self._thought.tokens, self._limits.confidence
+        count = self._thought.tokens
+        stop = self._limits.confidence
         if stop and count > stop.min_thinking_tokens:
             sure = 0 if event.forced else event.top1_probability or 0
             self._run = self._run + 1 if sure >= stop.threshold else 0
@@ -117,7 +125,8 @@ class ThinkingControl(Rule):
     def _review(self) -> None:
         if self._thought.phase != "inside":
             return
-        count, budget = self._thought.tokens, self.budget
+        count = self._thought.tokens
+        budget = self.budget
         if budget is not None and count >= budget - min(PATIENCE, budget // 4):
             self._arm("budget")
         if self.armed:

@@ -22,8 +22,11 @@ class ToolNameGuard:
     def __init__(
         self, use: ToolUse, parser: OutputParser, speller: Speller, vocabulary: Vocabulary
     ) -> None:
-        self._slots, self._tools = TOOL_FORMATS[use.format].name_slots, use.tools
-        self._parser, self._speller, self._vocabulary = parser, speller, vocabulary
+        self._slots = TOOL_FORMATS[use.format].name_slots
+        self._tools = use.tools
+        self._parser = parser
+        self._speller = speller
+        self._vocabulary = vocabulary
         self._mask: np.ndarray | None = None
 
     @property

@@ -14,7 +14,8 @@ from dovetail_engine.text.reasoning import ReasoningParser
 from dovetail_engine.text.tool_calls import CallSyntax, ToolCallParser
 
 ANY_TEXT = r"TEXT: /(?s:.*)/"
-RESULT_OPENER, RESULT_CLOSER = "<tool_response>", "</tool_response>"
+RESULT_OPENER = "<tool_response>"
+RESULT_CLOSER = "</tool_response>"
 
 
 class LarkTerms(Protocol):
@@ -88,7 +89,8 @@ class ThinkingFormat(MarkerFormat):
         `header` is only what the template wrote after the last message, because earlier text may
         quote the markers.
         """
-        opened, closed = header.rfind(self.opener), header.rfind(self.closer)
+        opened = header.rfind(self.opener)
+        closed = header.rfind(self.closer)
         return "after" if closed > opened else "inside" if opened >= 0 else "before"
 
     def answer_header(self, terms: LarkTerms) -> str:

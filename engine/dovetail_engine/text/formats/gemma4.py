@@ -31,7 +31,8 @@ _DEEPEST = 8
 
 class Gemma4ThinkingFormat(ThinkingFormat):
     name = "gemma4"
-    opener, closer = "<|channel>thought", "<channel|>"
+    opener = "<|channel>thought"
+    closer = "<channel|>"
     markers = ("<|channel>", closer)
     stray_markers = (*markers, OPENER, CLOSER, QUOTE, *_OTHER_MARKERS)
     markers_are_words = False
@@ -45,7 +46,8 @@ class _ArgumentRules:
     """Lark rules for arguments in Gemma's own syntax. What that cannot enforce is left as JSON."""
 
     def __init__(self, terms: LarkTerms) -> None:
-        self._terms, self._quote = terms, terms.marker(QUOTE)
+        self._terms = terms
+        self._quote = terms.marker(QUOTE)
         text = r'/(?s:.*)/ & ~/(?s:.*)<\|"\|>(?s:.*)/'
         if self._quote.startswith("<"):  # A special token cannot be part of a terminal.
             self.rules = [f"string: {self._quote} GEMMA_TEXT {self._quote}", f"GEMMA_TEXT: {text}"]
@@ -56,7 +58,8 @@ class _ArgumentRules:
             ]
 
     def of_tool(self, tool: Tool) -> str:
-        root, as_json = json.loads(tool.parameters), self._terms.arguments(tool)
+        root = json.loads(tool.parameters)
+        as_json = self._terms.arguments(tool)
         # A tool that is not strict takes any object if its schema cannot be compiled.
         any_object = self._terms.arguments(tool._replace(parameters='{"type": "object"}'))
         if as_json == any_object or not is_plain_object(tool, root, _BARE_KEY):
@@ -69,7 +72,9 @@ class _ArgumentRules:
 
     def _object(self, tool: Tool, root: Any, schema: Any, depth: int) -> str:
         """The keys come in sorted order, which is how the template shows them to the model."""
-        required, later, starts = set(schema.get("required", [])), "", '""'
+        required = set(schema.get("required", []))
+        later = ""
+        starts = '""'
         for key in sorted(schema["properties"], key=str.lower, reverse=True):
             value = self._value(tool, root, schema["properties"][key], depth + 1)
             item = f"{json.dumps(key + ':', ensure_ascii=False)} {value}"
@@ -78,7 +83,8 @@ class _ArgumentRules:
         return self._rule(f'"{{" {starts} "}}"')
 
     def _value(self, tool: Tool, root: Any, schema: Any, depth: int) -> str:
-        keywords, kind = schema.keys() - NOTES, schema.get("type")
+        keywords = schema.keys() - NOTES
+        kind = schema.get("type")
         if value_type(schema, root).only_text:
             return "string"
         words = (
@@ -123,7 +129,8 @@ class Gemma4Format(ToolFormat):
         return spelling in (*self.markers, *_OTHER_MARKERS)
 
     def call_rules(self, use: ToolUse, terms: LarkTerms) -> list[str]:
-        arguments, body = _ArgumentRules(terms), f"call {terms.marker(CLOSER)}"
+        arguments = _ArgumentRules(terms)
+        body = f"call {terms.marker(CLOSER)}"
         calls = [f"{json.dumps(f'call:{t.name}')} {arguments.of_tool(t)}" for t in use.tools]
         others = further_calls(use, f"{terms.marker(OPENER)} {body}")
         return [f"opened: {body} {others}", f"call: {' | '.join(calls)}", *arguments.rules]
@@ -133,6 +140,7 @@ class Gemma4Format(ToolFormat):
         return carry_text(message)
 
     def write_call(self, call: Message) -> str:
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        name = call["function"]["name"]
+        arguments = call["function"]["arguments"]
         arguments = arguments if isinstance(arguments, dict) else {"arguments": arguments}
         return f"{OPENER}call:{name}{_written(arguments)}{CLOSER}"

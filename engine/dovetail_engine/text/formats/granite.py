@@ -15,7 +15,8 @@ from dovetail_engine.text.messages import Message
 from dovetail_engine.text.parsing.json_calls import JsonListParser
 from dovetail_engine.text.tool_calls import CallSyntax, ToolCallParser
 
-_OPENER, _ALIAS = "<|tool_call|>", "<tool_call>"
+_OPENER = "<|tool_call|>"
+_ALIAS = "<tool_call>"
 
 
 class GraniteFormat(HermesFormat):

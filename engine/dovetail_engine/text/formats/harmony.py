@@ -48,7 +48,8 @@ def _is_harmony(text: str | Collection[str]) -> bool:
 
 class HarmonyThinkingFormat(ThinkingFormat):
     name = "harmony"
-    opener, closer = f"{CHANNEL}analysis{MESSAGE}", f"{MESSAGE_END}{START}assistant"
+    opener = f"{CHANNEL}analysis{MESSAGE}"
+    closer = f"{MESSAGE_END}{START}assistant"
     markers = START, CHANNEL, CONSTRAIN, MESSAGE, MESSAGE_END
     turn_ends = "<|return|>", "<|call|>"
     stray_markers = (*markers, *turn_ends)
@@ -123,6 +124,7 @@ class HarmonyFormat(ToolFormat):
 
     def write_call(self, call: Message) -> str:
         """The call stands in the content of a message, so it ends that and begins its own."""
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        name = call["function"]["name"]
+        arguments = call["function"]["arguments"]
         header = f"{CHANNEL}commentary {RECIPIENT}{name} {CONSTRAIN}json{MESSAGE}"
         return f"{MESSAGE_END}{_ASSISTANT}{header}{json.dumps(arguments, ensure_ascii=False)}"

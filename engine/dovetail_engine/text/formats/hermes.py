@@ -14,7 +14,8 @@ from dovetail_engine.text.messages import Message
 from dovetail_engine.text.parsing.json_calls import JsonCallParser
 from dovetail_engine.text.tool_calls import CallSyntax, ToolCallParser
 
-_OPENER, _CLOSER = "<tool_call>", "</tool_call>"
+_OPENER = "<tool_call>"
+_CLOSER = "</tool_call>"
 
 
 class HermesFormat(ToolFormat):

@@ -40,5 +40,6 @@ class Llama3Format(ToolFormat):
         return 'answer with nothing but:\n{"name": <its name>, "parameters": <a JSON object>}'
 
     def write_call(self, call: Message) -> str:
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        name = call["function"]["name"]
+        arguments = call["function"]["arguments"]
         return json.dumps({"name": name, "parameters": arguments}, ensure_ascii=False)

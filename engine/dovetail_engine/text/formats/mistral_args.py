@@ -57,5 +57,6 @@ class MistralArgsFormat(MistralFamilyFormat):
         return [f"opened: call {others}", *one_call_rules(use, terms, call)]
 
     def write_call(self, call: Message) -> str:
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        name = call["function"]["name"]
+        arguments = call["function"]["arguments"]
         return f"{TOOL_CALLS}{name}{_ARGS}{json.dumps(arguments, ensure_ascii=False)}"

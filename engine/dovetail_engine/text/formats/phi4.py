@@ -17,7 +17,8 @@ from dovetail_engine.text.messages import Message
 from dovetail_engine.text.parsing.json_calls import JsonListParser
 from dovetail_engine.text.tool_calls import CallSyntax
 
-_OPENER, _CLOSER = "<|tool_call|>", "<|/tool_call|>"
+_OPENER = "<|tool_call|>"
+_CLOSER = "<|/tool_call|>"
 
 
 class _Phi4Parser(JsonListParser):

@@ -5,5 +5,6 @@ from dovetail_engine.text.formats.base import ThinkingFormat
 
 class ThinkBracketsFormat(ThinkingFormat):
     name = "think_brackets"
-    opener, closer = "[THINK]", "[/THINK]"
+    opener = "[THINK]"
+    closer = "[/THINK]"
     markers = (opener, closer)

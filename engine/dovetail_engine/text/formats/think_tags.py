@@ -5,5 +5,6 @@ from dovetail_engine.text.formats.base import ThinkingFormat
 
 class ThinkTagsFormat(ThinkingFormat):
     name = "think_tags"
-    opener, closer = "<think>", "</think>"
+    opener = "<think>"
+    closer = "</think>"
     markers = (opener, closer)

@@ -44,7 +44,8 @@ def _is_plain_word(value: object) -> bool:
 
 def _value_term(tool: Tool, root: Any, schema: Any, terms: LarkTerms) -> str:
     """Returns the Lark term for a parameter's value and its end tag."""
-    kind, end = value_type(schema, root), json.dumps(f"\n{PARAMETER_END}\n")
+    kind = value_type(schema, root)
+    end = json.dumps(f"\n{PARAMETER_END}\n")
     if kind.any_string:
         return "XML_TEXT"
     words = schema.get("enum") if schema.keys() - NOTES <= {"type", "enum"} else None
@@ -56,13 +57,15 @@ def _value_term(tool: Tool, root: Any, schema: Any, terms: LarkTerms) -> str:
 
 def _call_term(tool: Tool, terms: LarkTerms) -> str:
     """Returns the Lark term for a call. If tags cannot enforce the schema, the call is JSON."""
-    root, arguments = json.loads(tool.parameters), terms.arguments(tool)
+    root = json.loads(tool.parameters)
+    arguments = terms.arguments(tool)
     # A tool that is not strict takes any object if its schema cannot be compiled.
     any_object = terms.arguments(tool._replace(parameters='{"type": "object"}'))
     if arguments == any_object or not is_plain_object(tool, root, _NAME):
         head = json.dumps(f'{{"name": "{tool.name}", "arguments": ')
         return f'{head} {arguments} "}}"'
-    parts, required = [json.dumps(f"{FUNCTION}{tool.name}>\n")], set(root.get("required", []))
+    parts = [json.dumps(f"{FUNCTION}{tool.name}>\n")]
+    required = set(root.get("required", []))
     for name, schema in root["properties"].items():
         tag = json.dumps(f"{PARAMETER}{name}>\n", ensure_ascii=False)
         value = _value_term(tool, root, schema, terms)
@@ -91,7 +94,8 @@ class XmlFormat(HermesFormat):
         return ToolFormat.how_to_call(self)
 
     def write_call(self, call: Message) -> str:
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        name = call["function"]["name"]
+        arguments = call["function"]["arguments"]
         if not isinstance(arguments, dict):
             return super().write_call(call)
         lines = [self.syntax.opener, f"{FUNCTION}{name}>"]

@@ -155,7 +155,8 @@ def text_only_by_name(root: Any) -> dict[str, bool]:
 
 def is_plain_object(tool: Tool, schema: Any, names: re.Pattern[str]) -> bool:
     """Whether the schema says nothing but what each parameter is, and which are required."""
-    properties, required = schema.get("properties"), schema.get("required", [])
+    properties = schema.get("properties")
+    required = schema.get("required", [])
     return (
         schema.keys() <= _PLAIN_OBJECT
         and schema.get("type", "object") == "object"

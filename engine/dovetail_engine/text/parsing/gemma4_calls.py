@@ -8,10 +8,13 @@ from dovetail_engine.text.parsing.json_object import call_in
 from dovetail_engine.text.parsing.json_repair import repaired
 from dovetail_engine.text.tool_calls import ReadingCallParser
 
-OPENER, CLOSER, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
+OPENER = "<|tool_call>"
+CLOSER = "<tool_call|>"
+QUOTE = '<|"|>'
 
 _DIALECT = Dialect(CLOSER, OPENER, quote=QUOTE, opener=OPENER, rejoins=True)
-_OPEN, _CLOSE = regex.escape(OPENER), regex.escape(CLOSER)
+_OPEN = regex.escape(OPENER)
+_CLOSE = regex.escape(CLOSER)
 _NAME = r"(?P<name>[\w.:/-]{1,128})"
 
 _TEXT = run_without("<c")

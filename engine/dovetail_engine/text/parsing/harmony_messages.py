@@ -14,8 +14,11 @@ from dovetail_engine.text.reasoning import ReasoningParser
 from dovetail_engine.text.stops import open_prefix
 from dovetail_engine.text.tool_calls import ReadingCallParser, offered_name
 
-START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
-MESSAGE, MESSAGE_END = "<|message|>", "<|end|>"
+START = "<|start|>"
+CHANNEL = "<|channel|>"
+CONSTRAIN = "<|constrain|>"
+MESSAGE = "<|message|>"
+MESSAGE_END = "<|end|>"
 RECIPIENT = "to=functions."
 
 _BOUNDARIES = MESSAGE_END, START, CHANNEL
@@ -62,7 +65,8 @@ class FirstThoughtParser(ReasoningParser):
         found = None if self._exact or self.forcing else _BOUNDARY.search(text, concurrent=False)
         if not found:
             return super()._partition(text)
-        thought, rest = text[: found.start()], text[found.start() :]
+        thought = text[: found.start()]
+        rest = text[found.start() :]
         if rest.startswith(self.closer):
             return thought, self.closer, rest.removeprefix(self.closer)
         return (text, "", "") if self.closer.startswith(rest) else (thought, found[0], rest)
@@ -104,7 +108,8 @@ class HarmonyMessages(AnswerReader):
             if (yield from cursor.peek()) == "{" and self._recipient(self._header):
                 break
             self._header += cursor.take(1)
-        header, self._header = self._header, ""
+        header = self._header
+        self._header = ""
         if (yield from cursor.skip(_MESSAGE)):
             return header
         words = _HEADER_WORDS.match(header)[0]
@@ -123,7 +128,8 @@ class HarmonyMessages(AnswerReader):
         return recipient.removeprefix("functions.") if recipient.startswith("functions.") else ""
 
     def _read_message(self, header: str) -> Reading[None]:
-        parts, recipient = self._parts, self._recipient(header)
+        parts = self._parts
+        recipient = self._recipient(header)
         channel = _CHANNEL_NAME.search(header)
         if self._may_call and (name := self._tool_name(recipient)):
             yield from self._read_call(name)
@@ -143,7 +149,8 @@ class HarmonyMessages(AnswerReader):
 
     def _read_call(self, name: str) -> Reading[None]:
         """The call's parser is shown each marker, to tell whether it is part of a string."""
-        cursor, parts = self._cursor, self._parts
+        cursor = self._cursor
+        parts = self._parts
         parts.add_answer(f"{CHANNEL}{RECIPIENT}{name}{MESSAGE}")
         while found := (yield from cursor.stream_until(_BOUNDARY, _TEXT, parts.add_answer)):
             parts.add_answer(found[0])

@@ -106,16 +106,19 @@ class JsonCallParser(ToolCallParser):
         return bool(name.strip())
 
     def _text(self, char: str) -> None:
-        opener, alias = self._syntax.opener, self._syntax.alias
+        opener = self._syntax.opener
+        alias = self._syntax.alias
         if not self._hold_opener(char):
             self._give_up()
             if not self._hold_opener(char):
                 self._add_content(char)
         elif self._marker and self._marker in (opener, alias):
-            self._marker, self._state = "", self._lead
+            self._marker = ""
+            self._state = self._lead
 
     def _hold_opener(self, char: str) -> bool:
-        opener, alias = self._syntax.opener, self._syntax.alias
+        opener = self._syntax.opener
+        alias = self._syntax.alias
         return bool(opener and (self._hold(char, opener) or (alias and self._hold(char, alias))))
 
     def _hold(self, char: str, marker: str) -> bool:
@@ -197,7 +200,8 @@ class JsonCallParser(ToolCallParser):
         rest = "" if drop_rest else _OBJECT_TAIL.sub("", self._repair.rest, count=1)
         self._end()
         if self._use.parallel:
-            was_reading_again, self._reading_again = self._reading_again, True
+            was_reading_again = self._reading_again
+            self._reading_again = True
             self.read(rest)
             self._reading_again = was_reading_again
         elif self.done:
@@ -205,20 +209,25 @@ class JsonCallParser(ToolCallParser):
 
     def _between(self, char: str) -> None:
         """Reads what follows a call: its closer, a separator, or else more text."""
-        closer, separator = self._syntax.closer, self._syntax.separator
+        closer = self._syntax.closer
+        separator = self._syntax.separator
         if self._hold(char, closer):
             if closer and self._marker == closer:
-                self._held, self._marker = [], ""
+                self._held = []
+                self._marker = ""
                 self._state = self._text if separator else self._after_closer
         elif char == "}" and not self._marker and self._state == self._between:
             self._held = []  # The model has closed one bracket too many.
         elif separator and not self._marker and char in (separator, "{"):
-            self._held, self._state = [], self._lead
+            self._held = []
+            self._state = self._lead
             if char == "{":
                 self._lead(char)
         else:
             del self._held[len(self._held) - len(self._marker) :]
-            again, self._marker, self._state = self._marker + char, "", self._text
+            again = self._marker + char
+            self._marker = ""
+            self._state = self._text
             for earlier in again:
                 self._state(earlier)
 
@@ -236,7 +245,9 @@ class JsonCallParser(ToolCallParser):
 
     def _give_up(self) -> None:
         self._add_content("".join(self._held))
-        self._held, self._marker, self._state = [], "", self._text
+        self._held = []
+        self._marker = ""
+        self._state = self._text
 
 
 class JsonListParser(JsonCallParser):

@@ -120,7 +120,8 @@ class LaterThoughts(AnswerReader):
             self._add_answer(self._opener + "".join(held))
 
     def _read_thought(self) -> Reading[None]:
-        cursor, parts = self._cursor, self._parts
+        cursor = self._cursor
+        parts = self._parts
         self.thinking = True
         parts.open_thought()
         yield from cursor.gather(_NEWLINES)

@@ -161,7 +161,8 @@ class LooseJsonReader:
         return len(self._open) == 1 and bool(self._parameters)
 
     def _read_item(self, gap: str) -> Reading[bool]:
-        cursor, container = self._cursor, self._open[-1]
+        cursor = self._cursor
+        container = self._open[-1]
         self._emit(self._laid_out(gap, "" if container.empty else ","))
         container.empty = False
         if not container.is_object:
@@ -190,7 +191,8 @@ class LooseJsonReader:
         return None
 
     def _read_key(self) -> Reading[str]:
-        cursor, dialect = self._cursor, self._dialect
+        cursor = self._cursor
+        dialect = self._dialect
         parts: list[str] = []
         if quote := (yield from self._opening_quote()):
 
@@ -228,7 +230,8 @@ class LooseJsonReader:
         self, quote: regex.Pattern, add: Callable[[str], object], is_key: bool
     ) -> Reading[bool]:
         """Reads on from the opening quote. A quote after which nothing can go on is text."""
-        cursor, dialect = self._cursor, self._dialect
+        cursor = self._cursor
+        dialect = self._dialect
         has_escapes = quote is not dialect.marked_quote
         plain = _MARKED_STRING_TEXT if dialect.quote else _STRING_TEXT
         in_quotation = False  # Whether an odd number of quotes have been taken as text.
@@ -283,7 +286,8 @@ class LooseJsonReader:
 
     def _ends_string(self, in_quotation: bool) -> Reading[bool]:
         """Whether the quote that was just taken closes its string."""
-        cursor, dialect = self._cursor, self._dialect
+        cursor = self._cursor
+        dialect = self._dialect
         if in_quotation:  # It closes the quotation, unless nothing speaks for that.
             if (yield from cursor.match(dialect.last)):
                 return True
@@ -298,7 +302,9 @@ class LooseJsonReader:
 
     def _is_after_value(self) -> Reading[bool]:
         """Whether what stands here can follow a value. In valid JSON that is always so."""
-        cursor, dialect, container = self._cursor, self._dialect, self._open[-1]
+        cursor = self._cursor
+        dialect = self._dialect
+        container = self._open[-1]
         if (yield from cursor.match(_COMMA)):
             return not (container.is_object and (yield from cursor.match(_FALSE_KEY)))
         if (yield from cursor.match(_CLOSER_OR_COMMENT)) or (yield from cursor.match(dialect.last)):
@@ -344,7 +350,9 @@ class LooseJsonReader:
 
     def _read_bare_text(self, parts: list[str]) -> Reading[bool]:
         """Reads a string that has no opening quote. Brackets that it opens itself are text."""
-        cursor, dialect, container = self._cursor, self._dialect, self._open[-1]
+        cursor = self._cursor
+        dialect = self._dialect
+        container = self._open[-1]
         depth = 0
         while (char := (yield from cursor.stream(_BARE_TEXT, parts.append))) != END:
             if char == "<":

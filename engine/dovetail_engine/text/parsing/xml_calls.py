@@ -12,9 +12,12 @@ from dovetail_engine.text.parsing.json_object import call_in
 from dovetail_engine.text.parsing.json_repair import repaired
 from dovetail_engine.text.tool_calls import ReadingCallParser
 
-OPENER, CLOSER = "<tool_call>", "</tool_call>"
-FUNCTION, FUNCTION_END = "<function=", "</function>"
-PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
+OPENER = "<tool_call>"
+CLOSER = "</tool_call>"
+FUNCTION = "<function="
+FUNCTION_END = "</function>"
+PARAMETER = "<parameter="
+PARAMETER_END = "</parameter>"
 
 
 def _tag(kind: str) -> str:
@@ -219,7 +222,8 @@ class XmlCallParser(ReadingCallParser):
         while (char := (yield from cursor.peek())) != END:
             if char == "\n":
                 add(newline)
-                newline, starts_line = cursor.take(1), True
+                newline = cursor.take(1)
+                starts_line = True
                 continue
             if char != "<":
                 add(newline)
@@ -229,7 +233,8 @@ class XmlCallParser(ReadingCallParser):
                 if text is None:
                     return True
                 add(newline + text)
-            newline, starts_line = "", False
+            newline = ""
+            starts_line = False
         return False
 
     def _read_tag(self, name: str, starts_line: bool, on_own_lines: bool) -> Reading[str | None]:

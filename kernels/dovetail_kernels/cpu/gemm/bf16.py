@@ -27,7 +27,8 @@ from dovetail_kernels.cpu.runtime.native import (
 from dovetail_kernels.cpu.runtime.simd import FLOATS, WIDTH, load
 from dovetail_kernels.cpu.runtime.thread_pool import ROW_GRAIN, Coded, Launch
 
-NATIVE, PLAIN = "vdpbf16ps", "fma"
+NATIVE = "vdpbf16ps"
+PLAIN = "fma"
 
 _SMALLEST = 2.0**-56
 _SMALLEST_BITS = int(np.float32(_SMALLEST).view(np.int32)) >> 16
@@ -112,7 +113,8 @@ class _Bf16Args(NamedTuple):
 @entry_point
 def _round_to_bf16(arguments: Pointer, row: int) -> None:
     a = arguments[0]
-    x, out = a.x + row * a.depth, a.out + row * a.pitch
+    x = a.x + row * a.depth
+    out = a.out + row * a.pitch
     for i in range(0, a.depth, WIDTH):
         store_inputs(a.panels, out, i, load(x + i, a.depth - i, 0.0))
 

@@ -95,21 +95,27 @@ def _pack_run(codes: Pointer, bits: int, words: Pointer) -> None:
         odd |= (codes[2 * pair + 1] & mask) << filled
         filled += bits
         if filled >= 16:
-            words[line], words[line + 1] = even, odd
-            even, odd, filled, line = even >> 16, odd >> 16, filled - 16, line + 2 * PANEL
+            words[line] = even
+            words[line + 1] = odd
+            even = even >> 16
+            odd = odd >> 16
+            filled = filled - 16
+            line = line + 2 * PANEL
 
 
 @entry_point
 def _pack_codes(arguments: Pointer, index: int) -> None:
     a = arguments[0]
     at = _read_layout(a.layout)
-    blocks, groups = a.depth // at.block, at.block // at.group
+    blocks = a.depth // at.block
+    groups = at.block // at.group
     for column in range(min(PANEL, a.columns - index * PANEL)):
         for number in range(blocks):
             block = a.panels + (index * blocks + number) * at.size
             source = (index * PANEL + column) * blocks + number
             for byte in range(at.scale_bytes):
-                place, given = column * at.scale_bytes + byte, source * at.scale_bytes + byte
+                place = column * at.scale_bytes + byte
+                given = source * at.scale_bytes + byte
                 block[place] = a.scales[given]
                 if at.minima:
                     block[at.minima + place] = a.minima[given]
@@ -119,10 +125,12 @@ def _pack_codes(arguments: Pointer, index: int) -> None:
                     block[at.codes + k * PANEL + column] = a.codes[source * at.block + k]
                 continue
             for group in range(groups if at.steps else 0):
-                place, step = group * PANEL + column, source * groups + group
+                place = group * PANEL + column
+                step = source * groups + group
                 block[at.steps + place] = a.steps[step]
                 if at.high_steps:
-                    first, second = a.steps[step], a.minimum_steps[step]
+                    first = a.steps[step]
+                    second = a.minimum_steps[step]
                     block[at.steps + place] = first & 15 | second << 4
                     high = (first >> 4 | second >> 4 << 2) << group % 2 * 4
                     block[at.high_steps + group // 2 * PANEL + column] |= high
@@ -197,7 +205,8 @@ def _embed_codes(arguments: Pointer, row: int) -> None:
         number, first = divmod(start, at.block)
         block = a.panels + (index * (a.depth // at.block) + number) * at.size
         step, minimum_step = _read_steps(block, at, column, first // at.group)
-        scale, minimum = _read_factor(block, at, column) * np.float32(step), np.float32(0)
+        scale = _read_factor(block, at, column) * np.float32(step)
+        minimum = np.float32(0)
         if at.minima:
             minimum = _read_factor(block + at.minima, at, column) * np.float32(minimum_step)
         for k in range(at.group):

@@ -29,7 +29,9 @@ from dovetail_kernels.cpu.runtime.simd import (
 )
 from dovetail_kernels.cpu.runtime.x86 import SHORTS, WORDS
 
-VNNI, MADD, PLAIN = "vpdpbusd", "vpmaddubsw", "generic"
+VNNI = "vpdpbusd"
+MADD = "vpmaddubsw"
+PLAIN = "generic"
 FLOAT_REGISTER = ir.VectorType(F32, LANES)
 
 Sums = list[list[Any]]
@@ -57,8 +59,11 @@ def group_registers(at: BlockLayout) -> int:
 
 
 def unpack_run(b: Any, at: BlockLayout, panel: Any, number: Any, half: int) -> list[Group]:
-    reader, groups, parts = BlockReader(b, at), [], group_quads(at)
-    block, run = b.udiv(number, I64(at.block // RUN)), b.urem(number, I64(at.block // RUN))
+    reader = BlockReader(b, at)
+    groups = []
+    parts = group_quads(at)
+    block = b.udiv(number, I64(at.block // RUN))
+    run = b.urem(number, I64(at.block // RUN))
     block = b.gep(panel, [b.mul(block, I64(at.size))])
     lines = b.gep(block, [b.add(b.mul(run, I64(at.bits * LINE_BYTES)), I64(at.codes))])
     for part, quads in enumerate(parts):
@@ -74,7 +79,8 @@ def unpack_run(b: Any, at: BlockLayout, panel: Any, number: Any, half: int) -> l
 
 class RunWriter:
     def __init__(self, builder: Any, at: BlockLayout, tile: str) -> None:
-        self._b, self._at = builder, at
+        self._b = builder
+        self._at = at
         self._dot = {VNNI: self._dot_vnni, MADD: self._dot_madd, PLAIN: self._dot_plain}[tile]
 
     def add(self, columns: Sequence[list[Group]], first: Any, totals: Sums) -> None:
@@ -91,7 +97,8 @@ class RunWriter:
                     for i in range(len(group.quads), group_registers(self._at))
                 )
                 for row, record in enumerate(records):
-                    exact, place = b.bitcast(sums[row][column], FLOAT_REGISTER), totals[row][column]
+                    exact = b.bitcast(sums[row][column], FLOAT_REGISTER)
+                    place = totals[row][column]
                     product = emit_fma(b, exact, scale, offset)
                     running = emit_fma(b, product, scales[row], b.load(place, align=4))
                     if minimum:
@@ -114,7 +121,9 @@ class RunWriter:
 
         Those of whole bytes could do so at once, so such codes are taken as two digits of 4 bits.
         """
-        b, at, quads = self._b, self._at, groups[0].quads
+        b = self._b
+        at = self._at
+        quads = groups[0].quads
         top = 15 if at.bits == 8 else 2 * zero_point(at) if at.code == E2M1 else 2**at.bits - 1
         safe = 32767 // (2 * 127 * top)
 
@@ -138,7 +147,9 @@ class RunWriter:
         return sums
 
     def _dot_plain(self, groups: Sequence[Group], records: list[Any], sums: Sums) -> Sums:
-        b, byte, short = self._b, SHORTS([8] * PANEL), WORDS([16] * LANES)
+        b = self._b
+        byte = SHORTS([8] * PANEL)
+        short = WORDS([16] * LANES)
         for i, quad in enumerate(groups[0].quads):
             for record, both in zip(records, sums, strict=True):
                 x = b.bitcast(self._word(record, 4 * quad), SHORTS)

@@ -49,7 +49,8 @@ _UNROLL = 4
 
 def emit_fp8_halves(builder: Any, block: Any, offset: Any) -> list[Any]:
     """A code's bits, moved into an fp16, are its value over 256. The scales make up for it."""
-    halves, words = [], ir.VectorType(I16, LANES)
+    halves = []
+    words = ir.VectorType(I16, LANES)
     for first in (0, LANES):
         codes = emit_load(builder, block, builder.add(offset, I64(first)), ir.VectorType(I8, LANES))
         moved = builder.shl(builder.sext(codes, words), words([7] * LANES))
@@ -71,7 +72,8 @@ class _FloatTileWriter:
     def __init__(
         self, builder: Any, stored: Any, rows: int, args: Any, distance: Any = None
     ) -> None:
-        self._b, self._stored = builder, stored
+        self._b = builder
+        self._stored = stored
         self._depth, self._panel, inputs, initial, self._out, self._ahead = args
         self._offsets = [I64(0)] if distance is None else [I64(0), distance]
         starts = range(0, len(self._offsets) * PANEL, LANES)
@@ -85,7 +87,8 @@ class _FloatTileWriter:
         ]
 
     def write(self) -> None:
-        b, paired = self._b, isinstance(self._stored, PairHalf)
+        b = self._b
+        paired = isinstance(self._stored, PairHalf)
         unrolled = b.and_(self._depth, I64(-_UNROLL))
         # A large tile is short of load slots, and usually one of several that share the fetching.
         fetched = 128 if len(self._sums) > TILE_ROWS // 2 else 64
@@ -110,7 +113,8 @@ class _FloatTileWriter:
                 emit_store(b, emit_row(b, self._out, r), half * LANES, b.load(running))
 
     def _add_product(self, k: Any) -> None:
-        b, stored = self._b, self._stored
+        b = self._b
+        stored = self._stored
         if isinstance(stored, CodeByte):
             halves = emit_fp8_halves(b, self._panel, b.mul(k, I64(PANEL)))
         elif stored == BF16:
@@ -124,7 +128,8 @@ class _FloatTileWriter:
         self._add(halves, k)
 
     def _add_pair(self, k: Any) -> None:
-        b, pairs = self._b, self._pairs(k)
+        b = self._b
+        pairs = self._pairs(k)
         if self._stored.tile == bf16.PLAIN:
             self._add([*map(self._widen_high, pairs)], b.add(k, I64(1)))
             if LANES < 16:  # This makes LLVM load the pairs again: AVX2 has no room for them.
@@ -250,7 +255,8 @@ def multiply_two(
 ) -> None:
     """`multiply` by two panels, which share each load of an input."""
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    pace, row = (PANEL + tiles - 1) // tiles, 0
+    pace = (PANEL + tiles - 1) // tiles
+    row = 0
     for tile in range(tiles):
         count = (rows - row) // (tiles - tile)
         _double_tile(

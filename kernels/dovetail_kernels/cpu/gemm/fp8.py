@@ -41,7 +41,8 @@ def multiply_fp8(
     rows: int, depth: int, panels: Pointer, size: int, count: int, inputs: Strided, totals: Strided
 ) -> None:
     """`linear.project`, for FP8 panels. Several tiles share one widening of each block."""
-    block, widened = _block_of(panels), stack(_WIDENED, np.float32)
+    block = _block_of(panels)
+    widened = stack(_WIDENED, np.float32)
     block_bytes = FP8_SCALE_BYTES + block * PANEL
     for index in range(count):
         own = (totals[0] + index * PANEL, totals[1])

@@ -87,14 +87,17 @@ def _store_low_halves(_: Any, pointer: Any, vector: Any) -> Signed:
 @entry_point
 def _round_row(arguments: Pointer, row: int) -> None:
     a = arguments[0]
-    x, out = a.x + row * a.depth, a.out + row * a.pitch
+    x = a.x + row * a.depth
+    out = a.out + row * a.pitch
     gathered = stack(WIDTH, np.float32)
     peaks = poison = splat(0.0)
     for i in range(0, a.depth, WIDTH):
         values = load(x + i, WIDTH, 0.0)
-        peaks, poison = maximum(maximum(values, values * -1.0), peaks), fma(values, 0.0, poison)
+        peaks = maximum(maximum(values, values * -1.0), peaks)
+        poison = fma(values, 0.0, poison)
     scale = max(largest(peaks) / np.float32(32767), np.float32(1e-30))
-    figures, inverse = cast(out + a.depth, np.float32), np.float32(1) / scale
+    figures = cast(out + a.depth, np.float32)
+    inverse = np.float32(1) / scale
     for run in range(a.depth // RUN):
         integers = splat(0.0)
         for i in range(run * RUN, (run + 1) * RUN, WIDTH):
@@ -108,7 +111,8 @@ def _round_row(arguments: Pointer, row: int) -> None:
 
 
 def round_rows(x: Tensor, order: Tensor | None, scratch: Scratch) -> tuple[Launch, Tensor]:
-    (rows, depth), columns = x.shape, Absent(torch.int32) if order is None else order
+    rows, depth = x.shape
+    columns = Absent(torch.int32) if order is None else order
     out = scratch.take((rows, pitch := _row_pitch(depth)), torch.int16)
     return Launch(_round_row, rows, _RoundArgs(x, columns, out, depth, pitch), ROW_GRAIN), out
 
@@ -117,7 +121,9 @@ class _TileWriter:
     """Emits code that multiplies `rows` rounded rows by a panel, with half a panel per register."""
 
     def __init__(self, builder: Any, at: BlockLayout, rows: int, args: Any) -> None:
-        self._b, self._at, self._rows = builder, at, range(rows)
+        self._b = builder
+        self._at = at
+        self._rows = range(rows)
         self._reader = BlockReader(builder, at)
         self._depth, self._panel, inputs, self._out, self._ahead = args
         self._inputs = [emit_row(builder, inputs, r) for r in self._rows]
@@ -127,8 +133,10 @@ class _TileWriter:
         ]
 
     def add_block(self, index: Any) -> None:
-        b, at = self._b, self._at
-        runs, start = at.block // RUN, b.mul(index, I64(at.size))
+        b = self._b
+        at = self._at
+        runs = at.block // RUN
+        start = b.mul(index, I64(at.size))
         self._prefetch(start, at.codes)
         with cgutils.for_range(b, I64(runs)) as run:
             lines = b.add(b.mul(run.index, I64(at.bits * LINE_BYTES)), I64(at.codes))
@@ -148,7 +156,8 @@ class _TileWriter:
                 b.store(value, b.bitcast(target, _FLOATS.as_pointer()), align=4)
 
     def _add_run(self, block: Any, lines: Any, run: Any, number: Any) -> None:
-        b, at = self._b, self._at
+        b = self._b
+        at = self._at
         inputs = [b.gep(row, [b.mul(number, I64(RUN))]) for row in self._inputs]
         size = min(at.group, RUN)  # A longer group is summed a run at a time.
         for part in range(RUN // size):
@@ -220,7 +229,8 @@ def _lone_row(_: Any, depth: Any, panels: Any, size: Any, inputs: Any, totals: A
     """One row by `_STREAMS` panels, which take turns: a core reads several places faster."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-        at, writers = BlockLayout.of(panels.dtype.scheme), []
+        at = BlockLayout.of(panels.dtype.scheme)
+        writers = []
         first, stride = cgutils.unpack_tuple(b, args[4], 2)
         for index in range(_STREAMS):
             panel = b.gep(args[1], [b.mul(args[2], I64(index))])
@@ -242,7 +252,8 @@ def multiply_int16(
         own = (totals[0] + index * PANEL, totals[1])
         _lone_row(depth, panels + index * size, size, inputs, own)
     for index in range(streamed, count):
-        panel, row = panels + index * size, 0
+        panel = panels + index * size
+        row = 0
         upcoming = panel + (_NEAR if tiles == 1 else size)
         for tile in range(tiles):
             taken = (rows - row) // (tiles - tile)

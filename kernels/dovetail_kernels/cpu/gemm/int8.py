@@ -45,7 +45,9 @@ from dovetail_kernels.cpu.runtime.x86 import WORDS
 
 _TOGETHER = {VNNI: 4, MADD: 2, PLAIN: 1}  # So many rows hide each other's latency.
 _WIDE_FROM = 16  # From so many rows on, unpacking into a buffer pays.
-_WIDE_ROWS, _WIDE_COLUMNS = 3, 4  # Their sums and totals take 24 of AVX-512's registers.
+# The wide tile's sums and totals take 24 of AVX-512's registers.
+_WIDE_ROWS = 3
+_WIDE_COLUMNS = 4
 _WIDE_RUNS = 8  # Their buffer fits in the level 1 cache.
 _BUFFER = _WIDE_RUNS * _WIDE_COLUMNS * 12 * LANES
 
@@ -64,11 +66,10 @@ def _stream(_: Any, rows: Any, run: Any, panel: Any, records: Any, totals: Any) 
     """Add one run of one panel to the totals."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-        at, together = BlockLayout.of(panel.dtype.scheme), _TOGETHER[panel.dtype.tile]
-        writer, ahead = (
-            RunWriter(b, at, panel.dtype.tile),
-            b.add(args[1], I64(1)),
-        )
+        at = BlockLayout.of(panel.dtype.scheme)
+        together = _TOGETHER[panel.dtype.tile]
+        writer = RunWriter(b, at, panel.dtype.tile)
+        ahead = b.add(args[1], I64(1))
         ahead = b.gep(args[2], [b.add(b.mul(ahead, I64(_run_bytes(at))), I64(at.codes))])
         for line in range(0, _run_bytes(at), 64):
             emit_prefetch(b, b.gep(ahead, [I64(line)]))
@@ -84,7 +85,8 @@ def _stream(_: Any, rows: Any, run: Any, panel: Any, records: Any, totals: Any) 
 
 def _buffered(b: Any, at: BlockLayout, buffer: Any, run: Any, column: int, part: int) -> Any:
     """Where a group's registers lie in the buffer."""
-    parts, size = len(group_quads(at)), group_registers(at) * LANES
+    parts = len(group_quads(at))
+    size = group_registers(at) * LANES
     first = b.add(b.mul(run, I64(_WIDE_COLUMNS * parts)), I64(column * parts + part))
     return b.gep(buffer, [b.mul(first, I64(size))])
 
@@ -144,8 +146,10 @@ def _wide(
 def _multiply_wide(
     rows: int, depth: int, panels: Pointer, size: int, count: int, inputs: Strided, totals: Strided
 ) -> None:
-    buffer, all_runs = stack(_BUFFER, np.int32), depth // RUN
-    tiles, run_bytes = (rows + _WIDE_ROWS - 1) // _WIDE_ROWS, size // all_runs
+    buffer = stack(_BUFFER, np.int32)
+    all_runs = depth // RUN
+    tiles = (rows + _WIDE_ROWS - 1) // _WIDE_ROWS
+    run_bytes = size // all_runs
     pace = (run_bytes + tiles - 1) // tiles
     for first in range(0, all_runs, _WIDE_RUNS):
         runs = min(_WIDE_RUNS, all_runs - first)
@@ -177,7 +181,8 @@ def _multiply_streaming(
             _stream(rows, run, panels + index * size, inputs[0] + run * inputs[1], own)
 
 
-_streaming, _widely = function(_multiply_streaming), function(_multiply_wide)
+_streaming = function(_multiply_streaming)
+_widely = function(_multiply_wide)
 
 
 def _multiply_either(

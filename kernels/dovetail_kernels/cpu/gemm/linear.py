@@ -42,7 +42,11 @@ STRIP = 8
 
 _PITCH = STRIP * PANEL + 16  # A power of two would put every row in the same few cache sets.
 _TOTALS = ROW_BLOCK * _PITCH
-_SHORT_TURN, _PAIRED_TURN, _LONG_TURN = 16, 128, 256  # Rows of a float panel.
+
+# A turn is so many rows of a float panel.
+_SHORT_TURN = 16
+_PAIRED_TURN = 128
+_LONG_TURN = 256
 
 
 def new_weight(
@@ -51,10 +55,15 @@ def new_weight(
     """Allocate a matrix's panels, or a stack's, and copy its bias. A missing bias is all zeros."""
     columns, depth = matrix.shape
     if isinstance(matrix, Quantised):
-        scheme, dtype, order = matrix.scheme, torch.int8, matrix.order
+        scheme = matrix.scheme
+        dtype = torch.int8
+        order = matrix.order
         length = depth // scheme.block * codes.BlockLayout.of(scheme).size // PANEL
     else:
-        scheme, dtype, order, length = None, matrix.dtype, None, depth + depth % 2 * bool(tile)
+        scheme = None
+        dtype = matrix.dtype
+        order = None
+        length = depth + depth % 2 * bool(tile)
     data = arena.zeros((*stacked, count_panels(columns), length, PANEL), dtype)
     initial = arena.zeros((*stacked, count_panels(columns) * PANEL), torch.float32)
     if bias is not None:
@@ -102,13 +111,15 @@ def _pack(arguments: Pointer, index: int) -> None:
 def pack(matrix: Tensor | Quantised, weight: Weight) -> list[Launch]:
     if isinstance(matrix, Quantised):
         return [codes.pack(matrix, weight)]
-    matrix, panels = matrix.contiguous(), weight.data
+    matrix = matrix.contiguous()
+    panels = weight.data
     if not weight.tile:
         return [Launch(_pack, len(panels), _PackArgs(matrix, panels, *matrix.shape))]
     # A pair moves as one 32-bit word, so panels of pairs are packed as those of fp32 are.
     if matrix.shape[1] % 2 or matrix.storage_offset() % 2:
         matrix = torch.cat([matrix, matrix.new_zeros(len(matrix), matrix.shape[1] % 2)], 1)
-    words, packed = matrix.view(torch.float32), panels.view(torch.float32)
+    words = matrix.view(torch.float32)
+    packed = panels.view(torch.float32)
     return [Launch(_pack, len(panels), _PackArgs(words, packed, *words.shape)), bf16.flush(panels)]
 
 
@@ -124,7 +135,8 @@ def project(
     for k in range(0, depth if paired else 0, _PAIRED_TURN):
         part = (skip_inputs(panels, inputs[0], k), inputs[1])
         for index in range(0, paired, 2):
-            panel, own = panels + (index * size + k * PANEL), (totals[0] + index * PANEL, totals[1])
+            panel = panels + (index * size + k * PANEL)
+            own = (totals[0] + index * PANEL, totals[1])
             upcoming = (
                 panel + 2 * size if index + 2 < paired else panels + (k + _PAIRED_TURN) * PANEL
             )
@@ -133,7 +145,8 @@ def project(
     for k in range(0, depth, step):
         part = (skip_inputs(panels, inputs[0], k), inputs[1])
         for index in range(paired, count):
-            panel, own = panels + (index * size + k * PANEL), (totals[0] + index * PANEL, totals[1])
+            panel = panels + (index * size + k * PANEL)
+            own = (totals[0] + index * PANEL, totals[1])
             upcoming = panel + step * PANEL
             if rows > TILE_ROWS:
                 upcoming = panel + size if index + 1 < count else panels + (k + step) * PANEL
@@ -179,7 +192,8 @@ def _multiply_strip(
     unit = 2 if rows > TILE_ROWS and panels >= 2 * a.strips else 1
     units = (panels + unit - 1) // unit
     index = strip * units // a.strips * unit
-    column, count = index * PANEL, min((strip + 1) * units // a.strips * unit, panels) - index
+    column = index * PANEL
+    count = min((strip + 1) * units // a.strips * unit, panels) - index
     for row in range(rows):
         copy(bias + column, totals + row * _PITCH, count * PANEL)
     own = weight + index * a.panel_size
@@ -199,13 +213,16 @@ def _linear(arguments: Pointer, task: int) -> None:
 
 def _count_strips(columns: int, blocks: int, threads: int) -> int:
     """As few as keep a strip within `STRIP` panels, and give all threads equally many tasks."""
-    panels, unit = count_panels(columns), threads // math.gcd(blocks, threads)
+    panels = count_panels(columns)
+    unit = threads // math.gcd(blocks, threads)
     return min(-(-panels // (STRIP * unit)) * unit, panels)
 
 
 def linear(x: Tensor, weight: Weight, out: Tensor, threads: int) -> Launch:
     """`x` is as `round_inputs` gives it."""
-    rows, columns, depth = len(x), weight.out_features, weight.in_features
+    rows = len(x)
+    columns = weight.out_features
+    depth = weight.in_features
     blocks = -(-rows // ROW_BLOCK)
     row_block = -(-rows // blocks)
     strips = _count_strips(columns, blocks, threads)
@@ -236,10 +253,12 @@ def _grouped_linear(arguments: Pointer, task: int) -> None:
     a = arguments[0]
     block, strip = divmod(task, a.strips)
     for expert in range(a.experts):
-        start, count = a.starts[expert], a.starts[expert + 1] - a.starts[expert]
+        start = a.starts[expert]
+        count = a.starts[expert + 1] - a.starts[expert]
         blocks = (count + ROW_BLOCK - 1) // ROW_BLOCK
         if block < blocks:
-            first, end = block * count // blocks, (block + 1) * count // blocks
+            first = block * count // blocks
+            end = (block + 1) * count // blocks
             bias = a.bias + expert * ((a.columns + PANEL - 1) // PANEL * PANEL)
             _multiply_strip(
                 a, a.weight + expert * a.expert_size, bias, start + first, end - first, strip
@@ -250,12 +269,10 @@ def _grouped_linear(arguments: Pointer, task: int) -> None:
 
 def grouped_linear(x: Tensor, weight: Weight, starts: Tensor, out: Tensor, threads: int) -> Launch:
     """There are tasks for the most blocks that any routing has. Those left over return at once."""
-    copies, experts, columns, depth = (
-        len(x),
-        len(weight.data),
-        weight.out_features,
-        weight.in_features,
-    )
+    copies = len(x)
+    experts = len(weight.data)
+    columns = weight.out_features
+    depth = weight.in_features
     used = min(copies, experts)
     strips = _count_strips(columns, used, threads)
     tensors = x, x.stride(0), x.stride(-2), *panels_of(weight), weight.bias, out, out.stride(0)

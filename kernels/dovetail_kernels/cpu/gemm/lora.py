@@ -43,7 +43,8 @@ def _pack(matrices: list[Tensor], memory: Tensor) -> list[Launch]:
     for matrix in matrices:
         columns, depth = matrix.shape
         size = math.prod(sizes := (count_panels(columns), depth, PANEL))
-        panels, memory = memory[:size].view(sizes), memory[size:]
+        panels = memory[:size].view(sizes)
+        memory = memory[size:]
         launches += linear.pack(matrix.to(panels.dtype), Weight(panels, None, columns, depth))
     return launches
 
@@ -90,11 +91,13 @@ def _shrink(a: _LoraArgs, rows: _AdapterRows, rank: int) -> None:
 
 @function
 def _expand(a: _LoraArgs, rows: _AdapterRows) -> None:
-    panel, count = a.up + rows.slot * a.up_size, rows.size
+    panel = a.up + rows.slot * a.up_size
+    count = rows.size
     low = (a.low + rows.first * a.low_stride, rows.step * a.low_stride)
     edge = (stack(_EDGE, np.float32), np.int64(PANEL))
     for part in range(a.parts):
-        entry, end = rows.slot * a.parts + part, a.bounds[part + 1]
+        entry = rows.slot * a.parts + part
+        end = a.bounds[part + 1]
         rank = np.int64(a.ranks[entry])
         for row in range(count):
             for i in range(0, rank, WIDTH):
@@ -117,18 +120,23 @@ def _expand(a: _LoraArgs, rows: _AdapterRows) -> None:
 @entry_point
 def _lora(arguments: Pointer, row: int) -> None:
     a = arguments[0]
-    slot, start, own = np.int64(a.slots[row]), row // _BLOCK * _BLOCK, stack(_BLOCK, np.int64)
+    slot = np.int64(a.slots[row])
+    start = row // _BLOCK * _BLOCK
+    own = stack(_BLOCK, np.int64)
     if slot < 0:
         return
     count = 0
     for other in range(start, min(start + _BLOCK, a.rows)):
         if a.slots[other] == slot:
-            own[count], count = other, count + 1
-    rank, done = 0, 0
+            own[count] = other
+            count = count + 1
+    rank = 0
+    done = 0
     for part in range(a.parts if own[0] == row else 0):
         rank += a.ranks[slot * a.parts + part]
     while rank and done < count:
-        size, step = 1, own[done + 1] - own[done] if done + 1 < count else 1
+        size = 1
+        step = own[done + 1] - own[done] if done + 1 < count else 1
         while done + size < count and own[done + size] == own[done] + size * step:
             size += 1
         _shrink(a, _AdapterRows(slot, own[done], size, step), rank)

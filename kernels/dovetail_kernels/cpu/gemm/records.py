@@ -46,7 +46,8 @@ Records are stored run by run, so a tile reads those of all its rows in one swee
 
 _ROUND_BITS = int(np.float32(ROUND).view(np.int32))
 QUADS = RUN // 4
-_TASK_ROWS, _TASK_RECORDS = 16, 256  # These rows' records fill whole cache lines.
+_TASK_ROWS = 16  # These rows' records fill whole cache lines.
+_TASK_RECORDS = 256
 
 
 class _RecordsArgs(NamedTuple):
@@ -81,17 +82,21 @@ def _store_quads(_: Any, record: Any, low: Any, high: Any, bits: Any) -> Signed:
 
 @inline
 def _round_run(a: _RecordsArgs, x: Pointer, record: Pointer) -> None:
-    low, high = load(x, WIDTH, 0.0), load(x + WIDTH, WIDTH, 0.0)
+    low = load(x, WIDTH, 0.0)
+    high = load(x + WIDTH, WIDTH, 0.0)
     peak = largest(maximum(maximum(low, low * -1.0), maximum(high, high * -1.0)))
     scale = max(peak * np.float32(1 / 127), np.float32(1e-30))
     inverse = np.float32(1) / scale
-    low, high = fma(low, inverse, ROUND), fma(high, inverse, ROUND)
+    low = fma(low, inverse, ROUND)
+    high = fma(high, inverse, ROUND)
     if a.bits == 4:
         _store_quads(record, low, high, 4)
     else:
         _store_quads(record, low, high, 8)
-    low, high = low - ROUND, high - ROUND
-    floats, words = cast(record + RUN, np.float32), cast(record + RUN, np.int32)
+    low = low - ROUND
+    high = high - ROUND
+    floats = cast(record + RUN, np.float32)
+    words = cast(record + RUN, np.int32)
     whole = total(low + high)
     floats[0] = scale + whole * np.float32(0)  # NaN, if any input is not finite.
     # The starts take back what the zero point adds.
@@ -107,7 +112,8 @@ def _round_run(a: _RecordsArgs, x: Pointer, record: Pointer) -> None:
 @entry_point
 def _round_to_int8(arguments: Pointer, task: int) -> None:
     a = arguments[0]
-    runs, gathered = a.depth // RUN, stack(RUN, np.float32)
+    runs = a.depth // RUN
+    gathered = stack(RUN, np.float32)
     block, part = divmod(task, (runs + a.task_runs - 1) // a.task_runs)
     for row in range(block * _TASK_ROWS, min((block + 1) * _TASK_ROWS, a.rows)):
         x = a.x + row * a.depth
@@ -122,7 +128,8 @@ def round_rows(
     x: Tensor, scheme: Scheme, order: Tensor | None, scratch: Scratch
 ) -> tuple[Launch, Tensor]:
     """The records are returned as `[rows, runs, RECORD]`."""
-    (rows, depth), columns = x.shape, Absent(torch.int32) if order is None else order
+    rows, depth = x.shape
+    columns = Absent(torch.int32) if order is None else order
     out = scratch.take((depth // RUN, rows, RECORD), torch.int8)
     task_runs = _TASK_RECORDS // min(rows, _TASK_ROWS)
     tasks = -(-rows // _TASK_ROWS) * -(-len(out) // task_runs)

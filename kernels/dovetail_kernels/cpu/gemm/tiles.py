@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 
 Stored = Scheme | torch.dtype
 
-_ROWS, _COLUMNS, _DEPTH = 47, 128, 768
+_ROWS = 47
+_COLUMNS = 128
+_DEPTH = 768
 
 
 def forms(stored: Stored) -> list[str]:
@@ -58,14 +60,16 @@ def sample_product(stored: Stored, form: str) -> Callable[[], Tensor]:
     """A function that multiplies the fixed sample with one form of a tile."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        x, bias = _extreme_floats(_ROWS, _DEPTH), _extreme_floats(1, _COLUMNS)[0] * 1e-30
+        x = _extreme_floats(_ROWS, _DEPTH)
+        bias = _extreme_floats(1, _COLUMNS)[0] * 1e-30
         matrix: Tensor | Quantised
         if isinstance(stored, Scheme):
             matrix = _extreme_codes(stored)
         else:
             matrix = _extreme_floats(_COLUMNS, _DEPTH - 1).to(stored)
     x = x[:, : matrix.shape[1]].contiguous()
-    weight, pool = linear.new_weight(Arena(), matrix, bias, form), ThreadPool(1)
+    weight = linear.new_weight(Arena(), matrix, bias, form)
+    pool = ThreadPool(1)
     packing = linear.pack(matrix, weight)
     pool.run(Program(packing))
     rounding, inputs = linear.round_inputs(x, weight, Scratch())
@@ -87,7 +91,10 @@ def _extreme_floats(rows: int, depth: int) -> Tensor:
     """Rows of every size. Some are constant, and the products of some are denormal or infinite."""
     sizes = torch.tensor([1, 1, 1e-3, 1e-16, 1e-17, 1e-20, 1e-40, 0, 1e18, 3e37])
     values = torch.randn(rows, depth, dtype=torch.float32) * sizes.repeat(rows)[:rows, None]
-    values[10:11], values[11:12], values[20:21, 5], values[21:22, 5] = 1, -1, math.inf, math.nan
+    values[10:11] = 1
+    values[11:12] = -1
+    values[20:21, 5] = math.inf
+    values[21:22, 5] = math.nan
     return values
 
 

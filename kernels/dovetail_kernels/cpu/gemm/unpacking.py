@@ -35,11 +35,13 @@ class BlockReader:
     """E2M1 codes are read as twice their values, which are integers, and their scales as half."""
 
     def __init__(self, builder: Any, at: BlockLayout) -> None:
-        self._b, self._at = builder, at
+        self._b = builder
+        self._at = at
 
     def pair(self, lines: Any, pair: int, half: int) -> Any:
         """Two adjacent codes of each column, as 16-bit integers."""
-        b, bits = self._b, self._at.bits
+        b = self._b
+        bits = self._at.bits
         top = self._moved(lines, pair, half, 16 - bits)
         if self._at.code == E2M1:
             return b.ashr(self._look_up(_DOUBLED_E2M1, b.lshr(top, _each(4))), _each(8))
@@ -47,7 +49,9 @@ class BlockReader:
 
     def quad(self, lines: Any, quad: int, half: int) -> Any:
         """Four codes of each column, as unsigned bytes: two pairs' even codes, then their odd."""
-        b, at, mask = self._b, self._at, (1 << self._at.bits) - 1
+        b = self._b
+        at = self._at
+        mask = (1 << self._at.bits) - 1
         first, second = pairs_of_quad(at.bits, quad)
         low = self._moved(lines, first, half, 0)
         if 8 % at.bits == 0:
@@ -67,7 +71,8 @@ class BlockReader:
 
     def _moved(self, lines: Any, pair: int, half: int, to: int) -> Any:
         """Words with a pair's codes from bit `to` up. Their other bits are those of other codes."""
-        b, (line, shift) = self._b, divmod(pair * self._at.bits, 16)
+        b = self._b
+        line, shift = divmod(pair * self._at.bits, 16)
 
         def words(line: int, left: int) -> Any:
             loaded = emit_load(b, lines, line * LINE_BYTES + half * LINE_BYTES // 2, SHORTS)
@@ -82,7 +87,8 @@ class BlockReader:
         b = self._b
         if x86.HAS_BYTES:
             return b.bitcast(x86.pshufb(b, table, indices), SHORTS)
-        indices, found = b.bitcast(indices, BYTES), BYTES(None)
+        indices = b.bitcast(indices, BYTES)
+        found = BYTES(None)
         for index, value in enumerate(table):
             matches = b.icmp_unsigned("==", indices, BYTES([index] * BYTES.count))
             found = b.select(matches, BYTES([value] * BYTES.count), found)
@@ -90,7 +96,8 @@ class BlockReader:
 
     def _factor(self, block: Any, factors: int, group: Any, half: int) -> Any:
         """A group's scale or minimum, which is that of its block times the group's step."""
-        b, size = self._b, self._at.scale_bytes
+        b = self._b
+        size = self._at.scale_bytes
         stored = ir.VectorType({1: I8, 2: ir.HalfType(), 4: F32}[size], LANES)
         factor = emit_load(b, block, factors + half * LANES * size, stored)
         if size == 1:
@@ -103,7 +110,8 @@ class BlockReader:
         return b.fmul(factor, b.sitofp(self._step(block, group, half, factors != 0), _FLOATS))
 
     def _step(self, block: Any, group: Any, half: int, of_minimum: bool) -> Any:
-        b, at = self._b, self._at
+        b = self._b
+        at = self._at
 
         def words(start: int, index: Any) -> Any:
             place = b.add(b.mul(index, I64(PANEL)), I64(start + half * LANES))
@@ -119,5 +127,6 @@ class BlockReader:
         shift = emit_splat(b, b.shl(b.and_(b.not_(b.trunc(group, I32)), I32(1)), I32(2)), LANES)
         high = b.shl(words(at.high_steps, b.lshr(group, I64(1))), shift)
         if of_minimum:
-            low, high = b.lshr(low, each(4)), b.lshr(high, each(2))
+            low = b.lshr(low, each(4))
+            high = b.lshr(high, each(2))
         return b.or_(b.and_(low, each(0x0F)), b.and_(high, each(0x30)))

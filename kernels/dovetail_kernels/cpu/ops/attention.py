@@ -88,14 +88,17 @@ def _query_head(a: _AttentionArgs, head: int, query: int) -> tuple[int, int]:
 
 @function
 def _add_span(a: _AttentionArgs, q: _Queries, start: int, scores: Pointer, zeros: Pointer) -> None:
-    end, pitch = q.ends[q.size - 1], STATE + a.padded
-    width, last_page = min(_SPAN, end - start), (end - 1) // PAGE
+    end = q.ends[q.size - 1]
+    pitch = STATE + a.padded
+    width = min(_SPAN, end - start)
+    last_page = (end - 1) // PAGE
     # Pages behind the window may belong to other sequences by now, so they are skipped.
     # Their scores stay unwritten, and `softmax.advance` masks them.
     skipped = max(q.ends[0] - a.window - start, 0) // PAGE * PAGE
     for offset in range(skipped, width, PAGE):
         here = q.pages[(start + offset) // PAGE] * a.kv_heads + q.head
-        keys, values = a.keys + here * a.dim * PAGE, a.values + here * a.padded * PAGE
+        keys = a.keys + here * a.dim * PAGE
+        values = a.values + here * a.padded * PAGE
         scored = (scores + offset, _SPAN)
         multiply(q.size, a.dim, keys, (q.vectors, a.padded), (zeros, 0), scored, values)
     for i in range(q.size):
@@ -106,12 +109,11 @@ def _add_span(a: _AttentionArgs, q: _Queries, start: int, scores: Pointer, zeros
         here = q.pages[index] * a.kv_heads + q.head
         later = q.pages[min(index + _SPAN // PAGE, last_page)] * a.kv_heads + q.head
         # Only written slots are read: the rest may hold another sequence's infinities.
-        depth, weights = min(PAGE, width - offset), (scores + offset, _SPAN)
+        depth = min(PAGE, width - offset)
+        weights = (scores + offset, _SPAN)
         for d in range(0, a.padded, PANEL):
-            values, keys = (
-                a.values + (here * a.padded + d) * PAGE,
-                a.keys + (later * a.dim + d) * PAGE,
-            )
+            values = a.values + (here * a.padded + d) * PAGE
+            keys = a.keys + (later * a.dim + d) * PAGE
             target = (q.tallies + (STATE + d), pitch)
             multiply(q.size, depth, values, weights, target, target, keys)
 
@@ -120,10 +122,13 @@ def _add_span(a: _AttentionArgs, q: _Queries, start: int, scores: Pointer, zeros
 def _attend(a: _AttentionArgs, head: int, first: int, count: int, part: int) -> None:
     """Attend for `count` of a KV head's queries, which are of one sequence."""
     pages = a.pages + a.first_page[first // a.group]
-    vectors, tallies = stack(_VECTORS, np.float32), stack(_VECTORS, np.float32)
+    vectors = stack(_VECTORS, np.float32)
+    tallies = stack(_VECTORS, np.float32)
     q = _Queries(head, count, pages, stack(_QUERIES, np.int64), vectors, tallies)
-    merged, scores = stack(_VECTORS, np.float32), stack(_SCORES, np.float32)
-    zeros, pitch = stack(PANEL, np.float32), STATE + a.padded
+    merged = stack(_VECTORS, np.float32)
+    scores = stack(_SCORES, np.float32)
+    zeros = stack(PANEL, np.float32)
+    pitch = STATE + a.padded
     for i in range(PANEL):
         zeros[i] = 0.0
     for i in range(count):
@@ -135,7 +140,8 @@ def _attend(a: _AttentionArgs, head: int, first: int, count: int, part: int) -> 
         softmax.clear(merged + i * pitch, a.padded, a.merged_sinks, own)
         q.ends[i] = a.positions[row] + 1
 
-    oldest, end = max(q.ends[0] - a.window, 0), q.ends[count - 1]
+    oldest = max(q.ends[0] - a.window, 0)
+    end = q.ends[count - 1]
     for segment in range(oldest // a.segment + part, (end - 1) // a.segment + 1, a.parts):
         for i in range(count):
             own = _query_head(a, head, first + i)[1]
@@ -180,7 +186,8 @@ def _attention(arguments: Pointer, task: int) -> None:
 
 @entry_point
 def _merge_segments(arguments: Pointer, task: int) -> None:
-    a, merged = arguments[0], stack(_TALLY, np.float32)
+    a = arguments[0]
+    merged = stack(_TALLY, np.float32)
     query, head = divmod(task, a.kv_heads)
     row, own = _query_head(a, head, query)
     softmax.clear(merged, a.padded, a.merged_sinks, own)
@@ -206,9 +213,12 @@ def attention(
     sinks: Tensor | None,
     schedule: Schedule,
 ) -> list[Launch]:
-    (threads, scratch, segmented), rows, heads = schedule, len(qkv), cache.heads
+    threads, scratch, segmented = schedule
+    rows = len(qkv)
+    heads = cache.heads
     row_block = max(1, min(_QUERIES // heads.group, rows * heads.kv // (8 * threads)))
-    padded, tasks = count_panels(heads.dim) * PANEL, -(-rows // row_block) * heads.kv
+    padded = count_panels(heads.dim) * PANEL
+    tasks = -(-rows // row_block) * heads.kv
     # Too few tasks to keep the threads equally busy are cut into a multiple of their number.
     parts = threads // math.gcd(tasks, threads) if segmented and tasks < 4 * threads else 1
     segments = -(-(batch.max_positions or len(batch.pages) * PAGE) // _SEGMENT) * (parts > 1)

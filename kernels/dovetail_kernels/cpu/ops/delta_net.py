@@ -52,7 +52,8 @@ _LEAST_LOG_DECAY = -40.0  # A smaller decay counts as zero, since denormal produ
 
 
 def new_states(arena: Arena, count: int, shape: DeltaShape) -> DeltaStates:
-    heads, strips = shape.value_heads, -(-shape.value_dim // _STRIP)
+    heads = shape.value_heads
+    strips = -(-shape.value_dim // _STRIP)
     return DeltaStates(
         arena.zeros((count, heads, strips, shape.key_dim, _STRIP), torch.float32),
         arena.zeros((count, heads, MAX_UNSETTLED, shape.update_size), torch.float32),
@@ -120,14 +121,17 @@ def _convolve(arguments: Pointer, task: int) -> None:
     """A task takes one head of one sequence's queries, keys or values."""
     a = arguments[0]
     sequence, head = divmod(task, 2 * a.key_heads + a.value_heads)
-    s, value_head = a.sequences + sequence * COLUMNS, head - 2 * a.key_heads
+    s = a.sequences + sequence * COLUMNS
+    value_head = head - 2 * a.key_heads
     if s[COUNT] == 0:
         return
-    start, end = s[START], s[START] + s[COUNT]
+    start = s[START]
+    end = s[START] + s[COUNT]
     first = min(head, 2 * a.key_heads) * a.key_dim + max(value_head, 0) * a.value_dim
     dim = a.key_dim if value_head < 0 else a.value_dim
     for position in range(start, end):
-        row, oldest = s[ROW] + position - start, max(position + 1 - TAPS, 0)
+        row = s[ROW] + position - start
+        oldest = max(position + 1 - TAPS, 0)
         mixed = a.mixed + (row * a.mixed_width + first)
         for i in range(0, dim, WIDTH):
             sums = splat(0.0)
@@ -160,7 +164,8 @@ def _update_and_read(
     dim: int,
 ) -> tuple[Vector, Vector, Vector, Vector]:
     """Copy a strip with `update` applied, and give both halves of its `Sᵀk` and `Sᵀq`."""
-    (source, target), (decay, last_key, low_delta, high_delta) = strips, update
+    source, target = strips
+    decay, last_key, low_delta, high_delta = update
     key_low = key_high = query_low = query_high = splat(0.0)
     for i in range(dim):
         at = i * _STRIP
@@ -168,20 +173,27 @@ def _update_and_read(
         high = fma(high_delta, last_key[i], load(source + (at + WIDTH), WIDTH, 0.0) * decay)
         store(target + at, WIDTH, low)
         store(target + (at + WIDTH), WIDTH, high)
-        key_low, key_high = fma(low, key[i], key_low), fma(high, key[i], key_high)
-        query_low, query_high = fma(low, query[i], query_low), fma(high, query[i], query_high)
+        key_low = fma(low, key[i], key_low)
+        key_high = fma(high, key[i], key_high)
+        query_low = fma(low, query[i], query_low)
+        query_high = fma(high, query[i], query_high)
     return key_low, key_high, query_low, query_high
 
 
 @function
 def _run_strip(a: _DeltaArgs, s: Pointer, head: int, column: int) -> None:
-    scratch, dim, left = stack(_STRIP_SIZE, np.float32), a.key_dim, a.value_dim - column
-    size, strips = dim * _STRIP, (a.value_dim + _STRIP - 1) // _STRIP
+    scratch = stack(_STRIP_SIZE, np.float32)
+    dim = a.key_dim
+    left = a.value_dim - column
+    size = dim * _STRIP
+    strips = (a.value_dim + _STRIP - 1) // _STRIP
     matrices = a.matrices + (head * strips + column // _STRIP) * size
-    state_size, entry_size = a.value_heads * strips * size, dim + a.value_dim + 1
+    state_size = a.value_heads * strips * size
+    entry_size = dim + a.value_dim + 1
     log = a.log + (s[TARGET] * a.value_heads + head) * MAX_UNSETTLED * entry_size
     key_head = head % a.key_heads if a.tiled else head // (a.value_heads // a.key_heads)
-    start, source = s[START], matrices + s[SOURCE] * state_size
+    start = s[START]
+    source = matrices + s[SOURCE] * state_size
     if s[SETTLED] == 0:
         source = scratch
         for i in range(0, size, WIDTH):
@@ -192,11 +204,13 @@ def _run_strip(a: _DeltaArgs, s: Pointer, head: int, column: int) -> None:
         if s[SETTLED] < position <= start:
             entry = log + (position - 1) % MAX_UNSETTLED * entry_size
             deltas = entry + (dim + column)
-            low, high = load(deltas, left, 0.0), load(deltas + WIDTH, left - WIDTH, 0.0)
+            low = load(deltas, left, 0.0)
+            high = load(deltas + WIDTH, left - WIDTH, 0.0)
             update = entry[entry_size - 1], entry, low, high
         row = s[ROW] + max(position - start, 0)
         mixed = a.mixed + row * a.mixed_width
-        query, key = mixed + key_head * dim, mixed + (a.key_heads + key_head) * dim
+        query = mixed + key_head * dim
+        key = mixed + (a.key_heads + key_head) * dim
         target = matrices + s[TARGET] * state_size if position <= s[SETTLES] else scratch
         read = _update_and_read((source, target), update, key, query, dim)
         source = target
@@ -204,7 +218,8 @@ def _run_strip(a: _DeltaArgs, s: Pointer, head: int, column: int) -> None:
             continue
         if a.snapshots[row] >= 0:
             copy(source, matrices + a.snapshots[row] * state_size, size)
-        beta, decay = mixed[a.channels + head], mixed[a.channels + a.value_heads + head]
+        beta = mixed[a.channels + head]
+        decay = mixed[a.channels + a.value_heads + head]
         values = mixed + (2 * a.key_heads * dim + head * a.value_dim + column)
         low = fma(read[0], -decay, load(values, left, 0.0)) * beta
         high = fma(read[1], -decay, load(values + WIDTH, left - WIDTH, 0.0)) * beta
@@ -227,7 +242,8 @@ def _recur(arguments: Pointer, task: int) -> None:
     """A task takes one value head of one sequence."""
     a = arguments[0]
     sequence, head = divmod(task, a.value_heads)
-    s, dim = a.sequences + sequence * COLUMNS, a.value_dim
+    s = a.sequences + sequence * COLUMNS
+    dim = a.value_dim
     if s[COUNT] == 0:
         return
     for column in range(0, dim, _STRIP):
@@ -249,7 +265,8 @@ def delta_net(
     scratch: Tensor,
     out: Tensor,
 ) -> tuple[Launch, Launch]:
-    shape, sequences = states.shape, len(batch.sequences)
+    shape = states.shape
+    sequences = len(batch.sequences)
     arguments = _DeltaArgs(
         projected=projected,
         mixed=scratch,

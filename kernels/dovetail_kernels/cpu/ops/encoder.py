@@ -23,7 +23,8 @@ class _LayerNormArgs(NamedTuple):
 @entry_point
 def _layer_norm(arguments: Pointer, row: int) -> None:
     a = arguments[0]
-    x, add = a.x + row * a.width, a.add + row * a.width
+    x = a.x + row * a.width
+    add = a.add + row * a.width
     sums = squares = splat(0.0)
     for i in range(0, a.width, WIDTH):
         values = load(x + i, a.width - i, 0.0) + load(add + i, a.width - i, 0.0)
@@ -79,7 +80,8 @@ class _PoolArgs(NamedTuple):
 @entry_point
 def _pool(arguments: Pointer, index: int) -> None:
     a = arguments[0]
-    first, count = a.spans[2 * index], a.spans[2 * index + 1]
+    first = a.spans[2 * index]
+    count = a.spans[2 * index + 1]
     for i in range(0, a.width, WIDTH):
         sums = splat(0.0)
         for row in range(first, first + count):

@@ -54,8 +54,10 @@ class _RopeArgs(NamedTuple):
 def _rotate(head: Pointer, angles: Pointer, half: int) -> None:
     for i in range(0, half, WIDTH):
         left = half - i
-        cos, sin = load(angles + i, left, 0.0), load(angles + (half + i), left, 0.0)
-        low, high = load(head + i, left, 0.0), load(head + (half + i), left, 0.0)
+        cos = load(angles + i, left, 0.0)
+        sin = load(angles + (half + i), left, 0.0)
+        low = load(head + i, left, 0.0)
+        high = load(head + (half + i), left, 0.0)
         store(head + i, left, low * cos - high * sin)
         store(head + (half + i), left, high * cos + low * sin)
 
@@ -76,10 +78,12 @@ def _turn_row(a: _RopeArgs, row: int) -> None:
 @inline
 def _cache_head(a: _RopeArgs, row: int, h: int) -> None:
     key = a.qkv + (row * (a.query_heads + 2 * a.kv_heads) + a.query_heads + h) * a.dim
-    value, position = key + a.kv_heads * a.dim, a.positions[row]
+    value = key + a.kv_heads * a.dim
+    position = a.positions[row]
     if present(a.value_norm):
         normalise(value, a.value_norm, a.eps, a.dim, value)
-    here, slot = a.pages[a.first_page[row] + position // PAGE] * a.kv_heads + h, position % PAGE
+    here = a.pages[a.first_page[row] + position // PAGE] * a.kv_heads + h
+    slot = position % PAGE
     keys = a.keys + here * a.dim * PAGE
     for d in range(a.dim):
         write_column(panel_row(keys, d), slot, key[d])
@@ -94,7 +98,8 @@ def _cache_head(a: _RopeArgs, row: int, h: int) -> None:
 def _rope_and_cache(arguments: Pointer, task: int) -> None:
     """Adjacent rows write to the same lines of a key panel, so one task takes them, by heads."""
     a = arguments[0]
-    first, end = task * a.row_block, min((task + 1) * a.row_block, a.rows)
+    first = task * a.row_block
+    end = min((task + 1) * a.row_block, a.rows)
     for row in range(first, end):
         _turn_row(a, row)
     for h in range(0 if a.queries_only else a.kv_heads):

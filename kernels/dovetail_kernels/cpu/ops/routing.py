@@ -34,8 +34,10 @@ def _choose(logits: Pointer, count: int, top_k: int, experts: Pointer, chosen: P
             if logit <= chosen[worst]:
                 continue
             for slot in range(worst, last):
-                experts[slot], chosen[slot] = experts[slot + 1], chosen[slot + 1]
-        experts[last], chosen[last] = expert, logit
+                experts[slot] = experts[slot + 1]
+                chosen[slot] = chosen[slot + 1]
+        experts[last] = expert
+        chosen[last] = logit
         worst = 0
         for slot in range(1, last + 1):
             if chosen[slot] <= chosen[worst]:
@@ -46,13 +48,16 @@ def _choose(logits: Pointer, count: int, top_k: int, experts: Pointer, chosen: P
 def _route(arguments: Pointer, row: int) -> None:
     a = arguments[0]
     logits = a.logits + row * a.choices
-    experts, weights = a.experts + row * a.top_k, a.weights + row * a.top_k
+    experts = a.experts + row * a.top_k
+    weights = a.weights + row * a.top_k
     if a.positions[row] < 0:
         for slot in range(a.top_k):
-            experts[slot], weights[slot] = -1, 0
+            experts[slot] = -1
+            weights[slot] = 0
         return
     _choose(logits, a.choices, a.top_k, experts, weights)
-    peak, masses = weights[0], splat(0.0)
+    peak = weights[0]
+    masses = splat(0.0)
     for slot in range(1, a.top_k):
         peak = max(peak, weights[slot])
     summed, count = (weights, a.top_k) if a.renormalise else (logits, a.choices)
@@ -88,7 +93,8 @@ def _sort_copies(arguments: Pointer, _: int) -> None:
     for expert in range(a.choices):
         a.starts[expert + 1] += a.starts[expert]
     for copy in range(a.copies - 1, -1, -1):
-        expert, a.places[copy] = a.experts[copy], -1
+        expert = a.experts[copy]
+        a.places[copy] = -1
         if expert >= 0:
             a.starts[expert] -= 1
             a.places[copy] = a.starts[expert]
@@ -105,7 +111,8 @@ def route(
     scales: Tensor | None,
     adapters: Tensor | None,
 ) -> list[Launch]:
-    (rows, count), top_k = logits.shape, out.experts.shape[1]
+    rows, count = logits.shape
+    top_k = out.experts.shape[1]
     choice = _RouteArgs(
         logits,
         positions,

@@ -65,7 +65,8 @@ class _ScaleArgs(NamedTuple):
 def _scale(arguments: Pointer, row: int) -> None:
     a = arguments[0]
     for i in range(0, a.width, WIDTH):
-        at, left = row * a.width + i, a.width - i
+        at = row * a.width + i
+        left = a.width - i
         x = load(a.x + at, left, 0.0)
         store(a.x + at, left, (x + load(a.add + at, left, 0.0) if present(a.add) else x) * a.factor)
 
@@ -112,7 +113,8 @@ class _GluArgs(NamedTuple):
 @entry_point
 def _glu(arguments: Pointer, row: int) -> None:
     a = arguments[0]
-    gates, ups = a.gates + row * a.gate_stride, a.ups + row * a.up_stride
+    gates = a.gates + row * a.gate_stride
+    ups = a.ups + row * a.up_stride
     for i in range(0, a.width, WIDTH):
         left = a.width - i
         steepened = gate = load(gates + i, left, 0.0)
@@ -149,7 +151,8 @@ def _sigmoid_gate(arguments: Pointer, row: int) -> None:
     a = arguments[0]
     gates = a.gates + row * a.gate_width
     for i in range(0, a.width, WIDTH):
-        at, left = row * a.width + i, a.width - i
+        at = row * a.width + i
+        left = a.width - i
         gate = splat(gates[0]) if a.gate_width == 1 else load(gates + i, left, 0.0)
         gated = load(a.x + at, left, 0.0) * sigmoid(gate)
         store(a.out + at, left, gated + load(a.add + at, left, 0.0) if present(a.add) else gated)

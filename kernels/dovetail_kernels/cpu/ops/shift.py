@@ -38,8 +38,10 @@ def _shift(arguments: Pointer, sequence: int) -> None:
     a = arguments[0]
     s = a.sequences + sequence * COLUMNS
     for i in range(s[COUNT]):
-        row, position = s[ROW] + i, s[START] + i
-        x, out = a.x + row * a.width, a.out + row * a.width
+        row = s[ROW] + i
+        position = s[START] + i
+        x = a.x + row * a.width
+        out = a.out + row * a.width
         if position == 0:
             for column in range(a.width):
                 out[column] = 0.0

@@ -31,7 +31,8 @@ def clear(tally: Pointer, dim: int, sinks: Pointer, head: int) -> None:
         store(tally + i, WIDTH, splat(0.0))
     tally[0] = _LOWEST
     if present(sinks):
-        tally[0], tally[1] = sinks[head], 1.0
+        tally[0] = sinks[head]
+        tally[1] = 1.0
 
 
 @inline
@@ -47,7 +48,9 @@ def advance(
 
     The tally is rescaled. The type of `pages` says how its tile takes the weights.
     """
-    sums, low, high = tally + STATE, max(seen[0], 0), max(seen[1], 0)
+    sums = tally + STATE
+    low = max(seen[0], 0)
+    high = max(seen[1], 0)
     peaks = splat(tally[0])
     for i in range(0, width, WIDTH):
         values = load(scores + i, WIDTH, 0.0)
@@ -74,7 +77,8 @@ def advance(
 def merge(tally: Pointer, other: Pointer, dim: int) -> None:
     """Add another tally to this one. An empty one changes no bit, on either side."""
     peak = max(tally[0], other[0])
-    ours, theirs = exp(splat(tally[0] - peak)), exp(splat(other[0] - peak))
+    ours = exp(splat(tally[0] - peak))
+    theirs = exp(splat(other[0] - peak))
     for i in range(0, STATE + dim, WIDTH):
         store(
             tally + i,

@@ -29,7 +29,8 @@ class Arena:
             with contextlib.suppress(AttributeError, OSError):
                 slab.madvise(mmap.MADV_HUGEPAGE)
             self._free = memoryview(slab)
-        piece, self._free = self._free[:size], self._free[size:]
+        piece = self._free[:size]
+        self._free = self._free[size:]
         return torch.frombuffer(piece, dtype=dtype, count=count).view(shape)
 
 

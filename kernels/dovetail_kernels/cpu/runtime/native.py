@@ -25,7 +25,8 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
 
 # Numba has no 16-bit floats, so two integer types stand for them in pointers.
-BF16, FP16 = types.uint16, types.int16
+BF16 = types.uint16
+FP16 = types.int16
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class CodeByte(types.Integer):
     """A byte of a quantised panel."""
 
     def __init__(self, scheme: Scheme, tile: str) -> None:
-        self.scheme, self.tile = scheme, tile
+        self.scheme = scheme
+        self.tile = tile
         super().__init__("_".join(map(str, ("codes", *astuple(scheme), tile))), 8, signed=True)
 
 

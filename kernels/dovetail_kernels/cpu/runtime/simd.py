@@ -43,7 +43,8 @@ class _VectorModel(models.PrimitiveModel):
 
 
 FLOATS, WORDS, FLAGS = (VectorType(t) for t in (types.float32, types.uint32, types.boolean))
-_FLOATS, _WORDS = ir.VectorType(F32, WIDTH), ir.VectorType(I32, WIDTH)
+_FLOATS = ir.VectorType(F32, WIDTH)
+_WORDS = ir.VectorType(I32, WIDTH)
 
 
 def emit_splat(builder: Any, scalar: Any, lanes: int = WIDTH) -> Any:
@@ -122,9 +123,11 @@ def load(_: Any, pointer: Any, count: Any, fill: Any) -> Signed:
         source = builder.bitcast(args[0], _FLOATS.as_pointer())
         with builder.if_else(builder.icmp_signed(">=", args[1], I64(WIDTH)), True) as (full, part):
             with full:
-                whole, whole_block = builder.load(source, align=4), builder.block
+                whole = builder.load(source, align=4)
+                whole_block = builder.block
             with part:
-                lanes, rest = _emit_first_lanes(builder, args[1]), emit_splat(builder, args[2])
+                lanes = _emit_first_lanes(builder, args[1])
+                rest = emit_splat(builder, args[2])
                 name = f"llvm.masked.load.v{WIDTH}f32.p0"
                 some = call_llvm(builder, name, _FLOATS, source, I32(4), lanes, rest)
                 some_block = builder.block

@@ -82,7 +82,8 @@ class Launch:
 
 def _type_of(kind: Any) -> Any:
     if isinstance(kind, native.PanelFormat):
-        scheme, tile = kind.scheme, kind.tile
+        scheme = kind.scheme
+        tile = kind.tile
         return types.CPointer(native.CodeByte(scheme, tile) if scheme else native.PairHalf(tile))
     return {int: types.int64, float: types.float64}.get(kind) or types.CPointer(_POINTERS[kind])
 
@@ -94,7 +95,8 @@ def _compile(kernel: Callable[..., None], layout: type, kinds: tuple[Any, ...]) 
     started = time.monotonic()
     code = numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
     if not code.cache_hits:
-        name, seconds = kernel.__name__.strip("_"), time.monotonic() - started
+        name = kernel.__name__.strip("_")
+        seconds = time.monotonic() - started
         log.info("Compiled the %s kernel in %.1f s. Later starts reuse it.", name, seconds)
     return code
 
@@ -135,7 +137,9 @@ def _run_program(table: Any, counters: Any) -> None:
         launch = address(table) + index * _WORDS
         claimed = address(counters) + index * 2 * _LINE
         finished = claimed + _LINE
-        tasks, grain, done = launch[1], launch[2], 0
+        tasks = launch[1]
+        grain = launch[2]
+        done = 0
         first = fetch_and_add(claimed, grain)
         while first < tasks:
             for task in range(first, min(first + grain, tasks)):

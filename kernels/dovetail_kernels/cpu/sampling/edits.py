@@ -90,8 +90,11 @@ def _penalise(arguments: Pointer, row: int) -> None:
     a = arguments[0]
     if a.slots[row] < 0:
         return
-    logits, counts = a.logits + row * a.stride, a.counts + a.slots[row] * a.size
-    penalty, frequency, presence = a.repetition[row], a.frequency[row], a.presence[row]
+    logits = a.logits + row * a.stride
+    counts = a.counts + a.slots[row] * a.size
+    penalty = a.repetition[row]
+    frequency = a.frequency[row]
+    presence = a.presence[row]
     for start in range(0, a.size, WIDTH):
         is_seen = load(counts + start, a.size - start, 0.0) > 0.0
         seen = lane_bits(is_seen)
@@ -103,7 +106,8 @@ def _penalise(arguments: Pointer, row: int) -> None:
         while seen:
             token = start + lowest_bit(seen)
             seen &= seen - 1
-            logit, times = logits[token], int(counts[token])
+            logit = logits[token]
+            times = int(counts[token])
             shift = np.float32(-frequency * times - presence * (times > 0))
             logits[token] = (logit / penalty if logit > 0 else logit * penalty) + shift
 

@@ -66,9 +66,11 @@ def _project(a: _HeadArgs, first: int, rows: int, start: int, width: int, logits
     for row in range(rows):
         for i in range(CHUNK):
             logits[row * _PITCH + i] = 0.0
-    hidden, slab = a.hidden + first * a.depth, stack(_SLAB_VALUES, a.matrix)
+    hidden = a.hidden + first * a.depth
+    slab = stack(_SLAB_VALUES, a.matrix)
     for offset in range(0, width, STRIP * PANEL if present(a.panels) else PANEL):
-        column, out = start + offset, (logits + offset, np.int64(_PITCH))
+        column = start + offset
+        out = (logits + offset, np.int64(_PITCH))
         if present(a.panels):
             panels = a.panels + column // PANEL * a.panel_size
             inputs = (a.inputs + first * a.input_stride, a.input_pitch)
@@ -107,7 +109,8 @@ def _head(arguments: Pointer, task: int) -> None:
 @entry_point
 def _merge_strips(arguments: Pointer, row: int) -> None:
     a = arguments[0]
-    heap, whole = stack(MAX_CANDIDATES, np.int64), NO_PART
+    heap = stack(MAX_CANDIDATES, np.int64)
+    whole = NO_PART
     clear_heap(heap, a.k)
     for i in range(a.strips * a.k):
         offer(heap, a.k, a.heaps[row * a.strips * a.k + i])
@@ -127,7 +130,8 @@ def head_topk(
     summary: Summary,
     threads: int,
 ) -> list[Launch]:
-    (rows, depth), k = hidden.shape, best.ids.shape[1]
+    rows, depth = hidden.shape
+    k = best.ids.shape[1]
     chunks = -(-size // CHUNK)
     strips = min(chunks, 6 * threads)
     source: list[Any] = [inputs, inputs.stride(0), inputs.stride(-2)]

@@ -106,19 +106,24 @@ def _surely_within(row: LogitRow, winner: int, cut: int, share: float) -> bool:
     Its ties count against it, and faint blocks below it are left out. Nearly every winner that is
     in the top-p set passes.
     """
-    logit, lowest = logit_of(winner), logit_of(cut)
+    logit = logit_of(winner)
+    lowest = logit_of(cut)
     floor = min(logit, _at_level(row, _FAINT))
-    before, after = 0.0, 0.0
+    before = 0.0
+    after = 0.0
     for start in range(0, row.size, BLOCK):
         if row.maxima[start // BLOCK] >= floor:
-            upper, lower = splat(0.0), splat(0.0)
+            upper = splat(0.0)
+            lower = splat(0.0)
             for i in range(start, start + BLOCK, WIDTH):
                 values = load_clean(row.logits, i, row.size)
                 weights = where(values > lowest, _rough_weights(row, values), 0.0)
                 upper = upper + where(values >= logit, weights, 0.0)
                 lower = lower + where(values >= logit, 0.0, weights)
-            before, after = before + total(upper), after + total(lower)
-    before, after = before * _MARGIN, after / (ROUGH_ERROR * _MARGIN)
+            before = before + total(upper)
+            after = after + total(lower)
+    before = before * _MARGIN
+    after = after / (ROUGH_ERROR * _MARGIN)
     return logit > lowest and before < share * (before + after) / _MARGIN
 
 
@@ -141,8 +146,10 @@ def mass_above(row: LogitRow, cut: int) -> float:
 @function
 def noisy_argmax(row: LogitRow, cut: int, key: int, best: int) -> int:
     """The rank of the winner among the tokens ranked above `cut`, of which `best` is the first."""
-    winner, winning = best, _log_weight(row, row.peak) + noise(key, token_of(best))
-    floor, faint = max(logit_of(cut), _at_level(row, _UNREACHABLE)), _at_level(row, _FAINT)
+    winner = best
+    winning = _log_weight(row, row.peak) + noise(key, token_of(best))
+    floor = max(logit_of(cut), _at_level(row, _UNREACHABLE))
+    faint = _at_level(row, _FAINT)
     faint_limit = bits_needed(winning - _log_weight(row, faint))
     reach = np.exp(-winning) * _MARGIN
     for start in range(0, row.size, BLOCK):
@@ -168,7 +175,8 @@ def noisy_argmax(row: LogitRow, cut: int, key: int, best: int) -> int:
                 logit = min(row.logits[token], FLOAT_MAX)
                 score = _log_weight(row, logit) + noise(key, token)
                 if score > winning:
-                    winner, winning = rank_of(logit, token), score
+                    winner = rank_of(logit, token)
+                    winning = score
                     reach = np.exp(-winning) * _MARGIN
     return winner
 
@@ -208,16 +216,22 @@ def count_kept(ranks: Pointer, count: int, draw: RowSettings) -> int:
     """How many of the top-k set, given best first, min-p and top-p keep."""
     if count <= 1:
         return count
-    peak, scale = np.float64(logit_of(ranks[0])), 1.0 / draw.temperature
-    mass, likely = 0.0, 0
+    peak = np.float64(logit_of(ranks[0]))
+    scale = 1.0 / draw.temperature
+    mass = 0.0
+    likely = 0
     while likely < count:
         weight = np.exp((logit_of(ranks[likely]) - peak) * scale)
         if weight < min(draw.min_p, 1.0) * (1.0 - SLACK):
             break
-        mass, likely = mass + weight, likely + 1
-    allowed, before, kept = (draw.top_p + SLACK) * mass, 0.0, 0
+        mass = mass + weight
+        likely = likely + 1
+    allowed = (draw.top_p + SLACK) * mass
+    before = 0.0
+    kept = 0
     while kept < likely and before <= allowed:
-        before, kept = before + np.exp((logit_of(ranks[kept]) - peak) * scale), kept + 1
+        before = before + np.exp((logit_of(ranks[kept]) - peak) * scale)
+        kept = kept + 1
     return kept
 
 
@@ -226,12 +240,15 @@ def _draw_from_ranks(ranks: Pointer, count: int, draw: RowSettings) -> int:
     """Draw from the top-k set, given best first."""
     if count <= 1:
         return token_of(ranks[0]) if count else -1
-    peak, scale = np.float64(logit_of(ranks[0])), 1.0 / draw.temperature
-    winner, winning = -1, -np.inf
+    peak = np.float64(logit_of(ranks[0]))
+    scale = 1.0 / draw.temperature
+    winner = -1
+    winning = -np.inf
     for i in range(count_kept(ranks, count, draw)):
         score = (logit_of(ranks[i]) - peak) * scale + noise(draw.key, token_of(ranks[i]))
         if score > winning:
-            winner, winning = token_of(ranks[i]), score
+            winner = token_of(ranks[i])
+            winning = score
     return winner
 
 
@@ -283,10 +300,13 @@ def row_settings(a: Any, r: int, whole: int) -> RowSettings:
 def _sample(arguments: Pointer, r: int) -> None:
     """Sample one row. If `ids` is present, the row holds candidates, best first, and not logits."""
     a = arguments[0]
-    logits, draw = a.logits + r * a.stride, row_settings(a, r, a.size if present(a.ids) else 0)
+    logits = a.logits + r * a.stride
+    draw = row_settings(a, r, a.size if present(a.ids) else 0)
     top_k = draw.top_k
     if present(a.ids):
-        ids, listed, count = a.ids + r * a.stride, stack(MAX_CANDIDATES, np.int64), 0
+        ids = a.ids + r * a.stride
+        listed = stack(MAX_CANDIDATES, np.int64)
+        count = 0
         while count < top_k and ids[count] >= 0:
             listed[count] = rank_of(logits[count], ids[count])
             count += 1

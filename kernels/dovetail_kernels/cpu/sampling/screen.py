@@ -53,7 +53,8 @@ class _MeasureArgs(NamedTuple):
 @entry_point
 def _measure(arguments: Pointer, row: int) -> None:
     a = arguments[0]
-    squares, unused = splat(0.0), stack(WIDTH, np.float32)
+    squares = splat(0.0)
+    unused = stack(WIDTH, np.float32)
     for i in range(row * a.depth, (row + 1) * a.depth, WIDTH):
         values = store_inputs(a.head, unused, 0, load(a.hidden + i, WIDTH, 0.0))
         store(a.taken + i, WIDTH, values)
@@ -81,8 +82,10 @@ def _spread(arguments: Pointer, task: int) -> None:
     a = arguments[0]
     row, chunk = divmod(task, (a.size + _CHUNK - 1) // _CHUNK)
     for i in range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, a.size), WIDTH):
-        at, left = row * a.stride + i, a.size - i
-        rough, reach = load(a.low + at, left, 0.0), load(a.radii + i, left, 0.0) * a.norms[row]
+        at = row * a.stride + i
+        left = a.size - i
+        rough = load(a.low + at, left, 0.0)
+        reach = load(a.radii + i, left, 0.0) * a.norms[row]
         finite = (rough + reach) * 0.0 == 0.0
         store(a.low + at, left, where(finite, rough - reach, -np.inf))
         store(a.high + at, left, where(finite, rough + reach, np.inf))
@@ -125,9 +128,12 @@ def _mark_lucky(low: LogitRow, high: Pointer, key: int, best: int, marks: Pointe
 
 @function
 def _mark_row(a: _ContendersArgs, r: int, maxima: Any) -> None:
-    low, high, marks = a.low + r * a.stride, a.high + r * a.stride, a.marks + r * a.groups
+    low = a.low + r * a.stride
+    high = a.high + r * a.stride
+    marks = a.marks + r * a.groups
     greedy = not (a.temperature[r] >= GREEDY_BELOW and a.top_p[r] > 0.0)
-    top_k, temperature = 1 if greedy else a.top_k[r], min(a.temperature[r], HOTTEST)
+    top_k = 1 if greedy else a.top_k[r]
+    temperature = min(a.temperature[r], HOTTEST)
     few = 0 < top_k <= MAX_CANDIDATES
     k = top_k if few else 1
     ranks = stack(MAX_CANDIDATES, np.int64)

@@ -27,18 +27,24 @@ def summarise_chunk(logits: Pointer, size: int, part: Pointer) -> None:
     peaks = splat(-FLOAT_MAX)
     for i in range(0, size, WIDTH):
         peaks = maximum(load_clean(logits, i, size), peaks)
-    peak, masses, moments = largest(peaks), splat(0.0), splat(0.0)
+    peak = largest(peaks)
+    masses = splat(0.0)
+    moments = splat(0.0)
     for i in range(0, size, WIDTH):
         shifted = maximum(load_clean(logits, i, size) - peak, -200.0)
         weights = exp(shifted)
-        masses, moments = masses + weights, fma(weights, shifted, moments)
-    part[0], part[1], part[2] = peak, total(masses), total(moments)
+        masses = masses + weights
+        moments = fma(weights, shifted, moments)
+    part[0] = peak
+    part[1] = total(masses)
+    part[2] = total(moments)
 
 
 @function
 def add_part(whole: Part, part: Pointer) -> Part:
     peak = max(whole[0], part[0])
-    old, new = whole[0] - peak, part[0] - peak
+    old = whole[0] - peak
+    new = part[0] - peak
     mass = np.exp(old) * whole[1] + np.exp(new) * part[1]
     moment = np.exp(old) * (whole[2] + old * whole[1]) + np.exp(new) * (part[2] + new * part[1])
     return peak, mass, moment
@@ -64,7 +70,8 @@ class _SummariseArgs(NamedTuple):
 @entry_point
 def _summarise(arguments: Pointer, row: int) -> None:
     a = arguments[0]
-    whole, part = NO_PART, stack(3, np.float32)
+    whole = NO_PART
+    part = stack(3, np.float32)
     for start in range(0, a.size, CHUNK):
         summarise_chunk(a.logits + (row * a.stride + start), min(CHUNK, a.size - start), part)
         whole = add_part(whole, part)

@@ -37,7 +37,8 @@ def _grouped_matmul(
 ) -> None:
     # Columns vary fastest, so that one expert's tiles run together and share its weights in L2.
     strips = tl.cdiv(size, COLUMNS)
-    tile, strip = tl.program_id(0) // strips, tl.program_id(0) % strips
+    tile = tl.program_id(0) // strips
+    strip = tl.program_id(0) % strips
     ids = tl.arange(0, IDS)
     counts = tl.load(starts + ids + 1, ids < EXPERTS, 0) - tl.load(starts + ids, ids < EXPERTS, 0)
     tiles = tl.cdiv(counts, ROWS)
@@ -48,7 +49,8 @@ def _grouped_matmul(
     first = tl.load(starts + expert) + (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS
     rows = (first + tl.arange(0, ROWS)).to(tl.int64)[None, :]
     columns = (strip * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
-    has_row, has_column = rows < tl.load(starts + expert + 1), columns < size
+    has_row = rows < tl.load(starts + expert + 1)
+    has_column = columns < size
     sums = add_products(
         tl.zeros([COLUMNS, ROWS], tl.float32),
         x + rows * DEPTH,
@@ -71,7 +73,8 @@ def _grouped_matmul(
 
 
 def grouped_matmul(x: Tensor, stack: Weight, starts: Tensor, out: Tensor, tile: Tile) -> None:
-    (copies, size), experts = out.shape, stack.data.shape[0]
+    copies, size = out.shape
+    experts = stack.data.shape[0]
     used = min(copies, experts)
     tiles = used + (copies - used) // tile.rows
     _grouped_matmul[(tiles * triton.cdiv(size, tile.columns),)](

@@ -11,7 +11,10 @@ from torch import Tensor
 
 from dovetail_kernels.lora import LoraPair, LoraShape, LoraStack
 
-_ROWS, _DEPTH, _COLUMNS, _SPLITS = 16, 32, 64, 8
+_ROWS = 16
+_DEPTH = 32
+_COLUMNS = 64
+_SPLITS = 8
 _MAX_REGISTERS = 128  # Left to itself, ptxas aims at 56 for the experts' shapes, and spills.
 
 
@@ -62,7 +65,8 @@ def _shrink(
     rows, own, entry, rank = _rows_of_slot(slots, ranks, count, SLOTS, ROWS)
     if rank == 0:
         return
-    lanes, sums = tl.arange(0, RANKS)[None, :], tl.zeros([ROWS, RANKS], tl.float32)
+    lanes = tl.arange(0, RANKS)[None, :]
+    sums = tl.zeros([ROWS, RANKS], tl.float32)
     for first in range(tl.program_id(2) * STEP, DEPTH, SPLITS * STEP):
         k = first + tl.arange(0, STEP)
         inputs = tl.load(x + rows[:, None] * DEPTH + k, own[:, None] & (k < DEPTH), 0.0)
@@ -102,18 +106,21 @@ def _expand(
     matrix = up + (entry // tl.num_programs(1) * WIDTH + columns) * MAX_RANK
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, rank, 16):
-        lanes, inputs = start + tl.arange(0, 16), tl.zeros([ROWS, 16], tl.float32)
+        lanes = start + tl.arange(0, 16)
+        inputs = tl.zeros([ROWS, 16], tl.float32)
         for split in tl.static_range(SPLITS):
             inputs += tl.load(parts + split * RANKS + lanes, own[:, None] & (lanes < rank), 0.0)
         weights = tl.load(matrix + lanes[:, None], (lanes[:, None] < rank) & (columns < end), 0.0)
         sums = tl.dot(inputs.to(weights.dtype), weights, sums, input_precision="ieee")
-    places, inside = out + rows[:, None] * OUT_STRIDE + columns, own[:, None] & (columns < end)
+    places = out + rows[:, None] * OUT_STRIDE + columns
+    inside = own[:, None] & (columns < end)
     added = tl.load(places, inside, 0.0).to(tl.float32) + sums * tl.load(scales + entry)
     tl.store(places, added.to(out.dtype.element_ty), inside)
 
 
 def lora(x: Tensor, stack: LoraStack, slots: Tensor, out: Tensor) -> None:
-    (rows, depth), shape = x.shape, stack.shape
+    rows, depth = x.shape
+    shape = stack.shape
     lanes = max(16, triton.next_power_of_2(shape.max_rank))
     grid = triton.cdiv(rows, _ROWS) * shape.slots, len(shape.widths)
     low = x.new_empty((rows, len(shape.widths), _SPLITS, lanes), dtype=torch.float32)

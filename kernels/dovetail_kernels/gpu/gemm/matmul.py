@@ -113,7 +113,8 @@ def _matmul(
     # Row blocks vary fastest, so that those which read the same weights run together.
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
-    starts, present = matrix + columns * stride, columns < size
+    starts = matrix + columns * stride
+    present = columns < size
     if marks is not None:
         own = tl.program_id(1) * (COLUMNS // _MARKED) + tl.arange(0, COLUMNS // _MARKED)[:, None]
         if (
@@ -165,7 +166,8 @@ def _add_spans(
 
 def matmul(x: Tensor, weight: Weight, out: Tensor, tile: Tile, marks: Tensor | None = None) -> None:
     """With `marks`, a tile that has no marked group is filled with -inf. It must not be split."""
-    (rows, size), span = out.shape, span_of(weight)
+    rows, size = out.shape
+    span = span_of(weight)
     spans = triton.cdiv(weight.in_features, span)
     splits = spans if tile.split else 1
     sums = x.new_empty((splits * rows, size), dtype=torch.float32) if splits > 1 else out

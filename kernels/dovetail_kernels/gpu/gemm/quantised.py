@@ -16,7 +16,8 @@ from torch.nn import functional
 
 from dovetail_kernels.quantised import Quantised, Scheme
 
-_ROWS, _STEP = 32, 128
+_ROWS = 32
+_STEP = 128
 _CODES = "signed", "unsigned", "e4m3", "e2m1"
 _SIGNED, _UNSIGNED, _E4M3, _E2M1 = map(tl.constexpr, range(4))
 
@@ -28,13 +29,15 @@ def _code_of(scheme: Scheme) -> str:
 def _squeeze(fields: Tensor, bits: int) -> Tensor:
     """Pack neighbouring fields of `bits` bits into bytes, with the first in the lowest bits."""
     while bits < 8:
-        fields, bits = fields[:, ::2] | (fields[:, 1::2] << bits), 2 * bits
+        fields = fields[:, ::2] | (fields[:, 1::2] << bits)
+        bits = 2 * bits
     return fields
 
 
 def pack(matrix: Quantised, device: torch.device) -> Tensor:
     """Pack a matrix into `[out_features, bytes]`, with every row aligned to 16 bytes."""
-    bits, codes = matrix.scheme.bits, matrix.codes.to(device).view(torch.uint8)
+    bits = matrix.scheme.bits
+    codes = matrix.codes.to(device).view(torch.uint8)
     if _code_of(matrix.scheme) == "signed":
         codes = codes + 2 ** (bits - 1)
     sections = [codes if bits == 8 else _squeeze(codes & 15, 4)]
@@ -160,7 +163,8 @@ def _widen(
     SCALE_BYTES: tl.constexpr,
 ) -> None:
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    first, present = tl.program_id(1) * STEP, rows < count
+    first = tl.program_id(1) * STEP
+    present = rows < count
     chosen = rows if ids is None else tl.load(ids + rows, present, 0).to(tl.int64)
     weights = load_weights(
         matrix + chosen * stride, present, first, DEPTH, STEP, BITS, GROUP, BLOCK, CODE, SCALE_BYTES

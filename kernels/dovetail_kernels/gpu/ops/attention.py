@@ -41,7 +41,8 @@ def _merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
     sums, peak, total = earlier
     later_sums, later_peak, later_total = later
     new_peak = tl.maximum(peak, later_peak)
-    shrink, later_shrink = tl.exp2(peak - new_peak), tl.exp2(later_peak - new_peak)
+    shrink = tl.exp2(peak - new_peak)
+    later_shrink = tl.exp2(later_peak - new_peak)
     sums = sums * shrink[:, None] + later_sums * later_shrink[:, None]
     return sums, new_peak, total * shrink + later_total * later_shrink
 
@@ -125,8 +126,10 @@ def _attend_tiles(
     CAUSAL: tl.constexpr,
 ) -> None:
     item = work + items_offset + tl.program_id(0) // KV_HEADS * _ITEM_WIDTH
-    row, tokens = tl.load(item), tl.load(item + 1)
-    split, splits = tl.load(item + 2), tl.load(item + 3)
+    row = tl.load(item)
+    tokens = tl.load(item + 1)
+    split = tl.load(item + 2)
+    splits = tl.load(item + 3)
     if tokens == 0:
         return
     head = tl.program_id(0) % KV_HEADS
@@ -142,7 +145,8 @@ def _attend_tiles(
     position = tl.load(positions + row)
     at = position + token * CAUSAL
     cache = keys, values, pages + tl.load(first_page + row), head
-    oldest, end = tl.maximum(position + 1 - window, 0), position + (tokens if CAUSAL else 1)
+    oldest = tl.maximum(position + 1 - window, 0)
+    end = position + (tokens if CAUSAL else 1)
     base = oldest // SPAN
     spans = tl.cdiv(end, SPAN) - base
     if INVARIANT:
@@ -150,7 +154,8 @@ def _attend_tiles(
         last = base + spans - splits + split
         softmax = _empty(QUERIES, DIM_BLOCK)
         for span in range(tl.where(split == 0, base, last), last + 1):
-            start, stop = tl.maximum(span * SPAN, oldest), tl.minimum((span + 1) * SPAN, end)
+            start = tl.maximum(span * SPAN, oldest)
+            stop = tl.minimum((span + 1) * SPAN, end)
             softmax = _merge(
                 softmax, _attend(q, at, cache, start, stop, window, scale, KV_HEADS, DIM, KEYS)
             )
@@ -187,7 +192,8 @@ def _merge_parts(
 ) -> None:
     """Merge a row's parts in order, for a few heads. A row of padding has none, and gets zeros."""
     row = tl.program_id(0)
-    first, end = tl.load(work + row), tl.load(work + row + 1)
+    first = tl.load(work + row)
+    end = tl.load(work + row + 1)
     if (first == end) & (tl.load(positions + row) >= 0):
         return
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
@@ -218,7 +224,9 @@ def attention(
     sinks: Tensor | None,
     tiling: work_list.Tiling,
 ) -> None:
-    heads, rows, work = cache.heads, len(qkv), batch.work_list
+    heads = cache.heads
+    rows = len(qkv)
+    work = batch.work_list
     offset = work_list.items_offset(rows)
     if work is None or len(work) <= offset:
         raise ValueError(f"The batch needs the work list that plan_attention gives {rows} rows.")

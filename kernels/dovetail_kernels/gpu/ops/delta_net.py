@@ -52,11 +52,14 @@ def _convolve(
 ) -> None:
     """A program takes one head of one sequence's queries, keys or values."""
     channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
-    s, head = sequences + tl.program_id(0) * COLUMNS, tl.program_id(1)
+    s = sequences + tl.program_id(0) * COLUMNS
+    head = tl.program_id(1)
     count = tl.load(s + COUNT)
     if count == 0:
         return
-    start, source, target = tl.load(s + START), tl.load(s + SOURCE), tl.load(s + TARGET)
+    start = tl.load(s + START)
+    source = tl.load(s + SOURCE)
+    target = tl.load(s + TARGET)
     is_value = head >= 2 * KEY_HEADS
     first = tl.minimum(head, 2 * KEY_HEADS) * KEY_DIM
     columns = first + tl.maximum(head - 2 * KEY_HEADS, 0) * VALUE_DIM + tl.arange(0, BLOCK)
@@ -75,7 +78,8 @@ def _convolve(
     tl.store(kept(inputs, target, start - 1, channels), x2, inside & (count + 1 <= KEPT))
     first_row = tl.load(s + ROW).to(tl.int64)
     for i in range(count):
-        row, position = first_row + i, start + i
+        row = first_row + i
+        position = start + i
         snapshot = tl.load(snapshots + row)
         if snapshot >= 0:
             tl.store(kept(inputs, snapshot, position - 3, channels), x0, inside)
@@ -89,7 +93,9 @@ def _convolve(
         squares = (tl.sum(y * y) + 1e-6) * tl.where(head < KEY_HEADS, KEY_DIM, 1)
         y *= tl.where(is_value, 1.0, 1.0 / tl.sqrt(squares))
         tl.store(mixed + row * (channels + 2 * VALUE_HEADS) + columns, y, inside)
-        x0, x1, x2 = x1, x2, x3
+        x0 = x1
+        x1 = x2
+        x2 = x3
 
 
 @triton.jit
@@ -121,15 +127,22 @@ def _recur(
     channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
     state_size: tl.constexpr = VALUE_HEADS * VALUE_DIM * KEY_DIM
     entry_size: tl.constexpr = KEY_DIM + VALUE_DIM + 1
-    s, head = sequences + tl.program_id(0) * COLUMNS, tl.program_id(1)
+    s = sequences + tl.program_id(0) * COLUMNS
+    head = tl.program_id(1)
     count = tl.load(s + COUNT)
     if count == 0:
         return
-    start, settled, settles = tl.load(s + START), tl.load(s + SETTLED), tl.load(s + SETTLES)
-    source, target = tl.load(s + SOURCE).to(tl.int64), tl.load(s + TARGET).to(tl.int64)
-    ks, vs = tl.arange(0, KEY_BLOCK), tl.arange(0, VALUE_BLOCK)
-    in_key, in_value = ks < KEY_DIM, vs < VALUE_DIM
-    inside, places = in_value[:, None] & in_key[None, :], vs[:, None] * KEY_DIM + ks[None, :]
+    start = tl.load(s + START)
+    settled = tl.load(s + SETTLED)
+    settles = tl.load(s + SETTLES)
+    source = tl.load(s + SOURCE).to(tl.int64)
+    target = tl.load(s + TARGET).to(tl.int64)
+    ks = tl.arange(0, KEY_BLOCK)
+    vs = tl.arange(0, VALUE_BLOCK)
+    in_key = ks < KEY_DIM
+    in_value = vs < VALUE_DIM
+    inside = in_value[:, None] & in_key[None, :]
+    places = vs[:, None] * KEY_DIM + ks[None, :]
     matrices += head * VALUE_DIM * KEY_DIM
     log += (target * VALUE_HEADS + head) * LOGGED * entry_size
     state = tl.load(matrices + source * state_size + places, inside & (settled > 0), 0.0)
@@ -139,14 +152,17 @@ def _recur(
         if position == settles:
             tl.store(matrices + target * state_size + places, state, inside)
         entry = log + position % LOGGED * entry_size
-        key, delta = tl.load(entry + ks, in_key, 0.0), tl.load(entry + KEY_DIM + vs, in_value, 0.0)
+        key = tl.load(entry + ks, in_key, 0.0)
+        delta = tl.load(entry + KEY_DIM + vs, in_value, 0.0)
         state = _updated(state, tl.load(entry + entry_size - 1), key, delta)
 
     key_head = head % KEY_HEADS if TILED else head // (VALUE_HEADS // KEY_HEADS)
-    rate, bias = tl.load(rates + head), tl.load(biases + head)
+    rate = tl.load(rates + head)
+    bias = tl.load(biases + head)
     first_row = tl.load(s + ROW).to(tl.int64)
     for i in range(count):
-        row, snapshot = first_row + i, tl.load(snapshots + first_row + i)
+        row = first_row + i
+        snapshot = tl.load(snapshots + first_row + i)
         if start + i == settles:
             tl.store(matrices + target * state_size + places, state, inside)
         if snapshot >= 0:
@@ -190,9 +206,11 @@ def _gated_norm(
     HEAD_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)[None, :]
     heads = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
-    places, inside = heads * DIM + columns, (heads < HEADS) & (columns < DIM)
+    places = heads * DIM + columns
+    inside = (heads < HEADS) & (columns < DIM)
     outputs = mixed + row * (CHANNELS + 2 * HEADS) + CHANNELS - HEADS * DIM
     gates = projected + row * (CHANNELS + HEADS * (DIM + 2)) + CHANNELS
     x = tl.load(outputs + places, inside, 0.0)
@@ -211,7 +229,9 @@ def delta_net(
     scratch: Tensor,
     out: Tensor,
 ) -> None:
-    shape, sequences, head_block = states.shape, len(batch.sequences), 8
+    shape = states.shape
+    sequences = len(batch.sequences)
+    head_block = 8
     sizes = shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim
     key_block, value_block = map(triton.next_power_of_2, sizes[2:])
     _convolve[(sequences, 2 * shape.key_heads + shape.value_heads)](

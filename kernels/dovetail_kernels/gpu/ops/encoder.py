@@ -7,7 +7,8 @@ from torch import Tensor
 from dovetail_kernels.interface import Norm
 
 _BLOCK = 1024
-_POOLED_ROWS, _POOLED_COLUMNS = 32, 64
+_POOLED_ROWS = 32
+_POOLED_COLUMNS = 64
 
 
 @triton.jit
@@ -21,7 +22,8 @@ def _layer_norm(
     BLOCK: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
-    inside, places = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
+    inside = columns < WIDTH
+    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
     values = tl.load(x + places, inside, 0.0).to(tl.float32)
     values += tl.load(add + places, inside, 0.0).to(tl.float32)
     centred = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
@@ -59,7 +61,8 @@ def _pool(
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    first, count = tl.load(spans + 2 * index).to(tl.int64), tl.load(spans + 2 * index + 1)
+    first = tl.load(spans + 2 * index).to(tl.int64)
+    count = tl.load(spans + 2 * index + 1)
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, count, ROWS):
         rows = start + tl.arange(0, ROWS)[:, None]

@@ -44,7 +44,8 @@ def _rotate(
     pairs = tl.arange(0, HALF_BLOCK)[None, :]
     paired = pairs < DIM // 2
     inside = present & paired
-    lows, highs = pairs, pairs + DIM // 2
+    lows = pairs
+    highs = pairs + DIM // 2
     if 2 * TURNED < DIM:
         lows = tl.where(pairs < TURNED, pairs, pairs + TURNED)
         highs = tl.where(pairs < TURNED, pairs + TURNED, highs)
@@ -105,7 +106,8 @@ def _rope_and_cache(
 
 
 def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache) -> None:
-    heads, head_block = cache.heads, 8
+    heads = cache.heads
+    head_block = 8
     _rope_and_cache[(len(qkv), triton.cdiv(heads.query, head_block))](
         qkv,
         rotary.table,

@@ -24,7 +24,8 @@ def _route(
     RENORMALISE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, ids = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    ids = tl.arange(0, BLOCK)
     values = tl.load(logits + row * COUNT + ids, ids < COUNT, -float("inf"))
     values = tl.where(values == values, values, -float("inf"))
     left = ids < COUNT
@@ -54,7 +55,8 @@ def _sort_copies(
     BLOCK: tl.constexpr,
 ) -> None:
     """A program for each expert. One more gives the total, and marks the padding."""
-    expert, last = tl.program_id(0), tl.program_id(0) == tl.num_programs(0) - 1
+    expert = tl.program_id(0)
+    last = tl.program_id(0) == tl.num_programs(0) - 1
     place = 0
     for first in range(0, copies, BLOCK):
         some = first + tl.arange(0, BLOCK)
@@ -81,7 +83,8 @@ def route(
     scales: Tensor | None,
     adapters: Tensor | None,
 ) -> None:
-    (rows, count), top_k = logits.shape, out.experts.shape[1]
+    rows, count = logits.shape
+    top_k = out.experts.shape[1]
     constants = count, top_k, renormalise, triton.next_power_of_2(count)
     _route[(rows,)](logits, positions, out.experts, out.weights, scales, *constants, num_warps=1)
     _sort_copies[(count + 1,)](
@@ -107,7 +110,8 @@ def _permute(
 
 
 def permute(x: Tensor, routing: Routing, out: Tensor) -> None:
-    (rows, width), top_k = x.shape, routing.places.shape[1]
+    rows, width = x.shape
+    top_k = routing.places.shape[1]
     _permute[(rows, triton.cdiv(width, _BLOCK))](x, routing.places, out, top_k, width, _BLOCK)
 
 
@@ -132,6 +136,7 @@ def _combine(
 
 
 def combine(x: Tensor, routing: Routing, out: Tensor) -> None:
-    (rows, width), top_k = out.shape, routing.places.shape[1]
+    rows, width = out.shape
+    top_k = routing.places.shape[1]
     grid = rows, triton.cdiv(width, _BLOCK)
     _combine[grid](x, routing.places, routing.weights, out, top_k, width, _BLOCK)

@@ -61,7 +61,8 @@ def _scale(
     x: tl.tensor, add: tl.tensor, factor: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, places = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
+    inside = columns < WIDTH
+    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
     values = tl.load(x + places, inside, 0.0).to(tl.float32)
     if add is not None:
         values += tl.load(add + places, inside, 0.0).to(tl.float32)
@@ -106,14 +107,16 @@ def _glu(
     gate = tl.load(gates + row * GATE_STRIDE + columns, inside, 0.0).to(tl.float32)
     up = tl.load(ups + row * UP_STRIDE + columns, inside, 0.0).to(tl.float32)
     if LIMIT is not None:
-        gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT)
+        gate = tl.minimum(gate, LIMIT)
+        up = tl.maximum(tl.minimum(up, LIMIT), -LIMIT)
     slope = SLOPE + SLOPE * CUBIC * gate * gate if CUBIC != 0 else SLOPE
     gated = gate / (1.0 + tl.exp(-gate * slope)) * (up + OFFSET)
     tl.store(out + row * WIDTH + columns, gated.to(out.dtype.element_ty), inside)
 
 
 def glu(gates: Tensor, ups: Tensor, out: Tensor, gating: Gating) -> None:
-    (rows, width), limit = out.shape, gating.limit if gating.limit < math.inf else None
+    rows, width = out.shape
+    limit = gating.limit if gating.limit < math.inf else None
     _glu[(rows, triton.cdiv(width, _BLOCK))](
         *(gates, ups, out, gates.stride(0), ups.stride(0), width),
         *(gating.slope, gating.cubic, limit, gating.offset, _BLOCK),
@@ -132,7 +135,8 @@ def _sigmoid_gate(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, places = columns < WIDTH, row * WIDTH + columns
+    inside = columns < WIDTH
+    places = row * WIDTH + columns
     gate = tl.load(gates + row) if GATE_WIDTH == 1 else tl.load(gates + places, inside, 0.0)
     gated = tl.load(x + places, inside, 0.0).to(tl.float32) / (1.0 + tl.exp(-gate.to(tl.float32)))
     if add is not None:

@@ -25,13 +25,16 @@ def _shift(
     if count == 0:
         return
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, start, target = columns < WIDTH, tl.load(s + START), tl.load(s + TARGET)
+    inside = columns < WIDTH
+    start = tl.load(s + START)
+    target = tl.load(s + TARGET)
     history += columns
     last = tl.load(kept(history, tl.load(s + SOURCE), start - 1, WIDTH), inside & (start > 0), 0.0)
     tl.store(kept(history, target, start - 1, WIDTH), last, inside & (count < KEPT))
     first_row = tl.load(s + ROW).to(tl.int64)
     for i in range(count):
-        places, snapshot = (first_row + i) * WIDTH + columns, tl.load(snapshots + first_row + i)
+        places = (first_row + i) * WIDTH + columns
+        snapshot = tl.load(snapshots + first_row + i)
         tl.store(out + places, last.to(out.dtype.element_ty), inside)
         if snapshot >= 0:
             tl.store(kept(history, snapshot, start + i - 1, WIDTH), last, inside)

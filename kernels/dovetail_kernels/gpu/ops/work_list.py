@@ -95,8 +95,10 @@ def _places(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def plan(tiling: Tiling, step: StepShape, window: int | None) -> np.ndarray:
     """The work list. Row `r` has parts `list[r]` up to `list[r + 1]`. Unused items have no rows."""
-    most, span = tiling.tokens, tiling.span
-    positions, tokens = step.starts, step.counts
+    most = tiling.tokens
+    span = tiling.span
+    positions = step.starts
+    tokens = step.counts
     sequence = np.arange(len(tokens))
     if tokens.max() > most:
         sequence, tile = _places(-(-tokens // most))
@@ -115,7 +117,8 @@ def plan(tiling: Tiling, step: StepShape, window: int | None) -> np.ndarray:
     size = offset + ITEM_WIDTH * tiling.max_items(step.rows, step.max_sequences)
     work = np.zeros(size, np.int32)
     parts = (splits * (splits > 1)).repeat(tokens).cumsum()
-    work[1 : len(parts) + 1], work[len(parts) + 1 : offset] = parts, parts[-1]
+    work[1 : len(parts) + 1] = parts
+    work[len(parts) + 1 : offset] = parts[-1]
     # The longest items start first, so that the last ones to finish are short.
     longest = spans - splits if tiling.batch_invariant else spans // splits
     order = (-longest).argsort()

@@ -82,8 +82,10 @@ def _penalise(
     if slot >= 0:
         tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
         count = tl.load(counts + slot * size + tokens, tokens < size, 0.0)
-        places, seen = logits + row * stride + tokens, count > 0.0
-        logit, penalty = tl.load(places, seen, 0.0), tl.load(repetition + row)
+        places = logits + row * stride + tokens
+        seen = count > 0.0
+        logit = tl.load(places, seen, 0.0)
+        penalty = tl.load(repetition + row)
         times = count.to(tl.int32).to(tl.float64)
         shift = -tl.load(frequency + row) * times - tl.load(presence + row) * tl.minimum(times, 1.0)
         penalised = tl.where(logit > 0.0, tl.div_rn(logit, penalty), logit * penalty)

@@ -148,7 +148,8 @@ def _top_k(
 
 def top_k(rows: Tensor, k: int) -> Candidates:
     """`rows` holds fp32 logits or int64 ranks."""
-    blocks, best = RowBlocks(rows.shape[1]), Candidates.empty(len(rows), k, rows.device)
+    blocks = RowBlocks(rows.shape[1])
+    best = Candidates.empty(len(rows), k, rows.device)
     arguments = rows, rows.stride(0), blocks.size, rank_blocks(rows), *best, k
     _top_k[(len(rows),)](*arguments, **blocks.constants)
     return best

@@ -241,7 +241,8 @@ def _close(
 
 
 def sample(logits: Tensor, settings: DrawSettings, probs: bool) -> Tensor:
-    rows, blocks = len(logits), RowBlocks(logits.shape[1])
+    rows = len(logits)
+    blocks = RowBlocks(logits.shape[1])
     constants = blocks.constants | {"PROBS": probs}
     tokens, cuts = (logits.new_empty(rows, dtype=torch.int64) for _ in range(2))
     peaks = logits.new_empty(rows)

@@ -29,7 +29,8 @@ def _spread(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    at, inside = row * stride + tokens, tokens < size
+    at = row * stride + tokens
+    inside = tokens < size
     rough = tl.load(low + at, inside, 0.0)
     reach = tl.load(radii + tokens, inside, 0.0) * (tl.load(norms + row) + _LEAST_NORM)
     finite = tl.abs(rough) + reach < float("inf")
@@ -39,7 +40,8 @@ def _spread(
 
 def spread(hidden: Tensor, radii: Tensor, low: Tensor, high: Tensor) -> None:
     """Turn the copy's logits, which are in `low`, into the two bounds."""
-    (rows, size), norms = low.shape, torch.linalg.vector_norm(hidden, dim=1, dtype=torch.float32)
+    rows, size = low.shape
+    norms = torch.linalg.vector_norm(hidden, dim=1, dtype=torch.float32)
     _spread[(rows, triton.cdiv(size, _BLOCK))](low, high, low.stride(0), size, radii, norms, _BLOCK)
 
 
@@ -62,7 +64,8 @@ def _contenders(
     own = tl.program_id(1) * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
     tokens = own[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     values = clean(tl.load(high + row * stride + tokens, tokens < size, float("-inf")))
-    peak, winner = tl.load(best + row * MAX_K), tl.load(winners + row)
+    peak = tl.load(best + row * MAX_K)
+    winner = tl.load(winners + row)
     possible = values > float("-inf")
     if (k > 0) & (k <= MAX_K):
         possible &= values >= tl.load(best + row * MAX_K + k - 1)

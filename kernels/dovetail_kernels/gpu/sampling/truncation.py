@@ -40,7 +40,8 @@ def _truncate(
     best = drawn
     for first in range(0, size, SWEEP):
         best = tl.maximum(best, tl.max(load_ranks(logits, first + tl.arange(0, SWEEP), size)))
-    peak, cut = logit_of(best), tl.full([], NOTHING, tl.int64)
+    peak = logit_of(best)
+    cut = tl.full([], NOTHING, tl.int64)
     if top_k == 1:
         cut = best - 1
     elif top_k > 0:
@@ -48,11 +49,13 @@ def _truncate(
     if min_p > 0.0:
         cut = tl.maximum(cut, cut_for_min_p(size, min_p, peak, scale))
     if top_p < 1.0:
-        allowed, high = (top_p + SLACK) * _mass_above(logits, size, cut, peak, scale), drawn
+        allowed = (top_p + SLACK) * _mass_above(logits, size, cut, peak, scale)
+        high = drawn
         while cut + 1 < high:
             middle = (cut >> 1) + (high >> 1) + (cut & high & 1)
             too_much = _mass_above(logits, size, middle, peak, scale) > allowed
-            cut, high = tl.where(too_much, middle, cut), tl.where(too_much, high, middle)
+            cut = tl.where(too_much, middle, cut)
+            high = tl.where(too_much, high, middle)
     cut = tl.minimum(cut, drawn - 1)
     tl.debug_barrier()  # No thread may write while another still reads.
     for first in range(0, size, SWEEP):

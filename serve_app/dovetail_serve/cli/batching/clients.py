@@ -65,7 +65,8 @@ class BatchClient(ABC):
 
     async def call(self, path: str, body: Json) -> Json:
         """Wait out a full queue or a short outage. An `ApiError` concerns this request alone."""
-        pause, waited = 0.1, 0.0
+        pause = 0.1
+        waited = 0.0
         while True:
             try:
                 return await self.post(path, body)

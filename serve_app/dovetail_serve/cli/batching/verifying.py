@@ -55,7 +55,8 @@ class _Verifier:
             name = f" ({result.get('custom_id')!r:.80})"
             verdict, cause = await self._judge(checker, number, result)
         except ApiError as error:
-            verdict, cause = "wrong", f"it cannot be checked. {error}"
+            verdict = "wrong"
+            cause = f"it cannot be checked. {error}"
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             verdict = "wrong"
             cause = f"it is not a result of dovetail batch ({type(error).__name__}: {error})"

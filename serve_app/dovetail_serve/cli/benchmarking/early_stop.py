@@ -41,7 +41,8 @@ def _question(line: str, place: str) -> tuple[str, float]:
         raise BenchError(f"{place} is not JSON: {error.msg} (column {error.colno}).") from None
     if not isinstance(row, dict):
         raise BenchError(f"{place} must be an object with a question and an answer.")
-    question, answer = row.get("question"), row.get("answer")
+    question = row.get("question")
+    answer = row.get("answer")
     if not isinstance(question, str) or not question.strip():
         raise BenchError(f"{place} needs a question that is text, not {json.dumps(question):.40}.")
     if isinstance(answer, int | float) and not isinstance(answer, bool) and math.isfinite(answer):

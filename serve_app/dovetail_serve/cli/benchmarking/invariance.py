@@ -45,8 +45,11 @@ class InvarianceRow:
 
 class _InvarianceClient:
     def __init__(self, session: aiohttp.ClientSession, url: str, workload: Workload) -> None:
-        self._session, self._url, self._workload = session, url, workload
-        self._model, self._cached = "", 0
+        self._session = session
+        self._url = url
+        self._workload = workload
+        self._model = ""
+        self._cached = 0
 
     async def run(self) -> InvarianceRow:
         named = self._workload.models

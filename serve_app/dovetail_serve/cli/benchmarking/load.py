@@ -93,8 +93,11 @@ async def new_session(workload: Workload) -> AsyncIterator[aiohttp.ClientSession
 
 class _LoadClient:
     def __init__(self, session: aiohttp.ClientSession, url: str, workload: Workload) -> None:
-        self._session, self._url, self._workload = session, url, workload
-        self._base, self._models = api_base(url), itertools.cycle(workload.models)
+        self._session = session
+        self._url = url
+        self._workload = workload
+        self._base = api_base(url)
+        self._models = itertools.cycle(workload.models)
 
     async def warm_up(self) -> None:
         if not self._workload.models:
@@ -116,8 +119,11 @@ class _LoadClient:
         return LoadRun(self._url, concurrency, rate, timings)
 
     async def _request(self, workload: Workload) -> RequestTiming:
-        body, wanted = workload.body(next(self._models)), workload.output_tokens
-        arrivals, tokens, started = [], None, time.perf_counter()
+        body = workload.body(next(self._models))
+        wanted = workload.output_tokens
+        arrivals = []
+        tokens = None
+        started = time.perf_counter()
         async with self._session.post(f"{self._base}/completions", json=body) as response:
             await check_response(response)
             async for line in response.content:

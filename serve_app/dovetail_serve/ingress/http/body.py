@@ -53,7 +53,8 @@ async def read_body(request: Request, lanes: Lanes) -> bytes:
 async def _receive(request: Request) -> bytes:
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise _too_large()
-    body, due = bytearray(), asyncio.get_running_loop().time() + BODY_TIMEOUT_S
+    body = bytearray()
+    due = asyncio.get_running_loop().time() + BODY_TIMEOUT_S
     try:
         async with asyncio.timeout_at(due) as deadline:
             async for piece in request.stream():

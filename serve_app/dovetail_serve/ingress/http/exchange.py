@@ -77,7 +77,9 @@ class ExchangeMiddleware:
     def __init__(
         self, app: ASGIApp, metrics: IngressMetrics, error_format: Callable[[str], ErrorFormat]
     ) -> None:
-        self._app, self._metrics, self._error_format = app, metrics, error_format
+        self._app = app
+        self._metrics = metrics
+        self._error_format = error_format
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -86,7 +88,8 @@ class ExchangeMiddleware:
         if address := paths.page_address(scope):
             await RedirectResponse(address)(scope, receive, send)
             return
-        exchange, started = Exchange(self._metrics), time.monotonic()
+        exchange = Exchange(self._metrics)
+        started = time.monotonic()
         # From here on, a path has no prefix and no stray slash.
         scope = {**scope, "path": paths.route_path(scope), "root_path": "", EXCHANGE: exchange}
 
@@ -109,7 +112,8 @@ class ExchangeMiddleware:
                 self._report(scope, exchange, time.monotonic() - started)
 
     def _report(self, scope: Scope, exchange: Exchange, seconds: float) -> None:
-        answer, code = exchange.answer, exchange.error.code if exchange.error else None
+        answer = exchange.answer
+        code = exchange.error.code if exchange.error else None
         exchange.count(posted=scope["method"] == "POST")
         line = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),

@@ -120,7 +120,8 @@ def describe(
     components = {"schemas": definitions["$defs"]}
     described = {}
     for operation in operations:
-        path, method = operation.path, "post" if operation.body else "get"
+        path = operation.path
+        method = "post" if operation.body else "get"
         guarded = keyed and path not in paths.OPEN_PATHS
         described[path] = {method: _operation(operation, errors[path], schemas, guarded)}
         if body := operation.body:

@@ -81,7 +81,8 @@ class Routes:
         types = get_type_hints(handler)
 
         async def respond(http: Request) -> Response:
-            lanes, handle = http.app.state.lanes, _from_bytes(http, types["body"], handler)
+            lanes = http.app.state.lanes
+            handle = _from_bytes(http, types["body"], handler)
             return json_response(await lanes.run(handle, await read_body(http, lanes)))
 
         self._add(Operation(endpoint, types["return"], _BODY_FAILURES, types["body"]), respond)
@@ -93,7 +94,8 @@ class Routes:
         body, reply, event = kind.wire_types()
 
         async def respond(http: Request) -> Response:
-            lanes, exchange = http.app.state.lanes, http.scope[EXCHANGE]
+            lanes = http.app.state.lanes
+            exchange = http.scope[EXCHANGE]
             prepare = _from_bytes(http, body, kind)
             # No header is sent before admission.
             call = await start_call(prepare, await read_body(http, lanes), lanes, exchange)
@@ -113,7 +115,8 @@ def _from_bytes(
     http: Request, body: Any, handler: Callable[[Service, Any], T]
 ) -> Callable[[bytes], T]:
     """A function that parses a body and handles it. Run it off the event loop."""
-    catalog, exchange = http.app.state.catalog, http.scope[EXCHANGE]
+    catalog = http.app.state.catalog
+    exchange = http.scope[EXCHANGE]
 
     def handle(raw: bytes) -> T:
         parsed = parse_body(raw, body)
@@ -133,7 +136,9 @@ async def _events(
     generation: Generation, exchange: Exchange, framing: sse.Framing
 ) -> AsyncIterator[str]:
     """Yield the text of each write: all that is ready, unless that is too much for one turn."""
-    encode, shortcut, text = framing.encode, generation.shortcut, ""
+    encode = framing.encode
+    shortcut = generation.shortcut
+    text = ""
     try:
         for event in map(encode, generation.opening()):  # Each can repeat megabytes of the request.
             yield event

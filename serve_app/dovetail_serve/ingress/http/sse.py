@@ -43,7 +43,8 @@ class EventStream(StreamingResponse):
     ) -> None:
         unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(events, 200, {**headers, **unbuffered}, "text/event-stream")
-        self._events, self._keep_alive = events, framing.keep_alive.encode()
+        self._events = events
+        self._keep_alive = framing.keep_alive.encode()
         self._silent = True
 
     async def stream_response(self, send: Send) -> None:

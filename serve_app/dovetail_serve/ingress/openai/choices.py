@@ -115,7 +115,8 @@ class ChoiceGeneration(
         return ""
 
     def events(self, output: EngineOutput) -> Iterator[EventT]:
-        index, with_ids = output.sequence, self.body.return_token_ids
+        index = output.sequence
+        with_ids = self.body.return_token_ids
         first = index not in self._buffers
         usage = self._running_usage(output)
         if first:
@@ -188,7 +189,8 @@ class ChoiceGeneration(
 
     def _begin(self, first: EngineOutput) -> Iterator[ChoiceT]:
         """Start a choice, and give the deltas about its prompt, which go before its first token."""
-        index, request = first.sequence, self.requests[first.sequence]
+        index = first.sequence
+        request = self.requests[first.sequence]
         if self.body.return_token_ids:
             for ids in pieces(request.prompt):
                 delta = self.text_delta(index, "")
@@ -219,7 +221,8 @@ class ChoiceGeneration(
     def _finish(self, output: EngineOutput) -> ChoiceT:
         """Give a delta with no content, since some clients stop reading at a finish reason."""
         delta = self.text_delta(output.sequence, "")
-        reason, cause = output.finish_reason, output.stop_reason
+        reason = output.finish_reason
+        cause = output.stop_reason
         assert reason != "error", "An answer raises on an error, and does not pass it on."
         if self._buffers[output.sequence]:
             self.set_logprobs(delta, [])  # A client that asked for them may read every chunk's.

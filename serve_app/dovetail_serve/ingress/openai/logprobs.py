@@ -50,7 +50,8 @@ class LogprobBuffer:
     """
 
     def __init__(self, tokenizer: Tokenizer, request: Request, offset: int = 0) -> None:
-        params, vocabulary = request.params, tokenizer.vocabulary
+        params = request.params
+        vocabulary = tokenizer.vocabulary
         ends = frozenset() if params.ignore_eos else vocabulary.end_tokens | request.end_tokens
         self._silent = () if params.include_stop_str_in_output else ends | {*params.stop_token_ids}
         """The tokens that end the answer and add no text."""
@@ -64,10 +65,8 @@ class LogprobBuffer:
         if event := output.event:
             silent = event.token in self._silent
             data = b"" if silent else self._detokenizer.bytes_for(event.token)
-            entry, text = (
-                LogprobEntry(event, data, self._decoded),
-                self._detokenizer.feed_bytes(data),
-            )
+            entry = LogprobEntry(event, data, self._decoded)
+            text = self._detokenizer.feed_bytes(data)
             self._decoded += len(text)
             # A token that ends inside a character goes with that character.
             self._held.append((entry, self._decoded + bool(self._detokenizer.pending_bytes)))
@@ -95,7 +94,8 @@ def prompt_entries(
     tokenizer: Tokenizer, prompt: Sequence[int], scores: Sequence[TokenEvent]
 ) -> Iterator[LogprobEntry]:
     """Yield an entry for each prompt token. The first has no logprob, as nothing precedes it."""
-    detokenizer, offset = Detokenizer(tokenizer.spelled_vocabulary, continues_text=False), 0
+    detokenizer = Detokenizer(tokenizer.spelled_vocabulary, continues_text=False)
+    offset = 0
     for event in (TokenEvent(prompt[0]), *scores):
         data = detokenizer.bytes_for(event.token)
         yield LogprobEntry(event, data, offset)

@@ -81,7 +81,8 @@ def _has_template(model: ServedModel, name: str) -> bool:
 
 
 def _card(catalog: Catalog, model: ServedModel, name: str, state: ModelState) -> ModelCard:
-    service, own = model.service, model.settings.model_names
+    service = model.service
+    own = model.settings.model_names
     return {
         "id": name,
         "object": "model",

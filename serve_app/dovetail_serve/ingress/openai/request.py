@@ -60,7 +60,8 @@ class ChoicesBody(GenerationBody):
         return super().protocol_names() | {"expected": "expected_token_ids"}
 
     def structure(self) -> StructuredOutput | None:
-        form, param = self.response_format, "response_format"
+        form = self.response_format
+        param = "response_format"
         schema = form.json_schema.get("schema")
         if schema is None and form.schema_ is not None:
             return json_format(form.type, form.schema_, param, f"{param}.schema")

@@ -34,7 +34,8 @@ def _digest(source: str) -> str:
 @functools.cache
 def _page() -> tuple[str, str]:
     """Build the HTML, and a policy that lets it run only its own code and reach only its server."""
-    style, script = _read("style.css"), "\n".join(map(_read, _SCRIPTS))
+    style = _read("style.css")
+    script = "\n".join(map(_read, _SCRIPTS))
     html = _read("index.html").replace("<!-- style -->", f"<style>{style}</style>")
     html = html.replace("<!-- script -->", f'<script type="module">{script}</script>')
     policy = [

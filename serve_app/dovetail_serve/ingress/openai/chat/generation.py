@@ -44,7 +44,8 @@ class ChatGeneration(
             for number, text in enumerate(pieces(call.arguments) or [""]):
                 delta: CallDelta = {"index": call.call, "function": {"arguments": text}}
                 if call.id and number == 0:
-                    delta["id"], delta["type"] = call.id, "function"
+                    delta["id"] = call.id
+                    delta["type"] = "function"
                     delta["function"]["name"] = (call.name or "")[:MAX_PIECE]
                 yield _choice(output.sequence, {"tool_calls": [delta]})
 

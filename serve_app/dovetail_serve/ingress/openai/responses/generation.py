@@ -93,7 +93,8 @@ class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Re
         return event and event.replace(str(_NUMBER_HOLE), str(self._next_number()), 1)
 
     def closed(self, block: OutputBlock) -> Iterator[ResponseStreamEvent]:
-        text, custom = block.text, block.name in self._custom
+        text = block.text
+        custom = block.name in self._custom
         if custom:
             text = _custom_input(block)
             for piece in pieces(text):
@@ -120,7 +121,8 @@ class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Re
         }
 
     def finished(self, last: EngineOutput) -> Iterator[ResponseStreamEvent]:
-        answer, cut_off = self.answer, last.finish_reason == "length"
+        answer = self.answer
+        cut_off = last.finish_reason == "length"
         response = self._response("incomplete" if cut_off else "completed")
         response["usage"] = {
             "input_tokens": answer.prompt_tokens,
@@ -205,7 +207,8 @@ class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Re
                 "arguments": block.text,
             }
         if (function := self._functions.get(block.name)) and function.namespace:
-            call["name"], call["namespace"] = function.tool.name, function.namespace
+            call["name"] = function.tool.name
+            call["namespace"] = function.namespace
         return call
 
     def _response(self, status: ResponseStatus) -> Response:
