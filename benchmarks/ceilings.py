@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from dovetail_kernels.cpu.gemm import bf16, dots
+from dovetail_kernels.cpu.linear import bf16, dots
 from dovetail_kernels.cpu.runtime import native, x86
 from dovetail_kernels.cpu.runtime.memory import Arena
 from dovetail_kernels.cpu.runtime.native import F32, I64, LANES, Pointer, Signed

@@ -14,10 +14,10 @@ import torch
 BOTH_SHAPES = ["--shapes", "Qwen3-0.6B", "Qwen3-8B"]
 PYTEST = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", "triton"]
 TEST_FILES = [
-    "tests/kernels/gemm/test_linear.py",
-    "tests/kernels/ops/test_rowwise.py",
-    "tests/kernels/gemm/test_quantised.py",
-    "tests/kernels/ops/test_attention.py",
+    "tests/kernels/linear/test_linear.py",
+    "tests/kernels/rowwise/test_rowwise.py",
+    "tests/kernels/linear/test_quantised.py",
+    "tests/kernels/attention/test_attention.py",
     "tests/kernels/sampling/test_sampler.py",
     "tests/kernels/sampling/test_tail.py",
     "tests/engine/worker/test_triton.py",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+from dovetail_kernels.reference.decoder import dequantise
 from torch import Tensor
 from torch.nn import functional
 
@@ -14,19 +15,27 @@ from benchmarks.timing import ms, print_table
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.loader.config import model_from_config
 from dovetail_kernels.backends import new_kernels
-from dovetail_kernels.interface import Kernels, Norm, PagedBatch, Rotary, Routing
-from dovetail_kernels.lora import LoraPair, LoraShape
+from dovetail_kernels.composed.experts import Routing
+from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.attention import Rotary, plan_batch
+from dovetail_kernels.interface.lora import LoraPair, LoraShape
+from dovetail_kernels.interface.recurrent import (
+    INPUTS_KEPT,
+    TAPS,
+    DeltaShape,
+    DeltaWeights,
+    StateBatch,
+)
+from dovetail_kernels.interface.rowwise import Norm
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_kernels.random_weights import random_quantised
-from dovetail_kernels.recurrent import INPUTS_KEPT, TAPS, DeltaShape, DeltaWeights, StateBatch
-from dovetail_kernels.reference.decoder import dequantise
 
 Contest = tuple[str, Callable[[], object], Callable[[], object], int]
 """A name, our call, torch's, and the bytes that must move."""
 
 
 def dense(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]:
-    like = {"device": kernels.device, "dtype": kernels.activation_dtype(config.dtype)}
+    like = {"device": kernels.device, "dtype": kernels.runtime.activation_dtype(config.dtype)}
     width = config.hidden_size
     inner = config.intermediate_size
     x, add, normed = (torch.randn(rows, width, **like) for _ in range(3))
@@ -37,39 +46,49 @@ def dense(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]
     scale = torch.ones(width, **like)
     yield (
         "linear",
-        partial(kernels.linear, x, kernels.pack(matrix), torch.empty_like(gate_up)),
+        partial(kernels.linear.matmul, x, kernels.linear.pack(matrix), torch.empty_like(gate_up)),
         partial(functional.linear, x.to(config.dtype), matrix),
         matrix.nbytes,
     )
     yield (
         "rms_norm",
-        partial(kernels.rms_norm, x, norm, normed, add),
+        partial(kernels.rowwise.rms_norm, x, norm, normed, add),
         lambda: torch.rms_norm(x + add, (width,), scale, 1e-6),
         4 * x.nbytes,
     )
     # A factor of -1 keeps the values finite however often it is applied.
-    yield "scale", partial(kernels.scale, add, -1.0), partial(add.mul_, -1.0), 2 * add.nbytes
+    yield (
+        "scale",
+        partial(kernels.rowwise.scale, add, -1.0),
+        partial(add.mul_, -1.0),
+        2 * add.nbytes,
+    )
     yield (
         "glu",
-        partial(kernels.glu, gate_up, gated),
+        partial(kernels.rowwise.glu, gate_up, gated),
         lambda: functional.silu(gate_up[:, :inner]) * gate_up[:, inner:],
         3 * gated.nbytes,
     )
     logits = torch.randn(rows, config.vocab_size, device=kernels.device)
-    ours = partial(kernels.softcap, logits, 30.0)
+    ours = partial(kernels.rowwise.softcap, logits, 30.0)
     yield "softcap", ours, lambda: logits.div_(30).tanh_().mul_(30), 2 * logits.nbytes
-    ours = partial(kernels.sigmoid_gate, x, add, normed)
+    ours = partial(kernels.rowwise.sigmoid_gate, x, add, normed)
     yield "sigmoid_gate", ours, lambda: x * add.sigmoid(), 3 * x.nbytes
-    ours = partial(kernels.layer_norm, normed, norm, norm.weight, add)
+    ours = partial(kernels.rowwise.layer_norm, normed, norm, norm.weight, add)
     yield (
         "layer_norm",
         ours,
         lambda: torch.layer_norm(x + add, (width,), scale, scale),
         3 * x.nbytes,
     )
-    yield "gelu", partial(kernels.gelu, gated), partial(functional.gelu, gated), 2 * gated.nbytes
+    yield (
+        "gelu",
+        partial(kernels.rowwise.gelu, gated),
+        partial(functional.gelu, gated),
+        2 * gated.nbytes,
+    )
     spans = torch.tensor([[0, rows]], dtype=torch.int32, device=kernels.device)
-    yield "pool", partial(kernels.pool, x, spans, normed[:1]), partial(x.mean, 0), x.nbytes
+    yield "pool", partial(kernels.rowwise.pool, x, spans, normed[:1]), partial(x.mean, 0), x.nbytes
     yield adapted(kernels, x, 2 * inner, config.dtype)
 
 
@@ -78,9 +97,9 @@ def adapted(kernels: Kernels, x: Tensor, width: int, dtype: torch.dtype) -> Cont
     rows, depth = x.shape
     count = 8
     downs, ups = (torch.randn(count, *sizes).to(dtype) for sizes in [(16, depth), (width, 16)])
-    stack = kernels.new_lora(LoraShape(count, 16, depth, (width,)), dtype)
+    stack = kernels.lora.new_stack(LoraShape(count, 16, depth, (width,)), dtype)
     for slot in range(count):
-        kernels.fill_lora(stack, slot, [LoraPair(downs[slot], ups[slot], 1e-3)])
+        kernels.lora.fill(stack, slot, [LoraPair(downs[slot], ups[slot], 1e-3)])
     slots = (torch.arange(rows) % count).int().to(x.device)
     out = x.new_zeros(rows, width)
     inputs = x.to(dtype)
@@ -92,27 +111,32 @@ def adapted(kernels: Kernels, x: Tensor, width: int, dtype: torch.dtype) -> Cont
             out[slot::count] += inputs[slot::count] @ downs[slot].T @ ups[slot].T * 1e-3
 
     read = (downs[0].nbytes + ups[0].nbytes) * min(count, rows)
-    return "lora", partial(kernels.lora, x, stack, slots, out), in_torch, read
+    return "lora", partial(kernels.lora.add, x, stack, slots, out), in_torch, read
 
 
 def quantised(kernels: Kernels, config: ModelConfig, name: str, rows: int) -> Iterator[Contest]:
     """torch has the same weights as floats. The head is as wide as the gate and up projections."""
-    like = {"device": kernels.device, "dtype": kernels.activation_dtype(config.dtype)}
+    like = {"device": kernels.device, "dtype": kernels.runtime.activation_dtype(config.dtype)}
     scheme = SCHEMES[name]
     size = 2 * config.intermediate_size
     width = max(config.hidden_size, scheme.block)
     matrix = random_quantised(scheme, size, width, kernels.device)
-    weight = kernels.pack(matrix)
+    weight = kernels.linear.pack(matrix)
     floats = dequantise(matrix).to(config.dtype)
     x = torch.randn(rows, width, **like)
     out = torch.empty(rows, size, **like)
     product = partial(functional.linear, x.to(config.dtype), floats)
-    yield f"linear, {name}", partial(kernels.linear, x, weight, out), product, weight.data.nbytes
+    yield (
+        f"linear, {name}",
+        partial(kernels.linear.matmul, x, weight, out),
+        product,
+        weight.data.nbytes,
+    )
     if name == "Q6_K":  # The type of the embedding and the head in most K-quant files.
         ids = torch.randint(size, (rows,), dtype=torch.int32, device=kernels.device)
-        ours = partial(kernels.embed, ids, weight, torch.empty_like(x))
+        ours = partial(kernels.linear.embed, ids, weight, torch.empty_like(x))
         yield f"embed, {name}", ours, partial(functional.embedding, ids, floats), x.nbytes
-        ours = partial(kernels.head_topk, x, weight, size, 20, None)
+        ours = partial(kernels.sampling.head_topk, x, weight, size, 20, None)
         yield f"head_topk, {name}", ours, lambda: product().topk(20), weight.data.nbytes
 
 
@@ -122,7 +146,7 @@ def experts(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contes
     width = config.hidden_size
     count = 32
     top_k = 8
-    like = {"device": device, "dtype": kernels.activation_dtype(config.dtype)}
+    like = {"device": device, "dtype": kernels.runtime.activation_dtype(config.dtype)}
     matrices = torch.randn(count, config.intermediate_size // 4, width, device=device).to(
         config.dtype
     )
@@ -131,7 +155,7 @@ def experts(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contes
     copies, out = (torch.randn(rows * top_k, size, **like) for size in (width, matrices.shape[1]))
     routing = Routing.empty(rows, top_k, count, device)
     positions = torch.arange(rows).int().to(device)
-    route = partial(kernels.route, logits, positions, True, routing)
+    route = partial(kernels.experts.route, logits, positions, True, routing)
     route()
     counts = routing.starts.diff().tolist()
     sources = routing.places.flatten().argsort() // top_k
@@ -146,16 +170,27 @@ def experts(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contes
         return best.softmax(1), chosen.flatten().argsort()
 
     yield "route", route, route_in_torch, logits.nbytes
-    yield "permute", partial(kernels.permute, x, routing, copies), lambda: x[sources], copies.nbytes
+    yield (
+        "permute",
+        partial(kernels.experts.permute, x, routing, copies),
+        lambda: x[sources],
+        copies.nbytes,
+    )
     yield (
         "grouped_linear",
-        partial(kernels.grouped_linear, copies, kernels.pack_stack([*matrices]), routing, out),
+        partial(
+            kernels.experts.grouped_matmul,
+            copies,
+            kernels.linear.pack_stack([*matrices]),
+            routing,
+            out,
+        ),
         lambda: [functional.linear(*pair) for pair in groups],
         len(groups) * matrices[0].nbytes,
     )
     yield (
         "combine",
-        partial(kernels.combine, copies, routing, x),
+        partial(kernels.experts.combine, copies, routing, x),
         lambda: (copies[routing.places] * routing.weights[:, :, None]).sum(1),
         copies.nbytes,
     )
@@ -168,11 +203,11 @@ def delta_net(
     shape = DeltaShape(heads, heads, 128, 128)
     device = kernels.device
     rows = sequences * chunk
-    like = {"device": device, "dtype": kernels.activation_dtype(config.dtype)}
+    like = {"device": device, "dtype": kernels.runtime.activation_dtype(config.dtype)}
     sizes = (TAPS, shape.channels), (heads,), (heads,), (128,)
     taps, rates, biases, norm = (-torch.rand(size, device=device) for size in sizes)
     weights = DeltaWeights(taps, rates, biases, norm, 1e-6)
-    states = kernels.new_states(sequences, shape)
+    states = kernels.recurrent.new_states(sequences, shape)
     for tensor in (states.matrices, states.log, states.inputs):
         tensor.uniform_(0, 0.1)
     table = [[i * chunk, chunk, 9, 8, 8 + chunk, i, i, 0] for i in range(sequences)]
@@ -187,11 +222,11 @@ def delta_net(
             state.mul_(0.9).baddbmm_(k.mT, (v - k @ state) * 0.5)
             torch.bmm(q, state)
 
-    ours = partial(kernels.delta_net, projected, weights, batch, states, scratch, out)
+    ours = partial(kernels.recurrent.delta_net, projected, weights, batch, states, scratch, out)
     yield f"delta_net, {'decode' if chunk == 1 else 'prompt'}", ours, in_torch, 2 * state.nbytes
     history = torch.zeros(sequences, INPUTS_KEPT, out.shape[1], device=device)
     shifted = out.clone()
-    ours = partial(kernels.shift, out, batch, history, shifted)
+    ours = partial(kernels.recurrent.shift, out, batch, history, shifted)
     yield "shift", ours, lambda: out.roll(1, 0), 2 * out.nbytes
 
 
@@ -202,15 +237,15 @@ def paged(
     heads = config.heads
     device = kernels.device
     rows = sequences * chunk
-    pages_each = -(-context // kernels.page_size)
-    cache = kernels.new_cache(sequences * pages_each, heads, config.dtype)
+    pages_each = -(-context // kernels.attention.page_size)
+    cache = kernels.attention.new_cache(sequences * pages_each, heads, config.dtype)
     cache.keys.normal_()
     cache.values.normal_()
     chunks = [(index * pages_each, range(context - chunk, context)) for index in range(sequences)]
     pages = torch.randperm(len(cache.keys), device=device).int()
-    batch = PagedBatch.of(kernels, cache, pages, chunks)
+    batch = plan_batch(kernels.attention, cache, pages, chunks)
     qkv = torch.randn(rows, heads.fused_width, device=device)
-    qkv = qkv.to(kernels.activation_dtype(config.dtype))
+    qkv = qkv.to(kernels.runtime.activation_dtype(config.dtype))
     table = config.rope.table(context, heads.dim).to(device)
     q, k, v = (
         torch.randn(sequences, count, length, heads.dim, device=device, dtype=config.dtype)
@@ -223,12 +258,12 @@ def paged(
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
     if chunk == 1:
-        ours = partial(kernels.rope_and_cache, qkv, Rotary(table), batch, cache)
+        ours = partial(kernels.attention.rope_and_cache, qkv, Rotary(table), batch, cache)
         yield "rope_and_cache", ours, rope_in_torch, 2 * qkv.nbytes
     out = qkv.new_empty(rows, heads.query * heads.dim)
     yield (
         f"attention, {'decode at' if chunk == 1 else 'prompt of'} {context}",
-        partial(kernels.attention, qkv, batch, cache, None, out),
+        partial(kernels.attention.attend, qkv, batch, cache, None, out),
         partial(
             functional.scaled_dot_product_attention, q, k, v, is_causal=chunk > 1, enable_gqa=True
         ),

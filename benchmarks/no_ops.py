@@ -28,8 +28,10 @@ from dovetail_engine.loader.config import model_from_config
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.text.vocabulary import Vocabulary
 from dovetail_engine.worker.loading import ModelSource
-from dovetail_kernels.gpu.backend import TritonKernels
-from dovetail_kernels.interface import Kernels, Weight
+from dovetail_kernels.gpu.backend import triton_kernels
+from dovetail_kernels.gpu.runtime import TritonRuntime
+from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.linear import Weight
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_kernels.random_weights import random_quantised
 
@@ -109,13 +111,13 @@ class Variant:
         self.launches.add(self.name, arguments[:3], arguments[9:])
 
 
-class NoOpKernels(TritonKernels):
-    """It chooses tiles and grids as it would for an H100."""
+class NoOpRuntime(TritonRuntime):
+    """Its kernels choose tiles and grids as they would for an H100."""
 
-    def __init__(self, launches: Launches, batch_invariant: bool) -> None:
+    def __init__(self, launches: Launches) -> None:
         properties = mock.Mock(return_value=_H100)
         with mock.patch.multiple(torch.cuda, Stream=mock.Mock(), get_device_properties=properties):
-            super().__init__(torch.device("cuda"), batch_invariant)
+            super().__init__(torch.device("cuda"))
         self.device = _CPU
         self._on_gpu = False
         self.launches = launches
@@ -156,7 +158,7 @@ def _untouched(scheme: str | None, shape: tuple[int, int], dtype: torch.dtype) -
         matrix: Any = torch.empty(shape, dtype=dtype, device=_META)
     else:
         matrix = random_quantised(SCHEMES[scheme], *shape, _META)
-    weight = TritonKernels(_META).pack(matrix)
+    weight = triton_kernels(_META).linear.pack(matrix)
     return replace(weight, data=torch.empty_like(weight.data, device=_CPU))
 
 
@@ -223,9 +225,11 @@ def no_op_engine(
     model = model_from_config(config)
     source = ModelSource(model, _UntouchedWeights(_CPU, model, scheme), vocabulary)
     defaults = {"device": "cpu", "kv_cache_gb": 32, "async_scheduling": True, "threads": 1}
-    defaults["screened_head"] = False  # This is what a GPU has.
     options = EngineOptions(**defaults | settings)
-    kernels = NoOpKernels(launches, options.batch_invariant)
+    with mock.patch(
+        "dovetail_kernels.gpu.backend.TritonRuntime", return_value=NoOpRuntime(launches)
+    ):
+        kernels = triton_kernels(_CPU, options.batch_invariant)
     with (
         mock.patch("dovetail_engine.worker.loading.new_kernels", return_value=kernels),
         mock.patch("dovetail_engine.machine.available_memory", return_value=80 << 30),

@@ -17,7 +17,7 @@ from dovetail_engine.layers.module import Module
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.machine import available_cores
 from dovetail_engine.protocol.options import EngineOptions
-from dovetail_kernels.cpu.backend import CpuKernels
+from dovetail_kernels.cpu.backend import cpu_kernels
 from dovetail_kernels.cpu.runtime.thread_pool import ThreadPool
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_kernels.random_weights import random_quantised
@@ -38,17 +38,17 @@ def compare(ours: Work, ceilings: Sequence[Work], turns: int) -> list[object]:
 
 def products(pool: ThreadPool, given: argparse.Namespace) -> Iterator[list[object]]:
     """The time includes the rounding of the inputs."""
-    kernels = CpuKernels(pool.threads, "fast")
+    kernels = cpu_kernels(pool.threads, "fast")
     rows = given.rows
     for name in given.formats:
         for columns, depth in SHAPES:
             if name in SCHEMES:
-                weight = kernels.pack(random_quantised(SCHEMES[name], columns, depth))
+                weight = kernels.linear.pack(random_quantised(SCHEMES[name], columns, depth))
             else:
-                weight = kernels.pack(torch.randn(columns, depth, dtype=torch.bfloat16))
+                weight = kernels.linear.pack(torch.randn(columns, depth, dtype=torch.bfloat16))
             x = torch.randn(rows, depth)
             out = torch.zeros(rows, columns)
-            product = kernels.capture(partial(kernels.linear, x, weight, out))
+            product = kernels.runtime.capture(partial(kernels.linear.matmul, x, weight, out))
             ours = Work(product, 2 * rows * columns * depth)
             peak = instruction_loop(pool, weight.tile)
             yield [name, weight.tile, f"{columns} × {depth}", *compare(ours, [peak], given.turns)]

@@ -102,7 +102,7 @@ def read_bytes(model: CausalLM) -> int:
 def kv_bytes(model: CausalLM) -> int:
     """The keys and values of one token."""
     paged = (spec for spec in model.cache_specs if isinstance(spec, CacheSpec))
-    return sum(spec.token_bytes(model.config.dtype) for spec in paged)
+    return sum(2 * spec.heads.kv * spec.heads.dim * model.config.dtype.itemsize for spec in paged)
 
 
 class RandomWeights:

@@ -18,8 +18,8 @@ from dovetail_engine.sampling.drawing import SamplingBatch
 from dovetail_engine.worker.head import Head, LoneDraw
 from dovetail_kernels import head_topk, pack_head, sample, top_p_sampling_from_probs
 from dovetail_kernels.backends import new_kernels
-from dovetail_kernels.draw import Changes, Masks, PenaltyCounts
 from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.sampling import Changes, Masks, PenaltyCounts
 from dovetail_kernels.reference import sampling as reference
 
 TEMPERATURE = 0.8
@@ -113,11 +113,13 @@ def screened(run: Run) -> Iterator[list[object]]:
         depth = model.config.hidden_size
         dtype = model.config.dtype
         matrix = torch.randn(size, depth, device=run.device, dtype=dtype) * 3 / depth**0.5
-        model.head = kernels.pack(matrix)
+        model.head = kernels.linear.pack(matrix)
         whole = Head(kernels, model, size, 1)
-        model.screen = kernels.pack_screen(matrix)
+        model.screen = kernels.sampling.pack_screen(matrix)
         heads = whole, Head(kernels, model, size, 1)
-        hidden = torch.randn(1, depth, device=run.device).to(kernels.activation_dtype(dtype))
+        hidden = torch.randn(1, depth, device=run.device).to(
+            kernels.runtime.activation_dtype(dtype)
+        )
         draws = {"greedy": (0.0, 1.0, 0), "no filter": (TEMPERATURE, 1.0, 0)}
         for name, (temperature, top_p, k) in (
             draws | {"top-k": (TEMPERATURE, TOP_P, TOP_K)}
@@ -146,18 +148,21 @@ def rules(run: Run, size: int) -> Iterator[list[object]]:
         zeros = torch.zeros(batch, dtype=torch.float64, device=run.device)
         penalties = PenaltyCounts(counts, every_row.long(), ones[:batch], zeros, zeros)
         contests = {
-            "summarise": (partial(kernels.summarise, logits), partial(logits.logsumexp, -1)),
-            "top_k, 20": (partial(kernels.top_k, logits, 20), partial(logits.topk, 20)),
+            "summarise": (
+                partial(kernels.sampling.summarise, logits),
+                partial(logits.logsumexp, -1),
+            ),
+            "top_k, 20": (partial(kernels.sampling.top_k, logits, 20), partial(logits.topk, 20)),
             "mask": (
-                partial(kernels.mask, scratch, Masks(bits, every_row)),
+                partial(kernels.sampling.mask, scratch, Masks(bits, every_row)),
                 partial(scratch.masked_fill_, odd, -torch.inf),
             ),
             "change, 1% of ids": (
-                partial(kernels.change, scratch, changes),
+                partial(kernels.sampling.change, scratch, changes),
                 partial(scratch.index_put_, changes[:2], ones, True),
             ),
             "penalise, 1% of ids": (
-                partial(kernels.penalise, scratch, penalties),
+                partial(kernels.sampling.penalise, scratch, penalties),
                 partial(reference.penalise, scratch, penalties),
             ),
         }

@@ -93,9 +93,9 @@ def shuffle_programs(monkeypatch):
 
 
 def patch_interpreter(monkeypatch):
-    from dovetail_kernels.gpu.backend import TritonKernels
+    from dovetail_kernels.gpu.backend import triton_kernels
 
     poison_allocations(monkeypatch)
-    poison_outputs(monkeypatch, TritonKernels)
+    poison_outputs(monkeypatch, triton_kernels)
     poison_masked_loads(monkeypatch)
     shuffle_programs(monkeypatch)

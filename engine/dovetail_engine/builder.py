@@ -100,9 +100,9 @@ def build_engine(
         executor = PipelineExecutor(worker, later, options.stages)
     with explaining_out_of_memory():
         worker.start(capacity)
-    model = source.model
+    model = worker.model
     token_bytes = CacheLayout(model.cache_specs).token_bytes(
-        model.caches_of(model.held), worker.dtype
+        model.caches_of(model.layer_range), worker.kernels.attention, worker.dtype
     )
     log.info(
         "Running on %s in %s, with a window of %d tokens and %.2f GiB of KV cache (%d tokens).",
@@ -134,7 +134,7 @@ def build_engine(
 def _draft_model(source: ModelSource, worker: Worker) -> DraftModel | None:
     if not worker.drafter:
         return None
-    model = source.model
+    model = worker.model
     small = source.draft.model if source.draft else source.model
     assert isinstance(model, CausalLM)
     read = (model.mtp or small).weights_read(1) + small.head_weights

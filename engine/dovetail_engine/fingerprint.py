@@ -30,6 +30,9 @@ ANSWER_SETTINGS = (
 
 _PIECE = 64 << 20  # Pieces are hashed side by side.
 _READ = 1 << 20
+_PRECISIONS = {"fast": "fast", "precise": "precise, version 2"}
+"""Raise the version when a change of bits reaches only `precise`."""
+
 _PROVENANCE = ("_name_or_path", "transformers_version")
 
 
@@ -63,7 +66,8 @@ def _arithmetic(options: EngineOptions, stored: torch.dtype) -> dict[str, str]:
     dtype = str(choose_dtype(options, stored, interpreted)).removeprefix("torch.")
     parts = {"arithmetic": str(ARITHMETIC_VERSION), "dtype": dtype}
     if device.type == "cpu" and not interpreted:
-        return parts | {"device": "cpu", "precision": options.precision, "reproducible": "yes"}
+        precision = _PRECISIONS[options.precision]
+        return parts | {"device": "cpu", "precision": precision, "reproducible": "yes"}
     name = "interpreter" if interpreted else torch.cuda.get_device_name(device)
     return parts | {
         "device": f"{name}, {_version('torch')}, {_version('triton')}",

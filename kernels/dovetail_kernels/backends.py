@@ -21,7 +21,7 @@ def new_kernels(
     device: torch.device,
     threads: int,
     batch_invariant: bool = False,
-    precision: Precision = "precise",
+    precision: Precision = "fast",
 ) -> Kernels:
     """Create the back end for a device. Numba or Triton is imported only when it is chosen.
 
@@ -29,11 +29,16 @@ def new_kernels(
     only one precision.
     """
     if device.type == "cuda" or (device.type == "cpu" and interpreting()):
-        from dovetail_kernels.gpu.backend import TritonKernels
+        from dovetail_kernels.gpu.backend import triton_kernels
 
-        return TritonKernels(device, batch_invariant)
+        return triton_kernels(device, batch_invariant)
     if device.type != "cpu":
         raise ValueError(f"There are kernels for cpu and cuda tensors, not for {device.type}.")
-    from dovetail_kernels.cpu.backend import CpuKernels
+    return host_kernels(threads, precision)
 
-    return CpuKernels(threads, precision)
+
+def host_kernels(threads: int, precision: Precision = "fast") -> Kernels:
+    """The Numba back end, whichever the model runs on."""
+    from dovetail_kernels.cpu.backend import cpu_kernels
+
+    return cpu_kernels(threads, precision)

@@ -1,4 +1,4 @@
-"""The sampling settings, thresholds and noise function that all back ends share.
+"""The sampling thresholds and noise function that all back ends share.
 
 A token is drawn by Gumbel-max: the kept token with the largest `logit / temperature + noise` wins.
 The noise is a function of (seed, counter, token id) and of nothing else:
@@ -13,10 +13,7 @@ A token's rank is one int64: its logit's bits, made monotonic, above its inverte
 is a larger logit or, among equal logits, a lower id.
 """
 
-from typing import NamedTuple, Self
-
 import torch
-from torch import Tensor
 
 MAX_CANDIDATES = 64
 
@@ -51,75 +48,3 @@ def signed_seed(seed: int) -> int:
 def noise_counter(choice: int, position: int) -> int:
     """The counter for one output position of one of a prompt's choices."""
     return choice << 32 | position
-
-
-class DrawSettings(NamedTuple):
-    """How to draw from each row. Every field is a contiguous `[rows]` tensor."""
-
-    temperature: Tensor  # float64
-    top_p: Tensor  # float64; 0 or less is greedy, 1 or more is off
-    min_p: Tensor  # float64; 0 is off
-    top_k: Tensor  # int64; off unless between 1 and the vocabulary's size, exclusive
-    seed: Tensor  # int64
-    counter: Tensor  # int64
-
-
-class Masks(NamedTuple):
-    """Bitmasks of allowed tokens. Token `t` is allowed if bit `t % 32` of word `t // 32` is set."""
-
-    bits: Tensor  # int32 [masks, words]
-    of_row: Tensor  # int32 [rows]: which mask a row has, or -1 for none
-
-
-class Changes(NamedTuple):
-    """Sparse edits to logits: `x = (x / penalty if x > 0 else x * penalty) + shift`.
-
-    Each pair of a row and a token id may appear only once.
-    """
-
-    rows: Tensor  # int32
-    ids: Tensor  # int32
-    penalties: Tensor  # fp32
-    shifts: Tensor  # fp32
-
-
-class PenaltyCounts(NamedTuple):
-    """Penalties on the tokens that each row's request has seen.
-
-    A token's count is how often it is in the output, plus a half if it is in the prompt. Where that
-    is not 0, the logit gets the edit of `Changes` with the repetition penalty and, for `n` times in
-    the output, the shift `-frequency * n - presence * (n > 0)`.
-    """
-
-    counts: Tensor  # fp32 [slots, size]
-    slots: Tensor  # int64 [rows]: which row of `counts` a row has, or -1 for no penalties
-    repetition: Tensor  # fp32 [rows]
-    frequency: Tensor  # float64 [rows]
-    presence: Tensor  # float64 [rows]
-
-
-class Candidates(NamedTuple):
-    """Each row's best tokens, best first. Unfilled places hold -inf and -1."""
-
-    values: Tensor  # fp32 [rows, k]
-    ids: Tensor  # int64 [rows, k]
-
-    @classmethod
-    def empty(cls, rows: int, k: int, device: torch.device) -> Self:
-        kinds = torch.float32, torch.int64
-        return cls(*(torch.empty(rows, k, dtype=kind, device=device) for kind in kinds))
-
-
-class Summary(NamedTuple):
-    """Statistics of each row of unedited logits, at temperature 1.
-
-    `peak` is the largest logit, so the top-1 probability is `exp(peak - logsumexp)`.
-    """
-
-    peak: Tensor  # fp32 [rows]
-    logsumexp: Tensor
-    entropy: Tensor  # in nats
-
-    @classmethod
-    def empty(cls, rows: int, device: torch.device) -> Self:
-        return cls(*(torch.empty(rows, dtype=torch.float32, device=device) for _ in cls._fields))

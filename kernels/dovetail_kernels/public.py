@@ -6,13 +6,17 @@ Inputs are never changed, and may have any strides. On a GPU nothing waits for t
 import contextlib
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dovetail_kernels.backends import interpreting, new_kernels
-from dovetail_kernels.draw import MAX_CANDIDATES, DrawSettings, Masks, signed_seed
-from dovetail_kernels.interface import Kernels, Norm, Weight
+from dovetail_kernels.draw import MAX_CANDIDATES, signed_seed
+from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.linear import Weight
+from dovetail_kernels.interface.rowwise import Norm
+from dovetail_kernels.interface.sampling import DrawSettings, Masks
 
 _WEIGHT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -29,14 +33,14 @@ _SETTINGS: list[tuple[str, float, torch.dtype]] = [
 
 @functools.lru_cache(16)
 def _shared_kernels(device: torch.device, threads: int, interpreted: bool) -> Kernels:
-    return new_kernels(device, threads)
+    return new_kernels(device, threads, precision="precise")
 
 
 @contextlib.contextmanager
-def _kernels_for(tensor: Tensor) -> Iterator[Kernels]:
-    with torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext():
-        interpreted = tensor.is_cpu and interpreting()
-        yield _shared_kernels(tensor.device, torch.get_num_threads(), interpreted)
+def _kernels_on(device: torch.device) -> Iterator[Kernels]:
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        interpreted = device.type == "cpu" and interpreting()
+        yield _shared_kernels(device, torch.get_num_threads(), interpreted)
 
 
 def _matrix(name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -78,8 +82,8 @@ def _draw(rows: Tensor, probs: bool, **given: float | Tensor | None) -> Tensor:
         settings["seed"] = torch.randint(2**62, rows.shape[:1], device=rows.device)
     if len(rows) == 0:
         return rows.new_empty(0, dtype=torch.int64)
-    with _kernels_for(rows) as kernels:
-        return kernels.sample(rows, DrawSettings(*settings.values()), probs)
+    with _kernels_on(rows.device) as kernels:
+        return kernels.sampling.sample(rows, DrawSettings(*settings.values()), probs)
 
 
 def top_p_sampling_from_probs(
@@ -120,10 +124,16 @@ def _head_matrix(weight: Tensor) -> Tensor:
     return matrix if matrix.stride(0) else matrix.contiguous()
 
 
-def pack_head(weight: Tensor) -> Weight:
+class PackedHead(NamedTuple):
+    weight: Weight
+    device: torch.device
+    dtype: torch.dtype
+
+
+def pack_head(weight: Tensor) -> PackedHead:
     """A copy of a `[V, D]` head in the layout that `head_topk` reads fastest on its device."""
-    with _kernels_for(weight) as kernels:
-        return kernels.pack(_head_matrix(weight))
+    with _kernels_on(weight.device) as kernels:
+        return PackedHead(kernels.linear.pack(_head_matrix(weight)), weight.device, weight.dtype)
 
 
 def _masks(allowed: Tensor, rows: int, size: int, device: torch.device) -> Masks:
@@ -143,7 +153,7 @@ def _masks(allowed: Tensor, rows: int, size: int, device: torch.device) -> Masks
 
 def head_topk(
     hidden: Tensor,
-    weight: Tensor | Weight,
+    weight: Tensor | PackedHead,
     k: int,
     *,
     norm_weight: Tensor | None = None,
@@ -155,31 +165,33 @@ def head_topk(
     The norm is skipped without `norm_weight`. Returns fp32 values and int64 ids, `[B, k]` and best
     first, with -inf and -1 where `allowed` leaves too few; and the unmasked rows' logsumexp, `[B]`.
     """
-    if isinstance(weight, Weight):
-        data = weight.data
-        size, depth = (weight.out_features, weight.in_features)
+    matrix: Tensor | Weight
+    if isinstance(weight, PackedHead):
+        matrix = weight.weight
+        size = matrix.out_features
+        depth = matrix.in_features
     else:
-        data = weight = _head_matrix(weight)
-        size, depth = data.shape
+        matrix = _head_matrix(weight)
+        size, depth = matrix.shape
     if not 1 <= k <= MAX_CANDIDATES:
         raise ValueError(f"k must be from 1 to {MAX_CANDIDATES}, not {k}.")
-    if _matrix("hidden", hidden).shape[1] != depth or hidden.device != data.device:
+    if _matrix("hidden", hidden).shape[1] != depth or hidden.device != weight.device:
         found = f"{list(hidden.shape)} on {hidden.device}"
-        raise ValueError(f"hidden must be [B, {depth}] on {data.device}, not {found}.")
+        raise ValueError(f"hidden must be [B, {depth}] on {weight.device}, not {found}.")
     if norm_weight is not None and norm_weight.shape != (depth,):
         raise ValueError(f"norm_weight must be [{depth}], not {list(norm_weight.shape)}.")
     if len(hidden) == 0:
         empty = hidden.new_empty(0, k, dtype=torch.float32)
         return empty, empty.long(), empty[:, 0]
-    masks = None if allowed is None else _masks(allowed, len(hidden), size, data.device)
-    with _kernels_for(data) as kernels:
+    masks = None if allowed is None else _masks(allowed, len(hidden), size, weight.device)
+    with _kernels_on(weight.device) as kernels:
         x = hidden.detach().contiguous()
-        dtype = kernels.activation_dtype(data.dtype)
+        dtype = kernels.runtime.activation_dtype(weight.dtype)
         if norm_weight is None:
             normed = x.to(dtype)
         else:
             norm = Norm(norm_weight.detach().to(x.device, torch.float32).contiguous(), float(eps))
             normed = torch.empty_like(x, dtype=dtype)
-            kernels.rms_norm(x.float(), norm, normed)
-        best, summary = kernels.head_topk(normed, weight, size, int(k), masks)
+            kernels.rowwise.rms_norm(x.float(), norm, normed)
+        best, summary = kernels.sampling.head_topk(normed, matrix, size, int(k), masks)
     return best.values, best.ids, summary.logsumexp

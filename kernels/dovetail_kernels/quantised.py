@@ -1,10 +1,10 @@
 """Quantised matrices, in the one plain form that every back end packs from.
 
-    weight = scale * step * code - minimum * minimum_step
+    weight = scale * sub_scale * code - min * sub_min
 
-A code belongs to one weight, the two steps to a group of weights along a row, and the scale and
-the minimum to a block of groups. GGUF's types all have this form, so converting them is lossless.
-So do FP8, MXFP4 and the integer formats of safetensors, which have no steps.
+A code belongs to one weight, a sub-scale and a sub-min to a group of weights along a row, and the
+scale and the min to a block of groups. GGUF's types all have this form, so converting them is
+lossless. So do FP8, MXFP4 and the integer formats of safetensors, which have no sub-scales.
 """
 
 from collections.abc import Sequence
@@ -22,25 +22,25 @@ class Scheme:
     bits: int
     group: int
     block: int
-    """If this equals `group` there are no steps."""
+    """If this equals `group` there are no sub-scales."""
     offset: bool = False
-    """Whether there are minima. If so the codes are unsigned, and otherwise signed."""
+    """Whether there are mins. If so the codes are unsigned, and otherwise signed."""
     code: Literal["integer", "e4m3", "e2m1"] = "integer"
     """The other two are small floats, of which `Quantised.codes` holds the bits."""
     scale_bytes: int = 2
-    """Scales and minima are fp16 or fp32, or with one byte just an fp32's exponent."""
+    """Scales and mins are fp16 or fp32, or with one byte just an fp32's exponent."""
 
     @property
     def scale_dtype(self) -> torch.dtype:
         return {1: torch.uint8, 2: torch.float16, 4: torch.float32}[self.scale_bytes]
 
     @property
-    def stepped(self) -> bool:
+    def has_sub_scales(self) -> bool:
         return self.block > self.group
 
     @property
     def block_bytes(self) -> int:
-        factors = self.scale_bytes + self.stepped * self.block // self.group
+        factors = self.scale_bytes + self.has_sub_scales * self.block // self.group
         return self.block * self.bits // 8 + factors * (1 + self.offset)
 
 
@@ -70,9 +70,9 @@ class Quantised:
     scheme: Scheme
     codes: Tensor  # int8 [out, in]
     scales: Tensor  # scale_dtype [out, in / block]
-    steps: Tensor | None = None  # int8 [out, in / group]
-    minima: Tensor | None = None  # scale_dtype [out, in / block]
-    minimum_steps: Tensor | None = None  # int8 [out, in / group]
+    sub_scales: Tensor | None = None  # int8 [out, in / group]
+    mins: Tensor | None = None  # scale_dtype [out, in / block]
+    sub_mins: Tensor | None = None  # int8 [out, in / group]
     order: Tensor | None = None  # int32 [in]
     """The input that each column multiplies, if the columns were sorted by their groups."""
 
@@ -82,7 +82,7 @@ class Quantised:
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return self.codes, self.scales, self.steps, self.minima, self.minimum_steps
+        return self.codes, self.scales, self.sub_scales, self.mins, self.sub_mins
 
     def select(self, rows: Tensor) -> Self:
         """The matrix of just these rows."""
@@ -95,6 +95,35 @@ class Quantised:
         fields: list = [*zip(*(part.tensors for part in parts), strict=True)]
         stacked: list = [None if field[0] is None else torch.cat(field) for field in fields]
         return replace(cls(parts[0].scheme, *stacked), order=parts[0].order)
+
+
+def dequantise(matrix: Quantised) -> Tensor:
+    """The weights in fp32, with the columns in the order of the inputs."""
+
+    def spread(factors: Tensor | None) -> Tensor | int:
+        if factors is None:
+            return 1
+        return factors.float().repeat_interleave(matrix.shape[1] // factors.shape[1], dim=1)
+
+    scheme = matrix.scheme
+    bits = matrix.codes.view(torch.uint8)
+    codes = (bits if scheme.offset else matrix.codes).float()
+    if scheme.code == "e4m3":
+        codes = bits.view(torch.float8_e4m3fn).float()
+    elif scheme.code == "e2m1":
+        sizes = codes.new_tensor(E2M1_VALUES)
+        codes = torch.cat([sizes, -sizes])[bits.long()]
+    scales = (
+        matrix.scales if scheme.scale_bytes > 1 else (matrix.scales.int() << 23).view(torch.float32)
+    )
+    weights = codes * (spread(scales) * spread(matrix.sub_scales))
+    if scheme.offset:
+        weights -= spread(matrix.mins) * spread(matrix.sub_mins)
+    return weights if matrix.order is None else weights[:, matrix.order.argsort()]
+
+
+def format_of(matrix: Tensor | Quantised) -> Scheme | torch.dtype:
+    return matrix.scheme if isinstance(matrix, Quantised) else matrix.dtype
 
 
 _Q8_0 = SCHEMES["Q8_0"]

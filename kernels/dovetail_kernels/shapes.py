@@ -3,12 +3,15 @@
 Kernels write through raw pointers, so a wrong shape would corrupt memory that other requests use.
 """
 
+from typing import TypeVar
+
+import torch
 from torch import Tensor
 
-from dovetail_kernels.draw import DrawSettings, Masks, PenaltyCounts
-from dovetail_kernels.interface import KVCache, Norm, PagedBatch, Routing, Weight
-from dovetail_kernels.lora import LoraPair, LoraStack
-from dovetail_kernels.recurrent import (
+from dovetail_kernels.interface.attention import KVCache, PagedBatch
+from dovetail_kernels.interface.linear import Weight
+from dovetail_kernels.interface.lora import LoraPair, LoraStack
+from dovetail_kernels.interface.recurrent import (
     COLUMNS,
     INPUTS_KEPT,
     TAPS,
@@ -16,6 +19,11 @@ from dovetail_kernels.recurrent import (
     DeltaWeights,
     StateBatch,
 )
+from dovetail_kernels.interface.rowwise import Norm
+from dovetail_kernels.interface.sampling import DrawSettings, Masks, PenaltyCounts
+from dovetail_kernels.quantised import Quantised, Scheme, format_of
+
+Own = TypeVar("Own")
 
 
 def expect(name: str, tensor: Tensor, *shape: int) -> None:
@@ -23,14 +31,61 @@ def expect(name: str, tensor: Tensor, *shape: int) -> None:
         raise ValueError(f"{name} is {tuple(tensor.shape)}, but it must be {shape}.")
 
 
+def narrow(value: object, kind: type[Own]) -> Own:
+    """A weight or a cache as its back end's own type. Another's would have another layout."""
+    if not isinstance(value, kind):
+        raise TypeError(f"This back end takes a {kind.__name__}, not a {type(value).__name__}.")
+    return value
+
+
+def with_padding(matrix: Tensor) -> Tensor:
+    """A view whose rows are as wide as they are far apart."""
+    stride = matrix.stride(0)
+    return matrix.as_strided((len(matrix), stride), (stride, 1))
+
+
+def take_rows(
+    matrix: Tensor | Quantised, bias: Tensor | None, rows: range | None
+) -> tuple[Tensor | Quantised, Tensor | None]:
+    """Some rows of a matrix and of its bias, or all of them."""
+    if rows is None:
+        return matrix, bias
+    if not rows or min(rows) < 0 or max(rows) >= matrix.shape[0]:
+        raise ValueError(f"{rows} is not some of a matrix's {matrix.shape[0]} rows.")
+    places = torch.tensor(rows)
+    selected = matrix.select(places) if isinstance(matrix, Quantised) else matrix[places]
+    return selected, None if bias is None else bias[places]
+
+
+def replacement(
+    weight: Weight,
+    stored: Scheme | torch.dtype,
+    order: Tensor | None,
+    matrix: Tensor | Quantised,
+    bias: Tensor | None,
+) -> None:
+    """`stored` and `order` are the weight's format, and the order of its columns."""
+    shape = weight.out_features, weight.in_features
+    if matrix.shape != shape:
+        raise ValueError(f"The new matrix is {tuple(matrix.shape)}, but it must be {shape}.")
+    if format_of(matrix) != stored:
+        raise ValueError(f"The new matrix is in {format_of(matrix)}, but it must be in {stored}.")
+    new_order = matrix.order if isinstance(matrix, Quantised) else None
+    orders = [None if each is None else each.tolist() for each in (order, new_order)]
+    if orders[0] != orders[1]:
+        raise ValueError("The new matrix has its columns in another order.")
+    if bias is not None:
+        expect("The new bias", bias, weight.out_features)
+
+
 def embed(ids: Tensor, table: Weight, out: Tensor) -> None:
     expect("The output of embed", out, ids.shape[0], table.in_features)
 
 
-def linear(x: Tensor, weight: Weight, out: Tensor) -> None:
+def matmul(x: Tensor, weight: Weight, out: Tensor) -> None:
     rows = x.shape[0]
-    expect("The input of linear", x, rows, weight.in_features)
-    expect("The output of linear", out, rows, weight.out_features)
+    expect("The input of matmul", x, rows, weight.in_features)
+    expect("The output of matmul", out, rows, weight.out_features)
 
 
 def lora_pairs(stack: LoraStack, pairs: list[LoraPair | None]) -> None:
@@ -120,37 +175,6 @@ def shift(x: Tensor, batch: StateBatch, history: Tensor, out: Tensor) -> None:
     expect("The output of shift", out, *x.shape)
 
 
-def _routing(given: Routing, rows: int) -> int:
-    """Returns the number of copies that the rows can have."""
-    top_k = given.experts.shape[1]
-    for name in ("experts", "weights", "places"):
-        expect(f"The routing's {name}", getattr(given, name), rows, top_k)
-    return rows * top_k
-
-
-def route(logits: Tensor, positions: Tensor, out: Routing, adapters: Tensor | None) -> None:
-    rows, experts = logits.shape
-    expect("positions", positions, rows)
-    expect("The routing's starts", out.starts, experts + 1)
-    if _routing(out, rows) > rows * experts:
-        raise ValueError(f"A row cannot choose {out.experts.shape[1]} of {experts} experts.")
-    if adapters is not None:
-        if out.lora_entries is None:
-            raise ValueError("Routing rows that have adapters needs lora_entries.")
-        expect("The rows' adapters", adapters, rows)
-        expect("The routing's lora_entries", out.lora_entries, out.places.numel())
-
-
-def permuted(rows: Tensor, routing: Routing, copies: Tensor) -> None:
-    expect("The permuted rows", copies, _routing(routing, rows.shape[0]), rows.shape[1])
-
-
-def grouped_linear(x: Tensor, stack: Weight, routing: Routing, out: Tensor) -> None:
-    expect("The routing's starts", routing.starts, stack.data.shape[0] + 1)
-    expect("The input of grouped_linear", x, routing.places.numel(), stack.in_features)
-    expect("The output of grouped_linear", out, x.shape[0], stack.out_features)
-
-
 def bounds(low: Tensor, high: Tensor) -> None:
     expect("The upper bounds", high, *low.shape)
     if low.stride(0) != high.stride(0):
@@ -158,7 +182,7 @@ def bounds(low: Tensor, high: Tensor) -> None:
 
 
 def marked(x: Tensor, head: Weight, marks: Tensor, out: Tensor) -> None:
-    linear(x, head, out)
+    matmul(x, head, out)
     expect("The marks", marks, x.shape[0], marks.shape[1])
 
 

@@ -3,13 +3,21 @@
 import hashlib
 from pathlib import Path
 
-_SHARED = "draw", "interface", "lora", "quantised", "recurrent", "screening", "shapes"
-"""The modules outside `gpu/` from which its kernels take constants and layouts."""
+_SOURCES = (
+    "gpu/**/*.py",
+    "composed/*.py",
+    "interface/*.py",
+    "draw.py",
+    "quantised.py",
+    "screening.py",
+    "shapes.py",
+)
+"""The kernels, and the modules from which they take constants, layouts and their order."""
 
 
 def gpu_source_digest(package: Path = Path(__file__).parent) -> str:
     """A hash of all that the Triton kernels are compiled from. Line endings do not count."""
-    paths = [*package.glob("gpu/**/*.py"), *(package / f"{name}.py" for name in _SHARED)]
+    paths = [path for pattern in _SOURCES for path in package.glob(pattern)]
     sources = sorted(
         (path.relative_to(package).as_posix(), path.read_text(encoding="utf-8")) for path in paths
     )

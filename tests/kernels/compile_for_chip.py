@@ -28,13 +28,14 @@ from dovetail_engine.models import llama
 from dovetail_engine.models.common import Biases
 from dovetail_engine.protocol.options import MAX_LORA_RANK
 from dovetail_kernels import gpu
-from dovetail_kernels.draw import Changes, DrawSettings, Masks, PenaltyCounts
-from dovetail_kernels.gpu.backend import TritonKernels
-from dovetail_kernels.interface import Heads, Norm, PagedBatch, Screen
-from dovetail_kernels.lora import LoraShape
+from dovetail_kernels.gpu.backend import triton_kernels
+from dovetail_kernels.interface.attention import Heads, plan_batch
+from dovetail_kernels.interface.lora import LoraShape
+from dovetail_kernels.interface.recurrent import COLUMNS, INPUTS_KEPT, StateBatch
+from dovetail_kernels.interface.rowwise import Norm
+from dovetail_kernels.interface.sampling import Changes, DrawSettings, Masks, PenaltyCounts, Screen
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_kernels.random_weights import random_quantised
-from dovetail_kernels.recurrent import COLUMNS, INPUTS_KEPT, StateBatch
 from tests.kernels.resources import resources_of
 
 META = torch.device("meta")
@@ -51,63 +52,70 @@ def qwen3(name, **changes):
 
 
 def call_everything(model, fused_variants):
-    kernels, rows, config = TritonKernels(META), 48, model.config
+    kernels, rows, config = triton_kernels(META), 48, model.config
     size = config.vocab_size
     weights = WeightLoader(RandomWeights(META, model), kernels, config.dtype, 64)
     model.load(model.stage(0, 1), weights)
-    buffer = kernels.new_cache(64, config.heads, config.dtype)
-    cache = LayerCache(buffer, PagedBatch.of(kernels, buffer, empty(64), [(0, range(rows))]))
+    buffer = kernels.attention.new_cache(64, config.heads, config.dtype)
+    cache = LayerCache(buffer, plan_batch(kernels.attention, buffer, empty(64), [(0, range(rows))]))
     context = ForwardContext(Workspace(kernels, config.dtype, rows), empty(rows), empty(rows))
     model.forward(context, [cache] * len(model.layers))
-    kernels.scale(empty(rows, config.hidden_size, dtype=config.dtype), 12.0)
+    kernels.rowwise.scale(empty(rows, config.hidden_size, dtype=config.dtype), 12.0)
 
     logits = empty(rows, size, dtype=torch.float32)
     masks = Masks(empty(2, size // 32), empty(rows))
     kinds = [torch.float64] * 3 + [torch.int64] * 3
     settings = DrawSettings(*(empty(rows, dtype=kind) for kind in kinds))
-    kernels.softcap(logits, 30.0)
-    kernels.mask(logits, masks)
-    kernels.change(logits, Changes(empty(9), empty(9), logits[0, :9], logits[0, :9]))
+    kernels.rowwise.softcap(logits, 30.0)
+    kernels.sampling.mask(logits, masks)
+    kernels.sampling.change(logits, Changes(empty(9), empty(9), logits[0, :9], logits[0, :9]))
     shifts = empty(len(logits)).double()
-    kernels.penalise(logits, PenaltyCounts(logits, shifts.long(), shifts.float(), shifts, shifts))
-    kernels.summarise(logits)
-    kernels.sample_candidates(kernels.top_k(logits, 20), settings)
+    kernels.sampling.penalise(
+        logits, PenaltyCounts(logits, shifts.long(), shifts.float(), shifts, shifts)
+    )
+    kernels.sampling.summarise(logits)
+    kernels.sample_candidates(kernels.sampling.top_k(logits, 20), settings)
     for probs in (False, True):
-        kernels.sample(logits, settings, probs)
-    kernels.truncate(logits, settings, settings.seed)
+        kernels.sampling.sample(logits, settings, probs)
+    kernels.sampling.truncate(logits, settings, settings.seed)
     screen = Screen(
-        kernels.pack(random_quantised(SCHEMES["Q8_0"], size, config.hidden_size, META)), logits[0]
+        kernels.linear.pack(random_quantised(SCHEMES["Q8_0"], size, config.hidden_size, META)),
+        logits[0],
     )
     hidden = empty(rows, config.hidden_size, dtype=config.dtype)
-    kernels.bound_logits(hidden, model.head, screen, logits, logits)
-    kernels.linear_marked(hidden, model.head, kernels.contenders(logits, logits, settings), logits)
+    kernels.sampling.bound_logits(hidden, model.head, screen, logits, logits)
+    kernels.sampling.linear_marked(
+        hidden, model.head, kernels.sampling.contenders(logits, logits, settings), logits
+    )
     for count, k in fused_variants:
         hidden = empty(count, config.hidden_size, dtype=config.dtype)
-        kernels.head_topk(hidden, model.head, size, k, masks._replace(of_row=empty(count)))
+        kernels.sampling.head_topk(hidden, model.head, size, k, masks._replace(of_row=empty(count)))
 
 
 def call_quantised(config, name, fused_variants, biases=(False,)):
-    kernels, size, depth = TritonKernels(META), config.vocab_size, config.hidden_size
+    kernels, size, depth = triton_kernels(META), config.vocab_size, config.hidden_size
     matrix = random_quantised(SCHEMES[name], size, depth, META)
     x, out = (empty(300, width, dtype=config.dtype) for width in (depth, size))
     for biased in biases:
-        weight = kernels.pack(matrix, out[0] if biased else None)
-        kernels.linear(x[:8], weight, out[:8])
-    kernels.embed(empty(300), weight, x)
+        weight = kernels.linear.pack(matrix, out[0] if biased else None)
+        kernels.linear.matmul(x[:8], weight, out[:8])
+    kernels.linear.embed(empty(300), weight, x)
     for count, k in fused_variants:
-        kernels.head_topk(x[:count], weight, size, k, None)
+        kernels.sampling.head_topk(x[:count], weight, size, k, None)
 
 
 def call_matmul(config, name, batch_invariant):
     """The projection back to the residual stream, which is narrow enough for K to be split."""
-    kernels, shape = TritonKernels(META, batch_invariant), (config.hidden_size, 12_288)
+    kernels, shape = triton_kernels(META, batch_invariant), (config.hidden_size, 12_288)
     x, out = (empty(8, width, dtype=config.dtype) for width in reversed(shape))
     matrix = random_quantised(SCHEMES[name], *shape, META) if name else x.new_empty(shape)
-    kernels.linear(x, kernels.pack(matrix), out)  # The first call compiles every tile.
+    kernels.linear.matmul(
+        x, kernels.linear.pack(matrix), out
+    )  # The first call compiles every tile.
 
 
 def call_experts(scheme):
-    model, kernels = qwen3("Qwen3-30B-A3B"), TritonKernels(META)
+    model, kernels = qwen3("Qwen3-30B-A3B"), triton_kernels(META)
     block, config = model.layers[0].mlp, model.config
     block.load(WeightLoader(RandomWeights(META, model, scheme), kernels, config.dtype, 64))
     context = ForwardContext(Workspace(kernels, config.dtype, 8), empty(8), empty(8))
@@ -123,15 +131,15 @@ def call_hybrid():
     """A delta net with three value heads to a key head, gated attention and a shared expert."""
     layers = {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 48}
     model = qwen3("Qwen3.5-0.8B", model_type="qwen3_5_moe_text", num_experts=16, **layers)
-    kernels, config, rows = TritonKernels(META), model.config, 8
+    kernels, config, rows = triton_kernels(META), model.config, 8
     model.load(
         model.stage(0, 1), WeightLoader(RandomWeights(META, model), kernels, config.dtype, 64)
     )
-    states = kernels.new_states(4, model.cache_specs[0].shape)
-    buffer = kernels.new_cache(64, config.heads, config.dtype)
+    states = kernels.recurrent.new_states(4, model.cache_specs[0].shape)
+    buffer = kernels.attention.new_cache(64, config.heads, config.dtype)
     caches = [
         LayerState(states, StateBatch(empty(4, COLUMNS), empty(rows))),
-        LayerCache(buffer, PagedBatch.of(kernels, buffer, empty(64), [(0, range(rows))])),
+        LayerCache(buffer, plan_batch(kernels.attention, buffer, empty(64), [(0, range(rows))])),
     ]
     history = empty(4, INPUTS_KEPT, config.hidden_size, dtype=torch.float32)
     caches += [caches[1], caches[0]._replace(states=history)]
@@ -140,32 +148,34 @@ def call_hybrid():
 
 
 def call_lora(max_rank):
-    kernels, shape = TritonKernels(META), LoraShape(8, max_rank, 4096, (4096, 1024, 1024))
+    kernels, shape = triton_kernels(META), LoraShape(8, max_rank, 4096, (4096, 1024, 1024))
     x, out = (empty(48, width, dtype=torch.bfloat16) for width in (4096, 6144))
-    kernels.lora(x, kernels.new_lora(shape, x.dtype), empty(48), out)
+    kernels.lora.add(x, kernels.lora.new_stack(shape, x.dtype), empty(48), out)
 
 
 def call_encoder(dtype):
-    kernels, heads, rows = TritonKernels(META), Heads(12, 12, 64), 48
+    kernels, heads, rows = triton_kernels(META), Heads(12, 12, 64), 48
     x, qkv = (empty(rows, width, dtype=dtype) for width in (768, heads.fused_width))
-    vector, cache = empty(768, dtype=torch.float32), kernels.new_cache(64, heads, dtype)
-    batch = PagedBatch.of(kernels, cache, empty(64), [(0, range(rows))], causal=False)
-    kernels.attention(qkv, batch, cache, None, x)
-    kernels.layer_norm(x, Norm(vector, 1e-12), vector, x)
-    kernels.gelu(x)
-    kernels.pool(x, empty(rows, 2), x.float())
+    vector, cache = empty(768, dtype=torch.float32), kernels.attention.new_cache(64, heads, dtype)
+    batch = plan_batch(kernels.attention, cache, empty(64), [(0, range(rows))], causal=False)
+    kernels.attention.attend(qkv, batch, cache, None, x)
+    kernels.rowwise.layer_norm(x, Norm(vector, 1e-12), vector, x)
+    kernels.rowwise.gelu(x)
+    kernels.rowwise.pool(x, empty(rows, 2), x.float())
 
 
 def call_family(name, scheme):
     """A sliding layer and a full one, with their experts."""
-    kernels, rows, model = TritonKernels(META), 8, qwen3(name)
+    kernels, rows, model = triton_kernels(META), 8, qwen3(name)
     source, dtype = RandomWeights(META, model, scheme), model.config.dtype
     # A tensor without memory has no value, so Gemma's scalars are made on the host.
     take = source.take
     source.take = lambda name, *shape: torch.ones(1) if shape == (1,) else take(name, *shape)
     model.load(model.stage(0, 1), WeightLoader(source, kernels, dtype, 64))
-    buffers = [kernels.new_cache(64, spec.heads, dtype) for spec in model.cache_specs]
-    batches = [PagedBatch.of(kernels, each, empty(64), [(0, range(rows))]) for each in buffers]
+    buffers = [kernels.attention.new_cache(64, spec.heads, dtype) for spec in model.cache_specs]
+    batches = [
+        plan_batch(kernels.attention, each, empty(64), [(0, range(rows))]) for each in buffers
+    ]
     context = ForwardContext(Workspace(kernels, dtype, rows), empty(rows), empty(rows))
     model.forward(context, [*map(LayerCache, buffers, batches)])
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from dovetail_kernels.draw import DrawSettings
+from dovetail_kernels.interface.sampling import DrawSettings
 
 FP32_ERROR = 4e-6
 """What fp32 arithmetic may lose in a whole operation, on values of the order of one."""
@@ -19,7 +19,7 @@ def cublas_error(out):
 
 
 def activations(kernels, dtype, *shape):
-    return torch.randn(shape).to(kernels.device, kernels.activation_dtype(dtype))
+    return torch.randn(shape).to(kernels.device, kernels.runtime.activation_dtype(dtype))
 
 
 def blank(like, *shape):
@@ -54,4 +54,4 @@ def settings(rows, device="cpu", **given):
 
 def draw(kernels, logits, **given):
     on_device = logits.to(kernels.device)
-    return kernels.sample(on_device, settings(len(logits), kernels.device, **given)).cpu()
+    return kernels.sampling.sample(on_device, settings(len(logits), kernels.device, **given)).cpu()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dovetail_kernels import checks
-from dovetail_kernels.cpu.backend import CpuKernels
+from dovetail_kernels.cpu.backend import cpu_kernels
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.quantised import SCHEMES
 from tests import backends
@@ -51,7 +51,7 @@ WRITES_TO = {
 
 def spoiled(name, spoil, precision="precise"):
     """CPU kernels, with `spoil` applied to what one operation gives."""
-    kernels = CpuKernels(1, precision)
+    kernels = cpu_kernels(1, precision)
     sound = getattr(kernels, name)
 
     def operation(*arguments):
@@ -145,7 +145,7 @@ FAULTS = {
     ),
     "window one too long": ("attention", "attention", 3, lambda window: window and window + 1),
     "no attention scale": ("attention", "attention", 5, lambda _: None),
-    "no minima": ("Q4_K weights", "pack", 0, lambda m: replace(m, minima=m.minima * 0)),
+    "no mins": ("Q4_K weights", "pack", 0, lambda m: replace(m, mins=m.mins * 0)),
 }
 
 
@@ -177,6 +177,6 @@ def test_a_nan_is_caught():
 
 
 def test_a_replay_of_stale_inputs_is_caught():
-    kernels = CpuKernels(threads=1)
-    kernels.capture = lambda operations: operations() or (lambda: None)
+    kernels = cpu_kernels(threads=1)
+    kernels.runtime.capture = lambda operations: operations() or (lambda: None)
     assert not checks.run(BY_NAME["capture"], checks.CheckTarget(kernels, torch.bfloat16)).passed

@@ -4,9 +4,9 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-
-from dovetail_kernels.gpu.backend import TritonKernels
 from dovetail_kernels.gpu.ops import rowwise
+
+from dovetail_kernels.gpu.backend import triton_kernels
 from tests import backends
 
 pytestmark = pytest.mark.skipif(backends.ON_GPU, reason="needs the interpreter")
@@ -76,12 +76,12 @@ def test_a_masked_load_without_other_gives_nan(monkeypatch, dtype):
 
 def test_a_row_that_an_operation_leaves_out_does_not_keep_its_last_result(monkeypatch):
     backends.select("triton", monkeypatch)
-    kernels, sound = TritonKernels(torch.device("cpu")), rowwise.glu
-    kernels.glu(gate_up := torch.randn(3, 8), out := torch.zeros(3, 4))
+    kernels, sound = triton_kernels(torch.device("cpu")), rowwise.glu
+    kernels.rowwise.glu(gate_up := torch.randn(3, 8), out := torch.zeros(3, 4))
     monkeypatch.setattr(
         rowwise, "glu", lambda *given: sound(*(x[:-1] for x in given[:3]), given[3])
     )
-    kernels.glu(gate_up, out)
+    kernels.rowwise.glu(gate_up, out)
     assert out.isnan().all(1).tolist() == [False, False, True]
 
 

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from dovetail_kernels.draw import Masks
-from dovetail_kernels.interface import Heads, Norm, PagedBatch, Rotary
+from dovetail_kernels.interface.attention import Heads, PagedBatch, Rotary
+from dovetail_kernels.interface.rowwise import Norm
+from dovetail_kernels.interface.sampling import Masks
 from tests.kernels.tensors import settings
 
 ROWS, WIDTH = 5, 16
@@ -17,18 +18,20 @@ def operations(kernels):
         torch.ones(ROWS, WIDTH, device=device),
         torch.zeros(ROWS, dtype=torch.int32, device=device),
     )
-    weight, heads = kernels.pack(torch.ones(WIDTH, WIDTH)), Heads(1, 1, WIDTH)
-    batch, cache = PagedBatch(ids, ids, ids), kernels.new_cache(1, heads, torch.float32)
+    weight, heads = kernels.linear.pack(torch.ones(WIDTH, WIDTH)), Heads(1, 1, WIDTH)
+    batch, cache = PagedBatch(ids, ids, ids), kernels.attention.new_cache(1, heads, torch.float32)
     return {
-        "embed": lambda out: kernels.embed(ids, weight, out),
-        "linear": lambda out: kernels.linear(x, weight, out),
-        "rms_norm": lambda out: kernels.rms_norm(x, Norm(x[0], 1e-6), out),
-        "rope_and_cache": lambda qkv: kernels.rope_and_cache(qkv, Rotary(None), batch, cache),
-        "attention": lambda out: kernels.attention(x.repeat(1, 3), batch, cache, None, out),
-        "glu": lambda out: kernels.glu(x.repeat(1, 2), out),
-        "mask": lambda logits: kernels.mask(logits, Masks(ids[:, None], ids)),
-        "sample": lambda logits: kernels.sample(logits, settings(ROWS)),
-        "copy_to_host": lambda host: kernels.copy_to_host(x, host),
+        "embed": lambda out: kernels.linear.embed(ids, weight, out),
+        "linear": lambda out: kernels.linear.matmul(x, weight, out),
+        "rms_norm": lambda out: kernels.rowwise.rms_norm(x, Norm(x[0], 1e-6), out),
+        "rope_and_cache": lambda qkv: kernels.attention.rope_and_cache(
+            qkv, Rotary(None), batch, cache
+        ),
+        "attention": lambda out: kernels.attention.attend(x.repeat(1, 3), batch, cache, None, out),
+        "glu": lambda out: kernels.rowwise.glu(x.repeat(1, 2), out),
+        "mask": lambda logits: kernels.sampling.mask(logits, Masks(ids[:, None], ids)),
+        "sample": lambda logits: kernels.sampling.sample(logits, settings(ROWS)),
+        "copy_to_host": lambda host: kernels.runtime.copy_to_host(x, host),
     }
 
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 
 from dovetail_engine.cache.specs import CacheSpec, LayerSpec, StateSpec
-from dovetail_kernels.interface import UNPADDED_DIM, Heads
+from dovetail_kernels.interface.attention import UNPADDED_DIM, AttentionKernels, Heads
 
 _MAX_GROUPS = 12  # Each group costs every sequence a page table.
 
@@ -96,10 +96,12 @@ class CacheLayout:
                 seen[group] += 1
         return keys
 
-    def token_bytes(self, layers: Iterable[int], dtype: torch.dtype) -> int:
+    def token_bytes(
+        self, layers: Iterable[int], attention: AttentionKernels, dtype: torch.dtype
+    ) -> int:
         """What one position of one page takes on that worker."""
         buffers = {place.buffer for place in self.buffers(layers).values()}
-        return sum(2 * _width(heads) * dtype.itemsize for heads, _ in buffers)
+        return sum(attention.token_bytes(heads, dtype) for heads, _ in buffers)
 
     @property
     def is_recurrent(self) -> bool:

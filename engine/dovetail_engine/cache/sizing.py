@@ -64,7 +64,7 @@ def wanted_capacity(
         max_model_len=length,
         max_batch_size=sequences,
         max_batch_tokens=max(tokens, length) if encoder else tokens,
-        page_size=kernels.page_size,
+        page_size=kernels.attention.page_size,
         groups=tuple(layout.groups),
         states=sequences + snapshots if layout.is_recurrent else 0,
         max_loras=options.max_loras * options.has_lora,

@@ -3,10 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-import torch
-
-from dovetail_kernels.interface import Heads
-from dovetail_kernels.recurrent import INPUTS_KEPT, DeltaShape
+from dovetail_kernels.interface.attention import Heads
+from dovetail_kernels.interface.recurrent import INPUTS_KEPT, DeltaShape
 
 
 @dataclass(frozen=True)
@@ -21,9 +19,6 @@ class CacheSpec(ABC):
 
         It never falls as `position` rises, so whatever lies before it can be freed.
         """
-
-    def token_bytes(self, dtype: torch.dtype) -> int:
-        return 2 * self.heads.kv * self.heads.dim * dtype.itemsize
 
 
 @dataclass(frozen=True)

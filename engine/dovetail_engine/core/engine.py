@@ -29,7 +29,7 @@ from dovetail_engine.spec_decode.speculator import Speculator
 from dovetail_engine.spec_decode.step_cost import StepCost
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_engine.text.vocabulary import Vocabulary
-from dovetail_kernels.recurrent import MAX_UNSETTLED
+from dovetail_kernels.interface.recurrent import MAX_UNSETTLED
 
 
 class Engine:

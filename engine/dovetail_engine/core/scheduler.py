@@ -17,7 +17,7 @@ from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.step import ModelOutput, SchedulerOutput, last_token_of
 from dovetail_engine.spec_decode.speculator import Speculator
 from dovetail_engine.telemetry.metrics import EngineMetrics
-from dovetail_kernels.recurrent import MAX_UNSETTLED
+from dovetail_kernels.interface.recurrent import MAX_UNSETTLED
 
 
 class ScheduledBatch(NamedTuple):

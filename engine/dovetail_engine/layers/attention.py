@@ -1,7 +1,7 @@
 """Grouped-query attention over the paged KV cache."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,11 +9,13 @@ from torch import Tensor
 from dovetail_engine.cache.specs import FullAttentionSpec, LayerSpec, SharedSpec, SlidingWindowSpec
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.linear import Linear
-from dovetail_engine.layers.lora import LoraTarget
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN, RMSNorm
+from dovetail_engine.layers.stored_rows import StoredRows
 from dovetail_engine.layers.weights import WeightLoader
-from dovetail_kernels.interface import KVCache, Norm, PagedBatch, Rotary
+from dovetail_kernels.interface.attention import KVCache, PagedBatch, Rotary
+from dovetail_kernels.interface.blocks import PendingNorm
+from dovetail_kernels.interface.rowwise import Norm
 
 
 class LayerCache(NamedTuple):
@@ -59,16 +61,23 @@ class Attention(Module):
         self.rope = config.rope if rope else None
         self._window = window
         self._scale = scale
+        self._fused = fused
         width = config.hidden_size
-        queries = heads.query * heads.dim
-        keys = heads.kv * heads.dim
-        parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        parts = {f"{name}.qkv_proj": heads.fused_width} if fused else parts
-        self.qkv = Linear(width, parts, bias=qkv_bias)
-        self.output = Linear(queries, {f"{name}.o_proj": width}, bias=output_bias)
-        self.query_norm, self.key_norm = (
-            RMSNorm(f"{name}.{part}_norm", config, heads.dim) if qk_norm else None for part in "qk"
-        )
+        self.qkv = Linear(width, self._projections(), bias=qkv_bias)
+        self.output = Linear(heads.query * heads.dim, {f"{name}.o_proj": width}, bias=output_bias)
+        self.query_norm = RMSNorm(f"{name}.q_norm", config, heads.dim) if qk_norm else None
+        self.key_norm = RMSNorm(f"{name}.k_norm", config, heads.dim) if qk_norm else None
+
+    def _projections(self) -> list[StoredRows]:
+        """Where the queries, the keys and the values are stored."""
+        heads = self._heads
+        if self._fused:
+            return [StoredRows(f"{self._name}.qkv_proj", heads.fused_width)]
+        return [
+            StoredRows(f"{self._name}.q_proj", heads.query * heads.dim),
+            StoredRows(f"{self._name}.k_proj", heads.kv * heads.dim),
+            StoredRows(f"{self._name}.v_proj", heads.kv * heads.dim),
+        ]
 
     @property
     def cache_spec(self) -> LayerSpec:
@@ -86,20 +95,20 @@ class Attention(Module):
         name = f"{self._name}.sinks"
         self._sinks = loader.vector(name, self._heads.query) if self._has_sinks else None
 
-    def forward(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
+    def forward(self, context: ForwardContext, x: PendingNorm, cache: LayerCache) -> Tensor:
         return self.output.forward(context, self._attend(context, x, cache), HIDDEN)
 
-    def cache_rows(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
+    def cache_rows(self, context: ForwardContext, x: PendingNorm, cache: LayerCache) -> Tensor:
         """Write the rows' keys and values to their pages, and return the fused projection."""
         qkv = self.qkv.forward(context, x, "qkv")
-        context.kernels.rope_and_cache(qkv, self._rotary, cache.rope_rows, cache.buffer)
+        context.kernels.attention.rope_and_cache(qkv, self._rotary, cache.rope_rows, cache.buffer)
         return qkv
 
-    def _attend(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
+    def _attend(self, context: ForwardContext, x: PendingNorm, cache: LayerCache) -> Tensor:
         kernels = context.kernels
         attended = context.buffer("attended", self.output.in_features)
         qkv = self.cache_rows(context, x, cache)
-        kernels.attention(
+        kernels.attention.attend(
             qkv, cache.batch, cache.buffer, self._window, attended, self._scale, self._sinks
         )
         return attended
@@ -110,40 +119,40 @@ class GatedAttention(Attention):
 
     def __init__(self, name: str, config: ModelConfig, *, bias: bool) -> None:
         super().__init__(name, config, qkv_bias=bias, output_bias=bias, qk_norm=True)
-        self._bias = bias
-        stored = f"{name}.q_proj"
-        width = self.output.in_features
-        self.gate = Linear(config.hidden_size, {stored: width}, bias=bias)
-        halves = torch.arange(2 * width).view(-1, 2, self._heads.dim).unbind(1)
-        self._halves = [half.flatten() for half in halves]
-        for linear, half in zip((self.qkv, self.gate), self._halves, strict=True):
-            linear.lora.targets[0] = LoraTarget(stored, 2 * width, half)
+        self.gate = Linear(config.hidden_size, [self._half_of_q_proj(1)], bias=bias)
+
+    def _half_of_q_proj(self, half: int) -> StoredRows:
+        rows = 2 * self._heads.query * self._heads.dim
+        selected = torch.arange(rows).view(-1, 2, self._heads.dim)[:, half].flatten()
+        return StoredRows(f"{self._name}.q_proj", rows, selected)
+
+    def _projections(self) -> list[StoredRows]:
+        _, keys, values = super()._projections()
+        return [self._half_of_q_proj(0), keys, values]
 
     def load(self, loader: WeightLoader) -> None:
-        name = f"{self._name}.q_proj"
-        rows = 2 * self.output.in_features
-        both = loader.projection(name, rows, self.qkv.in_features, self._bias)
-        self.qkv.given[name], self.gate.given[name] = map(both.select, self._halves)
-        super().load(loader)
+        stored = self._half_of_q_proj(0)
+        with loader.sharing(stored.name, stored.rows, self.qkv.in_features, self.qkv.has_bias):
+            super().load(loader)
 
-    def forward(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
+    def forward(self, context: ForwardContext, x: PendingNorm, cache: LayerCache) -> Tensor:
         attended = self._attend(context, x, cache)
-        context.kernels.sigmoid_gate(attended, self.gate.forward(context, x, "gates"), attended)
+        gates = self.gate.forward(context, x.out, "gates")
+        context.kernels.rowwise.sigmoid_gate(attended, gates, attended)
         return self.output.forward(context, attended, HIDDEN)
 
 
 class KeysAsValuesAttention(Attention):
     """The values are the keys' projection, before its norm and its rotation."""
 
-    def __init__(self, name: str, config: ModelConfig, **options: Any) -> None:
-        super().__init__(name, config, **options)
-        self.qkv.lora.targets[2] = self.qkv.lora.targets[1]
+    def _projections(self) -> list[StoredRows]:
+        queries, keys, _ = super()._projections()
+        return [queries, keys, keys]
 
     def load(self, loader: WeightLoader) -> None:
-        rows = self._heads.kv * self._heads.dim
-        keys = loader.projection(f"{self._name}.k_proj", rows, self.qkv.in_features, bias=False)
-        self.qkv.given = {f"{self._name}.{part}_proj": keys for part in "kv"}
-        super().load(loader)
+        _, keys, _ = self._projections()
+        with loader.sharing(keys.name, keys.rows, self.qkv.in_features, self.qkv.has_bias):
+            super().load(loader)
 
 
 class SharingAttention(Attention):
@@ -157,9 +166,9 @@ class SharingAttention(Attention):
         self.key_norm = None
         self.unused_prefixes = f"{name}.k_", f"{name}.v_"
         """Most checkpoints still hold the tensors that such a layer has no use for."""
-        self.qkv = Linear(
-            config.hidden_size, {f"{name}.q_proj": self.output.in_features}, bias=False
-        )
+
+    def _projections(self) -> list[StoredRows]:
+        return super()._projections()[:1]
 
     @property
     def cache_spec(self) -> LayerSpec:
@@ -170,8 +179,8 @@ class SharingAttention(Attention):
         self._rotary = replace(self._rotary, queries_only=True)
         loader.source.discard(*self.unused_prefixes)
 
-    def cache_rows(self, context: ForwardContext, x: Tensor, cache: LayerCache) -> Tensor:
+    def cache_rows(self, context: ForwardContext, x: PendingNorm, cache: LayerCache) -> Tensor:
         qkv = context.buffer("qkv", self._heads.fused_width)
         self.qkv.write(context, x, qkv[:, : self.qkv.out_features])
-        context.kernels.rope_and_cache(qkv, self._rotary, cache.rope_rows, cache.buffer)
+        context.kernels.attention.rope_and_cache(qkv, self._rotary, cache.rope_rows, cache.buffer)
         return qkv

@@ -1,6 +1,7 @@
 """A causal language model: an embedding, a stack of layers, a final norm and a head."""
 
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 
@@ -16,40 +17,37 @@ from dovetail_engine.layers.norm import ResidualStream, RMSNorm
 from dovetail_engine.layers.per_layer_inputs import PerLayerEmbedding
 from dovetail_engine.layers.weights import Projection, TensorSource, WeightLoader
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_kernels.interface import Screen, Weight
+from dovetail_engine.protocol.pooling import Pooling
+from dovetail_kernels.interface.linear import Weight
+from dovetail_kernels.interface.sampling import Screen
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
 
 
+@dataclass(eq=False)
 class CausalLM(Model):
-    layers: Sequence[DecoderLayer]
+    """Until it is loaded, `dataclasses.replace` gives the same layers under another head."""
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        layers: Sequence[DecoderLayer],
-        *,
-        embedding_scale: float = 1.0,
-        logit_scale: float = 1.0,
-        logit_cap: float | None = None,
-        per_layer: PerLayerEmbedding | None = None,
-        mtp: MultiTokenHead | None = None,
-    ) -> None:
-        self.config = config
-        self.layers = layers
-        self._embedding_scale = embedding_scale
+    config: ModelConfig
+    layers: Sequence[DecoderLayer]
+    _: KW_ONLY
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    per_layer: PerLayerEmbedding | None = None
+    mtp: MultiTokenHead | None = None
+    """A model that has one loads it, and then needs a single stage."""
+    pooling: Pooling | None = None
+    screened: bool = False
+    """Whether a float head gets a `screen`."""
+
+    def __post_init__(self) -> None:
         # The head is linear, so scaling its input scales the logits at no cost.
-        self._norm = RMSNorm("model.norm", config, scale=logit_scale)
-        self.logit_cap = logit_cap or None
-        self._per_layer = per_layer
-        self.mtp = mtp
-        """Set it to None before loading, unless it is to draft. It needs a single stage."""
+        self._norm = RMSNorm("model.norm", self.config, scale=self.logit_scale)
         self._embedding: Weight | None = None
         self.head: Weight | None = None
         """The sampler multiplies by it, for just the rows that need logits."""
-        self.screened = False
-        """Set it before loading, to give a float head a `screen`."""
         self.screen: Screen | None = None
 
     @property
@@ -60,14 +58,17 @@ class CausalLM(Model):
 
     @property
     def outer_modules(self) -> Sequence[Module]:
-        return [self._per_layer] if self._per_layer else []
+        return [self.per_layer] if self.per_layer else []
 
-    def caches_of(self, held: LayerRange) -> range:
-        return range(held.layers.start, len(self.cache_specs) if held.last else held.layers.stop)
+    def caches_of(self, layer_range: LayerRange) -> range:
+        return range(
+            layer_range.layers.start,
+            len(self.cache_specs) if layer_range.last else layer_range.layers.stop,
+        )
 
     def stage(self, index: int, stages: int) -> LayerRange:
         shares = any(isinstance(spec, SharedSpec) for spec in self.cache_specs)
-        if stages > 1 and (shares or self._per_layer):
+        if stages > 1 and (shares or self.per_layer):
             raise ModelError(
                 "A model with per-layer embeddings, or with layers that share keys and values, "
                 "cannot be split. Set stages to 1."
@@ -75,36 +76,40 @@ class CausalLM(Model):
         head_size = self.head_weights * len(self.layers) / self.layer_weights
         return LayerRange.of_stage(index, stages, len(self.layers), head_size)
 
-    def weight_bytes(self, held: LayerRange, source: TensorSource, dtype: torch.dtype) -> int:
-        names = {f"{self.layers[index].name}." for index in held.layers}
-        if held.first:
+    def weight_bytes(
+        self, layer_range: LayerRange, source: TensorSource, dtype: torch.dtype
+    ) -> int:
+        names = {f"{self.layers[index].name}." for index in layer_range.layers}
+        if layer_range.first:
             names.add(_EMBEDDING)
-        if held.last:
+        if layer_range.last:
             names |= {f"{self._norm.name}.", *[self._head_name(source)] * (not self.pooling)}
         names |= {MTP_PREFIX} if self.mtp else set()
-        names |= set(self._per_layer.PREFIXES if self._per_layer else ())
+        names |= set(self.per_layer.PREFIXES if self.per_layer else ())
         screen = 0
-        if held.last and self.screened:
+        if layer_range.last and self.screened:
             is_float = source.bytes_of(self._head_name(source), dtype) >= 2 * self.head_weights
             screen = is_float * self.head_weights * 9 // 8  # Its codes, scales and radii.
         return sum(source.bytes_of(name, dtype) for name in names) + screen
 
-    def load(self, held: LayerRange, loader: WeightLoader) -> None:
-        self.held = held
+    def load(self, layer_range: LayerRange, loader: WeightLoader) -> None:
+        self.layer_range = layer_range
         source = loader.source
-        for index in held.layers:
+        for index in layer_range.layers:
             self.layers[index].load(loader)
         shape = self.config.vocab_size, self.config.hidden_size
-        embedding = source.take_matrix(_EMBEDDING, *shape) if held.first else None
+        embedding = source.take_matrix(_EMBEDDING, *shape) if layer_range.first else None
         self._embedding = embedding and loader.pack([Projection(embedding)])
-        if held.last:
+        if layer_range.last:
             self._norm.load(loader)
             self._load_head(loader, embedding)
-        for part in filter(None, (self._per_layer, self.mtp)):
+        for part in filter(None, (self.per_layer, self.mtp)):
             part.load(loader)
-        others = [f"{layer.name}." for i, layer in enumerate(self.layers) if i not in held.layers]
-        others += [] if held.first else [_EMBEDDING]
-        others += [] if held.last else [f"{self._norm.name}.", _HEAD]
+        others = [
+            f"{layer.name}." for i, layer in enumerate(self.layers) if i not in layer_range.layers
+        ]
+        others += [] if layer_range.first else [_EMBEDDING]
+        others += [] if layer_range.last else [f"{self._norm.name}.", _HEAD]
         others += [_HEAD, _EMBEDDING] if self.pooling else []
         others += [] if self.mtp else [MTP_PREFIX]
         source.check_all_taken(ignored=tuple(others))
@@ -112,16 +117,16 @@ class CausalLM(Model):
     def forward(self, context: ForwardContext, caches: Sequence[Cache]) -> None:
         residual = ResidualStream(context, self.config.hidden_size)
         if self._embedding:
-            context.kernels.embed(context.tokens, self._embedding, residual.values)
-            if self._embedding_scale != 1:
-                context.kernels.scale(residual.values, self._embedding_scale)
-        if self._per_layer:
-            self._per_layer.forward(context, residual.values)
-        layers = [self.layers[index] for index in self.held.layers]
+            context.kernels.linear.embed(context.tokens, self._embedding, residual.values)
+            if self.embedding_scale != 1:
+                context.kernels.rowwise.scale(residual.values, self.embedding_scale)
+        if self.per_layer:
+            self.per_layer.forward(context, residual.values)
+        layers = [self.layers[index] for index in self.layer_range.layers]
         for layer, cache in zip(layers, caches, strict=not self.mtp):
             layer.forward(context, residual, cache)
         # Before the last stage, a norm is run only for its addition to the residual stream.
-        residual.normalise(self._norm if self.held.last else layers[-1].mlp_norm)
+        residual.normalise(self._norm if self.layer_range.last else layers[-1].mlp_norm)
         if self.mtp and self._embedding:
             self.mtp.follow(context, self._embedding, *caches[len(layers) :])
 

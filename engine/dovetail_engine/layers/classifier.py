@@ -7,7 +7,9 @@ from torch import Tensor
 
 from dovetail_engine.layers.linear import Linear
 from dovetail_engine.layers.module import ForwardContext, Module
-from dovetail_kernels.interface import Kernels, Weight
+from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.blocks import PendingNorm
+from dovetail_kernels.interface.linear import Weight
 
 
 class ReplaceableLinear(Linear):
@@ -26,17 +28,18 @@ class ReplaceableLinear(Linear):
         self._replacements.pop(slot, None)
         if f"{self.name}.weight" in tensors:
             weight, bias = (tensors[f"{self.name}.{part}"] for part in ("weight", "bias"))
-            self._replacements[slot] = kernels.pack(
+            self._replacements[slot] = kernels.linear.pack(
                 weight.to(dtype, copy=True), bias.to(dtype, copy=True)
             )
 
-    def write(self, context: ForwardContext, x: Tensor, out: Tensor) -> Tensor:
+    def write(self, context: ForwardContext, x: Tensor | PendingNorm, out: Tensor) -> Tensor:
         super().write(context, x, out)
+        x = x.out if isinstance(x, PendingNorm) else x
         for slot, weight in self._replacements.items():
             assert context.adapters is not None
-            own = context.buffer("replaced", self.out_features, out.dtype)
-            context.kernels.linear(x, weight, own)
-            out.copy_(own.where(context.adapters[:, None] == slot, out))
+            replaced = context.buffer("replaced", self.out_features, out.dtype)
+            context.kernels.linear.matmul(x, weight, replaced)
+            out.copy_(replaced.where(context.adapters[:, None] == slot, out))
         return out
 
 
@@ -49,5 +52,5 @@ class Classifier(Module):
 
     def forward(self, context: ForwardContext, x: Tensor) -> Tensor:
         inner = self.dense.write(context, x, context.buffer("inner", x.shape[1], torch.float32))
-        context.kernels.softcap(inner, 1.0)
+        context.kernels.rowwise.softcap(inner, 1.0)
         return self.out.write(context, inner.to(x.dtype), context.buffer("logit", 1, torch.float32))

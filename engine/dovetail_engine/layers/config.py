@@ -6,7 +6,8 @@ import torch
 
 from dovetail_engine.layers.rope import Rope
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_kernels.interface import MAX_HEAD_DIM, SILU, Gating, Heads
+from dovetail_kernels.interface.attention import MAX_HEAD_DIM, Heads
+from dovetail_kernels.interface.rowwise import SILU, Gating
 
 
 @dataclass(frozen=True, kw_only=True)

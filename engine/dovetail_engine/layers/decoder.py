@@ -40,9 +40,9 @@ class DecoderLayer(Module):
         return self.attention.cache_spec
 
     def forward(self, context: ForwardContext, residual: ResidualStream, cache: Any) -> None:
-        x = residual.normalise(self.attention_norm)
+        x = residual.pending_norm(self.attention_norm)
         residual.add(self.attention.forward(context, x, cache), self._residual_scale)
-        x = residual.normalise(self.mlp_norm)
+        x = residual.pending_norm(self.mlp_norm)
         residual.add(self.mlp.forward(context, x), self._residual_scale)
 
 
@@ -58,7 +58,7 @@ class SandwichLayer(DecoderLayer):
         self.after_mlp = RMSNorm(f"{name}.post_feedforward_layernorm", config)
 
     def forward(self, context: ForwardContext, residual: ResidualStream, cache: Any) -> None:
-        x = self.attention.forward(context, residual.normalise(self.attention_norm), cache)
-        residual.add(self.after_attention.forward(context, x))
-        x = self.mlp.forward(context, residual.normalise(self.mlp_norm))
-        residual.add(self.after_mlp.forward(context, x))
+        update = self.attention.forward(context, residual.pending_norm(self.attention_norm), cache)
+        residual.add(self.after_attention.forward(context, update))
+        update = self.mlp.forward(context, residual.pending_norm(self.mlp_norm))
+        residual.add(self.after_mlp.forward(context, update))

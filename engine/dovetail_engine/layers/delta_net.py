@@ -13,7 +13,8 @@ from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN
 from dovetail_engine.layers.weights import WeightLoader
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_kernels.recurrent import (
+from dovetail_kernels.interface.blocks import PendingNorm
+from dovetail_kernels.interface.recurrent import (
     MAX_DELTA_DIM,
     TAPS,
     DeltaShape,
@@ -52,12 +53,11 @@ class GatedDeltaNet(Module):
         self._shape = shape
         self._eps = config.norm_eps
         parts = {f"{name}.{part}": width for part, width in inputs.items()}
-        self.input = Linear(config.hidden_size, parts, bias=False)
-        self.output = Linear(shape.out_width, {f"{name}.out_proj": config.hidden_size}, bias=False)
-        if shape.tiled and shape.value_heads > shape.key_heads:
-            # An adapter has the value heads in transformers' order, and not in GGUF's.
-            self.input.lora.targets.clear()
-            self.output.lora.targets.clear()
+        outputs = {f"{name}.out_proj": config.hidden_size}
+        # An adapter has the value heads in transformers' order, and not in GGUF's.
+        adaptable = not (shape.tiled and shape.value_heads > shape.key_heads)
+        self.input = Linear(config.hidden_size, parts, bias=False, adaptable=adaptable)
+        self.output = Linear(shape.out_width, outputs, bias=False, adaptable=adaptable)
 
     @property
     def cache_spec(self) -> RecurrentSpec:
@@ -78,9 +78,11 @@ class GatedDeltaNet(Module):
         norm = loader.vector(f"{name}.norm.weight", shape.value_dim)
         self._weights = DeltaWeights(taps.T.contiguous(), rates, biases, norm, self._eps)
 
-    def forward(self, context: ForwardContext, x: Tensor, cache: LayerState) -> Tensor:
+    def forward(self, context: ForwardContext, x: PendingNorm, cache: LayerState) -> Tensor:
         projected = self.input.forward(context, x, "delta_inputs")
         scratch = context.buffer("delta_scratch", self._shape.scratch_width, torch.float32)
         out = context.buffer("attended", self._shape.out_width)
-        context.kernels.delta_net(projected, self._weights, cache.batch, cache.states, scratch, out)
+        context.kernels.recurrent.delta_net(
+            projected, self._weights, cache.batch, cache.states, scratch, out
+        )
         return self.output.forward(context, out, HIDDEN)

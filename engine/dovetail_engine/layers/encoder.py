@@ -17,7 +17,8 @@ from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN, LayerNorm
 from dovetail_engine.layers.weights import Projection, TensorSource, WeightLoader
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_kernels.interface import Rotary
+from dovetail_engine.protocol.pooling import Pooling
+from dovetail_kernels.interface.attention import Rotary
 
 _UPDATE = "update"
 _UNUSED = "embeddings.position_ids", "embeddings.token_type_ids", "pooler.", "cls.", "lm_head."
@@ -42,10 +43,10 @@ class EncoderLayer(Module):
         kernels = context.kernels
         attended = context.buffer("attended", x.shape[1])
         qkv = self.qkv.forward(context, x, "qkv")
-        kernels.rope_and_cache(qkv, Rotary(None), cache.batch, cache.buffer)
-        kernels.attention(qkv, cache.batch, cache.buffer, None, attended)
+        kernels.attention.rope_and_cache(qkv, Rotary(None), cache.batch, cache.buffer)
+        kernels.attention.attend(qkv, cache.batch, cache.buffer, None, attended)
         self.attention_norm.forward(context, x, self.output.forward(context, attended, _UPDATE))
-        kernels.gelu(inner := self.up.forward(context, x, "inner"))
+        kernels.rowwise.gelu(inner := self.up.forward(context, x, "inner"))
         self.mlp_norm.forward(context, x, self.down.forward(context, inner, _UPDATE))
 
 
@@ -56,10 +57,16 @@ class Encoder(Model):
     layers: Sequence[EncoderLayer]
 
     def __init__(
-        self, config: ModelConfig, types: int, first_position: int, classifier: Classifier | None
+        self,
+        config: ModelConfig,
+        pooling: Pooling,
+        types: int,
+        first_position: int,
+        classifier: Classifier | None,
     ) -> None:
         """`first_position` is the row of the position table that a text starts from."""
         self.config = config
+        self.pooling = pooling
         self.classifier = classifier
         self._types = types
         self._first_position = first_position
@@ -82,7 +89,7 @@ class Encoder(Model):
     def unused_projections(self) -> tuple[str, ...]:
         return () if self.classifier else _UNUSED
 
-    def caches_of(self, held: LayerRange) -> range:
+    def caches_of(self, layer_range: LayerRange) -> range:
         return range(1)
 
     def stage(self, index: int, stages: int) -> LayerRange:
@@ -90,11 +97,13 @@ class Encoder(Model):
             raise ModelError("An encoder cannot be split. Set stages to 1 for this model.")
         return LayerRange.of_stage(0, 1, len(self.layers), 0)
 
-    def weight_bytes(self, held: LayerRange, source: TensorSource, dtype: torch.dtype) -> int:
+    def weight_bytes(
+        self, layer_range: LayerRange, source: TensorSource, dtype: torch.dtype
+    ) -> int:
         return source.bytes_of("", dtype)
 
-    def load(self, held: LayerRange, loader: WeightLoader) -> None:
-        self.held = held
+    def load(self, layer_range: LayerRange, loader: WeightLoader) -> None:
+        self.layer_range = layer_range
         config = self.config
         first = self._first_position
         sizes = {"word": config.vocab_size, "position": first + config.max_positions}
@@ -124,10 +133,10 @@ class Encoder(Model):
         kernels = context.kernels
         words, positions, types = self._tables
         x, update = (context.buffer(name, self.config.hidden_size) for name in (HIDDEN, _UPDATE))
-        kernels.embed(context.tokens, words, x)
-        kernels.embed(context.encoder_rows.types, types, update)
-        kernels.scale(x, 1.0, update)
-        kernels.embed(context.encoder_rows.positions, positions, update)
+        kernels.linear.embed(context.tokens, words, x)
+        kernels.linear.embed(context.encoder_rows.types, types, update)
+        kernels.rowwise.scale(x, 1.0, update)
+        kernels.linear.embed(context.encoder_rows.positions, positions, update)
         self._norm.forward(context, x, update)
         for layer in self.layers:
             layer.forward(context, x, caches[0])

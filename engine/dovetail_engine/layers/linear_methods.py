@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from dovetail_kernels.interface import Kernels, Screen, Weight
+from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.linear import Weight
+from dovetail_kernels.interface.sampling import Screen
 from dovetail_kernels.quantised import SCHEMES, Quantised, Scheme
 
 
@@ -64,16 +66,16 @@ class FloatMethod:
     def pack(
         self, kernels: Kernels, data: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Weight:
-        return kernels.pack(data.to(dtype), bias)
+        return kernels.linear.pack(data.to(dtype), bias)
 
     def pack_stack(
         self, kernels: Kernels, parts: list[Tensor], biases: Tensor | None, dtype: torch.dtype
     ) -> Weight:
-        return kernels.pack_stack([part.to(dtype) for part in parts], biases)
+        return kernels.linear.pack_stack([part.to(dtype) for part in parts], biases)
 
     def pack_screen(self, kernels: Kernels, data: Tensor, dtype: torch.dtype) -> Screen | None:
         divides = data.shape[1] % SCHEMES["Q8_0"].block == 0
-        return kernels.pack_screen(data.to(dtype)) if divides else None
+        return kernels.sampling.pack_screen(data.to(dtype)) if divides else None
 
 
 @dataclass(frozen=True)
@@ -97,12 +99,12 @@ class BlockMethod:
     def pack(
         self, kernels: Kernels, data: Quantised, bias: Tensor | None, dtype: torch.dtype
     ) -> Weight:
-        return kernels.pack(data, bias)
+        return kernels.linear.pack(data, bias)
 
     def pack_stack(
         self, kernels: Kernels, parts: list[Quantised], biases: Tensor | None, dtype: torch.dtype
     ) -> Weight:
-        return kernels.pack_stack(parts, biases)
+        return kernels.linear.pack_stack(parts, biases)
 
     def pack_screen(self, kernels: Kernels, data: Quantised, dtype: torch.dtype) -> None:
         return None

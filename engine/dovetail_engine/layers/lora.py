@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
+from dovetail_engine.layers.stored_rows import Outputs, StoredRows, stored_rows
 from dovetail_kernels.interface import Kernels
-from dovetail_kernels.lora import LoraPair, LoraShape, LoraStack
+from dovetail_kernels.interface.lora import LoraPair, LoraShape, LoraStack
 
 
 class LoraLimits(NamedTuple):
@@ -19,35 +19,19 @@ class LoraLimits(NamedTuple):
     """With 0, experts have no slots."""
 
 
-class LoraTarget(NamedTuple):
-    """The stored projection whose adapter adds to some of a layer's outputs."""
-
-    name: str
-    """For experts, `{}` stands for each one's number."""
-    rows: int
-    selected: Tensor | None = None
-    """Which of its rows those outputs are, unless they are all."""
-
-    def take(self, pairs: Mapping[str, LoraPair], expert: int) -> LoraPair | None:
-        pair = pairs.get(self.name.format(expert))
-        if pair is None or self.selected is None:
-            return pair
-        return pair._replace(up=pair.up[self.selected])
-
-
 class Lora:
     """It takes no memory and adds nothing until `allocate` is called.
 
     With `experts`, each adapter slot has an entry in the stack for each expert.
     """
 
-    def __init__(self, in_features: int, outputs: Mapping[str, int], experts: int = 0) -> None:
+    def __init__(self, in_features: int, outputs: Outputs, experts: int = 0) -> None:
         self.in_features = in_features
         self.experts = experts
-        self.targets = [LoraTarget(name, rows) for name, rows in outputs.items()]
+        self.targets = stored_rows(outputs)
         """There is one for each projection, or none if they take no adapter."""
         self.stack: LoraStack | None = None
-        self._widths = tuple(outputs.values())
+        self._widths = tuple(target.width for target in self.targets)
         self._entries = max(experts, 1)
 
     def shapes(self) -> Iterator[tuple[str, tuple[int, int]]]:
@@ -64,21 +48,23 @@ class Lora:
 
     def allocate(self, kernels: Kernels, limits: LoraLimits, dtype: torch.dtype) -> None:
         if (shape := self._shape(limits)).max_rank:
-            self.stack = kernels.new_lora(shape, dtype)
+            self.stack = kernels.lora.new_stack(shape, dtype)
 
     def fill(self, kernels: Kernels, slot: int, pairs: Mapping[str, LoraPair]) -> None:
         """Replace a slot's adapter with the pairs that are for these projections."""
         if self.stack is None:
             return
         for expert in range(self._entries):
-            own = [target.take(pairs, expert) for target in self.targets]
-            kernels.fill_lora(self.stack, slot * self._entries + expert, own)
-
-    def add(self, kernels: Kernels, x: Tensor, entries: Tensor | None, out: Tensor) -> None:
-        """`entries` has each row's entry in the stack, or -1."""
-        if self.stack and entries is not None:
-            kernels.lora(x, self.stack, entries, out)
+            taken = [_pair_for(target, pairs, expert) for target in self.targets]
+            kernels.lora.fill(self.stack, slot * self._entries + expert, taken)
 
     def _shape(self, limits: LoraLimits) -> LoraShape:
         rank = limits.expert_rank if self.experts else limits.rank
         return LoraShape(limits.slots * self._entries, rank, self.in_features, self._widths)
+
+
+def _pair_for(target: StoredRows, pairs: Mapping[str, LoraPair], expert: int) -> LoraPair | None:
+    pair = pairs.get(target.name.format(expert))
+    if pair is None or target.selected is None:
+        return pair
+    return pair._replace(up=pair.up[target.selected])

@@ -6,6 +6,7 @@ from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.linear import Linear
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN
+from dovetail_kernels.interface.blocks import GatedWeights, PendingNorm
 
 
 class GatedMLP(Module):
@@ -16,13 +17,15 @@ class GatedMLP(Module):
     ) -> None:
         width = config.hidden_size
         inner = config.intermediate_size
-        halves = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        stored = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        if fused:
+            stored = {f"{name}.gate_up_proj": 2 * inner}
         self._gating = config.gating
-        stored = {f"{name}.gate_up_proj": 2 * inner} if fused else halves
         self.gate_up = Linear(width, stored, bias=bias)
         self.down = Linear(inner, {f"{name}.down_proj": width}, bias=bias)
 
-    def forward(self, context: ForwardContext, x: Tensor, into: str = HIDDEN) -> Tensor:
-        gated = context.buffer("gated", self.down.in_features)
-        context.kernels.glu(self.gate_up.forward(context, x, "gate_up"), gated, self._gating)
-        return self.down.forward(context, gated, into)
+    def forward(self, context: ForwardContext, x: PendingNorm, into: str = HIDDEN) -> Tensor:
+        weights = GatedWeights(self.gate_up.packed, self.down.packed, self._gating)
+        out = context.buffer(into, self.down.out_features)
+        context.kernels.blocks.gated_mlp(x, weights, context, out)
+        return out

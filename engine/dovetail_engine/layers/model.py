@@ -23,8 +23,9 @@ class Model(ABC):
 
     config: ModelConfig
     layers: Sequence[Module]
-    held: LayerRange
-    pooling: Pooling | None = None
+    layer_range: LayerRange
+    """The layers whose weights it has loaded."""
+    pooling: Pooling | None
     """With this, the model gives a vector or a score, and has no head over the vocabulary."""
     bidirectional = False
 
@@ -33,18 +34,20 @@ class Model(ABC):
     def cache_specs(self) -> list[LayerSpec]: ...
 
     @abstractmethod
-    def caches_of(self, held: LayerRange) -> range:
+    def caches_of(self, layer_range: LayerRange) -> range:
         """Which of `cache_specs` a stage has."""
 
     @abstractmethod
     def stage(self, index: int, stages: int) -> LayerRange: ...
 
     @abstractmethod
-    def weight_bytes(self, held: LayerRange, source: TensorSource, dtype: torch.dtype) -> int:
+    def weight_bytes(
+        self, layer_range: LayerRange, source: TensorSource, dtype: torch.dtype
+    ) -> int:
         """What `load` would put in memory."""
 
     @abstractmethod
-    def load(self, held: LayerRange, loader: WeightLoader) -> None:
+    def load(self, layer_range: LayerRange, loader: WeightLoader) -> None:
         """Load one stage's weights, and refuse a tensor that no stage has a place for."""
 
     @abstractmethod
@@ -98,8 +101,10 @@ class Model(ABC):
         sharing = (module for module in modules if isinstance(module, SharingAttention))
         return tuple(prefix for module in sharing for prefix in module.unused_prefixes)
 
-    def adaptable(self, held: LayerRange | None = None) -> Iterator[Lora]:
+    def adaptable(self, layer_range: LayerRange | None = None) -> Iterator[Lora]:
         """The places where a LoRA adapter can add to the model, in one stage or in all."""
-        layers = [self.layers[index] for index in held.layers] if held else self.layers
+        layers = (
+            [self.layers[index] for index in layer_range.layers] if layer_range else self.layers
+        )
         for module in (*layers, *self.outer_modules):
             yield from module.loras()

@@ -9,6 +9,7 @@ from torch import Tensor
 from dovetail_engine.layers.lora import Lora
 from dovetail_engine.layers.weights import WeightLoader
 from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.blocks import PackedLinear, PendingNorm
 
 
 class Module:
@@ -52,7 +53,7 @@ class Workspace:
     def __init__(self, kernels: Kernels, dtype: torch.dtype, max_rows: int) -> None:
         self.kernels = kernels
         self._max_rows = max_rows
-        self._dtype = kernels.activation_dtype(dtype)
+        self._dtype = kernels.runtime.activation_dtype(dtype)
         self._buffers: dict[tuple[str, int], Tensor] = {}
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -71,7 +72,7 @@ class EncoderRows(NamedTuple):
 
 
 class ForwardContext:
-    """The kernels and the buffers of one forward pass over some tokens."""
+    """The kernels and the buffers of one forward pass. It is the kernels' `ForwardBatch`."""
 
     def __init__(
         self,
@@ -99,3 +100,10 @@ class ForwardContext:
         if (name, width) not in self._views:
             self._views[name, width] = self._workspace.buffer(name, width, dtype)[: self._rows]
         return self._views[name, width]
+
+    def project(self, x: Tensor | PendingNorm, linear: PackedLinear, out: Tensor) -> None:
+        """Multiply these rows, after their norm if that is still pending."""
+        if isinstance(x, PendingNorm):
+            self.kernels.blocks.norm_project(x, linear, self, out)
+        else:
+            self.kernels.blocks.project(x, linear, self, out)

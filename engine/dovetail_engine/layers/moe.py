@@ -1,4 +1,4 @@
-"""The sparse mixture of experts, whose rows are grouped so that each expert is read once a step."""
+"""The sparse mixture of experts, and its router."""
 
 import itertools
 from dataclasses import dataclass
@@ -12,9 +12,12 @@ from dovetail_engine.layers.lora import Lora
 from dovetail_engine.layers.mlp import GatedMLP
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN
+from dovetail_engine.layers.stored_rows import StoredRows
 from dovetail_engine.layers.weights import Stack, WeightLoader
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_kernels.interface import Routing, Weight
+from dovetail_kernels.interface.blocks import GatedWeights, PackedLinear, PendingNorm
+from dovetail_kernels.interface.experts import Gate
+from dovetail_kernels.interface.linear import Weight
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,9 @@ class SparseMoE(Module):
     """A router sends each row to `top_k` experts, each a gated block, and mixes what they give."""
 
     _router: Weight
-    _gate_up: list[Weight]
-    _down: list[Weight]
+    _gate: Gate
+    _gate_up: tuple[Weight, ...]
+    _down: tuple[Weight, ...]
 
     def __init__(self, layer: str, config: ModelConfig, experts: Experts) -> None:
         """`layer` is the decoder layer's name. The names inside it are read from the checkpoint."""
@@ -46,14 +50,16 @@ class SparseMoE(Module):
         self.width = config.hidden_size
         self.experts = experts
         self._gating = config.gating
-        self.scales: Tensor | None = None
-        """If set, each expert's weight is multiplied by its own."""
         expert = f"{layer}.experts.{{}}"
-        inner = experts.intermediate_size
-        halves = {f"{expert}.gate_proj": inner, f"{expert}.up_proj": inner}
+        down = {f"{expert}.down_proj": self.width}
         self._router_lora = Lora(self.width, {f"{layer}.router": experts.count})
-        self.gate_up_lora = Lora(self.width, halves, experts.count)
-        self._down_lora = Lora(inner, {f"{expert}.down_proj": self.width}, experts.count)
+        self._gate_up_lora = Lora(self.width, self._gate_and_up(expert), experts.count)
+        self._down_lora = Lora(experts.intermediate_size, down, experts.count)
+
+    def _gate_and_up(self, expert: str) -> list[StoredRows]:
+        """Where an adapter stores an expert's first two projections."""
+        inner = self.experts.intermediate_size
+        return [StoredRows(f"{expert}.gate_proj", inner), StoredRows(f"{expert}.up_proj", inner)]
 
     @property
     def num_weights(self) -> int:
@@ -68,59 +74,42 @@ class SparseMoE(Module):
         count = self.experts.count
         inner = self.experts.intermediate_size
         block, router = find_router(loader.source, self.layer)
-        stacks = take_experts(loader.source, block, count, self.width, inner)
-        self.pack(loader, loader.pack_floats(router, count, self.width), *stacks)
+        gate_up, down = take_experts(loader.source, block, count, self.width, inner)
+        self._pack(loader, loader.pack_floats(router, count, self.width), gate_up, down)
 
-    def pack(
-        self, loader: WeightLoader, router: Weight, gate_up: list[Stack], down: list[Stack]
+    def _pack(
+        self,
+        loader: WeightLoader,
+        router: Weight,
+        gate_up: list[Stack],
+        down: list[Stack],
+        scales: Tensor | None = None,
     ) -> None:
         self._router = router
-        self._gate_up = _pack(loader, gate_up)
-        self._down = _pack(loader, down)
+        self._gate = Gate(self.experts.top_k, self.experts.renormalise, scales)
+        self._gate_up = _pack_stacks(loader, gate_up)
+        self._down = _pack_stacks(loader, down)
 
-    def forward(self, context: ForwardContext, x: Tensor) -> Tensor:
-        return self.mix(context, x, x)
+    def forward(self, context: ForwardContext, x: PendingNorm) -> Tensor:
+        logits = self.route(context, x)
+        return self.mix(context, x.out, logits)
 
-    def mix(self, context: ForwardContext, x: Tensor, routed: Tensor) -> Tensor:
-        """The router reads `routed`, and the experts read `x`."""
-        kernels = context.kernels
-        top_k = self.experts.top_k
-        inner = self.experts.intermediate_size
-        copies, gate_up, gated = (
-            context.buffer(f"expert_{name}", top_k * width).view(-1, width)
-            for name, width in [("rows", self.width), ("gate_up", 2 * inner), ("gated", inner)]
+    def route(self, context: ForwardContext, x: Tensor | PendingNorm) -> Tensor:
+        """The router's logits."""
+        router = PackedLinear((self._router,), self._router_lora.stack)
+        logits = context.buffer("router_logits", self.experts.count, torch.float32)
+        context.project(x, router, logits)
+        return logits
+
+    def mix(self, context: ForwardContext, x: Tensor, logits: Tensor) -> Tensor:
+        weights = GatedWeights(
+            gate_up=PackedLinear(self._gate_up, self._gate_up_lora.stack),
+            down=PackedLinear(self._down, self._down_lora.stack),
+            gating=self._gating,
         )
-        routing = self._route(context, routed)
-        kernels.permute(x, routing, copies)
-        _project(context, copies, self._gate_up, routing, gate_up)
-        self.gate_up_lora.add(kernels, copies, routing.lora_entries, gate_up)
-        kernels.glu(gate_up, gated, self._gating)
-        _project(context, gated, self._down, routing, copies)
-        self._down_lora.add(kernels, gated, routing.lora_entries, copies)
-        kernels.combine(copies, routing, out := context.buffer(HIDDEN, self.width))
+        out = context.buffer(HIDDEN, self.width)
+        context.kernels.experts.mix(x, logits, self._gate, weights, context, out)
         return out
-
-    def _route(self, context: ForwardContext, x: Tensor) -> Routing:
-        count = self.experts.count
-        top_k = self.experts.top_k
-        adapters = context.adapters if self._down_lora.stack else None
-        entries = None
-        if adapters is not None:
-            entries = context.buffer("expert_lora_entries", top_k, torch.int32).view(-1)
-        routing = Routing(
-            experts=context.buffer("expert_ids", top_k, torch.int32),
-            weights=context.buffer("expert_weights", top_k, torch.float32),
-            places=context.buffer("expert_places", top_k, torch.int32),
-            starts=context.buffer("expert_starts", count + 1, torch.int32)[0],
-            lora_entries=entries,
-        )
-        logits = context.buffer("router_logits", count, torch.float32)
-        context.kernels.linear(x, self._router, logits)
-        self._router_lora.add(context.kernels, x, context.adapters, logits)
-        context.kernels.route(
-            logits, context.positions, self.experts.renormalise, routing, self.scales, adapters
-        )
-        return routing
 
 
 class SharedExpertMoE(Module):
@@ -139,29 +128,20 @@ class SharedExpertMoE(Module):
         super().load(loader)
         self._gate = loader.pack_floats(f"{self._name}_gate.weight", 1, self._width)
 
-    def forward(self, context: ForwardContext, x: Tensor) -> Tensor:
-        gates = context.buffer("shared_gates", 1, torch.float32)
-        context.kernels.linear(x, self._gate, gates)
-        self._gate_lora.add(context.kernels, x, context.adapters, gates)
+    def forward(self, context: ForwardContext, x: PendingNorm) -> Tensor:
         shared = self.shared.forward(context, x, "shared_expert")
-        out = self.routed.forward(context, x)
-        context.kernels.sigmoid_gate(shared, gates, out, add=out)
+        gates = context.buffer("shared_gates", 1, torch.float32)
+        context.project(x.out, PackedLinear((self._gate,), self._gate_lora.stack), gates)
+        out = self.routed.mix(context, x.out, self.routed.route(context, x.out))
+        context.kernels.rowwise.sigmoid_gate(shared, gates, out, add=out)
         return out
 
 
-def _pack(loader: WeightLoader, stacks: list[Stack]) -> list[Weight]:
+def _pack_stacks(loader: WeightLoader, stacks: list[Stack]) -> tuple[Weight, ...]:
     """A checkpoint may store the projections in different formats. Only like ones are fused."""
     if any(
         matrix.method != stack.matrices[0].method for stack in stacks for matrix in stack.matrices
     ):
         raise ModelError("The experts of one layer are stored in different formats.")
     runs = itertools.groupby(stacks, lambda stack: stack.matrices[0].method)
-    return [loader.pack_stack([*alike]) for _, alike in runs]
-
-
-def _project(
-    context: ForwardContext, x: Tensor, stacks: list[Weight], routing: Routing, out: Tensor
-) -> None:
-    parts = out.split([stack.out_features for stack in stacks], dim=1)
-    for stack, part in zip(stacks, parts, strict=True):
-        context.kernels.grouped_linear(x, stack, routing, part)
+    return tuple(loader.pack_stack([*alike]) for _, alike in runs)

@@ -16,7 +16,8 @@ from dovetail_engine.layers.delta_net import LayerState
 from dovetail_engine.layers.linear import Linear
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN, RESIDUAL, ResidualStream, RMSNorm
-from dovetail_kernels.interface import Weight
+from dovetail_kernels.interface.blocks import PendingNorm
+from dovetail_kernels.interface.linear import Weight
 
 MTP_PREFIX = "mtp."
 MTP_LAYER = "mtp.layers.0"
@@ -44,7 +45,7 @@ class MultiTokenHead(Module):
         pages, history = caches
         assert isinstance(self.layer.attention, Attention)
         x = self._project(context, embedding, history)
-        context.kernels.rms_norm(x, self.layer.attention_norm.norm, normed := self._spare(context))
+        normed = PendingNorm(x, self.layer.attention_norm.norm, self._spare(context))
         self.layer.attention.cache_rows(context, normed, pages)
 
     def draft(self, context: ForwardContext, embedding: Weight, *caches: Any) -> None:
@@ -59,13 +60,15 @@ class MultiTokenHead(Module):
         width = self._width
         pair = context.buffer("mtp_pair", 2 * width)
         previous = self._shift(context, context.buffer(HIDDEN, width), history)
-        kernels.rms_norm(previous, self.state_norm.norm, pair[:, width:])
-        kernels.embed(context.tokens, embedding, embedded := self._spare(context))
-        kernels.rms_norm(embedded, self.token_norm.norm, pair[:, :width])
+        kernels.rowwise.rms_norm(previous, self.state_norm.norm, pair[:, width:])
+        kernels.linear.embed(context.tokens, embedding, embedded := self._spare(context))
+        kernels.rowwise.rms_norm(embedded, self.token_norm.norm, pair[:, :width])
         return self.projection.forward(context, pair, RESIDUAL)
 
     def _shift(self, context: ForwardContext, states: Tensor, history: LayerState) -> Tensor:
-        context.kernels.shift(states, history.batch, history.states, out := self._spare(context))
+        context.kernels.recurrent.shift(
+            states, history.batch, history.states, out := self._spare(context)
+        )
         return out
 
     def _spare(self, context: ForwardContext) -> Tensor:

@@ -5,7 +5,8 @@ from torch import Tensor
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.weights import WeightLoader
-from dovetail_kernels.interface import Norm
+from dovetail_kernels.interface.blocks import PendingNorm
+from dovetail_kernels.interface.rowwise import Norm
 
 HIDDEN = "hidden"
 RESIDUAL = "residual"
@@ -30,7 +31,7 @@ class RMSNorm(Module):
 
     def forward(self, context: ForwardContext, x: Tensor) -> Tensor:
         """Normalise in place."""
-        context.kernels.rms_norm(x, self.norm, x)
+        context.kernels.rowwise.rms_norm(x, self.norm, x)
         return x
 
 
@@ -47,7 +48,7 @@ class LayerNorm(Module):
 
     def forward(self, context: ForwardContext, x: Tensor, add: Tensor) -> None:
         """`x = norm(x + add)`."""
-        context.kernels.layer_norm(x, self._norm, self._bias, add)
+        context.kernels.rowwise.layer_norm(x, self._norm, self._bias, add)
 
 
 class ResidualStream:
@@ -69,11 +70,18 @@ class ResidualStream:
         assert self._scale == 1
         update = self._update
         self._update = None
-        self._kernels.scale(self.values, factor, update)
+        self._kernels.rowwise.scale(self.values, factor, update)
         return self.values
 
-    def normalise(self, norm: RMSNorm) -> Tensor:
+    def pending_norm(self, norm: RMSNorm) -> PendingNorm:
+        """The input of a branch, whose first product must run it."""
         update = self._update
         self._update = None
-        self._kernels.rms_norm(self.values, norm.norm, self._hidden, update, self._scale)
-        return self._hidden
+        return PendingNorm(self.values, norm.norm, self._hidden, update, self._scale)
+
+    def normalise(self, norm: RMSNorm) -> Tensor:
+        pending = self.pending_norm(norm)
+        self._kernels.rowwise.rms_norm(
+            pending.x, pending.norm, pending.out, pending.add, pending.add_scale
+        )
+        return pending.out

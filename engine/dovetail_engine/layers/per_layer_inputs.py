@@ -7,7 +7,7 @@ from dovetail_engine.layers.linear import Linear
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN, RMSNorm
 from dovetail_engine.layers.weights import Projection, WeightLoader
-from dovetail_kernels.interface import Weight
+from dovetail_kernels.interface.linear import Weight
 
 _INPUTS = "per_layer_inputs"
 
@@ -35,12 +35,12 @@ class PerLayerEmbedding(Module):
     def forward(self, context: ForwardContext, embedded: Tensor) -> None:
         kernels = context.kernels
         inputs = self.projection.forward(context, embedded, _INPUTS)
-        kernels.scale(inputs, self.projection.in_features**-0.5)
-        kernels.rms_norm(by_layer := inputs.view(-1, self._width), self.norm.norm, by_layer)
+        kernels.rowwise.scale(inputs, self.projection.in_features**-0.5)
+        kernels.rowwise.rms_norm(by_layer := inputs.view(-1, self._width), self.norm.norm, by_layer)
         rows = context.buffer("per_layer_rows", inputs.shape[1])
-        kernels.embed(context.tokens, self._table, rows)
-        kernels.scale(rows, self._table_scale)
-        kernels.scale(inputs, 0.5**0.5, rows)
+        kernels.linear.embed(context.tokens, self._table, rows)
+        kernels.rowwise.scale(rows, self._table_scale)
+        kernels.rowwise.scale(inputs, 0.5**0.5, rows)
 
 
 class PerLayerBranch(Module):
@@ -59,5 +59,5 @@ class PerLayerBranch(Module):
         inputs = context.buffer(_INPUTS, self._config.num_layers * width)[:, self._columns]
         gates = self.gate.forward(context, x, "gate_up")
         gated = context.buffer("gated", width)
-        context.kernels.glu(gates, gated, self._config.gating, inputs)
+        context.kernels.rowwise.glu(gates, gated, self._config.gating, inputs)
         return self.norm.forward(context, self.down.forward(context, gated, HIDDEN))

@@ -1,6 +1,7 @@
 """What a layer loads its weights through."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from dovetail_engine.layers.linear_methods import Matrix
 from dovetail_engine.layers.rope import Rope, long_rope_offset
-from dovetail_kernels.interface import Kernels, Screen, Weight
+from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.linear import Weight
+from dovetail_kernels.interface.sampling import Screen
 
 
 class TensorSource(Protocol):
@@ -81,14 +84,26 @@ class WeightLoader:
         self._positions = positions
         self._short_window = short_window
         self._rope_tables: dict[tuple[Rope, int], Tensor] = {}
+        self._shared: dict[str, Projection] = {}
 
     def vector(self, name: str, *shape: int) -> Tensor:
         """A copy on the device, in fp32."""
         return self.source.take(name, *shape).to(self._kernels.device, torch.float32, copy=True)
 
     def projection(self, name: str, rows: int, columns: int, bias: bool) -> Projection:
+        if name in self._shared:
+            return self._shared[name]
         matrix = self.source.take_matrix(f"{name}.weight", rows, columns)
         return Projection(matrix, self.source.take(f"{name}.bias", rows) if bias else None)
+
+    @contextlib.contextmanager
+    def sharing(self, name: str, rows: int, columns: int, bias: bool) -> Iterator[None]:
+        """Inside it, this projection can be taken more than once."""
+        self._shared[name] = self.projection(name, rows, columns, bias)
+        try:
+            yield
+        finally:
+            del self._shared[name]
 
     def pack(self, parts: Sequence[Projection]) -> Weight:
         """Fuse projections that have the same method into one weight."""
@@ -109,7 +124,9 @@ class WeightLoader:
 
     def pack_floats(self, name: str, rows: int, columns: int, bias: Tensor | None = None) -> Weight:
         """For a matrix that is never quantised at load, such as a router."""
-        return self._kernels.pack(self.source.take(name, rows, columns).to(self._dtype), bias)
+        return self._kernels.linear.pack(
+            self.source.take(name, rows, columns).to(self._dtype), bias
+        )
 
     def rope_table(self, rope: Rope, dim: int) -> Tensor:
         """Layers that rotate alike share one table.
@@ -119,7 +136,7 @@ class WeightLoader:
         if (rope, dim) not in self._rope_tables:
             table = rope.table(self._positions, dim, long=self._short_window > 0)
             if self._short_window:
-                offset = long_rope_offset(self._short_window, self._kernels.page_size)
+                offset = long_rope_offset(self._short_window, self._kernels.attention.page_size)
                 table = torch.cat([rope.table(offset, dim), table])
             self._rope_tables[rope, dim] = table.to(self._kernels.device)
         return self._rope_tables[rope, dim]

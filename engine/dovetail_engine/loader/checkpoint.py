@@ -1,6 +1,7 @@
 """A checkpoint: a model's config, tokenizer, sampling defaults and weights, in any format."""
 
 import functools
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +81,6 @@ class Checkpoint:
 
     def _build(self, overrides: dict[str, Any]) -> Model:
         if isinstance(self.files, GGUFFiles):
-            model = model_from_header(self.files)
-            model.pooling = self.pooling
-            return model
+            return replace(model_from_header(self.files), pooling=self.pooling)
         config = self.files.config | overrides
         return pooled_model(config, self.pooling) if self.pooling else model_from_config(config)

@@ -1,5 +1,6 @@
 """Builds a model, without its weights, from the content of `config.json`."""
 
+from dataclasses import replace
 from typing import Any
 
 from transformers import AutoConfig
@@ -23,15 +24,11 @@ def _parsed(raw: dict[str, Any]) -> Any:
 
 
 def pooled_model(raw: dict[str, Any], pooling: Pooling) -> Model:
-    model: Model
     if raw["model_type"] in ENCODERS:
-        model = bert.from_transformers(_parsed(raw), classifies=pooling.task == "score")
-    elif raw.get("use_bidirectional_attention") or raw.get("is_causal") is False:
+        return bert.from_transformers(_parsed(raw), pooling)
+    if raw.get("use_bidirectional_attention") or raw.get("is_causal") is False:
         raise ModelError("A decoder with bidirectional attention is not supported.")
-    else:
-        model = model_from_config(raw)
-    model.pooling = pooling
-    return model
+    return replace(model_from_config(raw), pooling=pooling)
 
 
 def model_from_config(raw: dict[str, Any]) -> CausalLM:

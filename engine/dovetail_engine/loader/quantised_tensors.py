@@ -172,12 +172,12 @@ def _integers(
         return Matrix(FloatMethod(), floats if order is None else floats[:, order.argsort()])
     offset = bool((zeros != middle).any())
     scheme = Scheme(bits, size, size, offset, scale_bytes=4)
-    scales, minima = (_spread(x, group, size, columns) for x in (scales, scales * zeros))
+    scales, mins = (_spread(x, group, size, columns) for x in (scales, scales * zeros))
     matrix = Quantised(
         scheme,
         (codes if offset else codes - middle).view(torch.int8),
         scales,
-        minima=minima if offset else None,
+        mins=mins if offset else None,
         order=None if order is None else order.int(),
     )
     return Matrix(BlockMethod(scheme, b"" if order is None else order.numpy().tobytes()), matrix)

@@ -22,7 +22,7 @@ from dovetail_engine.loader.tensor_files import FLOAT_KINDS, TensorFile, TensorH
 from dovetail_engine.loader.tensor_names import text_model_name
 from dovetail_engine.loader.weight_files import weight_files
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_kernels.reference.decoder import dequantise
+from dovetail_kernels.quantised import dequantise
 
 
 def _packed_bytes(kind: str) -> float:

@@ -7,9 +7,11 @@ from dovetail_engine.layers.config import ModelConfig, checked_heads, stored_dty
 from dovetail_engine.layers.encoder import Encoder
 from dovetail_engine.layers.rope import Rope
 from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.protocol.pooling import Pooling
 
 
-def from_transformers(hf: Any, classifies: bool) -> Encoder:
+def from_transformers(hf: Any, pooling: Pooling) -> Encoder:
+    classifies = pooling.task == "score"
     only = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
     for name, value in only.items():
         if (given := getattr(hf, name, value)) != value:
@@ -36,4 +38,4 @@ def from_transformers(hf: Any, classifies: bool) -> Encoder:
         ("pooler.dense", "classifier") if is_bert else ("classifier.dense", "classifier.out_proj")
     )
     classifier = Classifier(*head, width) if classifies else None
-    return Encoder(config, hf.type_vocab_size, first_position, classifier)
+    return Encoder(config, pooling, hf.type_vocab_size, first_position, classifier)

@@ -13,7 +13,7 @@ from dovetail_engine.layers.mlp import GatedMLP
 from dovetail_engine.layers.rope import Rope
 from dovetail_engine.models.common import GGUFHeader, sliding_windows
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_kernels.interface import GELU_TANH
+from dovetail_kernels.interface.rowwise import GELU_TANH
 
 GGUF_NAMES = {
     "ffn_norm": "pre_feedforward_layernorm",

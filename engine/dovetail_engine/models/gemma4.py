@@ -13,19 +13,20 @@ from torch import Tensor
 from dovetail_engine.layers.attention import Attention, KeysAsValuesAttention, SharingAttention
 from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.layers.config import ModelConfig, checked_heads
-from dovetail_engine.layers.decoder import SandwichLayer
+from dovetail_engine.layers.decoder import FeedForward, SandwichLayer
 from dovetail_engine.layers.expert_layouts import take_experts
 from dovetail_engine.layers.mlp import GatedMLP
 from dovetail_engine.layers.module import ForwardContext
 from dovetail_engine.layers.moe import Experts, SparseMoE
-from dovetail_engine.layers.norm import HIDDEN, RESIDUAL, ResidualStream, RMSNorm
+from dovetail_engine.layers.norm import ResidualStream, RMSNorm
 from dovetail_engine.layers.per_layer_inputs import PerLayerBranch, PerLayerEmbedding
 from dovetail_engine.layers.rope import Rope
 from dovetail_engine.layers.weights import WeightLoader
 from dovetail_engine.models import gemma3
 from dovetail_engine.models.common import GGUFHeader, experts_from_gguf, sliding_windows
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_kernels.interface import GELU_TANH, Norm
+from dovetail_kernels.interface.blocks import PendingNorm
+from dovetail_kernels.interface.rowwise import GELU_TANH, Norm
 
 GGUF_NAMES = gemma3.GGUF_NAMES | {
     "per_layer_token_embd": "model.embed_tokens_per_layer",
@@ -87,26 +88,36 @@ class _DenseAndSparse(SparseMoE):
         count = self.experts.count
         width = self.width
         self._router_norm = Norm(loader.vector(f"{name}.scale", width) * width**-0.5, self._eps)
-        self.scales = loader.vector(f"{name}.per_expert_scale", count)
-        stacks = take_experts(
-            loader.source, self.layer, count, width, self.experts.intermediate_size
-        )
-        self.pack(loader, loader.pack_floats(f"{name}.proj.weight", count, width), *stacks)
+        scales = loader.vector(f"{name}.per_expert_scale", count)
+        inner = self.experts.intermediate_size
+        gate_up, down = take_experts(loader.source, self.layer, count, width, inner)
+        router = loader.pack_floats(f"{name}.proj.weight", count, width)
+        self._pack(loader, router, gate_up, down, scales)
 
-    def forward(self, context: ForwardContext, x: Tensor) -> Tensor:
-        kernels = context.kernels
-        stream = context.buffer(RESIDUAL, self.width)
+    def forward(self, context: ForwardContext, x: PendingNorm) -> Tensor:
+        rowwise = context.kernels.rowwise
         dense = self.after_dense.forward(context, self.dense.forward(context, x, "dense"))
-        kernels.rms_norm(stream, self._router_norm, routed := context.buffer("routed", self.width))
-        kernels.rms_norm(stream, self.before.norm, x := context.buffer(HIDDEN, self.width))
-        sparse = self.after.forward(context, self.mix(context, x, routed))
-        kernels.scale(sparse, 1.0, dense)
+        routed = PendingNorm(x.x, self._router_norm, context.buffer("routed", self.width))
+        logits = self.route(context, routed)
+        rowwise.rms_norm(x.x, self.before.norm, x.out)
+        sparse = self.after.forward(context, self.mix(context, x.out, logits))
+        rowwise.scale(sparse, 1.0, dense)
         return sparse
 
 
 class _Layer(SandwichLayer):
-    per_layer: PerLayerBranch | None = None
     _scalar: float
+
+    def __init__(
+        self,
+        name: str,
+        config: ModelConfig,
+        attention: Attention,
+        mlp: FeedForward,
+        per_layer: PerLayerBranch | None,
+    ) -> None:
+        super().__init__(name, config, attention, mlp)
+        self.per_layer = per_layer
 
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
@@ -126,11 +137,13 @@ def from_transformers(config: ModelConfig, hf: Any) -> CausalLM:
         raise ModelError("Gemma 4 with attention_bias is not supported.")
 
     def of_layer(index: int) -> ModelConfig:
-        own = hf.per_layer_config[index]
+        layer_config = hf.per_layer_config[index]
         shares = index >= len(windows) - hf.num_kv_shared_layers
         return replace(
             config,
-            heads=checked_heads(config.heads.query, own.num_key_value_heads, own.head_dim),
+            heads=checked_heads(
+                config.heads.query, layer_config.num_key_value_heads, layer_config.head_dim
+            ),
             rope=rope if windows[index] else config.rope,
             intermediate_size=hf.intermediate_size
             * (2 if hf.use_double_wide_mlp and shares else 1),
@@ -200,12 +213,17 @@ def _attention(name: str, index: int, plan: _Plan) -> Attention:
 def _build(config: ModelConfig, plan: _Plan) -> CausalLM:
     width = plan.per_layer_width
     layers = []
-    for index, own in enumerate(replace(each, gating=GELU_TANH) for each in plan.configs):
+    for index, layer_config in enumerate(replace(each, gating=GELU_TANH) for each in plan.configs):
         name = f"model.layers.{index}"
         experts = plan.experts
-        mlp = _DenseAndSparse(name, own, experts) if experts else GatedMLP(f"{name}.mlp", own)
-        layers.append(_Layer(name, own, _attention(f"{name}.self_attn", index, plan), mlp))
-        layers[-1].per_layer = PerLayerBranch(name, index, own, width) if width else None
+        mlp = (
+            _DenseAndSparse(name, layer_config, experts)
+            if experts
+            else GatedMLP(f"{name}.mlp", layer_config)
+        )
+        attention = _attention(f"{name}.self_attn", index, plan)
+        per_layer = PerLayerBranch(name, index, layer_config, width) if width else None
+        layers.append(_Layer(name, layer_config, attention, mlp, per_layer))
     root, per_layer_root = (
         gemma3.rounded_root(n, config.dtype) for n in (config.hidden_size, width)
     )

@@ -4,14 +4,15 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dovetail_engine.layers.attention import Attention
 from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.decoder import DecoderLayer
 from dovetail_engine.layers.expert_layouts import find_router
-from dovetail_engine.layers.lora import LoraTarget
 from dovetail_engine.layers.moe import Experts, SparseMoE
+from dovetail_engine.layers.stored_rows import StoredRows
 from dovetail_engine.layers.weights import Stack, WeightLoader
 from dovetail_engine.models.common import (
     GGUFHeader,
@@ -19,7 +20,7 @@ from dovetail_engine.models.common import (
     experts_from_transformers,
     sliding_windows,
 )
-from dovetail_kernels.interface import Gating
+from dovetail_kernels.interface.rowwise import Gating
 
 GGUF_NAMES = {
     "attn_sinks.weight": "self_attn.sinks",
@@ -31,12 +32,14 @@ _GATING = Gating(slope=1.702, limit=7.0, offset=1.0)
 class _BiasedMoE(SparseMoE):
     """In safetensors, a gate's row and an up row alternate, and floats are stored transposed."""
 
-    def __init__(self, layer: str, config: ModelConfig, experts: Experts) -> None:
-        super().__init__(layer, config, experts)
-        rows = 2 * experts.intermediate_size
-        self._halves = torch.arange(rows).view(-1, 2).T
-        stored = f"{layer}.experts.{{}}.gate_up_proj"
-        self.gate_up_lora.targets = [LoraTarget(stored, rows, half) for half in self._halves]
+    @property
+    def _halves(self) -> Tensor:
+        """The places of the gate's rows, and those of the up rows."""
+        return torch.arange(2 * self.experts.intermediate_size).view(-1, 2).T
+
+    def _gate_and_up(self, expert: str) -> list[StoredRows]:
+        rows = 2 * self.experts.intermediate_size
+        return [StoredRows(f"{expert}.gate_up_proj", rows, half) for half in self._halves]
 
     def load(self, loader: WeightLoader) -> None:
         source = loader.source
@@ -57,7 +60,7 @@ class _BiasedMoE(SparseMoE):
         else:
             gate_up = [take("gate_up", 2 * inner, self.width).select(self._halves.flatten())]
         down = take("down", self.width, inner)
-        self.pack(loader, loader.pack_floats(router, count, self.width, bias), gate_up, [down])
+        self._pack(loader, loader.pack_floats(router, count, self.width, bias), gate_up, [down])
 
 
 def from_transformers(config: ModelConfig, hf: Any) -> CausalLM:

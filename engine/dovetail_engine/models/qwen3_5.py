@@ -13,7 +13,7 @@ from dovetail_engine.layers.mlp import GatedMLP
 from dovetail_engine.layers.mtp import MTP_LAYER, MultiTokenHead
 from dovetail_engine.models.common import GGUFHeader
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_kernels.recurrent import DeltaShape
+from dovetail_kernels.interface.recurrent import DeltaShape
 
 GGUF_NAMES = {
     "ffn_gate_shexp": "mlp.shared_expert.gate_proj",

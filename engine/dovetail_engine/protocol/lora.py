@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:  # A process that only handles requests imports this module, and needs no torch.
     from torch import Tensor
 
-    from dovetail_kernels.lora import LoraPair
+    from dovetail_kernels.interface.lora import LoraPair
 
 BAD_ADAPTER = "bad_adapter"
 """The code of a `RequestError` for an adapter that cannot be loaded."""
@@ -40,7 +40,7 @@ class AdapterWeights:
     """The weights and biases that take the place of the model's, by their names."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from dovetail_kernels.lora import LoraPair
+        from dovetail_kernels.interface.lora import LoraPair
 
         # The tensors are views of one file, all of which pickle would write for each.
         pairs = {n: LoraPair(p.down.clone(), p.up.clone(), p.scale) for n, p in self.pairs.items()}

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.sampling import CHANGE_ORDER, SETTINGS, SampledToken, SamplingMetadata
-from dovetail_kernels.draw import FLOAT_MAX, Changes, DrawSettings, Masks, PenaltyCounts
+from dovetail_kernels.draw import FLOAT_MAX
 from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.sampling import Changes, DrawSettings, Masks, PenaltyCounts
 
 _FIGURES = 6  # `describe` gives so many tensors.
 LOGPROB_FLOOR = -9999.0
@@ -47,18 +47,12 @@ class SamplingBatch(NamedTuple):
 
 def copy_rows(kernels: Kernels, logits: Tensor, rows: Sequence[int] | np.ndarray) -> Tensor:
     """The copy keeps the stride of `logits`. For another, Triton could compile kernels anew."""
-    count, size = logits.shape
-    stride = logits.stride(0)
-    padded = logits.as_strided((count, stride), (stride, 1))
-    places = np.array(rows, np.int64)
-    if padded.is_cpu:  # torch's threads would go on spinning on the kernels' cores.
-        return torch.from_numpy(padded.numpy().take(places, 0))[:, :size]
-    return padded.index_select(0, *kernels.upload([places]))[:, :size]
+    return kernels.runtime.copy_rows(logits, np.array(rows, np.int64))
 
 
 def draw_settings(kernels: Kernels, batch: SamplingBatch) -> DrawSettings:
     columns = [np.ascontiguousarray(batch.settings[name]) for name in DrawSettings._fields]
-    return DrawSettings(*kernels.upload(columns))
+    return DrawSettings(*kernels.runtime.upload(columns))
 
 
 def _masks(kernels: Kernels, batch: SamplingBatch) -> Masks | None:
@@ -67,17 +61,17 @@ def _masks(kernels: Kernels, batch: SamplingBatch) -> Masks | None:
         return None
     of_row = np.full(len(batch.settings), -1, np.int32)
     of_row[[*masks]] = range(len(masks))
-    return Masks(*kernels.upload([np.stack([*masks.values()]), of_row]))
+    return Masks(*kernels.runtime.upload([np.stack([*masks.values()]), of_row]))
 
 
 def apply_edits(kernels: Kernels, logits: Tensor, batch: SamplingBatch) -> None:
     if masks := _masks(kernels, batch):
-        kernels.mask(logits, masks)
+        kernels.sampling.mask(logits, masks)
     if batch.suppressed:
-        kernels.change(logits, batch.suppressed)
+        kernels.sampling.change(logits, batch.suppressed)
     for kind in CHANGE_ORDER:
         if kind == "penalties" and batch.penalties:
-            kernels.penalise(logits, batch.penalties)
+            kernels.sampling.penalise(logits, batch.penalties)
         changes = {row: m.changes[kind] for row, m in batch.metadata.items() if kind in m.changes}
         if changes:
             counts = [len(change.ids) for change in changes.values()]
@@ -88,7 +82,7 @@ def apply_edits(kernels: Kernels, logits: Tensor, batch: SamplingBatch) -> None:
                 np.repeat(np.array([c.penalty for c in changes.values()], np.float32), counts),
                 np.concatenate(shifts, dtype=np.float32),
             ]
-            kernels.change(logits, Changes(*kernels.upload(columns)))
+            kernels.sampling.change(logits, Changes(*kernels.runtime.upload(columns)))
 
 
 def _with_forced(kernels: Kernels, tokens: Tensor, batch: SamplingBatch) -> Tensor:
@@ -97,14 +91,18 @@ def _with_forced(kernels: Kernels, tokens: Tensor, batch: SamplingBatch) -> Tens
         return tokens
     column = np.full(len(tokens), -1, np.int64)
     column[[*forced]] = [*forced.values()]
-    (given,) = kernels.upload([column])
+    (given,) = kernels.runtime.upload([column])
     return given.where(given >= 0, tokens)
 
 
 def describe(kernels: Kernels, raw: Tensor, tokens: Tensor, alternatives: int) -> list[Tensor]:
     """What `described_event` needs of each raw row and its token."""
     chosen = raw.gather(1, tokens.clamp(min=0)[:, None])[:, 0]
-    return [chosen, *kernels.summarise(raw), *kernels.top_k(raw, max(alternatives, 1))]
+    return [
+        chosen,
+        *kernels.sampling.summarise(raw),
+        *kernels.sampling.top_k(raw, max(alternatives, 1)),
+    ]
 
 
 def draw(
@@ -119,7 +117,9 @@ def draw(
     kept = copy_rows(kernels, raw, [*described]) if described else None
     if edited is None:
         apply_edits(kernels, edited := raw, batch)
-    tokens = _with_forced(kernels, kernels.sample(edited, draw_settings(kernels, batch)), batch)
+    tokens = _with_forced(
+        kernels, kernels.sampling.sample(edited, draw_settings(kernels, batch)), batch
+    )
     if kept is None:
         return [tokens]
     alternatives = max(row.logprobs or 0 for row in described.values())
@@ -128,13 +128,13 @@ def draw(
         weights = copy_rows(kernels, edited, rows)
         chosen = _select(kernels, tokens, rows)
         settings = draw_settings(kernels, SamplingBatch(batch.settings[rows], {}))
-        kernels.truncate(weights, settings, chosen)
+        kernels.sampling.truncate(weights, settings, chosen)
         figures += describe(kernels, weights, chosen, alternatives)
     return [tokens, *figures]
 
 
 def _select(kernels: Kernels, tokens: Tensor, rows: list[int]) -> Tensor:
-    return tokens.index_select(0, *kernels.upload([np.array(rows, np.int64)]))
+    return tokens.index_select(0, *kernels.runtime.upload([np.array(rows, np.int64)]))
 
 
 def described_event(

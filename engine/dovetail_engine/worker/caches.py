@@ -12,7 +12,7 @@ from dovetail_engine.layers.decoder import Cache
 from dovetail_engine.layers.delta_net import LayerState
 from dovetail_engine.worker.step_inputs import StepViews
 from dovetail_kernels.interface import Kernels
-from dovetail_kernels.recurrent import INPUTS_KEPT
+from dovetail_kernels.interface.recurrent import INPUTS_KEPT
 
 
 class LayerCaches:
@@ -30,18 +30,17 @@ class LayerCaches:
         places = layout.buffers(layers)
         self._groups = layout.group_of_layer
         keys = {place.buffer for place in places.values()}
-        buffers = {key: kernels.new_cache(capacity.pages, key[0], dtype) for key in keys}
-        self._buffers = {
-            layer: buffers[key].part(
-                layout.groups[self._groups[layer]].heads, part, kernels.page_size
-            )
-            for layer, (key, part) in places.items()
-        }
+        buffers = {key: kernels.attention.new_cache(capacity.pages, key[0], dtype) for key in keys}
+        self._buffers = {}
+        for layer, place in places.items():
+            heads = layout.groups[self._groups[layer]].heads
+            buffer = buffers[place.buffer]
+            self._buffers[layer] = kernels.attention.view_cache(buffer, heads, place.part)
         self._states: dict[int, object] = {}
         for layer in layers:
             match specs[layer]:
                 case RecurrentSpec(shape):
-                    self._states[layer] = kernels.new_states(capacity.states, shape)
+                    self._states[layer] = kernels.recurrent.new_states(capacity.states, shape)
                 case SharedSpec(source):
                     self._buffers[layer] = self._buffers[source]
                     self._groups[layer] = self._groups[source]

@@ -44,10 +44,10 @@ class DraftRunner:
         hidden = self._runner.forward(step)
         if not rows:
             return []
-        (places,) = kernels.upload([np.array(rows, np.int64)])
+        (places,) = kernels.runtime.upload([np.array(rows, np.int64)])
         logits = self._head.logits(hidden.index_select(0, places))
         batch = drawing.SamplingBatch.of(settings)
-        peaks, totals, _ = kernels.summarise(logits)
+        peaks, totals, _ = kernels.sampling.summarise(logits)
         drawn = drawing.draw(kernels, logits, logits, batch._replace(metadata={}))
-        tokens, peak, total = kernels.download([*drawn, peaks, totals])
+        tokens, peak, total = kernels.runtime.download([*drawn, peaks, totals])
         return [*zip(tokens.tolist(), np.nan_to_num(np.exp(peak - total)).tolist(), strict=True)]

@@ -8,8 +8,8 @@ from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.protocol.sampling import SETTINGS
 from dovetail_engine.sampling import drawing
 from dovetail_engine.sampling.drawing import SamplingBatch
-from dovetail_kernels.draw import Changes
 from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.sampling import Changes
 from dovetail_kernels.screening import can_screen
 
 SCREENED_ROWS = 4
@@ -42,11 +42,13 @@ class Head:
         """Raw logits. With `batch`, those that cannot decide its draws may be too low."""
         logits = self._logits[: len(hidden)]
         if batch and self.screens(batch):
-            self._kernels.linear_marked(hidden, self._weight, self._marks(hidden, batch), logits)
+            self._kernels.sampling.linear_marked(
+                hidden, self._weight, self._marks(hidden, batch), logits
+            )
         else:
-            self._kernels.linear(hidden, self._weight, logits)
+            self._kernels.linear.matmul(hidden, self._weight, logits)
         if self._cap:
-            self._kernels.softcap(logits, self._cap)
+            self._kernels.rowwise.softcap(logits, self._cap)
         return logits[:, : self._size]
 
     def screens(self, batch: SamplingBatch) -> bool:
@@ -60,38 +62,38 @@ class Head:
         kernels = self._kernels
         bounds = self._bounds[: len(hidden)]
         whole = bounds[:, :, : self._weight.out_features].unbind(1)
-        kernels.bound_logits(hidden, self._weight, self._screen, *whole)
+        kernels.sampling.bound_logits(hidden, self._weight, self._screen, *whole)
         if self._cap:
-            kernels.softcap(both := bounds.flatten(0, 1), self._cap)
-            kernels.scale(both, 1.0, self._cap_errors[: len(hidden)].flatten(0, 1))
+            kernels.rowwise.softcap(both := bounds.flatten(0, 1), self._cap)
+            kernels.rowwise.scale(both, 1.0, self._cap_errors[: len(hidden)].flatten(0, 1))
         low, high = bounds[:, :, : self._size].unbind(1)
         for bound in (low, high):
             drawing.apply_edits(kernels, bound, batch)
-        return kernels.contenders(low, high, drawing.draw_settings(kernels, batch))
+        return kernels.sampling.contenders(low, high, drawing.draw_settings(kernels, batch))
 
 
 class LoneDraw:
     """The head and the draw of one plain row, as a single capture.
 
-    On a CPU, making launches in Python with cold caches would take a tenth of a small model's step.
+    Making launches in Python with cold caches would take a tenth of a small model's step.
     """
 
     def __init__(self, kernels: Kernels, head: Head, suppressed: Changes | None = None) -> None:
         self._kernels = kernels
         self._head = head
-        # On a CPU the kernels read a lone row's settings in place, so a replay sees new ones.
+        # The kernels read these settings in place, so a replay sees new ones.
         self._batch = SamplingBatch(np.zeros(1, SETTINGS), {}, suppressed=suppressed)
         self._key: tuple[int, bool] | None = None
 
     def takes(self, batch: SamplingBatch) -> bool:
         plain = len(batch.settings) == 1 and not (batch.metadata or batch.penalties)
-        return plain and not self._kernels.pads_decode_steps
+        return plain and self._kernels.runtime.uploads_in_place
 
     def draw(self, hidden: Tensor, batch: SamplingBatch) -> list[Tensor]:
         """As `drawing.draw`. The result is valid until the next call."""
         self._batch.settings[:] = batch.settings
         if (key := (hidden.data_ptr(), self._head.screens(batch))) != self._key:
-            self._replay = self._kernels.capture(lambda: self._record(hidden))
+            self._replay = self._kernels.runtime.capture(lambda: self._record(hidden))
             self._key = key
         self._replay()
         return self._drawn

@@ -61,16 +61,19 @@ def load_worker(
     interpreted = device.type == "cpu" and interpreting()
     dtype = choose_dtype(options, model.config.dtype, interpreted)
     if isinstance(model, CausalLM):
-        model.mtp = model.mtp if _drafts_with_mtp(model, source.weights, options) else None
-        model.screened = not model.pooling and _wants_screen(model, options, kernels)
-    held = model.stage(stage, options.stages)
+        mtp = model.mtp if _drafts_with_mtp(model, source.weights, options) else None
+        screened = not model.pooling and _wants_screen(model, options, kernels)
+        model = replace(model, mtp=mtp, screened=screened)
+    layer_range = model.stage(stage, options.stages)
     layout = CacheLayout(model.cache_specs)
     limits = _lora_limits(model, options)
-    lora_bytes = sum(lora.num_weights(limits) for lora in model.adaptable(held)) * dtype.itemsize
+    lora_bytes = (
+        sum(lora.num_weights(limits) for lora in model.adaptable(layer_range)) * dtype.itemsize
+    )
     needs = sizing.MemoryNeeds(
-        model.weight_bytes(held, source.weights, dtype) + lora_bytes,
-        layout.token_bytes(model.caches_of(held), dtype),
-        layout.state_bytes(model.caches_of(held)),
+        model.weight_bytes(layer_range, source.weights, dtype) + lora_bytes,
+        layout.token_bytes(model.caches_of(layer_range), kernels.attention, dtype),
+        layout.state_bytes(model.caches_of(layer_range)),
     )
     wanted = sizing.wanted_capacity(
         model.config.max_positions, layout, options, kernels, model.window, model.bidirectional
@@ -89,16 +92,16 @@ def load_worker(
     sizing.check_fit(needs, options, memory.free)
 
     with explaining_out_of_memory():
-        model.load(held, _loader(source, kernels, dtype, wanted))
-        for lora in model.adaptable(held):
+        model.load(layer_range, _loader(source, kernels, dtype, wanted))
+        for lora in model.adaptable(layer_range):
             lora.allocate(kernels, limits, dtype)
         sampler: Sampler | Pooler | None = None
-        if held.last and isinstance(model, CausalLM) and not model.pooling:
+        if layer_range.last and isinstance(model, CausalLM) and not model.pooling:
             vocabulary = source.vocabulary
             sampler = Sampler(
                 kernels, model, vocabulary.size, wanted, options, pool, vocabulary.bans.always
             )
-        elif held.last:
+        elif layer_range.last:
             sampler = Pooler(kernels, model, dtype, wanted)
         worker = Worker(model, kernels, dtype, sampler, warms_up=not interpreted, draft=draft)
         if options.kv_cache_gb is not None:
@@ -124,11 +127,10 @@ def _loader(
 
 
 def _wants_screen(model: CausalLM, options: EngineOptions, kernels: Kernels) -> bool:
-    """By default, only where it is known to be faster. It has not been timed on a GPU."""
     if options.screened_head is not None:
         return options.screened_head
     worthwhile = model.head_weights >= _SCREENED_WEIGHTS and not options.all_on_host
-    return worthwhile and kernels.device.type == "cpu" and not interpreting()
+    return worthwhile and kernels.sampling.screen_pays
 
 
 def _lora_limits(model: Model, options: EngineOptions) -> LoraLimits:
@@ -169,16 +171,19 @@ def _load_draft(
     model = source.model
     free = sizing.measure_memory(kernels.device).free
     assert isinstance(model, CausalLM)
-    model.mtp = None
-    held = model.stage(0, 1)
+    model = replace(model, mtp=None)
+    layer_range = model.stage(0, 1)
     layout = CacheLayout(model.cache_specs)
-    sizes = layout.token_bytes(held.layers, dtype), layout.state_bytes(held.layers)
-    needs = sizing.MemoryNeeds(model.weight_bytes(held, source.weights, dtype), *sizes)
+    sizes = (
+        layout.token_bytes(layer_range.layers, kernels.attention, dtype),
+        layout.state_bytes(layer_range.layers),
+    )
+    needs = sizing.MemoryNeeds(model.weight_bytes(layer_range, source.weights, dtype), *sizes)
     sizing.check_fit(needs, options, free)
     capacity = sizing.draft_capacity(main, model.config.max_positions, layout, needs, free)
     capacity = replace(capacity, short_window=model.short_window(capacity.max_model_len))
     with explaining_out_of_memory():
-        model.load(held, _loader(source, kernels, dtype, capacity))
+        model.load(layer_range, _loader(source, kernels, dtype, capacity))
     return model, capacity, needs.cache_bytes(capacity)
 
 

@@ -92,7 +92,7 @@ class ModelRunner:
             drafts_for._caches
             if drafts_for
             else LayerCaches(
-                kernels, model.cache_specs, model.caches_of(model.held), capacity, dtype
+                kernels, model.cache_specs, model.caches_of(model.layer_range), capacity, dtype
             )
         )
         self._workspace = workspace = Workspace(kernels, dtype, capacity.max_batch_tokens)
@@ -103,7 +103,7 @@ class ModelRunner:
         self._captures = functools.lru_cache(_CAPTURED_SHAPES)(self._capture)
         self.buckets: list[int] = []
         self._graphs: list[Callable[[], object]] = []
-        if kernels.pads_decode_steps:
+        if kernels.runtime.pads_steps:
             self._capture_buckets(capacity)
 
     def forward(self, step: SchedulerOutput, incoming: Tensor | None = None) -> Tensor:
@@ -114,7 +114,7 @@ class ModelRunner:
         rows = len(step.tokens)
         if incoming is not None:
             self._residual[:rows].view(torch.uint8).copy_(incoming)
-        if not self._kernels.pads_decode_steps:
+        if not self._kernels.runtime.pads_steps:
             self._inputs.upload(step, rows)
             self._captures(rows)()
         elif (index := bisect.bisect_left(self.buckets, rows)) < len(self.buckets):
@@ -123,7 +123,7 @@ class ModelRunner:
         else:
             self._inputs.upload(step, rows)
             self._run(rows)
-        return (self._hidden if self.model.held.last else self._residual)[:rows]
+        return (self._hidden if self.model.layer_range.last else self._residual)[:rows]
 
     def drop_graphs(self) -> None:
         """From now on, its steps run eagerly."""
@@ -137,7 +137,7 @@ class ModelRunner:
         self._forward(context, self._caches.bind(views))
 
     def _capture(self, rows: int) -> Callable[[], object]:
-        return self._kernels.capture(functools.partial(self._run, rows))
+        return self._kernels.runtime.capture(functools.partial(self._run, rows))
 
     def _capture_buckets(self, capacity: Capacity) -> None:
         buckets = graph_buckets(capacity)
@@ -171,7 +171,7 @@ class ModelRunner:
         self._inputs.upload(dummy_step(capacity, [[0]], 0), bucket)
         self._residual[:bucket].zero_()
         eager = functools.partial(self._run, bucket)
-        replay = self._kernels.capture(eager)
+        replay = self._kernels.runtime.capture(eager)
         if replay is not eager:
             replayed, expected = (self._trial(capacity, bucket, run) for run in (replay, eager))
             if not torch.allclose(replayed, expected, rtol=2e-2, atol=2e-2):
@@ -184,7 +184,7 @@ class ModelRunner:
         self._inputs.upload(step, bucket)
         self._residual[:bucket].fill_(1)  # This is what a later stage starts from.
         self._hidden[:bucket].zero_()
-        started = self._kernels.mark()
+        started = self._kernels.runtime.mark()
         run()
-        self._kernels.seconds(started, self._kernels.mark())
+        self._kernels.runtime.seconds(started, self._kernels.runtime.mark())
         return self._hidden[: len(step.tokens)].clone()

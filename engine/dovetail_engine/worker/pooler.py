@@ -12,7 +12,8 @@ from dovetail_engine.layers.encoder import Encoder
 from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.module import ForwardContext, Workspace
 from dovetail_engine.protocol.step import ModelOutput, SamplingInput
-from dovetail_kernels.interface import Kernels, Weight
+from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.linear import Weight
 
 
 class Pooler:
@@ -42,24 +43,26 @@ class Pooler:
             return ModelOutput
         part = {"cls": slice(1), "mean": slice(None), "lasttoken": slice(-1, None)}[self._mode]
         ranges = [(rows[part].start, len(rows[part])) for rows in inputs.pooled]
-        (spans,) = self._kernels.upload([np.array(ranges, np.int32)])
+        (spans,) = self._kernels.runtime.upload([np.array(ranges, np.int32)])
         slots = None
         if adapters is not None:
-            (slots,) = self._kernels.upload([adapters[[rows[-1] for rows in inputs.pooled]]])
+            (slots,) = self._kernels.runtime.upload(
+                [adapters[[rows[-1] for rows in inputs.pooled]]]
+            )
         context = ForwardContext(self._workspace, spans[:, 0], spans[:, 0], slots)
         has_head = self._classifier is not None or self._labels is not None
         out = context.buffer("pooled", hidden.shape[1], None if has_head else torch.float32)
-        self._kernels.pool(hidden, spans, out)
+        self._kernels.rowwise.pool(hidden, spans, out)
         if self._classifier:
             out = self._classifier.forward(context, out)
         elif self._labels is not None:
             out = self._label_logits(context, out, self._labels)
-        download = self._kernels.start_download([out])
+        download = self._kernels.runtime.start_download([out])
         return lambda: ModelOutput(pooled=[row.tobytes() for row in download()[0]])
 
     def _label_logits(self, context: ForwardContext, states: Tensor, labels: Weight) -> Tensor:
         logits = context.buffer("logits", labels.out_features, torch.float32)
-        self._kernels.linear(states, labels, logits)
+        self._kernels.linear.matmul(states, labels, logits)
         if self._logit_cap:
-            self._kernels.softcap(logits, self._logit_cap)
+            self._kernels.rowwise.softcap(logits, self._logit_cap)
         return logits

@@ -75,7 +75,7 @@ class Sampler:
             no_slots = np.full(rows, -1)
             batch = batch._replace(penalties=self._counts.penalties(no_slots, batch.settings))
             drawn = drawing.draw(self.kernels, self.logits(hidden[:rows]), None, batch)
-            self.kernels.download(drawn)
+            self.kernels.runtime.download(drawn)
         self.logits(hidden[:1], SamplingBatch.of([SamplingMetadata(0.0, 1.0, 0.0, 0, 0, 0)]))
         self.host.inline.warm_up()
 
@@ -102,9 +102,12 @@ class Sampler:
         The time is added to the step's `timings`.
         """
         if self._kept is None:
-            started = self.kernels.mark()
+            started = self.kernels.runtime.mark()
             self._kept = open_rows, self.logits(self._select(hidden, np.array(open_rows)))
-            self._record("device", SampleTiming(self.kernels.seconds(started, self.kernels.mark())))
+            self._record(
+                "device",
+                SampleTiming(self.kernels.runtime.seconds(started, self.kernels.runtime.mark())),
+            )
         return self._draw(hidden, inputs, slots)
 
     def _score(self, hidden: Tensor, request: PromptLogprobsRequest) -> list[TokenEvent]:
@@ -117,7 +120,7 @@ class Sampler:
             tokens = targets[start : start + self._head.max_rows]
             raw = self.logits(hidden[start : start + len(tokens)])
             described = drawing.describe(self.kernels, raw, self._upload(tokens), alternatives)
-            figures = self.kernels.download(described)
+            figures = self.kernels.runtime.download(described)
             events += [
                 drawing.described_event(figures, *at, alternatives) for at in enumerate(tokens)
             ]
@@ -135,18 +138,18 @@ class Sampler:
         if not len(order):
             return lambda: output
         kernels = self.kernels
-        started = self.kernels.mark()
+        started = self.kernels.runtime.mark()
         batch = self._batch(inputs, slots, on_device)
         drawn, for_host = self._draw_on_device(hidden, np.asarray(inputs.rows)[order], batch)
         if drawn and inputs.keep_tokens:
             slots.keep_tokens(np.asarray(inputs.slots)[on_device], drawn[0])
-        ended = kernels.mark()
-        download = kernels.start_download(drawn) if drawn else None
+        ended = kernels.runtime.mark()
+        download = kernels.runtime.start_download(drawn) if drawn else None
         finish_host = self._start_on_host(for_host, inputs, on_host, output)
 
         def finish() -> ModelOutput:
             # The head has run on the device, even if no row is drawn there.
-            self._record("device", SampleTiming(kernels.seconds(started, ended)))
+            self._record("device", SampleTiming(kernels.runtime.seconds(started, ended)))
             if download:
                 self._read_back(download, batch, on_device, output)
             finish_host()
@@ -254,4 +257,4 @@ class Sampler:
         return rows.index_select(0, self._upload(places))
 
     def _upload(self, numbers: Sequence[int] | np.ndarray) -> Tensor:
-        return self.kernels.upload([np.array(numbers, np.int64)])[0]
+        return self.kernels.runtime.upload([np.array(numbers, np.int64)])[0]

@@ -8,8 +8,8 @@ from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.layout import layers_in_a_page
 from dovetail_engine.protocol.sampling import SETTINGS
 from dovetail_engine.protocol.step import SamplingInput, SchedulerOutput
-from dovetail_kernels.draw import PenaltyCounts
 from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.sampling import PenaltyCounts
 
 _NEVER = 2**31 - 1
 
@@ -43,7 +43,7 @@ class RequestSlots:
             updates = np.array(scheduled.page_updates, np.int64).reshape(-1, 4)
             groups, slots, indices, pages = updates.T
             places = groups * self.page_tables.shape[1] + slots * self.pages_per_slot + indices
-            uploaded = self._kernels.upload(
+            uploaded = self._kernels.runtime.upload(
                 [places, (pages * self._strides[groups]).astype(np.int32)]
             )
             self.page_tables.view(-1).index_copy_(0, *uploaded)
@@ -51,12 +51,12 @@ class RequestSlots:
     def fill_tokens(self, tokens: np.ndarray, uploaded: Tensor) -> None:
         """In the device's copy of `tokens`, put each slot's last token where it is asked for."""
         if len(rows := (tokens < 0).nonzero()[0]):
-            places, slots = self._kernels.upload([rows, ~tokens[rows]])
+            places, slots = self._kernels.runtime.upload([rows, ~tokens[rows]])
             uploaded.index_copy_(0, places, self.last_tokens.index_select(0, slots))
 
     def keep_tokens(self, slots: np.ndarray, tokens: Tensor) -> None:
         """A failed draw gives -1. It is kept as 0, so that the row after it can still be run."""
-        (places,) = self._kernels.upload([slots.astype(np.int64)])
+        (places,) = self._kernels.runtime.upload([slots.astype(np.int64)])
         self.last_tokens.index_copy_(0, places, tokens.clamp(min=0).int())
 
     def settings(self, inputs: SamplingInput) -> np.ndarray:
@@ -92,9 +92,9 @@ class TokenCounts:
             return None
         columns = [settings[name].copy() for name in PenaltyCounts._fields[2:]]
         slots = np.where(settings["penalised"], slots, -1).astype(np.int64)
-        return PenaltyCounts(self._counts, *self._kernels.upload([slots, *columns]))
+        return PenaltyCounts(self._counts, *self._kernels.runtime.upload([slots, *columns]))
 
     def _add(self, places: np.ndarray, amount: float) -> None:
         if len(places):
             amounts = np.full(len(places), amount, np.float32)
-            self._counts.view(-1).index_add_(0, *self._kernels.upload([places, amounts]))
+            self._counts.view(-1).index_add_(0, *self._kernels.runtime.upload([places, amounts]))

@@ -15,8 +15,20 @@ from dovetail_engine.layers.module import EncoderRows
 from dovetail_engine.layers.rope import long_rope_offset
 from dovetail_engine.protocol.step import SchedulerOutput
 from dovetail_engine.worker.slots import RequestSlots, aligned
-from dovetail_kernels.interface import AttentionPlanner, Kernels, KVCache, PagedBatch, StepShape
-from dovetail_kernels.recurrent import COLUMNS, COUNT, ROW, SETTLED, START, TARGET, StateBatch
+from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.attention import KVCache, PagedBatch, StepShape
+from dovetail_kernels.interface.recurrent import (
+    COLUMNS,
+    COUNT,
+    ROW,
+    SETTLED,
+    START,
+    TARGET,
+    StateBatch,
+)
+
+_ONE_TOKEN = np.zeros(1, np.int32), np.ones(1, np.int32)
+"""The starts and the counts of the smallest step."""
 
 
 class StepViews(NamedTuple):
@@ -51,10 +63,11 @@ class StepInputs:
         self._capacity = capacity
         self._slots = slots
         self._encoder = encoder
-        self._planner = kernels if isinstance(kernels, AttentionPlanner) else None
         self._caches = {capacity.groups[group]: cache for group, cache in caches.items()}
         self._columns = 3 + bool(capacity.max_loras) + 3 * bool(capacity.encoder_tokens)
         self._columns += 2 * bool(capacity.short_window)  # No encoder has rope.
+        self._plans = any(map(len, self._work_lists(*_ONE_TOKEN, rows=1)))
+        """Whether the back end has any use for work lists. Asking for none would take time."""
         size = sum(self._sizes(capacity.max_batch_tokens))
         self._buffer = torch.zeros(size, dtype=torch.int32, device=kernels.device)
 
@@ -81,10 +94,10 @@ class StepInputs:
             columns[-2:] = columns[1:3]
             self._shift_long_rows(columns[-2:, : len(slots)], np.isin(slots, step.long_rope))
         inputs = columns.ravel()
-        if self._planner or self._capacity.states:
+        if self._plans or self._capacity.states:
             lists = self._work_lists(starts, counts, rows)
             inputs = np.concatenate([inputs, *self._states(step, rows), *lists])
-        self._buffer[: len(inputs)].copy_(self._kernels.upload([inputs])[0])
+        self._buffer[: len(inputs)].copy_(self._kernels.runtime.upload([inputs])[0])
         self._slots.fill_tokens(columns[0], self._buffer)
 
     def views(self, rows: int) -> StepViews:
@@ -119,8 +132,7 @@ class StepInputs:
 
     def _sizes(self, rows: int) -> Sequence[int]:
         """All work lists for a row count are equally long, so a step of one token tells."""
-        one_token = np.zeros(1, np.int32), np.ones(1, np.int32)
-        parts = *self._states(SchedulerOutput(), rows), *self._work_lists(*one_token, rows)
+        parts = *self._states(SchedulerOutput(), rows), *self._work_lists(*_ONE_TOKEN, rows)
         return [self._columns * aligned(rows), *map(len, parts)]
 
     def _states(self, step: SchedulerOutput, rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -139,12 +151,10 @@ class StepInputs:
         return sequences.ravel(), snapshots
 
     def _work_lists(self, starts: np.ndarray, counts: np.ndarray, rows: int) -> list[np.ndarray]:
-        if not self._planner:
-            return []
         causal = not self._capacity.encoder_tokens
         shape = StepShape(starts, counts, rows, self._capacity.max_batch_size, causal)
         return [
-            self._planner.plan_attention(
+            self._kernels.attention.plan(
                 shape, cache, spec.window if isinstance(spec, SlidingWindowSpec) else None
             )
             for spec, cache in self._caches.items()

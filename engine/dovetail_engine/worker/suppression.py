@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dovetail_kernels.draw import Changes
 from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.sampling import Changes
 
 
 class Suppression:
@@ -20,7 +20,9 @@ class Suppression:
             np.ones(count, np.float32),
             np.full(count, -np.inf, np.float32),
         ]
-        self._columns = [column.clone() for column in kernels.upload(columns)] if count else []
+        self._columns = (
+            [column.clone() for column in kernels.runtime.upload(columns)] if count else []
+        )
 
     def changes(self, rows: int) -> Changes | None:
         if not self._columns:

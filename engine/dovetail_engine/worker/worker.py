@@ -18,7 +18,7 @@ from dovetail_engine.worker.model_runner import ModelRunner, dummy_step
 from dovetail_engine.worker.pooler import Pooler
 from dovetail_engine.worker.sampler import Sampler
 from dovetail_kernels.interface import Kernels
-from dovetail_kernels.lora import LoraPair
+from dovetail_kernels.interface.lora import LoraPair
 
 _PREFILL_ROWS = 80  # This is enough for a GPU to take the kernels that it has for prompts.
 
@@ -66,7 +66,7 @@ class Worker:
         self.drafter: DraftRunner | None = None
 
     def start(self, capacity: Capacity) -> None:
-        rows = _PREFILL_ROWS if self.kernels.pads_decode_steps else 2
+        rows = _PREFILL_ROWS if self.kernels.runtime.pads_steps else 2
         self.runner, self.drafter = self.dry_run(capacity, min(rows, capacity.longest_chunk))
 
     def dry_run(self, capacity: Capacity, rows: int) -> Runners:
@@ -83,12 +83,12 @@ class Worker:
         return runners
 
     def _warm_up_lora(self) -> None:
-        stacks = (lora.stack for lora in self.model.adaptable(self.model.held))
+        stacks = (lora.stack for lora in self.model.adaptable(self.model.layer_range))
         if stack := next(filter(None, stacks), None):
             inputs = stack.shape.in_features
             widths = stack.shape.widths
             zeros = [LoraPair(torch.zeros(1, inputs), torch.zeros(w, 1), 0) for w in widths]
-            self.kernels.fill_lora(stack, 0, [*zeros])
+            self.kernels.lora.fill(stack, 0, [*zeros])
 
     def _new_drafter(self, main: ModelRunner) -> DraftRunner | None:
         has_mtp = isinstance(self.model, CausalLM) and self.model.mtp
@@ -110,25 +110,25 @@ class Worker:
     def execute(self, step: SchedulerOutput, activations: np.ndarray | None = None) -> None:
         """Start a forward pass. On a GPU this returns as soon as it is queued."""
         for slot, adapter in step.new_adapters.items():
-            for lora in self.model.adaptable(self.model.held):
+            for lora in self.model.adaptable(self.model.layer_range):
                 lora.fill(self.kernels, slot, adapter.pairs)
             for layer in self.model.replaceable:
                 layer.replace(self.kernels, slot, adapter.whole, self.dtype)
         self._step = step
-        self._started = self.kernels.mark()
+        self._started = self.kernels.runtime.mark()
         self._states = None
         try:
-            if self.model.held.first:
+            if self.model.layer_range.first:
                 self._states = self.runner.forward(step)
             elif activations is not None:
                 self._states = self.runner.forward(step, torch.from_numpy(activations.copy()))
         except torch.OutOfMemoryError:
             pass
-        self._finished = self.kernels.mark()
+        self._finished = self.kernels.runtime.mark()
 
     def forward_seconds(self) -> float:
         """Wait for the forward pass, and return how long it took."""
-        return self.kernels.seconds(self._started, self._finished)
+        return self.kernels.runtime.seconds(self._started, self._finished)
 
     def activations(self) -> np.ndarray | None:
         """The residual stream's own bytes, so that nothing is lost. None if the step has failed."""
@@ -158,7 +158,7 @@ class Worker:
 
         def finish() -> ModelOutput:
             output = pending()
-            output.forward_seconds = self.kernels.seconds(*forward)
+            output.forward_seconds = self.kernels.runtime.seconds(*forward)
             return output
 
         return finish

@@ -8,7 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dovetail_kernels.checks import layers, pooling, tail
+from dovetail_kernels.checks import (
+    attention,
+    blocks,
+    linear,
+    lora,
+    recurrent,
+    rowwise,
+    runtime,
+    sampling,
+)
 from dovetail_kernels.checks.target import CheckTarget, Pairs
 from dovetail_kernels.quantised import SCHEMES, Scheme
 
@@ -37,7 +46,7 @@ def _roundoff(dtype: torch.dtype) -> float:
 
 def _one_rounding(t: CheckTarget) -> float:
     """For an operation that computes in fp32 and rounds only its result."""
-    return _FP32_ERROR + _roundoff(t.kernels.activation_dtype(t.dtype))
+    return _FP32_ERROR + _roundoff(t.activation_dtype)
 
 
 def _product_limit(t: CheckTarget) -> float:
@@ -51,70 +60,66 @@ def _lora_limit(t: CheckTarget) -> float:
 
 
 def _attention_limit(t: CheckTarget) -> float:
-    """Triton also rounds the softmax weights, and a key near a tie may be rounded either way."""
+    """The softmax weights may be rounded too, and a key near a tie may be rounded either way."""
+    if t.input_dtype != t.activation_dtype:  # So are the queries.
+        return _FP32_ERROR + 4 * _roundoff(t.dtype)
     return _one_rounding(t) + _roundoff(t.dtype)
 
 
-def _quantised_limit(t: CheckTarget) -> float:
-    """The CPU kernels round each row of activations to 16-bit integers."""
-    return max(_INT16_ERROR, _product_limit(t))
+def _chain_limit(t: CheckTarget) -> float:
+    """For products in a row. A value between them that is near a tie may be rounded either way."""
+    return _FP32_ERROR + 2 * _roundoff(t.input_dtype)
 
 
-def _int8_limit(scheme: Scheme, _: CheckTarget) -> float:
-    """Under a scale with all of fp32's digits, a group's sum may be off by a part of one unit."""
+def _quantised_limit(scheme: Scheme, t: CheckTarget) -> float:
+    if t.kernels.precision == "precise":  # The CPU rounds each row to 16-bit integers.
+        return max(_INT16_ERROR, _product_limit(t))
+    # Under a scale with all of fp32's digits, a group's sum may be off by a part of one unit.
     return 3e-3 if scheme.scale_bytes == 4 and scheme.code == "integer" else _FP32_ERROR
 
 
 CHECKS = (
-    Check("embed", layers.embed, _exact),
-    Check("linear", layers.linear, _product_limit),
-    Check("lora", layers.lora, _lora_limit),
-    Check("layer_norm", pooling.layer_norm, _one_rounding),
-    Check("gelu", pooling.gelu, _one_rounding),
-    Check("bidirectional attention", pooling.attention, _attention_limit),
-    Check("pool", pooling.pool, _one_rounding),
-    Check("rms_norm", layers.rms_norm, _one_rounding),
-    Check("scale", layers.scale, _one_rounding),
-    Check("softcap", layers.softcap, _fp32),
-    Check("rope_and_cache", layers.rope_and_cache, _one_rounding),
-    Check("attention", layers.attention, _attention_limit),
-    Check("glu", layers.glu, _one_rounding),
-    Check("sigmoid_gate", layers.sigmoid_gate, _one_rounding),
-    Check("delta_net", layers.delta_net, _one_rounding),
-    Check("shift", layers.shift, _exact),
-    Check("route", layers.route, _fp32),
-    Check("permute", layers.permute, _exact),
-    Check("grouped_linear", layers.grouped_linear, _one_rounding),
-    Check("combine", layers.combine, _one_rounding),
-    Check("capture", layers.capture, _one_rounding),
-    Check("head_topk", tail.head_topk, _fp32),
-    Check("bound_logits", tail.bound_logits, _fp32),
-    Check("contenders", tail.contenders, _exact),
-    Check("linear_marked", tail.linear_marked, _exact),
-    Check("summarise", tail.summarise, _fp32),
-    Check("top_k", tail.top_k, _exact),
-    Check("mask", tail.mask, _exact),
-    Check("change", tail.change, _fp32),
-    Check("penalise", tail.penalise, _fp32),
-    Check("sample", tail.sample, _exact),
-    Check("sample_candidates", tail.sample_candidates, _exact),
-    Check("truncate", tail.truncate, _fp32),
-    Check("copies", tail.copies, _exact),
+    Check("embed", linear.embed, _exact),
+    Check("matmul", linear.matmul, _product_limit),
+    Check("overwrite", linear.overwrite, _product_limit),
+    Check("lora", lora.add, _lora_limit),
+    Check("rms_norm", rowwise.rms_norm, _one_rounding),
+    Check("layer_norm", rowwise.layer_norm, _one_rounding),
+    Check("scale", rowwise.scale, _one_rounding),
+    Check("glu", rowwise.glu, _one_rounding),
+    Check("sigmoid_gate", rowwise.sigmoid_gate, _one_rounding),
+    Check("gelu", rowwise.gelu, _one_rounding),
+    Check("pool", rowwise.pool, _one_rounding),
+    Check("softcap", rowwise.softcap, _fp32),
+    Check("rope_and_cache", attention.rope_and_cache, _one_rounding),
+    Check("attention", attention.causal, _attention_limit),
+    Check("bidirectional attention", attention.bidirectional, _attention_limit),
+    Check("delta_net", recurrent.delta_net, _one_rounding),
+    Check("shift", recurrent.shift, _exact),
+    Check("project", blocks.project, _product_limit),
+    Check("norm_project", blocks.norm_project, _product_limit),
+    Check("gated_mlp", blocks.gated_mlp, _chain_limit),
+    Check("experts", blocks.mix, _chain_limit),
+    Check("head_topk", sampling.head_topk, _fp32),
+    Check("bound_logits", sampling.bound_logits, _fp32),
+    Check("contenders", sampling.contenders, _exact),
+    Check("linear_marked", sampling.linear_marked, _exact),
+    Check("summarise", sampling.summarise, _fp32),
+    Check("top_k", sampling.top_k, _exact),
+    Check("mask", sampling.mask, _exact),
+    Check("change", sampling.change, _fp32),
+    Check("penalise", sampling.penalise, _fp32),
+    Check("sample", sampling.sample, _exact),
+    Check("truncate", sampling.truncate, _fp32),
+    Check("capture", runtime.capture, _one_rounding),
+    Check("copies", runtime.copies, _exact),
     *(
-        Check(f"{name} weights", partial(layers.quantised, s), _quantised_limit)
-        for name, s in SCHEMES.items()
+        Check(
+            f"{name} weights", partial(linear.quantised, scheme), partial(_quantised_limit, scheme)
+        )
+        for name, scheme in SCHEMES.items()
     ),
 )
-
-FAST_CHECKS = (
-    Check("fast linear", layers.fast_linear, _fp32),
-    Check("fast attention", layers.attention, lambda t: 4 * _roundoff(t.dtype) + _FP32_ERROR),
-    *(
-        Check(f"fast {name}", partial(layers.fast_quantised, s), partial(_int8_limit, s))
-        for name, s in SCHEMES.items()
-    ),
-)
-"""For the CPU back end under `fast`, whose other operations are those of `precise`."""
 
 
 class Outcome(NamedTuple):

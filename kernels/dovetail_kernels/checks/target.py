@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.runtime import ForwardBatch
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 """Pairs of a kernel's actual result and the expected one."""
@@ -20,6 +21,18 @@ CONTEXT = 133  # A GPU splits a decode row's context of this length.
 EPS = 0.5  # A norm's `eps` is large, so that a missing one shows even in bf16.
 
 
+@dataclass
+class _UnpaddedBatch:
+    """A `ForwardBatch` whose buffers start as garbage, and are not used again."""
+
+    positions: Tensor
+    dtype: torch.dtype
+    adapters: Tensor | None = None
+
+    def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.positions.new_full((len(self.positions), width), 99, dtype=dtype or self.dtype)
+
+
 @dataclass(frozen=True)
 class CheckTarget:
     """A back end and the type of its weights. Inputs are made on the host, for the reference."""
@@ -27,8 +40,28 @@ class CheckTarget:
     kernels: Kernels
     dtype: torch.dtype
 
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        return self.kernels.runtime.activation_dtype(self.dtype)
+
+    @property
+    def input_dtype(self) -> torch.dtype:
+        """What activations are rounded to before float weights, keys or values multiply them."""
+        rounds = self.kernels.precision == "fast" and self.dtype == torch.bfloat16
+        return torch.bfloat16 if rounds else self.activation_dtype
+
+    def as_kept(self, x: Tensor) -> Tensor:
+        return x.to(self.activation_dtype)
+
+    def as_multiplied(self, x: Tensor) -> Tensor:
+        return self.as_kept(x).to(self.input_dtype)
+
     def activations(self, *shape: int) -> Tensor:
-        return torch.randn(shape).to(self.kernels.activation_dtype(self.dtype))
+        return self.as_kept(torch.randn(shape))
+
+    def batch(self, rows: int) -> ForwardBatch:
+        positions = self.put(torch.arange(rows, dtype=torch.int32))
+        return _UnpaddedBatch(positions, self.activation_dtype)
 
     def matrix(self, rows: int, columns: int) -> Tensor:
         return (torch.randn(rows, columns) / columns**0.5).to(self.dtype)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dovetail_kernels.interface import Norm
-from dovetail_kernels.recurrent import TAPS, DeltaShape, DeltaWeights
-from dovetail_kernels.reference.decoder import rms_norm
+from dovetail_kernels.interface.recurrent import TAPS, DeltaShape, DeltaWeights
+from dovetail_kernels.interface.rowwise import Norm
+from dovetail_kernels.reference.rowwise import rms_norm
 
 
 def delta_net(projected: Tensor, shape: DeltaShape, weights: DeltaWeights) -> Tensor:

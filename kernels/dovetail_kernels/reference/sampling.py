@@ -10,13 +10,15 @@ from dovetail_kernels.draw import (
     MAX_CANDIDATES,
     MIX32,
     MIX64,
+    is_greedy,
+)
+from dovetail_kernels.interface.sampling import (
     Candidates,
     Changes,
     DrawSettings,
     Masks,
     PenaltyCounts,
     Summary,
-    is_greedy,
 )
 
 

@@ -13,7 +13,7 @@ from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.worker.device import choose_device, choose_dtype
 from dovetail_kernels import checks
 from dovetail_kernels.backends import interpreting, new_kernels
-from dovetail_kernels.cpu.gemm import tiles
+from dovetail_kernels.cpu.linear import tiles
 from dovetail_kernels.cpu.runtime.native import LANES
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_serve.settings import Settings
@@ -36,7 +36,7 @@ def examine(settings: Settings) -> list[str]:
     threads = settings.local_threads()
     try:
         interpreted = device.type == "cpu" and interpreting()
-        kernels = new_kernels(device, threads)
+        kernels = new_kernels(device, threads, options.batch_invariant, options.precision)
     except (ValueError, ImportError) as error:
         raise ModelError(f"The kernels cannot be loaded: {error}") from error
     dtype = choose_dtype(options, torch.bfloat16, interpreted)
@@ -52,18 +52,14 @@ def examine(settings: Settings) -> list[str]:
     print(f"Each kernel against its reference, with {str(dtype).removeprefix('torch.')} weights.")
 
     failed = []
-    trial = checks.CheckTarget(kernels, dtype)
-    due = [(check, trial) for check in checks.CHECKS]
-    if device.type == "cpu" and not interpreted and options.precision == "fast":
-        fast = checks.CheckTarget(new_kernels(device, threads, precision="fast"), dtype)
-        due += [(check, fast) for check in checks.FAST_CHECKS]
-    for check, target in due:
+    target = checks.CheckTarget(kernels, dtype)
+    for check in checks.CHECKS:
         passed, detail = checks.run(check, target)
-        print(f"  {'ok' if passed else 'FAILED':<8}{check.name:<19}{detail}", flush=True)
+        print(f"  {'ok' if passed else 'FAILED':<8}{check.name:<25}{detail}", flush=True)
         if not passed:
             failed.append(check.name)
     if not failed:
-        print(f"All {len(due)} checks pass.")
+        print(f"All {len(checks.CHECKS)} checks pass.")
     return failed
 
 

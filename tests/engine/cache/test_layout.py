@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from dovetail_engine.cache.layout import CacheLayout
 from dovetail_engine.cache.specs import FullAttentionSpec, SlidingWindowSpec
-from dovetail_kernels.interface import Heads
+from dovetail_kernels.interface.attention import Heads
 
 HEADS = Heads(32, 16, 128)
 FULL, SLIDING = FullAttentionSpec(HEADS), SlidingWindowSpec(HEADS, 1024)

@@ -12,7 +12,7 @@ from dovetail_engine.cache import sizing
 from dovetail_engine.cache.capacity import GIB, Capacity
 from dovetail_engine.cache.specs import FullAttentionSpec
 from dovetail_engine.protocol.options import EngineOptions
-from dovetail_kernels.interface import Heads
+from dovetail_kernels.interface.attention import Heads
 
 NEEDS = sizing.MemoryNeeds(weight_bytes=16 * GIB, token_bytes=1 << 20)
 WANTED = Capacity(

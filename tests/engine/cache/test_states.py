@@ -10,7 +10,7 @@ from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.page_pool import PagePool
 from dovetail_engine.cache.specs import FullAttentionSpec
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_kernels.interface import Heads
+from dovetail_kernels.interface.attention import Heads
 from tests.engine.driving import answers, engine_for, random_prompt, request, submit
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from dovetail_engine.cache.specs import FullAttentionSpec, SlidingWindowSpec
 from dovetail_engine.core.pacing import MIN_PREFILL_ROWS, PREFILL_SECONDS, PrefillPacer
-from dovetail_kernels.interface import Heads
+from dovetail_kernels.interface.attention import Heads
 from tests.engine.driving import answers, engine_for, metric, random_prompt, request, submit
 from tests.engine.staging import staged_engine
 

@@ -14,7 +14,7 @@ from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.step import ModelOutput
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_engine.text.vocabulary import Vocabulary
-from dovetail_kernels.interface import Heads
+from dovetail_kernels.interface.attention import Heads
 from tests.engine.driving import PLAIN, answers, engine_for, metric, request
 from tests.engine.staging import staged_engine
 

@@ -26,7 +26,7 @@ class RowListMethod:
         return a == b
 
     def pack(self, kernels, data, bias, dtype):
-        return kernels.pack(-torch.tensor(data, dtype=dtype), bias)
+        return kernels.linear.pack(-torch.tensor(data, dtype=dtype), bias)
 
 
 def test_a_new_method_mixes_with_floats_and_needs_no_change_to_a_layer(tiny_model):

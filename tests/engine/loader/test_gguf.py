@@ -17,8 +17,7 @@ from dovetail_engine.loader.gguf.blocks import GGUF_SCHEMES, to_quantised
 from dovetail_engine.loader.gguf.header import GGUFMetadata
 from dovetail_engine.loader.gguf.tokenizer import read_tokenizer
 from dovetail_engine.text.vocabulary import decode
-from dovetail_kernels.quantised import Quantised, to_q8_0
-from dovetail_kernels.reference.decoder import dequantise
+from dovetail_kernels.quantised import Quantised, dequantise, to_q8_0
 from tests import backends, gguf_files, tiny
 from tests.engine.driving import engine_for, random_prompt, request, run
 from tests.engine.models.oracle import assert_gives_transformers_logits

@@ -16,7 +16,7 @@ from dovetail_engine.loader import hub
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.files import find_files
 from dovetail_engine.loader.gguf.header import read_header
-from dovetail_kernels.cpu.backend import CpuKernels
+from dovetail_kernels.cpu.backend import cpu_kernels
 from tests.engine.driving import engine_for
 from tests.gguf_files import convert, save_twin
 
@@ -39,7 +39,7 @@ def header_size(good):
 def load(path):
     checkpoint = Checkpoint(str(path))
     model, weights = checkpoint.new_model(), checkpoint.open_weights()
-    model.load(model.stage(0, 1), WeightLoader(weights, CpuKernels(1), model.config.dtype, 8))
+    model.load(model.stage(0, 1), WeightLoader(weights, cpu_kernels(1), model.config.dtype, 8))
 
 
 def zeros(*shape, kind="F32", dtype=np.float32):

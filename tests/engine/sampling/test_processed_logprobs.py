@@ -76,7 +76,7 @@ def test_the_setting_is_a_default_that_a_request_overrides_in_any_batch(tiny_mod
 @pytest.mark.parametrize("size", [33, 5000])
 def test_the_kernel_cuts_ties_and_zeros_as_a_sort_does(backend, device, size):
     from dovetail_kernels.backends import new_kernels
-    from dovetail_kernels.draw import DrawSettings
+    from dovetail_kernels.interface.sampling import DrawSettings
     from dovetail_kernels.reference import sampling
 
     logits = torch.randint(-2, 2, (4, size), generator=torch.Generator().manual_seed(0)).float()
@@ -87,6 +87,6 @@ def test_the_kernel_cuts_ties_and_zeros_as_a_sort_does(backend, device, size):
         new_kernels(torch.device(device), 1),
         DrawSettings(*(c.to(device) for c in settings)),
     )
-    tokens = kernels.sample(out := logits.to(device, copy=True), moved)
-    kernels.truncate(out, moved, tokens)
+    tokens = kernels.sampling.sample(out := logits.to(device, copy=True), moved)
+    kernels.sampling.truncate(out, moved, tokens)
     torch.testing.assert_close(out.cpu().double(), sampling.truncate(logits, settings))

@@ -141,7 +141,7 @@ def late_variants(layers, everything=False, shape="Qwen3-8B", **settings):
         served = [f"{variant.name} {variant.key}" for variant in launches.variants]
         launches.variants.clear()
         off_alignment = torch.empty(2, PADDED_VOCABULARY.size + 1)[:, 1:]
-        engine.executor.worker.kernels.summarise(off_alignment)
+        engine.executor.worker.kernels.sampling.summarise(off_alignment)
         return served, [variant.name for variant in launches.variants]
 
 
@@ -177,7 +177,7 @@ def stale_graph():
     """Replay a graph whose grid follows a number on the host."""
     with no_op_launches() as launches:
         kernels, rows, x = NoOpKernels(launches, False), [2], torch.zeros(3, 8)
-        replay = checked_capture(kernels, lambda: kernels.scale(x[: rows[0]], 2.0), [])
+        replay = checked_capture(kernels, lambda: kernels.rowwise.scale(x[: rows[0]], 2.0), [])
         replay()
         rows[0] = 3
         replay()

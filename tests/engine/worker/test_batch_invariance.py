@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dovetail_engine.sampling import drawing
-from dovetail_kernels.gpu.gemm import linear
+from dovetail_kernels.gpu.linear import linear
 from tests import backends, tiny
 from tests.engine.driving import answers, engine_for, metric, random_prompt, request
 

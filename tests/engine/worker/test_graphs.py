@@ -17,7 +17,7 @@ from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.worker.loading import ModelSource, load_worker
 from dovetail_engine.worker.model_runner import graph_buckets
-from dovetail_kernels.gpu.backend import TritonKernels
+from dovetail_kernels.gpu.backend import triton_kernels
 from tests import backends, tiny
 from tests.engine.driving import engine_for, random_prompt, request, run
 
@@ -67,13 +67,13 @@ def test_buckets_hold_a_full_batch_with_its_drafts_and_waste_little():
 
 def test_every_step_within_the_buckets_is_one_replay(triton_engine, tiny_model, monkeypatch):
     """The model has a sliding and a full layer, and its steps mix prompts with decode rows."""
-    capture, replays = TritonKernels.capture if backends.ON_GPU else record, []
+    capture, replays = triton_kernels.capture if backends.ON_GPU else record, []
 
     def counting(kernels, operations):
         replay = capture(kernels, operations)
         return lambda: replays.append(replay())
 
-    monkeypatch.setattr(TritonKernels, "capture", counting)
+    monkeypatch.setattr(triton_kernels, "capture", counting)
     monkeypatch.setattr("dovetail_engine.worker.model_runner.graph_buckets", lambda _: [4, 38])
     engine = triton_engine("qwen2", max_batch_tokens=38)
     worker, steps = engine.executor.worker, []
@@ -102,7 +102,7 @@ def test_a_failed_capture_drops_the_earlier_graphs(triton_engine, tiny_model, mo
         graphs.append(weakref.ref(replay := record(kernels, operations)))
         return replay
 
-    monkeypatch.setattr(TritonKernels, "capture", capture_once)
+    monkeypatch.setattr(triton_kernels, "capture", capture_once)
     engine = triton_engine(max_batch_tokens=4)
     assert ([graph() for graph in graphs], engine.executor.worker.runner.buckets) == ([None], [])
     assert "without CUDA graphs, which is slower: operation not permitted" in caplog.text
@@ -140,7 +140,7 @@ def test_no_graph_outlives_another_when_a_model_has_a_draft_model(
 ):
     """The cache is sized as on a GPU, by a trial. The real graphs are the 5th to the 8th."""
     workspace = SharedWorkspace(fails_at)
-    monkeypatch.setattr(TritonKernels, "capture", lambda _, run: workspace.capture(run))
+    monkeypatch.setattr(triton_kernels, "capture", lambda _, run: workspace.capture(run))
     monkeypatch.setattr("dovetail_engine.worker.model_runner.graph_buckets", lambda _: [1, 2])
     monkeypatch.setattr("dovetail_engine.worker.model_runner.ModelRunner._run", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**29, 2**20))
@@ -166,10 +166,10 @@ def test_a_capture_that_breaks_the_device_stops_the_engine(triton_engine, monkey
         raise RuntimeError("an illegal memory access was encountered")
 
     def capture(kernels, operations):
-        kernels.seconds = wait
+        kernels.runtime.seconds = wait
         raise RuntimeError("the capture was invalidated")
 
-    monkeypatch.setattr(TritonKernels, "capture", capture)
+    monkeypatch.setattr(triton_kernels, "capture", capture)
     with pytest.raises(ModelError, match=r"capture was invalidated.*illegal memory access"):
         triton_engine(max_batch_tokens=4)
     assert "without CUDA graphs" not in caplog.text
@@ -201,8 +201,8 @@ def test_a_capture_that_cannot_end_leaves_the_callers_stream_current(monkeypatch
     for name, value in (stand_ins | {"synchronize": lambda: None}).items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(torch._C, "_host_emptyCache", lambda: None, raising=False)
-    kernels = TritonKernels(torch.device("cpu"))
+    kernels = triton_kernels(torch.device("cpu"))
     kernels._side = side
     with pytest.raises(RuntimeError, match="invalidated"):
-        kernels.capture(lambda: None)
+        kernels.runtime.capture(lambda: None)
     assert current == [main]

@@ -14,12 +14,12 @@ from dovetail_kernels.cpu.runtime.cache import PACKAGE, cache_key
 
 SCALE_THREE_BY_FIVE = """
 import json, logging, torch
-from dovetail_kernels.cpu.backend import CpuKernels
+from dovetail_kernels.cpu.backend import cpu_kernels
 from dovetail_kernels.cpu.runtime.native import CACHE_KEY
 
 logging.basicConfig(level=logging.INFO)
 x = torch.full((1, 1), 3.0)
-CpuKernels(threads=1).scale(x, 5)
+cpu_kernels(threads=1).scale(x, 5)
 print(json.dumps([CACHE_KEY, x.item()]))
 """
 

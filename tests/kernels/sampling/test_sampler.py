@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dovetail_kernels import sample, top_p_sampling_from_probs
-from dovetail_kernels.cpu.backend import CpuKernels
+from dovetail_kernels.cpu.backend import cpu_kernels
 from dovetail_kernels.reference import sampling as reference
 from tests.kernels.tensors import draw, settings
 
@@ -59,7 +59,7 @@ def test_rows_split_over_many_programs_draw_what_numba_draws(kernels, spread):
     logits = torch.randn(6, 9001) * spread
     given = {"top_p": [0.95, 0.5, 0.05, 1.0, 0.9, 0.9], "top_k": [0, 0, 0, 0, 50, 1500]}
     tokens = draw(kernels, logits, **given)
-    assert torch.equal(tokens, draw(CpuKernels(threads=1), logits, **given))
+    assert torch.equal(tokens, draw(cpu_kernels(threads=1), logits, **given))
     assert torch.equal(tokens, reference.sample(logits, settings(6, **given)))
 
 

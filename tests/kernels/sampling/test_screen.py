@@ -23,21 +23,23 @@ def kernels(device):
 
 
 def run(kernels, hidden, matrix):
-    hidden = hidden.to(kernels.device, kernels.activation_dtype(matrix.dtype))
-    head, draws = kernels.pack(matrix), settings(len(hidden), kernels.device, **DRAWS)
+    hidden = hidden.to(kernels.device, kernels.runtime.activation_dtype(matrix.dtype))
+    head, draws = kernels.linear.pack(matrix), settings(len(hidden), kernels.device, **DRAWS)
     whole, low, high, screened = torch.zeros(4, len(hidden), 2016, device=kernels.device)[
         ..., :SIZE
     ]
-    kernels.linear(hidden, head, whole)
-    kernels.bound_logits(hidden, head, kernels.pack_screen(matrix), low, high)
-    marks = kernels.contenders(low, high, draws)
-    kernels.linear_marked(hidden, head, marks, screened)
+    kernels.linear.matmul(hidden, head, whole)
+    kernels.sampling.bound_logits(hidden, head, kernels.sampling.pack_screen(matrix), low, high)
+    marks = kernels.sampling.contenders(low, high, draws)
+    kernels.sampling.linear_marked(hidden, head, marks, screened)
     marked = marks.repeat_interleave(GROUP, 1)[:, :SIZE].bool()
     assert not ((whole < low) | (whole > high)).any()
     torch.testing.assert_close(screened[marked], whole[marked], rtol=0, atol=0, equal_nan=True)
     fewest = whole.masked_fill(~marked, -torch.inf)
     for logits in (screened, fewest):
-        assert torch.equal(kernels.sample(logits, draws), kernels.sample(whole, draws))
+        assert torch.equal(
+            kernels.sampling.sample(logits, draws), kernels.sampling.sample(whole, draws)
+        )
     return marks.float().mean(1).cpu()
 
 

@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from dovetail_kernels import head_topk, pack_head, sample, top_p_sampling_from_probs
-from dovetail_kernels.cpu.backend import CpuKernels
-from dovetail_kernels.draw import Changes, Masks, PenaltyCounts
-from dovetail_kernels.interface import Norm
-from dovetail_kernels.reference import decoder
+from dovetail_kernels.cpu.backend import cpu_kernels
+from dovetail_kernels.interface.rowwise import Norm
+from dovetail_kernels.interface.sampling import Changes, Masks, PenaltyCounts
+from dovetail_kernels.reference import linear as linear_reference
+from dovetail_kernels.reference import rowwise as rowwise_reference
 from dovetail_kernels.reference import sampling as reference
 from tests.kernels.tensors import assert_matches, roundoff, settings
 
@@ -26,11 +27,13 @@ def awkward_logits(size):
 def test_summaries_and_top_k_match_the_reference(kernels, size):
     logits = awkward_logits(size)
     on_device = logits.to(kernels.device)
-    for pair in zip(kernels.summarise(on_device), reference.summarise(logits), strict=True):
+    for pair in zip(
+        kernels.sampling.summarise(on_device), reference.summarise(logits), strict=True
+    ):
         assert_matches(*pair)
     for k in (1, 20):
         for actual, expected in zip(
-            kernels.top_k(on_device, k), reference.top_k(logits, k), strict=True
+            kernels.sampling.top_k(on_device, k), reference.top_k(logits, k), strict=True
         ):
             assert actual.tolist() == expected.tolist()
 
@@ -41,8 +44,8 @@ def test_penalties_match_a_hand_calculation(kernels):
     counts[1, -4:] = torch.tensor([0, 0.5, 2, 1.5])
     logits = torch.tensor([[6.0], [-6.0], [6.0]]).repeat(1, 1100).to(kernels.device)
     settings = [np.full(3, 2, np.float32), np.full(3, 0.25), np.full(3, 1.0)]
-    columns = kernels.upload([counts.numpy(), np.array([1, 1, -1]), *settings])
-    kernels.penalise(logits[:, :1099], PenaltyCounts(*columns))
+    columns = kernels.runtime.upload([counts.numpy(), np.array([1, 1, -1]), *settings])
+    kernels.sampling.penalise(logits[:, :1099], PenaltyCounts(*columns))
     assert logits[:, -5:].tolist() == [[6, 3, 1.5, 1.75, 6], [-6, -12, -13.5, -13.25, -6], [6] * 5]
     assert (logits[:, :-5].abs() == 6).all()
 
@@ -54,9 +57,13 @@ def test_masks_and_changes_match_the_reference_to_the_bit(kernels):
     places = torch.randperm(4 * 1099, dtype=torch.int32)[:1500]
     changes = Changes(places // 1099, places % 1099, torch.rand(1500) + 0.5, torch.randn(1500))
     edited = logits.to(kernels.device, copy=True)
-    kernels.mask(edited[:, :1099], Masks(*kernels.upload([t.numpy() for t in masks])))
-    kernels.change(edited[:, :1099], Changes(*kernels.upload([t.numpy() for t in changes])))
-    (edited,) = map(torch.tensor, kernels.download([edited]))
+    kernels.sampling.mask(
+        edited[:, :1099], Masks(*kernels.runtime.upload([t.numpy() for t in masks]))
+    )
+    kernels.sampling.change(
+        edited[:, :1099], Changes(*kernels.runtime.upload([t.numpy() for t in changes]))
+    )
+    (edited,) = map(torch.tensor, kernels.runtime.download([edited]))
     assert torch.equal(edited[:, :1099], reference.edit(logits[:, :1099], masks, changes))
     assert torch.equal(edited[:, 1099], logits[:, 1099])
 
@@ -66,8 +73,8 @@ def test_candidates_give_the_token_of_their_whole_row(kernels):
     given = {"top_k": [40, 7, 40, 3, 5], "top_p": 0.9, "temperature": [2.0, 1, 0, 1, 1]}
     for counter in range(3):
         chosen = settings(5, kernels.device, counter=counter, **given)
-        from_candidates = kernels.sample_candidates(kernels.top_k(logits, 40), chosen)
-        assert torch.equal(from_candidates, kernels.sample(logits, chosen))
+        from_candidates = kernels.sample_candidates(kernels.sampling.top_k(logits, 40), chosen)
+        assert torch.equal(from_candidates, kernels.sampling.sample(logits, chosen))
 
 
 @pytest.mark.parametrize(
@@ -78,7 +85,7 @@ def test_head_topk_is_the_dense_top_k_with_masks_and_ties(device, dtype, rows, s
     hidden, weight = (torch.randint(-1, 2, (n, depth)).to(dtype) for n in (rows, size))
     allowed = torch.rand(rows, size) < 0.5
     allowed[-1, 3:] = False
-    logits = decoder.linear(hidden, weight)
+    logits = linear_reference.matmul(hidden, weight)
     padded = torch.nn.functional.pad(allowed, (0, -size % 32)).unflatten(1, (-1, 32))
     bitmask = (padded.long() << torch.arange(32)).sum(-1).int()
     strided = weight.to(device).repeat(1, 2)[:, :depth]
@@ -94,14 +101,16 @@ def test_head_topk_applies_the_final_norm(device, backend, dtype):
     norm = Norm(torch.rand(50) + 0.5, 40.0)  # `eps` is half of the mean square.
     on_device = hidden.to(device), weight.to(device)
     values, _, _ = head_topk(*on_device, 5, norm_weight=norm.weight, eps=norm.eps)
-    expected = decoder.linear(decoder.rms_norm(hidden, norm), weight).topk(5).values
+    expected = (
+        linear_reference.matmul(rowwise_reference.rms_norm(hidden, norm), weight).topk(5).values
+    )
     # Triton rounds the normalised rows to the weight's type.
     assert_matches(values, expected, roundoff(dtype) if backend == "triton" else 0.0)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_on_a_cpu_the_fused_head_is_the_dense_one_to_the_bit(threads):
-    cpu = CpuKernels(threads)
+    cpu = cpu_kernels(threads)
     hidden, matrix = torch.randn(7, 300), torch.randn(5003, 300).bfloat16()
     weight, logits = cpu.pack(matrix), torch.empty(7, 5003)
     cpu.linear(hidden, weight, logits)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from dovetail_kernels.checks import CHECKS, FAST_CHECKS
-from dovetail_kernels.cpu.backend import CpuKernels
-from dovetail_kernels.cpu.gemm.tiles import fast_tile
+from dovetail_kernels.cpu.backend import cpu_kernels
+from dovetail_kernels.cpu.linear.tiles import fast_tile
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_serve.cli import main
 from tests.backends import ON_GPU
@@ -44,8 +44,8 @@ def test_a_wrong_kernel_and_one_that_raises_are_named_and_the_rest_still_run(mon
     def refuse(*_):
         raise RuntimeError("no\ncompiler")
 
-    monkeypatch.setattr(CpuKernels, "rms_norm", lambda self, x, norm, out, *_: out.copy_(x))
-    monkeypatch.setattr(CpuKernels, "top_k", refuse)
+    monkeypatch.setattr(cpu_kernels, "rms_norm", lambda self, x, norm, out, *_: out.copy_(x))
+    monkeypatch.setattr(cpu_kernels, "top_k", refuse)
     monkeypatch.setenv("DOVETAIL_PRECISION", "precise")
     line = complaint(monkeypatch, "--device", "cpu")
     assert line == "dovetail: These kernels fail on this machine: rms_norm, top_k."

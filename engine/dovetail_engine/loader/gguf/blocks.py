@@ -39,7 +39,7 @@ def _q5_0(blocks: np.ndarray) -> Fields:
 
 def _q4_k(blocks: np.ndarray) -> Fields:
     # Steps have six bits. Four groups' lie in a byte each, whose spare bits top up the other four.
-    steps, minimum_steps, rest = np.ascontiguousarray(blocks[:, 4:16]).view(np.uint32).T
+    sub_scales, sub_mins, rest = np.ascontiguousarray(blocks[:, 4:16]).view(np.uint32).T
 
     def joined(first: np.ndarray, nibbles: np.ndarray) -> np.ndarray:
         second = (nibbles & 0x0F0F0F0F) | ((first >> 2) & 0x30303030)
@@ -47,9 +47,9 @@ def _q4_k(blocks: np.ndarray) -> Fields:
 
     return {
         "scales": blocks[:, :2],
-        "minima": blocks[:, 2:4],
-        "steps": joined(steps, rest),
-        "minimum_steps": joined(minimum_steps, rest >> 4),
+        "mins": blocks[:, 2:4],
+        "sub_scales": joined(sub_scales, rest),
+        "sub_mins": joined(sub_mins, rest >> 4),
         "codes": _spread(blocks[:, -128:], 4, 32),
     }
 
@@ -62,7 +62,7 @@ def _q5_k(blocks: np.ndarray) -> Fields:
 
 def _q6_k(blocks: np.ndarray) -> Fields:
     codes = _spread(blocks[:, :128], 4, 64) + _spread(blocks[:, 128:192], 2, 32) * 16 - 32
-    return {"scales": blocks[:, 208:], "steps": blocks[:, 192:208], "codes": codes}
+    return {"scales": blocks[:, 208:], "sub_scales": blocks[:, 192:208], "codes": codes}
 
 
 def _mxfp4(blocks: np.ndarray) -> Fields:
@@ -92,7 +92,7 @@ def to_quantised(kind: str, rows: np.ndarray) -> Quantised:
             fields[name][first : first + step] = field
     tensors = {
         name: torch.from_numpy(field.reshape(len(rows), -1)).view(
-            SCHEMES[kind].scale_dtype if name in ("scales", "minima") else torch.int8
+            SCHEMES[kind].scale_dtype if name in ("scales", "mins") else torch.int8
         )
         for name, field in fields.items()
     }

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dovetail_engine.loader.lora.files import WEIGHTS, read_header
-from dovetail_kernels.lora import LoraPair
+from dovetail_kernels.interface.lora import LoraPair
 
 Shapes = Mapping[str, tuple[int, int]]
 """The outputs and inputs of each projection that an adapter can add to."""
@@ -27,7 +27,7 @@ _DOWN_MATRIX = re.compile(r"\.experts\.(?P<expert>\d+\.)?.*lora_A\.weight$")
 
 
 def plain_name(module: str) -> str:
-    """The name of a module's `LoraTarget`. Families differ in what they call the same thing."""
+    """The name of a module's `StoredRows`. Families differ in what they call the same thing."""
     for pattern, replacement in _RENAMES:
         module = re.sub(pattern, replacement, module)
     return module

@@ -12,7 +12,7 @@ from dovetail_engine.loader.lora.peft_config import PeftConfig
 from dovetail_engine.loader.tensor_names import text_model_name
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.lora import AdapterWeights
-from dovetail_kernels.lora import LoraPair
+from dovetail_kernels.interface.lora import LoraPair
 
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _WHOLE_TENSOR = re.compile(r"base_model\.model\.(.+)\.(weight|bias)")

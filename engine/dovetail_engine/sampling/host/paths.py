@@ -51,7 +51,7 @@ class HostPaths:
         self._options = options
         self._pool = pool
         self.inline = HostSampler(Plugins(options.logits_processors), options.threads or 1, "host")
-        kernels.pin(staging.logits)
+        kernels.runtime.pin(staging.logits)
         expected = options.logits_processors or options.adaptive_sampling
         if pool and (path == "pool" or (path == "auto" and expected)):
             pool.start(staging, wait=True)
@@ -84,19 +84,19 @@ class HostPaths:
         """
         kernels = self._kernels
         staged = self._staging.logits[first : first + len(rows)]
-        started = kernels.mark()
+        started = kernels.runtime.mark()
         try:
-            kernels.copy_to_host(logits, staged)
+            kernels.runtime.copy_to_host(logits, staged)
         except (RuntimeError, OSError, MemoryError) as error:
             log.exception("Logits could not be copied to the host.")
             failed = SampledToken(
                 None, f"The logits could not be copied to the host: {error}", path
             )
             return lambda _: (dict.fromkeys(range(len(rows)), failed), SampleTiming())
-        copied = kernels.mark()
+        copied = kernels.runtime.mark()
 
         def finish(cancelled: Container[str]) -> tuple[dict[int, SampledToken], SampleTiming]:
-            copy_seconds = kernels.seconds(started, copied)
+            copy_seconds = kernels.runtime.seconds(started, copied)
             began = time.perf_counter()
             if path == "pool" and self._pool:
                 sampled = _sample_in_pool(self._pool, rows, cancelled)

@@ -17,7 +17,7 @@ from dovetail_engine.protocol.sampling import (
 from dovetail_engine.sampling import drawing
 from dovetail_engine.sampling.drawing import SamplingBatch
 from dovetail_engine.sampling.host.plugins import PluginError, Plugins
-from dovetail_kernels.cpu.backend import CpuKernels
+from dovetail_kernels.backends import host_kernels
 
 _DUMPED = 12
 
@@ -33,7 +33,7 @@ def warm_up_metadata(vocab_size: int) -> SamplingMetadata:
 
 class HostSampler:
     def __init__(self, plugins: Plugins, threads: int, path: str) -> None:
-        self._kernels = CpuKernels(threads)
+        self._kernels = host_kernels(threads)
         self._plugins = plugins
         self._path = path
 
@@ -56,7 +56,7 @@ class HostSampler:
                 except PluginError as error:
                     errors[index] = SampledToken(None, str(error), self._path)
         batch = SamplingBatch.of(rows)
-        arrays = kernels.download(drawing.draw(kernels, raw, edited, batch))
+        arrays = kernels.runtime.download(drawing.draw(kernels, raw, edited, batch))
         sampled = drawing.sampled_tokens(arrays, batch, self._path)
         for index, row in enumerate(rows):
             if row.dump:
@@ -69,7 +69,7 @@ class HostSampler:
     ) -> list[SamplingMetadata]:
         if not any(row.greedy_from for row in rows):
             return list(rows)
-        summary = self._kernels.summarise(raw)
+        summary = self._kernels.sampling.summarise(raw)
         top1 = np.exp(summary.peak.numpy().astype(float) - summary.logsumexp.numpy())
         return [
             replace(row, top_k=1) if row.greedy_from and best >= row.greedy_from else row
@@ -77,5 +77,5 @@ class HostSampler:
         ]
 
     def _best(self, row: Tensor) -> dict[str, Any]:
-        values, ids = (x[0] for x in self._kernels.top_k(row[None], _DUMPED))
+        values, ids = (x[0] for x in self._kernels.sampling.top_k(row[None], _DUMPED))
         return {"ids": ids[ids >= 0].tolist(), "logits": values[ids >= 0].tolist()}

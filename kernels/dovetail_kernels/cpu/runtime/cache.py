@@ -19,12 +19,18 @@ PACKAGE = Path(__file__).parents[2]
 # They never change the code, and the thread count differs between processes that share a cache.
 _IGNORED_SETTINGS = ("CACHE", "THREAD")
 
+_NEVER_IMPORTED = ("checks", "gpu", "reference")  # A contract in pyproject.toml sees to that.
+
 
 def _sources(package: Path) -> list[tuple[str, bytes]]:
-    """Every source file with its relative path. A list of only some folders could go stale."""
+    """Every source file that the CPU kernels could import, with its relative path."""
     # An editor's lock file can be a dangling link whose name ends in ".py".
-    paths = filter(Path.is_file, package.rglob("*.py"))
-    return sorted((path.relative_to(package).as_posix(), path.read_bytes()) for path in paths)
+    paths = [path.relative_to(package) for path in package.rglob("*.py") if path.is_file()]
+    return sorted(
+        (path.as_posix(), (package / path).read_bytes())
+        for path in paths
+        if path.parts[0] not in _NEVER_IMPORTED
+    )
 
 
 def _numba_settings() -> list[tuple[str, object]]:

@@ -16,7 +16,7 @@ from dovetail_kernels.cpu.runtime.simd import (
     where,
 )
 from dovetail_kernels.cpu.runtime.thread_pool import Launch
-from dovetail_kernels.draw import Changes, Masks, PenaltyCounts
+from dovetail_kernels.interface.sampling import Changes, Masks, PenaltyCounts
 
 _CHANGES_PER_TASK = 8192
 
@@ -45,7 +45,14 @@ def _mask(arguments: Pointer, row: int) -> None:
 
 
 def mask(logits: Tensor, masks: Masks) -> Launch:
-    arguments = _MaskArgs(logits, logits.stride(0), logits.shape[1], *masks, masks.bits.stride(0))
+    arguments = _MaskArgs(
+        logits=logits,
+        stride=logits.stride(0),
+        size=logits.shape[1],
+        bits=masks.bits,
+        mask_of_row=masks.of_row,
+        words=masks.bits.stride(0),
+    )
     return Launch(_mask, len(logits), arguments)
 
 
@@ -71,7 +78,16 @@ def _change(arguments: Pointer, task: int) -> None:
 def change(logits: Tensor, changes: Changes) -> Launch:
     count = len(changes.ids)
     tasks = -(-count // _CHANGES_PER_TASK)
-    return Launch(_change, tasks, _ChangeArgs(logits, logits.stride(0), *changes, count))
+    arguments = _ChangeArgs(
+        logits=logits,
+        stride=logits.stride(0),
+        rows=changes.rows,
+        ids=changes.ids,
+        penalties=changes.penalties,
+        shifts=changes.shifts,
+        length=count,
+    )
+    return Launch(_change, tasks, arguments)
 
 
 class _PenaliseArgs(NamedTuple):
@@ -113,5 +129,14 @@ def _penalise(arguments: Pointer, row: int) -> None:
 
 
 def penalise(logits: Tensor, penalties: PenaltyCounts) -> Launch:
-    arguments = _PenaliseArgs(logits, logits.stride(0), logits.shape[1], *penalties)
+    arguments = _PenaliseArgs(
+        logits=logits,
+        stride=logits.stride(0),
+        size=logits.shape[1],
+        counts=penalties.counts,
+        slots=penalties.slots,
+        repetition=penalties.repetition,
+        frequency=penalties.frequency,
+        presence=penalties.presence,
+    )
     return Launch(_penalise, len(logits), arguments)

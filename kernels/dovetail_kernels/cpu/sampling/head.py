@@ -3,15 +3,16 @@
 A task walks a strip of the vocabulary, chunk by chunk, with a heap of the best ranks for each row.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dovetail_kernels.cpu.gemm.floats import multiply
-from dovetail_kernels.cpu.gemm.linear import STRIP, panels_of, project
-from dovetail_kernels.cpu.gemm.panels import PANEL, fill_panel
+from dovetail_kernels.cpu.linear.floats import multiply
+from dovetail_kernels.cpu.linear.matmul import STRIP, panels_of, project
+from dovetail_kernels.cpu.linear.panels import PANEL, fill_panel
+from dovetail_kernels.cpu.linear.weight import PanelWeight
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, inline, present, stack
 from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
 from dovetail_kernels.cpu.sampling.edits import apply_mask
@@ -23,8 +24,8 @@ from dovetail_kernels.cpu.sampling.summary import (
     summarise_chunk,
     write_summary,
 )
-from dovetail_kernels.draw import MAX_CANDIDATES, Candidates, Masks, Summary
-from dovetail_kernels.interface import Weight
+from dovetail_kernels.draw import MAX_CANDIDATES
+from dovetail_kernels.interface.sampling import Candidates, Masks, Summary
 
 _ROW_BLOCK = 48
 _PITCH = CHUNK + 16  # A power of two would put every row in the same few cache sets.
@@ -123,7 +124,7 @@ def _merge_strips(arguments: Pointer, row: int) -> None:
 def head_topk(
     hidden: Tensor,
     inputs: Tensor,
-    weight: Weight | Tensor,
+    weight: PanelWeight | Tensor,
     size: int,
     masks: Masks | None,
     best: Candidates,
@@ -134,22 +135,43 @@ def head_topk(
     k = best.ids.shape[1]
     chunks = -(-size // CHUNK)
     strips = min(chunks, 6 * threads)
-    source: list[Any] = [inputs, inputs.stride(0), inputs.stride(-2)]
-    if isinstance(weight, Weight):
-        stored = torch.float32 if weight.scheme else weight.data.dtype
-        source += [*panels_of(weight), hidden, Absent(stored), 0]
+    panels: Pointer
+    matrix: Pointer
+    if isinstance(weight, PanelWeight):
+        panels = panels_of(weight)
+        panel_size = weight.panel_size
+        matrix = Absent(torch.float32 if weight.scheme else weight.data.dtype)
+        matrix_stride = 0
     else:
-        source += [Absent(weight.dtype), 0, hidden, weight, weight.stride(0)]
-    unmasked = Absent(torch.int32), Absent(torch.int32), 0
-    fields: list[Any] = [
-        *source,
-        *((*masks, masks.bits.stride(0)) if masks else unmasked),
-        torch.empty(rows, strips, k, dtype=torch.int64),
-        torch.empty(rows, chunks, 3, dtype=torch.float32),
-        *best,
-        *summary,
-        *(rows, depth, size, k, strips, chunks),
-    ]
-    arguments = _HeadArgs(*fields)
+        panels = Absent(weight.dtype)
+        panel_size = 0
+        matrix = weight
+        matrix_stride = weight.stride(0)
+    arguments = _HeadArgs(
+        inputs=inputs,
+        input_stride=inputs.stride(0),
+        input_pitch=inputs.stride(-2),
+        panels=panels,
+        panel_size=panel_size,
+        hidden=hidden,
+        matrix=matrix,
+        matrix_stride=matrix_stride,
+        bits=masks.bits if masks else Absent(torch.int32),
+        mask_of_row=masks.of_row if masks else Absent(torch.int32),
+        words=masks.bits.stride(0) if masks else 0,
+        heaps=torch.empty(rows, strips, k, dtype=torch.int64),
+        parts=torch.empty(rows, chunks, 3, dtype=torch.float32),
+        values=best.values,
+        ids=best.ids,
+        peak=summary.peak,
+        logsumexp=summary.logsumexp,
+        entropy=summary.entropy,
+        rows=rows,
+        depth=depth,
+        size=size,
+        k=k,
+        strips=strips,
+        chunks=chunks,
+    )
     tasks = -(-rows // _ROW_BLOCK) * strips
     return [Launch(_head, tasks, arguments), Launch(_merge_strips, rows, arguments)]

@@ -18,7 +18,8 @@ from dovetail_kernels.cpu.runtime.simd import (
     splat,
 )
 from dovetail_kernels.cpu.runtime.thread_pool import Launch
-from dovetail_kernels.draw import FLOAT_MAX, MAX_CANDIDATES, NOTHING, Candidates
+from dovetail_kernels.draw import FLOAT_MAX, MAX_CANDIDATES, NOTHING
+from dovetail_kernels.interface.sampling import Candidates
 
 BLOCK = 128
 """A row's maxima are kept for blocks of this many tokens, so that whole blocks can be skipped."""
@@ -156,5 +157,12 @@ def _top_k(arguments: Pointer, row: int) -> None:
 
 
 def top_k(logits: Tensor, best: Candidates) -> Launch:
-    arguments = _TopKArgs(logits, logits.stride(0), logits.shape[1], *best, best.ids.shape[1])
+    arguments = _TopKArgs(
+        logits=logits,
+        stride=logits.stride(0),
+        size=logits.shape[1],
+        values=best.values,
+        ids=best.ids,
+        k=best.ids.shape[1],
+    )
     return Launch(_top_k, len(logits), arguments)

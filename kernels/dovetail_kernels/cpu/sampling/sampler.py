@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dovetail_kernels.cpu.runtime.native import (
@@ -12,8 +11,6 @@ from dovetail_kernels.cpu.runtime.native import (
     entry_point,
     function,
     inline,
-    present,
-    stack,
 )
 from dovetail_kernels.cpu.runtime.simd import (
     ROUGH_ERROR,
@@ -28,7 +25,7 @@ from dovetail_kernels.cpu.runtime.simd import (
     total,
     where,
 )
-from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
+from dovetail_kernels.cpu.runtime.thread_pool import Launch
 from dovetail_kernels.cpu.sampling.noise import bits_from, bits_needed, fraction, noise, noise_key
 from dovetail_kernels.cpu.sampling.ranking import (
     BLOCK,
@@ -39,14 +36,8 @@ from dovetail_kernels.cpu.sampling.ranking import (
     rank_of,
     token_of,
 )
-from dovetail_kernels.draw import (
-    FLOAT_MAX,
-    GREEDY_BELOW,
-    MAX_CANDIDATES,
-    SLACK,
-    Candidates,
-    DrawSettings,
-)
+from dovetail_kernels.draw import FLOAT_MAX, GREEDY_BELOW, SLACK
+from dovetail_kernels.interface.sampling import DrawSettings
 
 HOTTEST = 1e37  # The highest temperature. Its inverse is still an fp32 number.
 
@@ -271,7 +262,6 @@ def _draw_token(
 
 class _SampleArgs(NamedTuple):
     logits: Pointer
-    ids: Pointer
     stride: int
     size: int
     probs: int
@@ -285,43 +275,39 @@ class _SampleArgs(NamedTuple):
 
 
 @inline
-def row_settings(a: Any, r: int, whole: int) -> RowSettings:
-    """Row `r`'s settings. A top-k that keeps all of the row becomes `whole`."""
+def row_settings(a: Any, r: int) -> RowSettings:
+    """Row `r`'s settings. A top-k that keeps all of the row is off."""
     top_k = max(a.top_k[r], 0)
     if not (a.temperature[r] >= GREEDY_BELOW and a.top_p[r] > 0.0):
         top_k = 1
     elif top_k >= a.size:
-        top_k = whole
+        top_k = 0
     key = noise_key(a.seed[r], a.counter[r])
     return RowSettings(min(a.temperature[r], HOTTEST), top_k, a.top_p[r], a.min_p[r], key)
 
 
 @entry_point
 def _sample(arguments: Pointer, r: int) -> None:
-    """Sample one row. If `ids` is present, the row holds candidates, best first, and not logits."""
     a = arguments[0]
-    logits = a.logits + r * a.stride
-    draw = row_settings(a, r, a.size if present(a.ids) else 0)
-    top_k = draw.top_k
-    if present(a.ids):
-        ids = a.ids + r * a.stride
-        listed = stack(MAX_CANDIDATES, np.int64)
-        count = 0
-        while count < top_k and ids[count] >= 0:
-            listed[count] = rank_of(logits[count], ids[count])
-            count += 1
-        a.tokens[r] = _draw_from_ranks(listed, count, draw)
-    else:
-        maxima = np.empty((a.size + BLOCK - 1) // BLOCK, np.float32)
-        ranks = np.empty(max(top_k, 1), np.int64)
-        a.tokens[r] = _draw_token(logits, a.size, a.probs != 0, draw, maxima, ranks)
+    draw = row_settings(a, r)
+    maxima = np.empty((a.size + BLOCK - 1) // BLOCK, np.float32)
+    ranks = np.empty(max(draw.top_k, 1), np.int64)
+    a.tokens[r] = _draw_token(a.logits + r * a.stride, a.size, a.probs != 0, draw, maxima, ranks)
 
 
 def sample(logits: Tensor, settings: DrawSettings, probs: bool, tokens: Tensor) -> Launch:
-    rows = logits, Absent(torch.int64), logits.stride(0), logits.shape[1]
-    return Launch(_sample, len(logits), _SampleArgs(*rows, int(probs), tokens, *settings))
-
-
-def sample_candidates(candidates: Candidates, settings: DrawSettings, tokens: Tensor) -> Launch:
-    rows, k = candidates.ids.shape
-    return Launch(_sample, rows, _SampleArgs(*candidates, k, k, 0, tokens, *settings))
+    rows, size = logits.shape
+    arguments = _SampleArgs(
+        logits=logits,
+        stride=logits.stride(0),
+        size=size,
+        probs=int(probs),
+        tokens=tokens,
+        temperature=settings.temperature,
+        top_p=settings.top_p,
+        min_p=settings.min_p,
+        top_k=settings.top_k,
+        seed=settings.seed,
+        counter=settings.counter,
+    )
+    return Launch(_sample, rows, arguments)

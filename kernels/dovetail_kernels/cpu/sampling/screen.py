@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from dovetail_kernels.cpu.gemm.bf16 import store_inputs
-from dovetail_kernels.cpu.gemm.linear import panels_of, project
-from dovetail_kernels.cpu.gemm.panels import PANEL, count_panels
+from dovetail_kernels.cpu.linear.bf16 import store_inputs
+from dovetail_kernels.cpu.linear.matmul import panels_of, project
+from dovetail_kernels.cpu.linear.panels import PANEL, count_panels
+from dovetail_kernels.cpu.linear.weight import PanelWeight
 from dovetail_kernels.cpu.runtime.native import Pointer, address, entry_point, function, stack
 from dovetail_kernels.cpu.runtime.simd import (
     WIDTH,
@@ -34,8 +35,8 @@ from dovetail_kernels.cpu.sampling.ranking import (
     token_of,
 )
 from dovetail_kernels.cpu.sampling.sampler import HOTTEST, LogitRow, noisy_argmax
-from dovetail_kernels.draw import GREEDY_BELOW, MAX_CANDIDATES, DrawSettings
-from dovetail_kernels.interface import Weight
+from dovetail_kernels.draw import GREEDY_BELOW, MAX_CANDIDATES
+from dovetail_kernels.interface.sampling import DrawSettings
 from dovetail_kernels.screening import GROUP, LEAST_NORM, MARGIN
 
 _CHUNK = 8192
@@ -62,9 +63,9 @@ def _measure(arguments: Pointer, row: int) -> None:
     a.norms[row] = np.sqrt(total(squares)) + LEAST_NORM
 
 
-def measure(hidden: Tensor, head: Weight, taken: Tensor, norms: Tensor) -> Launch:
+def measure(hidden: Tensor, head: PanelWeight, taken: Tensor, norms: Tensor) -> Launch:
     """The rows as the head's tile takes them, and their lengths."""
-    arguments = _MeasureArgs(hidden, panels_of(head)[0], taken, norms, hidden.shape[1])
+    arguments = _MeasureArgs(hidden, panels_of(head), taken, norms, hidden.shape[1])
     return Launch(_measure, len(hidden), arguments)
 
 
@@ -160,8 +161,21 @@ def _contenders(arguments: Pointer, row: int) -> None:
 
 
 def contenders(low: Tensor, high: Tensor, settings: DrawSettings, marks: Tensor) -> Launch:
-    rows = low, high, low.stride(0), low.shape[1]
-    return Launch(_contenders, len(low), _ContendersArgs(*rows, marks, marks.shape[1], *settings))
+    arguments = _ContendersArgs(
+        low=low,
+        high=high,
+        stride=low.stride(0),
+        size=low.shape[1],
+        marks=marks,
+        groups=marks.shape[1],
+        temperature=settings.temperature,
+        top_p=settings.top_p,
+        min_p=settings.min_p,
+        top_k=settings.top_k,
+        seed=settings.seed,
+        counter=settings.counter,
+    )
+    return Launch(_contenders, len(low), arguments)
 
 
 class _MarkedArgs(NamedTuple):
@@ -198,8 +212,20 @@ def _linear_marked(arguments: Pointer, task: int) -> None:
             copy(logits, a.out + (row * a.out_stride + column), min(PANEL, a.size - column))
 
 
-def linear_marked(inputs: Tensor, head: Weight, marks: Tensor, out: Tensor) -> Launch:
-    source = inputs, inputs.stride(0), *panels_of(head), head.bias, marks, marks.shape[1]
+def linear_marked(inputs: Tensor, head: PanelWeight, marks: Tensor, out: Tensor) -> Launch:
     rows, size = out.shape
-    arguments = _MarkedArgs(*source, out, out.stride(0), rows, size, head.in_features)
+    arguments = _MarkedArgs(
+        inputs=inputs,
+        input_stride=inputs.stride(0),
+        panels=panels_of(head),
+        panel_size=head.panel_size,
+        bias=head.bias,
+        marks=marks,
+        groups=marks.shape[1],
+        out=out,
+        out_stride=out.stride(0),
+        rows=rows,
+        size=size,
+        depth=head.in_features,
+    )
     return Launch(_linear_marked, -(-count_panels(size) // _TASK_PANELS), arguments)

@@ -12,7 +12,8 @@ from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, function, 
 from dovetail_kernels.cpu.runtime.simd import WIDTH, exp, fma, largest, maximum, splat, total
 from dovetail_kernels.cpu.runtime.thread_pool import Launch
 from dovetail_kernels.cpu.sampling.ranking import load_clean
-from dovetail_kernels.draw import FLOAT_MAX, Summary
+from dovetail_kernels.draw import FLOAT_MAX
+from dovetail_kernels.interface.sampling import Summary
 
 CHUNK = 512
 
@@ -79,5 +80,12 @@ def _summarise(arguments: Pointer, row: int) -> None:
 
 
 def summarise(logits: Tensor, summary: Summary) -> Launch:
-    arguments = _SummariseArgs(logits, logits.stride(0), logits.shape[1], *summary)
+    arguments = _SummariseArgs(
+        logits=logits,
+        stride=logits.stride(0),
+        size=logits.shape[1],
+        peak=summary.peak,
+        logsumexp=summary.logsumexp,
+        entropy=summary.entropy,
+    )
     return Launch(_summarise, len(logits), arguments)

@@ -24,7 +24,8 @@ from dovetail_kernels.cpu.sampling.sampler import (
     ranked_above,
     row_settings,
 )
-from dovetail_kernels.draw import FLOAT_MAX, SLACK, DrawSettings
+from dovetail_kernels.draw import FLOAT_MAX, SLACK
+from dovetail_kernels.interface.sampling import DrawSettings
 
 
 class _TruncateArgs(NamedTuple):
@@ -80,12 +81,23 @@ def _truncate_row(
 def _truncate(arguments: Pointer, r: int) -> None:
     a = arguments[0]
     if a.tokens[r] >= 0:
-        draw = row_settings(a, r, 0)
+        draw = row_settings(a, r)
         maxima = np.empty((a.size + BLOCK - 1) // BLOCK, np.float32)
         ranks = np.empty(max(draw.top_k, 1), np.int64)
         _truncate_row(a.logits + r * a.stride, a.size, draw, a.tokens[r], maxima, ranks)
 
 
 def truncate(logits: Tensor, settings: DrawSettings, tokens: Tensor) -> Launch:
-    arguments = _TruncateArgs(logits, logits.stride(0), logits.shape[1], tokens, *settings)
+    arguments = _TruncateArgs(
+        logits=logits,
+        stride=logits.stride(0),
+        size=logits.shape[1],
+        tokens=tokens,
+        temperature=settings.temperature,
+        top_p=settings.top_p,
+        min_p=settings.min_p,
+        top_k=settings.top_k,
+        seed=settings.seed,
+        counter=settings.counter,
+    )
     return Launch(_truncate, len(logits), arguments)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dovetail_kernels.draw import Changes, Masks, PenaltyCounts
+from dovetail_kernels.interface.sampling import Changes, Masks, PenaltyCounts
 
 _BLOCK = 1024
 

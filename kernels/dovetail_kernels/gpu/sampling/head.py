@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dovetail_kernels.draw import Candidates, Masks, Summary
-from dovetail_kernels.gpu.gemm.quantised import constants, load_weights
+from dovetail_kernels.gpu.linear.quantised import constants, load_weights
 from dovetail_kernels.gpu.sampling.edits import is_allowed
 from dovetail_kernels.gpu.sampling.ranking import NOTHING, clean, rank_of, top_k
 from dovetail_kernels.gpu.sampling.summary import merge_parts, summarise_chunk
+from dovetail_kernels.interface.sampling import Candidates, Masks, Summary
 from dovetail_kernels.quantised import Scheme
 
 _COLUMNS = 128

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dovetail_kernels import draw
-from dovetail_kernels.draw import Candidates
+from dovetail_kernels.interface.sampling import Candidates
 
 MAX_K = tl.constexpr(draw.MAX_CANDIDATES)
 FLOAT_MAX = tl.constexpr(draw.FLOAT_MAX)

@@ -12,7 +12,6 @@ import triton.language as tl
 from torch import Tensor
 
 from dovetail_kernels import draw
-from dovetail_kernels.draw import Candidates, DrawSettings
 from dovetail_kernels.gpu.sampling.noise import noise, noise_key
 from dovetail_kernels.gpu.sampling.ranking import (
     CHUNK_BLOCKS,
@@ -29,6 +28,7 @@ from dovetail_kernels.gpu.sampling.ranking import (
     take_best,
     token_of,
 )
+from dovetail_kernels.interface.sampling import DrawSettings
 
 _GREEDY_BELOW = tl.constexpr(draw.GREEDY_BELOW * (1 - 1e-7))  # Triton's literals are fp32.
 SLACK = tl.constexpr(draw.SLACK)
@@ -258,24 +258,4 @@ def sample(logits: Tensor, settings: DrawSettings, probs: bool) -> Tensor:
     # Left to itself, ptxas would stop at 64 registers and spill.
     launch = {"num_warps": 16, "maxnreg": 128}
     _close[(rows,)](*inputs, cuts, peaks, partials, tokens, **launch, **constants)
-    return tokens
-
-
-@triton.jit(do_not_specialize=["k"])
-def _sample_candidates(
-    values: tl.tensor, ids: tl.tensor, k: int, settings: tl.tuple, tokens: tl.tensor
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    scale, top_k, top_p, min_p, key = load_settings(settings, row, MAX_K + 1)
-    places = tl.arange(0, MAX_K)
-    inside = places < tl.minimum(top_k, k)
-    logits = tl.load(values + row * k + places, inside, float("-inf"))
-    ranks = rank_of(logits, tl.maximum(tl.load(ids + row * k + places, inside, 0), 0))
-    tl.store(tokens + row, _draw_from_ranks(ranks, scale, top_p, min_p, key))
-
-
-def sample_candidates(candidates: Candidates, settings: DrawSettings) -> Tensor:
-    rows, k = candidates.ids.shape
-    tokens = candidates.ids.new_empty(rows)
-    _sample_candidates[(rows,)](*candidates, k, tuple(settings), tokens, num_warps=1)
     return tokens

@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from dovetail_kernels import screening
-from dovetail_kernels.draw import MAX_CANDIDATES, DrawSettings
+from dovetail_kernels.draw import MAX_CANDIDATES
 from dovetail_kernels.gpu.sampling.noise import noise
 from dovetail_kernels.gpu.sampling.ranking import MAX_K, clean, top_k
 from dovetail_kernels.gpu.sampling.sampler import load_settings, sample
+from dovetail_kernels.interface.sampling import DrawSettings
 
 GROUP = tl.constexpr(screening.GROUP)
 _MARGIN = tl.constexpr(screening.MARGIN)

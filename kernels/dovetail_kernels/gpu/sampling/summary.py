@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dovetail_kernels.draw import Summary
 from dovetail_kernels.gpu.sampling.ranking import FLOAT_MAX, clean
+from dovetail_kernels.interface.sampling import Summary
 
 _CHUNK = 2048
 

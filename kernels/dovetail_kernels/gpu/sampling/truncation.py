@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dovetail_kernels.draw import DrawSettings
 from dovetail_kernels.gpu.sampling.ranking import NOTHING, load_ranks, logit_of
 from dovetail_kernels.gpu.sampling.sampler import (
     SLACK,
@@ -13,6 +12,7 @@ from dovetail_kernels.gpu.sampling.sampler import (
     cut_for_top_k,
     load_settings,
 )
+from dovetail_kernels.interface.sampling import DrawSettings
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""Paged attention, and the rotary embedding that fills its pages."""

@@ -1,0 +1,239 @@
+"""Paged grouped-query attention, for any mix of prefill chunks and decode rows.
+
+A task takes one KV head and a few adjacent rows. The queries among them that share a sequence go
+through its pages together, with an online softmax. That softmax advances in spans at fixed
+positions, and a masked key adds exactly zero, so no query's result depends on the batch.
+
+Each segment of positions gets a softmax of its own, and these are merged in order. So when a step
+has few rows, several threads can share one head's context, with the same result.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dovetail_kernels.cpu.attention import softmax
+from dovetail_kernels.cpu.attention.paging import PAGE, PanelCache
+from dovetail_kernels.cpu.attention.softmax import STATE
+from dovetail_kernels.cpu.linear.bf16 import store_inputs
+from dovetail_kernels.cpu.linear.floats import multiply
+from dovetail_kernels.cpu.linear.matmul import typed
+from dovetail_kernels.cpu.linear.panels import PANEL, count_panels
+from dovetail_kernels.cpu.runtime.backend import CpuRuntime
+from dovetail_kernels.cpu.runtime.native import (
+    Pointer,
+    entry_point,
+    function,
+    inline,
+    stack,
+)
+from dovetail_kernels.cpu.runtime.simd import (
+    WIDTH,
+    copy,
+    load,
+)
+from dovetail_kernels.cpu.runtime.thread_pool import ROW_GRAIN, Absent, Launch
+from dovetail_kernels.interface.attention import MAX_HEAD_DIM, PagedBatch
+
+_SPAN = 128
+_SEGMENT = 512
+_QUERIES = 48  # At most this many queries go through the pages together.
+_SCORES = _QUERIES * _SPAN
+_TALLY = STATE + MAX_HEAD_DIM
+_VECTORS = _QUERIES * _TALLY
+_ENDLESS = 1 << 30
+
+
+class _AttentionArgs(NamedTuple):
+    qkv: Pointer
+    positions: Pointer
+    first_page: Pointer
+    pages: Pointer
+    keys: Pointer
+    values: Pointer
+    sinks: Pointer
+    kept: Pointer  # [segments, rows, query heads] tallies, if there are several parts
+    out: Pointer
+    rows: int
+    row_block: int
+    parts: int
+    kv_heads: int
+    group: int
+    dim: int
+    padded: int
+    window: int
+    scale: float
+
+
+class _Queries(NamedTuple):
+    head: int
+    size: int
+    pages: Pointer
+    ends: Pointer
+    vectors: Pointer
+    tallies: Pointer
+
+
+@inline
+def _query_head(a: _AttentionArgs, head: int, query: int) -> tuple[int, int]:
+    """The row and the query head of one of a KV head's queries."""
+    row, member = divmod(query, a.group)
+    return row, head * a.group + member
+
+
+@function
+def _add_span(a: _AttentionArgs, q: _Queries, start: int, scores: Pointer, zeros: Pointer) -> None:
+    end = q.ends[q.size - 1]
+    pitch = STATE + a.padded
+    width = min(_SPAN, end - start)
+    last_page = (end - 1) // PAGE
+    # Pages behind the window may belong to other sequences by now, so they are skipped.
+    # Their scores stay unwritten, and `softmax.advance` masks them.
+    skipped = max(q.ends[0] - a.window - start, 0) // PAGE * PAGE
+    for offset in range(skipped, width, PAGE):
+        here = q.pages[(start + offset) // PAGE] * a.kv_heads + q.head
+        keys = a.keys + here * a.dim * PAGE
+        values = a.values + here * a.padded * PAGE
+        scored = (scores + offset, _SPAN)
+        multiply(q.size, a.dim, keys, (q.vectors, a.padded), (zeros, 0), scored, values)
+    for i in range(q.size):
+        seen = (q.ends[i] - a.window - start, q.ends[i] - start)
+        softmax.advance(a.values, scores + i * _SPAN, width, seen, q.tallies + i * pitch, a.padded)
+    for offset in range(skipped, width, PAGE):
+        index = (start + offset) // PAGE
+        here = q.pages[index] * a.kv_heads + q.head
+        later = q.pages[min(index + _SPAN // PAGE, last_page)] * a.kv_heads + q.head
+        # Only written slots are read: the rest may hold another sequence's infinities.
+        depth = min(PAGE, width - offset)
+        weights = (scores + offset, _SPAN)
+        for d in range(0, a.padded, PANEL):
+            values = a.values + (here * a.padded + d) * PAGE
+            keys = a.keys + (later * a.dim + d) * PAGE
+            target = (q.tallies + (STATE + d), pitch)
+            multiply(q.size, depth, values, weights, target, target, keys)
+
+
+@function
+def _attend(a: _AttentionArgs, head: int, first: int, count: int, part: int) -> None:
+    """Attend for `count` of a KV head's queries, which are of one sequence."""
+    pages = a.pages + a.first_page[first // a.group]
+    vectors = stack(_VECTORS, np.float32)
+    tallies = stack(_VECTORS, np.float32)
+    q = _Queries(head, count, pages, stack(_QUERIES, np.int64), vectors, tallies)
+    merged = stack(_VECTORS, np.float32)
+    scores = stack(_SCORES, np.float32)
+    zeros = stack(PANEL, np.float32)
+    pitch = STATE + a.padded
+    for i in range(PANEL):
+        zeros[i] = 0.0
+    for i in range(count):
+        row, own = _query_head(a, head, first + i)
+        source = a.qkv + (row * (a.group + 2) * a.kv_heads + own) * a.dim
+        for d in range(0, a.padded, WIDTH):
+            scaled = load(source + d, a.dim - d, 0.0) * a.scale
+            store_inputs(a.keys, vectors + i * a.padded, d, scaled)
+        softmax.clear(merged + i * pitch, a.padded)
+        softmax.add_sink(merged + i * pitch, a.sinks, own)
+        q.ends[i] = a.positions[row] + 1
+
+    oldest = max(q.ends[0] - a.window, 0)
+    end = q.ends[count - 1]
+    for segment in range(oldest // _SEGMENT + part, (end - 1) // _SEGMENT + 1, a.parts):
+        for i in range(count):
+            softmax.clear(tallies + i * pitch, a.padded)
+        start = max(segment * _SEGMENT, oldest // _SPAN * _SPAN)
+        for span in range(start, min((segment + 1) * _SEGMENT, end), _SPAN):
+            _add_span(a, q, span, scores, zeros)
+        for i in range(count):
+            if a.parts > 1:
+                copy(tallies + i * pitch, _kept(a, head, first + i, segment), pitch)
+            else:
+                softmax.merge(merged + i * pitch, tallies + i * pitch, a.padded)
+    for i in range(count if a.parts == 1 else 0):
+        row, own = _query_head(a, head, first + i)
+        softmax.finish(
+            merged + i * pitch, a.dim, a.out + (row * a.kv_heads * a.group + own) * a.dim
+        )
+
+
+@inline
+def _kept(a: _AttentionArgs, head: int, query: int, segment: int) -> Pointer:
+    row, own = _query_head(a, head, query)
+    return a.kept + (((segment * a.rows + row) * a.kv_heads * a.group) + own) * (STATE + a.padded)
+
+
+@entry_point
+def _attention(arguments: Pointer, task: int) -> None:
+    a = arguments[0]
+    part, task = divmod(task, (a.rows + a.row_block - 1) // a.row_block * a.kv_heads)
+    # The last rows of a chunk have the most to read, so they are claimed first.
+    block, head = divmod(task, a.kv_heads)
+    stop = a.rows - block * a.row_block
+    row = max(stop - a.row_block, 0)
+    while row < stop:
+        after = row + 1
+        while after < stop and a.first_page[after] == a.first_page[row]:
+            after += 1
+        for first in range(row * a.group, after * a.group, _QUERIES):
+            _attend(a, head, first, min(_QUERIES, after * a.group - first), part)
+        row = after
+
+
+@entry_point
+def _merge_segments(arguments: Pointer, task: int) -> None:
+    a = arguments[0]
+    merged = stack(_TALLY, np.float32)
+    query, head = divmod(task, a.kv_heads)
+    row, own = _query_head(a, head, query)
+    softmax.clear(merged, a.padded)
+    softmax.add_sink(merged, a.sinks, own)
+    oldest = max(a.positions[row] + 1 - a.window, 0)
+    for segment in range(oldest // _SEGMENT, a.positions[row] // _SEGMENT + 1):
+        softmax.merge(merged, _kept(a, head, query, segment), a.padded)
+    softmax.finish(merged, a.dim, a.out + (row * a.kv_heads * a.group + own) * a.dim)
+
+
+def attention(
+    qkv: Tensor,
+    batch: PagedBatch,
+    cache: PanelCache,
+    window: int | None,
+    out: Tensor,
+    scale: float | None,
+    sinks: Tensor | None,
+    runtime: CpuRuntime,
+) -> list[Launch]:
+    threads = runtime.threads
+    rows = len(qkv)
+    heads = cache.heads
+    row_block = max(1, min(_QUERIES // heads.group, rows * heads.kv // (8 * threads)))
+    padded = count_panels(heads.dim) * PANEL
+    tasks = -(-rows // row_block) * heads.kv
+    # Too few tasks to keep the threads equally busy are cut into a multiple of their number.
+    parts = threads // math.gcd(tasks, threads) if tasks < 4 * threads else 1
+    segments = -(-(batch.max_positions or len(batch.pages) * PAGE) // _SEGMENT) * (parts > 1)
+    arguments = _AttentionArgs(
+        qkv=qkv,
+        positions=batch.horizons,
+        first_page=batch.first_page,
+        pages=batch.pages,
+        keys=typed(cache.keys, None, cache.tile),
+        values=typed(cache.values, None, cache.tile),
+        sinks=Absent() if sinks is None else sinks,
+        kept=runtime.scratch.take((segments, rows, heads.query, STATE + padded), torch.float32),
+        out=out,
+        rows=rows,
+        row_block=row_block,
+        parts=parts,
+        kv_heads=heads.kv,
+        group=heads.group,
+        dim=heads.dim,
+        padded=padded,
+        window=min(window or _ENDLESS, _ENDLESS),
+        scale=1.0 / math.sqrt(heads.dim) if scale is None else float(scale),
+    )
+    merging = Launch(_merge_segments, rows * heads.query, arguments, 2 * ROW_GRAIN)
+    return [Launch(_attention, tasks * parts, arguments), *[merging] * (parts > 1)]

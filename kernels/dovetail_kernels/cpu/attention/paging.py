@@ -1,0 +1,141 @@
+"""The layout of KV pages, and the kernel that rotates and fills them.
+
+A page holds `PANEL` tokens. For each head, its keys are one panel with a column per token, and its
+values are panels with a row per token: the two shapes that attention multiplies by.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dovetail_kernels.cpu.linear.matmul import typed
+from dovetail_kernels.cpu.linear.panels import PANEL, count_panels, panel_row, write_column
+from dovetail_kernels.cpu.rowwise.decoder import normalise
+from dovetail_kernels.cpu.runtime.memory import Arena
+from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, inline, present
+from dovetail_kernels.cpu.runtime.simd import WIDTH, load, store
+from dovetail_kernels.cpu.runtime.thread_pool import ROW_GRAIN, Absent, Launch
+from dovetail_kernels.interface.attention import Heads, KVCache, PagedBatch, Rotary
+
+PAGE = PANEL
+
+
+@dataclass(frozen=True)
+class PanelCache(KVCache):
+    keys: Tensor
+    values: Tensor
+    tile: str
+    """As in `PanelWeight`."""
+
+
+def new_cache(arena: Arena, pages: int, heads: Heads, dtype: torch.dtype, tile: str) -> PanelCache:
+    keys = arena.zeros((pages, heads.kv, heads.dim, PAGE), dtype, staggered=True)
+    values = arena.zeros(
+        (pages, heads.kv, count_panels(heads.dim), PAGE, PANEL), dtype, staggered=True
+    )
+    return PanelCache(heads, keys, values, tile)
+
+
+class _RopeArgs(NamedTuple):
+    qkv: Pointer
+    table: Pointer
+    query_norm: Pointer
+    key_norm: Pointer
+    value_norm: Pointer
+    positions: Pointer
+    first_page: Pointer
+    pages: Pointer
+    keys: Pointer
+    values: Pointer
+    rows: int
+    row_block: int
+    query_heads: int
+    kv_heads: int
+    dim: int
+    rotary_dim: int
+    queries_only: int
+    eps: float
+
+
+@inline
+def _rotate(head: Pointer, angles: Pointer, half: int) -> None:
+    for i in range(0, half, WIDTH):
+        left = half - i
+        cos = load(angles + i, left, 0.0)
+        sin = load(angles + (half + i), left, 0.0)
+        low = load(head + i, left, 0.0)
+        high = load(head + (half + i), left, 0.0)
+        store(head + i, left, low * cos - high * sin)
+        store(head + (half + i), left, high * cos + low * sin)
+
+
+@inline
+def _turn_row(a: _RopeArgs, row: int) -> None:
+    turned = a.query_heads + a.kv_heads
+    qkv = a.qkv + row * (turned + a.kv_heads) * a.dim
+    for h in range(a.query_heads if a.queries_only else turned):
+        head = qkv + h * a.dim
+        norm = a.query_norm if h < a.query_heads else a.key_norm
+        if present(norm):
+            normalise(head, norm, a.eps, a.dim, head)
+        if present(a.table):
+            _rotate(head, a.table + a.positions[row] * a.rotary_dim, a.rotary_dim // 2)
+
+
+@inline
+def _cache_head(a: _RopeArgs, row: int, h: int) -> None:
+    key = a.qkv + (row * (a.query_heads + 2 * a.kv_heads) + a.query_heads + h) * a.dim
+    value = key + a.kv_heads * a.dim
+    position = a.positions[row]
+    if present(a.value_norm):
+        normalise(value, a.value_norm, a.eps, a.dim, value)
+    here = a.pages[a.first_page[row] + position // PAGE] * a.kv_heads + h
+    slot = position % PAGE
+    keys = a.keys + here * a.dim * PAGE
+    for d in range(a.dim):
+        write_column(panel_row(keys, d), slot, key[d])
+    values = a.values + here * ((a.dim + PANEL - 1) // PANEL) * PAGE * PANEL
+    for first in range(0, a.dim, PANEL):
+        target = panel_row(values + first * PAGE, slot)
+        for d in range(min(PANEL, a.dim - first)):
+            write_column(target, d, value[first + d])
+
+
+@entry_point
+def _rope_and_cache(arguments: Pointer, task: int) -> None:
+    """Adjacent rows write to the same lines of a key panel, so one task takes them, by heads."""
+    a = arguments[0]
+    first = task * a.row_block
+    end = min((task + 1) * a.row_block, a.rows)
+    for row in range(first, end):
+        _turn_row(a, row)
+    for h in range(0 if a.queries_only else a.kv_heads):
+        for row in range(first, end):
+            _cache_head(a, row, h)
+
+
+def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: PanelCache) -> Launch:
+    row_block = min(max(len(qkv) // 8, ROW_GRAIN), 2 * PAGE)
+    arguments = _RopeArgs(
+        qkv=qkv,
+        table=Absent() if rotary.table is None else rotary.table,
+        query_norm=rotary.query_norm.weight if rotary.query_norm else Absent(),
+        key_norm=rotary.key_norm.weight if rotary.key_norm else Absent(),
+        value_norm=rotary.value_norm.weight if rotary.value_norm else Absent(),
+        positions=batch.positions,
+        first_page=batch.first_page,
+        pages=batch.pages,
+        keys=typed(cache.keys, None, cache.tile),
+        values=typed(cache.values, None, cache.tile),
+        rows=len(qkv),
+        row_block=row_block,
+        query_heads=cache.heads.query,
+        kv_heads=cache.heads.kv,
+        dim=cache.heads.dim,
+        rotary_dim=rotary.dim,
+        queries_only=int(rotary.queries_only),
+        eps=rotary.query_norm.eps if rotary.query_norm else 0.0,
+    )
+    return Launch(_rope_and_cache, -(-len(qkv) // row_block), arguments)

@@ -1,0 +1,27 @@
+"""A weight as the CPU kernels keep it."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from dovetail_kernels.interface.linear import Weight
+from dovetail_kernels.quantised import Scheme
+
+
+@dataclass(frozen=True, kw_only=True)
+class PanelWeight(Weight):
+    data: Tensor
+    """Its panels. A stack has those of each expert along the first dimension."""
+    bias: Tensor | None = None  # fp32, padded to whole panels
+    scheme: Scheme | None = None
+    order: Tensor | None = None
+    """As in `Quantised`."""
+    tile: str = ""
+    """The form of the `fast` tile that multiplies by it, if one does."""
+    rows: range | None = None
+    """Which rows of a matrix it has, unless it has them all."""
+
+    @property
+    def panel_size(self) -> int:
+        """The stride between its panels."""
+        return self.data.stride(-3)

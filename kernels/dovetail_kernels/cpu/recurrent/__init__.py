@@ -1,0 +1,1 @@
+"""The gated delta net, and the history of rows."""

@@ -1,0 +1,93 @@
+"""The operations of encoders and embedders: LayerNorm, GELU and pooling."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from dovetail_kernels.cpu.runtime.native import Pointer, entry_point
+from dovetail_kernels.cpu.runtime.simd import WIDTH, exp, fma, load, splat, store, total, where
+from dovetail_kernels.cpu.runtime.thread_pool import ROW_GRAIN, Launch
+from dovetail_kernels.interface.rowwise import Norm
+
+
+class _LayerNormArgs(NamedTuple):
+    x: Pointer
+    add: Pointer
+    weight: Pointer
+    bias: Pointer
+    width: int
+    eps: float
+
+
+@entry_point
+def _layer_norm(arguments: Pointer, row: int) -> None:
+    a = arguments[0]
+    x = a.x + row * a.width
+    add = a.add + row * a.width
+    sums = squares = splat(0.0)
+    for i in range(0, a.width, WIDTH):
+        values = load(x + i, a.width - i, 0.0) + load(add + i, a.width - i, 0.0)
+        store(x + i, a.width - i, values)
+        sums = sums + values
+    mean = np.float32(total(sums) / a.width)
+    for i in range(0, a.width, WIDTH):
+        centred = load(x + i, a.width - i, mean) - mean
+        squares = fma(centred, centred, squares)
+    inverse = 1.0 / np.sqrt(total(squares) / a.width + a.eps)
+    for i in range(0, a.width, WIDTH):
+        left = a.width - i
+        normed = (load(x + i, left, 0.0) - mean) * inverse
+        store(x + i, left, fma(normed, load(a.weight + i, left, 0.0), load(a.bias + i, left, 0.0)))
+
+
+def layer_norm(x: Tensor, norm: Norm, bias: Tensor, add: Tensor) -> Launch:
+    arguments = _LayerNormArgs(x, add, norm.weight, bias, x.shape[1], norm.eps)
+    return Launch(_layer_norm, len(x), arguments, ROW_GRAIN)
+
+
+class _GeluArgs(NamedTuple):
+    x: Pointer
+    width: int
+
+
+@entry_point
+def _gelu(arguments: Pointer, row: int) -> None:
+    """The normal distribution's tail is Abramowitz and Stegun's 26.2.17, to within 10⁻⁷."""
+    a = arguments[0]
+    x = a.x + row * a.width
+    for i in range(0, a.width, WIDTH):
+        values = load(x + i, a.width - i, 0.0)
+        negative = values < 0.0
+        t = splat(1.0) / fma(where(negative, values * -1.0, values), 0.2316419, 1.0)
+        series = fma(fma(t, 1.330274429, -1.821255978), t, 1.781477937)
+        series = fma(fma(series, t, -0.356563782), t, 0.319381530) * t
+        tail = series * exp(values * values * -0.5) * 0.3989422804
+        store(x + i, a.width - i, values * where(negative, tail, fma(tail, -1.0, 1.0)))
+
+
+def gelu(x: Tensor) -> Launch:
+    return Launch(_gelu, len(x), _GeluArgs(x, x.shape[1]), ROW_GRAIN)
+
+
+class _PoolArgs(NamedTuple):
+    x: Pointer
+    spans: Pointer
+    out: Pointer
+    width: int
+
+
+@entry_point
+def _pool(arguments: Pointer, index: int) -> None:
+    a = arguments[0]
+    first = a.spans[2 * index]
+    count = a.spans[2 * index + 1]
+    for i in range(0, a.width, WIDTH):
+        sums = splat(0.0)
+        for row in range(first, first + count):
+            sums = sums + load(a.x + (row * a.width + i), a.width - i, 0.0)
+        store(a.out + (index * a.width + i), a.width - i, sums / count)
+
+
+def pool(x: Tensor, spans: Tensor, out: Tensor) -> Launch:
+    return Launch(_pool, len(out), _PoolArgs(x, spans, out, x.shape[1]))

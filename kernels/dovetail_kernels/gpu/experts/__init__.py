@@ -1,0 +1,1 @@
+"""Routing, and products by the matrices of experts."""

@@ -1,1 +1,0 @@
-"""A layer's other operations: attention, rotary embeddings, norms and activations."""

@@ -1,0 +1,89 @@
+"""The decode tail on a GPU."""
+
+import torch
+from torch import Tensor
+
+from dovetail_kernels import screening, shapes
+from dovetail_kernels.gpu.linear import dispatch
+from dovetail_kernels.gpu.linear.weight import TritonWeight
+from dovetail_kernels.gpu.sampling import edits, head, ranking, sampler, summary, truncation
+from dovetail_kernels.gpu.sampling import screen as screener
+from dovetail_kernels.interface.linear import LinearKernels, Weight
+from dovetail_kernels.interface.sampling import (
+    Candidates,
+    Changes,
+    DrawSettings,
+    Masks,
+    PenaltyCounts,
+    Screen,
+    Summary,
+)
+from dovetail_kernels.quantised import to_q8_0
+
+
+class TritonSampling:
+    screen_pays = False  # It has not been timed on a GPU.
+
+    def __init__(self, device: torch.device, linear: LinearKernels) -> None:
+        self._device = device
+        self._linear = linear
+
+    def pack_screen(self, matrix: Tensor) -> Screen:
+        # Tensor cores may cut their sums short instead of rounding them.
+        coded = to_q8_0(matrix)
+        rounding = matrix.shape[1] * 2.0**-21
+        radii = screening.radii(matrix, coded, matrix.dtype, rounding)
+        return Screen(self._linear.pack(coded), radii.to(self._device))
+
+    def head_topk(
+        self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None
+    ) -> tuple[Candidates, Summary]:
+        shapes.masks(masks, hidden.shape[0], size)
+        if isinstance(weight, Weight):
+            weight = shapes.narrow(weight, TritonWeight)
+            return head.head_topk(hidden, weight.data, weight.scheme, size, k, masks)
+        return head.head_topk(hidden, weight, None, size, k, masks)
+
+    def bound_logits(
+        self, hidden: Tensor, head: Weight, screen: Screen, low: Tensor, high: Tensor
+    ) -> None:
+        shapes.bounds(low, high)
+        self._linear.matmul(hidden, screen.copy, low)
+        screener.spread(hidden, screen.radii, low, high)
+
+    def contenders(self, low: Tensor, high: Tensor, settings: DrawSettings) -> Tensor:
+        shapes.bounds(low, high)
+        shapes.settings(settings, low.shape[0])
+        marks = low.new_empty(len(low), -(-low.shape[1] // screening.GROUP), dtype=torch.uint8)
+        screener.contenders(low, high, settings, marks)
+        return marks
+
+    def linear_marked(self, hidden: Tensor, head: Weight, marks: Tensor, out: Tensor) -> None:
+        shapes.marked(hidden, head, marks, out)
+        dispatch.linear_marked(hidden, shapes.narrow(head, TritonWeight), marks, out)
+
+    def summarise(self, logits: Tensor) -> Summary:
+        return summary.summarise(logits)
+
+    def top_k(self, logits: Tensor, k: int) -> Candidates:
+        return ranking.top_k(logits, k)
+
+    def mask(self, logits: Tensor, masks: Masks) -> None:
+        shapes.masks(masks, *logits.shape)
+        edits.mask(logits, masks)
+
+    def change(self, logits: Tensor, changes: Changes) -> None:
+        edits.change(logits, changes)
+
+    def penalise(self, logits: Tensor, penalties: PenaltyCounts) -> None:
+        shapes.penalties(penalties, *logits.shape)
+        edits.penalise(logits, penalties)
+
+    def sample(self, logits: Tensor, settings: DrawSettings, probs: bool = False) -> Tensor:
+        shapes.settings(settings, logits.shape[0])
+        return sampler.sample(logits, settings, probs)
+
+    def truncate(self, logits: Tensor, settings: DrawSettings, tokens: Tensor) -> None:
+        shapes.settings(settings, logits.shape[0])
+        shapes.expect("The tokens", tokens, logits.shape[0])
+        truncation.truncate(logits, settings, tokens)

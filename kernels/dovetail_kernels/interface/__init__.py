@@ -1,0 +1,42 @@
+"""What a back end provides: a small protocol for each part, with the values that it takes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from dovetail_kernels.interface.attention import AttentionKernels
+from dovetail_kernels.interface.blocks import BlockKernels
+from dovetail_kernels.interface.experts import ExpertKernels
+from dovetail_kernels.interface.linear import LinearKernels
+from dovetail_kernels.interface.lora import LoraKernels
+from dovetail_kernels.interface.recurrent import RecurrentKernels
+from dovetail_kernels.interface.rowwise import RowwiseKernels
+from dovetail_kernels.interface.runtime import Runtime
+from dovetail_kernels.interface.sampling import SamplingKernels
+
+Precision = Literal["fast", "precise"]
+"""`fast` rounds fp32 activations to bf16, or to int8 in blocks, before it multiplies them."""
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """A back end. Operations write to `out`, so that a step can be captured and replayed.
+
+    Activations are contiguous `[rows, width]` tensors of `runtime.activation_dtype`.
+    """
+
+    runtime: Runtime
+    linear: LinearKernels
+    attention: AttentionKernels
+    experts: ExpertKernels
+    recurrent: RecurrentKernels
+    rowwise: RowwiseKernels
+    lora: LoraKernels
+    blocks: BlockKernels
+    sampling: SamplingKernels
+    precision: Precision
+
+    @property
+    def device(self) -> torch.device:
+        return self.runtime.device

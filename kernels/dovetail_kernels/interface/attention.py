@@ -1,0 +1,169 @@
+"""Paged attention: the KV cache's pages, and the planning of a step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dovetail_kernels.interface.rowwise import Norm
+
+MAX_HEAD_DIM = 512
+UNPADDED_DIM = 32
+"""No back end pads the pages of heads whose size is a multiple of this."""
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Head counts and head size. A row of the fused projection holds queries, keys, values."""
+
+    query: int
+    kv: int
+    dim: int
+
+    @property
+    def group(self) -> int:
+        return self.query // self.kv
+
+    @property
+    def fused_width(self) -> int:
+        return (self.query + 2 * self.kv) * self.dim
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's pages. Each back end has a subclass that holds them, in its layout and type."""
+
+    heads: Heads
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """The optional per-head norms and rotary embedding, applied in that order to q and k."""
+
+    table: Tensor | None  # fp32 [positions, dim]: dim/2 cosines, then dim/2 sines
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    queries_only: bool = field(default=False, kw_only=True)
+    """For a layer that reads another's pages: its keys and values are not read or written."""
+
+    @property
+    def dim(self) -> int:
+        """How many of a head's first values rotate."""
+        return 0 if self.table is None else self.table.shape[1]
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """Sequence `i` has `counts[i]` rows from position `starts[i]`. Padding fills up to `rows`."""
+
+    starts: np.ndarray
+    counts: np.ndarray  # None of them is zero.
+    rows: int
+    max_sequences: int
+    causal: bool = True
+
+
+@dataclass(frozen=True)
+class PagedBatch:
+    """Attention metadata: each row's position in its sequence, and that sequence's pages.
+
+    Position `p` of row `r`'s sequence is in page `pages[first_page[r] + p // page_size]`.
+    A sequence's rows are adjacent, and so are their positions. Each sequence has a `first_page` of
+    its own, but these need not ascend with the rows: `pages` may be a fixed table with a row for
+    each request slot. Entries past a sequence's last page are never read.
+
+    `work_list` is what the back end's `plan` gave. Where steps are padded, the padding is at
+    position -1.
+    """
+
+    positions: Tensor  # int32 [rows]
+    first_page: Tensor  # int32 [rows]
+    pages: Tensor  # int32, one-dimensional: the page table
+    work_list: Tensor | None = None
+    max_positions: int = 0
+    """No sequence is longer. Without it, scratch memory is sized as if one had all of `pages`."""
+    last_positions: Tensor | None = None
+    """With these, attention is bidirectional: each row sees all up to its sequence's last row."""
+
+    @property
+    def horizons(self) -> Tensor:
+        """The last position that each row sees."""
+        return self.positions if self.last_positions is None else self.last_positions
+
+
+class AttentionKernels(Protocol):
+    """`dtype` is the type of the model's weights. A back end may keep its pages in another."""
+
+    page_size: int
+
+    def token_bytes(self, heads: Heads, dtype: torch.dtype) -> int:
+        """What one position's keys and values take in such a cache."""
+
+    def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
+        """Allocate one layer's KV cache pages."""
+
+    def view_cache(self, cache: KVCache, heads: Heads, first_page: int) -> KVCache:
+        """The same memory as pages of other, unpadded heads, from `first_page` of those on."""
+
+    def plan(self, step: StepShape, cache: KVCache, window: int | None) -> np.ndarray:
+        """The int32 work list of a step, for all layers with this window and shape of cache.
+
+        Its length is a multiple of four, and may be zero. It grows with `step.rows` and
+        `step.max_sequences`, and depends on nothing else in the step, so a captured step can be
+        replayed on another list.
+        """
+
+    def rope_and_cache(
+        self, qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache
+    ) -> None:
+        """Apply `rotary` to the queries in place, and write keys (rotated) and values to pages."""
+
+    def attend(
+        self,
+        qkv: Tensor,
+        batch: PagedBatch,
+        cache: KVCache,
+        window: int | None,
+        out: Tensor,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        """`softmax(scale · q Kᵀ) V` over the last `window` positions up to each row's own.
+
+        `scale` is `1 / sqrt(dim)` unless given. If a sequence's first row is at position `p`, its
+        pages that lie wholly before position `p + 1 - window` are never read, and neither are
+        their entries in the page table. The caller may give those pages to other sequences.
+
+        `sinks` has one more score for each query head, in fp32. It is unscaled, and has no value.
+        """
+
+
+def plan_batch(
+    attention: AttentionKernels,
+    cache: KVCache,
+    pages: Tensor,
+    chunks: Sequence[tuple[int, range]],
+    window: int | None = None,
+    causal: bool = True,
+) -> PagedBatch:
+    """A batch with no padding, from each sequence's `first_page` and its rows' positions."""
+    first_pages = np.array([first_page for first_page, _ in chunks])
+    starts = np.array([run.start for _, run in chunks])
+    counts = np.array([len(run) for _, run in chunks])
+    positions = np.concatenate([np.array(run) for _, run in chunks])
+    step = StepShape(starts, counts, len(positions), len(chunks), causal)
+
+    def on_device(column: np.ndarray) -> Tensor:
+        return torch.from_numpy(column.astype(np.int32)).to(pages.device)
+
+    return PagedBatch(
+        positions=on_device(positions),
+        first_page=on_device(first_pages.repeat(counts)),
+        pages=pages,
+        work_list=on_device(attention.plan(step, cache, window)),
+        last_positions=None if causal else on_device((starts + counts - 1).repeat(counts)),
+    )

@@ -1,0 +1,61 @@
+"""The device itself: transfers, time marks and captures."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class ForwardBatch(Protocol):
+    """The rows of one forward pass, for an operation that needs room for partial results."""
+
+    positions: Tensor
+    """int32 `[rows]`. A row of padding has -1."""
+    adapters: Tensor | None
+    """int32 `[rows]`: each row's adapter slot, or -1."""
+
+    def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        """`[rows, width]`, at an address that never changes. By default it holds activations."""
+
+
+class Runtime(Protocol):
+    device: torch.device
+    pads_steps: bool
+    """Whether steps are padded to a few row counts, because each capture is costly."""
+    uploads_in_place: bool
+    """Whether `upload` gives views of its arrays, so that a replay sees what they hold by then."""
+
+    def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The type of activations, for weights of `dtype`."""
+
+    def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
+        """Copy contiguous arrays to the device in one transfer, without waiting for the device."""
+
+    def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
+        """Copy small tensors to the host in one transfer."""
+
+    def start_download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+        """Queue a `download`. The function returned waits for it, and for no later work."""
+
+    def pin(self, host: Tensor) -> None:
+        """Pin a host tensor's memory for as long as it lives, which speeds up copies to it."""
+
+    def copy_to_host(self, rows: Tensor, host: Tensor) -> None:
+        """Queue a copy of rows into a host tensor. Wait for a later `mark` before reading it."""
+
+    def copy_rows(self, matrix: Tensor, rows: np.ndarray) -> Tensor:
+        """A copy of the rows at these int64 places, with the row stride of `matrix`."""
+
+    def mark(self) -> Any:
+        """Record the moment at which the device finishes the work queued so far."""
+
+    def seconds(self, start: Any, end: Any) -> float:
+        """Wait for the `end` mark, and return the seconds between the two marks."""
+
+    def capture(self, operations: Callable[[], object]) -> Callable[[], object]:
+        """Record the decoder's operations that a function calls, to replay on the same tensors.
+
+        Capturing may also run the function. A back end that cannot record returns the function.
+        """
