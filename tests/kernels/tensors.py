@@ -3,6 +3,7 @@
 import torch
 
 from dovetail_kernels.interface.sampling import DrawSettings
+from dovetail_kernels.reference.linear import round_inputs
 
 FP32_ERROR = 4e-6
 """What fp32 arithmetic may lose in a whole operation, on values of the order of one."""
@@ -22,6 +23,16 @@ def activations(kernels, dtype, *shape):
     return torch.randn(shape).to(kernels.device, kernels.runtime.activation_dtype(dtype))
 
 
+def multiplied(kernels, x, stored):
+    """The rows as this back end multiplies them by a matrix of the type or scheme `stored`."""
+    return round_inputs(x.cpu(), stored) if kernels.precision == "fast" else x.cpu().double()
+
+
+def rounds_attention(kernels, dtype, head_dim):
+    """Whether the reference's attention must be `rounded`. The bf16 tile takes values in pairs."""
+    return kernels.precision == "fast" and dtype == torch.bfloat16 and head_dim % 2 == 0
+
+
 def blank(like, *shape):
     return like.new_full(shape, torch.nan)
 
@@ -35,6 +46,17 @@ def assert_matches(actual, expected, inner_error=0.0):
     torch.testing.assert_close(
         actual.cpu().double(), expected.cpu(), rtol=roundoff(actual.dtype) + error, atol=error
     )
+
+
+def assert_matches_but_for_ties(actual, expected, share=0.05):
+    """For a reference that rounds to bf16 on the way, where a near tie may go either way.
+
+    At most `share` of the values may miss the limit of `assert_matches`, by one rounding.
+    """
+    assert_matches(actual, expected, roundoff(torch.bfloat16))
+    rtol = roundoff(actual.dtype) + FP32_ERROR
+    close = torch.isclose(actual.cpu().double(), expected.cpu(), rtol=rtol, atol=FP32_ERROR)
+    assert close.double().mean() >= 1 - share
 
 
 def settings(rows, device="cpu", **given):
