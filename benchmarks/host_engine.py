@@ -1,7 +1,7 @@
-"""The engine's CPU time per token on the one-layer model, beside that of an earlier commit.
+"""The engine's CPU time per token on the one-layer model, through `LLM` and with one kernel thread.
 
-Both run through the public `LLM` class with one kernel thread, each in a process of its own. They
-take short turns, so that both runs of a pair meet the machine in much the same state.
+With `--beside FOLDER`, another checkout takes short turns with this one, each in a process of its
+own. So both runs of a pair meet the machine in much the same state.
 """
 
 import argparse
@@ -21,12 +21,13 @@ from pathlib import Path
 import torch
 
 from benchmarks.one_layer import save_model
-from benchmarks.release import PACKAGES, ROOT, checkout
 from benchmarks.timing import device_name, print_table, spread
 
+ROOT = Path(__file__).resolve().parents[1]
+SOURCE_ROOTS = "kernels", "engine"
 CASES = {"plain": {}, "repetition penalty 1.1": {"repetition_penalty": 1.1}}
 
-# This runs against either commit, so it uses released names only.
+# This runs in either checkout, so it uses documented names only.
 _TURNS = """
 import json, random, sys, time
 import dovetail_engine
@@ -58,7 +59,7 @@ def engine_from(
     root: Path, model: Path, streams: int, tokens: int
 ) -> Iterator[Callable[[object], float]]:
     """Yields a function that runs one turn, with these sampling parameters added."""
-    sources = os.pathsep.join(str((root / package).parent) for package in PACKAGES)
+    sources = os.pathsep.join(str(root / folder) for folder in SOURCE_ROOTS)
     command = sys.executable, "-c", _TURNS, json.dumps([str(model), streams, tokens])
     variables = os.environ | {"PYTHONPATH": sources}
     pipe = subprocess.PIPE
@@ -77,33 +78,29 @@ def engine_from(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("earlier", nargs="?", default="35d3afe", help="A commit or a folder.")
+    parser.add_argument("--beside", type=Path, help="The folder of another checkout.")
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=200)
     parser.add_argument("--runs", type=int, default=15)
     given = parser.parse_args()
 
-    figures: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
+    roots = [ROOT, given.beside.resolve()] if given.beside else [ROOT]
+    costs: dict[tuple[str, int], list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        scratch = Path(folder).resolve()
-        model = save_model(scratch / "model")
-        roots = ROOT, checkout(given.earlier, scratch / "earlier")
-        load = model, given.streams, given.tokens
-        turns = [stack.enter_context(engine_from(root, *load)) for root in roots]
+        model = save_model(Path(folder) / "model")
+        engines = [engine_from(root, model, given.streams, given.tokens) for root in roots]
+        turns = [stack.enter_context(engine) for engine in engines]
         for _, name in itertools.product(range(given.runs), CASES):
             for side, turn in enumerate(turns):
-                figures[name][side].append(turn(CASES[name]))
-    rows = [
-        [
-            name,
-            spread(ours),
-            spread(theirs),
-            f"{statistics.median(map(operator.truediv, ours, theirs)):.2f}×",
-        ]
-        for name, (ours, theirs) in figures.items()
-    ]
+                costs[name, side].append(turn(CASES[name]))
+    rows = []
+    for name in CASES:
+        ours = costs[name, 0]
+        peer = costs[name, 1] if given.beside else costs["plain", 0]
+        ratio = statistics.median(map(operator.truediv, ours, peer))
+        rows.append([name, spread(ours), spread(peer), f"{ratio:.2f}×"])
     title = f"CPU µs per output token on {device_name(torch.device('cpu'))}"
-    print_table(title, ["request", "this checkout", given.earlier, "ratio"], rows)
+    print_table(title, ["request", "this checkout", str(given.beside or "plain"), "ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""CPU time per streamed token, of all the server's processes together, beside an earlier commit.
+"""CPU time per streamed token, of all the server's processes together, for each way to start it.
 
 The model has one layer, so nearly all of that time is the host's work: the step loop, the way from
 the engine to the ingress, and HTTP. The servers take turns, and each is started anew for its turn.
@@ -20,8 +20,7 @@ import psutil
 import torch
 
 from benchmarks.one_layer import save_model
-from benchmarks.release import ROOT, checkout, serving_from
-from benchmarks.servers import Server, serve_run
+from benchmarks.servers import NO_SHORTCUTS, Server, dovetail, serve_run
 from benchmarks.timing import device_name, print_table, spread
 from dovetail_serve.cluster.ray_compat import FAST_VARIABLES
 
@@ -81,7 +80,6 @@ def measure(server: Server, streams: int, tokens: int) -> Round:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("earlier", nargs="?", default="35d3afe", help="A commit or a folder.")
     parser.add_argument("--runs", type=int, default=2, help="How many turns each server has.")
     parser.add_argument("--rounds", type=int, default=3, help="In a turn, after one to warm up.")
     parser.add_argument("--streams", type=int, default=256)
@@ -90,17 +88,12 @@ def main() -> None:
 
     rounds: dict[str, list[Round]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder).resolve()
-        model = str(save_model(scratch / "model"))
-        earlier = checkout(given.earlier, scratch / "old")
-        flags = "--threads", "1", "--max-batch-size", str(given.streams)
+        model = str(save_model(Path(folder) / "model"))
+        flags = "--device", "cpu", "--threads", "1", "--max-batch-size", str(given.streams)
         settings = {"model": model, "device": "cpu", "threads": 1, "max_batch_size": given.streams}
         settings |= {"replay_cache_mb": 0, "speculation": "off"}
         servers = {
-            f"`dovetail serve` at {given.earlier}": lambda: serving_from(
-                earlier, model, scratch / "bytecode-old", *flags
-            ),
-            "`dovetail serve`": lambda: serving_from(ROOT, model, scratch / "bytecode", *flags),
+            "`dovetail serve`": lambda: dovetail(model, *flags, *NO_SHORTCUTS),
             "`serve run`, HAProxy and throughput mode": lambda: serve_run(
                 FAST_VARIABLES, **settings
             ),

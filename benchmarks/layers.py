@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
-from dovetail_kernels.reference.decoder import dequantise
 from torch import Tensor
 from torch.nn import functional
 
@@ -13,11 +12,13 @@ from benchmarks.options import Run
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import ms, print_table
 from dovetail_engine.layers.config import ModelConfig
+from dovetail_engine.layers.module import ForwardContext, Workspace
 from dovetail_engine.loader.config import model_from_config
 from dovetail_kernels.backends import new_kernels
-from dovetail_kernels.composed.experts import Routing
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.interface.attention import Rotary, plan_batch
+from dovetail_kernels.interface.blocks import GatedWeights, PackedLinear, PendingNorm
+from dovetail_kernels.interface.experts import Gate
 from dovetail_kernels.interface.lora import LoraPair, LoraShape
 from dovetail_kernels.interface.recurrent import (
     INPUTS_KEPT,
@@ -26,8 +27,8 @@ from dovetail_kernels.interface.recurrent import (
     DeltaWeights,
     StateBatch,
 )
-from dovetail_kernels.interface.rowwise import Norm
-from dovetail_kernels.quantised import SCHEMES
+from dovetail_kernels.interface.rowwise import SILU, Norm
+from dovetail_kernels.quantised import SCHEMES, dequantise
 from dovetail_kernels.random_weights import random_quantised
 
 Contest = tuple[str, Callable[[], object], Callable[[], object], int]
@@ -45,7 +46,7 @@ def dense(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]
     norm = Norm(torch.ones(width, device=kernels.device), 1e-6)
     scale = torch.ones(width, **like)
     yield (
-        "linear",
+        "matmul",
         partial(kernels.linear.matmul, x, kernels.linear.pack(matrix), torch.empty_like(gate_up)),
         partial(functional.linear, x.to(config.dtype), matrix),
         matrix.nbytes,
@@ -127,7 +128,7 @@ def quantised(kernels: Kernels, config: ModelConfig, name: str, rows: int) -> It
     out = torch.empty(rows, size, **like)
     product = partial(functional.linear, x.to(config.dtype), floats)
     yield (
-        f"linear, {name}",
+        f"matmul, {name}",
         partial(kernels.linear.matmul, x, weight, out),
         product,
         weight.data.nbytes,
@@ -140,59 +141,74 @@ def quantised(kernels: Kernels, config: ModelConfig, name: str, rows: int) -> It
         yield f"head_topk, {name}", ours, lambda: product().topk(20), weight.data.nbytes
 
 
+def _torch_mlp(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    gate, up = functional.linear(x, gate_up).chunk(2, dim=1)
+    return functional.linear(functional.silu(gate) * up, down)
+
+
+def _forward_context(kernels: Kernels, dtype: torch.dtype, rows: int) -> ForwardContext:
+    positions = torch.arange(rows, dtype=torch.int32, device=kernels.device)
+    return ForwardContext(Workspace(kernels, dtype, rows), positions, positions)
+
+
+def gated_mlp(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]:
+    width = config.hidden_size
+    inner = config.intermediate_size
+    gate_up = torch.randn(2 * inner, width, device=kernels.device, dtype=config.dtype)
+    down = torch.randn(width, inner, device=kernels.device, dtype=config.dtype)
+    weights = GatedWeights(
+        gate_up=PackedLinear((kernels.linear.pack(gate_up),)),
+        down=PackedLinear((kernels.linear.pack(down),)),
+        gating=SILU,
+    )
+    context = _forward_context(kernels, config.dtype, rows)
+    x = context.buffer("x", width).normal_()
+    norm = Norm(torch.ones(width, device=kernels.device), 1e-6)
+    pending = PendingNorm(x, norm, context.buffer("out", width))
+    inputs = x.to(config.dtype)
+    yield (
+        "gated_mlp",
+        partial(kernels.blocks.gated_mlp, pending, weights, context, pending.out),
+        lambda: _torch_mlp(torch.rms_norm(inputs, (width,), eps=1e-6), gate_up, down),
+        gate_up.nbytes + down.nbytes,
+    )
+
+
 def experts(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]:
     """Each row chooses 8 of 32 experts, which together are four times the dense block."""
-    device = kernels.device
-    width = config.hidden_size
     count = 32
     top_k = 8
-    like = {"device": device, "dtype": kernels.runtime.activation_dtype(config.dtype)}
-    matrices = torch.randn(count, config.intermediate_size // 4, width, device=device).to(
-        config.dtype
+    width = config.hidden_size
+    inner = config.intermediate_size // 8
+    gate_ups = torch.randn(count, 2 * inner, width, device=kernels.device, dtype=config.dtype)
+    downs = torch.randn(count, width, inner, device=kernels.device, dtype=config.dtype)
+    weights = GatedWeights(
+        gate_up=PackedLinear((kernels.linear.pack_stack([*gate_ups]),)),
+        down=PackedLinear((kernels.linear.pack_stack([*downs]),)),
+        gating=SILU,
     )
-    x = torch.randn(rows, width, **like)
-    logits = torch.randn(rows, count, device=device)
-    copies, out = (torch.randn(rows * top_k, size, **like) for size in (width, matrices.shape[1]))
-    routing = Routing.empty(rows, top_k, count, device)
-    positions = torch.arange(rows).int().to(device)
-    route = partial(kernels.experts.route, logits, positions, True, routing)
-    route()
-    counts = routing.starts.diff().tolist()
-    sources = routing.places.flatten().argsort() // top_k
-    groups = [
-        pair
-        for pair in zip(copies.to(config.dtype).split(counts), matrices, strict=True)
-        if len(pair[0])
-    ]
+    context = _forward_context(kernels, config.dtype, rows)
+    x = context.buffer("x", width).normal_()
+    out = context.buffer("out", width)
+    logits = torch.randn(rows, count, device=kernels.device)
+    inputs = x.to(config.dtype)
 
-    def route_in_torch() -> object:
+    def in_torch() -> Tensor:
         best, chosen = logits.topk(top_k)
-        return best.softmax(1), chosen.flatten().argsort()
+        shares = best.softmax(1).to(config.dtype)
+        total = torch.zeros_like(inputs)
+        for expert in chosen.unique().tolist():
+            row, choice = torch.where(chosen == expert)
+            result = _torch_mlp(inputs[row], gate_ups[expert], downs[expert])
+            total.index_add_(0, row, result * shares[row, choice, None])
+        return total
 
-    yield "route", route, route_in_torch, logits.nbytes
+    used = len(logits.topk(top_k).indices.unique())
     yield (
-        "permute",
-        partial(kernels.experts.permute, x, routing, copies),
-        lambda: x[sources],
-        copies.nbytes,
-    )
-    yield (
-        "grouped_linear",
-        partial(
-            kernels.experts.grouped_matmul,
-            copies,
-            kernels.linear.pack_stack([*matrices]),
-            routing,
-            out,
-        ),
-        lambda: [functional.linear(*pair) for pair in groups],
-        len(groups) * matrices[0].nbytes,
-    )
-    yield (
-        "combine",
-        partial(kernels.experts.combine, copies, routing, x),
-        lambda: (copies[routing.places] * routing.weights[:, :, None]).sum(1),
-        copies.nbytes,
+        "experts",
+        partial(kernels.experts.mix, x, logits, Gate(top_k), weights, context, out),
+        in_torch,
+        used * (gate_ups[0].nbytes + downs[0].nbytes),
     )
 
 
@@ -277,6 +293,7 @@ def measure(run: Run, config: ModelConfig) -> Iterator[list[object]]:
     groups = [(n, dense(kernels, config, n)) for n in run.batches]
     schemes = ["Q6_K"] if run.toy else SCHEMES
     groups += [(n, quantised(kernels, config, name, n)) for name in schemes for n in run.batches]
+    groups += [(n, gated_mlp(kernels, config, n)) for n in run.batches]
     groups += [(n, experts(kernels, config, n)) for n in run.batches]
     groups += [(n, paged(kernels, config, n, 1, context)) for n in run.batches]
     groups += [(1, paged(kernels, config, 1, 1, 16 * context))]

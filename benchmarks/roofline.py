@@ -38,7 +38,7 @@ def compare(ours: Work, ceilings: Sequence[Work], turns: int) -> list[object]:
 
 def products(pool: ThreadPool, given: argparse.Namespace) -> Iterator[list[object]]:
     """The time includes the rounding of the inputs."""
-    kernels = cpu_kernels(pool.threads, "fast")
+    kernels = cpu_kernels(pool.threads)
     rows = given.rows
     for name in given.formats:
         for columns, depth in SHAPES:

@@ -106,7 +106,7 @@ def _draw_as_the_engine_does(
 
 def screened(run: Run) -> Iterator[list[object]]:
     """The engine's own head and draw for one row, with the screen and without, in turns."""
-    kernels = new_kernels(run.device, torch.get_num_threads(), precision="fast")
+    kernels = new_kernels(run.device, torch.get_num_threads())
     for shape in run.shapes:
         model = model_from_config(SHAPES[shape])
         size = model.config.vocab_size

@@ -1,5 +1,6 @@
 """The benchmarks still run. What they measure is not judged here."""
 
+import importlib
 import os
 import re
 import subprocess
@@ -14,9 +15,10 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize("name", ["decoding", "workloads", "layers", "tail", "paths"])
-def test_a_benchmark_prints_its_ratios_at_toy_sizes(name):
-    command = [sys.executable, "-m", f"benchmarks.{name}", "--toy", "--device", "cpu"]
-    assert subprocess.check_output(command, cwd=ROOT, text=True).count("× |") >= 2
+def test_a_benchmark_prints_its_ratios_at_toy_sizes(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, "--toy", "--device", "cpu"])
+    importlib.import_module(f"benchmarks.{name}").main()
+    assert capsys.readouterr().out.count("× |") >= 2
 
 
 @pytest.mark.slow
@@ -30,10 +32,11 @@ def test_the_hosts_step_is_timed_with_no_gpu():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("command", "rows"), [("host_engine --runs 1", 2), ("host_http --runs 1 --rounds 1", 4)]
+    ("command", "rows"),
+    [(f"host_engine --runs 1 --beside {ROOT}", 2), ("host_http --runs 1 --rounds 1", 3)],
 )
-def test_the_hosts_time_for_a_token_is_compared_with_a_checkout(command, rows):
-    arguments = f"-m benchmarks.{command} {ROOT} --streams 4 --tokens 50".split()
+def test_the_hosts_time_for_a_token_is_measured(command, rows):
+    arguments = f"-m benchmarks.{command} --streams 4 --tokens 50".split()
     printed = subprocess.check_output([sys.executable, *arguments], cwd=ROOT, text=True)
     assert printed.count("× |") == rows
 
