@@ -49,7 +49,7 @@ class Attention(Module):
         window: int | None = None,
         scale: float | None = None,
     ) -> None:
-        """`qk_norm` normalises each query and key head. `value_norm` has no weight.
+        """`qk_norm` normalises each query and key head. `value_norm` needs it, and has no weight.
 
         With `fused`, the projections are stored as one. `scale` replaces 1/√dim.
         """
@@ -88,10 +88,12 @@ class Attention(Module):
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
         table = loader.rope_table(self.rope, self._heads.dim) if self.rope else None
-        norms = [each.norm for each in (self.query_norm, self.key_norm) if each]
-        if self._value_norm:
-            norms.append(Norm(torch.ones_like(norms[0].weight), self._eps))
-        self._rotary = Rotary(table, *norms)
+        query_norm = self.query_norm.norm if self.query_norm else None
+        key_norm = self.key_norm.norm if self.key_norm else None
+        value_norm = None
+        if self._value_norm and query_norm:
+            value_norm = Norm(torch.ones_like(query_norm.weight), self._eps)
+        self._rotary = Rotary(table, query_norm, key_norm, value_norm)
         name = f"{self._name}.sinks"
         self._sinks = loader.vector(name, self._heads.query) if self._has_sinks else None
 

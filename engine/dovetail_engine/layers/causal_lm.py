@@ -53,8 +53,8 @@ class CausalLM(Model):
     @property
     def cache_specs(self) -> list[LayerSpec]:
         """Each layer's, and then those of the multi-token head."""
-        own = [layer.cache_spec for layer in self.layers]
-        return own + self.mtp.cache_specs if self.mtp else own
+        specs = [layer.cache_spec for layer in self.layers]
+        return specs + self.mtp.cache_specs if self.mtp else specs
 
     @property
     def outer_modules(self) -> Sequence[Module]:

@@ -12,6 +12,7 @@ from dovetail_engine.layers.classifier import Classifier, ReplaceableLinear
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.layer_range import LayerRange
 from dovetail_engine.layers.linear import Linear
+from dovetail_engine.layers.linear_methods import Matrix
 from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN, LayerNorm
@@ -106,11 +107,14 @@ class Encoder(Model):
         self.layer_range = layer_range
         config = self.config
         first = self._first_position
-        sizes = {"word": config.vocab_size, "position": first + config.max_positions}
-        words, positions, types = (
-            loader.source.take_matrix(f"embeddings.{n}_embeddings.weight", rows, config.hidden_size)
-            for n, rows in (sizes | {"token_type": self._types}).items()
-        )
+
+        def take_table(kind: str, rows: int) -> Matrix:
+            name = f"embeddings.{kind}_embeddings.weight"
+            return loader.source.take_matrix(name, rows, config.hidden_size)
+
+        words = take_table("word", config.vocab_size)
+        positions = take_table("position", first + config.max_positions)
+        types = take_table("token_type", self._types)
         counted = first + torch.arange(config.max_positions)
         padding = torch.tensor([max(first - 1, 0)])
         positions = positions.select(torch.cat([counted, padding]))

@@ -26,4 +26,5 @@ class LayerRange:
         for stage in range(1, stages):
             even = round((layers + 2 * head_size) * stage / stages - head_size)
             cuts.append(min(max(even, cuts[-1] + 1), layers - (stages - stage)))
-        return cls(range(*[*cuts, layers][index : index + 2]), index == 0, index == stages - 1)
+        cuts.append(layers)
+        return cls(range(cuts[index], cuts[index + 1]), first=index == 0, last=index == stages - 1)

@@ -41,10 +41,9 @@ class LayerNorm(Module):
         self._config = config
 
     def load(self, loader: WeightLoader) -> None:
-        names = (f"{self._name}.weight", f"{self._name}.bias")
         width = self._config.hidden_size
-        weight, self._bias = (loader.vector(name, width) for name in names)
-        self._norm = Norm(weight, self._config.norm_eps)
+        self._norm = Norm(loader.vector(f"{self._name}.weight", width), self._config.norm_eps)
+        self._bias = loader.vector(f"{self._name}.bias", width)
 
     def forward(self, context: ForwardContext, x: Tensor, add: Tensor) -> None:
         """`x = norm(x + add)`."""

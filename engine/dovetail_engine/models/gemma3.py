@@ -61,8 +61,10 @@ def _build(
     config = replace(config, gating=GELU_TANH)
 
     def layer(name: str, window: int | None) -> SandwichLayer:
-        own = replace(config, rope=rope) if window else config
-        attention = Attention(f"{name}.self_attn", own, qk_norm=True, window=window, scale=scale)
+        layer_config = replace(config, rope=rope) if window else config
+        attention = Attention(
+            f"{name}.self_attn", layer_config, qk_norm=True, window=window, scale=scale
+        )
         return SandwichLayer(name, config, attention, GatedMLP(f"{name}.mlp", config))
 
     layers = [layer(f"model.layers.{i}", window) for i, window in enumerate(windows)]

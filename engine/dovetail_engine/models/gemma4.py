@@ -67,12 +67,9 @@ class _DenseAndSparse(SparseMoE):
         super().__init__(layer, config, experts)
         self.dense = GatedMLP(f"{layer}.mlp", config)
         self._eps = config.norm_eps
-        names = (
-            "post_feedforward_layernorm_1",
-            "pre_feedforward_layernorm_2",
-            "post_feedforward_layernorm_2",
-        )
-        self.after_dense, self.before, self.after = (RMSNorm(f"{layer}.{n}", config) for n in names)
+        self.after_dense = RMSNorm(f"{layer}.post_feedforward_layernorm_1", config)
+        self.before = RMSNorm(f"{layer}.pre_feedforward_layernorm_2", config)
+        self.after = RMSNorm(f"{layer}.post_feedforward_layernorm_2", config)
 
     @property
     def num_weights(self) -> int:
@@ -224,9 +221,8 @@ def _build(config: ModelConfig, plan: _Plan) -> CausalLM:
         attention = _attention(f"{name}.self_attn", index, plan)
         per_layer = PerLayerBranch(name, index, layer_config, width) if width else None
         layers.append(_Layer(name, layer_config, attention, mlp, per_layer))
-    root, per_layer_root = (
-        gemma3.rounded_root(n, config.dtype) for n in (config.hidden_size, width)
-    )
+    root = gemma3.rounded_root(config.hidden_size, config.dtype)
+    per_layer_root = gemma3.rounded_root(width, config.dtype)
     return CausalLM(
         config,
         layers,

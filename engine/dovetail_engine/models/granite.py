@@ -20,8 +20,12 @@ class GraniteScales(NamedTuple):
 
     @classmethod
     def from_transformers(cls, hf: Any) -> Self:
-        given = hf.embedding_multiplier, hf.attention_multiplier, hf.residual_multiplier
-        return cls(*map(float, (*given, hf.logits_scaling)))
+        return cls(
+            embedding=float(hf.embedding_multiplier),
+            attention=float(hf.attention_multiplier),
+            residual=float(hf.residual_multiplier),
+            logits=float(hf.logits_scaling),
+        )
 
     @classmethod
     def from_gguf(cls, config: ModelConfig, header: GGUFHeader) -> Self:

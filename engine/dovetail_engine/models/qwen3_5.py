@@ -56,8 +56,12 @@ def _inputs(shape: DeltaShape, fused_z: bool = False, fused_a: bool = False) -> 
 
 
 def hybrid_from_transformers(hf: Any) -> Hybrid:
-    heads = hf.linear_num_key_heads, hf.linear_num_value_heads
-    shape = DeltaShape(*heads, hf.linear_key_head_dim, hf.linear_value_head_dim)
+    shape = DeltaShape(
+        key_heads=hf.linear_num_key_heads,
+        value_heads=hf.linear_num_value_heads,
+        key_dim=hf.linear_key_head_dim,
+        value_dim=hf.linear_value_head_dim,
+    )
     check_shape(shape, hf.linear_conv_kernel_dim)
     recurrent = [kind == "linear_attention" for kind in hf.layer_types]
     return Hybrid(recurrent, shape, _inputs(shape), hf.attention_bias)
@@ -65,17 +69,20 @@ def hybrid_from_transformers(hf: Any) -> Hybrid:
 
 def hybrid_from_gguf(config: ModelConfig, header: GGUFHeader) -> Hybrid:
     """The converter reorders the value heads, and may fuse neighbouring projections."""
-    key_heads = header.count("ssm.group_count")
     value_heads = header.count("ssm.time_step_rank")
-    dims = header.count("ssm.state_size"), header.count("ssm.inner_size") // value_heads
-    shape = DeltaShape(key_heads, value_heads, *dims, tiled=True)
+    shape = DeltaShape(
+        key_heads=header.count("ssm.group_count"),
+        value_heads=value_heads,
+        key_dim=header.count("ssm.state_size"),
+        value_dim=header.count("ssm.inner_size") // value_heads,
+        tiled=True,
+    )
     check_shape(shape, header.count("ssm.conv_kernel"))
     recurrent = [header.has_tensor(f"blk.{i}.ssm_a") for i in range(config.num_layers)]
     first = recurrent.index(True) if any(recurrent) else 0
-    fused = (
-        header.has_tensor(f"blk.{first}.{n}.weight") for n in ("attn_qkv_gate", "ssm_beta_alpha")
-    )
-    return Hybrid(recurrent, shape, _inputs(shape, *fused))
+    fused_z = header.has_tensor(f"blk.{first}.attn_qkv_gate.weight")
+    fused_a = header.has_tensor(f"blk.{first}.ssm_beta_alpha.weight")
+    return Hybrid(recurrent, shape, _inputs(shape, fused_z, fused_a))
 
 
 def from_transformers(config: ModelConfig, hf: Any) -> CausalLM:
