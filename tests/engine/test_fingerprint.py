@@ -7,11 +7,10 @@ import shutil
 import pytest
 
 from dovetail_engine.fingerprint import ANSWER_SETTINGS, engine_parts
+from dovetail_engine.inputs.processor import InputProcessor
 from dovetail_engine.loader.checkpoint import Checkpoint
-from dovetail_engine.loader.lora.catalog import AdapterCatalog
 from dovetail_engine.models.registry import FAMILIES
-from dovetail_engine.prompting import PromptingCatalog
-from dovetail_engine.protocol.fingerprint import ARITHMETIC_VERSION, system_fingerprint
+from dovetail_engine.protocol.fingerprint import ARITHMETIC_VERSION
 from dovetail_engine.protocol.options import EngineOptions
 from tests import backends, tiny
 from tests.engine import golden
@@ -39,9 +38,9 @@ DEPENDING = {"revision", "device", "batch_invariant", "chat_template_date"}
 def fingerprint(folder, **settings):
     options = EngineOptions(**{"device": "cpu"} | settings)
     checkpoint = Checkpoint(str(folder), None, options.chat_template)
-    prompting = PromptingCatalog(checkpoint, options, AdapterCatalog(EngineOptions()))
-    parts = engine_parts(checkpoint, options, options.max_model_len or checkpoint.window)
-    return system_fingerprint(parts | prompting.base.fingerprint_parts())
+    processor = InputProcessor.load(checkpoint, dataclasses.replace(options, lora_modules=()))
+    parts = engine_parts(checkpoint, options, processor.max_model_len)
+    return processor.fingerprint(parts)
 
 
 @pytest.mark.parametrize("case", golden.CASES)

@@ -137,7 +137,7 @@ def prefilled(llm, text, **params):
 def test_a_prefill_is_rendered_as_transformers_renders_it_and_is_continued(smollm2):
     llm = LLM(smollm2)
     chat, result = prefilled(llm, "One, two, three,")
-    wrapped = llm._frontend._tokenizer.wrapped
+    wrapped = llm._frontend.processor.tokenizer.wrapped
     expected = wrapped.apply_chat_template(chat, continue_final_message=True, return_dict=False)
     assert result.prompt_token_ids == expected
     assert result.outputs[0].text.startswith(" four, five")
@@ -161,6 +161,13 @@ def test_a_prefill_is_rendered_as_transformers_renders_it_and_is_continued(smoll
 def test_a_prefill_goes_on_inside_its_thought_or_its_answer(tmp_path, model, text, thinks):
     llm = LLM(chat_models.save_chat_model(tmp_path, model))
     _, result = prefilled(llm, text, allowed_token_ids=[64])
-    assert llm._frontend._tokenizer.wrapped.decode(result.prompt_token_ids).endswith(text)
+    assert llm._frontend.processor.tokenizer.wrapped.decode(result.prompt_token_ids).endswith(text)
     choice = result.outputs[0]
     assert (choice.reasoning, choice.text) == (("a" * 6, "") if thinks else ("", "a" * 6))
+
+
+def test_a_pooling_call_refuses_the_keywords_of_the_other(llm):
+    with pytest.raises(TypeError, match=r"embed\(\) got an unexpected .* 'instruction'"):
+        llm.embed("a", instruction="b")
+    with pytest.raises(TypeError, match=r"score\(\) got an unexpected .* 'dimensions'"):
+        llm.score("a", "b", dimensions=2)

@@ -3,17 +3,17 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from dovetail_engine.from_vllm.keywords import options_from_keywords
-from dovetail_engine.llm.arguments import Prompts, Texts
-from dovetail_engine.llm.frontend import Frontend, Lora, Messages, Params, chat_prompts
+from dovetail_engine.llm.arguments import Lora, Messages, Params, Prompts, Texts, chat_prompts
+from dovetail_engine.llm.frontend import Frontend
 from dovetail_engine.llm.job import Job, Result
+from dovetail_engine.llm.pooling import EmbedKeywords, ScoreKeywords
 from dovetail_engine.protocol.outputs import EngineOutput
-from dovetail_engine.protocol.pooling import PoolingParams, Side
 from dovetail_engine.protocol.results import Delta, PoolingRequestOutput, RequestOutput
 
 
@@ -34,7 +34,8 @@ class AsyncLLM:
     async def generate(
         self, prompts: Prompts, sampling_params: Params = None, *, lora: Lora = None
     ) -> list[RequestOutput]:
-        return await self._results(self._frontend.generation, prompts, sampling_params, lora)
+        job = await asyncio.to_thread(self._frontend.generation, prompts, sampling_params, lora)
+        return await self._results(job)
 
     async def chat(
         self, messages: Messages, sampling_params: Params = None, *, lora: Lora = None, **chat: Any
@@ -60,45 +61,21 @@ class AsyncLLM:
                 yield Delta.of(index, output)
 
     async def embed(
-        self,
-        prompts: Prompts,
-        *,
-        dimensions: int | None = None,
-        truncate_prompt_tokens: int | None = None,
-        truncation_side: Side | None = None,
-        input_type: str | None = None,
-        prompt_name: str | None = None,
-        lora: str | None = None,
+        self, prompts: Prompts, *, lora: str | None = None, **keywords: Unpack[EmbedKeywords]
     ) -> list[PoolingRequestOutput]:
-        params = PoolingParams(
-            dimensions=dimensions,
-            truncate_prompt_tokens=truncate_prompt_tokens,
-            truncation_side=truncation_side,
-            input_type=input_type,
-            prompt_name=prompt_name,
-        )
-        return await self._results(self._frontend.embedding, prompts, params, lora)
+        job = await asyncio.to_thread(self._frontend.embedding, prompts, keywords, lora)
+        return await self._results(job)
 
     async def score(
         self,
         queries: Texts,
         documents: Texts,
         *,
-        truncate_prompt_tokens: int | None = None,
-        truncation_side: Side | None = None,
-        max_tokens_per_query: int | None = None,
-        max_tokens_per_doc: int | None = None,
-        instruction: str | None = None,
         lora: str | None = None,
+        **keywords: Unpack[ScoreKeywords],
     ) -> list[PoolingRequestOutput]:
-        params = PoolingParams(
-            truncate_prompt_tokens=truncate_prompt_tokens,
-            truncation_side=truncation_side,
-            max_tokens_per_query=max_tokens_per_query,
-            max_tokens_per_doc=max_tokens_per_doc,
-            instruction=instruction,
-        )
-        return await self._results(self._frontend.scoring, queries, documents, params, lora)
+        job = await asyncio.to_thread(self._frontend.scoring, queries, documents, keywords, lora)
+        return await self._results(job)
 
     async def close(self) -> None:
         """Free the model's memory, threads and processes. Calls in progress raise."""
@@ -111,8 +88,7 @@ class AsyncLLM:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _results(self, make: Callable[..., Job[Result]], *given: object) -> list[Result]:
-        job = await asyncio.to_thread(make, *given)
+    async def _results(self, job: Job[Result]) -> list[Result]:
         async with contextlib.aclosing(self._run(job)) as outputs:
             async for _ in outputs:
                 pass

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from dovetail_engine.from_vllm.keywords import options_from_keywords
-from dovetail_engine.llm.arguments import Prompts, Texts
-from dovetail_engine.llm.frontend import Frontend, Lora, Messages, Params, chat_prompts
+from dovetail_engine.llm.arguments import Lora, Messages, Params, Prompts, Texts, chat_prompts
+from dovetail_engine.llm.frontend import Frontend
 from dovetail_engine.llm.job import Job, Result
+from dovetail_engine.llm.pooling import EmbedKeywords, ScoreKeywords
 from dovetail_engine.protocol.outputs import EngineOutput
-from dovetail_engine.protocol.pooling import PoolingParams, Side
 from dovetail_engine.protocol.results import Delta, PoolingRequestOutput, RequestOutput
 
 
@@ -76,48 +76,24 @@ class LLM:
         self,
         prompts: Prompts,
         *,
-        dimensions: int | None = None,
-        truncate_prompt_tokens: int | None = None,
-        truncation_side: Side | None = None,
-        input_type: str | None = None,
-        prompt_name: str | None = None,
         lora: str | None = None,
         use_tqdm: bool = True,
+        **keywords: Unpack[EmbedKeywords],
     ) -> list[PoolingRequestOutput]:
         """Give each text's vector, as `outputs.embedding`."""
-        params = PoolingParams(
-            dimensions=dimensions,
-            truncate_prompt_tokens=truncate_prompt_tokens,
-            truncation_side=truncation_side,
-            input_type=input_type,
-            prompt_name=prompt_name,
-        )
-        job = self._frontend.embedding(prompts, params, lora)
-        return self._results(job, use_tqdm)
+        return self._results(self._frontend.embedding(prompts, keywords, lora), use_tqdm)
 
     def score(
         self,
         queries: Texts,
         documents: Texts,
         *,
-        truncate_prompt_tokens: int | None = None,
-        truncation_side: Side | None = None,
-        max_tokens_per_query: int | None = None,
-        max_tokens_per_doc: int | None = None,
-        instruction: str | None = None,
         lora: str | None = None,
         use_tqdm: bool = True,
+        **keywords: Unpack[ScoreKeywords],
     ) -> list[PoolingRequestOutput]:
         """Give each document's `outputs.score`, against one query or against its own."""
-        params = PoolingParams(
-            truncate_prompt_tokens=truncate_prompt_tokens,
-            truncation_side=truncation_side,
-            max_tokens_per_query=max_tokens_per_query,
-            max_tokens_per_doc=max_tokens_per_doc,
-            instruction=instruction,
-        )
-        job = self._frontend.scoring(queries, documents, params, lora)
-        return self._results(job, use_tqdm)
+        return self._results(self._frontend.scoring(queries, documents, keywords, lora), use_tqdm)
 
     def close(self) -> None:
         """Free the model's memory, threads and processes."""

@@ -6,7 +6,7 @@ import random
 import threading
 import uuid
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,45 +14,45 @@ import torch
 from dovetail_engine.builder import load_engine
 from dovetail_engine.core.engine import Engine
 from dovetail_engine.fingerprint import engine_parts
-from dovetail_engine.llm.arguments import Prompt, Prompts, Texts, each, listed, naming, text_or_ids
+from dovetail_engine.inputs.processor import InputProcessor
+from dovetail_engine.llm.arguments import (
+    Lora,
+    Params,
+    Prompts,
+    Texts,
+    as_chat,
+    each,
+    listed,
+    naming,
+    sampling_params,
+    text_or_ids,
+)
 from dovetail_engine.llm.job import Job, Prepared
-from dovetail_engine.llm.pooling import PoolingJobs
+from dovetail_engine.llm.pooling import (
+    EmbedKeywords,
+    ScoreKeywords,
+    fold_pooled,
+    pooling_params,
+    read_pairs,
+    read_prompts,
+)
 from dovetail_engine.loader.checkpoint import Checkpoint
-from dovetail_engine.loader.lora.catalog import AdapterCatalog
 from dovetail_engine.loader.lora.retry import retry_while_changing
-from dovetail_engine.prompting import Prompting, PromptingCatalog
-from dovetail_engine.protocol.constraints import Turn
 from dovetail_engine.protocol.errors import GRAMMAR_BUSY, RequestError
-from dovetail_engine.protocol.fingerprint import system_fingerprint
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.params import SamplingParams
-from dovetail_engine.protocol.pooling import PoolingParams, Task, check_dimensions, check_task
-from dovetail_engine.protocol.request import SEED_BITS, Request, fan_out
+from dovetail_engine.protocol.pooling import PooledInput, PoolingParams, Task
+from dovetail_engine.protocol.request import SEED_BITS, Request
 from dovetail_engine.protocol.results import (
     CompletionOutput,
+    PoolingOutput,
     PoolingRequestOutput,
     RequestOutput,
     fold_output,
 )
-from dovetail_engine.text.chat import Chat, ChatTemplate
-from dovetail_engine.text.pooled.window import Window
-
-Messages = Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]]
-Params = SamplingParams | Sequence[SamplingParams] | None
-Lora = str | Sequence[str | None] | None
+from dovetail_engine.text.chat import Chat
 
 _METHODS: dict[Task, str] = {"generate": "generate or chat", "embed": "embed", "score": "score"}
-_CHAT_KEYS = {
-    "messages": "messages",
-    "chat_template_kwargs": "variables",
-    **{name: name for name in Chat._fields[2:]},
-}
-
-
-def chat_prompts(messages: Messages, **options: Any) -> list[Prompt]:
-    """A prompt for one conversation, or for each of several."""
-    batch = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-    return [{"messages": conversation, **options} for conversation in batch]
 
 
 class Frontend:
@@ -61,17 +61,13 @@ class Frontend:
     def __init__(self, model: str, options: EngineOptions, seed: int | None = None) -> None:
         """`seed` decides the seeds that are given, in turn, to the prompts that have none."""
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
-        checkpoint = Checkpoint(model, options.revision, options.chat_template)
         self._name = model
-        self._tokenizer = checkpoint.tokenizer
-        self._pooling = checkpoint.pooling
-        self._width = checkpoint.config.hidden_size
-        self._truncates = options.truncate_embeddings
-        self._adapters = AdapterCatalog(options)
-        self._prompting = PromptingCatalog(checkpoint, options, self._adapters)
-        self.template = self._prompting.base.template
+        checkpoint = Checkpoint(model, options.revision, options.chat_template)
+        processor = InputProcessor.load(checkpoint, options)  # It can fail sooner than an engine.
         self._engine: Engine | None = load_engine(checkpoint, options)
-        self._parts = engine_parts(checkpoint, options, self.engine.capacity.max_model_len)
+        max_model_len = self.engine.capacity.max_model_len
+        self.processor = processor.with_max_model_len(max_model_len)
+        self.engine_parts = engine_parts(checkpoint, options, max_model_len)
         self._jobs: dict[str, Job[Any]] = {}  # By the id of each request that has been started.
         self._ended = deque[Job[Any]]()
         self._lock = threading.Lock()
@@ -82,30 +78,35 @@ class Frontend:
             raise RuntimeError("This model has been closed.")
         return self._engine
 
-    def fingerprint(self, prompting: Prompting | None = None) -> str:
-        own = (prompting or self._prompting.base).fingerprint_parts()
-        return system_fingerprint(self._parts | own)
+    def fingerprint(self) -> str:
+        return self.processor.fingerprint(self.engine_parts)
 
     def generation(self, prompts: Prompts, params: Params, lora: Lora) -> Job[RequestOutput]:
-        check_task(self._name, self._pooling, "generate", _METHODS)
+        self.processor.check_task("generate", self._name, _METHODS)
         batch = listed(prompts)
-        each_params = each(params, len(batch), "SamplingParams")
-        names = each(lora, len(batch), "adapters")
-        return self._generation([*zip(batch, each_params, names, strict=True)])
+        return self._generation_job(
+            prompts=batch,
+            params=each(params, len(batch), "SamplingParams"),
+            adapter_names=each(lora, len(batch), "adapters"),
+        )
 
     def embedding(
-        self, prompts: Prompts, params: PoolingParams, lora: str | None
+        self, prompts: Prompts, keywords: EmbedKeywords, lora: str | None
     ) -> Job[PoolingRequestOutput]:
-        check_task(self._name, self._pooling, "embed", _METHODS)
-        check_dimensions(params.dimensions, self._width)
-        return self._pooling_job(PoolingJobs.embedding, [listed(prompts)], params, lora)
+        params = pooling_params(keywords, EmbedKeywords, "embed")
+        self.processor.check_task("embed", self._name, _METHODS)
+        read = functools.partial(read_prompts, prompts=listed(prompts), params=params)
+        return self._pooling_job(read, params, lora)
 
     def scoring(
-        self, queries: Texts, documents: Texts, params: PoolingParams, lora: str | None
+        self, queries: Texts, documents: Texts, keywords: ScoreKeywords, lora: str | None
     ) -> Job[PoolingRequestOutput]:
-        check_task(self._name, self._pooling, "score", _METHODS)
-        inputs = [listed(queries), listed(documents)]
-        return self._pooling_job(PoolingJobs.scoring, inputs, params, lora)
+        params = pooling_params(keywords, ScoreKeywords, "score")
+        self.processor.check_task("score", self._name, _METHODS)
+        read = functools.partial(
+            read_pairs, queries=listed(queries), documents=listed(documents), params=params
+        )
+        return self._pooling_job(read, params, lora)
 
     def start(self, job: Job[Any]) -> None:
         with self._lock:
@@ -156,65 +157,64 @@ class Frontend:
             job.failure = error
 
     @retry_while_changing
-    def _generation(self, calls: list[tuple[Any, Any, str | None]]) -> Job[RequestOutput]:
-        """Each call is a prompt, its parameters and its adapter's name."""
+    def _generation_job(
+        self, prompts: list[Any], params: Sequence[Any], adapter_names: Sequence[str | None]
+    ) -> Job[RequestOutput]:
+        """The three lists have an entry for each prompt."""
         job = Job[RequestOutput](fold_output)
-        find = functools.cache(self._find)
-        for index, (prompt, given, name) in enumerate(calls):
+        processor_for = functools.cache(self._processor_for)
+        for index, prompt in enumerate(prompts):
             with naming(index):
-                if not isinstance(params := given or SamplingParams(), SamplingParams):
-                    raise RequestError(f"{given!r:.60} is not a SamplingParams.", "sampling_params")
-                prompting = find(name)
-                text, ids, turn = self._tokenise(prompt, params, prompting.template)
-                ids = params.truncated(ids, self.engine.capacity.max_model_len)
-                seed = self._seeds.getrandbits(SEED_BITS) if params.seed is None else params.seed
-                requests = fan_out(uuid.uuid4().hex, [ids], params, turn, [seed])
-                choices = [CompletionOutput(request.index) for request in requests]
-                result = RequestOutput(text, ids, seed, choices, index=index)
-                result.system_fingerprint = self.fingerprint(prompting)
-                job.add(result, self._prepare(requests, prompting))
+                prompt_params = sampling_params(params[index])
+                processor = processor_for(adapter_names[index])
+                content = as_chat(prompt) or text_or_ids(prompt)
+                requests = self._requests(processor, content, prompt_params)
+                result = RequestOutput(
+                    prompt=content if isinstance(content, str) else None,
+                    prompt_token_ids=list(requests[0].prompt),
+                    seed=requests[0].seed,
+                    outputs=[CompletionOutput(request.index) for request in requests],
+                    index=index,
+                    system_fingerprint=processor.fingerprint(self.engine_parts),
+                )
+                job.add(result, self._prepare(requests))
         return job
+
+    def _requests(
+        self, processor: InputProcessor, content: Chat | str | list[int], params: SamplingParams
+    ) -> list[Request]:
+        request_id = uuid.uuid4().hex
+        seed = self._seeds.getrandbits(SEED_BITS) if params.seed is None else params.seed
+        if isinstance(content, Chat):
+            return processor.chat_requests(request_id, content, params, seed=seed)
+        return processor.completion_requests(request_id, [content], params, seeds=[seed])
 
     @retry_while_changing
     def _pooling_job(
         self,
-        make: Callable[..., Job[PoolingRequestOutput]],
-        inputs: list[list[Any]],
+        read: Callable[[InputProcessor], list[PooledInput]],
         params: PoolingParams,
         lora: str | None,
     ) -> Job[PoolingRequestOutput]:
-        prompting = self._find(lora)
-        assert prompting.pooled_text
-        size = prompting.window(self.engine.capacity.max_model_len)
-        window = Window(size=size, truncates=self._truncates)
-        prepare = functools.partial(self._prepare, prompting=prompting)
-        return make(PoolingJobs(prompting.pooled_text, window, prepare), *inputs, params)
+        processor = self._processor_for(lora)
+        fold = functools.partial(fold_pooled, processor.pooling, params.dimensions)
+        job = Job[PoolingRequestOutput](fold)
+        for index, pooled in enumerate(read(processor)):
+            with naming(index):
+                prepared = self._prepare(processor.pooling_requests(uuid.uuid4().hex, [pooled]))
+            job.add(PoolingRequestOutput(pooled.ids, PoolingOutput()), prepared)
+        return job
 
-    def _find(self, name: str | None) -> Prompting:
-        if name is None:
-            return self._prompting.base
-        if adapter := self._adapters.find(str(name)):
-            return self._prompting.of(adapter)
-        problem = f"names {name!r:.100}, which is in neither lora_modules nor lora_dir."
+    def _processor_for(self, adapter_name: str | None) -> InputProcessor:
+        if adapter_name is None:
+            return self.processor
+        if processor := self.processor.for_adapter(str(adapter_name)):
+            return processor
+        problem = f"names {adapter_name!r:.100}, which is in neither lora_modules nor lora_dir."
         raise RequestError.for_field("lora", problem)
 
-    def _tokenise(
-        self, prompt: Any, params: SamplingParams, template: ChatTemplate
-    ) -> tuple[str | None, list[int], Turn | None]:
-        length = self.engine.capacity.max_model_len
-        if isinstance(prompt, Mapping) and "messages" in prompt:
-            if unknown := prompt.keys() - _CHAT_KEYS:
-                raise RequestError(f"A chat has no key {min(map(str, unknown))}.", "prompt")
-            given = {_CHAT_KEYS[key]: value for key, value in prompt.items() if value is not None}
-            chat = Chat((), {})._replace(**given)
-            return None, *template.prompt(chat, params, length)
-        if isinstance(content := text_or_ids(prompt), str):
-            return content, self._tokenizer.encode(content, length), None
-        return None, content, None
-
-    def _prepare(self, requests: list[Request], prompting: Prompting) -> Prepared:
+    def _prepare(self, requests: list[Request]) -> Prepared:
         """Where a server would say that it is busy compiling grammars, this waits."""
-        requests = prompting.apply(requests)
         while True:
             try:
                 return self.engine.prepare_all(requests)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -107,9 +107,17 @@ class PoolingParams:
                 raise RequestError.for_field(name, "must be a count of tokens, or 0 for no limit.")
 
 
-def check_task(model: str, pooling: Pooling | None, wanted: Task, uses: dict[Task, str]) -> None:
+class PooledInput(NamedTuple):
+    """A text or a pair, as the model reads it. The last two fields are those of `Request`."""
+
+    ids: list[int]
+    second_segment: int = 0
+    unpooled: int = 0
+
+
+def check_task(model: str, task: Task, wanted: Task, uses: Mapping[Task, str]) -> None:
     """`uses` names the route or the method for each task."""
-    if (task := pooling.task if pooling else "generate") != wanted:
+    if task != wanted:
         purpose = f"is for {_PURPOSES[task]}, not for {_PURPOSES[wanted]}"
         raise RequestError(f"The model {model} {purpose}. Use {uses[task]}.", "model", WRONG_TASK)
 

@@ -136,15 +136,16 @@ class ChatTemplate:
         )
 
     def warm_up(self) -> None:
-        """Does now what the first chat that spells a marker would otherwise stall a server for."""
+        """Builds the tokenizer that treats markers as text. In a request, that holds the GIL."""
         self._markers.warm_up()
 
-    def fingerprint_parts(self) -> dict[str, str]:
+    def fingerprint_parts(self, day: datetime.date | None = None) -> dict[str, str]:
+        """`day` is when the prompt was rendered, which is today by default."""
         parts = {"template": self._digest}
         if self._has_conventions:
             parts["chat_formats"] = _FORMATS_VERSION
         if self._prints_date:
-            parts["date"] = self._date or datetime.date.today().isoformat()
+            parts["date"] = self._date or (day or datetime.date.today()).isoformat()
         if self.variables:
             # A template can print a mapping's items in their order, so only names are sorted.
             by_name = sorted(self.variables.items())

@@ -7,10 +7,8 @@ import tokenizers
 from tokenizers import normalizers
 
 from dovetail_engine.protocol.errors import RequestError
-from dovetail_engine.protocol.params import SamplingParams
-from dovetail_engine.protocol.pooling import Pooling, PoolingParams, Side
-from dovetail_engine.protocol.request import Request
-from dovetail_engine.text.pooled.form import Form, PooledInput, TextFrame
+from dovetail_engine.protocol.pooling import PooledInput, Pooling, PoolingParams, Side
+from dovetail_engine.text.pooled.form import Form, TextFrame
 from dovetail_engine.text.pooled.messages import MessageForm
 from dovetail_engine.text.pooled.plain import PlainForm
 from dovetail_engine.text.pooled.prompts import choose_prompt, input_task
@@ -66,7 +64,7 @@ class PooledText:
 
     def texts(
         self,
-        given: Sequence[str | list[int]],
+        prompts: Sequence[str | list[int]],
         params: PoolingParams,
         window: Window,
         max_tokens: int | None = None,
@@ -75,11 +73,11 @@ class PooledText:
         framing = self._framing(params, window)
         length = window.length(params.truncate_prompt_tokens, framing.overhead)
         count = min(self._with_prefix(max_tokens, framing) or window.size, window.size)
-        texts = (framing.prefix + each for each in given if isinstance(each, str))
+        texts = (framing.prefix + each for each in prompts if isinstance(each, str))
         excerpts = self._reader.read_each(texts, count, framing.side)
         inputs: list[PooledInput] = []
         total = 0
-        for index, each in enumerate(given):
+        for index, each in enumerate(prompts):
             with window.naming(index):
                 if isinstance(each, str):
                     excerpt = next(excerpts)
@@ -176,22 +174,3 @@ class PooledText:
             last = self._vocab_size - 1
             problem = f"holds a token id outside this model's, which run from 0 to {last}."
             raise RequestError.for_field("prompt", problem)
-
-
-def pooled_requests(
-    request_id: str, inputs: Sequence[PooledInput], priority: int = 0, cache_salt: str | None = None
-) -> list[Request]:
-    shared = SamplingParams(max_tokens=0, priority=priority, cache_salt=cache_salt)
-    return [
-        Request(
-            request_id,
-            index,
-            each.ids,
-            shared,
-            seed=0,
-            pooled=True,
-            second_segment=each.second_segment,
-            unpooled=each.unpooled,
-        )
-        for index, each in enumerate(inputs)
-    ]

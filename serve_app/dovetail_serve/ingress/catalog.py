@@ -33,12 +33,12 @@ class ServedModel:
 
     def has_adapter(self, name: str) -> bool:
         if self.service:
-            return name in self.service.adapters
+            return name in self.service.processor.adapters
         return name in named_adapters(self.settings.lora_modules)
 
     def adapter_names(self) -> list[str]:
         if self.service:
-            return self.service.adapters.names()
+            return self.service.processor.adapters.names()
         return list(named_adapters(self.settings.lora_modules))
 
     def open(self) -> Service:
@@ -70,7 +70,7 @@ class ServedModel:
             return ModelState(name, failure=reports[0].failure)
         if self.feeds.unavailable:
             return ModelState(name, failure="Its replica died while it loaded.")
-        return ModelState(name, self.service.task)
+        return ModelState(name, self.service.processor.task)
 
     def _load(self) -> None:
         try:

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import PositiveInt
 
+from dovetail_engine.inputs.processor import InputProcessor
 from dovetail_engine.protocol.params import EFFORTS, ConfidenceStop
-from dovetail_engine.protocol.request import Request, fan_out
-from dovetail_engine.text.chat import Chat, ChatTemplate
+from dovetail_engine.protocol.request import Request
+from dovetail_engine.text.chat import Chat
 from dovetail_engine.text.messages import UNREADABLE_PART_NOTE
 from dovetail_serve.ingress import limits
 from dovetail_serve.ingress.fields import GenerationBody
 from dovetail_serve.ingress.schema import ByType, DescribedAs, Json
-from dovetail_serve.ingress.service import Service
 
 if TYPE_CHECKING:
     Effort = str
@@ -50,13 +50,11 @@ class ConversationBody(GenerationBody):
     @abstractmethod
     def chat(self) -> Chat: ...
 
-    def requests(self, service: Service, template: ChatTemplate, answer_id: str) -> list[Request]:
+    def requests(self, processor: InputProcessor, answer_id: str) -> list[Request]:
         params = self.sampling_params()
         chat = self.chat()
         limits.check_arguments(_unparsed_arguments(chat.messages))
-        prompt, turn = template.prompt(chat, params, service.max_model_len)
-        prompt = params.truncated(prompt, service.max_model_len)
-        return fan_out(answer_id, [prompt], params, turn)
+        return processor.chat_requests(answer_id, chat, params)
 
 
 def _unparsed_arguments(messages: Iterable[object]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The base class of a route that an engine answers. It knows nothing of HTTP."""
 
 import contextlib
+import datetime
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -8,7 +9,6 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 
 from typing_extensions import get_original_bases
 
-from dovetail_engine.protocol.fingerprint import system_fingerprint
 from dovetail_engine.protocol.pooling import Task
 from dovetail_engine.protocol.request import Request
 from dovetail_serve.ingress.fields import EngineBody
@@ -37,17 +37,15 @@ class EngineCall(ABC, Generic[CallBodyT, ReplyT]):
 
     def __init__(self, service: Service, body: CallBodyT) -> None:
         self.body = body
-        self.tokenizer = service.tokenizer
         self.model = body.model or service.settings.model_names[0]
         service.check_task(self.task)
-        self.prompting = service.prompting(body.model)
+        self.processor = service.processor_for(body.model)
+        self.tokenizer = self.processor.tokenizer
         with body.errors_in_protocol_terms():
-            requests = self.make_requests(service)
-            service.check(requests)
-        self.requests = self.prompting.apply(requests)
-        self.id = requests[0].id
+            self.requests = self.make_requests()
+            service.check(self.requests)
+        self.id = self.requests[0].id
         self.created = int(time.time())
-        self._parts = self.prompting.fingerprint_parts()
         self.answer = service.new_answer(self.requests, self.streamed)
 
     @classmethod
@@ -64,10 +62,11 @@ class EngineCall(ABC, Generic[CallBodyT, ReplyT]):
         """Wait for admission. Closing `cleanup` aborts whatever is unfinished by then."""
         with self.body.errors_in_protocol_terms():
             await cleanup.enter_async_context(self.answer)
-        self.fingerprint = system_fingerprint({**self.answer.engine_parts, **self._parts})
+        rendered_on = datetime.date.fromtimestamp(self.created)  # Admission can pass midnight.
+        self.fingerprint = self.processor.fingerprint(self.answer.engine_parts, rendered_on)
 
     @abstractmethod
-    def make_requests(self, service: Service) -> list[Request]: ...
+    def make_requests(self) -> list[Request]: ...
 
     @abstractmethod
     async def reply(self) -> ReplyT:

@@ -68,7 +68,7 @@ def test_forced_tokens_are_not_drawn(llm):
 
 @pytest.fixture(params=["hermes", "xml", "llama3", "mistral", "mistral_args", "granite"])
 def any_format(llm, request, monkeypatch):
-    monkeypatch.setattr(llm._frontend.template, "tool_format", request.param)
+    monkeypatch.setattr(llm._frontend.processor.template, "tool_format", request.param)
     return llm
 
 

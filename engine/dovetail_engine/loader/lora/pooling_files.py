@@ -21,7 +21,7 @@ def _shared(pooling: Pooling) -> dict[str, object]:
     }
 
 
-def adapter_pooling(folder: Path, base: Pooling, config: dict[str, Any]) -> Pooling:
+def read_adapter_pooling(folder: Path, base: Pooling, config: dict[str, Any]) -> Pooling:
     """`base` and `config` are the model's. Any chat template is left as the model has it."""
     own = read_pooling(folder, config) if find_modules(folder) else None
     if own is None:

@@ -2,15 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
-from dovetail_engine.protocol.pooling import Side
+from dovetail_engine.protocol.pooling import PooledInput, Side
 from dovetail_engine.text.pooled.reader import Excerpt
-
-
-class PooledInput(NamedTuple):
-    ids: list[int]
-    second_segment: int = 0
-    unpooled: int = 0
-    """These two are the fields of `Request`."""
 
 
 class TextFrame(NamedTuple):

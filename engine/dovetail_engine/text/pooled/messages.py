@@ -5,9 +5,9 @@ import os
 from typing import Any
 
 from dovetail_engine.protocol.errors import ModelError, RequestError
-from dovetail_engine.protocol.pooling import Pooling, Side
+from dovetail_engine.protocol.pooling import PooledInput, Pooling, Side
 from dovetail_engine.text.markers import Markers
-from dovetail_engine.text.pooled.form import PooledInput, TextFrame, query_share
+from dovetail_engine.text.pooled.form import TextFrame, query_share
 from dovetail_engine.text.pooled.reader import Excerpt, Reader, keep
 from dovetail_engine.text.tokenizer import Tokenizer, encode_with
 

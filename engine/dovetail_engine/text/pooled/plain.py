@@ -2,8 +2,8 @@
 
 import tokenizers
 
-from dovetail_engine.protocol.pooling import Pooling, Side
-from dovetail_engine.text.pooled.form import PooledInput, TextFrame, query_share
+from dovetail_engine.protocol.pooling import PooledInput, Pooling, Side
+from dovetail_engine.text.pooled.form import TextFrame, query_share
 from dovetail_engine.text.pooled.reader import Excerpt, keep
 
 

@@ -25,19 +25,17 @@ from dovetail_serve.ingress.blocks import BlockGeneration, OutputBlock
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.generation import MAX_PIECE, pieces
 from dovetail_serve.ingress.schema import UNSUPPORTED
-from dovetail_serve.ingress.service import Service
 
 
 class MessagesGeneration(BlockGeneration[MessagesBody, MessageEvent, Message]):
     _started = False
 
-    def make_requests(self, service: Service) -> list[Request]:
+    def make_requests(self) -> list[Request]:
         last = self.body.messages[-1]
         if last.role == "assistant" and any(block.type == "tool_use" for block in last.content):
             problem = "cannot end with a tool_use block. Send its tool_result."
             raise RequestError.for_field("messages", problem, UNSUPPORTED)
-        self._window = service.max_model_len
-        return self.body.requests(service, self.prompting.template, f"msg_{uuid.uuid4().hex}")
+        return self.body.requests(self.processor, f"msg_{uuid.uuid4().hex}")
 
     def events(self, output: EngineOutput) -> Iterator[MessageEvent]:
         if not self._started:  # Only the first output tells how much of the prompt was cached.
@@ -103,7 +101,7 @@ class MessagesGeneration(BlockGeneration[MessagesBody, MessageEvent, Message]):
         stop: Stop = {"stop_reason": "end_turn", "stop_sequence": None}
         if last.finish_reason == "length":
             written = self.answer.completion_tokens
-            has_room = self.answer.prompt_tokens + written < self._window
+            has_room = self.answer.prompt_tokens + written < self.processor.max_model_len
             at_limit = has_room or written == self.body.max_tokens
             stop["stop_reason"] = "max_tokens" if at_limit else "model_context_window_exceeded"
         elif last.finish_reason == "tool_calls":

@@ -12,9 +12,9 @@ _EXAMPLE = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "
 
 def count_tokens(service: Service, body: MessagesBody) -> TokenCount:
     service.check_task("generate")
-    template = service.prompting(body.model).template
+    processor = service.processor_for(body.model)
     with body.errors_in_protocol_terms():
-        return {"input_tokens": len(body.requests(service, template, "")[0].prompt)}
+        return {"input_tokens": len(body.requests(processor, "")[0].prompt)}
 
 
 routes = Routes()

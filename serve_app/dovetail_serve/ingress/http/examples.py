@@ -26,7 +26,7 @@ async def _uses(model: ServedModel) -> set[str]:
     task = (await model.state()).task
     if task is None or model.service is None:
         return set()
-    chats = task == "generate" and model.service.prompting(None).template.source
+    chats = task == "generate" and model.service.processor.template.source
     return {task, CHAT} if chats else {task}
 
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal, NotRequired
 
 from pydantic import Field
 
-from dovetail_engine.protocol.errors import ContextLengthError, RequestError
+from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.params import MAX_TOP_LOGPROBS, SamplingParams
-from dovetail_engine.protocol.request import Request, check_sequence_count, fan_out
+from dovetail_engine.protocol.request import Request, check_sequence_count
 from dovetail_engine.text.vocabulary import decode
 from dovetail_serve.ingress.limits import MAX_PROMPT_LIST_BYTES
 from dovetail_serve.ingress.openai.choices import Choice, ChoiceGeneration, Envelope
@@ -45,7 +45,7 @@ class CompletionBody(ChoicesBody):
             params["seed"] = self.seed[0] if self.seed else None
         return params
 
-    def own_seeds(self, prompts: int) -> list[int] | None:
+    def listed_seeds(self, prompts: int) -> list[int] | None:
         """Give each prompt's seed, if the body lists them."""
         if not isinstance(self.seed, list):
             return None
@@ -90,7 +90,7 @@ class CompletionGeneration(ChoiceGeneration[CompletionBody, Completion, Completi
         firsts = zip(self._prompts, self.requests[:: body.n], strict=True)
         self._echoes = [self._echo(prompt, first.prompt) for prompt, first in firsts if body.echo]
 
-    def make_requests(self, service: Service) -> list[Request]:
+    def make_requests(self) -> list[Request]:
         params = self.body.sampling_params()
         self._prompts = listed_prompts(self.body.prompt, "prompt")
         check_sequence_count(len(self._prompts), params.n)
@@ -98,20 +98,14 @@ class CompletionGeneration(ChoiceGeneration[CompletionBody, Completion, Completi
         if len(texts) > 1 and sum(len(text.encode()) for text in texts) > MAX_PROMPT_LIST_BYTES:
             problem = f"can list at most {MAX_PROMPT_LIST_BYTES >> 20} MiB of text."
             raise RequestError.for_field("prompt", problem)
-        seeds = self.body.own_seeds(len(self._prompts))
-        ids = [self._token_ids(service, prompt, params) for prompt in self._prompts]
-        requests = fan_out(f"cmpl-{uuid.uuid4().hex}", ids, params, seeds=seeds)
+        requests = self.processor.completion_requests(
+            f"cmpl-{uuid.uuid4().hex}",
+            self._prompts,
+            params,
+            seeds=self.body.listed_seeds(len(self._prompts)),
+            add_special_tokens=self.body.add_special_tokens,
+        )
         return self.body.with_expected(requests)
-
-    def _token_ids(
-        self, service: Service, prompt: str | list[int], params: SamplingParams
-    ) -> list[int]:
-        if isinstance(prompt, str):
-            prompt = service.encode(prompt, self.body.add_special_tokens)
-        prompt = params.truncated(prompt, service.max_model_len)
-        if len(prompt) > service.max_model_len:  # The other prompts need not be tokenised.
-            raise ContextLengthError(service.max_model_len, len(prompt))
-        return prompt
 
     def text_delta(self, index: int, text: str) -> TextChoice:
         return {"index": index, "logprobs": None, "finish_reason": None, "text": text}

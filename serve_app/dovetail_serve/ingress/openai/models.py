@@ -55,7 +55,7 @@ def _names(catalog: Catalog) -> Iterator[tuple[ServedModel, str]]:
     """The models come before the adapters. An adapter whose name is taken is left out."""
     yield from ((model, name) for model in catalog.models for name in model.settings.model_names)
     for model in catalog.models:
-        for name in model.service.adapters.names() if model.service else ():
+        for name in model.service.processor.adapters.names() if model.service else ():
             with contextlib.suppress(ApiError, RequestError):
                 if catalog.find(name) is model and name not in model.settings.model_names:
                     yield model, name
@@ -66,7 +66,7 @@ def _version(model: ServedModel, name: str) -> ModelVersion:
     parts = None
     if (service := model.service) and service.engine_parts:
         with contextlib.suppress(ApiError, RequestError):
-            parts = {**service.engine_parts, **service.prompting(name).fingerprint_parts()}
+            parts = dict(service.processor_for(name).fingerprint_parts(service.engine_parts))
     return {
         "id": name,
         "system_fingerprint": system_fingerprint(parts) if parts else None,
@@ -76,22 +76,22 @@ def _version(model: ServedModel, name: str) -> ModelVersion:
 
 def _has_template(model: ServedModel, name: str) -> bool:
     with contextlib.suppress(ApiError, RequestError):  # An adapter may be unreadable.
-        return bool(model.service and model.service.prompting(name).template.source)
+        return bool(model.service and model.service.processor_for(name).template.source)
     return False
 
 
 def _card(catalog: Catalog, model: ServedModel, name: str, state: ModelState) -> ModelCard:
     service = model.service
-    own = model.settings.model_names
+    model_names = model.settings.model_names
     return {
         "id": name,
         "object": "model",
         "created": catalog.started_at,
         "owned_by": "dovetail",
-        "parent": None if name in own else own[0],
-        "task": service.task if service else None,
+        "parent": None if name in model_names else model_names[0],
+        "task": service.processor.task if service else None,
         "can_chat": state.task == "generate" and _has_template(model, name),
-        "max_model_len": service.max_model_len if service else None,
+        "max_model_len": service.processor.max_model_len if service else None,
         "system_fingerprint": _version(model, name)["system_fingerprint"],
     }
 

@@ -5,24 +5,20 @@ import base64
 import uuid
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterable, Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
 from pydantic import StrictInt
 
 from dovetail_engine.protocol.errors import RequestError
-from dovetail_engine.protocol.pooling import PoolingParams, Side, check_dimensions
+from dovetail_engine.protocol.pooling import PooledInput, PoolingParams, Side
 from dovetail_engine.protocol.request import Request
-from dovetail_engine.text.pooled.form import PooledInput
-from dovetail_engine.text.pooled.window import Window
-from dovetail_engine.text.pooled_text import PooledText, pooled_requests
 from dovetail_serve.ingress.encoding import EncodedList
 from dovetail_serve.ingress.engine_call import EngineCall
 from dovetail_serve.ingress.fields import EngineBody
 from dovetail_serve.ingress.limits import (
     MAX_POOLED_INPUTS,
     MAX_PROMPT_LIST_BYTES,
-    MAX_PROMPT_TOKENS,
 )
 from dovetail_serve.ingress.openai.completions import listed_prompts
 from dovetail_serve.ingress.schema import DescribedAs, ReplyObject
@@ -126,22 +122,16 @@ def check_size(texts: Iterable[object], param: str) -> None:
 class PoolingCall(EngineCall[PoolingBodyT, PoolingReplyT]):
     id_prefix: ClassVar[str]
 
-    def make_requests(self, service: Service) -> list[Request]:
-        text = self.prompting.pooled_text
-        assert text
-        self.pooling = text.pooling
-        self.params = self.body.pooling_params()
-        window = Window(
-            size=self.prompting.window(service.max_model_len),
-            truncates=service.settings.truncate_embeddings,
-            max_total=MAX_PROMPT_TOKENS,
+    def make_requests(self) -> list[Request]:
+        return self.processor.pooling_requests(
+            f"{self.id_prefix}-{uuid.uuid4().hex}",
+            self.inputs(self.body.pooling_params()),
+            priority=self.body.priority,
+            cache_salt=self.body.cache_salt,
         )
-        inputs = self.inputs(text, window)
-        name = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        return pooled_requests(name, inputs, self.body.priority, self.body.cache_salt)
 
     @abstractmethod
-    def inputs(self, text: PooledText, window: Window) -> list[PooledInput]: ...
+    def inputs(self, params: PoolingParams) -> list[PooledInput]: ...
 
     async def results(self) -> AsyncIterator[tuple[int, bytes]]:
         """Yield each input's index and what was pooled for it, in any order."""
@@ -166,19 +156,18 @@ class EmbeddingCall(PoolingCall[EmbeddingBody, EmbeddingList]):
     task = "embed"
     id_prefix = "embd"
 
-    def make_requests(self, service: Service) -> list[Request]:
-        check_dimensions(self.body.dimensions, service.hidden_size)
-        self._trusts_ids = self.body.embed_token_ids or service.settings.embed_token_ids
-        return super().make_requests(service)
+    def __init__(self, service: Service, body: EmbeddingBody) -> None:
+        self._trusts_ids = body.embed_token_ids or service.settings.embed_token_ids
+        super().__init__(service, body)
 
-    def inputs(self, text: PooledText, window: Window) -> list[PooledInput]:
-        given = listed_prompts(self.body.input, "input")
-        if len(given) > MAX_POOLED_INPUTS:
+    def inputs(self, params: PoolingParams) -> list[PooledInput]:
+        prompts = listed_prompts(self.body.input, "input")
+        if len(prompts) > MAX_POOLED_INPUTS:
             raise RequestError.for_field("input", f"can list at most {MAX_POOLED_INPUTS} inputs.")
-        if not self._trusts_ids and any(each and not isinstance(each, str) for each in given):
+        if not self._trusts_ids and any(each and not isinstance(each, str) for each in prompts):
             raise RequestError.for_field("input", _FOREIGN_IDS)
-        check_size(given, "input")
-        return text.texts(given, self.params, replace(window, param="input"))
+        check_size(prompts, "input")
+        return self.processor.embedding_inputs(prompts, params, field="input")
 
     async def reply(self) -> EmbeddingList:
         data: list[Embedding] = [
@@ -189,7 +178,7 @@ class EmbeddingCall(PoolingCall[EmbeddingBody, EmbeddingList]):
         return {"object": "list", "data": data, **self.envelope()}
 
     def _encode(self, pooled: bytes) -> list[float] | str:
-        vector = self.pooling.vector(pooled, self.body.dimensions)
+        vector = self.processor.pooling.vector(pooled, self.body.dimensions)
         if self.body.encoding_format == "base64":
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
         (floats := EncodedList()).extend(vector.tolist())

@@ -1,16 +1,12 @@
 """Scores of pairs: `/v1/rerank` in Cohere's shape, and `/score` in vLLM's."""
 
 import asyncio
-from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, NotRequired, TypeVar
 
 from pydantic import Field, NonNegativeInt, StrictInt
 
 from dovetail_engine.protocol.errors import RequestError
-from dovetail_engine.protocol.pooling import Task
-from dovetail_engine.text.pooled.form import PooledInput
-from dovetail_engine.text.pooled.window import Window
-from dovetail_engine.text.pooled_text import PooledText
+from dovetail_engine.protocol.pooling import PooledInput, PoolingParams, Task
 from dovetail_serve.ingress.limits import MAX_POOLED_INPUTS
 from dovetail_serve.ingress.openai.pooling import (
     PoolingBody,
@@ -76,7 +72,7 @@ class ScoreBody(ScoringBody):
     items: Texts = []
     """Another name for `documents`."""
 
-    def given(self, names: tuple[str, ...]) -> str:
+    def name_used(self, names: tuple[str, ...]) -> str:
         """Which of these names for one field the request uses."""
         used = [name for name in names if name in self.model_fields_set]
         if len(used) > 1:
@@ -133,15 +129,15 @@ class RerankCall(PoolingCall[RerankBody, Reranking]):
     task = "score"
     id_prefix = "rerank"
 
-    def inputs(self, text: PooledText, window: Window) -> list[PooledInput]:
+    def inputs(self, params: PoolingParams) -> list[PooledInput]:
         self._texts = [each if isinstance(each, str) else each.text for each in self.body.documents]
         check_size([self.body.query, *self._texts], "documents")
         pairs = [(self.body.query, document) for document in self._texts]
-        return text.pairs(pairs, self.params, replace(window, param="documents"))
+        return self.processor.scoring_inputs(pairs, params, field="documents")
 
     async def reply(self) -> Reranking:
         results: list[RerankResult] = [
-            {"index": index, "relevance_score": self.pooling.score(pooled)}
+            {"index": index, "relevance_score": self.processor.pooling.score(pooled)}
             async for index, pooled in self.results()
         ]
         results.sort(key=lambda result: (-result["relevance_score"], result["index"]))
@@ -159,13 +155,13 @@ class ScoreCall(PoolingCall[ScoreBody, ScoreList]):
     id_prefix = "score"
 
     def __init__(self, service: Service, body: ScoreBody) -> None:
-        if service.task in self.other_tasks:
-            self.task = service.task
+        if service.processor.task in self.other_tasks:
+            self.task = service.processor.task
         super().__init__(service, body)
 
-    def inputs(self, text: PooledText, window: Window) -> list[PooledInput]:
-        query_field = self.body.given(_QUERY_FIELDS)
-        document_field = self.body.given(_DOCUMENT_FIELDS)
+    def inputs(self, params: PoolingParams) -> list[PooledInput]:
+        query_field = self.body.name_used(_QUERY_FIELDS)
+        document_field = self.body.name_used(_DOCUMENT_FIELDS)
         queries = getattr(self.body, query_field)
         documents = getattr(self.body, document_field)
         if len(queries) not in (1, len(documents)):
@@ -173,22 +169,20 @@ class ScoreCall(PoolingCall[ScoreBody, ScoreList]):
             raise RequestError.for_field(query_field, problem)
         check_size([*queries, *documents], document_field)
         self._query_count = len(queries)
-        of_documents = replace(window, param=document_field)
-        params = self.params
         if self.task == "score":
             pairs = [*zip(_for_each(queries, len(documents)), documents, strict=True)]
-            return text.pairs(pairs, params, of_documents)
-        of_queries = replace(window, param=query_field)
+            return self.processor.scoring_inputs(pairs, params, field=document_field)
+        read = self.processor.embedding_inputs
         return [
-            *text.texts(queries, params, of_queries, params.max_tokens_per_query),
-            *text.texts(documents, params, of_documents, params.max_tokens_per_doc),
+            *read(queries, params, field=query_field, max_tokens=params.max_tokens_per_query),
+            *read(documents, params, field=document_field, max_tokens=params.max_tokens_per_doc),
         ]
 
     async def reply(self) -> ScoreList:
         by_index = {index: pooled async for index, pooled in self.results()}
         results = [by_index[index] for index in range(len(by_index))]
         if self.task == "score":
-            scores = [self.pooling.score(pooled) for pooled in results]
+            scores = [self.processor.pooling.score(pooled) for pooled in results]
         else:
             scores = await asyncio.to_thread(self._cosines, results)
         envelope = self.envelope()
@@ -208,4 +202,4 @@ class ScoreCall(PoolingCall[ScoreBody, ScoreList]):
     def _cosines(self, vectors: list[bytes]) -> list[float]:
         documents = vectors[self._query_count :]
         queries = _for_each(vectors[: self._query_count], len(documents))
-        return [*map(self.pooling.cosine, queries, documents)]
+        return [*map(self.processor.pooling.cosine, queries, documents)]

@@ -63,22 +63,22 @@ class TokenizerInfo(ReplyObject):
 def tokenize(service: Service, body: TokenizeBody) -> Tokenized:
     if (body.prompt is None) == (body.messages is None):
         raise RequestError.for_field("prompt", "or messages must be given, but not both.")
+    processor = service.processor_for(body.model)
     if body.prompt is None:
         shared = body.model_fields_set & ChatBody.model_fields.keys()
         chat = ChatBody.model_validate({name: getattr(body, name) for name in shared})
         with chat.errors_in_protocol_terms():
-            template = service.prompting(body.model).template
-            ids = list(chat.requests(service, template, "")[0].prompt)
+            ids = list(chat.requests(processor, "")[0].prompt)
     else:
-        ids = service.encode(body.prompt, body.add_special_tokens)
-    reply: Tokenized = {"tokens": ids, "count": len(ids), "max_model_len": service.max_model_len}
+        ids = processor.tokenize(body.prompt, body.add_special_tokens)
+    reply: Tokenized = {"tokens": ids, "count": len(ids), "max_model_len": processor.max_model_len}
     if body.return_token_strs:
-        reply["token_strs"] = [*map(service.tokenizer.backend.id_to_token, ids)]
+        reply["token_strs"] = [*map(processor.tokenizer.backend.id_to_token, ids)]
     return reply
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Detokenized:
-    vocabulary = service.tokenizer.spelled_vocabulary
+    vocabulary = service.processor.tokenizer.spelled_vocabulary
     for token in (min(body.tokens, default=0), max(body.tokens, default=0)):
         if not 0 <= token < vocabulary.size:
             span = f"this model's ids run from 0 to {vocabulary.size - 1}"
@@ -88,13 +88,13 @@ def detokenize(service: Service, body: DetokenizeBody) -> Detokenized:
 
 async def info(http: Request, model: str | None = None) -> TokenizerInfo:
     service = await asyncio.to_thread(http.scope[EXCHANGE].open, http.app.state.catalog, model)
-    template = (await asyncio.to_thread(service.prompting, model)).template
-    wrapped = service.tokenizer.wrapped
+    processor = await asyncio.to_thread(service.processor_for, model)
+    wrapped = processor.tokenizer.wrapped
     return {
         "bos_token": wrapped.bos_token,
         "eos_token": wrapped.eos_token,
         "pad_token": wrapped.pad_token,
-        "chat_template": template.source,
-        "vocab_size": service.tokenizer.vocabulary.size,
-        "max_model_len": service.max_model_len,
+        "chat_template": processor.template.source,
+        "vocab_size": processor.tokenizer.vocabulary.size,
+        "max_model_len": processor.max_model_len,
     }

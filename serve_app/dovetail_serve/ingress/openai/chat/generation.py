@@ -23,15 +23,14 @@ from dovetail_serve.ingress.openai.chat.request import ChatBody
 from dovetail_serve.ingress.openai.choices import ChoiceGeneration
 from dovetail_serve.ingress.openai.logprobs import LogprobEntry, chat_logprobs
 from dovetail_serve.ingress.openai.replies import Usage
-from dovetail_serve.ingress.service import Service
 
 
 class ChatGeneration(
     ChoiceGeneration[ChatBody, ChatCompletionChunk, ChatCompletion, StreamedChatChoice]
 ):
-    def make_requests(self, service: Service) -> list[Request]:
+    def make_requests(self) -> list[Request]:
         answer_id = f"chatcmpl-{uuid.uuid4().hex}"
-        requests = self.body.requests(service, self.prompting.template, answer_id)
+        requests = self.body.requests(self.processor, answer_id)
         return self.body.with_expected(requests)
 
     def text_delta(self, index: int, text: str) -> StreamedChatChoice:

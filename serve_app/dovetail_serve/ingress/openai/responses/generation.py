@@ -61,8 +61,8 @@ class ResponsesGeneration(BlockGeneration[ResponsesBody, ResponseStreamEvent, Re
         self._next_number = itertools.count().__next__
         self._done: list[OutputItem] = []
 
-    def make_requests(self, service: Service) -> list[Request]:
-        return self.body.requests(service, self.prompting.template, f"resp_{uuid.uuid4().hex}")
+    def make_requests(self) -> list[Request]:
+        return self.body.requests(self.processor, f"resp_{uuid.uuid4().hex}")
 
     def opening(self) -> Iterator[ResponseStreamEvent]:
         for kind in ("response.created", "response.in_progress"):

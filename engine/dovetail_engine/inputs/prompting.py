@@ -2,22 +2,18 @@
 
 import copy
 import functools
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.files import ModelFiles
-from dovetail_engine.loader.lora.catalog import AdapterCatalog
 from dovetail_engine.loader.lora.chat_files import ChatFiles, Templates, read_chat_files
 from dovetail_engine.loader.lora.files import refusal
-from dovetail_engine.loader.lora.pooling_files import adapter_pooling
+from dovetail_engine.loader.lora.pooling_files import read_adapter_pooling
 from dovetail_engine.loader.turn_ends import find_turn_ends
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_engine.protocol.fingerprint import digest_of
-from dovetail_engine.protocol.lora import AdapterRef
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.pooling import Pooling
-from dovetail_engine.protocol.request import Request
 from dovetail_engine.text.chat import ChatTemplate
 from dovetail_engine.text.pooled_text import PooledText
 from dovetail_engine.text.tokenizer import Tokenizer
@@ -28,34 +24,14 @@ class Prompting:
     """How the requests for a model, or for one of its adapters, begin and end."""
 
     template: ChatTemplate
-    adapter: AdapterRef | None = None
     end_tokens: frozenset[int] = frozenset()
     """Those that the adapter adds to the model's."""
     pooled_text: PooledText | None = None
     """Only an embedder or a reranker has this."""
-    own_pooling: Pooling | None = None
+    adapter_pooling: Pooling | None = None
     """The adapter's, if it is not the model's."""
-    own_window: int | None = None
+    adapter_window: int | None = None
     """The adapter's `max_seq_length`, if it is not the model's."""
-
-    def window(self, max_model_len: int) -> int:
-        return min(self.own_window or max_model_len, max_model_len)
-
-    def apply(self, requests: list[Request]) -> list[Request]:
-        if self.adapter is None:
-            return requests
-        return [replace(r, adapter=self.adapter, end_tokens=self.end_tokens) for r in requests]
-
-    def fingerprint_parts(self) -> dict[str, str]:
-        """The parts that an engine does not know."""
-        parts = self.template.fingerprint_parts()
-        if self.adapter:
-            parts["adapter"] = self.adapter.digest
-        if self.end_tokens:
-            parts["adapter_end_tokens"] = str(sorted(self.end_tokens))
-        if self.own_pooling:
-            parts["adapter_pooling"] = digest_of(asdict(self.own_pooling))
-        return parts
 
 
 def _joined(templates: Templates | None) -> str:
@@ -68,27 +44,22 @@ class PromptingCatalog:
     So the `chat_template` setting applies to an adapter whose template is the model's own.
     """
 
-    def __init__(
-        self, checkpoint: Checkpoint, options: EngineOptions, adapters: AdapterCatalog
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
         self._tokenizer = tokenizer = checkpoint.tokenizer
         self._config = checkpoint.files.config if isinstance(checkpoint.files, ModelFiles) else {}
         self._options = options
-        self._adapters = adapters
         self._of_folder = functools.lru_cache(64)(self._read)
         self.base = Prompting(
             self._new_template(tokenizer, options.chat_template, {}),
             pooled_text=PooledText(tokenizer, checkpoint.pooling) if checkpoint.pooling else None,
         )
 
-    def of(self, adapter: AdapterRef | None) -> Prompting:
-        """This may read the adapter's files."""
-        if adapter is None:
-            return self.base
+    def of_adapter(self, name: str, folder: Path) -> Prompting:
+        """`folder` holds one version of the adapter's tokenizer files, which this may read."""
         try:
-            return replace(self._of_folder(self._adapters.folder(adapter)), adapter=adapter)
+            return self._of_folder(folder)
         except ModelError as error:
-            raise refusal(adapter.name, error) from None
+            raise refusal(name, error) from None
 
     def _new_template(
         self, tokenizer: Tokenizer, override: str | None, special_tokens: dict[str, str]
@@ -101,8 +72,8 @@ class PromptingCatalog:
     def _read(self, folder: Path) -> Prompting:
         files = read_chat_files(folder)
         wrapped = self._tokenizer.wrapped
-        has_own = bool(files.template) and files.template != wrapped.chat_template
-        text = _joined(files.template if has_own else self.base.template.source)
+        has_template = bool(files.template) and files.template != wrapped.chat_template
+        text = _joined(files.template if has_template else self.base.template.source)
         changed = {
             role: spelling
             for role, spelling in files.special_tokens.items()
@@ -110,11 +81,11 @@ class PromptingCatalog:
         }
         self._check_markers(files, " ".join([text, *changed.values()]))
         if self.base.pooled_text:
-            own_template = files.template if has_own else None
-            return self._for_pooling(folder, self.base.pooled_text, own_template)
+            adapter_template = files.template if has_template else None
+            return self._for_pooling(folder, self.base.pooled_text, adapter_template)
         template = self.base.template
         ends = self._named_ends(files)
-        if has_own:
+        if has_template:
             tokenizer = self._tokenizer_with(files.template)
             template = self._new_template(tokenizer, None, changed)
             ends |= find_turn_ends(tokenizer.wrapped, None)
@@ -125,15 +96,17 @@ class PromptingCatalog:
         return Prompting(template, end_tokens=frozenset(known - vocabulary.end_tokens))
 
     def _for_pooling(self, folder: Path, text: PooledText, template: Templates | None) -> Prompting:
-        own = adapter_pooling(folder, text.pooling, self._config)
+        pooling = read_adapter_pooling(folder, text.pooling, self._config)
         source = template.get("default") if isinstance(template, dict) else template
-        if own.template and source:
-            own = replace(own, template=replace(own.template, source=source))
-        if own == text.pooling:
+        if pooling.template and source:
+            pooling = replace(pooling, template=replace(pooling.template, source=source))
+        if pooling == text.pooling:
             return self.base
-        window = None if own.window == text.pooling.window else own.window
-        return replace(
-            self.base, pooled_text=text.with_pooling(own), own_pooling=own, own_window=window
+        return Prompting(
+            self.base.template,
+            pooled_text=text.with_pooling(pooling),
+            adapter_pooling=pooling,
+            adapter_window=None if pooling.window == text.pooling.window else pooling.window,
         )
 
     def _tokenizer_with(self, template: Templates | None) -> Tokenizer:

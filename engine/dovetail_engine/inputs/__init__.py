@@ -1,0 +1,1 @@
+"""Turns what users send into requests. The server and the Python API both use `InputProcessor`."""
