@@ -14,7 +14,8 @@ def patch_interpreter(monkeypatch):
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    cast, binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
+    cast = InterpreterBuilder.cast_impl
+    binary = InterpreterBuilder.binary_op
 
     def widened(x):
         if x.dtype.scalar != tl.bfloat16:

@@ -12,6 +12,8 @@ import random
 import numpy as np
 import torch
 
+from tests import triton_speed
+
 
 class _Torch:
     """Gives `monkeypatch` a way to set torch's deterministic mode, and to set it back."""
@@ -78,8 +80,10 @@ def shuffle_programs(monkeypatch):
     """Run each launch's programs in a new order, which is the same in every run of a test."""
     from triton.runtime.interpreter import InterpreterBuilder
 
-    set_dim, set_index = InterpreterBuilder.set_grid_dim, InterpreterBuilder.set_grid_idx
-    generator, left = random.Random(0), []
+    set_dim = InterpreterBuilder.set_grid_dim
+    set_index = InterpreterBuilder.set_grid_idx
+    generator = random.Random(0)
+    left = []
 
     def set_grid_dim(self, *grid):
         left[:] = itertools.product(*map(range, grid))
@@ -93,9 +97,20 @@ def shuffle_programs(monkeypatch):
 
 
 def patch_interpreter(monkeypatch):
-    from dovetail_kernels.gpu.backend import triton_kernels
-
     poison_allocations(monkeypatch)
-    poison_outputs(monkeypatch, triton_kernels)
+    for kernels_class in _kernel_classes():
+        poison_outputs(monkeypatch, kernels_class)
     poison_masked_loads(monkeypatch)
     shuffle_programs(monkeypatch)
+    triton_speed.patch_interpreter(monkeypatch)
+
+
+@functools.cache
+def _kernel_classes():
+    """The classes that make up the Triton back end."""
+    from dovetail_kernels.gpu.backend import triton_kernels
+
+    parts = vars(triton_kernels(torch.device("cpu"))).values()
+    return [
+        type(part) for part in parts if type(part).__module__.startswith("dovetail_kernels.gpu")
+    ]

@@ -4,9 +4,9 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from dovetail_kernels.gpu.ops import rowwise
 
 from dovetail_kernels.gpu.backend import triton_kernels
+from dovetail_kernels.gpu.rowwise import decoder
 from tests import backends
 
 pytestmark = pytest.mark.skipif(backends.ON_GPU, reason="needs the interpreter")
@@ -34,7 +34,8 @@ def _sum_without_other(x, total, count):
 @triton.jit
 def _in_bf16(a, b, wide, product, difference, rounded):
     at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
-    x, y = tl.load(a + at), tl.load(b + at)
+    x = tl.load(a + at)
+    y = tl.load(b + at)
     tl.store(product + at, tl.dot(x, y))
     tl.store(difference + at, tl.where(x > y, x - y, y - x))
     tl.store(rounded + at, tl.load(wide + at).to(tl.bfloat16))
@@ -56,7 +57,8 @@ def test_a_shuffled_grid_runs_each_program_once(monkeypatch):
 def test_scratch_that_is_read_before_it_is_written_gives_nan(monkeypatch):
     with monkeypatch.context() as patch:
         backends.select("triton", patch)
-        scratch, total = torch.zeros(1).new_empty(8), torch.zeros(1)
+        scratch = torch.zeros(1).new_empty(8)
+        total = torch.zeros(1)
         scratch[:7] = 1
         _sum_without_other[(1,)](scratch, total, 8)
         assert total.isnan()
@@ -66,7 +68,9 @@ def test_scratch_that_is_read_before_it_is_written_gives_nan(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_a_masked_load_without_other_gives_nan(monkeypatch, dtype):
-    x, plain, poisoned = torch.ones(8, dtype=dtype), torch.zeros(1), torch.zeros(1)
+    x = torch.ones(8, dtype=dtype)
+    plain = torch.zeros(1)
+    poisoned = torch.zeros(1)
     _sum_without_other[(1,)](x, plain, 5)
     backends.select("triton", monkeypatch)
     _sum_without_other[(1,)](x, poisoned, 5)
@@ -76,11 +80,16 @@ def test_a_masked_load_without_other_gives_nan(monkeypatch, dtype):
 
 def test_a_row_that_an_operation_leaves_out_does_not_keep_its_last_result(monkeypatch):
     backends.select("triton", monkeypatch)
-    kernels, sound = triton_kernels(torch.device("cpu")), rowwise.glu
-    kernels.rowwise.glu(gate_up := torch.randn(3, 8), out := torch.zeros(3, 4))
-    monkeypatch.setattr(
-        rowwise, "glu", lambda *given: sound(*(x[:-1] for x in given[:3]), given[3])
-    )
+    kernels = triton_kernels(torch.device("cpu"))
+    gate_up = torch.randn(3, 8)
+    out = torch.zeros(3, 4)
+    kernels.rowwise.glu(gate_up, out)
+    sound = decoder.glu
+
+    def without_last_row(gate, up, out, gating):
+        sound(gate[:-1], up[:-1], out[:-1], gating)
+
+    monkeypatch.setattr(decoder, "glu", without_last_row)
     kernels.rowwise.glu(gate_up, out)
     assert out.isnan().all(1).tolist() == [False, False, True]
 
@@ -91,7 +100,9 @@ def test_bf16_is_computed_and_rounded_as_torch_does(monkeypatch):
     wide = torch.randn(16, 16)
     # Two ties, whose even neighbours are below and above, and a value that truncation gets wrong.
     wide[0, :3] = 1 + torch.tensor([1, 3, 1.5]) * 2**-8
-    product, difference, rounded = torch.zeros(16, 16), torch.zeros_like(a), torch.zeros_like(a)
+    product = torch.zeros(16, 16)
+    difference = torch.zeros_like(a)
+    rounded = torch.zeros_like(a)
     _in_bf16[(1,)](a, b, wide, product, difference, rounded)
     torch.testing.assert_close(product, a.float() @ b.float())
     assert torch.equal(difference, (a - b).abs())
