@@ -1,17 +1,12 @@
 """Checks of paged attention."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dovetail_kernels.checks.target import (
-    CONTEXT,
-    EPS,
-    TOKENS,
-    CheckTarget,
-    Pairs,
-)
+from dovetail_kernels.checks.target import CONTEXT, EPS, TOKENS, CheckTarget, Pairs
 from dovetail_kernels.interface.attention import Heads, KVCache, PagedBatch, Rotary, plan_batch
 from dovetail_kernels.interface.rowwise import Norm
 from dovetail_kernels.reference import attention as reference
@@ -20,57 +15,91 @@ _HEADS = Heads(query=4, kv=2, dim=64)
 _ENCODER_HEADS = Heads(query=2, kv=2, dim=32)
 
 
+class _CachedStep(NamedTuple):
+    """A step after `rope_and_cache`, and the reference's results for its sequence so far."""
+
+    rows: Tensor
+    batch: PagedBatch
+    cache: KVCache
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+
+
 def _cached_steps(
-    t: CheckTarget, tokens: int, window: int | None = None
-) -> Iterator[tuple[Tensor, PagedBatch, KVCache, tuple[Tensor, ...]]]:
-    """Run `rope_and_cache` for a prefill and a decode step. Also yields the reference q, k, v."""
-    qkv = t.activations(tokens, _HEADS.fused_width)
+    target: CheckTarget, tokens: int, window: int | None = None
+) -> Iterator[_CachedStep]:
+    """A prefill, and then a decode step."""
+    attention = target.kernels.attention
+    qkv = target.activations(tokens, _HEADS.fused_width)
     angles = torch.rand(tokens, _HEADS.dim // 2)
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
     weights = torch.rand(3, _HEADS.dim) + 0.5
     rotary = Rotary(table, *(Norm(weight, EPS) for weight in weights))
-    on_device = Rotary(t.put(table), *(Norm(t.put(weight), EPS) for weight in weights))
-    pages = torch.randperm(-(-tokens // t.kernels.attention.page_size), dtype=torch.int32)
-    cache = t.kernels.attention.new_cache(len(pages), _HEADS, t.dtype)
+    on_device = Rotary(target.put(table), *(Norm(target.put(weight), EPS) for weight in weights))
+    pages = target.put(torch.randperm(-(-tokens // attention.page_size), dtype=torch.int32))
+    cache = attention.new_cache(len(pages), _HEADS, target.dtype)
     for start, end in [(0, tokens - 1), (tokens - 1, tokens)]:
-        rows = t.put(qkv[start:end])
-        batch = plan_batch(
-            t.kernels.attention, cache, t.put(pages), [(0, range(start, end))], window
-        )
-        t.kernels.attention.rope_and_cache(rows, on_device, batch, cache)
-        yield rows, batch, cache, reference.rope(qkv[:end], _HEADS, rotary)
+        rows = target.put(qkv[start:end])
+        batch = plan_batch(attention, cache, pages, [(0, range(start, end))], window)
+        attention.rope_and_cache(rows, on_device, batch, cache)
+        queries, keys, values = reference.rope(qkv[:end], _HEADS, rotary)
+        yield _CachedStep(rows, batch, cache, queries, keys, values)
 
 
-def rope_and_cache(t: CheckTarget) -> Pairs:
+def rope_and_cache(target: CheckTarget) -> Pairs:
     """Checks the queries. Each back end lays out its own pages, so `causal` checks those."""
-    for rows, _, _, (queries, _, _) in _cached_steps(t, TOKENS):
-        yield rows[:, : _HEADS.query * _HEADS.dim], queries[-len(rows) :].flatten(1)
+    for step in _cached_steps(target, TOKENS):
+        queries = step.rows[:, : _HEADS.query * _HEADS.dim]
+        yield queries, step.queries[-len(queries) :].flatten(1)
 
 
-def causal(t: CheckTarget) -> Pairs:
-    sunk = torch.randn(_HEADS.query) + 2
-    for tokens, window, scale, sinks in [(CONTEXT, None, None, sunk), (TOKENS, 20, 0.2, None)]:
-        for rows, batch, cache, (queries, keys, values) in _cached_steps(t, tokens, window):
-            stored = queries.to(rows.dtype), keys.to(t.dtype), values.to(t.dtype)
-            out = t.blank(len(rows), _HEADS.query * _HEADS.dim)
-            t.kernels.attention.attend(
-                rows, batch, cache, window, out, scale, None if sinks is None else t.put(sinks)
-            )
-            yield out, reference.causal(*stored, window, scale, sinks)[-len(rows) :]
+def causal(target: CheckTarget) -> Pairs:
+    yield from _causal(target, CONTEXT, sinks=torch.randn(_HEADS.query) + 2)
+    yield from _causal(target, TOKENS, window=20, scale=0.2)
 
 
-def bidirectional(t: CheckTarget) -> Pairs:
+def _causal(
+    target: CheckTarget,
+    tokens: int,
+    window: int | None = None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+) -> Pairs:
+    on_device = None if sinks is None else target.put(sinks)
+    for step in _cached_steps(target, tokens, window):
+        out = target.blank(len(step.rows), _HEADS.query * _HEADS.dim)
+        target.kernels.attention.attend(
+            step.rows, step.batch, step.cache, window, out, scale, on_device
+        )
+        expected = reference.causal(
+            queries=target.as_kept(step.queries),
+            keys=step.keys.to(target.dtype),
+            values=step.values.to(target.dtype),
+            window=window,
+            scale=scale,
+            sinks=sinks,
+            rounded=target.rounds_to_bf16,
+        )
+        yield out, expected[-len(out) :]
+
+
+def bidirectional(target: CheckTarget) -> Pairs:
+    attention = target.kernels.attention
     lengths = [CONTEXT, 1, TOKENS]
-    pages = -(-CONTEXT // t.kernels.attention.page_size)
-    qkv = t.activations(sum(lengths), _ENCODER_HEADS.fused_width)
-    cache = t.kernels.attention.new_cache(3 * pages, _ENCODER_HEADS, t.dtype)
-    table = t.put(torch.randperm(3 * pages, dtype=torch.int32))
+    pages = -(-CONTEXT // attention.page_size)
+    qkv = target.activations(sum(lengths), _ENCODER_HEADS.fused_width)
+    cache = attention.new_cache(3 * pages, _ENCODER_HEADS, target.dtype)
+    table = target.put(torch.randperm(3 * pages, dtype=torch.int32))
     chunks = [(index * pages, range(length)) for index, length in enumerate(lengths)]
-    batch = plan_batch(t.kernels.attention, cache, table, chunks, causal=False)
-    t.kernels.attention.rope_and_cache(rows := t.put(qkv), Rotary(None), batch, cache)
-    t.kernels.attention.attend(
-        rows, batch, cache, None, out := t.blank(len(qkv), 2 * _ENCODER_HEADS.dim)
-    )
-    for own, result in zip(qkv.split(lengths), out.split(lengths), strict=True):
-        queries, keys, values = reference.rope(own, _ENCODER_HEADS, Rotary(None))
-        yield result, reference.bidirectional(queries, keys.to(t.dtype), values.to(t.dtype))
+    batch = plan_batch(attention, cache, table, chunks, causal=False)
+    rows = target.put(qkv)
+    out = target.blank(len(qkv), _ENCODER_HEADS.query * _ENCODER_HEADS.dim)
+    attention.rope_and_cache(rows, Rotary(None), batch, cache)
+    attention.attend(rows, batch, cache, None, out)
+    for sequence, actual in zip(qkv.split(lengths), out.split(lengths), strict=True):
+        queries, keys, values = reference.rope(sequence, _ENCODER_HEADS, Rotary(None))
+        expected = reference.bidirectional(
+            queries, keys.to(target.dtype), values.to(target.dtype), rounded=target.rounds_to_bf16
+        )
+        yield actual, expected

@@ -7,23 +7,24 @@ from dovetail_kernels.interface.lora import LoraPair, LoraShape
 from dovetail_kernels.reference import lora as reference
 
 
-def add(t: CheckTarget) -> Pairs:
+def add(target: CheckTarget) -> Pairs:
     """Two adapters of several ranks, one of which takes a used slot, and rows with neither."""
     shape = LoraShape(slots=3, max_rank=40, in_features=WIDTH, widths=(WIDTH, 9, 33))
-    stack = t.kernels.lora.new_stack(shape, t.dtype)
+    stack = target.kernels.lora.new_stack(shape, target.dtype)
     adapters = {}
     for slot, ranks in [(0, (40, 40, 40)), (0, (3, 0, 37)), (2, (0, 16, 1))]:
         adapters[slot] = [
-            LoraPair(t.matrix(rank, WIDTH), t.matrix(width, rank), 0.5 + rank / 80)
+            LoraPair(target.matrix(rank, WIDTH), target.matrix(width, rank), 0.5 + rank / 80)
             if rank
             else None
             for rank, width in zip(ranks, shape.widths, strict=True)
         ]
-        t.kernels.lora.fill(stack, slot, adapters[slot])
+        target.kernels.lora.fill(stack, slot, adapters[slot])
     slots = torch.tensor([0, 2, -1, 0, 1] * 4 + [2] * (TOKENS - 20), dtype=torch.int32)
-    x = t.activations(TOKENS, WIDTH)
-    wide = t.activations(TOKENS, sum(shape.widths) + 5)
-    t.kernels.lora.add(t.put(x), stack, t.put(slots), (out := t.put(wide))[:, :-5])
+    x = target.activations(TOKENS, WIDTH)
+    wide = target.activations(TOKENS, sum(shape.widths) + 5)
+    out = target.put(wide)
+    target.kernels.lora.add(target.put(x), stack, target.put(slots), out[:, :-5])
     expected = wide.double()
     for slot, pairs in adapters.items():
         for pair, part in zip(pairs, expected[:, :-5].split(shape.widths, 1), strict=True):

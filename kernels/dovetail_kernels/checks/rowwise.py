@@ -16,72 +16,83 @@ from dovetail_kernels.interface.rowwise import GELU_TANH, Gating, Norm
 from dovetail_kernels.reference import rowwise as reference
 
 
-def rms_norm(t: CheckTarget) -> Pairs:
-    x = t.activations(ROWS, WIDTH)
-    add = t.activations(ROWS, WIDTH)
+def rms_norm(target: CheckTarget) -> Pairs:
+    x = target.activations(ROWS, WIDTH)
+    add = target.activations(ROWS, WIDTH)
     weight = torch.randn(WIDTH)
-    for added, add_scale in [(None, 1.0), (t.put(add), 1.0), (t.put(add), 0.22)]:
+    for added, add_scale in [(None, 1.0), (target.put(add), 1.0), (target.put(add), 0.22)]:
         total = x if added is None else reference.add_residual(x, add, add_scale)
-        residual = t.put(x)
-        out = t.blank(ROWS, WIDTH)
-        t.kernels.rowwise.rms_norm(residual, Norm(t.put(weight), EPS), out, added, add_scale)
+        residual = target.put(x)
+        out = target.blank(ROWS, WIDTH)
+        target.kernels.rowwise.rms_norm(
+            residual, Norm(target.put(weight), EPS), out, added, add_scale
+        )
         yield residual, total
         yield out, reference.rms_norm(residual.cpu(), Norm(weight, EPS))
 
 
-def scale(t: CheckTarget) -> Pairs:
-    x = t.activations(ROWS, WIDTH)
-    t.kernels.rowwise.scale(scaled := t.put(x), 11.3)
+def scale(target: CheckTarget) -> Pairs:
+    x = target.activations(ROWS, WIDTH)
+    scaled = target.put(x)
+    target.kernels.rowwise.scale(scaled, 11.3)
     yield scaled, reference.scale(x, 11.3)
-    t.kernels.rowwise.scale(scaled := t.put(x), 0.7, t.put(add := t.activations(ROWS, WIDTH)))
+    add = target.activations(ROWS, WIDTH)
+    scaled = target.put(x)
+    target.kernels.rowwise.scale(scaled, 0.7, target.put(add))
     yield scaled, reference.scale(x, 0.7, add)
 
 
-def softcap(t: CheckTarget) -> Pairs:
+def softcap(target: CheckTarget) -> Pairs:
     logits = torch.randn(ROWS, SIZE + 5) * 4
-    t.kernels.rowwise.softcap(capped := t.put(logits)[:, :SIZE], 3.0)
+    capped = target.put(logits)[:, :SIZE]
+    target.kernels.rowwise.softcap(capped, 3.0)
     yield capped, reference.softcap(logits[:, :SIZE], 3.0)
 
 
-def glu(t: CheckTarget) -> Pairs:
-    gate_up = t.activations(ROWS, 2 * WIDTH)
-    out = t.blank(ROWS, WIDTH)
-    t.kernels.rowwise.glu(t.put(gate_up), out)
+def glu(target: CheckTarget) -> Pairs:
+    gate_up = target.activations(ROWS, 2 * WIDTH)
+    out = target.blank(ROWS, WIDTH)
+    target.kernels.rowwise.glu(target.put(gate_up), out)
     yield out, reference.glu(gate_up)
     for gating in (GELU_TANH, Gating(slope=1.702, limit=0.8, offset=1.0)):
-        gates = t.put(gate_up[:, :WIDTH].contiguous())
-        ups = t.put(gate_up)[:, WIDTH:]
-        t.kernels.rowwise.glu(gates, out := t.blank(ROWS, WIDTH), gating, ups)
+        gates = target.put(gate_up[:, :WIDTH].contiguous())
+        ups = target.put(gate_up)[:, WIDTH:]
+        out = target.blank(ROWS, WIDTH)
+        target.kernels.rowwise.glu(gates, out, gating, ups)
         yield out, reference.glu(gate_up, gating)
 
 
-def sigmoid_gate(t: CheckTarget) -> Pairs:
-    x = t.activations(ROWS, WIDTH)
-    add = t.activations(ROWS, WIDTH)
-    for gates, added in [(t.activations(ROWS, WIDTH), None), (torch.randn(ROWS, 1), add)]:
-        out = t.blank(ROWS, WIDTH)
-        t.kernels.rowwise.sigmoid_gate(
-            t.put(x), t.put(gates), out, None if added is None else t.put(add)
+def sigmoid_gate(target: CheckTarget) -> Pairs:
+    x = target.activations(ROWS, WIDTH)
+    add = target.activations(ROWS, WIDTH)
+    for gates, added in [(target.activations(ROWS, WIDTH), None), (torch.randn(ROWS, 1), add)]:
+        out = target.blank(ROWS, WIDTH)
+        target.kernels.rowwise.sigmoid_gate(
+            target.put(x), target.put(gates), out, None if added is None else target.put(add)
         )
         yield out, reference.sigmoid_gate(x, gates, added)
 
 
-def layer_norm(t: CheckTarget) -> Pairs:
-    x = t.activations(ROWS, WIDTH) + 1
-    add = t.activations(ROWS, WIDTH)
+def layer_norm(target: CheckTarget) -> Pairs:
+    x = target.activations(ROWS, WIDTH) + 1
+    add = target.activations(ROWS, WIDTH)
     weight, bias = torch.randn(2, WIDTH)
-    t.kernels.rowwise.layer_norm(out := t.put(x), Norm(t.put(weight), EPS), t.put(bias), t.put(add))
+    norm = Norm(target.put(weight), EPS)
+    out = target.put(x)
+    target.kernels.rowwise.layer_norm(out, norm, target.put(bias), target.put(add))
     yield out, reference.layer_norm(x, Norm(weight, EPS), bias, add)
 
 
-def gelu(t: CheckTarget) -> Pairs:
-    x = t.activations(ROWS, WIDTH) * 4
-    t.kernels.rowwise.gelu(out := t.put(x))
+def gelu(target: CheckTarget) -> Pairs:
+    x = target.activations(ROWS, WIDTH) * 4
+    out = target.put(x)
+    target.kernels.rowwise.gelu(out)
     yield out, reference.gelu(x)
 
 
-def pool(t: CheckTarget) -> Pairs:
-    x = t.activations(CONTEXT, WIDTH)
+def pool(target: CheckTarget) -> Pairs:
+    x = target.activations(CONTEXT, WIDTH)
     spans = torch.tensor([[0, TOKENS], [CONTEXT - 1, 1]]).int()
-    t.kernels.rowwise.pool(t.put(x), t.put(spans), out := t.blank(2, WIDTH))
+    out = target.blank(2, WIDTH)
+    target.kernels.rowwise.pool(target.put(x), target.put(spans), out)
     yield out, reference.pool(x, spans)

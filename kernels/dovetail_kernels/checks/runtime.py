@@ -6,17 +6,17 @@ from dovetail_kernels.checks.target import ROWS, SIZE, WIDTH, CheckTarget, Pairs
 from dovetail_kernels.reference import rowwise as reference
 
 
-def capture(t: CheckTarget) -> Pairs:
-    gate_up = t.put(t.activations(ROWS, 2 * WIDTH))
-    out = t.blank(ROWS, WIDTH)
-    replay = t.kernels.runtime.capture(lambda: t.kernels.rowwise.glu(gate_up, out))
-    gate_up.copy_(t.activations(ROWS, 2 * WIDTH))
+def capture(target: CheckTarget) -> Pairs:
+    gate_up = target.put(target.activations(ROWS, 2 * WIDTH))
+    out = target.blank(ROWS, WIDTH)
+    replay = target.kernels.runtime.capture(lambda: target.kernels.rowwise.glu(gate_up, out))
+    gate_up.copy_(target.activations(ROWS, 2 * WIDTH))
     replay()
     yield out, reference.glu(gate_up.cpu())
 
 
-def copies(t: CheckTarget) -> Pairs:
-    runtime = t.kernels.runtime
+def copies(target: CheckTarget) -> Pairs:
+    runtime = target.kernels.runtime
     sent = [torch.arange(ROWS, dtype=torch.int32), torch.randn(ROWS, SIZE)]
     there = runtime.upload([tensor.clone().numpy() for tensor in sent])
     yield from zip(map(torch.tensor, runtime.download(there)), sent, strict=True)

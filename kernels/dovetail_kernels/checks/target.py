@@ -8,6 +8,8 @@ from torch import Tensor
 
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.interface.runtime import ForwardBatch
+from dovetail_kernels.quantised import Scheme
+from dovetail_kernels.reference.linear import round_inputs
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 """Pairs of a kernel's actual result and the expected one."""
@@ -16,6 +18,7 @@ Pairs = Iterator[tuple[Tensor, Tensor]]
 ROWS = 7
 WIDTH = 70
 SIZE = 1099
+INNER = 45
 TOKENS = 37
 CONTEXT = 133  # A GPU splits a decode row's context of this length.
 EPS = 0.5  # A norm's `eps` is large, so that a missing one shows even in bf16.
@@ -45,16 +48,19 @@ class CheckTarget:
         return self.kernels.runtime.activation_dtype(self.dtype)
 
     @property
-    def input_dtype(self) -> torch.dtype:
-        """What activations are rounded to before float weights, keys or values multiply them."""
-        rounds = self.kernels.precision == "fast" and self.dtype == torch.bfloat16
-        return torch.bfloat16 if rounds else self.activation_dtype
+    def rounds_to_bf16(self) -> bool:
+        """Whether fp32 activations are rounded before weights, keys or values multiply them."""
+        return self.kernels.precision == "fast" and self.dtype == torch.bfloat16
 
     def as_kept(self, x: Tensor) -> Tensor:
+        """The values as they are stored between two operations."""
         return x.to(self.activation_dtype)
 
-    def as_multiplied(self, x: Tensor) -> Tensor:
-        return self.as_kept(x).to(self.input_dtype)
+    def as_multiplied(self, x: Tensor, scheme: Scheme | None = None) -> Tensor:
+        """The rows as they are multiplied by float weights, or by those of a scheme."""
+        kept = self.as_kept(x)
+        fast = self.kernels.precision == "fast"
+        return round_inputs(kept, scheme or self.dtype) if fast else kept
 
     def activations(self, *shape: int) -> Tensor:
         return self.as_kept(torch.randn(shape))
@@ -67,7 +73,9 @@ class CheckTarget:
         return (torch.randn(rows, columns) / columns**0.5).to(self.dtype)
 
     def put(self, tensor: Tensor) -> Tensor:
+        """A copy on the back end's device."""
         return tensor.to(self.kernels.device, copy=True)
 
     def blank(self, *shape: int) -> Tensor:
-        return self.put(self.activations(*shape).fill_(torch.nan))
+        """Room for a result. A value that a kernel leaves unwritten stays NaN."""
+        return self.put(torch.full(shape, torch.nan, dtype=self.activation_dtype))

@@ -19,9 +19,8 @@ def delta_net(projected: Tensor, shape: DeltaShape, weights: DeltaWeights) -> Te
     q, k, v = mixed.split([keys_width, keys_width, shape.out_width], dim=1)
     head = torch.arange(heads)
     key_head = head % shape.key_heads if shape.tiled else head // (heads // shape.key_heads)
-    q, k = (x.unflatten(1, (-1, shape.key_dim))[:, key_head] for x in (q, k))
-    q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
-    q = q / shape.key_dim**0.5
+    q = _unit_length(q.unflatten(1, (-1, shape.key_dim))[:, key_head]) / shape.key_dim**0.5
+    k = _unit_length(k.unflatten(1, (-1, shape.key_dim))[:, key_head])
     v = v.unflatten(1, (heads, -1))
     decays = torch.exp(weights.rates.double() * functional.softplus(a + weights.biases.double()))
     state = q.new_zeros(heads, shape.key_dim, shape.value_dim)
@@ -33,6 +32,10 @@ def delta_net(projected: Tensor, shape: DeltaShape, weights: DeltaWeights) -> Te
         outputs.append(torch.einsum("hkv,hk->hv", state, q[t]))
     normed = rms_norm(torch.stack(outputs), Norm(weights.norm, weights.eps))
     return normed.flatten(1) * functional.silu(z)
+
+
+def _unit_length(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
 
 
 def shift(x: Tensor) -> Tensor:

@@ -76,8 +76,8 @@ def top_p_from_probs(row: Tensor, top_p: float, seed: int) -> int:
 
 def top_k(logits: Tensor, k: int) -> Candidates:
     padded = torch.nn.functional.pad(clean(logits), (0, k), value=-torch.inf)
-    values, ids = (x[:, :k] for x in padded.sort(descending=True, stable=True))
-    return Candidates(values, ids.masked_fill(values == -torch.inf, -1))
+    values, ids = padded.sort(descending=True, stable=True)
+    return Candidates(values[:, :k], ids.masked_fill(values == -torch.inf, -1)[:, :k])
 
 
 def summarise(logits: Tensor) -> Summary:
@@ -96,8 +96,10 @@ def edit(logits: Tensor, masks: Masks, changes: Changes) -> Tensor:
 
 
 def penalise(logits: Tensor, penalties: PenaltyCounts) -> Tensor:
-    slots, repetition, frequency, presence = (column[:, None] for column in penalties[1:])
-    counts = penalties.counts[penalties.slots] * (slots >= 0)
+    repetition = penalties.repetition[:, None]
+    frequency = penalties.frequency[:, None]
+    presence = penalties.presence[:, None]
+    counts = penalties.counts[penalties.slots] * (penalties.slots[:, None] >= 0)
     shifts = -frequency * counts.floor().double() - presence * (counts >= 1)
     penalised = torch.where(logits > 0, logits / repetition, logits * repetition) + shifts.float()
     return penalised.where(counts > 0, logits)
@@ -122,7 +124,8 @@ def truncate(logits: Tensor, settings: DrawSettings) -> Tensor:
     weights = torch.full(logits.shape, -torch.inf, dtype=torch.float64)
     for r, row in enumerate(zip(*(column.tolist() for column in settings), strict=True)):
         temperature, top_p, min_p, k, *_ = row
-        values = clean(logits[r])[ids := kept(logits[r], temperature, k, top_p, min_p)]
+        ids = kept(logits[r], temperature, k, top_p, min_p)
+        values = clean(logits[r])[ids]
         weights[r, ids] = (values - values[:1]) / max(temperature, GREEDY_BELOW)
     return weights
 

@@ -12,67 +12,74 @@ from dovetail_kernels.gpu.linear.dispatch import FUSED_ROWS
 from dovetail_kernels.interface.sampling import Masks
 from dovetail_kernels.quantised import SCHEMES, Scheme, dequantise
 from dovetail_kernels.random_weights import random_quantised
-from dovetail_kernels.reference import decoder as reference
-from tests.kernels.tensors import (
-    FP32_ERROR,
-    activations,
-    assert_matches,
-    blank,
-    cublas_error,
-    roundoff,
-)
+from dovetail_kernels.reference import linear as reference
+from tests.kernels.tensors import FP32_ERROR, activations, blank, cublas_error, multiplied, roundoff
+
+BF16 = torch.bfloat16
+"""The model's dtype, as it is in production."""
 
 every_scheme = pytest.mark.parametrize("name", SCHEMES)
 
 
-@pytest.fixture
-def half():
-    """The model's dtype, as it is in production."""
-    return torch.bfloat16
+def matrix_of(name, columns, blocks):
+    """Narrow blocks leave the last tile partly empty."""
+    return random_quantised(SCHEMES[name], columns, blocks * SCHEMES[name].block)
 
 
-def product_error(x):
-    """Numba rounds its fp32 activations to int16. Triton takes 16-bit ones as they are."""
-    return 2e-4 if x.dtype == torch.float32 else FP32_ERROR
+def product_error(kernels, x, scheme):
+    """Triton multiplies its 16-bit activations as they are."""
+    if x.dtype != torch.float32 or scheme.code == "e4m3":
+        return FP32_ERROR
+    if kernels.precision == "precise":  # Each row is rounded to int16, and the reference's is not.
+        return 2e-4
+    return 2e-3 if scheme.scale_bytes == 4 else FP32_ERROR  # See `dots.unpack_run`.
 
 
-def matrices(name, columns, blocks):
-    """A random matrix, and its weights. Narrow blocks leave the last tile partly empty."""
-    matrix = random_quantised(SCHEMES[name], columns, blocks * SCHEMES[name].block)
-    return matrix, dequantise(matrix)
+def expected_product(kernels, x, scheme, weights, bias=None):
+    """Triton rounds the weights to the type of `x`."""
+    return reference.matmul(multiplied(kernels, x, scheme), weights.to(x.dtype), bias)
 
 
-def assert_product(actual, x, weights, bias=None):
+def assert_product(kernels, actual, x, matrix, bias=None, weights=None):
     """Allow one rounding of the result, and an error in proportion to the size of its terms."""
-    limit = product_error(x) + cublas_error(actual)
-    x, weights = x.cpu().double(), weights.to(x.dtype)  # Triton rounds the weights to `x`'s type.
-    scale = x.square().mean(1, keepdim=True).sqrt() * weights.double().norm(dim=1)
-    expected = reference.linear(x, weights, bias)
+    weights = dequantise(matrix) if weights is None else weights
+    expected = expected_product(kernels, x, matrix.scheme, weights, bias)
+    scale = x.cpu().double().square().mean(1, keepdim=True).sqrt() * weights.double().norm(dim=1)
     error = (actual.cpu().double() - expected).abs() - roundoff(actual.dtype) * expected.abs()
+    limit = product_error(kernels, x, matrix.scheme) + cublas_error(actual)
     assert (error / (scale + expected.abs())).max() <= limit
 
 
+def product(kernels, x, matrix, bias=None):
+    out = blank(x, len(x), matrix.shape[0])
+    kernels.linear.matmul(x, kernels.linear.pack(matrix, bias), out)
+    return out
+
+
 @pytest.mark.parametrize("name", GGUF_SCHEMES)
-def test_linear_matches_ggufs_dequantisation(kernels, half, name):
+def test_a_product_matches_ggufs_dequantisation(kernels, name):
     gguf = pytest.importorskip("gguf")
     from tests.gguf_files import random_blocks
 
     raw = random_blocks(name, 37, 512, np.random.default_rng(0))
     weights = torch.from_numpy(gguf.dequantize(raw, gguf.GGMLQuantizationType[name]))
-    x = activations(kernels, half, 3, 512)
-    out = blank(x, 3, 37)
-    kernels.linear.matmul(x, kernels.linear.pack(to_quantised(name, raw)), out)
-    assert_product(out, x, weights)
+    matrix = to_quantised(name, raw)
+    x = activations(kernels, BF16, 3, 512)
+    assert_product(kernels, product(kernels, x, matrix), x, matrix, weights=weights)
 
 
 @every_scheme
-@pytest.mark.parametrize(("rows", "columns", "blocks"), [(1, 1, 1), (35, 45, 3), (67, 33, 3)])
-def test_linear_fills_its_columns_of_a_wider_tensor(kernels, half, name, rows, columns, blocks):
-    matrix, weights = matrices(name, columns, blocks)
-    x, bias = activations(kernels, half, rows, weights.shape[1]), torch.randn(columns).to(half)
+@pytest.mark.parametrize(
+    ("rows", "columns", "blocks"),
+    [(1, 1, 1), pytest.param(35, 45, 3, marks=pytest.mark.slow), (67, 33, 3)],
+)
+def test_a_product_fills_its_columns_of_a_wider_tensor(kernels, name, rows, columns, blocks):
+    matrix = matrix_of(name, columns, blocks)
+    x = activations(kernels, BF16, rows, matrix.shape[1])
+    bias = torch.randn(columns).to(BF16)
     wide = blank(x, rows, columns + 8)
     kernels.linear.matmul(x, kernels.linear.pack(matrix, bias), wide[:, 3:-5])
-    assert_product(wide[:, 3:-5], x, weights, bias)
+    assert_product(kernels, wide[:, 3:-5], x, matrix, bias)
     assert wide[:, :3].isnan().all() and wide[:, -5:].isnan().all()
 
 
@@ -85,74 +92,62 @@ def test_linear_fills_its_columns_of_a_wider_tensor(kernels, half, name, rows, c
     ],
     ids=str,
 )
-def test_other_groups_and_widths(kernels, half, scheme):
-    matrix, x = random_quantised(scheme, 37, 192), activations(kernels, half, 9, 192)
-    kernels.linear.matmul(x, kernels.linear.pack(matrix), out := blank(x, 9, 37))
-    assert_product(out, x, dequantise(matrix))
+def test_other_groups_and_widths(kernels, scheme):
+    matrix = random_quantised(scheme, 37, 192)
+    x = activations(kernels, BF16, 9, 192)
+    assert_product(kernels, product(kernels, x, matrix), x, matrix)
 
 
-def test_columns_that_were_sorted_by_group_multiply_their_own_inputs(kernels, half):
-    (matrix, weights), order = matrices("UINT4", 37, 2), torch.randperm(256)
-    x = activations(kernels, half, 3, 256)
-    kernels.linear.matmul(
-        x, kernels.linear.pack(replace(matrix, order=order.int())), out := blank(x, 3, 37)
-    )
-    assert_product(out, x[:, order.to(x.device)], weights)
-
-
-@pytest.mark.parametrize("biased", [False, True])
-def test_float_weights_fill_their_columns_of_a_wider_tensor(kernels, dtype, biased):
-    x, matrix = activations(kernels, dtype, 5, 40), (torch.randn(21, 40) / 6).to(dtype)
-    bias = torch.randn(21).to(dtype) if biased else None
-    for wide in (blank(x, 5, 29), blank(x.float(), 5, 29)):
-        kernels.linear.matmul(x, kernels.linear.pack(matrix, bias), wide[:, 3:-5])
-        assert_matches(wide[:, 3:-5], reference.linear(x.cpu(), matrix, bias), cublas_error(wide))
-        assert wide[:, :3].isnan().all() and wide[:, -5:].isnan().all()
+def test_columns_that_were_sorted_by_group_multiply_their_own_inputs(kernels):
+    matrix = matrix_of("UINT4", 37, 2)
+    order = torch.randperm(256)
+    x = activations(kernels, BF16, 3, 256)
+    out = product(kernels, x, replace(matrix, order=order.int()))
+    gathered = x[:, order.to(x.device)].contiguous()
+    assert_product(kernels, out, gathered, matrix)
+    assert torch.equal(out, product(kernels, gathered, matrix))
 
 
 @pytest.mark.parametrize("rows", [2, FUSED_ROWS + 1])
 def test_logits_are_fp32_whatever_the_activations(kernels, dtype, rows):
-    matrix, weights = matrices("Q6_K", 40, 1)
+    matrix = matrix_of("Q6_K", 40, 1)
     x = activations(kernels, dtype, rows, 256)
     out = blank(x.float(), rows, 40)
     kernels.linear.matmul(x, kernels.linear.pack(matrix), out)
-    assert_product(out, x, weights)
+    assert_product(kernels, out, x, matrix)
 
 
-def test_a_large_batch_gets_every_slice_of_the_weights(kernels, half, monkeypatch):
+def test_a_large_batch_gets_every_slice_of_the_weights(kernels, monkeypatch):
     monkeypatch.setattr("dovetail_kernels.gpu.linear.dispatch._WIDENED_BYTES", 1)
-    matrix, weights = matrices("Q4_0", 150, 2)
-    x, bias = activations(kernels, half, FUSED_ROWS + 1, 64), torch.randn(150).to(half)
-    out = blank(x, len(x), 150)
-    kernels.linear.matmul(x, kernels.linear.pack(matrix, bias), out)
-    assert_product(out, x, weights, bias)
+    matrix = matrix_of("Q4_0", 150, 2)
+    x = activations(kernels, BF16, FUSED_ROWS + 1, 64)
+    bias = torch.randn(150).to(BF16)
+    assert_product(kernels, product(kernels, x, matrix, bias), x, matrix, bias)
 
 
 @every_scheme
-def test_embedding_returns_the_dequantised_rows(kernels, half, name):
-    matrix, weights = matrices(name, 77, 3)
+def test_embedding_returns_the_dequantised_rows(kernels, name):
+    matrix = matrix_of(name, 77, 3)
     ids = torch.tensor([76, 0, 8, 15, 16, 8, 33], dtype=torch.int32)
-    out = activations(kernels, half, len(ids), weights.shape[1])
+    out = activations(kernels, BF16, len(ids), matrix.shape[1])
     kernels.linear.embed(ids.to(kernels.device), kernels.linear.pack(matrix), out)
-    assert torch.equal(out.cpu(), weights[ids].to(out.dtype))
+    assert torch.equal(out.cpu(), dequantise(matrix)[ids].to(out.dtype))
 
 
 @every_scheme
-def test_the_fused_head_gives_the_best_allowed_logits(kernels, half, name):
-    matrix, weights = matrices(name, 160, 1)
-    x = activations(kernels, half, 3, weights.shape[1])
+def test_the_fused_head_gives_the_best_allowed_logits(kernels, name):
+    matrix = matrix_of(name, 160, 1)
+    x = activations(kernels, BF16, 3, matrix.shape[1])
     even = torch.full((1, 5), 0x55555555, dtype=torch.int32, device=kernels.device)
     masks = Masks(even, torch.tensor([-1, 0, -1], dtype=torch.int32, device=kernels.device))
     best, summary = kernels.sampling.head_topk(x, kernels.linear.pack(matrix), 150, 4, masks)
 
-    logits = reference.linear(x.cpu(), weights[:150].to(x.dtype))
-    torch.testing.assert_close(
-        summary.logsumexp.cpu().double(), logits.logsumexp(1), rtol=product_error(x), atol=0
-    )
+    logits = expected_product(kernels, x, matrix.scheme, dequantise(matrix)[:150])
+    limits = {"rtol": product_error(kernels, x, matrix.scheme), "atol": 0}
+    torch.testing.assert_close(summary.logsumexp.cpu().double(), logits.logsumexp(1), **limits)
     logits[1, 1::2] = -torch.inf
-    values, ids = (tensor.cpu() for tensor in best)
-    for expected in (logits.topk(4).values, logits.gather(1, ids.long())):
-        torch.testing.assert_close(values.double(), expected, rtol=product_error(x), atol=0)
+    for expected in (logits.topk(4).values, logits.gather(1, best.ids.cpu())):
+        torch.testing.assert_close(best.values.cpu().double(), expected, **limits)
 
 
 @every_scheme
@@ -167,44 +162,65 @@ def test_packed_weights_take_at_most_half_again_their_size_in_the_file(kernels, 
 def test_on_a_cpu_packed_weights_take_the_bytes_that_they_take_in_the_file(name):
     gguf = pytest.importorskip("gguf")
     weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
-    packed = cpu_kernels(1).pack(random_quantised(SCHEMES[name], 128, 1024))
+    packed = cpu_kernels(1).linear.pack(random_quantised(SCHEMES[name], 128, 1024))
     assert packed.data.nbytes == 128 * 1024 // weights * size
 
 
 @pytest.mark.parametrize("rows", [3, FUSED_ROWS + 1])
-def test_a_captured_quantised_step_reads_its_inputs_anew(kernels, half, rows):
-    matrix, weights = matrices("Q4_K", 40, 1)
-    x = activations(kernels, half, rows, 256)
-    weight, out = kernels.linear.pack(matrix), blank(x, rows, 40)
+def test_a_captured_quantised_step_reads_its_inputs_anew(kernels, rows):
+    matrix = matrix_of("Q4_K", 40, 1)
+    x = activations(kernels, BF16, rows, 256)
+    weight = kernels.linear.pack(matrix)
+    out = blank(x, rows, 40)
     replay = kernels.runtime.capture(lambda: kernels.linear.matmul(x, weight, out))
     for _ in range(2):
         x.normal_()
         replay()
-        assert_product(out, x, weights)
+        assert_product(kernels, out, x, matrix)
 
 
-@every_scheme
-def test_on_a_cpu_a_row_is_the_same_to_the_bit_in_any_batch(name):
-    matrix, weights = matrices(name, 77, 3)
-    x = torch.randn(41, weights.shape[1]) * torch.logspace(-3, 3, 41)[:, None]
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        *((name, "fast") for name in SCHEMES),
+        *(
+            pytest.param(
+                name, "precise", marks=() if name in ("Q8_0", "Q4_K") else pytest.mark.slow
+            )
+            for name in SCHEMES
+        ),
+    ],
+)
+def test_on_a_cpu_rows_and_runs_of_any_size_are_right_and_the_same_in_any_batch(name, precision):
+    matrix = random_quantised(SCHEMES[name], 300, 768)
+    bias = torch.randn(300)
+    x = torch.randn(101, 768) * torch.logspace(-3, 3, 101)[:, None]
+    if precision == "fast":  # Each run has a scale of its own.
+        x[::2] *= torch.logspace(-2, 2, 24).repeat_interleave(32)
+    cpu = cpu_kernels(2, precision)
+    whole = product(cpu, x, matrix, bias)
+    assert_product(cpu, whole, x, matrix, bias)
+    for size, threads in [(1, 1), (2, 2), (3, 1), (7, 3), (17, 2)]:
+        cpu = cpu_kernels(threads, precision)
+        parts = [product(cpu, part, matrix, bias) for part in x[:34].split(size)]
+        assert torch.equal(torch.cat(parts), whole[:34])
 
-    def product(rows, threads):
-        cpu, out = cpu_kernels(threads), torch.empty(len(rows), 77)
-        cpu.linear(rows, cpu.pack(matrix), out)
-        return out
 
-    whole = product(x, threads=2)
-    assert_product(whole, x, weights)
-    for size, threads in [(1, 1), (2, 2), (3, 1), (7, 3), (16, 2)]:
-        assert torch.equal(torch.cat([product(part, threads) for part in x.split(size)]), whole)
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_on_a_cpu_an_input_that_is_not_finite_spoils_its_own_row_alone(poison):
+    x = torch.randn(20, 64)
+    x[3, 40] = poison
+    out = product(cpu_kernels(2), x, random_quantised(SCHEMES["Q8_0"], 70, 64))
+    assert out[3].isnan().all() and out.isfinite().sum() == 19 * 70
 
 
 @every_scheme
 def test_on_a_cpu_the_fused_quantised_head_is_the_dense_one_to_the_bit(name):
-    cpu, (matrix, weights) = cpu_kernels(2), matrices(name, 5003, 2)
-    hidden, logits = torch.randn(7, weights.shape[1]), torch.empty(7, 5003)
-    weight = cpu.pack(matrix)
-    cpu.linear(hidden, weight, logits)
-    dense = [*cpu.top_k(logits[:, :4990], 33), *cpu.summarise(logits[:, :4990])]
-    best, summary = cpu.head_topk(hidden, weight, 4990, 33, None)
+    cpu = cpu_kernels(2)
+    weight = cpu.linear.pack(matrix_of(name, 5003, 2))
+    hidden = torch.randn(7, weight.in_features)
+    logits = torch.empty(7, 5003)
+    cpu.linear.matmul(hidden, weight, logits)
+    dense = [*cpu.sampling.top_k(logits[:, :4990], 33), *cpu.sampling.summarise(logits[:, :4990])]
+    best, summary = cpu.sampling.head_topk(hidden, weight, 4990, 33, None)
     assert all(map(torch.equal, [*best, *summary], dense))

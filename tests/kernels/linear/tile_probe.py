@@ -12,7 +12,9 @@ from unittest import mock
 import numba
 import torch
 
-from dovetail_kernels.cpu.linear import bf16, linear, tiles
+from dovetail_kernels.checks import CheckTarget, attention
+from dovetail_kernels.cpu.backend import cpu_kernels
+from dovetail_kernels.cpu.linear import bf16, matmul, tiles
 from dovetail_kernels.cpu.runtime import thread_pool, x86
 from dovetail_kernels.cpu.runtime.memory import Arena, Scratch
 from dovetail_kernels.cpu.runtime.native import LANES
@@ -51,34 +53,34 @@ def _specified_vdpbf16ps(b, sums, first, second):
     return sums
 
 
-def specified():
-    """Both bf16 forms in a product and in attention, with the instruction spelt out."""
-    from dovetail_kernels.checks import CheckTarget, layers
-    from dovetail_kernels.cpu.backend import cpu_kernels
+def bf16_bits(form):
+    """One form of the bf16 tile, in a product and in attention."""
+    with mock.patch.object(tiles, "fast_tile", return_value=form):
+        torch.manual_seed(0)
+        attended = [out for out, _ in attention.causal(CheckTarget(cpu_kernels(1), torch.bfloat16))]
+    return [digest(out) for out in (tiles.sample_product(torch.bfloat16, form)(), *attended)]
 
-    x86.vdpbf16ps, found = _specified_vdpbf16ps, {}
-    for form in (bf16.NATIVE, bf16.PLAIN):
-        with mock.patch.object(tiles, "fast_tile", return_value=form):
-            torch.manual_seed(0)
-            target = CheckTarget(cpu_kernels(1, "fast"), torch.bfloat16)
-            outputs = [out for out, _ in layers.attention(target)]
-        found[form] = [*map(digest, [tiles.sample_product(torch.bfloat16, form)(), *outputs])]
-    return found
+
+def specified(form):
+    """`bf16_bits`, with the instruction spelt out."""
+    x86.vdpbf16ps = _specified_vdpbf16ps
+    return bf16_bits(form)
 
 
 def assembly(name, form):
     """The instructions of the block that has the most of the form's own."""
     matrix = torch.zeros(64, 256, dtype=torch.bfloat16)
     matrix = random_quantised(SCHEMES[name], 64, 256) if name in SCHEMES else matrix
-    weight = linear.new_weight(Arena(), matrix, None, form)
-    _, inputs = linear.round_inputs(torch.zeros(8, 256), weight, Scratch())
-    compiled, cfunc = [], numba.cfunc
+    weight = matmul.new_weight(Arena(), matrix, None, form)
+    _, inputs = matmul.round_inputs(torch.zeros(8, 256), weight, Scratch())
+    compiled = []
+    cfunc = numba.cfunc
 
     def keep(*given, **options):
         return lambda kernel: compiled.append(cfunc(*given, **options)(kernel)) or compiled[-1]
 
     with mock.patch.object(numba, "cfunc", keep):
-        thread_pool.Program([linear.linear(inputs, weight, torch.zeros(8, 64), 1)])
+        thread_pool.Program([matmul.linear(inputs, weight, torch.zeros(8, 64), 1)])
     blocks = re.split(r"\n\.LBB|\n\tj[a-z]+\t.*", compiled[0]._library.get_asm_str())
     block = max(blocks, key=lambda text: text.count("vfmadd" if form == bf16.PLAIN else form))
     return [line.strip() for line in block.splitlines() if line.startswith(("\tv", "\t{vex}"))]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dovetail_kernels.interface.rowwise import Norm
-from dovetail_kernels.reference import decoder as reference
+from dovetail_kernels.reference import rowwise as reference
 from tests.kernels.tensors import activations, assert_matches, blank
 
 
@@ -12,7 +12,8 @@ from tests.kernels.tensors import activations, assert_matches, blank
 def test_rms_norm_adds_the_residual_and_normalises(kernels, dtype, rows, width):
     x, add = (activations(kernels, dtype, rows, width) for _ in range(2))
     norm = Norm(torch.randn(width, device=kernels.device), 0.5)
-    out, summed = blank(x, rows, width), x + add
+    out = blank(x, rows, width)
+    summed = x + add
     kernels.rowwise.rms_norm(x, norm, out)
     assert_matches(out, reference.rms_norm(x, norm))
     kernels.rowwise.rms_norm(x, norm, add, add=add)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import llvmlite
+import numba
 import pytest
 from llvmlite import binding
 
@@ -19,7 +20,7 @@ from dovetail_kernels.cpu.runtime.native import CACHE_KEY
 
 logging.basicConfig(level=logging.INFO)
 x = torch.full((1, 1), 3.0)
-cpu_kernels(threads=1).scale(x, 5)
+cpu_kernels(threads=1).rowwise.scale(x, 5)
 print(json.dumps([CACHE_KEY, x.item()]))
 """
 
@@ -56,6 +57,7 @@ def test_a_kernel_is_reused_until_a_callee_in_another_folder_changes(package):
     assert run_copy(package)[1:] == (8, True)
 
 
+@pytest.mark.slow
 def test_the_environment_can_force_a_new_compilation(package):
     settings = [("8", "3"), ("16", "3"), ("8", "1")]
     runs = [run_copy(package, DOVETAIL_CPU_LANES=n, NUMBA_OPT=level) for n, level in settings]
@@ -64,30 +66,37 @@ def test_the_environment_can_force_a_new_compilation(package):
 
 def test_a_constant_outside_the_cpu_folder_changes_the_key(package):
     before = cache_key(8, package)
-    edit(package / "interface.py", "MAX_HEAD_DIM = ", "MAX_HEAD_DIM = 2 * ")
+    edit(package / "interface/attention.py", "MAX_HEAD_DIM = ", "MAX_HEAD_DIM = 2 * ")
     assert cache_key(8, package) != before
 
 
-def test_every_source_file_changes_the_key(package):
+def test_every_file_that_a_cpu_kernel_could_import_changes_the_key_and_no_other_does(package):
     paths = list(package.rglob("*.py"))
-    assert package / "cpu/gemm/panels.py" in paths
-    keys = {cache_key(8, package)}
+    key = cache_key(8, package)
+    ignored = set()
     for path in paths:
         path.write_text(path.read_text() + "\n")
-        keys.add(cache_key(8, package))
-    assert len(keys) == len(paths) + 1
+        before = key
+        key = cache_key(8, package)
+        if key == before:
+            ignored.add(path)
+    folders = [package / name for name in ("checks", "gpu", "reference")]
+    assert package / "cpu/linear/panels.py" in paths
+    assert ignored == {path for folder in folders for path in folder.rglob("*.py")}
 
 
 def test_the_key_follows_paths_inside_the_package_but_not_its_location(package):
     assert cache_key(8, package) == cache_key(8)
-    (package / "cpu/ops/rowwise.py").rename(package / "cpu/ops/rowwise2.py")
+    (package / "cpu/rowwise/decoder.py").rename(package / "cpu/rowwise/decoder2.py")
     assert cache_key(8, package) != cache_key(8)
 
 
-def test_the_compiler_and_the_processor_change_the_key(monkeypatch):
-    keys = {cache_key(8)}
+def test_the_compiler_its_settings_the_processor_and_the_width_change_the_key(monkeypatch):
+    keys = {cache_key(8), cache_key(16)}
+    monkeypatch.setattr(numba.config, "OPT", 1)
+    keys.add(cache_key(8))
     monkeypatch.setattr(llvmlite, "__version__", "0.0.1")
     keys.add(cache_key(8))
     monkeypatch.setattr(binding, "get_host_cpu_features", binding.FeatureMap)
     keys.add(cache_key(8))
-    assert len(keys) == 3
+    assert len(keys) == 5

@@ -11,7 +11,18 @@ from dovetail_kernels.interface.sampling import Changes, Masks, PenaltyCounts
 from dovetail_kernels.reference import linear as linear_reference
 from dovetail_kernels.reference import rowwise as rowwise_reference
 from dovetail_kernels.reference import sampling as reference
-from tests.kernels.tensors import assert_matches, roundoff, settings
+from tests.kernels.tensors import assert_matches, roundoff
+
+# Numba compiles two heads for each type, which takes seconds.
+weight_types = pytest.mark.parametrize(
+    "stored",
+    [
+        torch.bfloat16,
+        pytest.param(torch.float16, marks=pytest.mark.slow),
+        pytest.param(torch.float32, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
 
 
 def awkward_logits(size):
@@ -68,21 +79,13 @@ def test_masks_and_changes_match_the_reference_to_the_bit(kernels):
     assert torch.equal(edited[:, 1099], logits[:, 1099])
 
 
-def test_candidates_give_the_token_of_their_whole_row(kernels):
-    logits = awkward_logits(300).to(kernels.device)
-    given = {"top_k": [40, 7, 40, 3, 5], "top_p": 0.9, "temperature": [2.0, 1, 0, 1, 1]}
-    for counter in range(3):
-        chosen = settings(5, kernels.device, counter=counter, **given)
-        from_candidates = kernels.sample_candidates(kernels.sampling.top_k(logits, 40), chosen)
-        assert torch.equal(from_candidates, kernels.sampling.sample(logits, chosen))
-
-
+@weight_types
 @pytest.mark.parametrize(
     ("rows", "size", "depth", "k"), [(1, 5, 3, 8), (3, 1300, 40, 64), (50, 530, 300, 1)]
 )
-def test_head_topk_is_the_dense_top_k_with_masks_and_ties(device, dtype, rows, size, depth, k):
+def test_head_topk_is_the_dense_top_k_with_masks_and_ties(device, stored, rows, size, depth, k):
     # Small integers make every product exact, and ties everywhere.
-    hidden, weight = (torch.randint(-1, 2, (n, depth)).to(dtype) for n in (rows, size))
+    hidden, weight = (torch.randint(-1, 2, (n, depth)).to(stored) for n in (rows, size))
     allowed = torch.rand(rows, size) < 0.5
     allowed[-1, 3:] = False
     logits = linear_reference.matmul(hidden, weight)
@@ -96,27 +99,33 @@ def test_head_topk_is_the_dense_top_k_with_masks_and_ties(device, dtype, rows, s
         assert_matches(logsumexp, logits.logsumexp(-1))
 
 
-def test_head_topk_applies_the_final_norm(device, backend, dtype):
-    hidden, weight = torch.randn(2, 50) * 9, (torch.randn(200, 50) / 7).to(dtype)
+@weight_types
+def test_head_topk_applies_the_final_norm_and_on_a_cpu_rounds_no_input(device, backend, stored):
+    hidden = torch.randn(2, 50) * 9
+    weight = (torch.randn(200, 50) / 7).to(stored)
     norm = Norm(torch.rand(50) + 0.5, 40.0)  # `eps` is half of the mean square.
-    on_device = hidden.to(device), weight.to(device)
-    values, _, _ = head_topk(*on_device, 5, norm_weight=norm.weight, eps=norm.eps)
+    values, _, _ = head_topk(
+        hidden.to(device), weight.to(device), 5, norm_weight=norm.weight, eps=norm.eps
+    )
     expected = (
         linear_reference.matmul(rowwise_reference.rms_norm(hidden, norm), weight).topk(5).values
     )
     # Triton rounds the normalised rows to the weight's type.
-    assert_matches(values, expected, roundoff(dtype) if backend == "triton" else 0.0)
+    assert_matches(values, expected, roundoff(stored) if backend == "triton" else 0.0)
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_on_a_cpu_the_fused_head_is_the_dense_one_to_the_bit(threads):
-    cpu = cpu_kernels(threads)
-    hidden, matrix = torch.randn(7, 300), torch.randn(5003, 300).bfloat16()
-    weight, logits = cpu.pack(matrix), torch.empty(7, 5003)
-    cpu.linear(hidden, weight, logits)
-    dense = [*cpu.top_k(logits[:, :4990], 33), *cpu.summarise(logits[:, :4990])]
-    for head in (weight, matrix):
-        best, summary = cpu.head_topk(hidden, head, 4990, 33, None)
+@pytest.mark.parametrize(("threads", "precision"), [(1, "fast"), (3, "fast"), (3, "precise")])
+def test_on_a_cpu_the_fused_head_is_the_dense_one_to_the_bit(threads, precision):
+    cpu = cpu_kernels(threads, precision)
+    hidden = torch.randn(7, 300)
+    matrix = torch.randn(5003, 300).bfloat16()
+    weight = cpu.linear.pack(matrix)
+    logits = torch.empty(7, 5003)
+    cpu.linear.matmul(hidden, weight, logits)
+    dense = [*cpu.sampling.top_k(logits[:, :4990], 33), *cpu.sampling.summarise(logits[:, :4990])]
+    # Only the public function gives a matrix that is not packed, and it never rounds its inputs.
+    for head in [weight] if precision == "fast" else [weight, matrix]:
+        best, summary = cpu.sampling.head_topk(hidden, head, 4990, 33, None)
         assert all(map(torch.equal, [*best, *summary], dense))
 
 

@@ -7,9 +7,11 @@ import sys
 import pytest
 import torch
 
-from dovetail_kernels.checks import CHECKS, FAST_CHECKS
-from dovetail_kernels.cpu.backend import cpu_kernels
+from dovetail_kernels import checks
+from dovetail_kernels.checks import CHECKS
 from dovetail_kernels.cpu.linear.tiles import fast_tile
+from dovetail_kernels.cpu.rowwise.backend import CpuRowwise
+from dovetail_kernels.cpu.sampling.backend import CpuSampling
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_serve.cli import main
 from tests.backends import ON_GPU
@@ -35,7 +37,7 @@ def test_a_sound_machine_is_described_and_passes_without_ray():
     assert f"torch {torch.__version__.partition('+')[0]}" in lines["versions"]
     assert "cpu: " in lines["device"] and f"{lanes} floats" in lines["vectors"]
     assert "3 for each replica" in lines["threads"] and "Numba" in lines["path"]
-    assert report.stdout.count("  ok  ") == len(CHECKS) + len(FAST_CHECKS)
+    assert report.stdout.count("  ok  ") == len(CHECKS)
     assert f"{fast_tile(SCHEMES['Q8_0'])} for Q8_0, Q4_0" in lines["tiles"]
     assert "fp32 for FP8" in lines["tiles"]
 
@@ -44,14 +46,28 @@ def test_a_wrong_kernel_and_one_that_raises_are_named_and_the_rest_still_run(mon
     def refuse(*_):
         raise RuntimeError("no\ncompiler")
 
-    monkeypatch.setattr(cpu_kernels, "rms_norm", lambda self, x, norm, out, *_: out.copy_(x))
-    monkeypatch.setattr(cpu_kernels, "top_k", refuse)
-    monkeypatch.setenv("DOVETAIL_PRECISION", "precise")
+    monkeypatch.setattr(CpuRowwise, "layer_norm", lambda *_: None)
+    monkeypatch.setattr(CpuSampling, "top_k", refuse)
     line = complaint(monkeypatch, "--device", "cpu")
-    assert line == "dovetail: These kernels fail on this machine: rms_norm, top_k."
+    assert line == "dovetail: These kernels fail on this machine: layer_norm, top_k."
     report = capsys.readouterr().out
     assert "RuntimeError: no compiler" in report and "checks pass" not in report
     assert report.count("FAILED") == 2 and report.count("  ok  ") == len(CHECKS) - 2
+
+
+def test_the_kernels_are_checked_under_the_configured_precision(monkeypatch, capsys):
+    precisions = []
+
+    def compare(target):
+        precisions.append(target.kernels.precision)
+        yield from checks.linear.matmul(target)
+
+    monkeypatch.setattr(checks, "CHECKS", [checks.Check("matmul", compare, checks.limits.product)])
+    monkeypatch.setenv("DOVETAIL_PRECISION", "precise")
+    assert not complaint(monkeypatch, "--device", "cpu")
+    assert precisions == ["precise"]
+    report = capsys.readouterr().out
+    assert "precision is precise" in report and "All 1 checks pass." in report
 
 
 def test_bad_settings_are_one_line(monkeypatch):
