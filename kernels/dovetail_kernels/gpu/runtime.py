@@ -29,7 +29,7 @@ class TritonRuntime:
         self.device = device
         self._on_gpu = device.type == "cuda"
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
-        self._side = torch.cuda.Stream(device) if self._on_gpu else None
+        self._side_stream = torch.cuda.Stream(device) if self._on_gpu else None
         self.multiprocessors = 1
         if self._on_gpu:
             self.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
@@ -39,9 +39,9 @@ class TritonRuntime:
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
         sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays]
-        starts = [0, *itertools.accumulate(sizes)]
+        *starts, total = itertools.accumulate(sizes, initial=0)
         # torch reuses a pinned block only once the copy that reads it has finished.
-        staged = torch.empty(starts.pop(), dtype=torch.uint8, pin_memory=self._on_gpu)
+        staged = torch.empty(total, dtype=torch.uint8, pin_memory=self._on_gpu)
         for array, start in zip(arrays, starts, strict=True):
             staged.numpy()[start : start + array.nbytes] = array.ravel().view(np.uint8)
         moved = staged.to(self.device, non_blocking=True)
@@ -62,7 +62,8 @@ class TritonRuntime:
         def finish() -> list[np.ndarray]:
             if self._on_gpu:
                 copied.synchronize()
-            parts = np.split(staged.numpy(), np.cumsum([each.nbytes for each in tensors])[:-1])
+            ends = np.cumsum([tensor.nbytes for tensor in tensors])
+            parts = np.split(staged.numpy(), ends[:-1])
             return [
                 part.view(str(tensor.dtype).removeprefix("torch.")).reshape(tensor.shape)
                 for part, tensor in zip(parts, tensors, strict=True)
@@ -86,8 +87,8 @@ class TritonRuntime:
         host.copy_(rows, non_blocking=True)
 
     def copy_rows(self, matrix: Tensor, rows: np.ndarray) -> Tensor:
-        (places,) = self.upload([rows])
-        return shapes.with_padding(matrix).index_select(0, places)[:, : matrix.shape[1]]
+        (indices,) = self.upload([rows])
+        return shapes.with_padding(matrix).index_select(0, indices)[:, : matrix.shape[1]]
 
     def mark(self) -> Any:
         if not self._on_gpu:
@@ -103,7 +104,8 @@ class TritonRuntime:
         return start.elapsed_time(end) / 1000
 
     def capture(self, operations: Callable[[], object]) -> Callable[[], object]:
-        if (side := self._side) is None:
+        side = self._side_stream
+        if side is None:
             return operations
         # A warm-up run compiles the kernels and initialises cuBLAS. Neither can be captured.
         side.wait_stream(torch.cuda.current_stream())

@@ -16,7 +16,7 @@ _PROGRAMS_PER_MULTIPROCESSOR = 8  # Two run at once, and a few rounds even out t
 
 
 class TritonAttention:
-    page_size = paging.PAGE.value
+    page_size = paging.PAGE_SIZE.value
 
     def __init__(self, runtime: TritonRuntime, batch_invariant: bool) -> None:
         self._device = runtime.device

@@ -6,7 +6,7 @@ of its context. A second kernel merges the parts of tiles that were split (flash
 
 With `batch_invariant`, a row's result is defined by its position: one softmax for each span of its
 context, merged from the first to the last. A program merges the spans that it has in registers, and
-`_merge_parts` goes on from there, so the bits do not depend on where a tile is split. Every row
+the second kernel goes on from there, so the bits do not depend on where a tile is split. Every row
 goes through the same compiled kernel, whose blocks of keys also lie at fixed positions. A block
 that only a row's neighbours see multiplies that row's sums by one and adds zero.
 """
@@ -17,201 +17,226 @@ import triton.language as tl
 from torch import Tensor
 
 from dovetail_kernels.gpu.attention import work_list
-from dovetail_kernels.gpu.attention.paging import PAGE, TritonCache, slot_of
+from dovetail_kernels.gpu.attention.paging import PAGE_SIZE, TritonCache, cache_offset
+from dovetail_kernels.gpu.attention.softmax import (
+    EMPTY_MAX,
+    LOG2_E,
+    empty_state,
+    merge_states,
+    normalise,
+)
 from dovetail_kernels.interface.attention import PagedBatch
 
 _NO_WINDOW = 1 << 30
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _ITEM_WIDTH = tl.constexpr(work_list.ITEM_WIDTH)
-_MERGED_HEADS = 4
-_PARTS_IN_FLIGHT = tl.constexpr(8)
-_NO_PEAK = tl.constexpr(-1e30)  # It is finite, so that the difference of two is not NaN.
+_MERGE_BLOCK_H = 4
+_MERGE_UNROLL = tl.constexpr(8)
 
 
 @triton.jit
-def _empty(ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr) -> tl.tuple:
-    """A softmax over no keys: weighted values, the peak score and the total weight."""
-    sums = tl.zeros([ROWS, DIM_BLOCK], tl.float32)
-    return sums, tl.full([ROWS], _NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
-
-
-@triton.jit
-def _merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
-    """The softmax over two sets of keys. If either is empty, it is exactly the other."""
-    sums, peak, total = earlier
-    later_sums, later_peak, later_total = later
-    new_peak = tl.maximum(peak, later_peak)
-    shrink = tl.exp2(peak - new_peak)
-    later_shrink = tl.exp2(later_peak - new_peak)
-    sums = sums * shrink[:, None] + later_sums * later_shrink[:, None]
-    return sums, new_peak, total * shrink + later_total * later_shrink
-
-
-@triton.jit
-def _normalise(
-    softmax: tl.tuple, sinks: tl.tensor, heads: tl.tensor, present: tl.tensor
-) -> tl.tensor:
-    """A head's sink takes its share of the total weight, and adds no value."""
-    sums, peak, total = softmax
-    if sinks is not None:
-        total += tl.exp2(tl.load(sinks + heads, present, 0.0) * _LOG2_E - peak)
-    return sums * tl.div_rn(1.0, tl.maximum(total, 1e-30))[:, None]
-
-
-@triton.jit
-def _attend(
+def _attention_inner(
     q: tl.tensor,
-    positions: tl.tensor,
-    cache: tl.tuple,
-    start: tl.tensor,
-    stop: tl.tensor,
+    q_positions: tl.tensor,
+    k_cache_ptr: tl.tensor,
+    v_cache_ptr: tl.tensor,
+    page_table_ptr: tl.tensor,
+    kv_head: tl.tensor,
+    lo: tl.tensor,
+    hi: tl.tensor,
     window: tl.tensor,
-    scale: float,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    KEYS: tl.constexpr,
+    qk_scale: float,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tl.tuple:
-    """An online softmax over the keys from `start` to `stop`.
+    """The softmax state of `q`, which is `[BLOCK_M, BLOCK_D]`, over the keys from `lo` to `hi`.
 
     No other slot is loaded: it may be in a freed page, or hold another sequence's infinities.
     """
-    keys, values, pages, head = cache
-    dims = tl.arange(0, q.shape[1])[None, :]
-    sums, peak, total = _empty(q.shape[0], q.shape[1])
-    for first in range(start // KEYS * KEYS, stop, KEYS):
-        at = first + tl.arange(0, KEYS)
-        wanted = (at >= start) & (at < stop)
-        page = tl.load(pages + at // PAGE, wanted, 0)
-        places = slot_of(page, head, at, KV_HEADS, DIM)[:, None] + dims
-        inside = wanted[:, None] & (dims < DIM)
-        k = tl.load(keys + places, inside, 0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        # As an unsigned number, the age of a later key is past every window.
-        age = (positions[:, None] - at[None, :]).to(tl.uint32)
-        scores = tl.where(age < window.to(tl.uint32), scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        shrink = tl.exp2(peak - new_peak)
-        total = total * shrink + tl.sum(weights, 1)
-        v = tl.load(values + places, inside, 0.0)
-        sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
-        peak = new_peak
-    return sums, peak, total
+    offs_d = tl.arange(0, q.shape[1])[None, :]
+    acc, m_i, l_i = empty_state(q.shape[0], q.shape[1])
+    for start_n in range(lo // BLOCK_N * BLOCK_N, hi, BLOCK_N):
+        offs_n = start_n + tl.arange(0, BLOCK_N)
+        mask_n = (offs_n >= lo) & (offs_n < hi)
+        pages = tl.load(page_table_ptr + offs_n // PAGE_SIZE, mask=mask_n, other=0)
+        offs_kv = cache_offset(pages, kv_head, offs_n, NUM_KV_HEADS, HEAD_DIM)[:, None] + offs_d
+        mask_kv = mask_n[:, None] & (offs_d < HEAD_DIM)
+
+        k = tl.load(k_cache_ptr + offs_kv, mask=mask_kv, other=0.0)
+        qk = tl.dot(q, tl.trans(k), input_precision="ieee") * qk_scale
+        # As an unsigned number, the distance to a later key is past every window.
+        distance = (q_positions[:, None] - offs_n[None, :]).to(tl.uint32)
+        qk = tl.where(distance < window.to(tl.uint32), qk, float("-inf"))
+
+        m_ij = tl.maximum(m_i, tl.max(qk, 1))
+        p = tl.exp2(qk - m_ij[:, None])
+        alpha = tl.exp2(m_i - m_ij)
+        l_i = l_i * alpha + tl.sum(p, 1)
+        v = tl.load(v_cache_ptr + offs_kv, mask=mask_kv, other=0.0)
+        acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision="ieee")
+        m_i = m_ij
+    return acc, m_i, l_i
 
 
 @triton.jit(do_not_specialize=["items_offset", "window"])
-def _attend_tiles(
-    qkv: tl.tensor,
-    positions: tl.tensor,
-    first_page: tl.tensor,
-    pages: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    work: tl.tensor,
-    part_sums: tl.tensor,
-    part_weights: tl.tensor,
-    sinks: tl.tensor,
-    out: tl.tensor,
+def _paged_attention_kernel(
+    qkv_ptr: tl.tensor,
+    horizons_ptr: tl.tensor,
+    first_page_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    k_cache_ptr: tl.tensor,
+    v_cache_ptr: tl.tensor,
+    work_ptr: tl.tensor,
+    partial_acc_ptr: tl.tensor,
+    partial_ml_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     items_offset: int,
     window: int,
-    scale: float,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    qk_scale: float,
+    NUM_KV_HEADS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     SPAN: tl.constexpr,
-    INVARIANT: tl.constexpr,
-    CAUSAL: tl.constexpr,
+    BATCH_INVARIANT: tl.constexpr,
+    IS_CAUSAL: tl.constexpr,
 ) -> None:
-    item = work + items_offset + tl.program_id(0) // KV_HEADS * _ITEM_WIDTH
-    row = tl.load(item)
-    tokens = tl.load(item + 1)
-    split = tl.load(item + 2)
-    splits = tl.load(item + 3)
-    if tokens == 0:
+    """`out = softmax(scale * q @ k.T) @ v`, for one item of the work list and one KV head.
+
+    `qkv` is `[rows, NUM_HEADS + 2 * NUM_KV_HEADS, HEAD_DIM]`. A tile that is split leaves its state
+    in `partial_acc`, `[parts, NUM_HEADS, HEAD_DIM]`, and `partial_ml`, `[parts, NUM_HEADS, 2]`.
+    """
+    NUM_HEADS: tl.constexpr = GROUP_SIZE * NUM_KV_HEADS
+    QKV_HEADS: tl.constexpr = NUM_HEADS + 2 * NUM_KV_HEADS
+
+    item_ptr = work_ptr + items_offset + tl.program_id(0) // NUM_KV_HEADS * _ITEM_WIDTH
+    row = tl.load(item_ptr)
+    num_tokens = tl.load(item_ptr + 1)
+    split = tl.load(item_ptr + 2)
+    num_splits = tl.load(item_ptr + 3)
+    if num_tokens == 0:
         return
-    head = tl.program_id(0) % KV_HEADS
-    token = tl.arange(0, QUERIES) // GROUP
-    members = head * GROUP + tl.arange(0, QUERIES) % GROUP
-    dims = tl.arange(0, DIM_BLOCK)[None, :]
-    present = token < tokens
-    inside = present[:, None] & (dims < DIM)
-    tile = qkv + row.to(tl.int64) * ((GROUP + 2) * KV_HEADS * DIM)
-    q = tl.load(
-        tile + ((token * (GROUP + 2) * KV_HEADS + members) * DIM)[:, None] + dims, inside, 0.0
-    )
-    position = tl.load(positions + row)
-    at = position + token * CAUSAL
-    cache = keys, values, pages + tl.load(first_page + row), head
-    oldest = tl.maximum(position + 1 - window, 0)
-    end = position + (tokens if CAUSAL else 1)
-    base = oldest // SPAN
-    spans = tl.cdiv(end, SPAN) - base
-    if INVARIANT:
+
+    # Each of the tile's BLOCK_M queries is one head of one token.
+    kv_head = tl.program_id(0) % NUM_KV_HEADS
+    offs_m = tl.arange(0, BLOCK_M)
+    offs_token = offs_m // GROUP_SIZE
+    offs_h = kv_head * GROUP_SIZE + offs_m % GROUP_SIZE
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    mask_m = offs_token < num_tokens
+    mask = mask_m[:, None] & (offs_d < HEAD_DIM)
+    q_ptr = qkv_ptr + row.to(tl.int64) * (QKV_HEADS * HEAD_DIM)
+    offs_q = (offs_token * QKV_HEADS + offs_h) * HEAD_DIM
+    q = tl.load(q_ptr + offs_q[:, None] + offs_d, mask=mask, other=0.0)
+
+    position = tl.load(horizons_ptr + row)
+    q_positions = position + offs_token * IS_CAUSAL
+    page_table_ptr = pages_ptr + tl.load(first_page_ptr + row)
+    kv_start = tl.maximum(position + 1 - window, 0)
+    kv_end = position + (num_tokens if IS_CAUSAL else 1)
+    first_span = kv_start // SPAN
+    num_spans = tl.cdiv(kv_end, SPAN) - first_span
+
+    if BATCH_INVARIANT:
         # Only the earliest spans can be merged here, so each later split takes a single one.
-        last = base + spans - splits + split
-        softmax = _empty(QUERIES, DIM_BLOCK)
-        for span in range(tl.where(split == 0, base, last), last + 1):
-            start = tl.maximum(span * SPAN, oldest)
-            stop = tl.minimum((span + 1) * SPAN, end)
-            softmax = _merge(
-                softmax, _attend(q, at, cache, start, stop, window, scale, KV_HEADS, DIM, KEYS)
+        last_span = first_span + num_spans - num_splits + split
+        acc, m_i, l_i = empty_state(BLOCK_M, BLOCK_D)
+        for span in range(tl.where(split == 0, first_span, last_span), last_span + 1):
+            lo = tl.maximum(span * SPAN, kv_start)
+            hi = tl.minimum((span + 1) * SPAN, kv_end)
+            acc_j, m_j, l_j = _attention_inner(
+                q,
+                q_positions,
+                k_cache_ptr,
+                v_cache_ptr,
+                page_table_ptr,
+                kv_head,
+                lo,
+                hi,
+                window,
+                qk_scale,
+                NUM_KV_HEADS,
+                HEAD_DIM,
+                BLOCK_N,
             )
+            acc, m_i, l_i = merge_states(acc, m_i, l_i, acc_j, m_j, l_j)
     else:
-        start = tl.maximum((base + spans * split // splits) * SPAN, oldest)
-        stop = tl.minimum((base + spans * (split + 1) // splits) * SPAN, end)
-        softmax = _attend(q, at, cache, start, stop, window, scale, KV_HEADS, DIM, KEYS)
-    sums, peak, total = softmax
-    if splits == 1:
-        target = out + row.to(tl.int64) * (GROUP * KV_HEADS * DIM)
-        target += ((token * GROUP * KV_HEADS + members) * DIM)[:, None] + dims
-        tl.store(
-            target, _normalise(softmax, sinks, members, present).to(out.dtype.element_ty), inside
+        lo = tl.maximum((first_span + num_spans * split // num_splits) * SPAN, kv_start)
+        hi = tl.minimum((first_span + num_spans * (split + 1) // num_splits) * SPAN, kv_end)
+        acc, m_i, l_i = _attention_inner(
+            q,
+            q_positions,
+            k_cache_ptr,
+            v_cache_ptr,
+            page_table_ptr,
+            kv_head,
+            lo,
+            hi,
+            window,
+            qk_scale,
+            NUM_KV_HEADS,
+            HEAD_DIM,
+            BLOCK_N,
         )
+
+    if num_splits == 1:
+        out_ptrs = out_ptr + row.to(tl.int64) * (NUM_HEADS * HEAD_DIM)
+        out_ptrs += ((offs_token * NUM_HEADS + offs_h) * HEAD_DIM)[:, None] + offs_d
+        out = normalise(acc, m_i, l_i, sinks_ptr, offs_h, mask_m)
+        tl.store(out_ptrs, out.to(out_ptr.dtype.element_ty), mask=mask)
     else:
-        part = (tl.load(work + row) + token * splits + split) * (GROUP * KV_HEADS) + members
-        tl.store(part_sums + part[:, None] * DIM + dims, sums, inside)
-        tl.store(part_weights + 2 * part, peak, present)
-        tl.store(part_weights + 2 * part + 1, total, present)
+        first_part = tl.load(work_ptr + row)
+        offs_part = (first_part + offs_token * num_splits + split) * NUM_HEADS + offs_h
+        tl.store(partial_acc_ptr + offs_part[:, None] * HEAD_DIM + offs_d, acc, mask=mask)
+        tl.store(partial_ml_ptr + 2 * offs_part, m_i, mask=mask_m)
+        tl.store(partial_ml_ptr + 2 * offs_part + 1, l_i, mask=mask_m)
 
 
 @triton.jit
-def _merge_parts(
-    work: tl.tensor,
-    part_sums: tl.tensor,
-    part_weights: tl.tensor,
-    positions: tl.tensor,
-    sinks: tl.tensor,
-    out: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
+def _merge_splits_kernel(
+    work_ptr: tl.tensor,
+    partial_acc_ptr: tl.tensor,
+    partial_ml_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
-    """Merge a row's parts in order, for a few heads. A row of padding has none, and gets zeros."""
+    """Merge a row's parts in order, into `out`, which is `[rows, NUM_HEADS, HEAD_DIM]`.
+
+    A row of padding has no parts, and gets zeros.
+    """
     row = tl.program_id(0)
-    first = tl.load(work + row)
-    end = tl.load(work + row + 1)
-    if (first == end) & (tl.load(positions + row) >= 0):
+    first_part = tl.load(work_ptr + row)
+    end_part = tl.load(work_ptr + row + 1)
+    if (first_part == end_part) & (tl.load(positions_ptr + row) >= 0):
         return
-    heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
-    dims = tl.arange(0, DIM_BLOCK)[None, :]
-    softmax = _empty(HEAD_BLOCK, DIM_BLOCK)
-    for start in range(first, end, _PARTS_IN_FLIGHT):
+    offs_h = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    mask_h = offs_h < NUM_HEADS
+    mask_d = offs_d < HEAD_DIM
+
+    acc, m_i, l_i = empty_state(BLOCK_H, BLOCK_D)
+    for start in range(first_part, end_part, _MERGE_UNROLL):
         # The loop is unrolled so that the loads, which do not wait for the merges, can overlap.
-        for step in tl.static_range(_PARTS_IN_FLIGHT):
-            part = (start + step) * HEADS + heads
-            used = (heads < HEADS) & (part < end * HEADS)
-            sums = tl.load(
-                part_sums + part[:, None] * DIM + dims, used[:, None] & (dims < DIM), 0.0
-            )
-            peak = tl.load(part_weights + 2 * part, used, _NO_PEAK)
-            softmax = _merge(softmax, (sums, peak, tl.load(part_weights + 2 * part + 1, used, 0.0)))
-    target = out + ((row.to(tl.int64) * HEADS + heads) * DIM)[:, None] + dims
-    merged = _normalise(softmax, sinks, heads, heads < HEADS).to(out.dtype.element_ty)
-    tl.store(target, merged, (heads < HEADS)[:, None] & (dims < DIM))
+        for j in tl.static_range(_MERGE_UNROLL):
+            offs_part = (start + j) * NUM_HEADS + offs_h
+            mask_part = mask_h & (offs_part < end_part * NUM_HEADS)
+            acc_ptrs = partial_acc_ptr + offs_part[:, None] * HEAD_DIM + offs_d
+            acc_j = tl.load(acc_ptrs, mask=mask_part[:, None] & mask_d, other=0.0)
+            m_j = tl.load(partial_ml_ptr + 2 * offs_part, mask=mask_part, other=EMPTY_MAX)
+            l_j = tl.load(partial_ml_ptr + 2 * offs_part + 1, mask=mask_part, other=0.0)
+            acc, m_i, l_i = merge_states(acc, m_i, l_i, acc_j, m_j, l_j)
+
+    out_ptrs = out_ptr + ((row.to(tl.int64) * NUM_HEADS + offs_h) * HEAD_DIM)[:, None] + offs_d
+    out = normalise(acc, m_i, l_i, sinks_ptr, offs_h, mask_h)
+    tl.store(out_ptrs, out.to(out_ptr.dtype.element_ty), mask=mask_h[:, None] & mask_d)
 
 
 def attention(
@@ -225,40 +250,57 @@ def attention(
     tiling: work_list.Tiling,
 ) -> None:
     heads = cache.heads
-    rows = len(qkv)
+    rows = qkv.shape[0]
     work = batch.work_list
-    offset = work_list.items_offset(rows)
-    if work is None or len(work) <= offset:
-        raise ValueError(f"The batch needs the work list that plan_attention gives {rows} rows.")
-    parts = tiling.max_parts(rows), heads.query
-    part_sums = qkv.new_empty((*parts, heads.dim), dtype=torch.float32)
-    part_weights = qkv.new_empty((*parts, 2), dtype=torch.float32)
+    items_offset = work_list.items_offset(rows)
+    if work is None or work.shape[0] <= items_offset:
+        raise ValueError(f"The batch needs the work list that `plan` gives for {rows} rows.")
+    num_items = (work.shape[0] - items_offset) // work_list.ITEM_WIDTH
+    num_parts = tiling.max_parts(rows)
+    partial_acc = qkv.new_empty((num_parts, heads.query, heads.dim), dtype=torch.float32)
+    partial_ml = qkv.new_empty((num_parts, heads.query, 2), dtype=torch.float32)
+    block_d = tiling.block_d
     # Both kernels must round a merge alike, so the compiler may not choose which products to fuse.
-    fuses = not tiling.batch_invariant
-    _attend_tiles[((len(work) - offset) // work_list.ITEM_WIDTH * heads.kv,)](
-        *(qkv, batch.horizons, batch.first_page, batch.pages, cache.keys, cache.values),
-        *(work, part_sums, part_weights, sinks, out, offset),
+    enable_fp_fusion = not tiling.batch_invariant
+    _paged_attention_kernel[(num_items * heads.kv,)](
+        qkv,
+        batch.horizons,
+        batch.first_page,
+        batch.pages,
+        cache.keys,
+        cache.values,
+        work,
+        partial_acc,
+        partial_ml,
+        sinks,
+        out,
+        items_offset,
         window=min(window or _NO_WINDOW, _NO_WINDOW),
-        scale=_LOG2_E.value / heads.dim**0.5 if scale is None else _LOG2_E.value * scale,
-        KV_HEADS=heads.kv,
-        GROUP=heads.group,
-        DIM=heads.dim,
-        DIM_BLOCK=tiling.dim_block,
-        QUERIES=tiling.queries,
-        KEYS=tiling.keys,
+        qk_scale=LOG2_E.value / heads.dim**0.5 if scale is None else LOG2_E.value * scale,
+        NUM_KV_HEADS=heads.kv,
+        GROUP_SIZE=heads.group,
+        HEAD_DIM=heads.dim,
+        BLOCK_D=block_d,
+        BLOCK_M=tiling.block_m,
+        BLOCK_N=tiling.block_n,
         SPAN=tiling.span,
-        INVARIANT=tiling.batch_invariant,
-        CAUSAL=int(batch.last_positions is None),
-        num_warps=16 if heads.dim > 256 else 4 if qkv.itemsize == 2 else 8,  # Fewer would spill.
+        BATCH_INVARIANT=tiling.batch_invariant,
+        IS_CAUSAL=int(batch.last_positions is None),
+        num_warps=tiling.num_warps,
         num_stages=3,  # A stage goes to the page table. With fewer, no key is loaded ahead.
-        enable_fp_fusion=fuses,
+        enable_fp_fusion=enable_fp_fusion,
     )
-    _merge_parts[(rows, triton.cdiv(heads.query, _MERGED_HEADS))](
-        *(work, part_sums, part_weights, batch.positions, sinks, out),
-        HEADS=heads.query,
-        DIM=heads.dim,
-        HEAD_BLOCK=_MERGED_HEADS,
-        DIM_BLOCK=tiling.dim_block,
+    _merge_splits_kernel[(rows, triton.cdiv(heads.query, _MERGE_BLOCK_H))](
+        work,
+        partial_acc,
+        partial_ml,
+        batch.positions,
+        sinks,
+        out,
+        NUM_HEADS=heads.query,
+        HEAD_DIM=heads.dim,
+        BLOCK_H=_MERGE_BLOCK_H,
+        BLOCK_D=block_d,
         num_warps=4,
-        enable_fp_fusion=fuses,
+        enable_fp_fusion=enable_fp_fusion,
     )

@@ -1,4 +1,4 @@
-"""The layout of KV pages, `[pages, kv_heads, PAGE, dim]`, and the kernel that fills them."""
+"""The layout of KV pages, `[pages, kv_heads, PAGE_SIZE, dim]`, and the kernel that fills them."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from dovetail_kernels.interface.attention import Heads, KVCache, PagedBatch, Rotary
 
-PAGE = tl.constexpr(16)
+PAGE_SIZE = tl.constexpr(16)
+_BLOCK_H = 8
 
 
 @dataclass(frozen=True)
@@ -19,104 +20,156 @@ class TritonCache(KVCache):
 
 
 def new_cache(pages: int, heads: Heads, dtype: torch.dtype, device: torch.device) -> TritonCache:
-    shape = pages, heads.kv, PAGE.value, heads.dim
-    keys, values = (torch.empty(shape, dtype=dtype, device=device) for _ in range(2))
+    shape = (pages, heads.kv, PAGE_SIZE.value, heads.dim)
+    keys = torch.empty(shape, dtype=dtype, device=device)
+    values = torch.empty(shape, dtype=dtype, device=device)
     return TritonCache(heads, keys, values)
 
 
 @triton.jit
-def slot_of(
-    page: tl.tensor, head: tl.tensor, position: tl.tensor, KV_HEADS: tl.constexpr, DIM: tl.constexpr
+def cache_offset(
+    page: tl.tensor,
+    kv_head: tl.tensor,
+    position: tl.tensor,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
     """Where a position's key or value starts. A layer's cache can pass 2³¹ values."""
-    return ((page.to(tl.int64) * KV_HEADS + head) * PAGE + position % PAGE) * DIM
+    slot = (page.to(tl.int64) * NUM_KV_HEADS + kv_head) * PAGE_SIZE + position % PAGE_SIZE
+    return slot * HEAD_DIM
 
 
 @triton.jit
-def _rotate(
-    source: tl.tensor,
-    target: tl.tensor,
-    present: tl.tensor,
-    norm: tl.tensor,
-    table: tl.tensor,
+def _norm_and_rope(
+    src_ptrs: tl.tensor,
+    dst_ptrs: tl.tensor,
+    mask_h: tl.tensor,
+    norm_ptr: tl.tensor,
+    cos_sin_ptr: tl.tensor,
     position: tl.tensor,
     eps: float,
-    DIM: tl.constexpr,
-    TURNED: tl.constexpr,
-    HALF_BLOCK: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ROTARY_PAIRS: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
 ) -> None:
-    """Copy heads from `source` to `target`, applying the norm and the rotation if present.
+    """`dst = rope(rms_norm(src))` for some heads. Either step is left out if its pointer is None.
 
-    Only the first `TURNED` pairs rotate. The values after theirs are paired up too, at angle zero.
+    Only the first `ROTARY_PAIRS` pairs rotate. The values after theirs are paired up too, at angle
+    zero. `cos_sin` is `[positions, 2, ROTARY_PAIRS]`.
     """
-    pairs = tl.arange(0, HALF_BLOCK)[None, :]
-    paired = pairs < DIM // 2
-    inside = present & paired
-    lows = pairs
-    highs = pairs + DIM // 2
-    if 2 * TURNED < DIM:
-        lows = tl.where(pairs < TURNED, pairs, pairs + TURNED)
-        highs = tl.where(pairs < TURNED, pairs + TURNED, highs)
-    low = tl.load(source + lows, inside, 0.0).to(tl.float32)
-    high = tl.load(source + highs, inside, 0.0).to(tl.float32)
-    if norm is not None:
-        scale = 1.0 / tl.sqrt(tl.sum(low * low + high * high, 1) / DIM + eps)
-        low = low * scale[:, None] * tl.load(norm + lows, paired, 0.0)
-        high = high * scale[:, None] * tl.load(norm + highs, paired, 0.0)
-    if table is not None:
-        cos = tl.load(table + position * 2 * TURNED + pairs, pairs < TURNED, 1.0)
-        sin = tl.load(table + (position * 2 + 1) * TURNED + pairs, pairs < TURNED, 0.0)
-        low, high = low * cos - high * sin, high * cos + low * sin
+    offs_pair = tl.arange(0, BLOCK_PAIRS)[None, :]
+    mask_pair = offs_pair < HEAD_DIM // 2
+    mask = mask_h & mask_pair
+    rotates = offs_pair < ROTARY_PAIRS
+    offs_1 = offs_pair
+    offs_2 = offs_pair + HEAD_DIM // 2
+    if 2 * ROTARY_PAIRS < HEAD_DIM:
+        offs_1 = tl.where(rotates, offs_pair, offs_pair + ROTARY_PAIRS)
+        offs_2 = tl.where(rotates, offs_pair + ROTARY_PAIRS, offs_2)
+    x1 = tl.load(src_ptrs + offs_1, mask=mask, other=0.0).to(tl.float32)
+    x2 = tl.load(src_ptrs + offs_2, mask=mask, other=0.0).to(tl.float32)
+    if norm_ptr is not None:
+        rstd = 1.0 / tl.sqrt(tl.sum(x1 * x1 + x2 * x2, 1) / HEAD_DIM + eps)
+        x1 = x1 * rstd[:, None] * tl.load(norm_ptr + offs_1, mask=mask_pair, other=0.0)
+        x2 = x2 * rstd[:, None] * tl.load(norm_ptr + offs_2, mask=mask_pair, other=0.0)
+    if cos_sin_ptr is not None:
+        cos_ptrs = cos_sin_ptr + position * 2 * ROTARY_PAIRS + offs_pair
+        cos = tl.load(cos_ptrs, mask=rotates, other=1.0)
+        sin_ptrs = cos_sin_ptr + (position * 2 + 1) * ROTARY_PAIRS + offs_pair
+        sin = tl.load(sin_ptrs, mask=rotates, other=0.0)
+        o1 = x1 * cos - x2 * sin
+        o2 = x2 * cos + x1 * sin
+    else:
+        o1 = x1
+        o2 = x2
     # Queries are rewritten in place, and several threads may hold copies of one value.
     tl.debug_barrier()
-    tl.store(target + lows, low.to(target.dtype.element_ty), inside)
-    tl.store(target + highs, high.to(target.dtype.element_ty), inside)
+    tl.store(dst_ptrs + offs_1, o1.to(dst_ptrs.dtype.element_ty), mask=mask)
+    tl.store(dst_ptrs + offs_2, o2.to(dst_ptrs.dtype.element_ty), mask=mask)
 
 
 @triton.jit
-def _rope_and_cache(
-    qkv: tl.tensor,
-    table: tl.tensor,
-    query_norm: tl.tensor,
-    key_norm: tl.tensor,
-    value_norm: tl.tensor,
-    positions: tl.tensor,
-    first_page: tl.tensor,
-    pages: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+def _rope_and_cache_kernel(
+    qkv_ptr: tl.tensor,
+    cos_sin_ptr: tl.tensor,
+    q_norm_ptr: tl.tensor,
+    k_norm_ptr: tl.tensor,
+    v_norm_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    first_page_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    k_cache_ptr: tl.tensor,
+    v_cache_ptr: tl.tensor,
     eps: float,
-    QUERY_HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    TURNED: tl.constexpr,
-    CACHED_HEADS: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    HALF_BLOCK: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ROTARY_PAIRS: tl.constexpr,
+    NUM_CACHED_HEADS: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
 ) -> None:
-    """A program takes a few query heads of one row, and the KV heads with the same numbers."""
+    """`q = rope(norm(q))` in place, and `rope(norm(k))` and `norm(v)` into their page.
+
+    `qkv` is `[rows, NUM_HEADS + 2 * NUM_KV_HEADS, HEAD_DIM]`. A program takes a few query heads of
+    one row, and the KV heads with the same numbers.
+    """
     row = tl.program_id(0).to(tl.int64)
-    position = tl.load(positions + row)
+    position = tl.load(positions_ptr + row)
     if position < 0:
         return
-    first = tl.program_id(1) * HEAD_BLOCK
-    heads = (first + tl.arange(0, HEAD_BLOCK))[:, None]
-    q = qkv + (row * (QUERY_HEADS + 2 * KV_HEADS) + heads) * DIM
-    _rotate(q, q, heads < QUERY_HEADS, query_norm, table, position, eps, DIM, TURNED, HALF_BLOCK)
-    if first < CACHED_HEADS:
-        page = tl.load(pages + tl.load(first_page + row) + position // PAGE)
-        slot = slot_of(page, heads, position, KV_HEADS, DIM)
-        k = q + QUERY_HEADS * DIM
-        v = k + KV_HEADS * DIM
-        kv = heads < KV_HEADS
-        _rotate(k, keys + slot, kv, key_norm, table, position, eps, DIM, TURNED, HALF_BLOCK)
-        _rotate(v, values + slot, kv, value_norm, None, position, eps, DIM, DIM // 2, HALF_BLOCK)
+    start_h = tl.program_id(1) * BLOCK_H
+    offs_h = (start_h + tl.arange(0, BLOCK_H))[:, None]
+    q_ptrs = qkv_ptr + (row * (NUM_HEADS + 2 * NUM_KV_HEADS) + offs_h) * HEAD_DIM
+    _norm_and_rope(
+        src_ptrs=q_ptrs,
+        dst_ptrs=q_ptrs,
+        mask_h=offs_h < NUM_HEADS,
+        norm_ptr=q_norm_ptr,
+        cos_sin_ptr=cos_sin_ptr,
+        position=position,
+        eps=eps,
+        HEAD_DIM=HEAD_DIM,
+        ROTARY_PAIRS=ROTARY_PAIRS,
+        BLOCK_PAIRS=BLOCK_PAIRS,
+    )
+    if start_h < NUM_CACHED_HEADS:
+        page_table_ptr = pages_ptr + tl.load(first_page_ptr + row)
+        page = tl.load(page_table_ptr + position // PAGE_SIZE)
+        offs_cache = cache_offset(page, offs_h, position, NUM_KV_HEADS, HEAD_DIM)
+        k_ptrs = q_ptrs + NUM_HEADS * HEAD_DIM
+        v_ptrs = k_ptrs + NUM_KV_HEADS * HEAD_DIM
+        mask_kv = offs_h < NUM_KV_HEADS
+        _norm_and_rope(
+            src_ptrs=k_ptrs,
+            dst_ptrs=k_cache_ptr + offs_cache,
+            mask_h=mask_kv,
+            norm_ptr=k_norm_ptr,
+            cos_sin_ptr=cos_sin_ptr,
+            position=position,
+            eps=eps,
+            HEAD_DIM=HEAD_DIM,
+            ROTARY_PAIRS=ROTARY_PAIRS,
+            BLOCK_PAIRS=BLOCK_PAIRS,
+        )
+        _norm_and_rope(
+            src_ptrs=v_ptrs,
+            dst_ptrs=v_cache_ptr + offs_cache,
+            mask_h=mask_kv,
+            norm_ptr=v_norm_ptr,
+            cos_sin_ptr=None,
+            position=position,
+            eps=eps,
+            HEAD_DIM=HEAD_DIM,
+            ROTARY_PAIRS=HEAD_DIM // 2,
+            BLOCK_PAIRS=BLOCK_PAIRS,
+        )
 
 
 def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: TritonCache) -> None:
     heads = cache.heads
-    head_block = 8
-    _rope_and_cache[(len(qkv), triton.cdiv(heads.query, head_block))](
+    grid = (qkv.shape[0], triton.cdiv(heads.query, _BLOCK_H))
+    _rope_and_cache_kernel[grid](
         qkv,
         rotary.table,
         rotary.query_norm.weight if rotary.query_norm else None,
@@ -127,13 +180,13 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: Triton
         batch.pages,
         cache.keys,
         cache.values,
-        rotary.query_norm.eps if rotary.query_norm else 0.0,
-        QUERY_HEADS=heads.query,
-        KV_HEADS=heads.kv,
-        DIM=heads.dim,
-        TURNED=(rotary.dim or heads.dim) // 2,
-        CACHED_HEADS=0 if rotary.queries_only else heads.kv,
-        HEAD_BLOCK=head_block,
-        HALF_BLOCK=triton.next_power_of_2(heads.dim // 2),
+        eps=rotary.query_norm.eps if rotary.query_norm else 0.0,
+        NUM_HEADS=heads.query,
+        NUM_KV_HEADS=heads.kv,
+        HEAD_DIM=heads.dim,
+        ROTARY_PAIRS=(rotary.dim or heads.dim) // 2,
+        NUM_CACHED_HEADS=0 if rotary.queries_only else heads.kv,
+        BLOCK_H=_BLOCK_H,
+        BLOCK_PAIRS=triton.next_power_of_2(heads.dim // 2),
         num_warps=2,
     )

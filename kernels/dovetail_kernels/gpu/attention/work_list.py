@@ -18,7 +18,7 @@ _MAX_SPLITS = 32
 _KEYS_PER_QUERY = 8  # A split reads at least so many, or writing its part would cost too much.
 
 
-def _power_of_2(least: int) -> int:
+def _block_size(least: int) -> int:
     """A side of a tile. Tensor cores take none under 16."""
     return max(16, 1 << (least - 1).bit_length())
 
@@ -34,28 +34,35 @@ class Tiling:
     batch_invariant: bool
 
     @property
-    def dim_block(self) -> int:
-        return _power_of_2(self.heads.dim)
+    def block_d(self) -> int:
+        return _block_size(self.heads.dim)
 
     @property
-    def _side(self) -> int:
+    def _max_block(self) -> int:
         """The rows that fit in 16 KiB, so that the smallest GPUs' shared memory holds a few."""
-        return max(16, min(64, 16384 // (self.dim_block * self.itemsize)))
+        return max(16, min(64, 16384 // (self.block_d * self.itemsize)))
 
     @property
-    def keys(self) -> int:
+    def block_n(self) -> int:
         """The keys in a block. With `batch_invariant`, a second softmax needs their registers."""
-        crowded = self.batch_invariant and self.dim_block > 64
-        return max(16, self._side // 2) if crowded else self._side
+        crowded = self.batch_invariant and self.block_d > 64
+        return max(16, self._max_block // 2) if crowded else self._max_block
 
     @property
-    def queries(self) -> int:
+    def block_m(self) -> int:
         """The queries in a tile: each token has one for every head that shares the KV head."""
-        return max(self._side, _power_of_2(self.heads.group))
+        return max(self._max_block, _block_size(self.heads.group))
 
     @property
-    def tokens(self) -> int:
-        return self.queries // self.heads.group
+    def tile_tokens(self) -> int:
+        return self.block_m // self.heads.group
+
+    @property
+    def num_warps(self) -> int:
+        """With fewer, the kernel would spill registers."""
+        if self.heads.dim > 256:
+            return 16
+        return 4 if self.itemsize == 2 else 8
 
     @property
     def span(self) -> int:
@@ -73,12 +80,12 @@ class Tiling:
         return self.spare_items + 1 if self.batch_invariant else _MAX_SPLITS
 
     def max_items(self, rows: int, sequences: int) -> int:
-        tiles = min(rows, sequences + rows // self.tokens)
+        tiles = min(rows, sequences + rows // self.tile_tokens)
         return tiles + min(self.spare_items, tiles * (self.max_splits - 1))
 
     def max_parts(self, rows: int) -> int:
         """Each row of a split tile leaves one part for each split."""
-        added = min(self.spare_items * min(self.tokens, rows), rows * (self.max_splits - 1))
+        added = min(self.spare_items * min(self.tile_tokens, rows), rows * (self.max_splits - 1))
         return min(rows, added) + added
 
 
@@ -87,43 +94,52 @@ def items_offset(rows: int) -> int:
     return (rows // ITEM_WIDTH + 1) * ITEM_WIDTH
 
 
-def _places(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For runs of these lengths end to end: each element's run, and its place in that run."""
-    runs = np.arange(len(counts)).repeat(counts)
-    return runs, np.arange(len(runs)) - (counts.cumsum() - counts)[runs]
+def _expand_runs(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For runs of these lengths end to end: each element's run, and its index in that run."""
+    runs = np.arange(len(lengths)).repeat(lengths)
+    run_starts = lengths.cumsum() - lengths
+    return runs, np.arange(len(runs)) - run_starts[runs]
 
 
 def plan(tiling: Tiling, step: StepShape, window: int | None) -> np.ndarray:
     """The work list. Row `r` has parts `list[r]` up to `list[r + 1]`. Unused items have no rows."""
-    most = tiling.tokens
+    tile_tokens = tiling.tile_tokens
     span = tiling.span
+
+    # From here on, each array has an entry for each tile.
     positions = step.starts
-    tokens = step.counts
-    sequence = np.arange(len(tokens))
-    if tokens.max() > most:
-        sequence, tile = _places(-(-tokens // most))
-        positions = positions[sequence] + tile * most
-        tokens = np.minimum(tokens[sequence] - tile * most, most)
-    ends = tokens.cumsum()
-    seen = positions + tokens if step.causal else (step.starts + step.counts)[sequence]
-    spans = (seen - 1) // span + 1
+    num_tokens = step.counts
+    sequences = np.arange(len(num_tokens))
+    if num_tokens.max() > tile_tokens:
+        sequences, tile_indices = _expand_runs(-(-num_tokens // tile_tokens))
+        tokens_before = tile_indices * tile_tokens
+        positions = positions[sequences] + tokens_before
+        num_tokens = np.minimum(num_tokens[sequences] - tokens_before, tile_tokens)
+    first_rows = num_tokens.cumsum() - num_tokens
+    kv_ends = positions + num_tokens if step.causal else (step.starts + step.counts)[sequences]
+    num_spans = (kv_ends - 1) // span + 1
     if window:
-        spans -= np.maximum(positions + 1 - window, 0) // span
-    share = spans * tiling.spare_items // spans.sum() + 1
-    worthwhile = spans * span // np.maximum(tokens * (tiling.heads.group * _KEYS_PER_QUERY), span)
-    splits = np.maximum(np.minimum(np.minimum(share, worthwhile), tiling.max_splits), 1)
+        num_spans -= np.maximum(positions + 1 - window, 0) // span
+    fair_share = num_spans * tiling.spare_items // num_spans.sum() + 1
+    min_split_keys = np.maximum(num_tokens * (tiling.heads.group * _KEYS_PER_QUERY), span)
+    num_splits = np.minimum(fair_share, num_spans * span // min_split_keys)
+    num_splits = np.maximum(np.minimum(num_splits, tiling.max_splits), 1)
 
     offset = items_offset(step.rows)
-    size = offset + ITEM_WIDTH * tiling.max_items(step.rows, step.max_sequences)
-    work = np.zeros(size, np.int32)
-    parts = (splits * (splits > 1)).repeat(tokens).cumsum()
-    work[1 : len(parts) + 1] = parts
-    work[len(parts) + 1 : offset] = parts[-1]
+    max_items = tiling.max_items(step.rows, step.max_sequences)
+    work = np.zeros(offset + ITEM_WIDTH * max_items, np.int32)
+    part_ends = (num_splits * (num_splits > 1)).repeat(num_tokens).cumsum()
+    work[1 : len(part_ends) + 1] = part_ends
+    work[len(part_ends) + 1 : offset] = part_ends[-1]
+
     # The longest items start first, so that the last ones to finish are short.
-    longest = spans - splits if tiling.batch_invariant else spans // splits
+    longest = num_spans - num_splits if tiling.batch_invariant else num_spans // num_splits
     order = (-longest).argsort()
-    runs, split = _places(splits[order])
-    tile = order[runs]
-    columns = (ends - tokens)[tile], tokens[tile], split, splits[tile]
-    work[offset:].reshape(-1, ITEM_WIDTH).T[:, : len(tile)] = columns
+    runs, splits = _expand_runs(num_splits[order])
+    tiles = order[runs]
+    items = work[offset:].reshape(-1, ITEM_WIDTH)[: len(tiles)]
+    items[:, 0] = first_rows[tiles]
+    items[:, 1] = num_tokens[tiles]
+    items[:, 2] = splits
+    items[:, 3] = num_splits[tiles]
     return work

@@ -73,7 +73,7 @@ class TritonLinear:
         shapes.embed(ids, table, out)
         table = shapes.narrow(table, TritonWeight)
         if table.scheme:
-            quantised.widen(table.data, table.scheme, ids, out)
+            quantised.dequantise(table.data, table.scheme, ids, out)
         else:
             torch.index_select(table.data, 0, ids, out=out)
 

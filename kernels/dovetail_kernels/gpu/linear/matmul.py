@@ -14,179 +14,201 @@ import triton.language as tl
 from torch import Tensor
 
 from dovetail_kernels import screening
-from dovetail_kernels.gpu.linear.quantised import constants, load_weights
+from dovetail_kernels.gpu.linear.quantised import dequantise_tile, scheme_constexprs
 from dovetail_kernels.gpu.linear.weight import TritonWeight
 
-_FULL_WIDTH = 16384  # A weight with this many output features has tiles enough without a split.
-_SPAN_UNIT = 512
-_BLOCK = 1024
-_MARKED = tl.constexpr(screening.GROUP)
+_UNSPLIT_N = 16384  # A weight with this many output features has tiles enough without a split.
+_SPAN_MULTIPLE = 512
+_REDUCE_BLOCK_N = 1024
+_MARK_GROUP = tl.constexpr(screening.GROUP)
 
 
-class Tile(NamedTuple):
+class MatmulConfig(NamedTuple):
     """One program's share of a product."""
 
-    rows: int
-    columns: int
-    step_bytes: int
-    """How much of a row of activations one step of the loop over K reads."""
-    warps: int
-    split: bool = True
+    block_m: int
+    block_n: int
+    block_k_bytes: int
+    """`BLOCK_K` times the size of an activation."""
+    num_warps: int
+    split_k: bool = True
     """Whether a program sums one span of K, or all of them, which takes more registers."""
 
 
 def span_of(weight: TritonWeight) -> int:
     """The length of the spans that a weight's K is cut into. The last may be shorter."""
-    spans = triton.cdiv(_FULL_WIDTH, weight.whole_rows)
-    return triton.cdiv(weight.in_features, spans * _SPAN_UNIT) * _SPAN_UNIT
+    num_spans = triton.cdiv(_UNSPLIT_N, weight.whole_rows)
+    return triton.cdiv(weight.in_features, num_spans * _SPAN_MULTIPLE) * _SPAN_MULTIPLE
 
 
 @triton.jit
-def _store(
-    out: tl.tensor, sums: tl.tensor, bias: tl.tensor, columns: tl.tensor, size: int, mask: tl.tensor
-) -> None:
-    if bias is not None:
-        sums += tl.load(bias + columns, columns < size, 0.0).to(tl.float32)
-    tl.store(out + columns, sums.to(out.dtype.element_ty), mask)
-
-
-@triton.jit
-def add_products(
-    sums: tl.tensor,
-    inputs: tl.tensor,
-    has_input: tl.tensor,
-    weights: tl.tensor,
-    has_weight: tl.tensor,
-    start: int,
-    end: int,
-    DEPTH: tl.constexpr,
-    STEP: tl.constexpr,
+def matmul_tile(
+    x_ptrs: tl.tensor,
+    mask_m: tl.tensor,
+    w_ptrs: tl.tensor,
+    mask_n: tl.tensor,
+    lo: int,
+    hi: int,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    BLOCK: tl.constexpr,
-    CODE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    SUPER_BLOCK: tl.constexpr,
+    CODE_TYPE: tl.constexpr,
     SCALE_BYTES: tl.constexpr,
 ) -> tl.tensor:
-    """Add a span of K, for the rows that `inputs` `[1, m]` and `weights` `[n, 1]` point to.
+    """`w[:, lo:hi] @ x[:, lo:hi].T`, as fp32 `[BLOCK_N, BLOCK_M]`.
 
-    The product is made transposed: tensor cores take their left operand from registers.
+    `x_ptrs` is `[1, BLOCK_M]` and `w_ptrs` is `[BLOCK_N, 1]`, and both point to the starts of rows.
+    The product is transposed because tensor cores take their left operand from registers.
     """
-    for first in range(start, end, STEP):
-        down = first + tl.arange(0, STEP)[:, None]
-        x = tl.load(inputs + down, has_input & (down < DEPTH), 0.0)
+    acc = tl.zeros([w_ptrs.shape[0], x_ptrs.shape[1]], tl.float32)
+    for k in range(lo, hi, BLOCK_K):
+        offs_xk = k + tl.arange(0, BLOCK_K)[:, None]
+        x = tl.load(x_ptrs + offs_xk, mask=mask_m & (offs_xk < K), other=0.0)
         if BITS == 0:
-            across = first + tl.arange(0, STEP)[None, :]
-            w = tl.load(weights + across, has_weight & (across < DEPTH), 0.0)
+            offs_wk = k + tl.arange(0, BLOCK_K)[None, :]
+            w = tl.load(w_ptrs + offs_wk, mask=mask_n & (offs_wk < K), other=0.0)
         else:
-            w = load_weights(
-                weights, has_weight, first, DEPTH, STEP, BITS, GROUP, BLOCK, CODE, SCALE_BYTES
+            w = dequantise_tile(
+                w_ptrs, mask_n, k, K, BLOCK_K, BITS, GROUP_SIZE, SUPER_BLOCK, CODE_TYPE, SCALE_BYTES
             )
-        sums = tl.dot(w.to(x.dtype), x, sums, input_precision="ieee")
-    return sums
+        acc = tl.dot(w.to(x.dtype), x, acc, input_precision="ieee")
+    return acc
 
 
-@triton.jit(do_not_specialize=["row_count"])
-def _matmul(
-    x: tl.tensor,
-    matrix: tl.tensor,
-    stride: int,
-    bias: tl.tensor,
-    out: tl.tensor,
-    out_stride: int,
-    row_count: int,
-    size: int,
-    marks: tl.tensor,
-    groups: int,
-    DEPTH: tl.constexpr,
+@triton.jit(do_not_specialize=["M"])
+def _matmul_kernel(
+    x_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    stride_wn: int,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    stride_om: int,
+    M: int,
+    N: int,
+    marks_ptr: tl.tensor,
+    num_groups: int,
+    K: tl.constexpr,
     SPAN: tl.constexpr,
-    SPANS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
+    SPANS_PER_PROGRAM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    BLOCK: tl.constexpr,
-    CODE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    SUPER_BLOCK: tl.constexpr,
+    CODE_TYPE: tl.constexpr,
     SCALE_BYTES: tl.constexpr,
 ) -> None:
-    """Sum `SPANS` spans of one tile. `out` has `row_count` rows for each program on axis 2."""
-    # Row blocks vary fastest, so that those which read the same weights run together.
-    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
-    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
-    starts = matrix + columns * stride
-    present = columns < size
-    if marks is not None:
-        own = tl.program_id(1) * (COLUMNS // _MARKED) + tl.arange(0, COLUMNS // _MARKED)[:, None]
-        if (
-            tl.max(tl.load(marks + rows * groups + own, (own < groups) & (rows < row_count), 0))
-            == 0
-        ):
-            tl.store(out + rows * out_stride + columns, float("-inf"), present & (rows < row_count))
+    """`out[pid_k] = x @ w.T + bias`, over the spans of K that belong to `pid_k`.
+
+    `x` is `[M, K]`, `w` is `[N, K]`, `out` is `[split_k, M, N]` and `marks` is `[M, num_groups]`.
+    """
+    # Blocks of M vary fastest, so that those which read the same weights run together.
+    pid_m = tl.program_id(0)
+    offs_m = (pid_m * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
+    pid_n = tl.program_id(1)
+    offs_n = (pid_n * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
+    w_ptrs = w_ptr + offs_n * stride_wn
+    mask_n = offs_n < N
+    mask_m = offs_m < M
+
+    if marks_ptr is not None:
+        BLOCK_GROUPS: tl.constexpr = BLOCK_N // _MARK_GROUP
+        offs_group = pid_n * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)[:, None]
+        mark_ptrs = marks_ptr + offs_m * num_groups + offs_group
+        marks = tl.load(mark_ptrs, mask=(offs_group < num_groups) & mask_m, other=0)
+        if tl.max(marks) == 0:
+            tl.store(out_ptr + offs_m * stride_om + offs_n, float("-inf"), mask=mask_n & mask_m)
             return
-    total = tl.zeros([COLUMNS, ROWS], tl.float32)
-    for span in range(SPANS):
-        start = (tl.program_id(2) * SPANS + span) * SPAN
-        total += add_products(
-            tl.zeros([COLUMNS, ROWS], tl.float32),
-            x + rows * DEPTH,
-            rows < row_count,
-            starts,
-            present,
-            start,
-            tl.minimum(start + SPAN, DEPTH),
-            DEPTH,
-            STEP,
+
+    pid_k = tl.program_id(2)
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for span in range(SPANS_PER_PROGRAM):
+        lo = (pid_k * SPANS_PER_PROGRAM + span) * SPAN
+        x_ptrs = x_ptr + offs_m * K
+        hi = tl.minimum(lo + SPAN, K)
+        acc += matmul_tile(
+            x_ptrs,
+            mask_m,
+            w_ptrs,
+            mask_n,
+            lo,
+            hi,
+            K,
+            BLOCK_K,
             BITS,
-            GROUP,
-            BLOCK,
-            CODE,
+            GROUP_SIZE,
+            SUPER_BLOCK,
+            CODE_TYPE,
             SCALE_BYTES,
         )
-    out += (tl.program_id(2) * row_count + rows) * out_stride
-    _store(out, total, bias, columns, size, present & (rows < row_count))
+
+    out_ptrs = out_ptr + (pid_k * M + offs_m) * stride_om
+    mask = mask_n & mask_m
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + offs_n, mask=mask_n, other=0.0).to(tl.float32)
+    tl.store(out_ptrs + offs_n, acc.to(out_ptr.dtype.element_ty), mask=mask)
 
 
 @triton.jit
-def _add_spans(
-    sums: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    out_stride: int,
-    size: int,
-    SPANS: tl.constexpr,
-    BLOCK: tl.constexpr,
+def _reduce_split_k_kernel(
+    partials_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    stride_om: int,
+    N: int,
+    SPLIT_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
+    """`out = partials.sum(0) + bias`, added in order. `partials` is `[SPLIT_K, M, N]`."""
     row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros([BLOCK], tl.float32)
-    for span in tl.static_range(SPANS):
-        total += tl.load(sums + (span * tl.num_programs(0) + row) * size + columns, columns < size)
-    _store(out + row * out_stride, total, bias, columns, size, columns < size)
+    offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    M = tl.num_programs(0)
+    mask_n = offs_n < N
+    acc = tl.zeros([BLOCK_N], tl.float32)
+    for split in tl.static_range(SPLIT_K):
+        acc += tl.load(partials_ptr + (split * M + row) * N + offs_n, mask=mask_n)
+    out_ptr += row * stride_om
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + offs_n, mask=mask_n, other=0.0).to(tl.float32)
+    tl.store(out_ptr + offs_n, acc.to(out_ptr.dtype.element_ty), mask=mask_n)
 
 
 def matmul(
-    x: Tensor, weight: TritonWeight, out: Tensor, tile: Tile, marks: Tensor | None = None
+    x: Tensor, weight: TritonWeight, out: Tensor, config: MatmulConfig, marks: Tensor | None = None
 ) -> None:
-    """With `marks`, a tile that has no marked group is filled with -inf. It must not be split."""
-    rows, size = out.shape
+    """With `marks`, a tile that has no marked group is filled with -inf. K must not be split."""
+    M, N = out.shape
+    K = weight.in_features
     span = span_of(weight)
-    spans = triton.cdiv(weight.in_features, span)
-    splits = spans if tile.split else 1
-    sums = x.new_empty((splits * rows, size), dtype=torch.float32) if splits > 1 else out
-    _matmul[(triton.cdiv(rows, tile.rows), triton.cdiv(size, tile.columns), splits)](
-        *(x, weight.data, weight.data.stride(0), None if splits > 1 else weight.bias),
-        *(sums, sums.stride(0), rows, size, marks, 0 if marks is None else marks.shape[1]),
-        DEPTH=weight.in_features,
+    num_spans = triton.cdiv(K, span)
+    split_k = num_spans if config.split_k else 1
+    partials = x.new_empty((split_k * M, N), dtype=torch.float32) if split_k > 1 else out
+    grid = (triton.cdiv(M, config.block_m), triton.cdiv(N, config.block_n), split_k)
+    _matmul_kernel[grid](
+        x,
+        weight.data,
+        weight.data.stride(0),
+        weight.bias if split_k == 1 else None,
+        partials,
+        partials.stride(0),
+        M,
+        N,
+        marks,
+        num_groups=0 if marks is None else marks.shape[1],
+        K=K,
         SPAN=span,
-        SPANS=spans // splits,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        STEP=tile.step_bytes // x.itemsize,
-        **constants(weight.scheme),
-        num_warps=tile.warps,
+        SPANS_PER_PROGRAM=num_spans // split_k,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k_bytes // x.itemsize,
+        **scheme_constexprs(weight.scheme),
+        num_warps=config.num_warps,
         num_stages=3 if weight.scheme else 4,
     )
-    if splits > 1:
-        _add_spans[(rows, triton.cdiv(size, _BLOCK))](
-            sums, weight.bias, out, out.stride(0), size, splits, _BLOCK
+    if split_k > 1:
+        _reduce_split_k_kernel[(M, triton.cdiv(N, _REDUCE_BLOCK_N))](
+            partials, weight.bias, out, out.stride(0), N, SPLIT_K=split_k, BLOCK_N=_REDUCE_BLOCK_N
         )

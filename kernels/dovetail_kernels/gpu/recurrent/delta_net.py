@@ -9,216 +9,182 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dovetail_kernels.gpu.recurrent.conv import causal_conv1d
 from dovetail_kernels.gpu.recurrent.states import (
     COLUMNS,
     COUNT,
-    KEPT,
-    LOGGED,
+    MAX_UNSETTLED,
     ROW,
     SETTLED,
     SETTLES,
     SOURCE,
     START,
     TARGET,
-    kept,
 )
 from dovetail_kernels.interface import recurrent
 from dovetail_kernels.interface.recurrent import DeltaShape, DeltaStates, DeltaWeights, StateBatch
+
+_NORM_BLOCK_H = 8
 
 
 def new_states(count: int, shape: DeltaShape, device: torch.device) -> DeltaStates:
     heads = shape.value_heads
     return DeltaStates(
-        torch.empty(count, heads, shape.value_dim, shape.key_dim, device=device),
-        torch.empty(count, heads, recurrent.MAX_UNSETTLED, shape.update_size, device=device),
-        torch.empty(count, recurrent.INPUTS_KEPT, shape.channels, device=device),
-        shape,
+        matrices=torch.empty(count, heads, shape.value_dim, shape.key_dim, device=device),
+        log=torch.empty(count, heads, recurrent.MAX_UNSETTLED, shape.update_size, device=device),
+        inputs=torch.empty(count, recurrent.INPUTS_KEPT, shape.channels, device=device),
+        shape=shape,
     )
 
 
 @triton.jit
-def _convolve(
-    projected: tl.tensor,
-    mixed: tl.tensor,
-    taps: tl.tensor,
-    inputs: tl.tensor,
-    sequences: tl.tensor,
-    snapshots: tl.tensor,
-    KEY_HEADS: tl.constexpr,
-    VALUE_HEADS: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """A program takes one head of one sequence's queries, keys or values."""
-    channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
-    s = sequences + tl.program_id(0) * COLUMNS
-    head = tl.program_id(1)
-    count = tl.load(s + COUNT)
-    if count == 0:
-        return
-    start = tl.load(s + START)
-    source = tl.load(s + SOURCE)
-    target = tl.load(s + TARGET)
-    is_value = head >= 2 * KEY_HEADS
-    first = tl.minimum(head, 2 * KEY_HEADS) * KEY_DIM
-    columns = first + tl.maximum(head - 2 * KEY_HEADS, 0) * VALUE_DIM + tl.arange(0, BLOCK)
-    inside = tl.arange(0, BLOCK) < tl.where(is_value, VALUE_DIM, KEY_DIM)
-    inputs += columns
-    w0 = tl.load(taps + columns, inside, 0.0)
-    w1 = tl.load(taps + channels + columns, inside, 0.0)
-    w2 = tl.load(taps + 2 * channels + columns, inside, 0.0)
-    w3 = tl.load(taps + 3 * channels + columns, inside, 0.0)
-    x0 = tl.load(kept(inputs, source, start - 3, channels), inside & (start > 2), 0.0)
-    x1 = tl.load(kept(inputs, source, start - 2, channels), inside & (start > 1), 0.0)
-    x2 = tl.load(kept(inputs, source, start - 1, channels), inside & (start > 0), 0.0)
-    tl.debug_barrier()  # Several threads may hold copies of a value that is about to be replaced.
-    tl.store(kept(inputs, target, start - 3, channels), x0, inside & (count + 3 <= KEPT))
-    tl.store(kept(inputs, target, start - 2, channels), x1, inside & (count + 2 <= KEPT))
-    tl.store(kept(inputs, target, start - 1, channels), x2, inside & (count + 1 <= KEPT))
-    first_row = tl.load(s + ROW).to(tl.int64)
-    for i in range(count):
-        row = first_row + i
-        position = start + i
-        snapshot = tl.load(snapshots + row)
-        if snapshot >= 0:
-            tl.store(kept(inputs, snapshot, position - 3, channels), x0, inside)
-            tl.store(kept(inputs, snapshot, position - 2, channels), x1, inside)
-            tl.store(kept(inputs, snapshot, position - 1, channels), x2, inside)
-        given = projected + row * (channels + VALUE_HEADS * (VALUE_DIM + 2))
-        x3 = tl.load(given + columns, inside, 0.0).to(tl.float32)
-        tl.store(kept(inputs, target, position, channels), x3, inside & (count - i <= KEPT))
-        y = tl.fma(x3, w3, tl.fma(x2, w2, tl.fma(x1, w1, x0 * w0)))
-        y = y / (1.0 + tl.exp(-y))
-        squares = (tl.sum(y * y) + 1e-6) * tl.where(head < KEY_HEADS, KEY_DIM, 1)
-        y *= tl.where(is_value, 1.0, 1.0 / tl.sqrt(squares))
-        tl.store(mixed + row * (channels + 2 * VALUE_HEADS) + columns, y, inside)
-        x0 = x1
-        x1 = x2
-        x2 = x3
+def _softplus(x: tl.tensor) -> tl.tensor:
+    """`log(1 + exp(x))`. A series takes over where adding one would lose most of the bits."""
+    e = tl.exp(-tl.abs(x))
+    series = e * (1.0 - e * (0.5 - e * (1.0 / 3.0 - e * 0.25)))
+    return tl.maximum(x, 0.0) + tl.where(e < 0.03, series, tl.log(1.0 + e))
 
 
 @triton.jit
-def _updated(state: tl.tensor, decay: tl.tensor, key: tl.tensor, delta: tl.tensor) -> tl.tensor:
-    """The fused product is explicit, so that a logged update rounds as a fresh one does."""
-    rows, columns = tl.broadcast(delta[:, None], key[None, :])
-    return tl.fma(rows, columns, state * decay)
+def _update_state(h: tl.tensor, decay: tl.tensor, k: tl.tensor, delta: tl.tensor) -> tl.tensor:
+    """`h * decay + outer(delta, k)`. The explicit fma rounds a logged update as a fresh one."""
+    deltas, keys = tl.broadcast(delta[:, None], k[None, :])
+    return tl.fma(deltas, keys, h * decay)
 
 
 @triton.jit
-def _recur(
-    projected: tl.tensor,
-    mixed: tl.tensor,
-    rates: tl.tensor,
-    biases: tl.tensor,
-    matrices: tl.tensor,
-    log: tl.tensor,
-    sequences: tl.tensor,
-    snapshots: tl.tensor,
-    KEY_HEADS: tl.constexpr,
-    VALUE_HEADS: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
+def _gated_delta_rule_kernel(
+    projected_ptr: tl.tensor,
+    qkv_ptr: tl.tensor,
+    rates_ptr: tl.tensor,
+    dt_bias_ptr: tl.tensor,
+    h_ptr: tl.tensor,
+    log_ptr: tl.tensor,
+    sequences_ptr: tl.tensor,
+    snapshots_ptr: tl.tensor,
+    NUM_K_HEADS: tl.constexpr,
+    NUM_V_HEADS: tl.constexpr,
+    K_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
     TILED: tl.constexpr,
-    KEY_BLOCK: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
 ) -> None:
-    """A program takes one value head of one sequence. Its outputs replace its values in `mixed`."""
-    channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
-    state_size: tl.constexpr = VALUE_HEADS * VALUE_DIM * KEY_DIM
-    entry_size: tl.constexpr = KEY_DIM + VALUE_DIM + 1
-    s = sequences + tl.program_id(0) * COLUMNS
+    """The recurrence, for one value head of one sequence. Each `o` replaces its `v` in `qkv`.
+
+        decay = exp(rate * softplus(a + dt_bias))
+        delta = sigmoid(b) * (v - decay * h @ k)
+        h = decay * h + outer(delta, k)
+        o = h @ q
+
+    `h` is `[states, NUM_V_HEADS, V_DIM, K_DIM]`. An entry of the log holds `k`, `delta`, `decay`.
+    """
+    CHANNELS: tl.constexpr = 2 * NUM_K_HEADS * K_DIM + NUM_V_HEADS * V_DIM
+    STRIDE_PROJECTED: tl.constexpr = CHANNELS + NUM_V_HEADS * (V_DIM + 2)
+    STRIDE_QKV: tl.constexpr = CHANNELS + 2 * NUM_V_HEADS
+    STRIDE_STATE: tl.constexpr = NUM_V_HEADS * V_DIM * K_DIM
+    ENTRY_SIZE: tl.constexpr = K_DIM + V_DIM + 1
+
+    seq_ptr = sequences_ptr + tl.program_id(0) * COLUMNS
     head = tl.program_id(1)
-    count = tl.load(s + COUNT)
-    if count == 0:
+    num_tokens = tl.load(seq_ptr + COUNT)
+    if num_tokens == 0:
         return
-    start = tl.load(s + START)
-    settled = tl.load(s + SETTLED)
-    settles = tl.load(s + SETTLES)
-    source = tl.load(s + SOURCE).to(tl.int64)
-    target = tl.load(s + TARGET).to(tl.int64)
-    ks = tl.arange(0, KEY_BLOCK)
-    vs = tl.arange(0, VALUE_BLOCK)
-    in_key = ks < KEY_DIM
-    in_value = vs < VALUE_DIM
-    inside = in_value[:, None] & in_key[None, :]
-    places = vs[:, None] * KEY_DIM + ks[None, :]
-    matrices += head * VALUE_DIM * KEY_DIM
-    log += (target * VALUE_HEADS + head) * LOGGED * entry_size
-    state = tl.load(matrices + source * state_size + places, inside & (settled > 0), 0.0)
+    start = tl.load(seq_ptr + START)
+    settled = tl.load(seq_ptr + SETTLED)
+    settles = tl.load(seq_ptr + SETTLES)
+    source = tl.load(seq_ptr + SOURCE).to(tl.int64)
+    target = tl.load(seq_ptr + TARGET).to(tl.int64)
+
+    offs_k = tl.arange(0, BLOCK_K)
+    offs_v = tl.arange(0, BLOCK_V)
+    mask_k = offs_k < K_DIM
+    mask_v = offs_v < V_DIM
+    mask_h = mask_v[:, None] & mask_k[None, :]
+    offs_h = offs_v[:, None] * K_DIM + offs_k[None, :]
+    h_ptr += head * V_DIM * K_DIM
+    log_ptr += (target * NUM_V_HEADS + head) * MAX_UNSETTLED * ENTRY_SIZE
+    h = tl.load(h_ptr + source * STRIDE_STATE + offs_h, mask=mask_h & (settled > 0), other=0.0)
     tl.debug_barrier()  # Here and below, every thread has read what is written next.
+
+    # Apply the logged updates of the tokens that were kept.
     for i in range(start - settled):
         position = settled + i
         if position == settles:
-            tl.store(matrices + target * state_size + places, state, inside)
-        entry = log + position % LOGGED * entry_size
-        key = tl.load(entry + ks, in_key, 0.0)
-        delta = tl.load(entry + KEY_DIM + vs, in_value, 0.0)
-        state = _updated(state, tl.load(entry + entry_size - 1), key, delta)
+            tl.store(h_ptr + target * STRIDE_STATE + offs_h, h, mask=mask_h)
+        entry_ptr = log_ptr + position % MAX_UNSETTLED * ENTRY_SIZE
+        k = tl.load(entry_ptr + offs_k, mask=mask_k, other=0.0)
+        delta = tl.load(entry_ptr + K_DIM + offs_v, mask=mask_v, other=0.0)
+        decay = tl.load(entry_ptr + ENTRY_SIZE - 1)
+        h = _update_state(h, decay, k, delta)
 
-    key_head = head % KEY_HEADS if TILED else head // (VALUE_HEADS // KEY_HEADS)
-    rate = tl.load(rates + head)
-    bias = tl.load(biases + head)
-    first_row = tl.load(s + ROW).to(tl.int64)
-    for i in range(count):
+    k_head = head % NUM_K_HEADS if TILED else head // (NUM_V_HEADS // NUM_K_HEADS)
+    rate = tl.load(rates_ptr + head)
+    dt_bias = tl.load(dt_bias_ptr + head)
+    first_row = tl.load(seq_ptr + ROW).to(tl.int64)
+    for i in range(num_tokens):
         row = first_row + i
-        snapshot = tl.load(snapshots + first_row + i)
-        if start + i == settles:
-            tl.store(matrices + target * state_size + places, state, inside)
+        snapshot = tl.load(snapshots_ptr + first_row + i)
+        position = start + i
+        if position == settles:
+            tl.store(h_ptr + target * STRIDE_STATE + offs_h, h, mask=mask_h)
         if snapshot >= 0:
-            tl.store(matrices + snapshot.to(tl.int64) * state_size + places, state, inside)
-        given = projected + (row + 1) * (channels + VALUE_HEADS * (VALUE_DIM + 2)) + head
-        beta = 1.0 / (1.0 + tl.exp(-tl.load(given - 2 * VALUE_HEADS).to(tl.float32)))
-        decay = tl.exp(rate * _softplus(tl.load(given - VALUE_HEADS).to(tl.float32) + bias))
-        x = mixed + row * (channels + 2 * VALUE_HEADS)
-        query = tl.load(x + key_head * KEY_DIM + ks, in_key, 0.0)
-        key = tl.load(x + (KEY_HEADS + key_head) * KEY_DIM + ks, in_key, 0.0)
-        values = x + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + vs
-        delta = beta * (tl.load(values, in_value, 0.0) - decay * tl.sum(state * key[None, :], 1))
-        state = _updated(state, decay, key, delta)
+            tl.store(h_ptr + snapshot.to(tl.int64) * STRIDE_STATE + offs_h, h, mask=mask_h)
+
+        # A projected row ends with each head's b, and then each head's a.
+        row_end_ptr = projected_ptr + (row + 1) * STRIDE_PROJECTED + head
+        b = tl.load(row_end_ptr - 2 * NUM_V_HEADS).to(tl.float32)
+        beta = 1.0 / (1.0 + tl.exp(-b))
+        a = tl.load(row_end_ptr - NUM_V_HEADS).to(tl.float32)
+        decay = tl.exp(rate * _softplus(a + dt_bias))
+
+        row_ptr = qkv_ptr + row * STRIDE_QKV
+        q = tl.load(row_ptr + k_head * K_DIM + offs_k, mask=mask_k, other=0.0)
+        k = tl.load(row_ptr + (NUM_K_HEADS + k_head) * K_DIM + offs_k, mask=mask_k, other=0.0)
+        v_ptrs = row_ptr + 2 * NUM_K_HEADS * K_DIM + head * V_DIM + offs_v
+        v = tl.load(v_ptrs, mask=mask_v, other=0.0)
+        delta = beta * (v - decay * tl.sum(h * k[None, :], 1))
+        h = _update_state(h, decay, k, delta)
         tl.debug_barrier()
-        tl.store(values, tl.sum(state * query[None, :], 1), in_value)
-        if start + i >= settles:
-            logged = log + (start + i) % LOGGED * entry_size
-            tl.store(logged + ks, key, in_key)
-            tl.store(logged + KEY_DIM + vs, delta, in_value)
-            tl.store(logged + entry_size - 1, decay)
+        o = tl.sum(h * q[None, :], 1)
+        tl.store(v_ptrs, o, mask=mask_v)
+
+        if position >= settles:
+            entry_ptr = log_ptr + position % MAX_UNSETTLED * ENTRY_SIZE
+            tl.store(entry_ptr + offs_k, k, mask=mask_k)
+            tl.store(entry_ptr + K_DIM + offs_v, delta, mask=mask_v)
+            tl.store(entry_ptr + ENTRY_SIZE - 1, decay)
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    """A series takes over where adding one would lose most of the exponential's bits."""
-    small = tl.exp(-tl.abs(x))
-    series = small * (1.0 - small * (0.5 - small * (1.0 / 3.0 - small * 0.25)))
-    return tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1.0 + small))
-
-
-@triton.jit
-def _gated_norm(
-    projected: tl.tensor,
-    mixed: tl.tensor,
-    norm: tl.tensor,
-    out: tl.tensor,
+def _gated_rms_norm_kernel(
+    projected_ptr: tl.tensor,
+    qkv_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     eps: float,
     CHANNELS: tl.constexpr,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    BLOCK: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
+    """`out = rms_norm(o) * silu(gate)` for each head, where `o` has replaced `v` in `qkv`."""
     row = tl.program_id(0).to(tl.int64)
-    columns = tl.arange(0, BLOCK)[None, :]
-    heads = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
-    places = heads * DIM + columns
-    inside = (heads < HEADS) & (columns < DIM)
-    outputs = mixed + row * (CHANNELS + 2 * HEADS) + CHANNELS - HEADS * DIM
-    gates = projected + row * (CHANNELS + HEADS * (DIM + 2)) + CHANNELS
-    x = tl.load(outputs + places, inside, 0.0)
-    gate = tl.load(gates + places, inside, 0.0).to(tl.float32)
-    inverse = 1.0 / tl.sqrt(tl.sum(x * x, 1) / DIM + eps)
-    normed = x * inverse[:, None] * tl.load(norm + columns, columns < DIM, 0.0)
-    gated = normed * (gate / (1.0 + tl.exp(-gate)))
-    tl.store(out + row * HEADS * DIM + places, gated.to(out.dtype.element_ty), inside)
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    offs_h = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+    offs = offs_h * HEAD_DIM + offs_d
+    mask = (offs_h < NUM_HEADS) & (offs_d < HEAD_DIM)
+    o_ptr = qkv_ptr + row * (CHANNELS + 2 * NUM_HEADS) + CHANNELS - NUM_HEADS * HEAD_DIM
+    gate_ptr = projected_ptr + row * (CHANNELS + NUM_HEADS * (HEAD_DIM + 2)) + CHANNELS
+    o = tl.load(o_ptr + offs, mask=mask, other=0.0)
+    gate = tl.load(gate_ptr + offs, mask=mask, other=0.0).to(tl.float32)
+    rstd = 1.0 / tl.sqrt(tl.sum(o * o, 1) / HEAD_DIM + eps)
+    out = o * rstd[:, None]
+    out *= tl.load(weight_ptr + offs_d, mask=offs_d < HEAD_DIM, other=0.0)
+    out *= gate / (1.0 + tl.exp(-gate))
+    out_ptrs = out_ptr + row * NUM_HEADS * HEAD_DIM + offs
+    tl.store(out_ptrs, out.to(out_ptr.dtype.element_ty), mask=mask)
 
 
 def delta_net(
@@ -230,21 +196,35 @@ def delta_net(
     out: Tensor,
 ) -> None:
     shape = states.shape
-    sequences = len(batch.sequences)
-    head_block = 8
-    sizes = shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim
-    key_block, value_block = map(triton.next_power_of_2, sizes[2:])
-    _convolve[(sequences, 2 * shape.key_heads + shape.value_heads)](
-        *(projected, scratch, weights.taps, states.inputs, batch.sequences, batch.snapshots),
-        *(*sizes, max(key_block, value_block)),
-        num_warps=1,
-    )
-    _recur[(sequences, shape.value_heads)](
-        *(projected, scratch, weights.rates, weights.biases, states.matrices, states.log),
-        *(batch.sequences, batch.snapshots, *sizes, shape.tiled, key_block, value_block),
+    block_v = triton.next_power_of_2(shape.value_dim)
+    causal_conv1d(projected, weights.taps, batch, states, scratch)
+    _gated_delta_rule_kernel[(batch.sequences.shape[0], shape.value_heads)](
+        projected,
+        scratch,
+        weights.rates,
+        weights.biases,
+        states.matrices,
+        states.log,
+        batch.sequences,
+        batch.snapshots,
+        NUM_K_HEADS=shape.key_heads,
+        NUM_V_HEADS=shape.value_heads,
+        K_DIM=shape.key_dim,
+        V_DIM=shape.value_dim,
+        TILED=shape.tiled,
+        BLOCK_K=triton.next_power_of_2(shape.key_dim),
+        BLOCK_V=block_v,
         num_warps=8,
     )
-    _gated_norm[(len(out), triton.cdiv(shape.value_heads, head_block))](
-        *(projected, scratch, weights.norm, out, weights.eps),
-        *(shape.channels, shape.value_heads, shape.value_dim, head_block, value_block),
+    _gated_rms_norm_kernel[(out.shape[0], triton.cdiv(shape.value_heads, _NORM_BLOCK_H))](
+        projected,
+        scratch,
+        weights.norm,
+        out,
+        weights.eps,
+        CHANNELS=shape.channels,
+        NUM_HEADS=shape.value_heads,
+        HEAD_DIM=shape.value_dim,
+        BLOCK_H=_NORM_BLOCK_H,
+        BLOCK_D=block_v,
     )

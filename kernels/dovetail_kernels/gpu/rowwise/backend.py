@@ -28,7 +28,8 @@ class TritonRowwise:
     def glu(
         self, gate_up: Tensor, out: Tensor, gating: Gating = SILU, up: Tensor | None = None
     ) -> None:
-        decoder.glu(*shapes.glu(gate_up, out, up), out, gating)
+        gate, up = shapes.glu(gate_up, out, up)
+        decoder.glu(gate, up, out, gating)
 
     def sigmoid_gate(
         self, x: Tensor, gates: Tensor, out: Tensor, add: Tensor | None = None

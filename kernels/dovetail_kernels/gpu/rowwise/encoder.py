@@ -6,72 +6,87 @@ from torch import Tensor
 
 from dovetail_kernels.interface.rowwise import Norm
 
-_BLOCK = 1024
-_POOLED_ROWS = 32
-_POOLED_COLUMNS = 64
+_GELU_BLOCK_N = 1024
+_POOL_BLOCK_M = 32
+_POOL_BLOCK_N = 64
 
 
 @triton.jit
-def _layer_norm(
-    x: tl.tensor,
-    add: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
+def _layer_norm_kernel(
+    x_ptr: tl.tensor,
+    add_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     eps: float,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    values = tl.load(x + places, inside, 0.0).to(tl.float32)
-    values += tl.load(add + places, inside, 0.0).to(tl.float32)
-    centred = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
-    normed = centred / tl.sqrt(tl.sum(centred * centred) / WIDTH + eps)
-    normed = normed * tl.load(weight + columns, inside, 0.0) + tl.load(bias + columns, inside, 0.0)
-    tl.store(x + places, normed.to(x.dtype.element_ty), inside)
+    """`x += add`, and then `x = (x - mean) / sqrt(var + eps) * weight + bias`, in place."""
+    offs_n = tl.arange(0, BLOCK_N)
+    mask = offs_n < N
+    row = tl.program_id(0).to(tl.int64)
+    offs = row * N + offs_n
+    x = tl.load(x_ptr + offs, mask=mask, other=0.0).to(tl.float32)
+    x += tl.load(add_ptr + offs, mask=mask, other=0.0).to(tl.float32)
+    mean = tl.sum(x) / N
+    centred = tl.where(mask, x - mean, 0.0)
+    var = tl.sum(centred * centred) / N
+    x_hat = centred / tl.sqrt(var + eps)
+    weight = tl.load(weight_ptr + offs_n, mask=mask, other=0.0)
+    bias = tl.load(bias_ptr + offs_n, mask=mask, other=0.0)
+    out = x_hat * weight + bias
+    tl.store(x_ptr + offs, out.to(x_ptr.dtype.element_ty), mask=mask)
 
 
 def layer_norm(x: Tensor, norm: Norm, bias: Tensor, add: Tensor) -> None:
-    rows, width = x.shape
-    _layer_norm[(rows,)](x, add, norm.weight, bias, norm.eps, width, triton.next_power_of_2(width))
+    M, N = x.shape
+    block_n = triton.next_power_of_2(N)
+    _layer_norm_kernel[(M,)](x, add, norm.weight, bias, norm.eps, N=N, BLOCK_N=block_n)
 
 
 @triton.jit
-def _gelu(x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    places = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
-    values = tl.load(places, columns < WIDTH, 0.0).to(tl.float32)
-    result = 0.5 * values * (1.0 + tl.erf(values * 0.7071067811865476))
-    tl.store(places, result.to(x.dtype.element_ty), columns < WIDTH)
+def _gelu_kernel(x_ptr: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr) -> None:
+    """`x = x / 2 * (1 + erf(x / √2))`, in place."""
+    offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    row = tl.program_id(0).to(tl.int64)
+    x_ptrs = x_ptr + row * N + offs_n
+    mask = offs_n < N
+    x = tl.load(x_ptrs, mask=mask, other=0.0).to(tl.float32)
+    out = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    tl.store(x_ptrs, out.to(x_ptr.dtype.element_ty), mask=mask)
 
 
 def gelu(x: Tensor) -> None:
-    _gelu[(len(x), triton.cdiv(x.shape[1], _BLOCK))](x, x.shape[1], _BLOCK)
+    M, N = x.shape
+    grid = (M, triton.cdiv(N, _GELU_BLOCK_N))
+    _gelu_kernel[grid](x, N=N, BLOCK_N=_GELU_BLOCK_N)
 
 
 @triton.jit
-def _pool(
-    x: tl.tensor,
-    spans: tl.tensor,
-    out: tl.tensor,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+def _mean_pool_kernel(
+    x_ptr: tl.tensor,
+    spans_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    first = tl.load(spans + 2 * index).to(tl.int64)
-    count = tl.load(spans + 2 * index + 1)
-    sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for start in range(0, count, ROWS):
-        rows = start + tl.arange(0, ROWS)[:, None]
-        inside = (rows < count) & (columns < WIDTH)
-        sums += tl.load(x + (first + rows) * WIDTH + columns, inside, 0.0).to(tl.float32)
-    mean = tl.sum(sums, 0) / count
-    tl.store(out + index * WIDTH + columns, mean.to(out.dtype.element_ty), columns < WIDTH)
+    """`out[i] = x[start : start + length].mean(0)`, where `spans[i]` is `start, length`."""
+    span = tl.program_id(0).to(tl.int64)
+    offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    mask_n = offs_n < N
+    start = tl.load(spans_ptr + 2 * span).to(tl.int64)
+    length = tl.load(spans_ptr + 2 * span + 1)
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for start_m in range(0, length, BLOCK_M):
+        offs_m = start_m + tl.arange(0, BLOCK_M)[:, None]
+        mask = (offs_m < length) & mask_n
+        acc += tl.load(x_ptr + (start + offs_m) * N + offs_n, mask=mask, other=0.0).to(tl.float32)
+    mean = tl.sum(acc, 0) / length
+    tl.store(out_ptr + span * N + offs_n, mean.to(out_ptr.dtype.element_ty), mask=mask_n)
 
 
 def pool(x: Tensor, spans: Tensor, out: Tensor) -> None:
-    grid = len(out), triton.cdiv(x.shape[1], _POOLED_COLUMNS)
-    _pool[grid](x, spans, out, x.shape[1], _POOLED_ROWS, _POOLED_COLUMNS)
+    num_spans, N = out.shape
+    grid = (num_spans, triton.cdiv(N, _POOL_BLOCK_N))
+    _mean_pool_kernel[grid](x, spans, out, N=N, BLOCK_M=_POOL_BLOCK_M, BLOCK_N=_POOL_BLOCK_N)

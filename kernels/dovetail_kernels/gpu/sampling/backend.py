@@ -29,11 +29,11 @@ class TritonSampling:
         self._linear = linear
 
     def pack_screen(self, matrix: Tensor) -> Screen:
+        int8_copy = to_q8_0(matrix)
         # Tensor cores may cut their sums short instead of rounding them.
-        coded = to_q8_0(matrix)
         rounding = matrix.shape[1] * 2.0**-21
-        radii = screening.radii(matrix, coded, matrix.dtype, rounding)
-        return Screen(self._linear.pack(coded), radii.to(self._device))
+        radii = screening.radii(matrix, int8_copy, matrix.dtype, rounding)
+        return Screen(self._linear.pack(int8_copy), radii.to(self._device))
 
     def head_topk(
         self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None
@@ -49,14 +49,12 @@ class TritonSampling:
     ) -> None:
         shapes.bounds(low, high)
         self._linear.matmul(hidden, screen.copy, low)
-        screener.spread(hidden, screen.radii, low, high)
+        screener.bound_logits(hidden, screen.radii, low, high)
 
     def contenders(self, low: Tensor, high: Tensor, settings: DrawSettings) -> Tensor:
         shapes.bounds(low, high)
         shapes.settings(settings, low.shape[0])
-        marks = low.new_empty(len(low), -(-low.shape[1] // screening.GROUP), dtype=torch.uint8)
-        screener.contenders(low, high, settings, marks)
-        return marks
+        return screener.contenders(low, high, settings)
 
     def linear_marked(self, hidden: Tensor, head: Weight, marks: Tensor, out: Tensor) -> None:
         shapes.marked(hidden, head, marks, out)

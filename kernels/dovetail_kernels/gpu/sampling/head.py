@@ -8,127 +8,172 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dovetail_kernels.gpu.linear.quantised import constants, load_weights
+from dovetail_kernels.gpu.linear.quantised import dequantise_tile, scheme_constexprs
 from dovetail_kernels.gpu.sampling.edits import is_allowed
-from dovetail_kernels.gpu.sampling.ranking import NOTHING, clean, rank_of, top_k
-from dovetail_kernels.gpu.sampling.summary import merge_parts, summarise_chunk
+from dovetail_kernels.gpu.sampling.ranking import NOTHING, rank_of, sanitise, top_k
+from dovetail_kernels.gpu.sampling.summary import merge_stats, softmax_stats
 from dovetail_kernels.interface.sampling import Candidates, Masks, Summary
 from dovetail_kernels.quantised import Scheme
 
-_COLUMNS = 128
-_STRIPS = 512  # About four for each multiprocessor, so that some load while others select.
+_BLOCK_N = 128
+_MAX_STRIPS = 512  # About four for each multiprocessor, so that some load while others select.
 _UNUSED = tl.constexpr(2**63 - 1)
 
 
-@triton.jit(do_not_specialize=["words", "row_count", "k"])
-def _head(
-    hidden: tl.tensor,
-    weight: tl.tensor,
-    weight_stride: int,
-    bits: tl.tensor,
-    words: int,
-    mask_of_row: tl.tensor,
-    kept_ranks: tl.tensor,
-    parts: tl.tensor,
-    row_count: int,
-    size: int,
+@triton.jit
+def _update_top_k(top_ranks: tl.tensor, ranks: tl.tensor) -> tl.tensor:
+    """In each row, swap the best of `ranks` for the worst of `top_ranks` while that is a gain."""
+    best = tl.max(ranks, 1)
+    worst = tl.min(top_ranks, 1)
+    while tl.max((best > tl.maximum(worst, NOTHING)).to(tl.int32)) > 0:
+        is_worst = top_ranks == worst[:, None]
+        gains = best > tl.maximum(worst, NOTHING)
+        top_ranks = tl.where(is_worst & gains[:, None], best[:, None], top_ranks)
+        ranks = tl.where(ranks == best[:, None], NOTHING, ranks)
+        best = tl.max(ranks, 1)
+        worst = tl.min(top_ranks, 1)
+    return top_ranks
+
+
+@triton.jit(do_not_specialize=["num_words", "M", "top_k"])
+def _head_topk_kernel(
+    x_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    stride_wn: int,
+    bitmasks_ptr: tl.tensor,
+    num_words: int,
+    bitmask_ids_ptr: tl.tensor,
+    ranks_ptr: tl.tensor,
+    stats_ptr: tl.tensor,
+    M: int,
+    N: int,
     tiles_per_strip: int,
-    k: int,
-    DEPTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
-    KEPT: tl.constexpr,
+    top_k: int,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr,
     BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    BLOCK: tl.constexpr,
-    CODE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    SUPER_BLOCK: tl.constexpr,
+    CODE_TYPE: tl.constexpr,
     SCALE_BYTES: tl.constexpr,
 ) -> None:
-    # Row blocks vary fastest, so that those which read the same weights run together.
-    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    """Reduce `logits = x @ w.T` over one strip of N, without storing them.
+
+    `ranks`, `[M, strips, BLOCK_TOP_K]`, gets the best allowed tokens of each strip, in any order.
+    `stats`, `[M, tiles, 3]`, gets the `softmax_stats` of each tile before the bitmask.
+    """
+    # Blocks of M vary fastest, so that those which read the same weights run together.
+    offs_m = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
     strip = tl.program_id(1)
-    present = rows < row_count
-    slots = tl.arange(0, KEPT)[None, :]
-    # Empty slots differ, so that exactly one is the least. Slots from k on are never the least.
-    kept = tl.where(slots < k, NOTHING - slots.to(tl.int64), _UNUSED) + tl.zeros(
-        [ROWS, 1], tl.int64
-    )
-    tiles = tl.cdiv(size, COLUMNS)
-    for tile in range(strip * tiles_per_strip, tl.minimum((strip + 1) * tiles_per_strip, tiles)):
-        tokens = (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-        logits = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for first in range(0, DEPTH, STEP):
-            across = first + tl.arange(0, STEP)[None, :]
-            x = tl.load(
-                hidden + rows[:, None] * DEPTH + across, present[:, None] & (across < DEPTH), 0.0
-            )
+    mask_m = offs_m < M
+    offs_top = tl.arange(0, BLOCK_TOP_K)[None, :]
+    mask_top = offs_top < top_k
+    # Empty slots differ, so that exactly one is the worst. Slots from top_k on are never the worst.
+    top_ranks = tl.where(mask_top, NOTHING - offs_top.to(tl.int64), _UNUSED)
+    top_ranks += tl.zeros([BLOCK_M, 1], tl.int64)
+
+    num_tiles = tl.cdiv(N, BLOCK_N)
+    first_tile = strip * tiles_per_strip
+    end_tile = tl.minimum((strip + 1) * tiles_per_strip, num_tiles)
+    for tile in range(first_tile, end_tile):
+        offs_n = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+        tokens = offs_n[None, :]
+        acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        for k in range(0, K, BLOCK_K):
+            offs_xk = k + tl.arange(0, BLOCK_K)[None, :]
+            x_ptrs = x_ptr + offs_m[:, None] * K + offs_xk
+            x = tl.load(x_ptrs, mask=mask_m[:, None] & (offs_xk < K), other=0.0)
             if BITS == 0:
-                down = first + tl.arange(0, STEP)[:, None]
-                places = tokens.to(tl.int64) * weight_stride + down
-                w = tl.load(weight + places, (tokens < size) & (down < DEPTH), 0.0)
+                offs_wk = k + tl.arange(0, BLOCK_K)[:, None]
+                offs_w = tokens.to(tl.int64) * stride_wn + offs_wk
+                w = tl.load(w_ptr + offs_w, mask=(tokens < N) & (offs_wk < K), other=0.0)
             else:
-                ids = (tile * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
-                starts = weight + ids * weight_stride
-                w = load_weights(
-                    starts, ids < size, first, DEPTH, STEP, BITS, GROUP, BLOCK, CODE, SCALE_BYTES
+                w_rows = offs_n.to(tl.int64)[:, None]
+                w = dequantise_tile(
+                    w_ptrs=w_ptr + w_rows * stride_wn,
+                    mask_n=w_rows < N,
+                    start_k=k,
+                    K=K,
+                    BLOCK_K=BLOCK_K,
+                    BITS=BITS,
+                    GROUP_SIZE=GROUP_SIZE,
+                    SUPER_BLOCK=SUPER_BLOCK,
+                    CODE_TYPE=CODE_TYPE,
+                    SCALE_BYTES=SCALE_BYTES,
                 )
                 w = tl.trans(w.to(x.dtype))
-            logits = tl.dot(x, w, logits, input_precision="ieee")
-        inside = present[:, None] & (tokens < size)
-        logits = tl.where(inside, clean(logits), float("-inf"))
+            acc = tl.dot(x, w, acc, input_precision="ieee")
+        mask = mask_m[:, None] & (tokens < N)
+        logits = tl.where(mask, sanitise(acc), float("-inf"))
 
-        peak, mass, moment = summarise_chunk(logits, 1)
-        part = parts + (rows * tiles + tile) * 3
-        tl.store(part, peak, present)
-        tl.store(part + 1, mass, present)
-        tl.store(part + 2, moment, present)
+        m_i, l_i, moment = softmax_stats(logits, 1)
+        stats_ptrs = stats_ptr + (offs_m * num_tiles + tile) * 3
+        tl.store(stats_ptrs, m_i, mask=mask_m)
+        tl.store(stats_ptrs + 1, l_i, mask=mask_m)
+        tl.store(stats_ptrs + 2, moment, mask=mask_m)
 
-        if words > 0:
-            mask = tl.load(mask_of_row + rows, present, -1).to(tl.int64)[:, None]
-            allowed = is_allowed(bits + mask * words, tokens, inside & (mask >= 0))
+        if num_words > 0:
+            bitmask_ids = tl.load(bitmask_ids_ptr + offs_m, mask=mask_m, other=-1)
+            bitmask_ids = bitmask_ids.to(tl.int64)[:, None]
+            bitmask_ptrs = bitmasks_ptr + bitmask_ids * num_words
+            allowed = is_allowed(bitmask_ptrs, tokens, mask & (bitmask_ids >= 0))
             logits = tl.where(allowed, logits, float("-inf"))
-        ranks = rank_of(logits, tokens)
-        best = tl.max(ranks, 1)
-        least = tl.min(kept, 1)
-        while tl.max((best > tl.maximum(least, NOTHING)).to(tl.int32)) > 0:
-            enters = (kept == least[:, None]) & (best > tl.maximum(least, NOTHING))[:, None]
-            kept = tl.where(enters, best[:, None], kept)
-            ranks = tl.where(ranks == best[:, None], NOTHING, ranks)
-            best = tl.max(ranks, 1)
-            least = tl.min(kept, 1)
+        top_ranks = _update_top_k(top_ranks, rank_of(logits, tokens))
 
-    target = kept_ranks + (rows[:, None] * tl.num_programs(1) + strip) * KEPT + slots
-    tl.store(target, tl.where(slots < k, kept, NOTHING), present[:, None])
+    num_strips = tl.num_programs(1)
+    rank_ptrs = ranks_ptr + (offs_m[:, None] * num_strips + strip) * BLOCK_TOP_K + offs_top
+    tl.store(rank_ptrs, tl.where(mask_top, top_ranks, NOTHING), mask=mask_m[:, None])
+
+
+def _block_top_k(k: int) -> int:
+    if k == 1:
+        return 1
+    return 32 if k <= 32 else 64
+
+
+def _block_k(itemsize: int, scheme: Scheme | None) -> int:
+    if itemsize == 2:
+        return 64
+    return min(scheme.group, 32) if scheme else 32
 
 
 def head_topk(
-    hidden: Tensor, matrix: Tensor, scheme: Scheme | None, size: int, k: int, masks: Masks | None
+    hidden: Tensor, matrix: Tensor, scheme: Scheme | None, N: int, k: int, masks: Masks | None
 ) -> tuple[Candidates, Summary]:
-    rows, depth = hidden.shape
-    row_block = 16 if rows <= 16 or hidden.itemsize > 2 else 32
-    kept = 1 if k == 1 else 32 if k <= 32 else 64
-    tiles = triton.cdiv(size, _COLUMNS)
+    M, K = hidden.shape
+    block_m = 16 if M <= 16 or hidden.itemsize > 2 else 32
+    block_top_k = _block_top_k(k)
+    num_tiles = triton.cdiv(N, _BLOCK_N)
     # A strip is several times as wide as what it keeps, or the selection would save nothing.
-    tiles_per_strip = max(triton.cdiv(tiles, _STRIPS), kept // 8)
-    strips = triton.cdiv(tiles, tiles_per_strip)
-    ranks = hidden.new_empty((rows, strips * kept), dtype=torch.int64)
-    parts = hidden.new_empty((rows, tiles, 3), dtype=torch.float32)
-    unread = ranks.view(torch.int32)
-    mask_arguments = (
-        (masks.bits, masks.bits.shape[1], masks.of_row) if masks else (unread, 0, unread)
-    )
-    _head[(triton.cdiv(rows, row_block), strips)](
-        *(hidden, matrix, matrix.stride(0), *mask_arguments, ranks, parts),
-        *(rows, size, tiles_per_strip, k),
-        DEPTH=depth,
-        ROWS=row_block,
-        COLUMNS=_COLUMNS,
-        STEP=64 if hidden.itemsize == 2 else min(scheme.group, 32) if scheme else 32,
-        KEPT=kept,
-        **constants(scheme),
-        num_warps=8 if scheme or row_block * hidden.itemsize > 32 else 4,  # Four would spill.
+    tiles_per_strip = max(triton.cdiv(num_tiles, _MAX_STRIPS), block_top_k // 8)
+    num_strips = triton.cdiv(num_tiles, tiles_per_strip)
+    ranks = hidden.new_empty((M, num_strips * block_top_k), dtype=torch.int64)
+    stats = hidden.new_empty((M, num_tiles, 3), dtype=torch.float32)
+    unread = ranks.view(torch.int32)  # It stands in for the masks, so one variant serves both ways.
+    _head_topk_kernel[(triton.cdiv(M, block_m), num_strips)](
+        hidden,
+        matrix,
+        matrix.stride(0),
+        masks.bits if masks else unread,
+        masks.bits.shape[1] if masks else 0,
+        masks.of_row if masks else unread,
+        ranks,
+        stats,
+        M,
+        N,
+        tiles_per_strip,
+        top_k=k,
+        K=K,
+        BLOCK_M=block_m,
+        BLOCK_N=_BLOCK_N,
+        BLOCK_K=_block_k(hidden.itemsize, scheme),
+        BLOCK_TOP_K=block_top_k,
+        **scheme_constexprs(scheme),
+        num_warps=8 if scheme or block_m * hidden.itemsize > 32 else 4,  # Four would spill.
         maxnreg=255,  # Left to itself, ptxas may stop at 128 and spill.
         num_stages=4,
     )
-    return top_k(ranks, k), merge_parts(parts)
+    return top_k(ranks, k), merge_stats(stats)

@@ -6,37 +6,46 @@ import triton.language as tl
 from dovetail_kernels import draw
 
 _GOLDEN = tl.constexpr(draw.GOLDEN)
-_A64, _FIRST64, _B64, _SECOND64, _C64 = map(tl.constexpr, draw.MIX64)
-_A32, _FIRST32, _B32, _SECOND32, _C32 = map(tl.constexpr, draw.MIX32)
+_SHIFT64_1, _MULTIPLIER64_1, _SHIFT64_2, _MULTIPLIER64_2, _SHIFT64_3 = map(tl.constexpr, draw.MIX64)
+_SHIFT32_1, _MULTIPLIER32_1, _SHIFT32_2, _MULTIPLIER32_2, _SHIFT32_3 = map(tl.constexpr, draw.MIX32)
 _ULP = tl.constexpr(2.0**-32)
 
 
 @triton.jit
 def _mix64(x: tl.tensor) -> tl.tensor:
-    x = (x ^ (x >> _A64)) * tl.full([], _FIRST64, tl.uint64)
-    x = (x ^ (x >> _B64)) * tl.full([], _SECOND64, tl.uint64)
-    return x ^ (x >> _C64)
+    x ^= x >> _SHIFT64_1
+    x *= tl.full([], _MULTIPLIER64_1, tl.uint64)
+    x ^= x >> _SHIFT64_2
+    x *= tl.full([], _MULTIPLIER64_2, tl.uint64)
+    return x ^ (x >> _SHIFT64_3)
 
 
 @triton.jit
 def _mix32(x: tl.tensor) -> tl.tensor:
-    x = (x ^ (x >> _A32)) * tl.full([], _FIRST32, tl.uint32)
-    x = (x ^ (x >> _B32)) * tl.full([], _SECOND32, tl.uint32)
-    return x ^ (x >> _C32)
+    x ^= x >> _SHIFT32_1
+    x *= tl.full([], _MULTIPLIER32_1, tl.uint32)
+    x ^= x >> _SHIFT32_2
+    x *= tl.full([], _MULTIPLIER32_2, tl.uint32)
+    return x ^ (x >> _SHIFT32_3)
 
 
 @triton.jit
 def noise_key(seed: tl.tensor, counter: tl.tensor) -> tl.tensor:
+    """`mix64(mix64(seed + GOLDEN) + counter * GOLDEN)`."""
     golden = tl.full([], _GOLDEN, tl.uint64)
     mixed = _mix64(seed.to(tl.uint64, bitcast=True) + golden)
     return _mix64(mixed + counter.to(tl.uint64, bitcast=True) * golden)
 
 
 @triton.jit
-def noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    bits = _mix32(_mix32(tokens.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
-    v = (bits.to(tl.float32) + 0.5) * _ULP
-    # -log1p(-v) in fp32: a series where v is small, else 1 - v taken from the bits themselves.
-    series = v * (1 + v * (1 / 2 + v * (1 / 3 + v * (1 / 4 + v * (1 / 5 + v * (1 / 6))))))
-    rest = ((bits ^ tl.full([], 0xFFFFFFFF, tl.uint32)).to(tl.float32) + 0.5) * _ULP
-    return -tl.log(tl.where(v < 1 / 16, series, -tl.log(rest)))
+def gumbel_noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """`-log(-log1p(-u))`, where `u` is uniform and comes from a hash of the key and the token."""
+    bits = _mix32(tokens.to(tl.uint32) ^ key.to(tl.uint32))
+    bits = _mix32(bits + (key >> 32).to(tl.uint32))
+    u = (bits.to(tl.float32) + 0.5) * _ULP
+    # -log1p(-u) in fp32: a series where u is small, else 1 - u taken from the bits themselves.
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5 + u * (1 / 6))))))
+    inverted_bits = bits ^ tl.full([], 0xFFFFFFFF, tl.uint32)
+    one_minus_u = (inverted_bits.to(tl.float32) + 0.5) * _ULP
+    exponential = tl.where(u < 1 / 16, series, -tl.log(one_minus_u))
+    return -tl.log(exponential)

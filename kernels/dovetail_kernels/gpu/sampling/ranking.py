@@ -1,6 +1,10 @@
-"""Top-k without a sort of the row. Tokens are compared by the ranks of `dovetail_kernels.draw`."""
+"""Top-k without a sort of the row. Tokens are compared by the ranks of `dovetail_kernels.draw`.
 
-from dataclasses import dataclass
+A rank is one int64 that packs a logit above its token's inverted id, so a larger rank is better.
+"""
+
+import functools
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,34 +17,31 @@ from dovetail_kernels.interface.sampling import Candidates
 MAX_K = tl.constexpr(draw.MAX_CANDIDATES)
 FLOAT_MAX = tl.constexpr(draw.FLOAT_MAX)
 NOTHING = tl.constexpr(draw.NOTHING)
-CHUNK_BLOCKS = tl.constexpr(8)
+BLOCKS_PER_CHUNK = tl.constexpr(8)
 
 
-@dataclass(frozen=True)
-class RowBlocks:
+class RowBlocks(NamedTuple):
     """A row is cut into blocks, few enough that one program can hold the best rank of each.
 
-    A chunk is `CHUNK_BLOCKS` blocks, and one program's share of a pass. Both depend on the row's
-    size alone, so the order of a sum does not depend on the batch.
+    A chunk is `BLOCKS_PER_CHUNK` blocks, and one program's share of a pass. Both depend on the
+    row's size alone, so the order of a sum does not depend on the batch.
     """
 
-    size: int
+    block_v: int
+    num_chunks: int
+    padded_chunks: int
+    """The next power of 2."""
 
-    @property
-    def block(self) -> int:
-        return max(128, triton.next_power_of_2(triton.cdiv(self.size, 2048)))
 
-    @property
-    def chunks(self) -> int:
-        return triton.cdiv(self.size, self.block * CHUNK_BLOCKS.value)
-
-    @property
-    def constants(self) -> dict[str, int]:
-        return {"BLOCK": self.block, "CHUNKS": triton.next_power_of_2(self.chunks)}
+@functools.cache
+def row_blocks(vocab_size: int) -> RowBlocks:
+    block_v = max(128, triton.next_power_of_2(triton.cdiv(vocab_size, 2048)))
+    num_chunks = triton.cdiv(vocab_size, block_v * BLOCKS_PER_CHUNK.value)
+    return RowBlocks(block_v, num_chunks, triton.next_power_of_2(num_chunks))
 
 
 @triton.jit
-def clean(logits: tl.tensor) -> tl.tensor:
+def sanitise(logits: tl.tensor) -> tl.tensor:
     """Replace NaN by -inf, +inf by the largest float, and -0 by 0."""
     logits = tl.where(logits > float("-inf"), tl.minimum(logits, FLOAT_MAX), float("-inf"))
     return tl.where(logits == 0.0, 0.0, logits)
@@ -49,14 +50,15 @@ def clean(logits: tl.tensor) -> tl.tensor:
 @triton.jit
 def rank_of(logit: tl.tensor, token: tl.tensor) -> tl.tensor:
     bits = logit.to(tl.int32, bitcast=True)
-    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
-    return (ordered.to(tl.int64) << 32) | (token.to(tl.int64) ^ 0xFFFFFFFF)
+    monotonic = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return (monotonic.to(tl.int64) << 32) | (token.to(tl.int64) ^ 0xFFFFFFFF)
 
 
 @triton.jit
 def logit_of(rank: tl.tensor) -> tl.tensor:
-    bits = (rank >> 32).to(tl.int32)
-    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+    monotonic = (rank >> 32).to(tl.int32)
+    bits = monotonic ^ ((monotonic >> 31) & 0x7FFFFFFF)
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -66,90 +68,120 @@ def token_of(rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_ranks(row: tl.tensor, places: tl.tensor, size: int) -> tl.tensor:
+def load_ranks(row_ptr: tl.tensor, offs_v: tl.tensor, vocab_size: int) -> tl.tensor:
     """Ranks from a row of logits, or from a row that holds ranks already."""
-    if row.dtype.element_ty == tl.int64:
-        ranks = tl.load(row + places, places < size, NOTHING)
+    ptrs = row_ptr + offs_v
+    mask = offs_v < vocab_size
+    if row_ptr.dtype.element_ty == tl.int64:
+        ranks = tl.load(ptrs, mask=mask, other=NOTHING)
     else:
-        ranks = rank_of(clean(tl.load(row + places, places < size, float("-inf"))), places)
+        logits = tl.load(ptrs, mask=mask, other=float("-inf"))
+        ranks = rank_of(sanitise(logits), offs_v)
     return ranks
 
 
 @triton.jit
-def _rank_blocks(
-    rows: tl.tensor,
-    stride: int,
-    size: int,
-    bests: tl.tensor,
-    BLOCK: tl.constexpr,
-    CHUNKS: tl.constexpr,
+def _block_max_kernel(
+    logits_ptr: tl.tensor,
+    stride_logits: int,
+    vocab_size: int,
+    block_max_ptr: tl.tensor,
+    BLOCK_V: tl.constexpr,
+    PADDED_CHUNKS: tl.constexpr,
 ) -> None:
+    """The best rank of each block, into `block_max`: `[rows, PADDED_CHUNKS * BLOCKS_PER_CHUNK]`."""
     row = tl.program_id(0).to(tl.int64)
-    blocks = tl.program_id(1) * CHUNK_BLOCKS + tl.arange(0, CHUNK_BLOCKS)
-    places = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    ranks = load_ranks(rows + row * stride, places, size)
-    tl.store(bests + row * CHUNKS * CHUNK_BLOCKS + blocks, tl.max(ranks, 1))
+    offs_block = tl.program_id(1) * BLOCKS_PER_CHUNK + tl.arange(0, BLOCKS_PER_CHUNK)
+    offs_v = offs_block[:, None] * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+    ranks = load_ranks(logits_ptr + row * stride_logits, offs_v, vocab_size)
+    out_ptrs = block_max_ptr + row * PADDED_CHUNKS * BLOCKS_PER_CHUNK + offs_block
+    tl.store(out_ptrs, tl.max(ranks, 1))
 
 
-def rank_blocks(rows: Tensor) -> Tensor:
+def find_block_max(logits: Tensor) -> Tensor:
     """The best rank in each block of each row."""
-    blocks = RowBlocks(rows.shape[1])
-    width = blocks.constants["CHUNKS"] * CHUNK_BLOCKS.value
-    bests = rows.new_empty((len(rows), width), dtype=torch.int64)
-    grid = len(rows), blocks.chunks
-    _rank_blocks[grid](rows, rows.stride(0), blocks.size, bests, **blocks.constants)
-    return bests
+    rows, vocab_size = logits.shape
+    blocks = row_blocks(vocab_size)
+    padded_blocks = blocks.padded_chunks * BLOCKS_PER_CHUNK.value
+    block_max = logits.new_empty((rows, padded_blocks), dtype=torch.int64)
+    _block_max_kernel[(rows, blocks.num_chunks)](
+        logits,
+        logits.stride(0),
+        vocab_size,
+        block_max,
+        BLOCK_V=blocks.block_v,
+        PADDED_CHUNKS=blocks.padded_chunks,
+    )
+    return block_max
 
 
 @triton.jit
-def load_bests(
-    bests: tl.tensor, row: tl.tensor, size: int, BLOCK: tl.constexpr, CHUNKS: tl.constexpr
+def load_block_max(
+    block_max_ptr: tl.tensor,
+    row: tl.tensor,
+    vocab_size: int,
+    BLOCK_V: tl.constexpr,
+    PADDED_CHUNKS: tl.constexpr,
 ) -> tl.tensor:
-    blocks = tl.arange(0, CHUNKS * CHUNK_BLOCKS)
-    return tl.load(bests + row * CHUNKS * CHUNK_BLOCKS + blocks, blocks * BLOCK < size, NOTHING)
+    offs_block = tl.arange(0, PADDED_CHUNKS * BLOCKS_PER_CHUNK)
+    ptrs = block_max_ptr + row * PADDED_CHUNKS * BLOCKS_PER_CHUNK + offs_block
+    return tl.load(ptrs, mask=offs_block * BLOCK_V < vocab_size, other=NOTHING)
 
 
 @triton.jit
-def take_best(
-    row: tl.tensor, size: int, leaders: tl.tensor, k: int, BLOCK: tl.constexpr
+def select_top_k(
+    row_ptr: tl.tensor, vocab_size: int, block_max: tl.tensor, k: int, BLOCK_V: tl.constexpr
 ) -> tl.tensor:
     """The `k` best ranks in order, by a tournament: a winner's block then offers its next best."""
-    blocks = tl.arange(0, leaders.shape[0])
-    taken = tl.full([MAX_K], NOTHING, tl.int64)
-    for place in range(k):
-        winner = tl.max(leaders)
-        block = tl.max(tl.where(leaders == winner, blocks, 0))
-        taken = tl.where(tl.arange(0, MAX_K) == place, winner, taken)
-        ranks = load_ranks(row, block * BLOCK + tl.arange(0, BLOCK), size)
-        successor = tl.max(tl.where(ranks < winner, ranks, NOTHING))
-        leaders = tl.where(blocks == block, successor, leaders)
-    return taken
+    offs_block = tl.arange(0, block_max.shape[0])
+    top_ranks = tl.full([MAX_K], NOTHING, tl.int64)
+    for i in range(k):
+        winner = tl.max(block_max)
+        block = tl.max(tl.where(block_max == winner, offs_block, 0))
+        top_ranks = tl.where(tl.arange(0, MAX_K) == i, winner, top_ranks)
+        ranks = load_ranks(row_ptr, block * BLOCK_V + tl.arange(0, BLOCK_V), vocab_size)
+        next_best = tl.max(tl.where(ranks < winner, ranks, NOTHING))
+        block_max = tl.where(offs_block == block, next_best, block_max)
+    return top_ranks
 
 
 @triton.jit(do_not_specialize=["k"])
-def _top_k(
-    rows: tl.tensor,
-    stride: int,
-    size: int,
-    bests: tl.tensor,
-    values: tl.tensor,
-    ids: tl.tensor,
+def _top_k_kernel(
+    logits_ptr: tl.tensor,
+    stride_logits: int,
+    vocab_size: int,
+    block_max_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
     k: int,
-    BLOCK: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    PADDED_CHUNKS: tl.constexpr,
 ) -> None:
+    """`values, ids = topk(logits, k)`, which are both `[rows, k]`."""
     row = tl.program_id(0).to(tl.int64)
-    leaders = load_bests(bests, row, size, BLOCK, CHUNKS)
-    ranks = take_best(rows + row * stride, size, leaders, k, BLOCK)
-    places = tl.arange(0, MAX_K)
-    tl.store(values + row * k + places, logit_of(tl.maximum(ranks, NOTHING)), places < k)
-    tl.store(ids + row * k + places, token_of(ranks), places < k)
+    block_max = load_block_max(block_max_ptr, row, vocab_size, BLOCK_V, PADDED_CHUNKS)
+    ranks = select_top_k(logits_ptr + row * stride_logits, vocab_size, block_max, k, BLOCK_V)
+    offs_k = tl.arange(0, MAX_K)
+    mask_k = offs_k < k
+    tl.store(values_ptr + row * k + offs_k, logit_of(tl.maximum(ranks, NOTHING)), mask=mask_k)
+    tl.store(ids_ptr + row * k + offs_k, token_of(ranks), mask=mask_k)
 
 
-def top_k(rows: Tensor, k: int) -> Candidates:
-    """`rows` holds fp32 logits or int64 ranks."""
-    blocks = RowBlocks(rows.shape[1])
-    best = Candidates.empty(len(rows), k, rows.device)
-    arguments = rows, rows.stride(0), blocks.size, rank_blocks(rows), *best, k
-    _top_k[(len(rows),)](*arguments, **blocks.constants)
+def top_k(logits: Tensor, k: int) -> Candidates:
+    """`logits` holds fp32 logits or int64 ranks."""
+    rows, vocab_size = logits.shape
+    blocks = row_blocks(vocab_size)
+    best = Candidates.empty(rows, k, logits.device)
+    block_max = find_block_max(logits)
+    _top_k_kernel[(rows,)](
+        logits,
+        logits.stride(0),
+        vocab_size,
+        block_max,
+        best.values,
+        best.ids,
+        k,
+        BLOCK_V=blocks.block_v,
+        PADDED_CHUNKS=blocks.padded_chunks,
+    )
     return best

@@ -11,251 +11,294 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dovetail_kernels import draw
-from dovetail_kernels.gpu.sampling.noise import noise, noise_key
+from dovetail_kernels.gpu.sampling.filters import (
+    SLACK,
+    SWEEP_BLOCK,
+    load_settings,
+    min_p_cutoff,
+    top_k_cutoff,
+)
+from dovetail_kernels.gpu.sampling.noise import gumbel_noise
 from dovetail_kernels.gpu.sampling.ranking import (
-    CHUNK_BLOCKS,
-    FLOAT_MAX,
+    BLOCKS_PER_CHUNK,
     MAX_K,
     NOTHING,
-    RowBlocks,
-    clean,
-    load_bests,
+    find_block_max,
+    load_block_max,
     load_ranks,
     logit_of,
-    rank_blocks,
     rank_of,
-    take_best,
+    row_blocks,
+    select_top_k,
     token_of,
 )
 from dovetail_kernels.interface.sampling import DrawSettings
 
-_GREEDY_BELOW = tl.constexpr(draw.GREEDY_BELOW * (1 - 1e-7))  # Triton's literals are fp32.
-SLACK = tl.constexpr(draw.SLACK)
-_SETTLED = tl.constexpr(2**63 - 1)  # A cut that nothing ranks above.
-SWEEP = tl.constexpr(4096)  # A program that reads a whole row takes this many tokens at a time.
+_DONE = tl.constexpr(2**63 - 1)  # The cutoff of a row that has its token. Nothing ranks above it.
 
 
 @triton.jit
-def load_settings(settings: tl.tuple, row: tl.tensor, size: int) -> tl.tuple:
-    """1 / temperature, top-k (0 if off, 1 if greedy), top-p, min-p and the noise key."""
-    temperatures, top_ps, min_ps, top_ks, seeds, counters = settings
-    temperature = tl.load(temperatures + row)
-    top_p = tl.load(top_ps + row)
-    top_k = tl.load(top_ks + row)
-    top_k = tl.where((top_k > 0) & (top_k < size), top_k, 0).to(tl.int32)
-    top_k = tl.where((temperature >= _GREEDY_BELOW) & (top_p > 0.0), top_k, 1)
-    scale = tl.maximum((1.0 / tl.maximum(temperature, _GREEDY_BELOW)).to(tl.float32), 1e-37)
-    min_p = tl.minimum(tl.load(min_ps + row), 1.0).to(tl.float32)
-    return scale, top_k, top_p, min_p, noise_key(tl.load(seeds + row), tl.load(counters + row))
-
-
-@triton.jit
-def _draw_from_ranks(
+def _sample_top_k(
     ranks: tl.tensor, scale: tl.tensor, top_p: tl.tensor, min_p: tl.tensor, key: tl.tensor
 ) -> tl.tensor:
     """Draw from a top-k set, given best first."""
-    best = tl.max(ranks)
-    scaled = (logit_of(ranks) - logit_of(best)) * scale
-    weights = tl.exp(scaled)
-    kept = (ranks > NOTHING) & (weights >= min_p * (1.0 - SLACK))
-    masses = tl.where(kept, weights, 0.0).to(tl.float64)
-    kept = kept & (tl.cumsum(masses, 0) - masses <= (top_p + SLACK) * tl.sum(masses))
-    scores = tl.where(kept | (ranks == best), scaled + noise(key, token_of(ranks)), float("-inf"))
-    return token_of(tl.max(tl.where(scores == tl.max(scores), ranks, NOTHING)))
+    max_rank = tl.max(ranks)
+    log_weights = (logit_of(ranks) - logit_of(max_rank)) * scale
+    weights = tl.exp(log_weights)
+    keep = (ranks > NOTHING) & (weights >= min_p * (1.0 - SLACK))
+    masses = tl.where(keep, weights, 0.0).to(tl.float64)
+    mass_above = tl.cumsum(masses, 0) - masses
+    keep &= mass_above <= (top_p + SLACK) * tl.sum(masses)
+    keep |= ranks == max_rank
+    scores = tl.where(keep, log_weights + gumbel_noise(key, token_of(ranks)), float("-inf"))
+    winner = tl.max(tl.where(scores == tl.max(scores), ranks, NOTHING))
+    return token_of(winner)
 
 
 @triton.jit
-def cut_for_top_k(logits: tl.tensor, size: int, k: tl.tensor, best: tl.tensor) -> tl.tensor:
-    """A rank that exactly `k` tokens are above, or all if there are fewer, by bisection."""
-    low = tl.full([], NOTHING, tl.int64)
-    high = best
-    while low + 1 < high:
-        middle = (low >> 1) + (high >> 1) + (low & high & 1)
-        counts = tl.zeros([SWEEP], tl.int32)
-        for first in range(0, size, SWEEP):
-            counts += (load_ranks(logits, first + tl.arange(0, SWEEP), size) > middle).to(tl.int32)
-        count = tl.sum(counts)
-        low = tl.where(count >= k, middle, low)
-        high = tl.where(count <= k, middle, high)
-    return low
-
-
-@triton.jit
-def cut_for_min_p(size: int, min_p: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    lowest = peak.to(tl.float64) + ((tl.log(min_p) - SLACK) / scale).to(tl.float64)
-    rounded = clean(tl.maximum(lowest, -FLOAT_MAX).to(tl.float32))
-    return rank_of(rounded, tl.where(rounded < lowest, 0, size))
-
-
-@triton.jit
-def _open(
-    logits: tl.tensor,
-    stride: int,
-    size: int,
+def _sample_start_kernel(
+    logits_ptr: tl.tensor,
+    stride_logits: int,
+    vocab_size: int,
     settings: tl.tuple,
-    bests: tl.tensor,
-    cuts: tl.tensor,
-    peaks: tl.tensor,
-    tokens: tl.tensor,
-    PROBS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    block_max_ptr: tl.tensor,
+    cutoffs_ptr: tl.tensor,
+    max_logits_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    FROM_PROBS: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    PADDED_CHUNKS: tl.constexpr,
 ) -> None:
-    """Settle a row from its candidates, or find the cut that top-k and min-p make in it."""
+    """Draw a row's token from its candidates, or find the cutoff of its top-k and min-p.
+
+    `cutoffs`, `max_logits` and `tokens` are `[rows]`.
+    """
     row = tl.program_id(0).to(tl.int64)
-    logits += row * stride
-    scale, top_k, top_p, min_p, key = load_settings(settings, row, size)
-    leaders = load_bests(bests, row, size, BLOCK, CHUNKS)
-    best = tl.max(leaders)
-    peak = logit_of(best)
-    cut = tl.full([], NOTHING, tl.int64)
-    if PROBS:
-        cut = rank_of(tl.zeros([], tl.float32), tl.zeros([], tl.int32))
-    token = tl.where(best > cut, token_of(best), -1)
-    if (best <= cut) | (top_k == 1):
-        cut = tl.full([], _SETTLED, tl.int64)
+    row_ptr = logits_ptr + row * stride_logits
+    scale, top_k, top_p, min_p, key = load_settings(settings, row, vocab_size)
+    block_max = load_block_max(block_max_ptr, row, vocab_size, BLOCK_V, PADDED_CHUNKS)
+    max_rank = tl.max(block_max)
+    max_logit = logit_of(max_rank)
+    cutoff = tl.full([], NOTHING, tl.int64)
+    if FROM_PROBS:
+        cutoff = rank_of(tl.zeros([], tl.float32), tl.zeros([], tl.int32))
+    token = tl.where(max_rank > cutoff, token_of(max_rank), -1)
+    if (max_rank <= cutoff) | (top_k == 1):
+        cutoff = tl.full([], _DONE, tl.int64)
     elif (top_k > 0) & (top_k <= MAX_K):
-        ranks = take_best(logits, size, leaders, top_k, BLOCK)
-        token = _draw_from_ranks(ranks, scale, top_p, min_p, key)
-        cut = tl.full([], _SETTLED, tl.int64)
+        ranks = select_top_k(row_ptr, vocab_size, block_max, top_k, BLOCK_V)
+        token = _sample_top_k(ranks, scale, top_p, min_p, key)
+        cutoff = tl.full([], _DONE, tl.int64)
     else:
         if top_k > 0:
-            cut = cut_for_top_k(logits, size, top_k, best)
+            cutoff = top_k_cutoff(row_ptr, vocab_size, top_k, max_rank)
         if min_p > 0.0:
-            cut = tl.maximum(cut, cut_for_min_p(size, min_p, peak, scale))
-    tl.store(cuts + row, cut)
-    tl.store(peaks + row, peak)
-    tl.store(tokens + row, token)
+            cutoff = tl.maximum(cutoff, min_p_cutoff(vocab_size, min_p, max_logit, scale))
+    tl.store(cutoffs_ptr + row, cutoff)
+    tl.store(max_logits_ptr + row, max_logit)
+    tl.store(tokens_ptr + row, token)
 
 
 @triton.jit
-def _weigh(ranks: tl.tensor, cut: tl.tensor, row: tl.tuple, PROBS: tl.constexpr) -> tl.tuple:
-    """The mass of the tokens above `cut`, and the score and rank of their noisy argmax."""
-    peak, scale, key = row
-    above = ranks > cut
-    if PROBS:
-        # Scaled by a power of two, which keeps sums of dyadic probabilities exact.
-        exponent = tl.minimum(peak.to(tl.int32, bitcast=True) >> 23, 253)
-        weights = logit_of(ranks) * ((254 - exponent) << 23).to(tl.float32, bitcast=True)
-        scaled = tl.log(tl.where(above, weights, 1.0))
-    else:
-        scaled = (logit_of(ranks) - peak) * scale
-        weights = tl.exp(scaled)
-    scores = tl.where(above, scaled + noise(key, token_of(ranks)), float("-inf"))
-    score = tl.max(scores)
-    winner = tl.max(tl.where(above & (scores == score), ranks, NOTHING))
-    return tl.sum(tl.where(above, weights, 0.0)), score, winner
-
-
-@triton.jit
-def _gather(
-    partials: tl.tuple, at: tl.tensor, size: int, BLOCK: tl.constexpr, CHUNKS: tl.constexpr
+def _gumbel_max(
+    ranks: tl.tensor,
+    cutoff: tl.tensor,
+    max_logit: tl.tensor,
+    scale: tl.tensor,
+    key: tl.tensor,
+    FROM_PROBS: tl.constexpr,
 ) -> tl.tuple:
-    """Combine the chunks' results into the mass and the winner of one pass over a row."""
-    masses, scores, winners = partials
-    chunks = tl.arange(0, CHUNKS)
-    inside = chunks * CHUNK_BLOCKS * BLOCK < size
-    mass = tl.sum(tl.load(masses + at * CHUNKS + chunks, inside, 0.0).to(tl.float64))
-    score = tl.load(scores + at * CHUNKS + chunks, inside, float("-inf"))
-    winner = tl.load(winners + at * CHUNKS + chunks, inside, NOTHING)
-    return mass, tl.max(tl.where(score == tl.max(score), winner, NOTHING))
+    """The mass of the tokens above `cutoff`, and the score and rank of their noisy argmax."""
+    keep = ranks > cutoff
+    if FROM_PROBS:
+        # Scaled by a power of two, which keeps sums of dyadic probabilities exact.
+        exponent = tl.minimum(max_logit.to(tl.int32, bitcast=True) >> 23, 253)
+        weights = logit_of(ranks) * ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+        log_weights = tl.log(tl.where(keep, weights, 1.0))
+    else:
+        log_weights = (logit_of(ranks) - max_logit) * scale
+        weights = tl.exp(log_weights)
+    scores = tl.where(keep, log_weights + gumbel_noise(key, token_of(ranks)), float("-inf"))
+    score = tl.max(scores)
+    winner = tl.max(tl.where(keep & (scores == score), ranks, NOTHING))
+    mass = tl.sum(tl.where(keep, weights, 0.0))
+    return mass, score, winner
 
 
 @triton.jit
-def _pass(
-    logits: tl.tensor,
-    stride: int,
-    size: int,
+def _reduce_pass(
+    masses_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    winners_ptr: tl.tensor,
+    row_pass: tl.tensor,
+    vocab_size: int,
+    BLOCK_V: tl.constexpr,
+    PADDED_CHUNKS: tl.constexpr,
+) -> tl.tuple:
+    """The mass and the winner of one pass over a row. `row_pass` is `2 * row + pass`."""
+    offs_chunk = tl.arange(0, PADDED_CHUNKS)
+    mask = offs_chunk * BLOCKS_PER_CHUNK * BLOCK_V < vocab_size
+    start = row_pass * PADDED_CHUNKS
+    masses = tl.load(masses_ptr + start + offs_chunk, mask=mask, other=0.0)
+    mass = tl.sum(masses.to(tl.float64))
+    scores = tl.load(scores_ptr + start + offs_chunk, mask=mask, other=float("-inf"))
+    winners = tl.load(winners_ptr + start + offs_chunk, mask=mask, other=NOTHING)
+    winner = tl.max(tl.where(scores == tl.max(scores), winners, NOTHING))
+    return mass, winner
+
+
+@triton.jit
+def _sample_pass_kernel(
+    logits_ptr: tl.tensor,
+    stride_logits: int,
+    vocab_size: int,
     settings: tl.tuple,
-    bests: tl.tensor,
-    cuts: tl.tensor,
-    peaks: tl.tensor,
-    partials: tl.tuple,
-    SECOND: tl.constexpr,
-    PROBS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    block_max_ptr: tl.tensor,
+    cutoffs_ptr: tl.tensor,
+    max_logits_ptr: tl.tensor,
+    masses_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    winners_ptr: tl.tensor,
+    PASS: tl.constexpr,
+    FROM_PROBS: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    PADDED_CHUNKS: tl.constexpr,
 ) -> None:
-    """Weigh one chunk: above the row's cut, or in the second pass above the first one's winner."""
+    """Gumbel-max over one chunk: above the row's cutoff in pass 0, and above its winner in pass 1.
+
+    `masses`, `scores` and `winners` are `[rows, 2, PADDED_CHUNKS]`.
+    """
     row = tl.program_id(0).to(tl.int64)
     chunk = tl.program_id(1)
-    cut = tl.load(cuts + row)
-    if cut == _SETTLED:
+    cutoff = tl.load(cutoffs_ptr + row)
+    if cutoff == _DONE:
         return
-    scale, _k, top_p, _min_p, key = load_settings(settings, row, size)
-    if SECOND:
-        _mass, cut = _gather(partials, 2 * row, size, BLOCK, CHUNKS)
-        cut = tl.where(top_p < 1.0, cut, _SETTLED)
+    scale, _top_k, top_p, _min_p, key = load_settings(settings, row, vocab_size)
+    if PASS == 1:
+        _total_mass, first_winner = _reduce_pass(
+            masses_ptr, scores_ptr, winners_ptr, 2 * row, vocab_size, BLOCK_V, PADDED_CHUNKS
+        )
+        cutoff = tl.where(top_p < 1.0, first_winner, _DONE)
+
     mass = tl.zeros([], tl.float32)
     score = tl.full([], float("-inf"), tl.float32)
     winner = tl.full([], NOTHING, tl.int64)
-    leaders = tl.load(bests + (row * CHUNKS + chunk) * CHUNK_BLOCKS + tl.arange(0, CHUNK_BLOCKS))
-    if tl.max(leaders) > cut:
-        places = chunk * CHUNK_BLOCKS * BLOCK + tl.arange(0, CHUNK_BLOCKS * BLOCK)
-        ranks = load_ranks(logits + row * stride, places, size)
-        mass, score, winner = _weigh(ranks, cut, (tl.load(peaks + row), scale, key), PROBS)
-    masses, scores, winners = partials
-    at = (2 * row + SECOND) * CHUNKS + chunk
-    tl.store(masses + at, mass)
-    tl.store(scores + at, score)
-    tl.store(winners + at, winner)
+    chunk_max_ptr = block_max_ptr + (row * PADDED_CHUNKS + chunk) * BLOCKS_PER_CHUNK
+    block_max = tl.load(chunk_max_ptr + tl.arange(0, BLOCKS_PER_CHUNK))
+    if tl.max(block_max) > cutoff:
+        offs_v = chunk * BLOCKS_PER_CHUNK * BLOCK_V + tl.arange(0, BLOCKS_PER_CHUNK * BLOCK_V)
+        ranks = load_ranks(logits_ptr + row * stride_logits, offs_v, vocab_size)
+        max_logit = tl.load(max_logits_ptr + row)
+        mass, score, winner = _gumbel_max(ranks, cutoff, max_logit, scale, key, FROM_PROBS)
+
+    offset = (2 * row + PASS) * PADDED_CHUNKS + chunk
+    tl.store(masses_ptr + offset, mass)
+    tl.store(scores_ptr + offset, score)
+    tl.store(winners_ptr + offset, winner)
 
 
 @triton.jit
-def _close(
-    logits: tl.tensor,
-    stride: int,
-    size: int,
+def _sample_finish_kernel(
+    logits_ptr: tl.tensor,
+    stride_logits: int,
+    vocab_size: int,
     settings: tl.tuple,
-    cuts: tl.tensor,
-    peaks: tl.tensor,
-    partials: tl.tuple,
-    tokens: tl.tensor,
-    PROBS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    cutoffs_ptr: tl.tensor,
+    max_logits_ptr: tl.tensor,
+    masses_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    winners_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    FROM_PROBS: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    PADDED_CHUNKS: tl.constexpr,
 ) -> None:
-    """Accept the first winner, or repeat the search until a winner is inside the top-p set."""
+    """Repeat the search above each winner, until `mass_above <= top_p * total_mass` accepts one."""
     row = tl.program_id(0).to(tl.int64)
-    if tl.load(cuts + row) == _SETTLED:
+    if tl.load(cutoffs_ptr + row) == _DONE:
         return
-    scale, _k, top_p, _min_p, key = load_settings(settings, row, size)
-    peak = tl.load(peaks + row)
-    total, winner = _gather(partials, 2 * row, size, BLOCK, CHUNKS)
-    before, successor = _gather(partials, 2 * row + 1, size, BLOCK, CHUNKS)
-    if not PROBS:
+    scale, _top_k, top_p, _min_p, key = load_settings(settings, row, vocab_size)
+    max_logit = tl.load(max_logits_ptr + row)
+    total_mass, winner = _reduce_pass(
+        masses_ptr, scores_ptr, winners_ptr, 2 * row, vocab_size, BLOCK_V, PADDED_CHUNKS
+    )
+    mass_above, next_winner = _reduce_pass(
+        masses_ptr, scores_ptr, winners_ptr, 2 * row + 1, vocab_size, BLOCK_V, PADDED_CHUNKS
+    )
+    if not FROM_PROBS:
         top_p += SLACK
-    while before > top_p * total:
-        winner = successor
-        before = tl.zeros([], tl.float64)
-        leading = tl.full([], float("-inf"), tl.float32)
-        for first in range(0, size, SWEEP):
-            ranks = load_ranks(logits + row * stride, first + tl.arange(0, SWEEP), size)
+    while mass_above > top_p * total_mass:
+        winner = next_winner
+        mass_above = tl.zeros([], tl.float64)
+        max_score = tl.full([], float("-inf"), tl.float32)
+        for start_v in range(0, vocab_size, SWEEP_BLOCK):
+            row_ptr = logits_ptr + row * stride_logits
+            ranks = load_ranks(row_ptr, start_v + tl.arange(0, SWEEP_BLOCK), vocab_size)
             if tl.max(ranks) > winner:
-                mass, score, rank = _weigh(ranks, winner, (peak, scale, key), PROBS)
-                before += mass.to(tl.float64)
-                successor = tl.where(score >= leading, rank, successor)
-                leading = tl.maximum(leading, score)
-    tl.store(tokens + row, token_of(winner))
+                mass, score, rank = _gumbel_max(ranks, winner, max_logit, scale, key, FROM_PROBS)
+                mass_above += mass.to(tl.float64)
+                next_winner = tl.where(score >= max_score, rank, next_winner)
+                max_score = tl.maximum(max_score, score)
+    tl.store(tokens_ptr + row, token_of(winner))
 
 
 def sample(logits: Tensor, settings: DrawSettings, probs: bool) -> Tensor:
-    rows = len(logits)
-    blocks = RowBlocks(logits.shape[1])
-    constants = blocks.constants | {"PROBS": probs}
-    tokens, cuts = (logits.new_empty(rows, dtype=torch.int64) for _ in range(2))
-    peaks = logits.new_empty(rows)
-    partials = tuple(
-        logits.new_empty((rows, 2, constants["CHUNKS"]), dtype=dtype)
-        for dtype in (torch.float32, torch.float32, torch.int64)
+    rows, vocab_size = logits.shape
+    stride = logits.stride(0)
+    blocks = row_blocks(vocab_size)
+    tokens = logits.new_empty(rows, dtype=torch.int64)
+    cutoffs = logits.new_empty(rows, dtype=torch.int64)
+    max_logits = logits.new_empty(rows)
+    masses = logits.new_empty((rows, 2, blocks.padded_chunks), dtype=torch.float32)
+    scores = logits.new_empty((rows, 2, blocks.padded_chunks), dtype=torch.float32)
+    winners = logits.new_empty((rows, 2, blocks.padded_chunks), dtype=torch.int64)
+    block_max = find_block_max(logits)
+    _sample_start_kernel[(rows,)](
+        logits,
+        stride,
+        vocab_size,
+        settings,
+        block_max,
+        cutoffs,
+        max_logits,
+        tokens,
+        FROM_PROBS=probs,
+        BLOCK_V=blocks.block_v,
+        PADDED_CHUNKS=blocks.padded_chunks,
+        num_warps=8,
     )
-    inputs = logits, logits.stride(0), blocks.size, tuple(settings)
-    bests = rank_blocks(logits)
-    _open[(rows,)](*inputs, bests, cuts, peaks, tokens, num_warps=8, **constants)
-    for second in (0, 1):
-        _pass[(rows, blocks.chunks)](*inputs, bests, cuts, peaks, partials, second, **constants)
-    # Left to itself, ptxas would stop at 64 registers and spill.
-    launch = {"num_warps": 16, "maxnreg": 128}
-    _close[(rows,)](*inputs, cuts, peaks, partials, tokens, **launch, **constants)
+    for pass_index in range(2):
+        _sample_pass_kernel[(rows, blocks.num_chunks)](
+            logits,
+            stride,
+            vocab_size,
+            settings,
+            block_max,
+            cutoffs,
+            max_logits,
+            masses,
+            scores,
+            winners,
+            PASS=pass_index,
+            FROM_PROBS=probs,
+            BLOCK_V=blocks.block_v,
+            PADDED_CHUNKS=blocks.padded_chunks,
+        )
+    _sample_finish_kernel[(rows,)](
+        logits,
+        stride,
+        vocab_size,
+        settings,
+        cutoffs,
+        max_logits,
+        masses,
+        scores,
+        winners,
+        tokens,
+        FROM_PROBS=probs,
+        BLOCK_V=blocks.block_v,
+        PADDED_CHUNKS=blocks.padded_chunks,
+        num_warps=16,
+        maxnreg=128,  # Left to itself, ptxas would stop at 64 registers and spill.
+    )
     return tokens
