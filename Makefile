@@ -5,7 +5,10 @@ BIN := .venv/bin
 READY := .venv/.installed
 OUTSIDE := .venv/outside
 SITE := -c 'import site; print(site.getsitepackages()[0])'
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+
+# The tests start dozens of Python processes, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-full test-clients gpu-report lint
 

@@ -2,22 +2,25 @@ import functools
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from tests import backends
+# Torch reads this when it is imported. Its threads spin while they wait for each other, so beside
+# a busy test worker a small operation takes many times as long on two threads as on one.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+from tests import backends, ordering
 
 if not backends.ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
 
-SERVE_TESTS = Path(__file__).parent / "serve"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def pytest_configure(config):
     """Property tests draw the same examples in every run, unless `--hypothesis-seed` is given."""
+    config.addinivalue_line("markers", "ray: starts a Ray of its own")
     try:
         from hypothesis import HealthCheck, settings
     except ImportError:  # The GPU tests run without it.
@@ -52,11 +55,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Under xdist one worker takes every test that needs a server, so that they share it."""
-    if config.pluginmanager.hasplugin("xdist"):
-        for item in items:
-            group = "servers" if item.path.is_relative_to(SERVE_TESTS) else item.path.stem
-            item.add_marker(pytest.mark.xdist_group(group))
+    ordering.arrange(items, grouped=config.pluginmanager.hasplugin("xdist"))
 
 
 @pytest.fixture

@@ -43,4 +43,9 @@ def dawdle(logits, tokens, arguments):
         time.sleep(0.1)
 
 
+def nap(logits, tokens, arguments):
+    """Take the given seconds over each token, without changing it."""
+    time.sleep(arguments)
+
+
 PATHS = [f"tests.plugins:{name}" for name in ("boost", "spell", "sharpen", "misbehave")]

@@ -21,6 +21,11 @@ from dovetail_serve.cluster import local, ray_compat
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
 
+# The titles of Ray's processes.
+ENGINE = "ServeReplica:dovetail:Engine"
+INGRESS = "ServeReplica:dovetail:Ingress"
+STAGE = "ray::StageActor"
+
 # The kernel gives no socket one of these unasked, and Ray uses 10002-19999 and 30000-32500.
 PORTS = range(20000, 30000)
 _port_locks = []
@@ -43,18 +48,27 @@ def free_port():
 
 
 def wait_until(condition, seconds=60):
+    """The pauses grow, since a condition such as a scrape costs the server CPU time."""
     deadline = time.monotonic() + seconds
+    pause = 0.02
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
-        time.sleep(0.1)
+        time.sleep(pause)
+        pause = min(1.5 * pause, 0.5)
     return result
+
+
+def environment():
+    """This process's, in which a server can also import the tests' plug-ins."""
+    paths = [*filter(None, [os.environ.get("PYTHONPATH")]), str(ROOT)]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def plain_ray_environment(home):
     """Loopback only, with Serve's own defaults: what `serve run` gets on a user's machine."""
     private = local.private_environment(home)
     plain = {k: v for k, v in private.items() if not k.startswith("RAY_SERVE_")}
-    return os.environ | plain | ray_compat.PROXY_START_VARIABLES
+    return environment() | plain | ray_compat.PROXY_START_VARIABLES
 
 
 def haproxy_variables():
@@ -65,7 +79,9 @@ def haproxy_variables():
 
 class Server:
     def __init__(self, port, process=None, log=None):
-        self.port, self.process, self.log = port, process, log
+        self.port = port
+        self.process = process
+        self.log = log
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=180)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
@@ -76,12 +92,14 @@ class Server:
             return self.http.get("/health").status_code == 200
 
     def samples(self, name, **labels):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        page = self.http.get("/metrics").text
+        # Parsing the whole page would take longer than the scrape.
+        lines = [line for line in page.splitlines() if line.startswith(f"dovetail_{name}{{")]
         return [
             sample
-            for family in families
+            for family in text_string_to_metric_families("\n".join(lines))
             for sample in family.samples
-            if sample.name == f"dovetail_{name}" and labels.items() <= sample.labels.items()
+            if labels.items() <= sample.labels.items()
         ]
 
     def metric(self, name, **labels):
@@ -99,6 +117,15 @@ class Server:
             with contextlib.suppress(psutil.Error):
                 if title in " ".join(child.cmdline()):
                     found.append(child)
+        return found
+
+    def engine(self, replica):
+        """The process of the engine with this `replica` label, which is in its log file's name."""
+        (found,) = (
+            process
+            for process in self.processes(ENGINE)
+            if any(replica in file.path for file in process.open_files())
+        )
         return found
 
     def exposed_sockets(self):
@@ -163,7 +190,11 @@ def launched(command, port, folder, env=None, wait=True):
     log = folder / "server.log"
     with log.open("w") as output:
         process = subprocess.Popen(
-            list(map(str, command)), stdout=output, stderr=output, env=env, cwd=folder
+            list(map(str, command)),
+            stdout=output,
+            stderr=output,
+            env=env or environment(),
+            cwd=folder,
         )
     server = Server(port, process, log)
     try:
@@ -185,6 +216,18 @@ def dovetail_serve(folder, *arguments, before=(), **options):
     replay = [] if "--replay-cache-mb" in arguments else ["--replay-cache-mb", 0]
     command = [*before, BIN / "dovetail", "serve", *arguments, *replay, "--port", port]
     return launched(command, port, folder, **options)
+
+
+def serve_run(folder, haproxy=False, **settings):
+    """Plain `serve run` has Serve's defaults: a Python proxy, and actor calls in place of gRPC."""
+    port = free_port()
+    command = [BIN / "serve", "run", "--address", "local", "--name", "dovetail"]
+    command += ["dovetail_serve:app", *(f"{name}={value}" for name, value in settings.items())]
+    variables = plain_ray_environment(folder) | {"DOVETAIL_PORT": str(port)}
+    variables |= haproxy_variables() if haproxy else {}
+    for name in ray_compat.LOOPBACK_VARIABLES:  # The builder must keep Ray on loopback itself.
+        del variables[name]
+    return launched(command, port, folder, variables)
 
 
 def sse_events(text):

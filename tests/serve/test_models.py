@@ -17,7 +17,10 @@ from tests.adapters import save_adapter
 from tests.serve.protocols import described
 from tests.serve.running import ROOT, dovetail_serve, wait_until
 
-EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+pytestmark = pytest.mark.ray
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = ["A fox.", "The ferry to Skye leaves at night. " * 20, "Zoë"]
 SEEDED = {"prompt": "the quick", "seed": 3, "max_tokens": 12, "ignore_eos": True}
 
@@ -68,23 +71,6 @@ def refusal(server, path, status, **body):
 
 def text_of(server, model, **more):
     return server.client.completions.create(model=model, prompt="", extra_body=SEEDED | more)
-
-
-def test_a_reranker_sorts_documents_in_coheres_shape(several):
-    body = {"model": "rerank", "query": "When is the ferry?", "documents": TEXTS}
-    scores = [r.outputs.score for r in LLM(RERANKER, device="cpu").score(body["query"], TEXTS)]
-    reply = described(several, "/v1/rerank", **body)
-    assert [
-        (r["index"], r["relevance_score"], r["document"]["text"]) for r in reply["results"]
-    ] == [(index, scores[index], TEXTS[index]) for index in np.argsort(scores)[::-1]]
-    body |= {"documents": [{"text": text} for text in TEXTS], "top_n": 1, "return_documents": False}
-    reply = described(several, "/v2/rerank", **body)
-    assert reply["results"] == [{"index": 1, "relevance_score": scores[1]}]
-    cut = described(several, "/rerank", **body | {"documents": ["b " * 600]})
-    assert cut["usage"]["prompt_tokens"] == 512
-    for path in ("/score", "/v1/score"):
-        reply = described(several, path, model="rerank", text_1=body["query"], text_2=TEXTS)
-        assert [each["score"] for each in reply["data"]] == scores
 
 
 def test_a_request_gets_its_own_model_or_a_clear_refusal(several):
@@ -227,6 +213,23 @@ def test_one_model_scales_to_zero_and_back(several):
     assert several.metric("replicas", model_name="embed") == 1
     reply = several.post("/v1/rerank", model="rerank", query="a", documents=["b"])
     assert [result["index"] for result in reply.json()["results"]] == [0]
+
+
+def test_a_reranker_sorts_documents_in_coheres_shape(several):
+    body = {"model": "rerank", "query": "When is the ferry?", "documents": TEXTS}
+    scores = [r.outputs.score for r in LLM(RERANKER, device="cpu").score(body["query"], TEXTS)]
+    reply = described(several, "/v1/rerank", **body)
+    assert [
+        (r["index"], r["relevance_score"], r["document"]["text"]) for r in reply["results"]
+    ] == [(index, scores[index], TEXTS[index]) for index in np.argsort(scores)[::-1]]
+    body |= {"documents": [{"text": text} for text in TEXTS], "top_n": 1, "return_documents": False}
+    reply = described(several, "/v2/rerank", **body)
+    assert reply["results"] == [{"index": 1, "relevance_score": scores[1]}]
+    cut = described(several, "/rerank", **body | {"documents": ["b " * 600]})
+    assert cut["usage"]["prompt_tokens"] == 512
+    for path in ("/score", "/v1/score"):
+        reply = described(several, path, model="rerank", text_1=body["query"], text_2=TEXTS)
+        assert [each["score"] for each in reply["data"]] == scores
 
 
 @pytest.mark.slow

@@ -4,10 +4,11 @@ import re
 import tomllib
 
 import pytest
+from typer import rich_utils
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from dovetail_serve.cli import cli
-from tests.released import surface
 from tests.serve.running import ROOT
 
 
@@ -18,11 +19,16 @@ def test_version_prints_the_projects():
 
 
 @pytest.mark.parametrize("command", ["serve", "bench", "study"])
-def test_help_shows_every_flag_whole_at_80_columns(command):
-    narrow = surface.dovetail(command, "--help", COLUMNS="80", TERMINAL_WIDTH="80")
+def test_help_shows_every_flag_whole_at_80_columns(command, monkeypatch):
+    monkeypatch.setattr(rich_utils, "MAX_WIDTH", 80)
+    printed = CliRunner().invoke(cli, [command, "--help"]).output
+    narrow = re.sub(r"\x1b\[[\d;]*m", "", printed)
     assert max(map(len, narrow.splitlines())) == 80
     assert "…" not in narrow
-    assert set(re.findall(r"--[\w-]+", narrow)) >= surface.flags(command).keys()
+    options = [each for each in get_command(cli).commands[command].params if not each.hidden]
+    flags = {flag for each in options for flag in each.opts if flag.startswith("--")}
+    assert len(flags) > 3
+    assert set(re.findall(r"--[\w-]+", narrow)) >= flags
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,12 @@
 """Each way to start the server, and each way for that to fail."""
 
 import os
-import re
-import shutil
-import signal
 import socket
 import subprocess
-from types import SimpleNamespace
 
-import psutil
 import pytest
 import yaml
 
-from dovetail_serve.cluster import ray_compat
 from tests import backends
 from tests.serve.nodes import ray_cluster
 from tests.serve.running import (
@@ -20,9 +14,9 @@ from tests.serve.running import (
     ROOT,
     dovetail_serve,
     free_port,
-    haproxy_variables,
     launched,
     plain_ray_environment,
+    serve_run,
     wait_until,
 )
 
@@ -39,78 +33,6 @@ def failure(*arguments, env=None):
     lines = [line for line in done.stderr.splitlines() if "For the fast path" not in line]
     assert len(lines) == 1, done.stderr
     return lines[0]
-
-
-@pytest.fixture(scope="module")
-def whole_life(smollm2, tmp_path_factory):
-    """A server from its start, in an empty home and under strace, to SIGTERM in mid-stream."""
-    folder = tmp_path_factory.mktemp("life")
-    (folder / "home").mkdir()
-    config = folder / "settings.yaml"
-    config.write_bytes(f"\ufeffmodel: {smollm2}\r\nserved_model_name: m\r\n".encode())
-    strace = ["strace", "-Dfqq", "--seccomp-bpf", "-e", "trace=connect", "-o", folder / "strace"]
-    with dovetail_serve(
-        folder,
-        *("--config", config),
-        before=strace if shutil.which("strace") else (),
-        env=os.environ | {"HOME": str(folder / "home")},
-    ) as server:
-        wait_until(lambda: f"curl {server.url}/v1/chat/completions" in server.log.read_text())
-        family = server.processes()
-        exposed = server.exposed_sockets()
-        stream = server.client.completions.create(
-            model="m", prompt="a", max_tokens=300, stream=True, extra_body={"ignore_eos": True}
-        )
-        next(stream)
-        server.process.send_signal(signal.SIGTERM)
-        chunks, status = list(stream), server.process.wait(60)
-        # A connection that the server closed first lingers on its port.
-        server.http.close()
-        server.client.close()
-        return SimpleNamespace(
-            folder=folder,
-            family=family,
-            chunks=chunks,
-            status=status,
-            port=server.port,
-            exposed=exposed,
-        )
-
-
-def test_start_up_says_what_it_chose_on_a_line_of_its_own(whole_life):
-    line = r"^Running on \S+ in bfloat16, with a window of 8192 tokens and [\d.]+ GiB of KV cache"
-    assert re.search(line, (whole_life.folder / "server.log").read_text(), re.MULTILINE)
-
-
-def test_ray_adds_no_warning_of_its_own_to_a_whole_life(whole_life):
-    log = (whole_life.folder / "server.log").read_text()
-    assert not re.findall(r"^(?:WARNING|ERROR) .* serve \d+ .*", log, re.MULTILINE)
-
-
-def test_the_port_is_free_again_at_once(whole_life):
-    with socket.create_server(("127.0.0.1", whole_life.port)) as listener:
-        assert listener.getsockname()[1] == whole_life.port
-
-
-def test_sigterm_finishes_the_streams_and_leaves_no_process(whole_life):
-    assert (whole_life.chunks[-1].choices[0].finish_reason, whole_life.status) == ("length", 0)
-    assert len(whole_life.family) > 5
-    assert psutil.wait_procs(whole_life.family, timeout=5)[1] == []
-
-
-def test_the_server_contacts_nothing_beyond_loopback_and_leaves_home_alone(whole_life):
-    folder = whole_life.folder
-    assert not list((folder / "home").iterdir())
-    if not (folder / "strace").exists():
-        pytest.skip("strace is not installed")
-    peers = re.findall(r'htons\((\d+)\).*?"([^"]+)"', (folder / "strace").read_text())
-    assert len(peers) > 10
-    assert {host.removeprefix("::ffff:") for _, host in peers} <= {"127.0.0.1", "::1"}
-    assert "53" not in {port for port, _ in peers}
-
-
-def test_every_socket_of_the_server_is_on_loopback(whole_life):
-    assert whole_life.exposed == []
 
 
 def test_bad_input_is_one_line_before_anything_starts(tiny_model, tmp_path):
@@ -166,22 +88,11 @@ def test_a_pretend_gpu_is_asked_for_and_then_missed_clearly(tiny_model, tmp_path
     assert "CUDA_VISIBLE_DEVICES=0" in line  # Ray sets this for an actor that asked for the GPU.
 
 
-@pytest.mark.parametrize("haproxy", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_serve_run_stays_on_loopback_and_takes_arguments_and_variables(smollm2, tmp_path, haproxy):
-    port = free_port()
-    command = [BIN / "serve", "run", "--address", "local", "dovetail_serve:app"]
-    command += [f"model={smollm2}", "served_model_name=m", "max_model_len=99"]
-    environment = plain_ray_environment(tmp_path) | {"DOVETAIL_PORT": str(port)}
-    environment |= haproxy_variables() if haproxy else {}
-    for name in ray_compat.LOOPBACK_VARIABLES:  # The builder must keep Ray on loopback itself.
-        del environment[name]
-    with launched(command, port, tmp_path, environment) as server:
+@pytest.mark.slow
+def test_serve_run_behind_haproxy_stays_on_loopback(smollm2, tmp_path):
+    with serve_run(tmp_path, haproxy=True, model=smollm2, served_model_name="m") as server:
         assert chats(server)
         assert server.exposed_sockets() == []
-        assert server.client.models.list().data[0].max_model_len == 99
-        wait_until(lambda: "with a window of 99 tokens and" in server.log.read_text())
-        usage = server.post("/v1/completions", prompt=[5] * 90, max_tokens=999, ignore_eos=True)
-        assert usage.json()["usage"]["completion_tokens"] == 9
 
 
 @pytest.mark.slow

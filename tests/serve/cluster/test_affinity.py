@@ -1,5 +1,6 @@
-"""A request for an adapter goes where that adapter is."""
+"""A request goes where its prefix or its adapter is."""
 
+import random
 from collections import Counter
 
 from dovetail_serve.cluster.affinity import PrefixAffinity
@@ -22,3 +23,13 @@ def test_new_prompts_and_new_adapters_are_spread_evenly():
     prompts = Counter(PrefixAffinity().choose([n], idle) for n in range(1000))
     adapters = Counter(PrefixAffinity().choose([1], idle, f"digest {n}") for n in range(1000))
     assert all(200 < counts[name] < 300 for counts in (prompts, adapters) for name in idle)
+
+
+def test_a_prefix_leaves_a_clearly_busier_replica_and_a_conversation_follows():
+    affinity, system = PrefixAffinity(), random.Random(0).choices(range(999), k=70)
+    home = affinity.choose(system, {"a": 0, "b": 0})
+    (away,) = {"a", "b"} - {home}
+    assert affinity.choose(system + [1] * 60, {home: 12, away: 8}) == home
+    assert affinity.choose(system + [2] * 60, {home: 13, away: 8}) == away
+    assert affinity.choose(system + [2] * 200, {home: 0, away: 0}) == away
+    assert affinity.choose(system + [3] * 60, {home: 0, away: 0}) == home

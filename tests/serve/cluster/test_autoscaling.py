@@ -1,4 +1,4 @@
-"""Replicas follow the engines' queue depth, on real Ray and under real load."""
+"""Replicas follow the engines' queue depth, on real Ray."""
 
 import contextlib
 import threading
@@ -8,16 +8,32 @@ import pytest
 
 from tests.serve.running import dovetail_serve, wait_until
 
-STREAM = {"prompt": "Once upon a time", "seed": 1, "max_tokens": 60, "ignore_eos": True}
+pytestmark = pytest.mark.ray
+
+# Its naps keep a stream in the queue as a large model would, and cost no CPU time.
+STREAM = {
+    "prompt": "Once upon a time",
+    "seed": 1,
+    "max_tokens": 20,
+    "ignore_eos": True,
+    "logits_processor_args": {"nap": 0.02},
+}
 
 
 @pytest.fixture(scope="module")
-def scaling(smollm2, tmp_path_factory):
+def scaling(tiny_model, tmp_path_factory):
     with dovetail_serve(
         tmp_path_factory.mktemp("scaling"),
-        smollm2,
-        *("--min-replicas", 0, "--max-replicas", 2, "--target-queue-depth", 4, "--device", "cpu"),
-        *("--upscale-delay-s", 1, "--downscale-delay-s", 4, "--drain-timeout-s", 1),
+        tiny_model(),
+        *("--device", "cpu"),
+        *("--min-replicas", 0),
+        *("--max-replicas", 2),
+        *("--target-queue-depth", 4),
+        *("--upscale-delay-s", 1),
+        *("--downscale-delay-s", 4),
+        *("--drain-timeout-s", 1),
+        *("--logits-processors", "tests.plugins:nap"),
+        *("--sampling-path", "host"),
         wait=False,  # With no load, there may be no replica to be healthy.
     ) as server:
         wait_until(lambda: "is serving" in server.log.read_text(), 240)
@@ -26,11 +42,11 @@ def scaling(smollm2, tmp_path_factory):
 
 @contextlib.contextmanager
 def clients(server, count, answers):
-    """Stream back to back until the block ends, or at most 200 times each."""
+    """Stream back to back until the block ends, or at most 1000 times each."""
     done = threading.Event()
 
     def client():
-        answers.extend(server.stream(**STREAM) for _ in range(200) if not done.is_set())
+        answers.extend(server.stream(**STREAM) for _ in range(1000) if not done.is_set())
 
     with ThreadPoolExecutor(count) as threads:
         running = [threads.submit(client) for _ in range(count)]
@@ -61,7 +77,9 @@ def test_replicas_go_from_one_to_two_and_back_and_no_request_fails(scaling):
 
 def test_aborted_streams_hold_no_replica_and_a_request_wakes_one_from_zero(scaling):
     expected = scaling.stream(**STREAM)
-    with scaling.unread_request(**STREAM | {"max_tokens": 8000, "n": 3, "stream": True}):
+    # Left to run, these would take ten minutes.
+    slow = {"max_tokens": 400, "n": 3, "stream": True, "logits_processor_args": {"nap": 0.5}}
+    with scaling.unread_request(**STREAM | slow):
         wait_until(lambda: scaling.metric("num_requests_running") == 3)
     reach(scaling, 0)
     assert not scaling.healthy()
@@ -70,12 +88,12 @@ def test_aborted_streams_hold_no_replica_and_a_request_wakes_one_from_zero(scali
 
 @pytest.mark.slow
 def test_streams_that_outlast_a_drain_are_resumed(scaling):
-    long = STREAM | {"max_tokens": 500}
-    answers, resumed = [], scaling.metric("streams_resumed_total")
+    long = STREAM | {"max_tokens": 490, "logits_processor_args": {"nap": 0.04}}
+    resumed = scaling.metric("streams_resumed_total")
     with ThreadPoolExecutor(4) as threads:
-        with clients(scaling, 8, answers):
+        with clients(scaling, 8, []):
             reach(scaling, 2)
         # Four streams want one replica. Routing gives one of them to the replica that is to go.
         streams = list(threads.map(lambda _: scaling.stream(**long), range(4)))
     assert scaling.metric("streams_resumed_total") > resumed
-    assert streams == [scaling.stream(**long)] * 4
+    assert streams == [scaling.stream(**long | {"logits_processor_args": {"nap": 0}})] * 4

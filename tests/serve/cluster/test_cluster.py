@@ -1,47 +1,44 @@
 """Several replicas: routing, failover, the API key, and several nodes."""
 
 import json
-import os
-import random
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
 import psutil
 import pytest
 
-from dovetail_serve.cluster.affinity import PrefixAffinity
-from tests import plugins
+from tests import tiny
 from tests.schemas import tool
-from tests.serve.failover import assert_streams_survive
+from tests.serve.failover import Brake, assert_streams_survive
 from tests.serve.nodes import kill_all, ray_cluster
-from tests.serve.running import ROOT, dovetail_serve, wait_until
+from tests.serve.running import ENGINE, dovetail_serve, environment, wait_until
 
-ENGINE = "ServeReplica:dovetail:Engine"
+pytestmark = pytest.mark.ray
+
 KEY = "open-sesame"
-CAN_THINK = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think>' if think }}{% endif %}"
-)
+CAN_THINK = tiny.TEMPLATE + "{{ '<think>' if think }}"
 
 
 @pytest.fixture(scope="module")
-def pair(smollm2, tmp_path_factory):
+def pair(tmp_path_factory):
     """Two engines behind two ingresses. Plug-ins run inline, where they can harm a replica."""
+    folder = tmp_path_factory.mktemp("pair")
     with dovetail_serve(
-        tmp_path_factory.mktemp("pair"),
-        smollm2,
-        *("--min-replicas", 2, "--max-replicas", 2, "--ingress-replicas", 2, "--device", "cpu"),
-        *("--sampling-path", "host", "--logits-processors", ",".join(plugins.PATHS)),
-        *(
-            "--chat-template",
-            CAN_THINK,
-            "--step-timeout-s",
-            10,
-            "--cors-origins",
-            "https://app.example",
-        ),
-        env=os.environ | {"PYTHONPATH": str(ROOT), "DOVETAIL_API_KEY": KEY},
+        folder,
+        tiny.save_random(folder / "model", "llama", {"max_position_embeddings": 2048}),
+        *("--device", "cpu"),
+        *("--min-replicas", 2),
+        *("--max-replicas", 2),
+        *("--ingress-replicas", 2),
+        *("--sampling-path", "host"),
+        *("--logits-processors", "tests.plugins:misbehave,tests.plugins:dawdle"),
+        *("--chat-template", CAN_THINK),
+        *("--step-timeout-s", 10),
+        *("--cors-origins", "https://app.example"),
+        env=environment() | {"DOVETAIL_API_KEY": KEY},
     ) as server:
         server.http.headers["x-api-key"] = KEY
         yield server
@@ -102,61 +99,51 @@ def test_a_shared_prefix_goes_to_one_replica_and_different_ones_spread(pair):
     assert replicas_used([[i] for i in range(24)]) == 2
 
 
-def test_a_prefix_leaves_a_clearly_busier_replica_and_a_conversation_follows():
-    affinity, system = PrefixAffinity(), random.Random(0).choices(range(999), k=70)
-    home = affinity.choose(system, {"a": 0, "b": 0})
-    (away,) = {"a", "b"} - {home}
-    assert affinity.choose(system + [1] * 60, {home: 12, away: 8}) == home
-    assert affinity.choose(system + [2] * 60, {home: 13, away: 8}) == away
-    assert affinity.choose(system + [2] * 200, {home: 0, away: 0}) == away
-    assert affinity.choose(system + [3] * 60, {home: 0, away: 0}) == home
+def test_streams_survive_sigkill_of_a_replica(pair, tmp_path):
+    def kill_the_busier():
+        busier = max(pair.samples("num_requests_running"), key=lambda sample: sample.value)
+        pair.engine(busier.labels["replica"]).kill()
+
+    assert_streams_survive(whole(pair), kill_the_busier, Brake(tmp_path))
 
 
-def test_streams_survive_sigkill_of_a_replica(pair):
-    assert_streams_survive(whole(pair), pair.processes(ENGINE)[0].kill)
-
-
-def test_a_thought_and_a_half_sent_tool_call_survive_sigkill(pair):
-    body = {
-        "messages": [{"role": "user", "content": "Adopt a pet."}],
-        "chat_template_kwargs": {"think": True},
-        "thinking_token_budget": 60,
-        "tools": [
-            tool(
-                "note",
-                {
-                    "properties": {"text": {"type": "string", "minLength": 300}},
-                    "required": ["text"],
-                },
-            )
-        ],
+def test_a_thought_and_a_half_sent_tool_call_survive_sigkill(pair, tmp_path):
+    brake = Brake(tmp_path)
+    long_text = {"type": "string", "minLength": 300}
+    body = brake.fields | {
+        "messages": [{"role": "user", "content": "Adopt a pet, and make a note of its name."}],
+        "thinking_token_budget": 200,
+        "tools": [tool("note", {"properties": {"text": long_text}, "required": ["text"]})],
         "tool_choice": "required",
-        "max_tokens": 150,
+        "max_tokens": 300,
         "seed": 1,
         "stream": True,
     }
+    under_way = {"reasoning": threading.Event(), "tool_calls": threading.Event()}
 
-    def choices(kill_at, **more):
-        """The stream's replica dies once it has sent some of `kill_at`."""
+    def choices(part):
+        """Stream an answer that begins with `part`, and say when some of that has come."""
+        own = body | {"chat_template_kwargs": {"think": part == "reasoning"}}
         seen = []
-        with pair.http.stream("POST", "/v1/chat/completions", json=body | more) as response:
+        with pair.http.stream("POST", "/v1/chat/completions", json=own) as response:
             for line in (line for line in response.iter_lines() if "{" in line):
                 seen.append(json.loads(re.sub(r"call_[0-9a-f]{24}", "call", line[6:]))["choices"])
-                if sum(kill_at in chunk[0]["delta"] for chunk in seen) == 3:
-                    busy, kill_at = pair.samples("num_requests_running"), None
-                    (name,) = (sample.labels["replica"] for sample in busy if sample.value)
-                    (victim,) = (
-                        p
-                        for p in pair.processes(ENGINE)
-                        if any(name in f.path for f in p.open_files())
-                    )
-                    victim.kill()
+                if sum(part in chunk[0]["delta"] for chunk in seen) == 3:
+                    under_way[part].set()
+        assert sum(part in chunk[0]["delta"] for chunk in seen) > 100  # The blow lands inside it.
         return seen
 
-    cases = [("reasoning", {}), ("tool_calls", {"chat_template_kwargs": {}})]
-    expected = [choices(None, **more) for _, more in cases]
+    expected = [choices(part) for part in under_way]
+    for event in under_way.values():
+        event.clear()
     resumed = pair.metric("streams_resumed_total")
-    assert [choices(kill_at, **more) for kill_at, more in cases] == expected
+    with ThreadPoolExecutor(2) as threads, brake.applied():
+        streams = [threads.submit(choices, part) for part in under_way]
+        assert all(event.wait(120) for event in under_way.values())
+        busy = [sample for sample in pair.samples("num_requests_running") if sample.value]
+        for sample in busy:
+            pair.engine(sample.labels["replica"]).kill()
+    assert [stream.result() for stream in streams] == expected
     assert pair.metric("streams_resumed_total") - resumed >= 2
 
 

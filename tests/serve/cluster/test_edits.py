@@ -9,7 +9,7 @@ import yaml
 
 from tests import tiny
 from tests.serve.nodes import ray_cluster
-from tests.serve.running import BIN, ROOT, Server, free_port, wait_until
+from tests.serve.running import BIN, Server, free_port, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,8 @@ print(app.status.value, app.message, *(own.message for own in app.deployments.va
 class Deployed(Server):
     def __init__(self, cluster, folder):
         super().__init__(free_port())
-        self._cluster, self.folder = cluster, folder
+        self._cluster = cluster
+        self.folder = folder
         self.good = tiny.save_random(folder / "good", "llama", {})
         self.torn = shutil.copytree(self.good, folder / "torn")
         (self.torn / "model.safetensors").write_bytes(b"torn")
@@ -60,7 +61,7 @@ class Deployed(Server):
 @pytest.fixture(scope="module")
 def deployed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("edits")
-    with ray_cluster(folder, {"num_cpus": 2}, PYTHONPATH=str(ROOT)) as cluster:
+    with ray_cluster(folder, {"num_cpus": 2}) as cluster:
         server = Deployed(cluster, folder)
         assert server.deploy().startswith("RUNNING")
         wait_until(server.healthy)

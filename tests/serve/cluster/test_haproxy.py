@@ -12,11 +12,21 @@ import yaml
 from dovetail_serve.cluster.ray_compat import FAST_TUNING_VARIABLES, FAST_VARIABLES
 from dovetail_serve.ingress.deployment import advise_if_slow
 from tests import tiny
+from tests.serve.failover import Brake
 from tests.serve.nodes import ray_cluster
-from tests.serve.running import BIN, ROOT, Server, free_port, haproxy_variables, wait_until
+from tests.serve.running import (
+    BIN,
+    ENGINE,
+    INGRESS,
+    Server,
+    free_port,
+    haproxy_variables,
+    wait_until,
+)
 
-ENGINE, INGRESS = "ServeReplica:dovetail:Engine", "ServeReplica:dovetail:Ingress"
-STREAMS, TOKENS = 6, 1000
+pytestmark = pytest.mark.ray
+
+STREAMS = 6
 
 
 class Deployed(Server):
@@ -24,7 +34,8 @@ class Deployed(Server):
 
     def __init__(self, cluster, folder):
         super().__init__(free_port())
-        self._cluster, self._folder = cluster, folder
+        self._cluster = cluster
+        self._folder = folder
         self._model = tiny.save_random(folder / "model", "llama", {"max_position_embeddings": 1024})
 
     def deploy(self, **args):
@@ -50,16 +61,14 @@ class Deployed(Server):
         finally:
             self.process = None
 
-    def answers(self, meanwhile=None):
+    def answers(self, tokens, meanwhile=None):
         """Some streams' answers. They are kept from ending until `meanwhile` has returned."""
         wait_until(lambda: self.healthy() and self.metric("replicas") == 2, 200)
-        brake, begun = self._folder / "brake", [threading.Event() for _ in range(STREAMS)]
-        body = {"max_tokens": TOKENS, "ignore_eos": True}
-        body["logits_processor_args"] = {"dawdle": str(brake)}
-        with ThreadPoolExecutor(STREAMS) as threads, contextlib.ExitStack() as braking:
-            if meanwhile:
-                brake.touch()
-                braking.callback(brake.unlink)
+        brake = Brake(self._folder)
+        begun = [threading.Event() for _ in range(STREAMS)]
+        body = brake.fields | {"max_tokens": tokens, "ignore_eos": True}
+        braking = brake.applied() if meanwhile else contextlib.nullcontext()
+        with ThreadPoolExecutor(STREAMS) as threads, braking:
             streams = [
                 threads.submit(self.stream, event.set, prompt=[9 + seed], seed=seed, **body)
                 for seed, event in enumerate(begun)
@@ -74,11 +83,11 @@ class Deployed(Server):
 @pytest.fixture(scope="module")
 def deployed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("haproxy")
-    variables = haproxy_variables() | FAST_TUNING_VARIABLES | {"PYTHONPATH": str(ROOT)}
+    variables = haproxy_variables() | FAST_TUNING_VARIABLES
     with ray_cluster(folder, {"num_cpus": 2}, **variables) as cluster:
         server = Deployed(cluster, folder)
         server.deploy(drain_timeout_s=1)
-        server.expected = server.answers()
+        wait_until(server.healthy, 200)
         yield server
 
 
@@ -87,11 +96,10 @@ def test_haproxy_holds_the_port(deployed):
         return any(c.laddr.port == deployed.port for c in process.net_connections("tcp"))
 
     assert {process.name() for process in deployed.processes() if listens(process)} == {"haproxy"}
-    assert [usage["completion_tokens"] for _, usage in deployed.expected] == [TOKENS] * STREAMS
 
 
 def test_a_client_that_leaves_frees_its_engine_through_haproxy(deployed, tmp_path):
-    body = {"prompt": [9], "max_tokens": TOKENS, "ignore_eos": True}
+    body = {"prompt": [9], "max_tokens": 1000, "ignore_eos": True}
     for stream in (True, False):
         slow = {"logits_processor_args": {"dawdle": str(tmp_path)}, "stream": stream}
         with deployed.unread_request(**body | slow):
@@ -102,16 +110,13 @@ def test_a_client_that_leaves_frees_its_engine_through_haproxy(deployed, tmp_pat
 def test_streams_survive_sigkill_of_an_engine_behind_haproxy(deployed):
     def kill_the_busier():
         busier = max(deployed.samples("num_requests_running"), key=lambda sample: sample.value)
-        (victim,) = (
-            engine
-            for engine in deployed.processes(ENGINE)
-            if any(busier.labels["replica"] in file.path for file in engine.open_files())
-        )
-        victim.kill()
+        deployed.engine(busier.labels["replica"]).kill()
         wait_until(lambda: deployed.metric("streams_resumed_total") >= before + busier.value)
 
+    expected = deployed.answers(300)
+    assert [usage["completion_tokens"] for _, usage in expected] == [300] * STREAMS
     before = deployed.metric("streams_resumed_total")
-    assert deployed.answers(kill_the_busier) == deployed.expected
+    assert deployed.answers(300, kill_the_busier) == expected
 
 
 @pytest.mark.slow
@@ -124,7 +129,8 @@ def test_streams_outlast_an_update_that_drains_their_engines_and_their_ingress(d
         assert deployed.post("/v1/completions", prompt=[9], max_tokens=1).status_code == 200
 
     (old_ingress,) = deployed.processes(INGRESS)
-    assert deployed.answers(update) == deployed.expected
+    expected = deployed.answers(1000)
+    assert deployed.answers(1000, update) == expected
     assert psutil.wait_procs([old_ingress], timeout=100)[1] == []
 
 

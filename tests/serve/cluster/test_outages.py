@@ -10,19 +10,11 @@ import psutil
 import pytest
 
 from tests import tiny
-from tests.serve.running import (
-    BIN,
-    free_port,
-    haproxy_variables,
-    launched,
-    plain_ray_environment,
-    wait_until,
-)
+from tests.serve.running import ENGINE, INGRESS, STAGE, dovetail_serve, serve_run, wait_until
 
 pytestmark = pytest.mark.slow
 
-ENGINE, INGRESS = "ServeReplica:dovetail:Engine", "ServeReplica:dovetail:Ingress"
-STAGE, CONTROLLER = "ray::StageActor", "ray::ServeController"
+CONTROLLER = "ray::ServeController"
 COMMANDS = ("serve run", "serve run with HAProxy", "dovetail serve")
 WINDOW = 1 << 16
 
@@ -37,16 +29,9 @@ def options(tmp_path_factory):
 
 
 def start(command, folder, **settings):
-    """Plain `serve run` has Serve's defaults: a Python proxy, and actor calls in place of gRPC."""
-    port = settings["port"] = free_port()
     if command == "dovetail serve":
-        words = [f"--{name}={value}" for name, value in settings.items()]
-        return launched([BIN / "dovetail", "serve", *words], port, folder)
-    words = ["--address", "local", "--name", "dovetail", "dovetail_serve:app"]
-    words += [f"{name}={value}" for name, value in settings.items()]
-    variables = haproxy_variables() if "HAProxy" in command else {}
-    environment = plain_ray_environment(folder) | variables
-    return launched([BIN / "serve", "run", *words], port, folder, environment)
+        return dovetail_serve(folder, *(f"--{name}={value}" for name, value in settings.items()))
+    return serve_run(folder, haproxy="HAProxy" in command, **settings)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """The official clients on every generation route: their typed errors, and reasoning."""
 
 import json
-import os
 import shutil
 
 import anthropic
@@ -9,8 +8,9 @@ import httpx
 import openai
 import pytest
 
+from tests.serve.in_process import served_in_process
 from tests.serve.protocols import anthropic_client, call, described, openai_client, script
-from tests.serve.running import ROOT, dovetail_serve, wait_until
+from tests.serve.running import wait_until
 
 KEY = "open-sesame"
 HELLO = [{"role": "user", "content": "a"}]
@@ -28,12 +28,16 @@ def thinker(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("thinker")
     config = shutil.copytree(tiny_model(), folder / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 640}))
-    with dovetail_serve(
-        folder,
-        *(config.parent, "--served-model-name", "smol", "--device", "cpu", "--api-key", KEY),
-        *("--chat-template", TEMPLATE, "--thinking-budget", 8, "--sampling-path", "host"),
-        *("--logits-processors", "tests.plugins:spell", "--dtype", "bfloat16"),
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
+    with served_in_process(
+        model=str(config.parent),
+        served_model_name="smol",
+        device="cpu",
+        dtype="bfloat16",
+        api_key=KEY,
+        chat_template=TEMPLATE,
+        thinking_budget=8,
+        logits_processors="tests.plugins:spell",
+        replay_cache_mb=0,
     ) as server:
         server.http.headers["x-api-key"] = KEY
         yield server

@@ -9,8 +9,7 @@ import pytest
 
 from tests.chat_models import save_chat_model
 from tests.engine.text.test_channel_formats import SCHEMA, TOOLS
-from tests.serve.cluster.test_cluster import ENGINE
-from tests.serve.running import dovetail_serve, wait_until
+from tests.serve.running import ENGINE, dovetail_serve, wait_until
 
 pytestmark = pytest.mark.slow
 

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from tests.serve import browsing
 from tests.serve.browsing import ask, chunk, entry, fill, finished, script, send
+from tests.serve.in_process import served_in_process
 from tests.serve.running import dovetail_serve, wait_until
 
 pytestmark = pytest.mark.skipif(not browsing.CHROMIUM, reason="needs chromium on PATH")
@@ -42,10 +43,11 @@ def page(browser, server):
 
 
 @pytest.fixture
-def caching_server(smollm2, tmp_path):
+def caching_server(tiny_model):
     """A server with a replay cache, which the shared one has turned off."""
-    flags = "--served-model-name", "smol", "--max-model-len", 256, "--replay-cache-mb", 1
-    with dovetail_serve(tmp_path, smollm2, "--device", "cpu", *flags) as server:
+    with served_in_process(
+        model=str(tiny_model()), served_model_name="smol", device="cpu"
+    ) as server:
         yield server
 
 
