@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from dovetail_engine import RequestError, SamplingParams
-from dovetail_engine.prompting import Prompting
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
 from dovetail_engine.protocol.request import fan_out
 from dovetail_serve.ingress import encoding, limits
@@ -92,7 +91,7 @@ def test_json_inside_past_calls_is_counted_too():
     call = {"function": {"name": "f", "arguments": json.dumps([0] * 70_000)}}
     body = ChatBody(messages=[{"role": "assistant", "tool_calls": [call, call]}])
     with pytest.raises(RequestError, match="arguments of past calls"):
-        body.requests(MagicMock(), MagicMock(), "id")
+        body.requests(MagicMock(), "id")
 
 
 @pytest.mark.parametrize(
@@ -119,7 +118,10 @@ def test_the_pieces_of_a_reply_join_to_its_json(monkeypatch, value):
 
 def generation_with_backlog(tokens):
     """A completion all of whose outputs are ready at once."""
-    service = MagicMock(max_model_len=1 << 20, prompting=lambda _: Prompting(MagicMock()))
+    service = MagicMock()
+    service.processor_for().completion_requests.return_value = fan_out(
+        "id", [[1]], SamplingParams()
+    )
     generation = CompletionGeneration(service, CompletionBody(model="m", prompt=[1]))
     outputs = [EngineOutput("id", 0, TokenEvent(1), "a")] * tokens
     generation.answer, generation.fingerprint = MagicMock(), "fp"

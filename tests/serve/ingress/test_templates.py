@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dovetail_engine.prompting import Prompting
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent, ToolCallDelta
 from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.request import fan_out
@@ -36,10 +35,7 @@ def written(route, outputs, shortcuts):
     (operation,) = (each for each in OPERATIONS if each.path == path)
     requests = fan_out("id", [[1]], SamplingParams(n=fields.get("n", 1)))
     fixed = type("Fixed", (kind,), {"make_requests": lambda *_: requests, "_prompts": [[1]]})
-    generation = fixed(
-        MagicMock(prompting=lambda _: Prompting(MagicMock())),
-        operation.body(model='m-1"', **fields),
-    )
+    generation = fixed(MagicMock(), operation.body(model='m-1"', **fields))
     generation.fingerprint = "fp"
     counts = ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens")
     generation.answer, generation.created = SimpleNamespace(**dict.fromkeys(counts, 0)), 1

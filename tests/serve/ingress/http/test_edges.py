@@ -22,8 +22,9 @@ from dovetail_serve.settings import SettingsError, load_settings
 
 
 def client_of(root_path="", **settings):
-    service = MagicMock(max_model_len=8, task="generate", engine_parts=None)
-    service.encode = lambda text, _: [*text.encode()]
+    processor = MagicMock(max_model_len=8, task="generate")
+    processor.tokenize = lambda text, _: [*text.encode()]
+    service = MagicMock(processor=processor, processor_for=lambda _: processor, engine_parts=None)
     model = MagicMock(settings=load_settings({"model": "/my/m/", **settings}), service=service)
     model.open, model.poll = lambda: service, AsyncMock(return_value=["a replica"])
     model.state = AsyncMock(return_value=ModelState("/my/m/", "generate"))
