@@ -12,15 +12,22 @@ from pathlib import Path
 import torch
 
 BOTH_SHAPES = ["--shapes", "Qwen3-0.6B", "Qwen3-8B"]
-PYTEST = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", "triton"]
+# Three files test nothing but Triton, so their tests do not have its name.
+SELECTED = "triton or test_matmul.py or test_split_attention.py or test_batch_invariance.py"
+PYTEST = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", SELECTED]
 TEST_FILES = [
     "tests/kernels/linear/test_linear.py",
-    "tests/kernels/rowwise/test_rowwise.py",
+    "tests/kernels/linear/test_matmul.py",
     "tests/kernels/linear/test_quantised.py",
+    "tests/kernels/rowwise/test_rowwise.py",
     "tests/kernels/attention/test_attention.py",
+    "tests/kernels/attention/test_split_attention.py",
+    "tests/kernels/experts/test_experts.py",
+    "tests/kernels/recurrent/test_delta_net.py",
     "tests/kernels/sampling/test_sampler.py",
     "tests/kernels/sampling/test_tail.py",
     "tests/engine/worker/test_triton.py",
+    "tests/engine/worker/test_batch_invariance.py",
 ]
 BENCHMARKS = {
     "decoding": ("The engine's decode steps", BOTH_SHAPES),

@@ -2,7 +2,7 @@
 
 The back end is called just as the engine calls it, on tensors without memory, and each launch is
 turned into a compilation. So constants, types and alignments are those of production. Prints what
-each variant uses of the chip, as JSON.
+each variant uses of the chip, as JSON. A second argument is one of the `COVERAGES`.
 """
 
 import importlib
@@ -12,6 +12,7 @@ import json
 import pkgutil
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import torch
 import triton
@@ -39,125 +40,169 @@ from dovetail_kernels.random_weights import random_quantised
 from tests.kernels.resources import resources_of
 
 META = torch.device("meta")
+PAGES = 64
+POSITIONS = 64
+
+COVERAGES = {
+    "tiles": "a variant of each kernel for each BLOCK_M, with float and with quantised weights",
+    "usual": "every variant of a few common models",
+    "everything": "also every scheme, and the other families, types and heads",
+}
 
 
 def empty(*shape, dtype=torch.int32):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def qwen3(name, **changes):
+def two_layers(name, **changes):
     # The head is tied, because tensors without memory cannot be compared.
     small = {"num_hidden_layers": 2, "tie_word_embeddings": True}
     return model_from_config(SHAPES[name] | small | changes)
 
 
-def call_everything(model, fused_variants):
-    kernels, rows, config = triton_kernels(META), 48, model.config
-    size = config.vocab_size
-    weights = WeightLoader(RandomWeights(META, model), kernels, config.dtype, 64)
-    model.load(model.stage(0, 1), weights)
-    buffer = kernels.attention.new_cache(64, config.heads, config.dtype)
-    cache = LayerCache(buffer, plan_batch(kernels.attention, buffer, empty(64), [(0, range(rows))]))
-    context = ForwardContext(Workspace(kernels, config.dtype, rows), empty(rows), empty(rows))
-    model.forward(context, [cache] * len(model.layers))
-    kernels.rowwise.scale(empty(rows, config.hidden_size, dtype=config.dtype), 12.0)
+def load(model, kernels, source=None):
+    source = source or RandomWeights(META, model)
+    model.load(model.stage(0, 1), WeightLoader(source, kernels, model.config.dtype, POSITIONS))
 
-    logits = empty(rows, size, dtype=torch.float32)
-    masks = Masks(empty(2, size // 32), empty(rows))
-    kinds = [torch.float64] * 3 + [torch.int64] * 3
-    settings = DrawSettings(*(empty(rows, dtype=kind) for kind in kinds))
-    kernels.rowwise.softcap(logits, 30.0)
-    kernels.sampling.mask(logits, masks)
-    kernels.sampling.change(logits, Changes(empty(9), empty(9), logits[0, :9], logits[0, :9]))
-    shifts = empty(len(logits)).double()
-    kernels.sampling.penalise(
-        logits, PenaltyCounts(logits, shifts.long(), shifts.float(), shifts, shifts)
-    )
-    kernels.sampling.summarise(logits)
-    kernels.sample_candidates(kernels.sampling.top_k(logits, 20), settings)
-    for probs in (False, True):
-        kernels.sampling.sample(logits, settings, probs)
-    kernels.sampling.truncate(logits, settings, settings.seed)
-    screen = Screen(
-        kernels.linear.pack(random_quantised(SCHEMES["Q8_0"], size, config.hidden_size, META)),
-        logits[0],
-    )
+
+def new_context(kernels, dtype, rows):
+    return ForwardContext(Workspace(kernels, dtype, rows), empty(rows), empty(rows))
+
+
+def new_cache(kernels, heads, dtype, rows, causal=True):
+    """A layer's pages, and a batch of one sequence."""
+    cache = kernels.attention.new_cache(PAGES, heads, dtype)
+    batch = plan_batch(kernels.attention, cache, empty(PAGES), [(0, range(rows))], causal=causal)
+    return cache, batch
+
+
+def call_decoder(model, head_variants):
+    """`head_variants` has a row count and a top-k for each call of the fused head."""
+    kernels = triton_kernels(META)
+    config = model.config
+    rows = 48
+    load(model, kernels)
+    cache, batch = new_cache(kernels, config.heads, config.dtype, rows)
+    caches = [LayerCache(cache, batch)] * len(model.layers)
+    model.forward(new_context(kernels, config.dtype, rows), caches)
     hidden = empty(rows, config.hidden_size, dtype=config.dtype)
-    kernels.sampling.bound_logits(hidden, model.head, screen, logits, logits)
-    kernels.sampling.linear_marked(
-        hidden, model.head, kernels.sampling.contenders(logits, logits, settings), logits
+    kernels.rowwise.scale(hidden, 12.0)
+    call_tail(kernels, hidden, model.head, config.vocab_size)
+    for count, k in head_variants:
+        masks = Masks(empty(2, config.vocab_size // 32), empty(count))
+        kernels.sampling.head_topk(hidden[:count], model.head, config.vocab_size, k, masks)
+
+
+def call_tail(kernels, hidden, head, vocab_size):
+    sampling = kernels.sampling
+    rows, hidden_size = hidden.shape
+    logits = empty(rows, vocab_size, dtype=torch.float32)
+    floats = empty(rows, dtype=torch.float32)
+    doubles = empty(rows, dtype=torch.float64)
+    longs = empty(rows, dtype=torch.int64)
+    settings = DrawSettings(
+        temperature=doubles, top_p=doubles, min_p=doubles, top_k=longs, seed=longs, counter=longs
     )
-    for count, k in fused_variants:
-        hidden = empty(count, config.hidden_size, dtype=config.dtype)
-        kernels.sampling.head_topk(hidden, model.head, size, k, masks._replace(of_row=empty(count)))
+    kernels.rowwise.softcap(logits, 30.0)
+    sampling.mask(logits, Masks(empty(2, vocab_size // 32), empty(rows)))
+    sampling.change(logits, Changes(empty(rows), empty(rows), floats, floats))
+    sampling.penalise(logits, PenaltyCounts(logits, longs, floats, doubles, doubles))
+    sampling.summarise(logits)
+    sampling.top_k(logits, 20)
+    for probs in (False, True):
+        sampling.sample(logits, settings, probs)
+    sampling.truncate(logits, settings, longs)
+    int8_copy = random_quantised(SCHEMES["Q8_0"], vocab_size, hidden_size, META)
+    screen = Screen(kernels.linear.pack(int8_copy), radii=logits[0])
+    sampling.bound_logits(hidden, head, screen, logits, logits)
+    marks = sampling.contenders(logits, logits, settings)
+    sampling.linear_marked(hidden, head, marks, logits)
 
 
-def call_quantised(config, name, fused_variants, biases=(False,)):
-    kernels, size, depth = triton_kernels(META), config.vocab_size, config.hidden_size
-    matrix = random_quantised(SCHEMES[name], size, depth, META)
-    x, out = (empty(300, width, dtype=config.dtype) for width in (depth, size))
+def call_quantised(config, scheme, head_variants, biases=(False,)):
+    kernels = triton_kernels(META)
+    matrix = random_quantised(SCHEMES[scheme], config.vocab_size, config.hidden_size, META)
+    x = empty(300, config.hidden_size, dtype=config.dtype)
+    out = empty(300, config.vocab_size, dtype=config.dtype)
     for biased in biases:
         weight = kernels.linear.pack(matrix, out[0] if biased else None)
         kernels.linear.matmul(x[:8], weight, out[:8])
     kernels.linear.embed(empty(300), weight, x)
-    for count, k in fused_variants:
-        kernels.sampling.head_topk(x[:count], weight, size, k, None)
+    for count, k in head_variants:
+        kernels.sampling.head_topk(x[:count], weight, config.vocab_size, k, None)
 
 
-def call_matmul(config, name, batch_invariant):
+def call_matmul(config, scheme, batch_invariant):
     """The projection back to the residual stream, which is narrow enough for K to be split."""
-    kernels, shape = triton_kernels(META, batch_invariant), (config.hidden_size, 12_288)
-    x, out = (empty(8, width, dtype=config.dtype) for width in reversed(shape))
-    matrix = random_quantised(SCHEMES[name], *shape, META) if name else x.new_empty(shape)
-    kernels.linear.matmul(
-        x, kernels.linear.pack(matrix), out
-    )  # The first call compiles every tile.
+    kernels = triton_kernels(META, batch_invariant)
+    N = config.hidden_size
+    K = 12_288
+    x = empty(8, K, dtype=config.dtype)
+    out = empty(8, N, dtype=config.dtype)
+    matrix = random_quantised(SCHEMES[scheme], N, K, META) if scheme else x.new_empty(N, K)
+    # The first call compiles every tile.
+    kernels.linear.matmul(x, kernels.linear.pack(matrix), out)
 
 
 def call_experts(scheme):
-    model, kernels = qwen3("Qwen3-30B-A3B"), triton_kernels(META)
-    block, config = model.layers[0].mlp, model.config
-    block.load(WeightLoader(RandomWeights(META, model, scheme), kernels, config.dtype, 64))
-    context = ForwardContext(Workspace(kernels, config.dtype, 8), empty(8), empty(8))
-    block.forward(context, empty(8, config.hidden_size, dtype=config.dtype))
+    kernels = triton_kernels(META)
+    model = two_layers("Qwen3-30B-A3B")
+    block = model.layers[0].mlp
+    dtype = model.config.dtype
+    block.load(WeightLoader(RandomWeights(META, model, scheme), kernels, dtype, POSITIONS))
+    context = new_context(kernels, dtype, rows=8)
+    x = empty(8, model.config.hidden_size, dtype=dtype)
+    block.mix(context, x, block.route(context, x))
     if scheme is None:
         for lora in block.loras():
-            lora.allocate(kernels, LoraLimits(slots=8, rank=64, expert_rank=16), config.dtype)
+            lora.allocate(kernels, LoraLimits(slots=8, rank=64, expert_rank=16), dtype)
         context.adapters = empty(8)
-        block.forward(context, empty(8, config.hidden_size, dtype=config.dtype))
+        block.mix(context, x, block.route(context, x))
 
 
 def call_hybrid():
     """A delta net with three value heads to a key head, gated attention and a shared expert."""
-    layers = {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 48}
-    model = qwen3("Qwen3.5-0.8B", model_type="qwen3_5_moe_text", num_experts=16, **layers)
-    kernels, config, rows = triton_kernels(META), model.config, 8
-    model.load(
-        model.stage(0, 1), WeightLoader(RandomWeights(META, model), kernels, config.dtype, 64)
+    kernels = triton_kernels(META)
+    model = two_layers(
+        "Qwen3.5-0.8B",
+        model_type="qwen3_5_moe_text",
+        num_experts=16,
+        layer_types=["linear_attention", "full_attention"],
+        linear_num_value_heads=48,
     )
+    config = model.config
+    rows = 8
+    load(model, kernels)
     states = kernels.recurrent.new_states(4, model.cache_specs[0].shape)
-    buffer = kernels.attention.new_cache(64, config.heads, config.dtype)
-    caches = [
-        LayerState(states, StateBatch(empty(4, COLUMNS), empty(rows))),
-        LayerCache(buffer, plan_batch(kernels.attention, buffer, empty(64), [(0, range(rows))])),
-    ]
     history = empty(4, INPUTS_KEPT, config.hidden_size, dtype=torch.float32)
-    caches += [caches[1], caches[0]._replace(states=history)]
-    workspace = Workspace(kernels, config.dtype, rows)
-    model.forward(ForwardContext(workspace, empty(rows), empty(rows)), caches)
+    state_batch = StateBatch(empty(4, COLUMNS), empty(rows))
+    cache, batch = new_cache(kernels, config.heads, config.dtype, rows)
+    caches = [
+        LayerState(states, state_batch),
+        LayerCache(cache, batch),
+        # The multi-token head has these two.
+        LayerCache(cache, batch),
+        LayerState(history, state_batch),
+    ]
+    model.forward(new_context(kernels, config.dtype, rows), caches)
 
 
 def call_lora(max_rank):
-    kernels, shape = triton_kernels(META), LoraShape(8, max_rank, 4096, (4096, 1024, 1024))
-    x, out = (empty(48, width, dtype=torch.bfloat16) for width in (4096, 6144))
+    kernels = triton_kernels(META)
+    shape = LoraShape(slots=8, max_rank=max_rank, in_features=4096, widths=(4096, 1024, 1024))
+    x = empty(48, 4096, dtype=torch.bfloat16)
+    out = empty(48, 6144, dtype=torch.bfloat16)
     kernels.lora.add(x, kernels.lora.new_stack(shape, x.dtype), empty(48), out)
 
 
 def call_encoder(dtype):
-    kernels, heads, rows = triton_kernels(META), Heads(12, 12, 64), 48
-    x, qkv = (empty(rows, width, dtype=dtype) for width in (768, heads.fused_width))
-    vector, cache = empty(768, dtype=torch.float32), kernels.attention.new_cache(64, heads, dtype)
-    batch = plan_batch(kernels.attention, cache, empty(64), [(0, range(rows))], causal=False)
+    kernels = triton_kernels(META)
+    heads = Heads(12, 12, 64)
+    rows = 48
+    x = empty(rows, 768, dtype=dtype)
+    qkv = empty(rows, heads.fused_width, dtype=dtype)
+    vector = empty(768, dtype=torch.float32)
+    cache, batch = new_cache(kernels, heads, dtype, rows, causal=False)
     kernels.attention.attend(qkv, batch, cache, None, x)
     kernels.rowwise.layer_norm(x, Norm(vector, 1e-12), vector, x)
     kernels.rowwise.gelu(x)
@@ -166,67 +211,96 @@ def call_encoder(dtype):
 
 def call_family(name, scheme):
     """A sliding layer and a full one, with their experts."""
-    kernels, rows, model = triton_kernels(META), 8, qwen3(name)
-    source, dtype = RandomWeights(META, model, scheme), model.config.dtype
+    kernels = triton_kernels(META)
+    model = two_layers(name)
+    dtype = model.config.dtype
+    rows = 8
+    source = RandomWeights(META, model, scheme)
     # A tensor without memory has no value, so Gemma's scalars are made on the host.
     take = source.take
     source.take = lambda name, *shape: torch.ones(1) if shape == (1,) else take(name, *shape)
-    model.load(model.stage(0, 1), WeightLoader(source, kernels, dtype, 64))
-    buffers = [kernels.attention.new_cache(64, spec.heads, dtype) for spec in model.cache_specs]
-    batches = [
-        plan_batch(kernels.attention, each, empty(64), [(0, range(rows))]) for each in buffers
-    ]
-    context = ForwardContext(Workspace(kernels, dtype, rows), empty(rows), empty(rows))
-    model.forward(context, [*map(LayerCache, buffers, batches)])
+    load(model, kernels, source)
+    caches = []
+    for spec in model.cache_specs:
+        cache, batch = new_cache(kernels, spec.heads, dtype, rows)
+        caches.append(LayerCache(cache, batch))
+    model.forward(new_context(kernels, dtype, rows), caches)
 
 
-def main(capability, everything):
-    triton.runtime.driver.set_active(AbsentChip(capability))
-    variants_used, run = {}, triton.JITFunction.run
-
-    def compile_only(kernel, *arguments, **options):
-        compiled = run(kernel, *arguments, **options | {"warmup": True})
-        variants_used[compiled.hash] = compiled
-
-    triton.JITFunction.run = compile_only
-    large, small = (qwen3(name).config for name in ("Qwen3-8B", "Qwen3-0.6B"))
-    variants = itertools.product((1, 32), (1, 32, 64)) if everything else [(32, 64)]
-    call_everything(qwen3("Qwen3-8B"), variants)
-    call_everything(qwen3("Qwen3-0.6B", dtype="float16"), [(1, 1)])
-    call_quantised(large, "Q5_K", [(1, 1)])  # It has high bits, steps and minima.
-    call_matmul(large, None, batch_invariant=True)
+def call_usual():
+    large = two_layers("Qwen3-8B")
+    call_decoder(large, [(32, 64)])
+    call_decoder(two_layers("Qwen3-0.6B", dtype="float16"), [(1, 1)])
+    call_quantised(large.config, "Q5_K", [(1, 1)])  # It has high bits, sub-scales and mins.
+    call_matmul(large.config, None, batch_invariant=True)
     call_experts(None)
     call_hybrid()
     call_lora(64)
     call_encoder(torch.bfloat16)
-    if everything:
-        call_lora(MAX_LORA_RANK)
-        call_encoder(torch.float32)
-        call_family("gpt-oss-20b", "MXFP4")
-        call_family("Gemma4-26B-A4B", "FP8")
-        for name in SCHEMES:
-            for batch_invariant in (False, True):
-                call_matmul(large, name, batch_invariant)
-            call_quantised(large, name, [(1, 1), (32, 64)], biases=(False, True))
-            call_experts(name)
-        call_quantised(replace(small, dtype=torch.float16, hidden_size=576), "Q5_0", [(32, 64)])
-        call_quantised(replace(small, dtype=torch.float32), "Q6_K", [(32, 64)])
-        call_everything(qwen3("Qwen3-0.6B", dtype="float32"), [(32, 64)])
-        for heads in (Heads(9, 3, 64), Heads(28, 4, 128), Heads(8, 8, 256), Heads(32, 8, 80)):
-            call_everything(llama.build(replace(large, heads=heads), Biases(), [None] * 2), [])
 
-    launched = {compiled.name for compiled in variants_used.values()}
-    # Every kernel that a wrapper launches is written `name[grid](...)`.
+
+def call_the_rest():
+    large = two_layers("Qwen3-8B").config
+    small = two_layers("Qwen3-0.6B").config
+    call_decoder(two_layers("Qwen3-8B"), itertools.product((1, 32), (1, 32, 64)))
+    call_lora(MAX_LORA_RANK)
+    call_encoder(torch.float32)
+    call_family("gpt-oss-20b", "MXFP4")
+    call_family("Gemma4-26B-A4B", "FP8")
+    for scheme in SCHEMES:
+        for batch_invariant in (False, True):
+            call_matmul(large, scheme, batch_invariant)
+        call_quantised(large, scheme, [(1, 1), (32, 64)], biases=(False, True))
+        call_experts(scheme)
+    call_quantised(replace(small, dtype=torch.float16, hidden_size=576), "Q5_0", [(32, 64)])
+    call_quantised(replace(small, dtype=torch.float32), "Q6_K", [(32, 64)])
+    call_decoder(two_layers("Qwen3-0.6B", dtype="float32"), [(32, 64)])
+    for heads in (Heads(9, 3, 64), Heads(28, 4, 128), Heads(8, 8, 256), Heads(32, 8, 80)):
+        call_decoder(llama.build(replace(large, heads=heads), Biases(), [None] * 2), [])
+
+
+def launched_kernels():
+    """Every kernel that the back end launches. Each launch is written `name[grid](...)`."""
+    kernels = []
     for module in pkgutil.walk_packages(gpu.__path__, f"{gpu.__name__}."):
         loaded = importlib.import_module(module.name)
-        if module.ispkg:
-            continue
         source = inspect.getsource(loaded)
         for name, value in vars(loaded).items():
             if isinstance(value, triton.JITFunction) and f" {name}[" in source:
-                assert name in launched, f"{name} was never launched"
-    print(json.dumps([resources_of(compiled) for compiled in variants_used.values()]))
+                kernels.append(value)
+    return kernels
+
+
+def compile_kernels(capability, coverage="usual"):
+    """What each variant uses of the chip. Triton's interpreter must be off."""
+    if coverage not in COVERAGES:
+        raise ValueError(f"The coverage must be one of {', '.join(COVERAGES)}.")
+    triton.runtime.driver.set_active(AbsentChip(capability))
+    kernels = launched_kernels()
+    for kernel in kernels:
+        kernel.device_caches.clear()  # They are for the chip of an earlier call.
+    run = triton.JITFunction.run
+    variants = {}
+    tiles = set()
+
+    def compile_only(kernel, *arguments, **options):
+        tile = (kernel, options.get("BLOCK_M"), bool(options.get("BITS")))
+        if coverage == "tiles" and tile in tiles:
+            return
+        tiles.add(tile)
+        compiled = run(kernel, *arguments, **options | {"warmup": True})
+        variants[compiled.hash] = compiled
+
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        call_usual()
+        if coverage == "everything":
+            call_the_rest()
+
+    names = {compiled.name for compiled in variants.values()}
+    missed = names ^ {kernel.__name__ for kernel in kernels}
+    assert not missed, f"These were not both found and compiled: {missed}"
+    return [resources_of(compiled) for compiled in variants.values()]
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), "--everything" in sys.argv)
+    print(json.dumps(compile_kernels(int(sys.argv[1]), *sys.argv[2:])))

@@ -19,6 +19,7 @@ def resources_of(compiled):
     constants = {source.fn.arg_names[path[0]]: value for path, value in source.constants.items()}
     return {
         "kernel": compiled.name,
+        "chip": compiled.metadata.target.arch,
         "types": [kind for kind in source.signature.values() if kind != "constexpr"],
         "constants": repr(constants),
         "warps": compiled.metadata.num_warps,

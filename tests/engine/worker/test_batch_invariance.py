@@ -7,13 +7,15 @@ import pytest
 import torch
 
 from dovetail_engine.sampling import drawing
-from dovetail_kernels.gpu.linear import linear
+from dovetail_kernels.gpu.linear import dispatch
+from dovetail_kernels.gpu.linear.matmul import matmul
 from tests import backends, tiny
 from tests.engine.driving import answers, engine_for, metric, random_prompt, request
 
 # The second layer reads what the first made of the prompt, and the MLP's K has two spans.
 SHAPE = {"hidden_size": 64, "intermediate_size": 544, "max_position_embeddings": 1024}
-TOKENS, REPEATED = 4, 60
+TOKENS = 4
+REPEATED = 60
 WAYS = ["in_a_batch", "chunked", "cached", "drafted"]
 
 
@@ -24,10 +26,8 @@ class Runs:
         small = {"max_batch_size": 4, "max_batch_tokens": length + 12, "kv_cache_gb": 0.01}
         self._engine = functools.partial(engine_for, folder, device=device, **small | options)
         self._shared = self._engine(speculation="ngram")
-        self._speculator, self._shared.scheduler.speculator = (
-            self._shared.scheduler.speculator,
-            None,
-        )
+        self._speculator = self._shared.scheduler.speculator
+        self._shared.scheduler.speculator = None
         # The bias makes the answer go on as the prompt ends, so that drafts are accepted.
         prompt = random_prompt(length - 3) + [REPEATED] * 3
         params = {"max_tokens": TOKENS, "temperature": 0, "logit_bias": {REPEATED: 100}}
@@ -60,7 +60,8 @@ class Runs:
         return logits
 
     def _logits(self, engine, salt, before=(), after=()):
-        rows, draw = {}, drawing.draw
+        rows = {}
+        draw = drawing.draw
         params = replace(self._request.params, cache_salt=salt)
 
         def spy(kernels, raw, edited, batch):
@@ -126,8 +127,9 @@ def test_an_order_that_follows_the_row_count_shows_in_every_way(runs, monkeypatc
     """So each of the comparisons can fail. The fault is a step over K that varies with the rows."""
 
     def faulty(x, weight, out):
-        step_bytes = 64 << {1: 0, 24: 1}.get(len(x), 2)  # The whole prompt is padded to 24 rows.
-        linear.matmul(x, weight, out, linear._INVARIANT_TILE._replace(step_bytes=step_bytes))
+        # The whole prompt is padded to 24 rows.
+        block_k_bytes = {1: 64, 24: 128}.get(len(x), 256)
+        matmul(x, weight, out, dispatch.INVARIANT_CONFIG._replace(block_k_bytes=block_k_bytes))
 
-    monkeypatch.setattr(linear, "_INVARIANT", {float("inf"): faulty})
+    monkeypatch.setattr(dispatch, "_INVARIANT_PATHS", {float("inf"): faulty})
     assert ways_that_differ(runs(batch_invariant=True)) == WAYS

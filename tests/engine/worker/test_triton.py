@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dovetail_engine import ModelError
-from dovetail_kernels.gpu.backend import triton_kernels
+from dovetail_kernels.gpu.runtime import TritonRuntime
 from tests import backends, tiny
 from tests.engine.driving import engine_for, metric, random_prompt, request, run
 
@@ -58,7 +58,7 @@ def test_half_precision_stays_close(triton_engine, tiny_model, monkeypatch, dtyp
 def test_a_graph_that_replays_wrongly_is_dropped_with_a_warning(
     triton_engine, tiny_model, monkeypatch, caplog
 ):
-    monkeypatch.setattr(triton_kernels, "capture", lambda self, operations: lambda: None)
+    monkeypatch.setattr(TritonRuntime, "capture", lambda self, operations: lambda: None)
     engine = triton_engine(max_batch_tokens=8)
     assert engine.executor.worker.runner.buckets == []
     assert "without CUDA graphs" in caplog.text
@@ -85,7 +85,7 @@ def test_running_out_of_device_memory_is_a_clear_error(tiny_model, monkeypatch):
 
     engine = engine_for(tiny_model())
     with monkeypatch.context() as patch:
-        patch.setattr("dovetail_kernels.cpu.backend.cpu_kernels.new_cache", exhausted)
+        patch.setattr("dovetail_kernels.cpu.attention.backend.CpuAttention.new_cache", exhausted)
         patch.setattr(engine.executor.worker.runner, "forward", exhausted)
         with pytest.raises(ModelError, match="GPU ran out of memory"):
             engine_for(tiny_model())

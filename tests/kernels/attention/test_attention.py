@@ -6,21 +6,38 @@ import torch
 from dovetail_kernels.cpu.backend import cpu_kernels
 from dovetail_kernels.interface.attention import Heads, Rotary, plan_batch
 from dovetail_kernels.interface.rowwise import Norm
-from dovetail_kernels.reference import decoder as reference
-from tests import backends
-from tests.kernels.tensors import activations, assert_matches, blank, roundoff
+from dovetail_kernels.reference import attention as reference
+from tests.kernels.tensors import (
+    activations,
+    assert_matches,
+    assert_matches_but_for_ties,
+    blank,
+    roundoff,
+    rounds_attention,
+)
 
-# Each step gives how many tokens each of three sequences advances by.
-MIXED_STEPS = [(1, 131, 17), (1, 1, 50), (0, 35, 1), (1, 1, 1), (0, 1, 0)]
-LENGTHS = [sum(counts) for counts in zip(*MIXED_STEPS, strict=True)]
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+# Each step gives how many tokens each of three sequences advances by. Both cross pages and tiles,
+# and the long ones also cross a span of 128 keys.
+LONG_STEPS = [(1, 131, 17), (1, 1, 50), (0, 35, 1), (1, 1, 1), (0, 1, 0)]
+SHORT_STEPS = [(1, 33, 3), (1, 1, 5), (0, 9, 1), (1, 1, 1), (0, 1, 0)]
 
 
 def rotary_for(kernels, heads, rope=True, norms=False):
     angles = torch.rand(1024, heads.dim // 2, device=kernels.device) * 6
     table = torch.cat([angles.cos(), angles.sin()], dim=1) if rope else None
+    if not norms:
+        return Rotary(table)
     # A large `eps` makes a missing one show.
-    pair = [Norm(torch.rand(heads.dim, device=kernels.device) + 0.5, 0.5) for _ in range(2)]
-    return Rotary(table, *(pair if norms else []))
+    query_norm = Norm(torch.rand(heads.dim, device=kernels.device) + 0.5, eps=0.5)
+    key_norm = Norm(torch.rand(heads.dim, device=kernels.device) + 0.5, eps=0.5)
+    return Rotary(table, query_norm, key_norm)
+
+
+def sequences_for(kernels, dtype, heads, steps):
+    lengths = [sum(counts) for counts in zip(*steps, strict=True)]
+    return [activations(kernels, dtype, length, heads.fused_width) for length in lengths]
 
 
 def attend_in_steps(
@@ -37,7 +54,8 @@ def attend_in_steps(
     cache = kernels.attention.new_cache(len(pages), heads, dtype)
     cache.keys.fill_(torch.nan)
     cache.values.fill_(torch.nan)
-    done, outputs = [0] * len(sequences), [[] for _ in sequences]
+    done = [0] * len(sequences)
+    outputs = [[] for _ in sequences]
     for counts in steps:
         if free:
             for slot, position in zip(slots, done, strict=True):
@@ -57,59 +75,98 @@ def attend_in_steps(
     return [torch.stack(rows) for rows in outputs]
 
 
+def dense_attention(kernels, dtype, qkv, heads, rotary, window, scale=None, sinks=None):
+    """The reference, which rounds what this back end rounds for a cache of `dtype`."""
+    queries, keys, values = reference.rope(qkv, heads, rotary)
+    return reference.causal(
+        queries.to(qkv.dtype),
+        keys.to(dtype),
+        values.to(dtype),
+        window,
+        scale,
+        sinks,
+        rounded=rounds_attention(kernels, dtype, heads.dim),
+    )
+
+
+def mixed_cases(name, heads, window, options, steps, quick_dtype):
+    """One quick case, and slow ones with the long steps in every type."""
+    yield pytest.param(heads, window, options, steps, quick_dtype, id=name)
+    for dtype in DTYPES:
+        if steps is not LONG_STEPS or dtype != quick_dtype:
+            yield pytest.param(
+                heads,
+                window,
+                options,
+                LONG_STEPS,
+                dtype,
+                id=f"{name}-{dtype}",
+                marks=pytest.mark.slow,
+            )
+
+
 @pytest.mark.parametrize(
-    ("heads", "window", "options"),
+    ("heads", "window", "options", "steps", "cache_dtype"),
     [
-        (Heads(3, 1, 64), None, {}),
-        (Heads(2, 2, 24), 5, {"norms": True}),
-        (Heads(14, 2, 6), 40, {"rope": False}),
-        (Heads(25, 1, 8), 1, {}),
-        (Heads(1, 1, 256), 130, {}),
-        (Heads(4, 1, 128), None, {}),
+        *mixed_cases("group-3", Heads(3, 1, 64), None, {}, LONG_STEPS, torch.bfloat16),
+        *mixed_cases("norms", Heads(2, 2, 24), 5, {"norms": True}, SHORT_STEPS, torch.float32),
+        *mixed_cases("no-rope", Heads(14, 2, 6), 40, {"rope": False}, SHORT_STEPS, torch.bfloat16),
+        *mixed_cases("group-25", Heads(25, 1, 8), 1, {}, SHORT_STEPS, torch.float32),
+        *mixed_cases("dim-256", Heads(1, 1, 256), 130, {}, LONG_STEPS, torch.float32),
+        *mixed_cases("dim-128", Heads(4, 1, 128), None, {}, SHORT_STEPS, torch.float16),
     ],
-    ids=str,
 )
 def test_mixed_prefill_chunks_and_decode_rows_match_dense_attention(
-    kernels, dtype, heads, window, options
+    kernels, heads, window, options, steps, cache_dtype
 ):
     rotary = rotary_for(kernels, heads, **options)
-    sequences = [activations(kernels, dtype, n, heads.fused_width) for n in LENGTHS]
-    outputs = attend_in_steps(kernels, dtype, heads, rotary, window, sequences, MIXED_STEPS)
+    sequences = sequences_for(kernels, cache_dtype, heads, steps)
+    outputs = attend_in_steps(kernels, cache_dtype, heads, rotary, window, sequences, steps)
     for qkv, out in zip(sequences, outputs, strict=True):
-        queries, keys, values = reference.rope(qkv, heads, rotary)
-        stored = queries.to(qkv.dtype), keys.to(dtype), values.to(dtype)
+        expected = dense_attention(kernels, cache_dtype, qkv, heads, rotary, window)
         # Triton rounds the softmax weights too. On any back end, a key that is nearly halfway
         # between two 16-bit values can be rounded the other way than the reference's.
-        assert_matches(out, reference.attention(*stored, window), roundoff(dtype))
+        assert_matches(out, expected, roundoff(cache_dtype))
 
 
-@pytest.mark.parametrize("scale", [1 / 64, 0.4, 1])
-def test_a_given_scale_replaces_the_default(kernels, dtype, scale):
-    heads, rotary = Heads(2, 1, 16), Rotary(None)
-    qkv = activations(kernels, dtype, 21, heads.fused_width)
-    qkv.copy_(qkv.to(dtype))  # The cache then stores keys and values exactly.
-    (out,) = attend_in_steps(kernels, dtype, heads, rotary, None, [qkv], [(20,), (1,)], scale)
-    expected = reference.attention(*reference.rope(qkv, heads, rotary), None, scale)
-    assert_matches(out, expected, roundoff(out.dtype))  # Triton rounds the softmax weights.
+@pytest.mark.parametrize(
+    ("scale", "cache_dtype"), [(1 / 64, torch.float16), (0.4, torch.bfloat16), (1, torch.float32)]
+)
+def test_a_given_scale_replaces_the_default(kernels, scale, cache_dtype):
+    heads = Heads(2, 1, 16)
+    rotary = Rotary(None)
+    steps = [(20,), (1,)]
+    (qkv,) = sequences_for(kernels, cache_dtype, heads, steps)
+    qkv.copy_(qkv.to(cache_dtype))  # The cache then stores keys and values exactly.
+    (out,) = attend_in_steps(kernels, cache_dtype, heads, rotary, None, [qkv], steps, scale)
+    expected = dense_attention(kernels, cache_dtype, qkv, heads, rotary, None, scale)
+    if rounds_attention(kernels, cache_dtype, heads.dim):
+        assert_matches_but_for_ties(out, expected)
+    else:
+        assert_matches(out, expected, roundoff(out.dtype))  # Triton rounds the softmax weights.
 
 
 def test_sequences_may_hold_their_slots_in_any_order(kernels):
-    heads, rotary = Heads(2, 1, 16), Rotary(None)
+    heads = Heads(2, 1, 16)
+    rotary = Rotary(None)
     steps = [(3, 40, 2, 5), (1, 1, 9, 4), (1, 1, 1, 1)]
-    sequences = [activations(kernels, torch.float32, n, heads.fused_width) for n in (5, 42, 12, 10)]
+    sequences = sequences_for(kernels, torch.float32, heads, steps)
     outputs = attend_in_steps(
         kernels, torch.float32, heads, rotary, None, sequences, steps, slots=[5, 0, 3, 1]
     )
     for qkv, out in zip(sequences, outputs, strict=True):
-        assert_matches(out, reference.attention(*reference.rope(qkv, heads, rotary), None))
+        assert_matches(out, dense_attention(kernels, torch.float32, qkv, heads, rotary, None))
 
 
 @pytest.mark.parametrize(("window", "poison"), [(1, torch.nan), (33, torch.inf), (70, torch.nan)])
 def test_pages_behind_the_window_are_never_read(kernels, window, poison):
     """At positions 96 and 160, a window of 1 or 33 starts exactly at the start of a page."""
-    heads, rotary, freed = Heads(2, 1, 16), Rotary(None), set()
+    heads = Heads(2, 1, 16)
+    rotary = Rotary(None)
+    dtype = torch.float32
     steps = [(95, 160), (1, 1), (1, 30), (40, 1), (1, 1)]
-    sequences = [activations(kernels, torch.float32, n, heads.fused_width) for n in (138, 193)]
+    sequences = sequences_for(kernels, dtype, heads, steps)
+    freed = set()
 
     def free(cache, entries):
         """Poison the pages, and point each entry at another poisoned page."""
@@ -118,59 +175,80 @@ def test_pages_behind_the_window_are_never_read(kernels, window, poison):
         cache.values[entries] = poison
         entries.copy_(entries.roll(1))
 
-    arguments = kernels, torch.float32, heads, rotary, window, sequences, steps
-    kept, recycled = attend_in_steps(*arguments), attend_in_steps(*arguments, free=free)
+    kept = attend_in_steps(kernels, dtype, heads, rotary, window, sequences, steps)
+    recycled = attend_in_steps(kernels, dtype, heads, rotary, window, sequences, steps, free=free)
     assert len(freed) >= 5
     for qkv, out, same in zip(sequences, recycled, kept, strict=True):
-        assert_matches(out, reference.attention(*reference.rope(qkv, heads, rotary), window))
+        assert_matches(out, dense_attention(kernels, dtype, qkv, heads, rotary, window))
         assert torch.equal(out, same)
 
 
-@pytest.mark.parametrize("dtype", backends.DTYPES["numba"], ids=str)
+CPU_FORMS = [
+    ("fast", torch.bfloat16),
+    ("fast", torch.float16),
+    ("fast", torch.float32),
+    ("precise", torch.bfloat16),
+]
+"""`fast` rounds only for a bf16 cache, so with the other types `precise` is the same kernel."""
+
+
 @pytest.mark.parametrize("window", [None, 37])
-@pytest.mark.parametrize("precision", ["precise", "fast"])
-def test_cpu_attention_is_bit_identical_however_it_is_chunked(dtype, window, precision):
+@pytest.mark.parametrize(("precision", "dtype"), CPU_FORMS, ids=str)
+def test_cpu_attention_is_bit_identical_however_it_is_chunked(precision, dtype, window):
     heads = Heads(6, 2, 40)
-    one, three = cpu_kernels(1, precision), cpu_kernels(3, precision)
-    rotary = rotary_for(one, heads, norms=True)
+    one_thread = cpu_kernels(1, precision)
+    three_threads = cpu_kernels(3, precision)
+    rotary = rotary_for(one_thread, heads, norms=True)
     sequences = [torch.randn(300, heads.fused_width)]
-    whole = attend_in_steps(one, dtype, heads, rotary, window, sequences, [(300,)])
+    (whole,) = attend_in_steps(one_thread, dtype, heads, rotary, window, sequences, [(300,)])
     for steps in ([(1,)] * 300, [(7,), (129,), (164,)]):
-        parts = attend_in_steps(three, dtype, heads, rotary, window, sequences, steps)
-        assert torch.equal(parts[0], whole[0])
+        (chunked,) = attend_in_steps(three_threads, dtype, heads, rotary, window, sequences, steps)
+        assert torch.equal(chunked, whole)
 
 
 def test_fast_attention_never_reads_the_stale_partner_of_its_last_value():
-    heads, kernels = Heads(2, 1, 40), cpu_kernels(1, "fast")
-    qkv, pages = torch.randn(5, heads.fused_width), torch.zeros(1, dtype=torch.int32)
-    cache, out = kernels.attention.new_cache(1, heads, torch.bfloat16), torch.empty(5, 80)
-    for stale in (cache.keys, cache.values):
-        stale.fill_(torch.inf)
-    batch = plan_batch(kernels.attention, cache, pages, [(0, range(5))])
-    kernels.attention.rope_and_cache(qkv, Rotary(None), batch, cache)
+    kernels = cpu_kernels(1, "fast")
+    heads = Heads(2, 1, 40)
+    rotary = Rotary(None)
+    qkv = torch.randn(5, heads.fused_width)
+    cache = kernels.attention.new_cache(1, heads, torch.bfloat16)
+    cache.keys.fill_(torch.inf)
+    cache.values.fill_(torch.inf)
+    batch = plan_batch(kernels.attention, cache, torch.zeros(1, dtype=torch.int32), [(0, range(5))])
+    out = torch.empty(5, 80)
+    kernels.attention.rope_and_cache(qkv, rotary, batch, cache)
     kernels.attention.attend(qkv, batch, cache, None, out)
-    expected = reference.attention(*reference.rope(qkv.bfloat16(), heads, Rotary(None)), None)
-    assert_matches(out, expected, inner_error=2**-6)
+    expected = dense_attention(kernels, torch.bfloat16, qkv, heads, rotary, None)
+    assert_matches(out, expected, roundoff(torch.bfloat16))
 
 
 @pytest.mark.parametrize("window", [None, 600])
-def test_threads_that_share_a_long_context_give_the_bits_of_one_thread(window):
-    heads, sinks = Heads(4, 1, 40), torch.randn(4) + 3
-    qkv, pages = torch.randn(1300, heads.fused_width), torch.arange(82, dtype=torch.int32)
+@pytest.mark.parametrize(("precision", "dtype"), CPU_FORMS, ids=str)
+def test_threads_that_share_a_long_context_give_the_bits_of_one_thread(precision, dtype, window):
+    """The context has three segments, so this also holds their merge to the reference."""
+    heads = Heads(4, 1, 40)
+    rotary = Rotary(None)
+    sinks = torch.randn(4) + 3
+    qkv = torch.randn(1300, heads.fused_width)
+    pages = torch.arange(82, dtype=torch.int32)
 
-    def attend(threads, rows):
-        kernels, out = cpu_kernels(threads, "fast"), torch.empty(len(rows), 160)
-        cache = kernels.attention.new_cache(len(pages), heads, torch.float32)
-        whole, batch = (
-            plan_batch(kernels.attention, cache, pages, [(0, r)]) for r in (range(1300), rows)
-        )
-        kernels.attention.rope_and_cache(qkv, Rotary(None), whole, cache)
-        kernels.attention.attend(
-            qkv[rows.start : rows.stop], batch, cache, window, out, None, sinks
-        )
+    def attend(kernels, rows):
+        cache = kernels.attention.new_cache(len(pages), heads, dtype)
+        prompt = plan_batch(kernels.attention, cache, pages, [(0, range(1300))])
+        kernels.attention.rope_and_cache(qkv, rotary, prompt, cache)
+        batch = plan_batch(kernels.attention, cache, pages, [(0, rows)])
+        out = torch.empty(len(rows), 160)
+        queries = qkv[rows.start : rows.stop]
+        kernels.attention.attend(queries, batch, cache, window, out, sinks=sinks)
         return out
 
-    whole, heads_apart = attend(1, range(1300)), reference.rope(qkv, heads, Rotary(None))
-    assert_matches(whole, reference.attention(*heads_apart, window, None, sinks))
+    kernels = cpu_kernels(1, precision)
+    whole = attend(kernels, range(1300))
+    expected = dense_attention(kernels, dtype, qkv, heads, rotary, window, sinks=sinks)
+    if rounds_attention(kernels, dtype, heads.dim):
+        assert_matches_but_for_ties(whole, expected)
+    else:
+        assert_matches(whole, expected)
     for threads, rows in [(2, range(1299, 1300)), (3, range(1023, 1025)), (5, range(3, 4))]:
-        assert torch.equal(attend(threads, rows), whole[rows.start : rows.stop])
+        shared = attend(cpu_kernels(threads, precision), rows)
+        assert torch.equal(shared, whole[rows.start : rows.stop])

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from dovetail_kernels.backends import new_kernels
+from dovetail_kernels.gpu.attention.work_list import Tiling, items_offset
 from dovetail_kernels.interface.attention import Heads, PagedBatch, StepShape
 from tests import backends
 from tests.kernels.tensors import FP32_ERROR, blank, roundoff
@@ -15,12 +17,10 @@ H100_PROGRAMS = 8 * 132
 
 @pytest.fixture
 def triton_kernels(monkeypatch):
-    from dovetail_kernels.gpu.backend import triton_kernels
-
     device = torch.device(backends.select("triton", monkeypatch))
 
     def build(batch_invariant=False, programs=H100_PROGRAMS):
-        kernels = triton_kernels(device, batch_invariant)
+        kernels = new_kernels(device, 1, batch_invariant)
         kernels.attention.programs = programs
         return kernels
 
@@ -31,7 +31,9 @@ class Context:
     """One long sequence in shuffled pages. Any run of its positions can stand for a sequence."""
 
     def __init__(self, kernels, heads, dtype, length):
-        self.heads, size, device = heads, kernels.attention.page_size, kernels.device
+        size = kernels.attention.page_size
+        device = kernels.device
+        self.heads = heads
         self.qkv = torch.randn(length, heads.fused_width).to(device, dtype)
         parts = self.qkv.view(length, -1, heads.dim).split([heads.query, heads.kv, heads.kv], 1)
         self.queries, self.keys, self.values = parts
@@ -57,7 +59,8 @@ class Context:
         for row, position in zip(out, positions, strict=True):
             seen = slice(max(position + 1 - window, 0) if window else 0, position + 1)
             q = self.queries[position].double().unflatten(0, (self.heads.kv, -1))
-            k, v = self.keys[seen].double(), self.values[seen].double()
+            k = self.keys[seen].double()
+            v = self.values[seen].double()
             weights = (torch.einsum("hgd,thd->hgt", q, k) / self.heads.dim**0.5).softmax(-1)
             expected = torch.einsum("hgt,thd->hgd", weights, v).flatten().cpu()
             error = roundoff(out.dtype) + FP32_ERROR
@@ -67,13 +70,10 @@ class Context:
 
 def planned_items(kernels, heads, chunks, rows=None, max_sequences=256, window=None):
     """The bounds of each row's parts, and the items as rows of first row, tokens, split, splits."""
-    from dovetail_kernels.gpu.ops.work_list import items_offset
-
     starts, counts = np.array(chunks).T
     step = StepShape(starts, counts, rows or int(counts.sum()), max_sequences)
-    work = kernels.attention.plan(
-        step, kernels.attention.new_cache(1, heads, torch.bfloat16), window
-    )
+    cache = kernels.attention.new_cache(1, heads, torch.bfloat16)
+    work = kernels.attention.plan(step, cache, window)
     return work[: step.rows + 1], work[items_offset(step.rows) :].reshape(-1, 4)
 
 
@@ -169,11 +169,10 @@ def test_any_step_fits_the_grid_and_the_scratch_memory_of_its_bucket(
     triton_kernels, batch_invariant
 ):
     """A graph's grid and scratch memory are fixed, so a step past them would corrupt memory."""
-    from dovetail_kernels.gpu.ops.work_list import Tiling
-
     draw = random.Random(0)
     for _ in range(300):
-        programs, most = draw.choice([1, 24, H100_PROGRAMS]), draw.choice([1, 3, 40])
+        programs = draw.choice([1, 24, H100_PROGRAMS])
+        most = draw.choice([1, 3, 40])
         kernels = triton_kernels(batch_invariant, programs)
         heads = draw.choice([Heads(32, 8, 128), Heads(7, 1, 64), Heads(2, 2, 256), Heads(80, 1, 8)])
         chunks = [
@@ -181,7 +180,8 @@ def test_any_step_fits_the_grid_and_the_scratch_memory_of_its_bucket(
             for _ in range(draw.randint(1, most))
         ]
         tokens = sum(count for _, count in chunks)
-        rows, window = tokens + draw.choice([0, 1, 30]), draw.choice([None, 1, 4096])
+        rows = tokens + draw.choice([0, 1, 30])
+        window = draw.choice([None, 1, 4096])
         bounds, items = planned_items(kernels, heads, chunks, rows, most, window)
         assert len(items) == len(planned_items(kernels, heads, [(0, 1)], rows, most)[1])
         assert bounds[-1] <= Tiling(heads, 2, programs, batch_invariant).max_parts(rows)

@@ -5,9 +5,10 @@ import torch
 
 from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.gpu.linear import matmul
+from dovetail_kernels.gpu.linear.dispatch import WarmupTracker
 from dovetail_kernels.quantised import SCHEMES, dequantise
 from dovetail_kernels.random_weights import random_quantised
-from dovetail_kernels.reference import decoder as reference
+from dovetail_kernels.reference import linear as reference
 from tests import backends
 from tests.kernels.tensors import activations, assert_matches, blank
 
@@ -23,7 +24,8 @@ def triton_kernels(monkeypatch):
 
 def layer(kernels, name, dtype, columns):
     """A packed weight with a bias, and its product in float64."""
-    depth, bias = DEPTHS[name], torch.randn(columns).to(dtype)
+    depth = DEPTHS[name]
+    bias = torch.randn(columns).to(dtype)
     if name == "float":
         matrix = plain = (torch.randn(columns, depth) / depth**0.5).to(dtype)
     else:
@@ -31,13 +33,14 @@ def layer(kernels, name, dtype, columns):
         plain = dequantise(matrix).to(dtype)
     weight = kernels.linear.pack(matrix, bias)
     assert 2 < depth / matmul.span_of(weight) < 3
-    return weight, lambda x: reference.linear(x.cpu(), plain, bias)
+    return weight, lambda x: reference.matmul(x.cpu(), plain, bias)
 
 
 def product(kernels, x, weight, dtype):
     """The product, written into the middle of a wider tensor whose edges must stay untouched."""
     wide = blank(x.to(dtype), len(x) + 1, weight.out_features + 8)
-    kernels.linear.matmul(x, weight, out := wide[:-1, 3:-5])
+    out = wide[:-1, 3:-5]
+    kernels.linear.matmul(x, weight, out)
     assert wide.isnan().sum() == wide.numel() - out.numel()
     return out
 
@@ -46,10 +49,8 @@ def product(kernels, x, weight, dtype):
 def test_decode_on_quantised_weights_never_writes_them_out(
     triton_kernels, monkeypatch, rows, columns
 ):
-    monkeypatch.setattr(
-        "dovetail_kernels.gpu.linear.dispatch.LinearDispatch._is_new", lambda *_: False
-    )
-    monkeypatch.delattr("dovetail_kernels.gpu.linear.quantised.widen")
+    monkeypatch.setattr(WarmupTracker, "is_new", lambda *_: False)
+    monkeypatch.delattr("dovetail_kernels.gpu.linear.quantised.dequantise")
     kernels = triton_kernels(batch_invariant=False)
     weight, expected = layer(kernels, "Q4_K", torch.bfloat16, columns)
     x = activations(kernels, torch.bfloat16, rows, weight.in_features)
@@ -80,3 +81,17 @@ def test_another_order_over_k_gives_other_bits(triton_kernels, monkeypatch):
     in_spans = product(kernels, x, weight, torch.float32)
     monkeypatch.setattr(matmul, "span_of", lambda _: 2048)
     assert not torch.equal(product(kernels, x, weight, torch.float32), in_spans)
+
+
+def test_rows_of_a_taller_matrix_get_a_warm_up_of_their_own(triton_kernels, monkeypatch):
+    """Their spans of K follow the whole matrix, so they can need other variants of the kernel."""
+    kernels = triton_kernels(batch_invariant=True)
+    matrix = torch.zeros(64, 32)
+    whole = kernels.linear.pack(matrix[:16])
+    part = kernels.linear.pack(matrix, rows=range(16))
+    x = torch.zeros(1, 32)
+    out = torch.zeros(1, 16)
+    with monkeypatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "0")
+        warmup = WarmupTracker()
+    assert [warmup.is_new(x, weight, out) for weight in (whole, part, part)] == [True, True, False]

@@ -20,14 +20,20 @@ LENGTH = 16
 class Layer:
     def __init__(self, kernels, shape=ODD, dtype=torch.float32):
         heads = shape.value_heads
-        sizes = (TAPS, shape.channels), heads, heads, shape.value_dim
-        taps, rates, biases, norm = (torch.randn(size) for size in sizes)
-        tensors = taps, -rates.abs() / 4, biases * 3, norm
-        self.kernels, self.shape, self.dtype = kernels, shape, dtype
-        self.weights = DeltaWeights(*(each.to(kernels.device) for each in tensors), 1e-3)
+        tensors = {
+            "taps": torch.randn(TAPS, shape.channels),
+            "rates": -torch.randn(heads).abs() / 4,
+            "biases": torch.randn(heads) * 3,
+            "norm": torch.randn(shape.value_dim),
+        }
+        on_device = {name: tensor.to(kernels.device) for name, tensor in tensors.items()}
+        self.kernels = kernels
+        self.shape = shape
+        self.dtype = dtype
+        self.weights = DeltaWeights(**on_device, eps=1e-3)
         self.projected = self.random(LENGTH)
         self.expected = recurrent.delta_net(
-            self.projected.cpu(), shape, DeltaWeights(*tensors, 1e-3)
+            self.projected.cpu(), shape, DeltaWeights(**tensors, eps=1e-3)
         )
         self.states = kernels.recurrent.new_states(4, shape)
         for tensor in (self.states.matrices, self.states.log, self.states.inputs):
@@ -38,18 +44,21 @@ class Layer:
 
     def step(self, *sequences, snapshots=()):
         """Each sequence is its rows, and then its columns from `START` on."""
-        table, row = [], 0
+        table = []
+        row = 0
         for rows, *columns in sequences:
             table.append([row, len(rows), *columns, 0])
             row += len(rows)
         saved = [dict(snapshots).get(index, -1) for index in range(row)]
         projected = torch.cat([rows for rows, *_ in sequences])
-        tensors = (torch.tensor(x).int().to(projected.device) for x in ([*table, [0] * 8], saved))
+        table.append([0] * 8)  # A sequence of padding.
+        batch = StateBatch(
+            sequences=torch.tensor(table, dtype=torch.int32, device=projected.device),
+            snapshots=torch.tensor(saved, dtype=torch.int32, device=projected.device),
+        )
         scratch = blank(projected, row, self.shape.scratch_width).float()
         out = blank(projected, row, self.shape.out_width)
-        self.kernels.recurrent.delta_net(
-            projected, self.weights, StateBatch(*tensors), self.states, scratch, out
-        )
+        self.kernels.recurrent.delta_net(projected, self.weights, batch, self.states, scratch, out)
         return out
 
     def whole(self):
@@ -57,16 +66,26 @@ class Layer:
 
 
 @pytest.mark.parametrize(
-    "shape", [ODD, DeltaShape(2, 4, 8, 3, tiled=True), DeltaShape(1, 1, 128, 128)], ids=str
+    ("shape", "weight_dtype"),
+    [
+        (ODD, torch.bfloat16),
+        (ODD, torch.float16),
+        (ODD, torch.float32),
+        (DeltaShape(2, 4, 8, 3, tiled=True), torch.float32),
+        (DeltaShape(1, 1, 128, 128), torch.float32),
+    ],
+    ids=str,
 )
-def test_outputs_match_the_reference(kernels, dtype, shape):
-    layer = Layer(kernels, shape, dtype)
+def test_outputs_match_the_reference(kernels, shape, weight_dtype):
+    """The delta net multiplies in fp32 under either precision."""
+    layer = Layer(kernels, shape, weight_dtype)
     assert_matches(layer.whole(), layer.expected, inner_error=1e-5)
 
 
 @pytest.mark.parametrize("chunk", [1, 13])
 def test_chunks_beside_another_sequence_give_the_same_bits(kernels, chunk):
-    layer, outputs = Layer(kernels), []
+    layer = Layer(kernels)
+    outputs = []
     for start in range(0, LENGTH, chunk):
         rows = layer.projected[start : start + chunk]
         ours = rows, start, max(start - 1, 0), start + len(rows) - 1, 0, 0
@@ -76,7 +95,8 @@ def test_chunks_beside_another_sequence_give_the_same_bits(kernels, chunk):
 
 @pytest.mark.parametrize("accepted", [0, MAX_UNSETTLED - 1])
 def test_a_state_holds_just_the_accepted_draft_tokens(kernels, accepted):
-    layer, start = Layer(kernels), 6 + accepted
+    layer = Layer(kernels)
+    start = 6 + accepted
     whole = layer.whole()
     rows = torch.cat([layer.projected[:start], layer.random(MAX_UNSETTLED - 1 - accepted)])
     layer.step((rows, 0, 0, 5, 0, 0))
