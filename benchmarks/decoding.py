@@ -98,12 +98,12 @@ def host_ahead(engine: Engine, device: torch.device) -> Iterator[None]:
     """Hold a GPU up before each step, so that the engine's own timings have no wait in them."""
     execute = engine.executor.execute
 
-    def held(step: Any) -> None:
+    def delayed(step: Any) -> None:
         if device.type == "cuda":
             torch.cuda._sleep(_HOLD_CYCLES)
         execute(step)
 
-    with mock.patch.object(engine.executor, "execute", held):
+    with mock.patch.object(engine.executor, "execute", delayed):
         yield
 
 

@@ -49,7 +49,7 @@ def decode_step(engine: Engine, steps: int = 12) -> float:
 
 
 def bandwidth(engine: Engine) -> Iterator[list[object]]:
-    """The yardstick is every core finding the largest integer of its own gigabyte."""
+    """The yardstick is every core finding the largest integer of its trial gigabyte."""
     arrays = [np.ones(1 << 28, np.int32) for _ in range(available_cores())]
 
     def read() -> None:
@@ -89,7 +89,7 @@ def contexts(engine: Engine) -> Iterator[list[object]]:
         engine.abort("run")
     costs = [
         [statistics.median(prompts), statistics.median(steps), resident[0]]
-        for prompts, steps, resident in (zip(*own, strict=True) for own in trials.values())
+        for prompts, steps, resident in (zip(*trial, strict=True) for trial in trials.values())
     ]
 
     def growth(count: Callable[[int], int]) -> str:
@@ -138,23 +138,23 @@ def main() -> None:
     parser.add_argument("model", help="A GGUF file for `weights`, and floats for the rest.")
     parts = ["weights", "bandwidth", "context", "stall", "requests"]
     parser.add_argument("parts", nargs="+", choices=parts)
-    given = parser.parse_args()
+    flags = parser.parse_args()
     options = EngineOptions(prefix_cache=False, speculation="off", max_model_len=4096)
-    checkpoint = Checkpoint(given.model)
+    checkpoint = Checkpoint(flags.model)
     before = psutil.Process().memory_info().rss
     engine = load_engine(checkpoint, options, paced=True)
     loaded = psutil.Process().memory_info().rss - before
     tables = {
-        "weights": (weights(given.model, loaded), "file MB, resident MB that loading added, ratio"),
+        "weights": (weights(flags.model, loaded), "file MB, resident MB that loading added, ratio"),
         "bandwidth": (bandwidth(engine), "a step's GB/s, a plain read's GB/s, share"),
         "context": (contexts(engine), "cost, 400 tokens, 4000 tokens, growth, the work's growth"),
         "stall": (
             stall(engine),
             "usual gap ms, prompt ms, chunks, tokens streamed, longest gap ms",
         ),
-        "requests": (requests(given.model), "at once, seconds, ms each, the server's MB"),
+        "requests": (requests(flags.model), "at once, seconds, ms each, the server's MB"),
     }
-    for part in given.parts:
+    for part in flags.parts:
         rows, columns = tables[part]
         print_table(part, columns.split(", "), rows)
 

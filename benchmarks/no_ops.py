@@ -133,8 +133,8 @@ class _UntouchedMethod:
 
     scheme: str | None
 
-    def concatenate(self, parts: list[tuple[int, int]]) -> tuple[int, int]:
-        return sum(rows for rows, _ in parts), parts[0][1]
+    def concatenate(self, shapes: list[tuple[int, int]]) -> tuple[int, int]:
+        return sum(rows for rows, _ in shapes), shapes[0][1]
 
     def select(self, data: tuple[int, int], rows: Tensor) -> tuple[int, int]:
         return len(rows), data[1]
@@ -146,10 +146,10 @@ class _UntouchedMethod:
         return replace(_untouched(self.scheme, data, dtype), bias=bias)
 
     def pack_stack(
-        self, kernels: Kernels, parts: list[Any], biases: Tensor | None, dtype: torch.dtype
+        self, kernels: Kernels, shapes: list[Any], biases: Tensor | None, dtype: torch.dtype
     ) -> Weight:
-        one = _untouched(self.scheme, parts[0], dtype)
-        return replace(one, data=one.data.expand(len(parts), -1, -1), bias=biases)
+        one = _untouched(self.scheme, shapes[0], dtype)
+        return replace(one, data=one.data.expand(len(shapes), -1, -1), bias=biases)
 
 
 @functools.cache  # The layers share their weights, which saves address space too.
@@ -213,6 +213,12 @@ def no_op_launches(capability: int = 90) -> Iterator[Launches]:
             cache.clear()
 
 
+def no_op_kernels(launches: Launches, batch_invariant: bool = False) -> Kernels:
+    runtime = NoOpRuntime(launches)
+    with mock.patch("dovetail_kernels.gpu.backend.TritonRuntime", return_value=runtime):
+        return triton_kernels(_CPU, batch_invariant)
+
+
 def no_op_engine(
     launches: Launches,
     config: dict[str, Any] = SHAPES["Qwen3-8B"],
@@ -226,10 +232,7 @@ def no_op_engine(
     source = ModelSource(model, _UntouchedWeights(_CPU, model, scheme), vocabulary)
     defaults = {"device": "cpu", "kv_cache_gb": 32, "async_scheduling": True, "threads": 1}
     options = EngineOptions(**defaults | settings)
-    with mock.patch(
-        "dovetail_kernels.gpu.backend.TritonRuntime", return_value=NoOpRuntime(launches)
-    ):
-        kernels = triton_kernels(_CPU, options.batch_invariant)
+    kernels = no_op_kernels(launches, options.batch_invariant)
     with (
         mock.patch("dovetail_engine.worker.loading.new_kernels", return_value=kernels),
         mock.patch("dovetail_engine.machine.available_memory", return_value=80 << 30),

@@ -83,8 +83,10 @@ def contest(
         for path, engine in engines.items():
             started = time.perf_counter()
             engine.step()
+            seconds = time.perf_counter() - started
+            timing = engine.executor.worker.sampler.timings[path]
             steps[path].append(
-                (time.perf_counter() - started, *engine.executor.worker.sampler.timings[path][:3])
+                (seconds, timing.sample_seconds, timing.copy_seconds, timing.copy_bytes)
             )
     first = None
     for path, engine in engines.items():

@@ -124,11 +124,11 @@ def drafts(
     for seed in range(runs):
         pair = []
         some = [prompts[(seed + i) % len(prompts)] for i in range(batch)]
-        for arm, own in zip((None, speculation), rates, strict=True):
+        for arm, arm_rates in zip((None, speculation), rates, strict=True):
             engine.scheduler.speculator = arm
             asked = SamplingParams(seed=seed, cache_salt=str(random.random()), **params)
             pair.append(timed := generate(engine, some, asked))
-            own.append((len(timed.tokens) - 1) / timed.rest)
+            arm_rates.append((len(timed.tokens) - 1) / timed.rest)
         if pair[0].tokens != pair[1].tokens:
             raise RuntimeError("Drafts changed the answer.")
         whole.append(sum(pair[0][:2]) / sum(pair[1][:2]))
@@ -145,11 +145,11 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=["caches", "rewrite", "chat", "batch"])
     parser.add_argument("--draft-model", help="draft with this model, beside suffix matches")
     parser.add_argument("--runs", type=int, default=3)
-    given = parser.parse_args()
-    checkpoint = Checkpoint(given.model)
-    runs = given.runs
+    flags = parser.parse_args()
+    checkpoint = Checkpoint(flags.model)
+    runs = flags.runs
     engine = load_engine(
-        checkpoint, EngineOptions(max_model_len=2048, draft_model=given.draft_model)
+        checkpoint, EngineOptions(max_model_len=2048, draft_model=flags.draft_model)
     )
     template = ChatTemplate(checkpoint.tokenizer)
 
@@ -157,14 +157,14 @@ def main() -> None:
         chat = Chat([{"role": "user", "content": text}], {})
         return template.prompt(chat, SamplingParams(), engine.capacity.max_model_len)[0]
 
-    if "caches" in given.parts:
+    if "caches" in flags.parts:
         columns = ["prompt", "first token ms", "speed-up", "forward passes"]
         print_table("2,000 tokens and 24 more, with 16 out", columns, caches(engine, runs))
     rows = []
-    if "rewrite" in given.parts:
+    if "rewrite" in flags.parts:
         row = drafts(engine, [prompt(REWRITE)], runs, temperature=0, max_tokens=400)
         rows.append(["rewriting a file", *row])
-    if "chat" in given.parts:
+    if "chat" in flags.parts:
         for temperature in (0, 0.8):
             params = SAMPLER | {"max_tokens": 128, "temperature": temperature}
             row = drafts(engine, [*map(prompt, CHATS)], runs, 1, **params)
@@ -173,7 +173,7 @@ def main() -> None:
         noise = {"temperature": 100, "ignore_eos": True}
         row = drafts(engine, [prompt(CHATS[0])], runs, max_tokens=128, **noise)
         rows.append(["nothing to find", *row])
-    if "batch" in given.parts:
+    if "batch" in flags.parts:
         row = drafts(engine, [*map(prompt, CHATS)], runs, 16, max_tokens=48, **SAMPLER)
         rows.append(["open chat at 0.8", *row])
     if rows:

@@ -35,8 +35,8 @@ class _Operators(TorchDispatchMode):
             raise CaptureError("A tensor is made from the host's values, which a replay keeps.")
         result = operator(*arguments, **keywords or {})
         if not operator.is_view:
-            given = _storages([arguments, keywords])
-            new = (tensor for at, tensor in _storages(result).items() if at not in given)
+            inputs = _storages([arguments, keywords])
+            new = (tensor for at, tensor in _storages(result).items() if at not in inputs)
             self.allocations += [(str(operator), tensor.nbytes) for tensor in new]
         return result
 
@@ -55,18 +55,18 @@ def allocations_of(operations):
     return operators.allocations
 
 
-def checked_capture(kernels, operations, allocations):
-    """`capture` for `NoOpKernels`. Each replay must launch just what the function would then."""
+def checked_capture(runtime, operations, allocations):
+    """`capture` for `NoOpRuntime`. Each replay must launch just what the function would then."""
     operations()
-    with kernels.launches.recorded() as captured:
+    with runtime.launches.recorded() as captured:
         allocations.append(allocations_of(operations))
 
     def replay():
-        with kernels.launches.recorded() as wanted:
+        with runtime.launches.recorded() as wanted:
             operations()
         if wanted != captured:
             stale = next((a for a, b in zip(wanted, captured, strict=False) if a != b), "a launch")
             raise CaptureError(f"The step needs {stale}, which its graph does not hold.")
-        kernels.launches.add("replay")
+        runtime.launches.add("replay")
 
     return replay

@@ -6,21 +6,15 @@ import hashlib
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
-from importlib import metadata
 from pathlib import Path
-
-import torch
 
 from dovetail_engine import machine
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.fingerprint_parts import checkpoint_parts
 from dovetail_engine.loader.gguf.files import GGUFFiles
-from dovetail_engine.protocol.fingerprint import ARITHMETIC_VERSION, digest_of
+from dovetail_engine.protocol.fingerprint import Parts, digest_of
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.text.vocabulary import NO_BANS
-from dovetail_engine.worker.device import choose_device, choose_dtype
-from dovetail_kernels.backends import interpreting
-from dovetail_kernels.sources import gpu_source_digest
 
 ANSWER_SETTINGS = (
     *("quantize", "thinking_budget", "confidence_stop", "thinking_watchdogs"),
@@ -30,9 +24,6 @@ ANSWER_SETTINGS = (
 
 _PIECE = 64 << 20  # Pieces are hashed side by side.
 _READ = 1 << 20
-_PRECISIONS = {"fast": "fast", "precise": "precise, version 2"}
-"""Raise the version when a change of bits reaches only `precise`."""
-
 _PROVENANCE = ("_name_or_path", "transformers_version")
 
 
@@ -53,29 +44,6 @@ def _digest_files(paths: list[Path]) -> str:
     return digest.hexdigest()
 
 
-def _version(package: str) -> str:
-    try:
-        return f"{package} {metadata.version(package)}"
-    except metadata.PackageNotFoundError:
-        return "none"
-
-
-def _arithmetic(options: EngineOptions, stored: torch.dtype) -> dict[str, str]:
-    device = choose_device(options)
-    interpreted = device.type == "cpu" and interpreting()
-    dtype = str(choose_dtype(options, stored, interpreted)).removeprefix("torch.")
-    parts = {"arithmetic": str(ARITHMETIC_VERSION), "dtype": dtype}
-    if device.type == "cpu" and not interpreted:
-        precision = _PRECISIONS[options.precision]
-        return parts | {"device": "cpu", "precision": precision, "reproducible": "yes"}
-    name = "interpreter" if interpreted else torch.cuda.get_device_name(device)
-    return parts | {
-        "device": f"{name}, {_version('torch')}, {_version('triton')}",
-        "kernels": gpu_source_digest(),
-        "reproducible": "yes" if options.batch_invariant else "no: batch_invariant is off",
-    }
-
-
 def _unusual_parts(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, str]:
     """Each of these is a part only where it is in use, so it moves no other model's fingerprint."""
     tokenizer = checkpoint.tokenizer
@@ -92,9 +60,9 @@ def _unusual_parts(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, 
 
 
 def engine_parts(
-    checkpoint: Checkpoint, options: EngineOptions, max_model_len: int
+    checkpoint: Checkpoint, options: EngineOptions, max_model_len: int, device_parts: Parts
 ) -> dict[str, str]:
-    """This reads all of the weights. `max_model_len` is the window that the engine has."""
+    """This reads all of the weights. The engine gives `max_model_len` and `device_parts`."""
     files = checkpoint.files
     tokenizer = checkpoint.tokenizer
     config = {} if isinstance(files, GGUFFiles) else files.config  # GGUF has it with the weights.
@@ -105,9 +73,9 @@ def engine_parts(
         "weights": _digest_files(checkpoint.weight_files()),
         "config": digest_of([config, checkpoint.sampling_defaults, pooling]),
         "tokenizer": digest_of([tokenizer.backend.to_str(), ends, tokenizer.wrapped.bos_token]),
-        "grammars": _version("llguidance"),
+        "grammars": machine.package_version("llguidance"),
         "max_model_len": str(max_model_len),
-        **_arithmetic(options, checkpoint.dtype),
+        **device_parts,
         **{name: json.dumps(getattr(options, name)).strip('"') for name in ANSWER_SETTINGS},
         **_unusual_parts(checkpoint, options),
         **checkpoint_parts(checkpoint, max_model_len),

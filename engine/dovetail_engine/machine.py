@@ -1,7 +1,8 @@
-"""The memory and cores that this process can really use, container limits included."""
+"""What this process really has: memory and cores, container limits included, and packages."""
 
 import math
 import os
+from importlib import metadata
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -44,3 +45,11 @@ def available_cores(cgroup: Path = _CGROUP) -> int:
     )
     allowed = math.ceil(quota[0] / quota[1]) if len(quota) == 2 else math.inf
     return int(min(cores or 1, allowed))
+
+
+def package_version(package: str) -> str:
+    """Its name and version, as the fingerprint has them."""
+    try:
+        return f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return "none"

@@ -93,11 +93,11 @@ class Study:
         sequence, _ = self._engine.prepare(
             replace(request, params=replace(request.params, **changes))
         )
-        thought = sequence.parser.thought
+        thought = sequence.answer.parser.thought
         for output in self._shared[request.id]:
             if thought.forcing or thought.phase == "after" or output.event is None:
                 break
-            sequence.advance(output.event)
+            sequence.answer.advance(output.event)
         return sequence.generated, thought.tokens
 
     def _fork(self, request: Request, changes: dict[str, Any]) -> Request | None:

@@ -58,7 +58,7 @@ def run(engine, *requests):
     sample = sampler.sample
 
     def spy(hidden, inputs, settings):
-        names = {s.table.slot: s.request.id for s in engine.scheduler.running}
+        names = {s.allocation.table.slot: s.request.id for s in engine.scheduler.running}
         rows = sampler.logits(hidden[list(inputs.rows)]) if inputs.rows else []
         for slot, row in zip(inputs.slots, rows, strict=True):
             logits[names[slot]].append(row.cpu().clone())

@@ -1,4 +1,4 @@
-"""Later pipeline stages and the sampler pool in this process, with their messages pickled."""
+"""Remote pipeline stages and the sampler pool in this process, with their messages pickled."""
 
 import pickle
 from collections import deque
@@ -10,8 +10,13 @@ from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.sampling.host.plugins import Plugins
 from dovetail_engine.sampling.host.sampler import HostSampler
 from dovetail_engine.telemetry.metrics import EngineMetrics
-from dovetail_engine.worker.loading import ModelSource, load_worker
+from dovetail_engine.worker.handlers import run_command
+from dovetail_engine.worker.loading import ModelSource, load_shard, start_worker
 from tests.engine.driving import PLAIN
+
+
+def pickled(value):
+    return pickle.loads(pickle.dumps(value))
 
 
 class LocalStages:
@@ -19,18 +24,19 @@ class LocalStages:
 
     def __init__(self, checkpoint, options):
         loaded = [
-            load_worker(ModelSource.open(checkpoint, options), options, index, None)
+            load_shard(ModelSource.open(checkpoint, options), options, index, None)
             for index in range(1, options.stages)
         ]
-        self.workers, self._capacities = zip(*loaded, strict=True)
-        self._sent, self.most_in_flight = deque(), 0
+        self._shards, self._capacities = zip(*loaded, strict=True)
+        self.workers = []
+        self.most_in_flight = 0
+        self._sent = deque()
 
     def capacities(self):
         return list(self._capacities)
 
     def start(self, capacity):
-        for worker in self.workers:
-            worker.start(capacity)
+        self.workers = [start_worker(shard, capacity) for shard in self._shards]
 
     def send(self, tensors):
         self._sent.append(pickle.dumps(tensors))
@@ -43,6 +49,9 @@ class LocalStages:
             sent = pickle.dumps(outcome)
             timings.append(timing)
         return pickle.loads(sent), timings
+
+    def control(self, command):
+        return [pickled(run_command(pickled(command), worker)) for worker in self.workers]
 
 
 class LocalPool:
@@ -57,14 +66,14 @@ class LocalPool:
         self._staging = staging
 
     def sample(self, rows, wanted):
-        for row, metadata in reversed(pickle.loads(pickle.dumps(rows)).items()):
+        for row, metadata in reversed(pickled(rows).items()):
             if wanted(row):
                 yield row, *self._sampler.sample(self._staging.logits[row : row + 1], [metadata])
 
 
 def staged_engine(folder, pool=None, **settings):
-    """An engine of any number of stages, and the later ones if there are any."""
+    """An engine of any number of stages, and the remote ones if there are any."""
     checkpoint, options = Checkpoint(str(folder)), EngineOptions(**PLAIN | settings)
-    later = LocalStages(checkpoint, options) if options.stages > 1 else None
+    remote = LocalStages(checkpoint, options) if options.stages > 1 else None
     metrics = EngineMetrics(stages=options.stages)
-    return load_engine(checkpoint, options, metrics, pool, later), later
+    return load_engine(checkpoint, options, metrics, pool, remote), remote

@@ -12,6 +12,7 @@ from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.models.registry import FAMILIES
 from dovetail_engine.protocol.fingerprint import ARITHMETIC_VERSION
 from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.worker.device import device_parts
 from tests import backends, tiny
 from tests.engine import golden
 
@@ -39,7 +40,8 @@ def fingerprint(folder, **settings):
     options = EngineOptions(**{"device": "cpu"} | settings)
     checkpoint = Checkpoint(str(folder), None, options.chat_template)
     processor = InputProcessor.load(checkpoint, dataclasses.replace(options, lora_modules=()))
-    parts = engine_parts(checkpoint, options, processor.max_model_len)
+    of_device = device_parts(options, checkpoint.dtype)
+    parts = engine_parts(checkpoint, options, processor.max_model_len, of_device)
     return processor.fingerprint(parts)
 
 

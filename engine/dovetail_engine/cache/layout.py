@@ -109,5 +109,5 @@ class CacheLayout:
 
     def state_bytes(self, layers: Iterable[int]) -> int:
         """What one recurrent state takes on that worker."""
-        held = (self.specs[layer] for layer in layers)
-        return sum(spec.state_bytes for spec in held if isinstance(spec, StateSpec))
+        specs = (self.specs[layer] for layer in layers)
+        return sum(spec.state_bytes for spec in specs if isinstance(spec, StateSpec))

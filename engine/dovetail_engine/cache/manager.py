@@ -17,15 +17,17 @@ class PageHashes(list[bytes]):
 
     def __init__(self, salt: str, adapter: str = "") -> None:
         self._root = f"{adapter} salt {salt}".encode()
+        self._variant = b""
 
-    def restart(self, variant: str) -> None:
-        """Begin another chain, for pages that hold other keys for the same tokens."""
-        self._root = f"{variant} ".encode() + self._root
-        self.clear()
+    def use_variant(self, name: str) -> None:
+        """Change to another chain, for pages that hold other keys for the same tokens."""
+        if (variant := f"{name} ".encode()) != self._variant:
+            self._variant = variant
+            self.clear()
 
     def catch_up(self, tokens: Sequence[int], page_size: int) -> None:
         for start in range(len(self) * page_size, len(tokens) - page_size + 1, page_size):
-            parent = self[-1] if self else hashlib.sha256(self._root).digest()
+            parent = self[-1] if self else hashlib.sha256(self._variant + self._root).digest()
             page = array("i", tokens[start : start + page_size])
             self.append(hashlib.sha256(parent + page).digest())
 
@@ -83,11 +85,11 @@ class KVCacheManager:
         last_miss = [-1] * len(self._specs)
         at_the_end = self._first_pages(len(hashes) * self._capacity.page_size)
         for index, digest in enumerate(hashes):
-            for group, first in enumerate(at_the_end):
-                if self.pool.find((group, digest)) is None:
+            for number, first in enumerate(at_the_end):
+                if self.pool.find((number, digest)) is None:
                     if index >= first:  # Every longer prefix needs this page too.
                         return longest
-                    last_miss[group] = index
+                    last_miss[number] = index
             needed = self._first_pages((index + 1) * self._capacity.page_size)
             cached = all(miss < first for miss, first in zip(last_miss, needed, strict=True))
             if cached and (can_end is None or can_end(digest)):
@@ -100,17 +102,17 @@ class KVCacheManager:
         if self.missing(table, tokens) > self.pool.free_beside(shared):
             return None
         self.pool.hold(shared)
-        for group, held in enumerate(table.groups):
-            self._note(table, group, held.first)
+        for number, group in enumerate(table.groups):
+            self._note(table, number, group.first)
         return table
 
     def would_admit(self, prefix: Sequence[bytes], tokens: int, freed: list[PageTable]) -> bool:
         """Whether `admit` would succeed once these tables were freed."""
         table, shared = self._table_for(0, prefix)
-        groups = [held for each in freed for held in each.groups]
+        groups = [group for each in freed for group in each.groups]
         kept = set(shared)
-        pages = (page for held in groups for page in held.pages if page not in kept)
-        gained = self.pool.count_freed(pages) + sum(held.reserved for held in groups)
+        pages = (page for group in groups for page in group.pages if page not in kept)
+        gained = self.pool.count_freed(pages) + sum(group.reserved for group in groups)
         return self.missing(table, tokens) <= self.pool.free_beside(shared) + gained
 
     def missing(self, table: PageTable, tokens: int) -> int:
@@ -119,10 +121,10 @@ class KVCacheManager:
 
     def reserve(self, table: PageTable, tokens: int) -> None:
         """Reserve pages for `tokens`. A sliding group gets only those that one step can reach."""
-        for held, count in zip(table.groups, self._shortfalls(table, tokens), strict=True):
-            held.reserved += count
+        for group, count in zip(table.groups, self._shortfalls(table, tokens), strict=True):
+            group.reserved += count
             self.pool.reserved += count
-        pages = min(held.end + held.reserved for held in table.groups)
+        pages = min(group.end + group.reserved for group in table.groups)
         table.covered = pages * self._capacity.page_size
 
     def allocate(self, table: PageTable, tokens: int) -> None:
@@ -132,41 +134,41 @@ class KVCacheManager:
         order. A page far ahead would fault in a huge page for every layer, all in one step.
         """
         wanted = self._capacity.pages_for(tokens)
-        for group, held in enumerate(table.groups):
-            if (count := wanted - held.end) > 0:
-                held.reserved -= count
-                held.pages += self.pool.allocate(count)
-                self._note(table, group, wanted - count)
+        for number, group in enumerate(table.groups):
+            if (count := wanted - group.end) > 0:
+                group.reserved -= count
+                group.pages += self.pool.allocate(count)
+                self._note(table, number, wanted - count)
         table.allocated = wanted * self._capacity.page_size
 
     def publish(self, table: PageTable, hashes: Sequence[bytes], pages: range) -> None:
         """Enter pages that have just been filled in the prefix cache."""
-        for group, held in enumerate(table.groups):
+        for number, group in enumerate(table.groups):
             for index in pages:
-                self.pool.publish(held.pages[index - held.first], (group, hashes[index]))
+                self.pool.publish(group.pages[index - group.first], (number, hashes[index]))
 
     def free_unneeded(self, table: PageTable, computed: int) -> None:
         """Free the pages that lie behind a window. No step in flight may be reading them."""
-        for held, first in zip(table.groups, self._first_pages(computed), strict=True):
-            if first > held.first:
-                self.pool.release(held.pages[: first - held.first])
-                held.pages = held.pages[first - held.first :]
-                held.first = first
+        for group, first in zip(table.groups, self._first_pages(computed), strict=True):
+            if first > group.first:
+                self.pool.release(group.pages[: first - group.first])
+                group.pages = group.pages[first - group.first :]
+                group.first = first
 
     def free(self, table: PageTable) -> None:
-        self.pool.reserved -= sum(held.reserved for held in table.groups)
+        self.pool.reserved -= sum(group.reserved for group in table.groups)
         # In order of position, so that all groups keep the same prefix for the longest.
-        places = [pair for held in table.groups for pair in enumerate(held.pages, held.first)]
+        places = [pair for group in table.groups for pair in enumerate(group.pages, group.first)]
         self.pool.release([page for _, page in sorted(places)])
 
     def _table_for(self, slot: int, prefix: Sequence[bytes]) -> tuple[PageTable, list[int]]:
         """A table of a cached prefix's pages, and those pages, which are not yet held."""
         cached = len(prefix) * self._capacity.page_size
         table = PageTable(slot, [GroupPages(first) for first in self._first_pages(cached)], cached)
-        for group, held in enumerate(table.groups):
-            hits = (self.pool.find((group, digest)) for digest in prefix[held.first :])
-            held.pages = [page for page in hits if page is not None]
-        return table, [page for held in table.groups for page in held.pages]
+        for number, group in enumerate(table.groups):
+            hits = (self.pool.find((number, digest)) for digest in prefix[group.first :])
+            group.pages = [page for page in hits if page is not None]
+        return table, [page for group in table.groups for page in group.pages]
 
     def _first_pages(self, position: int) -> list[int]:
         return [spec.first_needed(position) // self._capacity.page_size for spec in self._specs]
@@ -174,11 +176,12 @@ class KVCacheManager:
     def _shortfalls(self, table: PageTable, tokens: int) -> list[int]:
         wanted = self._capacity.pages_for(tokens)
         return [
-            max(min(wanted, held.first + limit) - held.end - held.reserved, 0)
-            for held, limit in zip(table.groups, self._limits, strict=True)
+            max(min(wanted, group.first + limit) - group.end - group.reserved, 0)
+            for group, limit in zip(table.groups, self._limits, strict=True)
         ]
 
-    def _note(self, table: PageTable, group: int, start: int) -> None:
-        held = table.groups[group]
-        for index in range(start, held.end):
-            table.updates += group, table.slot, index, held.pages[index - held.first]
+    def _note(self, table: PageTable, number: int, start: int) -> None:
+        """Add a group's pages from `start` on to the entries that the workers lack."""
+        group = table.groups[number]
+        for index in range(start, group.end):
+            table.updates += number, table.slot, index, group.pages[index - group.first]

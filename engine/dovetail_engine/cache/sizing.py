@@ -111,7 +111,25 @@ def check_fit(needs: MemoryNeeds, options: EngineOptions, free: int) -> None:
         )
 
 
-def cpu_cache_bytes(wanted: Capacity, needs: MemoryNeeds, options: EngineOptions, free: int) -> int:
+def cache_bytes(
+    device: torch.device,
+    wanted: Capacity,
+    needs: MemoryNeeds,
+    options: EngineOptions,
+    at_first: MemorySnapshot,
+    dry_run: Callable[[Capacity, int], object],
+) -> int:
+    """The memory for a worker's pages and states, once its weights are loaded."""
+    if options.kv_cache_gb is not None:
+        return int(options.kv_cache_gb * GIB)
+    if device.type == "cuda":
+        return gpu_cache_bytes(wanted, needs, options, at_first, dry_run)
+    return _cpu_cache_bytes(wanted, needs, options, at_first.free)
+
+
+def _cpu_cache_bytes(
+    wanted: Capacity, needs: MemoryNeeds, options: EngineOptions, free: int
+) -> int:
     """What a full batch needs, within this worker's share of half the memory."""
     share = (free - needs.weight_bytes) // 2 // (options.max_replicas * options.stages)
     return min(needs.cache_bytes(replace(wanted, pages=wanted.batch_pages)), share)
@@ -126,18 +144,18 @@ def gpu_cache_bytes(
 ) -> int:
     """What is left of `gpu_memory_utilization` once everything else has been seen at its peak.
 
-    `dry_run` builds all of the worker's runners with a small cache, captures their graphs and runs
-    the largest step. Graphs hold the cache's address, so all are dropped and captured again.
+    `dry_run` builds a worker with a small cache, which captures its graphs and runs a step of the
+    given rows. Graphs hold the cache's address, so all are dropped and captured again.
 
     The share counts what torch has reserved for this engine. The fall in free memory would also
     count whatever another process has loaded meanwhile.
     """
     group_pages = wanted.max_batch_size + wanted.pages_for(wanted.max_batch_tokens)
     small = replace(wanted, pages=len(wanted.groups) * group_pages, states=min(wanted.states, 2))
-    runners = dry_run(small, wanted.longest_chunk)
+    worker = dry_run(small, wanted.longest_chunk)
     free, total = torch.cuda.mem_get_info()
     taken = torch.cuda.memory_reserved() - at_first.reserved
-    del runners
+    del worker
     _release_gpu_memory()
     small_cache = needs.cache_bytes(small)
     free = free + small_cache

@@ -20,7 +20,8 @@ _HEADER_TOKENS = 8
 class SequenceStates:
     """What a running sequence has of the pool."""
 
-    own: int
+    target: int
+    """The state that its steps write."""
     source: int
     """Its next step starts from this state, which is a snapshot after a prefix hit."""
     settled: int
@@ -65,15 +66,15 @@ class StateManager:
             self._replaceable.discard(prefix[-1])
             self.pool.hold([snapshot])
         if self.pool.free:
-            own = self._take()
+            target = self._take()
         else:  # The snapshot is the only free state, so it becomes the sequence's own.
             assert snapshot is not None
             self.pool.forget(prefix[-1])
-            own = snapshot
+            target = snapshot
         ends = paged * size, (prompt_length - _HEADER_TOKENS) // size * size
         settled = len(prefix) * size
         lasting = {end for end in ends if end > settled}
-        return SequenceStates(own, own if snapshot is None else snapshot, settled, lasting)
+        return SequenceStates(target, target if snapshot is None else snapshot, settled, lasting)
 
     def schedule(
         self,
@@ -90,8 +91,8 @@ class StateManager:
         """
         settles = min(span.stop, known) - 1
         size = self._page_size
-        output.states.extend((states.settled, settles, states.source, states.own))
-        step = StateStep([states.source]) if states.source != states.own else None
+        output.states.extend((states.settled, settles, states.source, states.target))
+        step = StateStep([states.source]) if states.source != states.target else None
         last_end = min(span.stop - 1, known) // size * size
         if self._prefix_cache and last_end >= span.start and last_end > states.settled:
             step = step or StateStep()
@@ -99,9 +100,9 @@ class StateManager:
                 if self.has_snapshot(digest := hashes[end // size - 1]):
                     self._replaceable -= {digest} if end in states.lasting else set()
                 elif self.pool.free:
-                    step.written.append(Snapshot(end, state := self._take()))
-                    output.snapshots.extend((first_row + end - span.start, state))
-        states.source = states.own
+                    step.written.append(Snapshot(end, snapshot := self._take()))
+                    output.snapshots.extend((first_row + end - span.start, snapshot))
+        states.source = states.target
         states.settled = settles
         return step
 
@@ -122,7 +123,7 @@ class StateManager:
 
     def free(self, states: SequenceStates) -> None:
         self._replaceable -= {states.latest}
-        self.pool.release([*{states.own, states.source}])
+        self.pool.release([*{states.target, states.source}])
 
     def _take(self) -> int:
         self.pool.reserved += 1

@@ -5,6 +5,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable
 
+from dovetail_engine.cache.allocation import NO_ALLOCATION, Allocation
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.manager import KVCacheManager
 from dovetail_engine.cache.states import StateManager
@@ -27,13 +28,17 @@ class Admission:
     def __init__(
         self,
         capacity: Capacity,
+        cache: KVCacheManager,
+        *,
         prefix_cache: bool,
         metrics: EngineMetrics,
+        on_admit: Callable[[Sequence, int], None],
         on_release: Callable[[Sequence], None],
     ) -> None:
-        self.cache = KVCacheManager(capacity)
+        """`on_admit` is also told how many of the sequence's tokens are in the prefix cache."""
+        self.cache = cache
         self.states = StateManager(capacity, prefix_cache) if capacity.states else None
-        self.adapters = AdapterSlots(capacity.max_loras, metrics.lora_loads.inc)
+        self.adapters = AdapterSlots(capacity.max_loras)
         self.long_rope = LongRope(capacity.short_window) if capacity.short_window else None
         self.running: list[Sequence] = []
         """These are in order of priority, and then of admission."""
@@ -49,11 +54,13 @@ class Admission:
         self._shares = Counter[str]()  # How many running sequences each request has.
         self._page_size = capacity.page_size
         self._metrics = metrics
+        self._on_admit = on_admit
         self._on_release = on_release
 
     def find_pages(self, short: list[Sequence]) -> set[Sequence]:
-        """Give these sequences pages, and then new ones. Returns those that had to go without."""
-        stalled = {s for s in short if hasattr(s, "table") and not self._make_room(s)}
+        """Give these sequences pages, and then admit others. Returns those that went without."""
+        # Making room for one of them can preempt another.
+        stalled = {s for s in short if s.allocation is not NO_ALLOCATION and not self._make_room(s)}
         if self.waiting:
             self._admit_waiting(before=min(map(priority_of, stalled), default=None))
         return stalled
@@ -64,14 +71,14 @@ class Admission:
         if not self._shares[sequence.request.id]:
             del self._shares[sequence.request.id]
         self._on_release(sequence)
-        self.cache.free(sequence.table)
-        if self.states:
-            self.states.free(sequence.states)
+        allocation = sequence.allocation
+        self.cache.free(allocation.table)
+        if self.states and allocation.states:
+            self.states.free(allocation.states)
         self.adapters.release(sequence)
-        self.verifying -= sequence.expected is not None
-        self.free_slots.append(sequence.table.slot)
-        del sequence.table
-        sequence.computed = sequence.scheduled = sequence.counted = 0
+        self.verifying -= sequence.answer.expected is not None
+        self.free_slots.append(allocation.table.slot)
+        sequence.allocation = NO_ALLOCATION
 
     def requeue(self, sequence: Sequence) -> None:
         """Send a running sequence back to the front of the queue, to be computed again."""
@@ -92,10 +99,10 @@ class Admission:
             if not (outranks or adapters_full) and len(skipped) > len(self.free_slots):
                 return
             if self.long_rope:
-                self.long_rope.choose(sequence)
+                self.long_rope.choose_hashes(sequence)
             # No adapter passes one that waits for a slot, or that slot might never come free.
-            held_back = adapters_full and sequence.adapter
-            if held_back or (prefix := self.prefixes.find(sequence)) is None:
+            behind_an_adapter = adapters_full and sequence.adapter
+            if behind_an_adapter or (prefix := self.prefixes.find(sequence)) is None:
                 skipped.add(sequence.request.id)
             elif self._admit(sequence, prefix):
                 continue
@@ -111,11 +118,11 @@ class Admission:
     def _has_a_richer_peer(self, sequence: Sequence) -> bool:
         """Whether its request would still have fewer sequences than another of its priority."""
         shares = self._shares
-        own = self._shares[sequence.request.id] + 1
-        if own >= max(shares.values(), default=0):
+        share = shares[sequence.request.id] + 1
+        if share >= max(shares.values(), default=0):
             return False
         return any(
-            s.priority == sequence.priority and shares[s.request.id] > own for s in self.running
+            s.priority == sequence.priority and shares[s.request.id] > share for s in self.running
         )
 
     def _admit(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
@@ -126,16 +133,16 @@ class Admission:
             return False
         if (table := self.cache.admit(self.free_slots[-1], prefix.hashes, known)) is None:
             return False
+        states = None
         if self.states:
-            sequence.states = self.states.admit(*prefix, sequence.prompt_length)
+            states = self.states.admit(prefix.hashes, prefix.paged, sequence.prompt_length)
         self.free_slots.pop()
         self.cache.reserve(table, known)
         self.adapters.hold(sequence)
-        self.verifying += sequence.expected is not None
-        sequence.table = table
-        sequence.computed = sequence.scheduled = len(prefix.hashes) * self._page_size
-        if not sequence.started:
-            sequence.cached_tokens = min(sequence.computed, len(request.prompt))
+        self.verifying += sequence.answer.expected is not None
+        long_rope = self.long_rope is not None and self.long_rope.is_long(sequence)
+        sequence.allocation = Allocation(table, states, long_rope)
+        self._on_admit(sequence, len(prefix.hashes) * self._page_size)
         bisect.insort(self.running, self.waiting.pop(sequence), key=priority_of)
         self._shares[request.id] += 1
         return True
@@ -157,7 +164,7 @@ class Admission:
         order = [*dict.fromkeys([*needed, *lesser])]
 
         def is_enough(count: int) -> bool:
-            tables = [s.table for s in order[:count]]
+            tables = [s.allocation.table for s in order[:count]]
             known = len(sequence.tokens)
             has_pages = self.cache.would_admit(prefix.hashes, known, tables)
             return has_pages and self._has_places(sequence, order[:count])
@@ -167,12 +174,13 @@ class Admission:
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Give a sequence pages for its known tokens, preempting others or itself if need be."""
-        known = len(sequence.tokens) + sequence.awaited
-        missing = self.cache.missing(sequence.table, known)
+        table = sequence.allocation.table
+        known = len(sequence.tokens) + sequence.progress.awaited
+        missing = self.cache.missing(table, known)
         while missing > self.cache.pool.free:
             if not self._preempt(victim := self._next_victim()) or victim is sequence:
                 return False
-        self.cache.reserve(sequence.table, known)
+        self.cache.reserve(table, known)
         return True
 
     def _next_victim(self) -> Sequence:
@@ -181,10 +189,10 @@ class Admission:
 
     def _preempt(self, *victims: Sequence) -> bool:
         """Send sequences back to the queue, unless one is in flight."""
-        if any(victim.in_flight for victim in victims):
+        if any(victim.progress.in_flight for victim in victims):
             self.victim_in_flight = True
             return False
         for victim in victims:
             self.requeue(victim)
-            self._metrics.preemptions.inc(victim.started)
+            self._metrics.preemptions.inc(victim.timestamps.started_at is not None)
         return True

@@ -15,22 +15,25 @@ class LongRope:
     def __init__(self, short_window: int) -> None:
         self._short_window = short_window
 
-    def choose(self, sequence: Sequence) -> None:
-        """Settle which factors a waiting sequence has, before its prefix is looked up."""
-        if len(sequence.tokens) > self._short_window and not sequence.long_rope:
-            sequence.long_rope = True
-            sequence.page_hashes.restart("long rope")
+    def is_long(self, sequence: Sequence) -> bool:
+        """Whether it would get the long factors, if it were admitted now."""
+        return len(sequence.tokens) > self._short_window
+
+    def choose_hashes(self, sequence: Sequence) -> None:
+        """Give a waiting sequence the page hashes of its factors, before they are looked up."""
+        if self.is_long(sequence):
+            sequence.page_hashes.use_variant("long rope")
 
     def outgrowing(self, running: Iterable[Sequence], ahead: int = 0) -> list[Sequence]:
         """Those with the short factors that need the long ones, `ahead` tokens from now."""
         most = self._short_window - ahead
-        return [s for s in running if not s.long_rope and len(s.tokens) > most]
+        return [s for s in running if not s.allocation.long_rope and len(s.tokens) > most]
 
     def cut_drafts(self, drafts: dict[Sequence, list[int]]) -> None:
         """A step cannot verify a draft token that lies past the short window."""
         for sequence, draft in drafts.items():
-            if not sequence.long_rope:
+            if not sequence.allocation.long_rope:
                 del draft[self._short_window - len(sequence.tokens) :]
 
     def announce(self, chosen: Iterable[Sequence], output: SchedulerOutput) -> None:
-        output.long_rope.extend(sequence.table.slot for sequence in chosen if sequence.long_rope)
+        output.long_rope.extend(s.allocation.table.slot for s in chosen if s.allocation.long_rope)

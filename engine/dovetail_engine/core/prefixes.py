@@ -33,7 +33,7 @@ class PrefixFinder:
     def find(self, sequence: Sequence) -> CachedPrefix | None:
         """What is cached of a sequence, or None if more is about to be."""
         # The last token is always computed, for its logits, and scoring needs every row.
-        if not self._enabled or sequence.prompt_scores is not None:
+        if not self._enabled or sequence.answer.prompt_scores is not None:
             return CachedPrefix([], 0)
         hashes = self.hashes(sequence)[: (len(sequence.tokens) - 1) // self._page_size]
         hits = self._cache.cached_prefix(hashes)
@@ -54,7 +54,7 @@ class PrefixFinder:
         """Whether a running sequence is about to fill this page. So `n` choices share a prompt."""
         end = (index + 1) * self._page_size
         return any(
-            other.computed < end and other.page_hashes[index : index + 1] == [digest]
+            other.progress.computed < end and other.page_hashes[index : index + 1] == [digest]
             for other in self._running
             if other.priority <= sequence.priority
         )
@@ -62,7 +62,8 @@ class PrefixFinder:
     def _snapshot_is_coming(self, sequence: Sequence, pages: int, digest: bytes) -> bool:
         end = pages * self._page_size
         return any(
-            other.computed <= end and other.page_hashes[pages - 1] == digest
+            other.progress.computed <= end and other.page_hashes[pages - 1] == digest
             for other in self._running
-            if end in other.states.lasting and other.priority <= sequence.priority
+            if other.priority <= sequence.priority
+            if (states := other.allocation.states) and end in states.lasting
         )

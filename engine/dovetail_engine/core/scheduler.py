@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dovetail_engine.cache.capacity import Capacity
+from dovetail_engine.cache.manager import KVCacheManager
 from dovetail_engine.cache.states import StateManager, StateStep
 from dovetail_engine.core.admission import Admission
 from dovetail_engine.core.pacing import PrefillPacer
 from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.core.token_budget import EncoderBudget, TokenBudget
-from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.step import ModelOutput, SchedulerOutput, last_token_of
 from dovetail_engine.spec_decode.speculator import Speculator
 from dovetail_engine.telemetry.metrics import EngineMetrics
@@ -40,20 +40,27 @@ class Scheduler:
     def __init__(
         self,
         capacity: Capacity,
-        options: EngineOptions,
+        cache: KVCacheManager,
+        *,
+        prefix_cache: bool,
+        can_resample: bool,
         speculator: Speculator | None,
         pacer: PrefillPacer | None,
         metrics: EngineMetrics,
         on_leave: Callable[[Sequence], None],
-        can_resample: bool,
     ) -> None:
         self._can_resample = can_resample
         self._capacity = capacity
-        self._prefix_cache = options.prefix_cache
+        self._prefix_cache = prefix_cache
         self.admission = admission = Admission(
-            capacity, options.prefix_cache, metrics, self._forget_drafts
+            capacity,
+            cache,
+            prefix_cache=prefix_cache,
+            metrics=metrics,
+            on_admit=self._start,
+            on_release=self._forget,
         )
-        self.cache = admission.cache
+        self.cache = cache
         self.states = admission.states
         self._prefixes = admission.prefixes
         self.running = admission.running
@@ -71,17 +78,19 @@ class Scheduler:
         """Choose the next step. Its sequences are in flight until `complete`."""
         if self._long_rope:
             for sequence in reversed(self._long_rope.outgrowing(self.running)):
-                if not sequence.in_flight:
+                if not sequence.progress.in_flight:
                     self.admission.requeue(sequence)
-        short = [s for s in self.running if len(s.tokens) > s.table.covered and not s.in_flight]
-        stalled = self.admission.find_pages(short)
-        ready = [s for s in self.running if not (s.in_flight or s in stalled)]
+        short = [s for s in self.running if len(s.tokens) > s.allocation.table.covered]
+        stalled = self.admission.find_pages([s for s in short if not s.progress.in_flight])
+        ready = [s for s in self.running if not s.progress.in_flight]
+        if stalled:
+            ready = [s for s in ready if s not in stalled]
         # A step leaves enough sequences for each of the other steps that can be in flight.
         chosen = self.budget.share(ready, self.running, most=-(-len(self.running) // max_in_flight))
         return self._batch(chosen, self._drafts(chosen)) if chosen else None
 
     def schedule_ahead(self, drawing: list[Sequence]) -> ScheduledBatch | None:
-        """Choose the step after the one in flight, which leaves `drawing` their tokens in slots.
+        """Choose the step after the one in flight. The tokens of `drawing` will be in their slots.
 
         None means that it is better to wait for those tokens, to preempt or to draft.
         """
@@ -92,14 +101,20 @@ class Scheduler:
         ):
             return None
         for s in drawing:
-            s.awaited = len(s.tokens) + 1 < s.prompt_length + s.max_tokens
-        short = [s for s in self.running if len(s.tokens) + s.awaited > s.table.covered]
+            s.progress.awaited = len(s.tokens) + 1 < s.prompt_length + s.max_tokens
+        short = [
+            s
+            for s in self.running
+            if len(s.tokens) + s.progress.awaited > s.allocation.table.covered
+        ]
         self.admission.victim_in_flight = False
         if self.admission.find_pages(short) or self.admission.victim_in_flight:
             return None
         # A sliding window has pages for one step at a time, so a long prompt can't run ahead in it.
-        unpaged = {s for s in short if s.in_flight and s.scheduled + s.behind > s.table.covered}
-        ready = [s for s in self.running if s.behind and not (s.finished or s in unpaged)]
+        unpaged = {s for s in short if s.progress.in_flight and _lacks_pages(s)}
+        ready = [s for s in self.running if s.behind and not s.answer.finished]
+        if unpaged:
+            ready = [s for s in ready if s not in unpaged]
         chosen = self.budget.share(ready, self.running, most=len(ready))
         return self._batch(chosen, {}) if chosen else None
 
@@ -118,31 +133,30 @@ class Scheduler:
         step = batch.output
         slides = self.cache.frees_pages
         if self.states and batch.snapshots:
-            for sequence, start in zip(batch.sequences, step.starts, strict=True):
-                if held := batch.snapshots.get(sequence):
-                    # A step that ran ahead of one that failed has started from a broken state.
-                    sound = succeeded and start == sequence.computed
-                    self.states.complete(sequence.states, held, sequence.page_hashes, sound)
+            self._complete_snapshots(self.states, batch, succeeded)
         for sequence, start, count in zip(batch.sequences, step.starts, step.counts, strict=True):
-            sequence.in_flight -= 1
-            sequence.awaited = 0
+            progress = sequence.progress
+            progress.in_flight -= 1
+            progress.awaited = 0
             if not succeeded:
-                sequence.finished = True
-            elif start == sequence.computed:  # If not, it ran ahead on a token that never came.
+                sequence.answer.abandon()
+            elif start == progress.computed:  # If not, it ran ahead on a token that never came.
                 # The last known token is still to be run. Rejected drafts' places are reused.
-                if (end := start + count) >= len(sequence.tokens):
-                    end = sequence.scheduled = len(sequence.tokens) - 1
-                sequence.computed = end
+                if (end := start + count) > (last := len(sequence.tokens) - 1):
+                    end = progress.scheduled = last
+                progress.computed = end
                 if end // size > start // size and self._prefix_cache:
                     filled = range(start // size, end // size)
-                    self.cache.publish(sequence.table, self._prefixes.hashes(sequence), filled)
+                    hashes = self._prefixes.hashes(sequence)
+                    self.cache.publish(sequence.allocation.table, hashes, filled)
                 if slides:
-                    self.cache.free_unneeded(sequence.table, end)
+                    self.cache.free_unneeded(sequence.allocation.table, end)
         self._drop_finished()
 
     def abort(self, request_id: str) -> None:
         for sequence in self.running:
-            sequence.finished |= sequence.request.id == request_id
+            if sequence.request.id == request_id:
+                sequence.answer.abandon()
         self.waiting.discard(request_id)
         self._drop_finished()
 
@@ -160,8 +174,9 @@ class Scheduler:
             self._schedule_states(self.states, chosen, drafts, output) if self.states else {}
         )
         for sequence, count in chosen.items():
-            table = sequence.table
-            start = sequence.scheduled
+            table = sequence.allocation.table
+            progress = sequence.progress
+            start = progress.scheduled
             known = sequence.tokens
             if count == 1:
                 tokens.append(known[start] if start < len(known) else last_token_of(table.slot))
@@ -173,19 +188,16 @@ class Scheduler:
             slots.append(table.slot)
             starts.append(start)
             counts.append(count)
-            sequence.scheduled = end = start + count
-            sequence.in_flight += 1
+            progress.scheduled = end = start + count
+            progress.in_flight += 1
             if end > table.allocated:  # This always holds for a table that is new.
                 self.cache.allocate(table, end)
                 output.page_updates.fromlist(table.updates)
                 table.updates.clear()
                 if table.is_new:
                     table.is_new = False
-                    output.new_requests[table.slot] = sequence.metadata(0)
                     admitted.append(sequence)
-                    self.admission.adapters.announce(sequence, output)
-                    if boundary := sequence.request.second_segment:
-                        output.second_segments[table.slot] = boundary
+                    self._announce(sequence, output)
         if self._long_rope:
             self._long_rope.announce(chosen, output)
         output.slots.fromlist(slots)
@@ -194,6 +206,15 @@ class Scheduler:
         output.tokens.fromlist(tokens)
         return ScheduledBatch(output, list(chosen), admitted, drafts, work, snapshots)
 
+    def _announce(self, sequence: Sequence, output: SchedulerOutput) -> None:
+        """Tell the workers what they keep in the slot of a sequence that has just taken it."""
+        slot = sequence.allocation.table.slot
+        output.new_requests[slot] = sequence.metadata(0)
+        if sequence.adapter:
+            output.adapters[slot] = self.admission.adapters.slot_of(sequence.adapter)
+        if boundary := sequence.request.second_segment:
+            output.second_segments[slot] = boundary
+
     def _schedule_states(
         self,
         states: StateManager,
@@ -201,16 +222,30 @@ class Scheduler:
         drafts: dict[Sequence, list[int]],
         output: SchedulerOutput,
     ) -> dict[Sequence, StateStep]:
-        held = {}
+        snapshots = {}
         row = 0
-        for s, count in chosen.items():
-            span = range(s.scheduled, s.scheduled + count + len(drafts.get(s, ())))
+        for sequence, count in chosen.items():
+            start = sequence.progress.scheduled
+            span = range(start, start + count + len(drafts.get(sequence, ())))
+            hashes = self._prefixes.hashes(sequence)
+            known = len(sequence.tokens)
+            assert sequence.allocation.states is not None
             if step := states.schedule(
-                s.states, span, len(s.tokens), self._prefixes.hashes(s), row, output
+                sequence.allocation.states, span, known, hashes, row, output
             ):
-                held[s] = step
+                snapshots[sequence] = step
             row += len(span)
-        return held
+        return snapshots
+
+    def _complete_snapshots(
+        self, states: StateManager, batch: ScheduledBatch, succeeded: bool
+    ) -> None:
+        for sequence, start in zip(batch.sequences, batch.output.starts, strict=True):
+            if step := batch.snapshots.get(sequence):
+                # A step that ran ahead of one that failed has started from a broken state.
+                sound = succeeded and start == sequence.progress.computed
+                assert sequence.allocation.states is not None
+                states.complete(sequence.allocation.states, step, sequence.page_hashes, sound)
 
     def _drafts(self, chosen: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """Drafts get what is left of the step, its logits and the pages. They preempt no one."""
@@ -220,17 +255,19 @@ class Scheduler:
         )
         if not (speculator or self.admission.verifying):
             return {}
-        sampling = [s for s, count in chosen.items() if s.scheduled + count == len(s.tokens)]
+        sampling = [
+            s for s, count in chosen.items() if s.progress.scheduled + count == len(s.tokens)
+        ]
         capacity = self._capacity
         room = min(capacity.max_batch_tokens - rows, capacity.max_sampled_rows - len(sampling))
-        ready = [sequence for sequence in sampling if sequence.prompt_scores is None]
+        ready = [sequence for sequence in sampling if sequence.answer.prompt_scores is None]
         drafts = self._expected_tokens(ready, room) if self.admission.verifying else {}
-        if speculator and not drafts and (ready := [s for s in ready if s.expected is None]):
+        if speculator and not drafts and (ready := [s for s in ready if s.answer.expected is None]):
             drafts = speculator.drafts(ready, rows, room)
         if self._long_rope:
             self._long_rope.cut_drafts(drafts)
         for sequence, draft in drafts.items():
-            table = sequence.table
+            table = sequence.allocation.table
             known = len(sequence.tokens)
             while draft and self.cache.missing(table, known + len(draft)) > self.cache.pool.free:
                 draft.pop()
@@ -241,19 +278,33 @@ class Scheduler:
         """An answer that is being checked is a sure draft, so it takes all the room there is."""
         drafts = {}
         for s in ready:
-            if s.expected and (self._can_resample or not s.stateful):
+            if (expected := s.answer.expected) and (self._can_resample or not s.stateful):
                 most = min(room, MAX_UNSETTLED - 1) if self.states else room
-                end = min(s.generated + most, len(s.expected) - 1, s.max_tokens - 1)
-                drafts[s] = s.expected[s.generated : end]
+                end = min(s.generated + most, len(expected) - 1, s.max_tokens - 1)
+                drafts[s] = expected[s.generated : end]
                 room -= len(drafts[s])
         return drafts
 
-    def _forget_drafts(self, sequence: Sequence) -> None:
-        if self.speculator and self.speculator.model:
-            self.speculator.model.release(sequence)
+    def _start(self, sequence: Sequence, cached_tokens: int) -> None:
+        """A sequence has been admitted, and goes on from what the prefix cache had of it."""
+        sequence.progress.computed = cached_tokens
+        sequence.progress.scheduled = cached_tokens
+        if sequence.timestamps.started_at is None:
+            sequence.answer.set_cached_tokens(cached_tokens)
+
+    def _forget(self, sequence: Sequence) -> None:
+        """A sequence is about to lose its slot and its pages."""
+        sequence.progress.computed = 0
+        sequence.progress.scheduled = 0
+        if self.speculator:
+            self.speculator.release(sequence)
 
     def _drop_finished(self) -> None:
         # A step in flight still writes to its pages, so they are freed only once it is complete.
-        for sequence in [s for s in self.running if s.finished and not s.in_flight]:
+        for sequence in [s for s in self.running if s.answer.finished and not s.progress.in_flight]:
             self.admission.release(sequence)
             self._on_leave(sequence)
+
+
+def _lacks_pages(sequence: Sequence) -> bool:
+    return len(sequence.tokens) + sequence.progress.awaited > sequence.allocation.table.covered

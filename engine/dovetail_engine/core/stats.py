@@ -5,7 +5,7 @@ import operator
 import time
 
 from dovetail_engine.core.scheduler import ScheduledBatch
-from dovetail_engine.core.sequence import Sequence
+from dovetail_engine.core.sequence import Sequence, Timestamps
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
 from dovetail_engine.protocol.sampling import SampledToken
@@ -27,23 +27,26 @@ class StatsRecorder:
 
     def scheduled(self, batch: ScheduledBatch) -> None:
         metrics = self._metrics
-        if lengths := [len(draft) for s, draft in batch.drafts.items() if s.expected is None]:
+        if lengths := [
+            len(draft) for s, draft in batch.drafts.items() if s.answer.expected is None
+        ]:
             metrics.draft_tokens.inc(sum(lengths))
             for position in range(max(lengths)):
                 metrics.drafted_at[position].inc(sum(length > position for length in lengths))
         for sequence in batch.admitted:
-            if not sequence.started:
-                sequence.started = True
-                metrics.queue_time.observe(time.monotonic() - sequence.arrived_at)
+            timestamps = sequence.timestamps
+            if timestamps.started_at is None:
+                timestamps.started_at = time.monotonic()
+                metrics.queue_time.observe(timestamps.started_at - timestamps.arrived_at)
                 metrics.prompt_tokens.inc(len(sequence.request.prompt))
                 metrics.prefix_queries.inc(len(sequence.request.prompt) * self._prefix_cache)
-                metrics.prefix_hits.inc(sequence.cached_tokens)
+                metrics.prefix_hits.inc(sequence.answer.cached_tokens)
 
     def sampled(
         self, sequence: Sequence, event: TokenEvent, details: SampledToken | None, verification: str
     ) -> None:
         """Record a token, just before its sequence takes it. A plain row has no `details`."""
-        self._time_token(sequence)
+        self._time_token(sequence.timestamps)
         self._generated += 1
         if self._trace:
             details = details or SampledToken(event)
@@ -57,37 +60,37 @@ class StatsRecorder:
         self._metrics.accepted_tokens.inc()
         self._metrics.accepted_at[position].inc()
 
-    def passed(self, sequences: list[Sequence]) -> None:
-        """Record a token of each sequence, when there is no trace to write."""
+    def passed(self, timestamps: list[Timestamps]) -> None:
+        """Record a token of each of these sequences, when there is no trace to write."""
         now = time.monotonic()
-        self._generated += len(sequences)
-        for then, group in itertools.groupby(sequences, _last_token_at):
+        self._generated += len(timestamps)
+        for then, group in itertools.groupby(timestamps, _last_token_at):
             alike = [*group]
             if then is not None:
                 self._metrics.inter_token.observe(now - then, len(alike))
-            for sequence in alike:
-                sequence.last_token_at = now
+            for each in alike:
+                each.last_token_at = now
                 if then is None:
-                    self._metrics.first_token.observe(now - sequence.arrived_at)
+                    self._metrics.first_token.observe(now - each.arrived_at)
 
     def replayed(self, sequence: Sequence, outputs: list[EngineOutput]) -> None:
         """A sequence's newest tokens came from the replay cache. Any thread may call this."""
-        self._time_token(sequence)
+        self._time_token(sequence.timestamps)
         self._metrics.generation_tokens.inc(len(outputs))
         self._metrics.replayed_tokens.inc(len(outputs))
         if sequence.finished:
             self._metrics.prompt_tokens.inc(len(sequence.request.prompt))
             self.ended(sequence, outputs[-1])
         if self._trace:
-            tokens = [
-                SampledToken(output.event, path="none", origin="replayed") for output in outputs
-            ]
-            numbered = enumerate(tokens, sequence.generated - len(tokens))
-            self._trace.write([TraceEntry(sequence.request, *entry) for entry in numbered], None)
+            entries = []
+            for position, output in enumerate(outputs, sequence.generated - len(outputs)):
+                sampled = SampledToken(output.event, path="none", origin="replayed")
+                entries.append(TraceEntry(sequence.request, position, sampled))
+            self._trace.write(entries, None)
 
     def ended(self, sequence: Sequence, last: EngineOutput) -> None:
         metrics = self._metrics
-        metrics.end_to_end.observe(time.monotonic() - sequence.arrived_at)
+        metrics.end_to_end.observe(time.monotonic() - sequence.timestamps.arrived_at)
         metrics.success["length" if last.finish_reason == "length" else "stop"].inc()
         metrics.reasoning_tokens.inc(last.reasoning_tokens)
         if last.thinking_closed_by:
@@ -111,10 +114,10 @@ class StatsRecorder:
             self._trace.write(self._traced, result)
             self._traced = []
 
-    def _time_token(self, sequence: Sequence) -> None:
+    def _time_token(self, timestamps: Timestamps) -> None:
         now = time.monotonic()
-        if sequence.last_token_at is None:
-            self._metrics.first_token.observe(now - sequence.arrived_at)
+        if timestamps.last_token_at is None:
+            self._metrics.first_token.observe(now - timestamps.arrived_at)
         else:
-            self._metrics.inter_token.observe(now - sequence.last_token_at)
-        sequence.last_token_at = now
+            self._metrics.inter_token.observe(now - timestamps.last_token_at)
+        timestamps.last_token_at = now

@@ -8,7 +8,6 @@ from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.core.stats import StatsRecorder
 from dovetail_engine.core.stop_checks import StopChecks
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
-from dovetail_engine.protocol.sampling import TokenHistory
 from dovetail_engine.protocol.step import (
     NO_TOKEN,
     ModelOutput,
@@ -25,7 +24,7 @@ class Step:
 
     So no rule ever rolls back, and speculation cannot change an answer at any temperature. A
     stateful rule must see each token before the next is drawn, so its sequence verifies a draft
-    over several rounds of `sampling_input` and `commit`.
+    over several rounds of `next_round` and `commit`.
 
     A sequence that gets no token here runs its last token again in the next step, with the same
     result. So putting a draw off changes no answer either.
@@ -37,7 +36,9 @@ class Step:
         builder: MetadataBuilder,
         checks: StopChecks,
         stats: StatsRecorder,
+        keep_tokens: bool,
     ) -> None:
+        """The batch's sequences must have taken the tokens of their earlier steps."""
         self.batch = batch
         self._builder = builder
         self._checks = checks
@@ -51,9 +52,13 @@ class Step:
         self._mask_seconds = MASK_SECONDS
         for sequence in batch.admitted:
             checks.admit(sequence)
+            builder.admit(sequence)
+        self._find_rows()
+        self.inputs = self._sampling_input(keep_tokens and not batch.drafts)
+        """What is drawn in the current round."""
 
-    def find_rows(self) -> None:
-        """Find the rows to draw from and to score, once its sequences' earlier steps are done."""
+    def _find_rows(self) -> None:
+        """Find the rows to draw from, to score and to pool."""
         step = self.batch.output
         row = 0
         for sequence, start, count in zip(
@@ -61,20 +66,23 @@ class Step:
         ):
             first = row
             row = row + count
-            known = len(sequence.tokens)
-            if sequence.finished or start != sequence.computed:
+            answer = sequence.answer
+            if answer.finished or start != sequence.progress.computed:
                 continue  # It ran ahead of its end, or on a token that never came.
-            if (scores := sequence.prompt_scores) is not None:
+            if (scores := answer.prompt_scores) is not None:
                 # Tokens that were scored before a preemption are not scored again.
                 targets = sequence.request.prompt[len(scores) + 1 : start + count + 1]
                 at = first + len(scores) - start
-                alternatives = sequence.params.prompt_logprobs
+                alternatives = sequence.request.params.prompt_logprobs
                 self._scoring[sequence] = PromptLogprobsRequest(at, targets, alternatives or 0)
-            if start + count >= known and sequence.max_tokens:
-                self._next_row[sequence] = first + known - 1 - start
-            elif start + count >= known and sequence.request.pooled:
+            last_row = first + len(sequence.tokens) - 1 - start  # That of its last known token.
+            if last_row >= row:
+                continue
+            if sequence.max_tokens:
+                self._next_row[sequence] = last_row
+            elif sequence.request.pooled:
                 self._pooled[sequence] = range(first + sequence.request.unpooled, row)
-            elif start + count >= known:
+            else:
                 self._only_scored.append(sequence)
 
     @property
@@ -86,19 +94,26 @@ class Step:
             for ahead in range(len(self._drafts.get(sequence, ())) + 1)
         ]
 
-    def sampling_input(self, keep_tokens: bool = False) -> SamplingInput:
+    def next_round(self) -> SamplingInput:
+        """What to draw next, while there are `open_rows`."""
+        self.inputs = self._sampling_input(keep_tokens=False)
+        return self.inputs
+
+    def _sampling_input(self, keep_tokens: bool) -> SamplingInput:
         scoring = list(self._scoring.values())
-        keep_tokens = keep_tokens and not self.batch.drafts
-        inputs = self._inputs = SamplingInput(prompt_logprobs=scoring, keep_tokens=keep_tokens)
+        inputs = SamplingInput(prompt_logprobs=scoring, keep_tokens=keep_tokens)
         inputs.pooled.extend(self._pooled.values())
-        began = time.monotonic()
-        for deferred in self._builder.fill_masks(self._next_row, began + self._mask_seconds):
-            del self._next_row[deferred]
-        self._mask_seconds -= time.monotonic() - began
+        ruled = [sequence for sequence in self._next_row if sequence.needs_metadata]
+        if ruled:
+            began = time.monotonic()
+            for deferred in self._builder.fill_masks(ruled, began + self._mask_seconds):
+                del self._next_row[deferred]
+            self._mask_seconds -= time.monotonic() - began
         sequences = list(self._next_row)
         rows = list(self._next_row.values())
         positions = [len(sequence.tokens) - sequence.prompt_length for sequence in sequences]
-        _update_counts([sequence for sequence in sequences if sequence.penalties], inputs)
+        if penalised := [sequence for sequence in sequences if sequence.penalties]:
+            self._builder.update_counts(penalised, inputs)
         self._draft_draws = {}
         for sequence, draft in self._drafts.items():
             if sequence in self._next_row and not sequence.stateful:
@@ -107,21 +122,22 @@ class Step:
                 rows += [self._next_row[sequence] + 1 + i for i in range(len(draft))]
                 positions += [sequence.generated + 1 + i for i in range(len(draft))]
         inputs.rows.fromlist(rows)
-        inputs.slots.fromlist([sequence.table.slot for sequence in sequences])
+        inputs.slots.fromlist([sequence.allocation.table.slot for sequence in sequences])
         inputs.positions.fromlist(positions)
-        inputs.metadata.update(self._builder.build(sequences, positions))
+        if ruled or self._builder.all_on_host:
+            inputs.metadata.update(self._builder.build(sequences, positions))
         return inputs
 
     def drawing_on_device(self) -> list[Sequence] | None:
-        """The sequences whose slots get their tokens, or None if no step should run ahead.
+        """The sequences whose tokens are kept in their slots, or None if no step should run ahead.
 
-        Rows for the host sit the next step out. If they are the most, that step is not worth it.
+        A row that the host samples misses the next step, which is not worth running if most do.
         """
-        if not self._inputs.keep_tokens:
+        if not self.inputs.keep_tokens:
             return None
         absent = {
             draw
-            for draw, row in self._inputs.metadata.items()
+            for draw, row in self.inputs.metadata.items()
             if row.error or row.needs_host or self._builder.all_on_host
         }
         if 2 * len(absent) > len(self._next_row):
@@ -129,22 +145,23 @@ class Step:
         return [sequence for draw, sequence in enumerate(self._next_row) if draw not in absent]
 
     def commit(self, result: ModelOutput) -> list[EngineOutput]:
-        """Give the sequences the answer to `sampling_input`."""
+        """Give the sequences the answer to `inputs`."""
         open_before = self._next_row
         self._next_row = {}
         if result.error:
-            unfinished = (sequence for sequence in self.batch.sequences if not sequence.finished)
-            return [sequence.end_without_token("error", result.error) for sequence in unfinished]
+            unfinished = [s.answer for s in self.batch.sequences if not s.finished]
+            return [answer.end_without_token("error", result.error) for answer in unfinished]
         outputs = self._commit_scores(result)
         tracing = self._stats.traces
-        passing = self._checks.passing(self._inputs, result).tolist()
+        passing = self._checks.passing(self.inputs, result).tolist()
         passed = []
         tokens = result.tokens.tolist()
         drafts = self._drafts
         for draw, sequence in enumerate(open_before):
-            if passing[draw] and not (sequence.finished or tracing or sequence in drafts):
-                outputs.append(sequence.pass_through(tokens[draw]))
-                passed.append(sequence)
+            answer = sequence.answer
+            if passing[draw] and not (answer.finished or tracing or sequence in drafts):
+                outputs.append(answer.pass_through(tokens[draw]))
+                passed.append(sequence.timestamps)
                 continue
             draws = [draw, *self._draft_draws.get(sequence, ())]
             if all(self._commit_draw(sequence, result, each, outputs) for each in draws):
@@ -154,14 +171,13 @@ class Step:
 
     def _commit_scores(self, result: ModelOutput) -> list[EngineOutput]:
         for sequence, events in zip(self._scoring, result.prompt_logprobs, strict=True):
-            assert sequence.prompt_scores is not None
-            sequence.prompt_scores += events
+            sequence.answer.add_prompt_scores(events)
         outputs = []
         for sequence in self._only_scored:
-            outputs.append(sequence.end_without_token("length"))
+            outputs.append(sequence.answer.end_without_token("length"))
             self._stats.ended(sequence, outputs[-1])
         for sequence, pooled in zip(self._pooled, result.pooled, strict=True):
-            outputs.append(sequence.end_pooled(pooled))
+            outputs.append(sequence.answer.end_pooled(pooled))
             self._stats.ended(sequence, outputs[-1])
         self._scoring = {}
         self._only_scored = []
@@ -172,42 +188,25 @@ class Step:
         self, sequence: Sequence, result: ModelOutput, draw: int, outputs: list[EngineOutput]
     ) -> bool:
         """Whether the token confirmed a draft token, so that the sequence's next row is valid."""
+        answer = sequence.answer
         sampled = result.sampled.get(draw)
         token = result.tokens[draw]
-        if sequence.finished or (sampled is None and token == NO_TOKEN):
+        if answer.finished or (sampled is None and token == NO_TOKEN):
             return False
         event = sampled.event if sampled else TokenEvent(token)
         if event is None:
-            outputs.append(sequence.end_without_token("error", sampled and sampled.error))
+            outputs.append(answer.end_without_token("error", sampled and sampled.error))
             return False
-        if sequence.tool_names and sequence.tool_names.rejects(sequence.tokens, event.token):
+        if answer.tool_names and answer.tool_names.rejects(sequence.tokens, event.token):
             return False
         verification = "none"
         if draft := self._drafts.get(sequence):
             verification = "accepted" if event.token == draft[0] else "rejected"
             self._drafts[sequence] = draft[1:]
-            if verification == "accepted" and sequence.expected is None:
+            if verification == "accepted" and answer.expected is None:
                 self._stats.accepted(len(self.batch.drafts[sequence]) - len(draft))
         self._stats.sampled(sequence, event, sampled, verification)
-        outputs.append(sequence.advance(event))
-        if sequence.finished:
+        outputs.append(answer.advance(event))
+        if answer.finished:
             self._stats.ended(sequence, outputs[-1])
-        return verification == "accepted" and not sequence.finished
-
-
-def _update_counts(penalised: list[Sequence], inputs: SamplingInput) -> None:
-    """Send the tokens that the counts in these sequences' slots lack."""
-    updates: list[int] = []
-    for sequence in penalised:
-        slot = sequence.table.slot
-        tokens = sequence.tokens
-        counted = sequence.counted
-        sequence.counted = len(tokens)
-        if counted:
-            for token in tokens[counted:]:
-                updates += slot, token
-        else:
-            prompt = sequence.request.prompt
-            seen = [] if sequence.params.repetition_penalty == 1 else list(prompt)
-            inputs.new_counts[slot] = TokenHistory(seen, tokens[len(prompt) :])
-    inputs.count_updates.fromlist(updates)
+        return verification == "accepted" and not answer.finished

@@ -24,7 +24,8 @@ class TokenBudget:
         """How many known tokens each of at most `most` ready sequences computes in this step."""
         chosen: dict[Sequence, int] = {}
         alike = not ready or ready[0].priority == ready[-1].priority
-        for level in [ready] if alike else [[*g] for _, g in itertools.groupby(ready, priority_of)]:
+        levels = [ready] if alike else [[*g] for _, g in itertools.groupby(ready, priority_of)]
+        for level in levels:
             tokens = self._max_tokens - sum(chosen.values())
             chosen |= self._share_level(level, running, tokens, most - len(chosen))
         return chosen
@@ -32,7 +33,10 @@ class TokenBudget:
     def _share_level(
         self, ready: list[Sequence], running: list[Sequence], tokens: int, most: int
     ) -> dict[Sequence, int]:
-        decoding = [s for s in ready if len(s.tokens) + s.awaited - s.scheduled == 1]  # `behind`
+        # This spells out `s.behind == 1`, to save a call for each sequence.
+        decoding = [
+            s for s in ready if len(s.tokens) + s.progress.awaited - s.progress.scheduled == 1
+        ]
         chosen = dict.fromkeys(decoding[: min(tokens, most)], 1)
         if len(decoding) == len(ready):
             return chosen
@@ -93,5 +97,5 @@ def _would_pause_a_stream(prompts: list[Sequence], running: list[Sequence]) -> b
 
 
 def _row_work(pacer: PrefillPacer, sequence: Sequence, ahead: int) -> int:
-    needs_logits = sequence.behind == 1 or sequence.prompt_scores is not None
-    return pacer.row_work(sequence.scheduled + ahead, needs_logits)
+    needs_logits = sequence.behind == 1 or sequence.answer.prompt_scores is not None
+    return pacer.row_work(sequence.progress.scheduled + ahead, needs_logits)

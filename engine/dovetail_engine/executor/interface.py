@@ -1,8 +1,9 @@
-"""All that the step loop knows of the model and of where it runs."""
+"""The only door to a device. All that passes through it is plain data."""
 
 from typing import Protocol
 
-from dovetail_engine.protocol.step import ModelOutput, SamplingInput, SchedulerOutput
+from dovetail_engine.control import Command, Result
+from dovetail_engine.protocol.step import DraftInput, ModelOutput, SamplingInput, SchedulerOutput
 
 
 class Executor(Protocol):
@@ -28,6 +29,17 @@ class Executor(Protocol):
         """Draw more from the step just collected. Its timings are those of the step so far.
 
         `open_rows` are all the rows that this call or a later one for the step may draw from.
+        """
+
+    def draft(self, inputs: DraftInput) -> ModelOutput:
+        """Run the model that drafts, and wait for its tokens, which come back as `drafts`."""
+
+    def control(self, command: Command[Result]) -> list[Result]:
+        """Run a command on every worker, and return their results in the order of the stages.
+
+        It takes effect after the steps that have been started, and those can still be collected.
+        It must not come between a step's `execute` and its `sample`. If it fails on any worker, it
+        is still run on the others, and then a `CommandError` is raised.
         """
 
     def cancel(self, request_id: str) -> None:

@@ -1,8 +1,10 @@
 """The executor for a model that is whole in this process."""
 
-from dovetail_engine.protocol.step import ModelOutput, SamplingInput, SchedulerOutput
-from dovetail_engine.worker.sampler import Sampler
-from dovetail_engine.worker.worker import Worker
+from dovetail_engine.control import Command, Result, results_of
+from dovetail_engine.protocol.step import DraftInput, ModelOutput, SamplingInput, SchedulerOutput
+from dovetail_engine.worker.handlers import run_command
+from dovetail_engine.worker.sampler import Pending
+from dovetail_engine.worker.worker import ForwardPass, Worker
 
 
 class LocalExecutor:
@@ -11,19 +13,30 @@ class LocalExecutor:
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
+        self._forward: ForwardPass | None = None
+        self._draws: Pending | None = None
 
     def execute(self, step: SchedulerOutput) -> None:
-        self.worker.execute(step)
+        self._forward = self.worker.execute(step)
 
     def sample(self, inputs: SamplingInput) -> None:
-        self._pending = self.worker.sample(inputs)
+        assert self._forward is not None
+        self._draws = self.worker.sample(self._forward, inputs)
 
     def collect(self) -> ModelOutput:
-        return self._pending()
+        assert self._draws is not None
+        return self._draws()
 
     def resample(self, inputs: SamplingInput, open_rows: list[int]) -> ModelOutput:
-        return self.worker.sample(inputs, open_rows)()
+        assert self._forward is not None
+        return self.worker.sample(self._forward, inputs, open_rows)()
+
+    def draft(self, inputs: DraftInput) -> ModelOutput:
+        return self.worker.draft(inputs)
+
+    def control(self, command: Command[Result]) -> list[Result]:
+        # A device runs its work in order, so the command follows any that is still queued.
+        return results_of(command, [run_command(command, self.worker)])
 
     def cancel(self, request_id: str) -> None:
-        if isinstance(self.worker.sampler, Sampler):
-            self.worker.sampler.cancelled.add(request_id)
+        self.worker.cancel(request_id)

@@ -67,7 +67,9 @@ class Frontend:
         self._engine: Engine | None = load_engine(checkpoint, options)
         max_model_len = self.engine.capacity.max_model_len
         self.processor = processor.with_max_model_len(max_model_len)
-        self.engine_parts = engine_parts(checkpoint, options, max_model_len)
+        self.engine_parts = engine_parts(
+            checkpoint, options, max_model_len, self.engine.device_parts()
+        )
         self._jobs: dict[str, Job[Any]] = {}  # By the id of each request that has been started.
         self._ended = deque[Job[Any]]()
         self._lock = threading.Lock()

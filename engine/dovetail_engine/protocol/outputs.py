@@ -45,7 +45,7 @@ class EngineOutput(NamedTuple):
     stop_reason: str | int | None = None
     """The stop string or the caller's stop token that ended it, or what the error was."""
     reasoning_tokens: int = 0
-    """So far, like the next two."""
+    """This and the next two fields describe the whole answer so far."""
     thinking_closed_by: str | None = None
     cached_tokens: int = 0
     prompt_scores: Sequence[TokenEvent] | None = None

@@ -51,6 +51,10 @@ class Request:
         """Whether the answer goes on from text, so that a leading space belongs to it."""
         return self.turn is None or self.turn.continues
 
+    def all_end_tokens(self, model_end_tokens: frozenset[int]) -> frozenset[int]:
+        """The model's end tokens and its adapter's. They end it unless it has `ignore_eos`."""
+        return model_end_tokens | self.end_tokens
+
     def check(self, vocab_size: int, max_model_len: int) -> None:
         """Refuse what a model of this size cannot run."""
         if not self.prompt:

@@ -34,6 +34,9 @@ class PenaltySettings(NamedTuple):
     presence: float = 0.0
 
 
+_NO_PENALTIES = PenaltySettings()
+
+
 class TokenHistory(NamedTuple):
     """A sequence's tokens so far."""
 
@@ -99,10 +102,20 @@ class SamplingMetadata:
     @property
     def settings(self) -> tuple[float, ...]:
         """Its row in a table of `SETTINGS`."""
-        filters = self.temperature, self.top_p, self.min_p, self.top_k
-        repetition, *shifts = self.penalties or PenaltySettings()
-        penalties = repetition, self.penalties is not None, *shifts
-        return *filters, self.seed, self.counter, self.candidates, *penalties
+        penalties = self.penalties or _NO_PENALTIES
+        return (
+            self.temperature,
+            self.top_p,
+            self.min_p,
+            self.top_k,
+            self.seed,
+            self.counter,
+            self.candidates,
+            penalties.repetition,
+            self.penalties is not None,
+            penalties.frequency,
+            penalties.presence,
+        )
 
     def allow_only(self, mask: np.ndarray) -> None:
         self.mask = mask if self.mask is None else self.mask & mask

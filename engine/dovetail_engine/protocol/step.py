@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dovetail_engine.protocol.lora import AdapterWeights
 from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.sampling import SampledToken, SamplingMetadata, TokenHistory
 from dovetail_engine.protocol.timings import SampleTiming, StageTiming
@@ -22,7 +21,7 @@ MAX_DRAFTING = 64
 
 
 def last_token_of(slot: int) -> int:
-    """Stands for a token that the host has yet to see: the last one drawn for this slot."""
+    """A placeholder for the last token drawn for this slot, which the host has not read yet."""
     return ~slot
 
 
@@ -49,8 +48,6 @@ class SchedulerOutput:
     """Pairs of a row, and the state that is to hold all of its sequence's tokens before it."""
     adapters: dict[int, int] = field(default_factory=dict)
     """The adapter slot of each new request that has a LoRA adapter, by its request slot."""
-    new_adapters: dict[int, AdapterWeights] = field(default_factory=dict)
-    """What to load into adapter slots before the step."""
     second_segments: dict[int, int] = field(default_factory=dict)
     """The `second_segment` of each new request that has one, by its request slot."""
     long_rope: list[int] = field(default_factory=list)
@@ -85,9 +82,26 @@ class SamplingInput:
     """This step's rows of each text that ends in it and is to be pooled."""
 
 
+class DraftInput(NamedTuple):
+    """One forward pass of the model that drafts, and the rows to draw a draft token from."""
+
+    step: SchedulerOutput
+    rows: Sequence[int]
+    settings: Sequence[SamplingMetadata]
+    """For each of `rows`, those of the position that it guesses."""
+
+
+class Proposal(NamedTuple):
+    """A drafting model's token. It is `NO_TOKEN` if none could be drawn."""
+
+    token: int
+    confidence: float
+    """The highest probability in its row."""
+
+
 @dataclass
 class ModelOutput:
-    """The sampled tokens and prompt logprobs of one step, in the order of its `SamplingInput`."""
+    """What a forward pass gave, in the order of its `SamplingInput` or its `DraftInput`."""
 
     tokens: "array[int]" = field(default_factory=_column)
     """A plain draw's token. It is `NO_TOKEN` for any other draw."""
@@ -95,6 +109,7 @@ class ModelOutput:
     """The draws that are not plain, or that failed. A cancelled draw is in neither place."""
     prompt_logprobs: list[list[TokenEvent]] = field(default_factory=list)
     pooled: list[bytes] = field(default_factory=list)
+    drafts: Sequence[Proposal] = ()
     error: str | None = None
     """Why the whole step failed, in a way that later steps can survive."""
 

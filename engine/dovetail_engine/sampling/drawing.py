@@ -91,8 +91,8 @@ def _with_forced(kernels: Kernels, tokens: Tensor, batch: SamplingBatch) -> Tens
         return tokens
     column = np.full(len(tokens), -1, np.int64)
     column[[*forced]] = [*forced.values()]
-    (given,) = kernels.runtime.upload([column])
-    return given.where(given >= 0, tokens)
+    (forced_tokens,) = kernels.runtime.upload([column])
+    return forced_tokens.where(forced_tokens >= 0, tokens)
 
 
 def describe(kernels: Kernels, raw: Tensor, tokens: Tensor, alternatives: int) -> list[Tensor]:
@@ -171,12 +171,14 @@ def sampled_tokens(
             event = described_event(raw, next(places), token, metadata.logprobs or 0)
             event = event if metadata.logprobs is not None else event._replace(logprob=None)
         if metadata.processed:
-            own = TokenEvent(token, logprob=0.0, top_logprobs=((token, 0.0),)[: metadata.logprobs])
+            drawn = TokenEvent(
+                token, logprob=0.0, top_logprobs=((token, 0.0),)[: metadata.logprobs]
+            )
             if metadata.forced is None:
-                own = described_event(
+                drawn = described_event(
                     processed, next(processed_places), token, metadata.logprobs or 0
                 )
-            event = event._replace(logprob=own.logprob, top_logprobs=own.top_logprobs)
+            event = event._replace(logprob=drawn.logprob, top_logprobs=drawn.top_logprobs)
         if metadata.forced is not None and not metadata.plugins:
             event = event._replace(forced=True)
         origin = "decoded" if metadata.forced is None else "forced"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from dovetail_engine.cache.allocation import Allocation
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.manager import KVCacheManager, PageHashes, PageTable
 from dovetail_engine.cache.states import SequenceStates, StateManager
@@ -14,14 +15,14 @@ class Running(Protocol):
     """What drafting needs of a running sequence that is in no step."""
 
     tokens: list[int]
-    computed: int
-    table: PageTable
-    states: SequenceStates
+    allocation: Allocation
     page_hashes: PageHashes
-    long_rope: bool
 
     @property
     def generated(self) -> int: ...
+
+    @property
+    def behind(self) -> int: ...
 
     def metadata(self, position: int) -> SamplingMetadata: ...
 
@@ -66,16 +67,19 @@ class SharedCache:
     def schedule(
         self, sequence: Running, draft: list[int], step: SchedulerOutput, room: int
     ) -> bool:
-        table = sequence.table
+        allocation = sequence.allocation
+        table = allocation.table
         last = len(sequence.tokens) - 1
-        if table.is_new or sequence.computed != last:
+        if table.is_new or sequence.behind != 1:
             return False
         if not _has_pages(self._cache, table, last + len(draft) + 1, step):
             return False
         _add_rows(step, table.slot, last + len(draft), (draft or sequence.tokens)[-1:])
-        if sequence.long_rope:
+        if allocation.long_rope:
             step.long_rope.append(table.slot)
-        step.states.extend((last, last, sequence.states.own, sequence.states.own))
+        assert allocation.states is not None
+        state = allocation.states.target
+        step.states.extend((last, last, state, state))
         return True
 
     def release(self, sequence: Running) -> None:
@@ -84,11 +88,11 @@ class SharedCache:
 
 @dataclass(slots=True)
 class _Follower:
-    """A sequence as the draft model has it: `computed` known tokens, and then `guessed`."""
+    """A sequence as the draft model has it: `confirmed` known tokens, and then `guessed`."""
 
     table: PageTable
     states: SequenceStates | None
-    computed: int
+    confirmed: int
     published: int
     """How many of its pages have been offered to the prefix cache."""
     long_rope: bool
@@ -118,7 +122,7 @@ class OwnCache:
             return False
         if not draft:
             self._keep_right_guesses(sequence, follower)
-        start = follower.computed + len(follower.guessed)
+        start = follower.confirmed + len(follower.guessed)
         tokens = draft[-1:] or sequence.tokens[start : start + room]
         span = range(start, start + len(tokens))
         if not _has_pages(self.cache, follower.table, span.stop, step):
@@ -147,19 +151,19 @@ class OwnCache:
         prefix = hashes[: self.cache.cached_prefix(hashes)]
         if self.states and not self.states.pool.free:
             return None
-        if (table := self.cache.admit(sequence.table.slot, prefix, known)) is None:
+        if (table := self.cache.admit(sequence.allocation.table.slot, prefix, known)) is None:
             return None
         self.cache.reserve(table, known)
         states = self.states.admit([], 0, 0) if self.states else None
         self._followers[sequence] = follower = _Follower(
-            table, states, len(prefix) * size, len(prefix), long_rope
+            table, states, confirmed=len(prefix) * size, published=len(prefix), long_rope=long_rope
         )
         return follower
 
     def _keep_right_guesses(self, sequence: Running, follower: _Follower) -> None:
         """The last known token is always run, for its logits."""
         last = len(sequence.tokens) - 1
-        end = min(follower.computed, last)
+        end = min(follower.confirmed, last)
         guessed = follower.guessed
         follower.guessed = []
         for token in guessed:
@@ -178,4 +182,4 @@ class OwnCache:
                 follower.table, sequence.page_hashes, range(follower.published, full)
             )
             follower.published = full
-        follower.computed = end
+        follower.confirmed = end

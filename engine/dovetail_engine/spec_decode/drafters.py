@@ -1,24 +1,14 @@
 """Drafters propose a sequence's next tokens. A draft changes only how soon an answer comes."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 
 class DraftToken(NamedTuple):
     token: int
     chance: float
     """The probability that it is accepted, if the draft tokens before it are."""
-
-
-class Drafter(Protocol):
-    """Each sequence has a drafter of its own."""
-
-    def propose(self, tokens: Sequence[int], limit: int) -> Iterable[DraftToken]:
-        """Up to `limit` tokens to follow these, which begin with those of the last call.
-
-        The caller reads only those that are worth a row, and does so before its next call.
-        """
 
 
 _LONG = 32  # A match this long is as good as any.
@@ -29,18 +19,24 @@ _MEMORY = 0.98
 class SuffixDrafter:
     """What followed the longest earlier occurrence of the sequence's end will follow again.
 
-    Tokens are kept as the characters of a string, so `str.rfind` does the search, with no index.
-    Chances are learnt by length of match, from every proposal, whether or not it was run.
+    Each sequence has one of its own. Tokens are kept as the characters of a string, so `str.rfind`
+    does the search, with no index. Chances are learnt by length of match, from every proposal,
+    whether or not it was run.
     """
 
     def __init__(self) -> None:
         self._text = ""
-        self._end = self._length = 0
+        self._end = 0
+        self._length = 0
         """The match: the `_length` tokens before `_end` are also the last ones."""
         self._hits = [0.0] * (_LONG.bit_length() + 1)
         self._tries = self._hits.copy()
 
     def propose(self, tokens: Sequence[int], limit: int) -> Iterable[DraftToken]:
+        """Up to `limit` tokens to follow these, which begin with those of the last call.
+
+        The caller reads only those that are worth a row, and does so before its next call.
+        """
         known = len(self._text)
         self._text += "".join(map(chr, tokens[known:]))
         for position in range(known, len(tokens)):
@@ -79,7 +75,3 @@ class SuffixDrafter:
         kind = length.bit_length()
         prior = length / (length + 3)
         return (self._hits[kind] + _PRIOR_WEIGHT * prior) / (self._tries[kind] + _PRIOR_WEIGHT)
-
-
-DRAFTERS: dict[str, Callable[[], Drafter]] = {"ngram": SuffixDrafter}
-"""The drafters that need no model. Suffix matches are used beside a model too."""

@@ -7,12 +7,11 @@ two models' logits are close, the same noise picks the same token, at any temper
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeVar
+from typing import TypeVar
 
-from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.manager import KVCacheManager
-from dovetail_engine.protocol.sampling import SamplingMetadata
-from dovetail_engine.protocol.step import MAX_DRAFTING, SchedulerOutput
+from dovetail_engine.control import DraftModelInfo
+from dovetail_engine.protocol.step import MAX_DRAFTING, DraftInput, ModelOutput, SchedulerOutput
 from dovetail_engine.spec_decode.draft_cache import DraftCache, OwnCache, Running, SharedCache
 from dovetail_engine.spec_decode.drafters import DraftToken
 from dovetail_engine.spec_decode.step_cost import StepCost
@@ -23,22 +22,6 @@ _MEMORY = 0.98
 _ROUND_SECONDS = 0.1
 _FEWEST_ROWS = 48
 _LEVELS = 8  # A chance is learnt for each of this many levels of the draft model's confidence.
-
-
-class Proposer(Protocol):
-    capacity: Capacity
-
-    def propose(
-        self, step: SchedulerOutput, rows: Sequence[int], settings: Sequence[SamplingMetadata]
-    ) -> list[tuple[int, float]]:
-        """Run a step, and draw from `rows`. Each token comes with its row's highest probability."""
-
-
-class DraftModel(NamedTuple):
-    proposer: Proposer
-    shares_cache: bool
-    size: float
-    """The weights that it reads for a token, over those that the model reads."""
 
 
 @dataclass(slots=True)
@@ -75,10 +58,17 @@ S = TypeVar("S", bound=Running)
 
 
 class ModelDrafter:
-    def __init__(self, model: DraftModel, pages: KVCacheManager, prefix_cache: bool) -> None:
-        """`pages` are those of the model that it drafts for."""
-        capacity = model.proposer.capacity
-        self._model = model
+    def __init__(
+        self,
+        model: DraftModelInfo,
+        run: Callable[[DraftInput], ModelOutput],
+        pages: KVCacheManager,
+        prefix_cache: bool,
+    ) -> None:
+        """`run` is the executor's `draft`. `pages` are those of the model that it drafts for."""
+        self.capacity = capacity = model.capacity
+        self._relative_size = model.relative_size
+        self._run = run
         self._cost = StepCost()
         self.cache: DraftCache = (
             SharedCache(pages) if model.shares_cache else OwnCache(capacity, prefix_cache)
@@ -87,14 +77,14 @@ class ModelDrafter:
         self._levels = [_Rate(0.4 + 0.6 * (level + 0.5) / _LEVELS) for level in range(_LEVELS)]
 
     def chance(self, sequence: Running) -> float:
-        """That its next draft token is accepted."""
+        """The chance that its next draft token is accepted."""
         record = self._records.get(sequence)
         return record.rate.value if record else _FIRST_CHANCE
 
     def round_cost(self, sequences: int, step_seconds: float | None) -> float:
         """What a token for each of this many sequences takes, as a share of the model's step."""
         seconds = self._cost.seconds(sequences)
-        return seconds / step_seconds if seconds and step_seconds else self._model.size
+        return seconds / step_seconds if seconds and step_seconds else self._relative_size
 
     def fade(self, sequences: Sequence[Running]) -> None:
         """Let a step pass, so that a sequence whose drafts failed is tried again in time."""
@@ -147,7 +137,7 @@ class ModelDrafter:
 
     def _affordable_rows(self) -> int:
         """A draft model reads a long prompt in chunks that do not pause the streams for long."""
-        rows = self._model.proposer.capacity.max_batch_tokens
+        rows = self.capacity.max_batch_tokens
         while rows > _FEWEST_ROWS and (self._cost.seconds(rows) or 1) > _ROUND_SECONDS:
             rows //= 2
         return rows
@@ -161,17 +151,19 @@ class ModelDrafter:
         chosen = chosen[: min(rows, MAX_DRAFTING)]
         for index, sequence in enumerate(chosen):
             so_far = [each.token for each in drafts.get(sequence, ())]
-            room = rows - len(step.tokens) - (len(chosen) - 1 - index)  # Each later one has a row.
+            room = rows - len(step.tokens) - (len(chosen) - 1 - index)  # The rest need a row each.
             if self.cache.schedule(sequence, so_far, step, room):
                 drawing[sequence] = len(step.tokens) - 1
                 settings.append(sequence.metadata(sequence.generated + len(so_far)))
         if not step.tokens:
             return {}
-        drawn = self._model.proposer.propose(step, [*drawing.values()], settings)
+        output = self._run(DraftInput(step, [*drawing.values()], settings))
+        if output.error:
+            return {}
         tokens = {}
         if drawing:  # Only then has the device been waited for.
             self._cost.record(len(step.tokens), time.perf_counter() - started)
-        for sequence, (token, confidence) in zip(drawing, drawn, strict=True):
+        for sequence, (token, confidence) in zip(drawing, output.drafts, strict=True):
             if token >= 0:
                 record = self._records.setdefault(sequence, _Record())
                 level = self._levels[min(int(confidence * _LEVELS), _LEVELS - 1)]

@@ -1,14 +1,16 @@
 """Chooses which draft tokens are worth a row in the next step."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Protocol, TypeVar
 
 from dovetail_engine.protocol.step import MAX_DRAFT
 from dovetail_engine.spec_decode.draft_cache import Running
-from dovetail_engine.spec_decode.drafters import Drafter, DraftToken
+from dovetail_engine.spec_decode.drafters import DraftToken, SuffixDrafter
 from dovetail_engine.spec_decode.model_drafter import ModelDrafter
 from dovetail_engine.spec_decode.step_cost import StepCost
+from dovetail_kernels.interface.recurrent import MAX_UNSETTLED
 
 _MARGIN = 0.05  # This covers what a row costs outside the layers.
 _LEAST_GAIN_IN_ORDER = 0.25
@@ -23,7 +25,6 @@ class Draftable(Running, Protocol):
 
     max_tokens: int
     stateful: bool
-    drafter: Drafter | None
 
 
 S = TypeVar("S", bound=Draftable)
@@ -34,21 +35,26 @@ _Offer = tuple[float, S, int]
 class Speculator:
     def __init__(
         self,
-        new_drafter: Callable[[], Drafter],
+        *,
         can_resample: bool,
-        overlapped: bool = False,
+        model: ModelDrafter | None = None,
         cost: StepCost | None = None,
-        max_draft: int = MAX_DRAFT,
+        overlapped: bool = False,
+        recurrent: bool = False,
     ) -> None:
-        """A draft under a stateful rule can be verified only if the executor `can_resample`."""
+        """A draft under a stateful rule can be verified only if the executor `can_resample`.
+
+        `overlapped` is for `async_scheduling`, and `recurrent` for a model with recurrent states.
+        """
         self.cost = cost or StepCost()
-        self.model: ModelDrafter | None = None
+        self.model = model
         """It drafts for the sequences whose suffix matches are less sure than it is."""
-        self._new_drafter = new_drafter
+        self._drafters: defaultdict[Draftable, SuffixDrafter] = defaultdict(SuffixDrafter)
         self._can_resample = can_resample
         self._offering: set[Draftable] = set()  # These are asked in every step, the others in turn.
         self._steps = 0
-        self._max_draft = max_draft
+        recurrent = recurrent or bool(model and model.capacity.states)
+        self._max_draft = MAX_UNSETTLED - 1 if recurrent else MAX_DRAFT
         self._least_gain = _LEAST_GAIN_IN_ORDER if overlapped else 0.0
 
     def affords_drafts(self, rows: int) -> bool:
@@ -96,6 +102,12 @@ class Speculator:
             gain = gain + chance
         return drafts if gain >= self._least_gain * rows else {}
 
+    def release(self, sequence: Draftable) -> None:
+        """The sequence is about to lose its slot."""
+        self._drafters.pop(sequence, None)
+        if self.model:
+            self.model.release(sequence)
+
     def _with_model(
         self, model: ModelDrafter, offers: list[_Offer[S]], ready: list[S], rows: int, room: int
     ) -> list[_Offer[S]]:
@@ -136,8 +148,7 @@ class Speculator:
     def _offers(self, sequence: S, room: int, least: float) -> list[_Offer[S]]:
         if not (limit := self._limit(sequence, room)):
             return []
-        sequence.drafter = sequence.drafter or self._new_drafter()
-        return _chained(sequence, sequence.drafter.propose(sequence.tokens, limit), least)
+        return _chained(sequence, self._drafters[sequence].propose(sequence.tokens, limit), least)
 
 
 def _chained(sequence: S, draft: Iterable[DraftToken], least: float) -> list[_Offer[S]]:

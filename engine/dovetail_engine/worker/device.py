@@ -1,11 +1,18 @@
-"""Chooses the device to run on, and the type to compute in."""
+"""Chooses the device to run on and the type to compute in, and says what follows from them."""
 
 import os
 
 import torch
 
+from dovetail_engine.machine import package_version
 from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.protocol.fingerprint import ARITHMETIC_VERSION
 from dovetail_engine.protocol.options import EngineOptions
+from dovetail_kernels.backends import interpreting
+from dovetail_kernels.sources import gpu_source_digest
+
+_PRECISIONS = {"fast": "fast", "precise": "precise, version 2"}
+"""Raise the version when a change of bits reaches only `precise`."""
 
 
 def choose_dtype(options: EngineOptions, stored: torch.dtype, interpreted: bool) -> torch.dtype:
@@ -29,3 +36,30 @@ def choose_device(options: EngineOptions) -> torch.device:
     if torch.cuda.get_device_capability() < (8, 0):
         raise ModelError(f"{torch.cuda.get_device_name()} is too old: sm_80 or later is needed.")
     return torch.device("cuda", torch.cuda.current_device())
+
+
+def is_interpreted(device: torch.device) -> bool:
+    """Whether Triton's interpreter runs the kernels."""
+    return device.type == "cpu" and interpreting()
+
+
+def queues_work(device: torch.device) -> bool:
+    """Whether a kernel's call returns before the kernel has run."""
+    return device.type != "cpu"
+
+
+def device_parts(options: EngineOptions, stored: torch.dtype) -> dict[str, str]:
+    """The parts of the fingerprint that follow from the device that this process would choose."""
+    device = choose_device(options)
+    interpreted = is_interpreted(device)
+    dtype = str(choose_dtype(options, stored, interpreted)).removeprefix("torch.")
+    parts = {"arithmetic": str(ARITHMETIC_VERSION), "dtype": dtype}
+    if device.type == "cpu" and not interpreted:
+        precision = _PRECISIONS[options.precision]
+        return parts | {"device": "cpu", "precision": precision, "reproducible": "yes"}
+    name = "interpreter" if interpreted else torch.cuda.get_device_name(device)
+    return parts | {
+        "device": f"{name}, {package_version('torch')}, {package_version('triton')}",
+        "kernels": gpu_source_digest(),
+        "reproducible": "yes" if options.batch_invariant else "no: batch_invariant is off",
+    }

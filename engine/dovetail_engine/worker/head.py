@@ -1,5 +1,7 @@
 """The output head: from final states to logits, through the screen where that is faster."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,7 +15,7 @@ from dovetail_kernels.interface.sampling import Changes
 from dovetail_kernels.screening import can_screen
 
 SCREENED_ROWS = 4
-"""More rows would between them need most of the head."""
+"""The most rows that are screened together. More would need most of the head between them."""
 
 _CAP_ERROR = 1e-5  # The soft cap is not monotonic in its last bits. This is a share of the cap.
 
@@ -32,11 +34,12 @@ class Head:
         width = model.head.out_features
         stride = -(-width // 16) * 16
         self._logits = torch.empty(max_rows, stride, device=kernels.device)[:, :width]
-        if self._screen:
-            self._bounds = torch.zeros(SCREENED_ROWS, 2, stride, device=kernels.device)
-        if self._screen and self._cap:
-            self._cap_errors = torch.full_like(self._bounds, _CAP_ERROR * self._cap)
-            self._cap_errors[:, 0] *= -1
+        screened_rows = SCREENED_ROWS if self._screen else 0
+        self._bounds = torch.zeros(screened_rows, 2, stride, device=kernels.device)
+        """For each row, a lower and an upper bound on every logit."""
+        capped_bounds = self._bounds if self._cap else self._bounds[:0]
+        self._cap_errors = torch.full_like(capped_bounds, _CAP_ERROR * (self._cap or 0))
+        self._cap_errors[:, 0] *= -1
 
     def logits(self, hidden: Tensor, batch: SamplingBatch | None = None) -> Tensor:
         """Raw logits. With `batch`, those that cannot decide its draws may be too low."""
@@ -52,7 +55,7 @@ class Head:
         return logits[:, : self._size]
 
     def screens(self, batch: SamplingBatch) -> bool:
-        """If one row is known to need the whole head, the others ride along for less."""
+        """Whether every row can be screened. If one needs the whole head, it is read anyway."""
         if not self._screen or len(batch.settings) > SCREENED_ROWS or batch.described:
             return False
         return all(can_screen(*row[:4]) for row in batch.settings.tolist())
@@ -61,8 +64,8 @@ class Head:
         assert self._screen is not None
         kernels = self._kernels
         bounds = self._bounds[: len(hidden)]
-        whole = bounds[:, :, : self._weight.out_features].unbind(1)
-        kernels.sampling.bound_logits(hidden, self._weight, self._screen, *whole)
+        low, high = bounds[:, :, : self._weight.out_features].unbind(1)
+        kernels.sampling.bound_logits(hidden, self._weight, self._screen, low, high)
         if self._cap:
             kernels.rowwise.softcap(both := bounds.flatten(0, 1), self._cap)
             kernels.rowwise.scale(both, 1.0, self._cap_errors[: len(hidden)].flatten(0, 1))
@@ -84,6 +87,9 @@ class LoneDraw:
         # The kernels read these settings in place, so a replay sees new ones.
         self._batch = SamplingBatch(np.zeros(1, SETTINGS), {}, suppressed=suppressed)
         self._key: tuple[int, bool] | None = None
+        """The address of the captured row, and whether the capture screens."""
+        self._replay: Callable[[], object] = lambda: None
+        self._drawn: list[Tensor] = []
 
     def takes(self, batch: SamplingBatch) -> bool:
         plain = len(batch.settings) == 1 and not (batch.metadata or batch.penalties)

@@ -1,6 +1,7 @@
-"""Loads a worker: its kernels, its part of the weights, and the size of its KV cache."""
+"""Loads a worker: it chooses kernels, reads a stage's weights, and sizes the KV cache."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -8,9 +9,10 @@ from typing import Any, Self
 import torch
 
 from dovetail_engine.cache import sizing
-from dovetail_engine.cache.capacity import GIB, Capacity
+from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.layout import CacheLayout
 from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.layers.layer_range import LayerRange
 from dovetail_engine.layers.lora import LoraLimits
 from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.mtp import MTP_MARK
@@ -22,13 +24,14 @@ from dovetail_engine.protocol.errors import OUT_OF_DEVICE_MEMORY, ModelError
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.sampling.host.paths import SamplerPool
 from dovetail_engine.text.vocabulary import Vocabulary
-from dovetail_engine.worker.device import choose_device, choose_dtype
+from dovetail_engine.worker.device import choose_device, choose_dtype, is_interpreted
 from dovetail_engine.worker.pooler import Pooler
 from dovetail_engine.worker.sampler import Sampler
-from dovetail_engine.worker.worker import LoadedDraft, Worker
-from dovetail_kernels.backends import interpreting, new_kernels
+from dovetail_engine.worker.worker import LoadedDraft, ModelShard, Worker
+from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.interface import Kernels
 
+_NO_LORA = LoraLimits(slots=0, rank=0)
 _SCREENED_WEIGHTS = 1 << 24  # A smaller head is read in less time than screening it takes.
 
 
@@ -51,32 +54,56 @@ class ModelSource:
         return cls(checkpoint.new_model(), weights, vocabulary, checkpoint.sampling_defaults)
 
 
-def load_worker(
+@dataclass(frozen=True)
+class _LoadPlan:
+    """Which layers of a model go on a device, and in what form."""
+
+    model: Model
+    layer_range: LayerRange
+    weights: TensorSource
+    kernels: Kernels
+    dtype: torch.dtype
+    lora_limits: LoraLimits
+
+    @functools.cached_property
+    def layout(self) -> CacheLayout:
+        return CacheLayout(self.model.cache_specs)
+
+    def memory_needs(self) -> sizing.MemoryNeeds:
+        loras = self.model.adaptable(self.layer_range)
+        lora_bytes = sum(lora.num_weights(self.lora_limits) for lora in loras) * self.dtype.itemsize
+        weight_bytes = self.model.weight_bytes(self.layer_range, self.weights, self.dtype)
+        caches = self.model.caches_of(self.layer_range)
+        return sizing.MemoryNeeds(
+            weight_bytes=weight_bytes + lora_bytes,
+            token_bytes=self.layout.token_bytes(caches, self.kernels.attention, self.dtype),
+            state_bytes=self.layout.state_bytes(caches),
+        )
+
+    def load(self, capacity: Capacity) -> None:
+        loader = WeightLoader(
+            self.weights, self.kernels, self.dtype, capacity.max_model_len, capacity.short_window
+        )
+        self.model.load(self.layer_range, loader)
+        for lora in self.model.adaptable(self.layer_range):
+            lora.allocate(self.kernels, self.lora_limits, self.dtype)
+
+
+def load_shard(
     source: ModelSource, options: EngineOptions, stage: int, pool: SamplerPool | None
-) -> tuple[Worker, Capacity]:
-    """A worker with its weights but no pages yet, and the capacity that it has room for."""
-    model = source.model
+) -> tuple[ModelShard, Capacity]:
+    """One stage's weights on its device, and the capacity that it has room for."""
     device = choose_device(options)
     kernels = new_kernels(device, options.threads or 1, options.batch_invariant, options.precision)
-    interpreted = device.type == "cpu" and interpreting()
-    dtype = choose_dtype(options, model.config.dtype, interpreted)
-    if isinstance(model, CausalLM):
-        mtp = model.mtp if _drafts_with_mtp(model, source.weights, options) else None
-        screened = not model.pooling and _wants_screen(model, options, kernels)
-        model = replace(model, mtp=mtp, screened=screened)
-    layer_range = model.stage(stage, options.stages)
-    layout = CacheLayout(model.cache_specs)
+    dtype = choose_dtype(options, source.model.config.dtype, is_interpreted(device))
+    model = _with_chosen_heads(source, options, kernels)
     limits = _lora_limits(model, options)
-    lora_bytes = (
-        sum(lora.num_weights(limits) for lora in model.adaptable(layer_range)) * dtype.itemsize
+    plan = _LoadPlan(
+        model, model.stage(stage, options.stages), source.weights, kernels, dtype, limits
     )
-    needs = sizing.MemoryNeeds(
-        model.weight_bytes(layer_range, source.weights, dtype) + lora_bytes,
-        layout.token_bytes(model.caches_of(layer_range), kernels.attention, dtype),
-        layout.state_bytes(model.caches_of(layer_range)),
-    )
+    needs = plan.memory_needs()
     wanted = sizing.wanted_capacity(
-        model.config.max_positions, layout, options, kernels, model.window, model.bidirectional
+        model.config.max_positions, plan.layout, options, kernels, model.window, model.bidirectional
     )
     wanted = replace(
         wanted,
@@ -86,31 +113,25 @@ def load_worker(
     memory = sizing.measure_memory(device)
     draft = None
     if source.draft:
-        small, capacity, cache_bytes = _load_draft(source.draft, options, kernels, dtype, wanted)
-        draft = LoadedDraft(small, capacity, source.vocabulary.size)
-        memory = memory._replace(free=sizing.measure_memory(device).free - cache_bytes)
+        draft = _load_draft(source.draft, options, kernels, dtype, wanted)
+        memory = memory._replace(free=sizing.measure_memory(device).free - draft.cache_bytes)
     sizing.check_fit(needs, options, memory.free)
 
     with explaining_out_of_memory():
-        model.load(layer_range, _loader(source, kernels, dtype, wanted))
-        for lora in model.adaptable(layer_range):
-            lora.allocate(kernels, limits, dtype)
-        sampler: Sampler | Pooler | None = None
-        if layer_range.last and isinstance(model, CausalLM) and not model.pooling:
-            vocabulary = source.vocabulary
-            sampler = Sampler(
-                kernels, model, vocabulary.size, wanted, options, pool, vocabulary.bans.always
-            )
-        elif layer_range.last:
-            sampler = Pooler(kernels, model, dtype, wanted)
-        worker = Worker(model, kernels, dtype, sampler, warms_up=not interpreted, draft=draft)
-        if options.kv_cache_gb is not None:
-            kv_bytes = int(options.kv_cache_gb * GIB)
-        elif device.type == "cuda":
-            kv_bytes = sizing.gpu_cache_bytes(wanted, needs, options, memory, worker.dry_run)
-        else:
-            kv_bytes = sizing.cpu_cache_bytes(wanted, needs, options, memory.free)
-    return worker, wanted.within(
+        plan.load(wanted)
+        shard = ModelShard(
+            model=model,
+            kernels=kernels,
+            dtype=dtype,
+            options=options,
+            vocab_size=source.vocabulary.size,
+            sampler=_new_sampler(plan, source.vocabulary, wanted, options, pool),
+            draft=draft,
+        )
+        kv_bytes = sizing.cache_bytes(
+            device, wanted, needs, options, memory, dry_run=functools.partial(Worker, shard)
+        )
+    return shard, wanted.within(
         kv_bytes,
         needs.token_bytes,
         length_is_explicit=options.max_model_len is not None,
@@ -119,11 +140,35 @@ def load_worker(
     )
 
 
-def _loader(
-    source: ModelSource, kernels: Kernels, dtype: torch.dtype, capacity: Capacity
-) -> WeightLoader:
-    positions = capacity.max_model_len
-    return WeightLoader(source.weights, kernels, dtype, positions, capacity.short_window)
+def start_worker(shard: ModelShard, capacity: Capacity) -> Worker:
+    """`capacity` is what all the stages have room for."""
+    with explaining_out_of_memory():
+        return Worker(shard, capacity)
+
+
+def _with_chosen_heads(source: ModelSource, options: EngineOptions, kernels: Kernels) -> Model:
+    """The model, with a multi-token head and a screen only if those are going to be used."""
+    model = source.model
+    if not isinstance(model, CausalLM):
+        return model
+    mtp = model.mtp if _drafts_with_mtp(model, source.weights, options) else None
+    screened = not model.pooling and _wants_screen(model, options, kernels)
+    return replace(model, mtp=mtp, screened=screened)
+
+
+def _new_sampler(
+    plan: _LoadPlan,
+    vocabulary: Vocabulary,
+    capacity: Capacity,
+    options: EngineOptions,
+    pool: SamplerPool | None,
+) -> Sampler | Pooler | None:
+    model = plan.model
+    if not plan.layer_range.last:
+        return None
+    if model.pooling or not isinstance(model, CausalLM):
+        return Pooler(plan.kernels, model, plan.dtype, capacity)
+    return Sampler(plan.kernels, model, vocabulary, capacity, options, pool)
 
 
 def _wants_screen(model: CausalLM, options: EngineOptions, kernels: Kernels) -> bool:
@@ -134,12 +179,12 @@ def _wants_screen(model: CausalLM, options: EngineOptions, kernels: Kernels) -> 
 
 
 def _lora_limits(model: Model, options: EngineOptions) -> LoraLimits:
-    """At `max_lora_rank`, slots for every expert could outweigh the model itself.
+    """The experts' adapter slots are sized for the adapters that exist now, and often for none.
 
-    So they are sized for the adapters that are there now, and most servers need none.
+    At `max_lora_rank`, slots for every expert could outweigh the model itself.
     """
     if not options.has_lora:
-        return LoraLimits(slots=0, rank=0)
+        return _NO_LORA
     experts = max((lora.experts for lora in model.adaptable()), default=0)
     needed = highest_expert_rank(AdapterCatalog(options).sources(), experts) if experts else 0
     return LoraLimits(options.max_loras, options.max_lora_rank, min(needed, options.max_lora_rank))
@@ -163,28 +208,19 @@ def _load_draft(
     kernels: Kernels,
     dtype: torch.dtype,
     main: Capacity,
-) -> tuple[CausalLM, Capacity, int]:
-    """The model with its weights, its capacity, and the bytes that its cache is going to take.
-
-    That cache is small, because drafts pay only while few sequences are running.
-    """
-    model = source.model
+) -> LoadedDraft:
+    """Its cache is small, because drafts pay only while few sequences are running."""
+    assert isinstance(source.model, CausalLM)
+    model = replace(source.model, mtp=None)
+    plan = _LoadPlan(model, model.stage(0, 1), source.weights, kernels, dtype, _NO_LORA)
+    needs = plan.memory_needs()
     free = sizing.measure_memory(kernels.device).free
-    assert isinstance(model, CausalLM)
-    model = replace(model, mtp=None)
-    layer_range = model.stage(0, 1)
-    layout = CacheLayout(model.cache_specs)
-    sizes = (
-        layout.token_bytes(layer_range.layers, kernels.attention, dtype),
-        layout.state_bytes(layer_range.layers),
-    )
-    needs = sizing.MemoryNeeds(model.weight_bytes(layer_range, source.weights, dtype), *sizes)
     sizing.check_fit(needs, options, free)
-    capacity = sizing.draft_capacity(main, model.config.max_positions, layout, needs, free)
+    capacity = sizing.draft_capacity(main, model.config.max_positions, plan.layout, needs, free)
     capacity = replace(capacity, short_window=model.short_window(capacity.max_model_len))
     with explaining_out_of_memory():
-        model.load(layer_range, _loader(source, kernels, dtype, capacity))
-    return model, capacity, needs.cache_bytes(capacity)
+        plan.load(capacity)
+    return LoadedDraft(model, capacity, needs.cache_bytes(capacity))
 
 
 @contextlib.contextmanager

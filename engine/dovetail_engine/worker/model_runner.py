@@ -132,8 +132,13 @@ class ModelRunner:
 
     def _run(self, rows: int) -> None:
         views = self._inputs.views(rows)
-        inputs = views.tokens, views.paged[0].positions, views.adapters, views.encoder_rows
-        context = ForwardContext(self._workspace, *inputs)
+        context = ForwardContext(
+            self._workspace,
+            tokens=views.tokens,
+            positions=views.paged[0].positions,
+            adapters=views.adapters,
+            encoder_rows=views.encoder_rows,
+        )
         self._forward(context, self._caches.bind(views))
 
     def _capture(self, rows: int) -> Callable[[], object]:

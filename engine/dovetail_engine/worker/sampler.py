@@ -30,6 +30,7 @@ from dovetail_engine.sampling.drawing import SamplingBatch
 from dovetail_engine.sampling.host.paths import HostPaths, SamplerPool
 from dovetail_engine.sampling.host.sampler import warm_up_metadata
 from dovetail_engine.sampling.host.staging import StagingBuffer
+from dovetail_engine.text.vocabulary import Vocabulary
 from dovetail_engine.worker.head import Head, LoneDraw
 from dovetail_engine.worker.slots import RequestSlots, TokenCounts
 from dovetail_engine.worker.suppression import Suppression
@@ -44,14 +45,13 @@ class Sampler:
         self,
         kernels: Kernels,
         model: CausalLM,
-        vocab_size: int,
+        vocabulary: Vocabulary,
         capacity: Capacity,
         options: EngineOptions,
         pool: SamplerPool | None,
-        suppressed: Sequence[int] = (),
     ) -> None:
         self.kernels = kernels
-        self.vocab_size = vocab_size
+        self.vocab_size = vocab_size = vocabulary.size
         self.timings: dict[str, SampleTiming] = {}
         """Those of the last step, by path."""
         self.cancelled: set[str] = set()
@@ -61,7 +61,7 @@ class Sampler:
         self._counts = TokenCounts(kernels, capacity, vocab_size)
         self._head = Head(kernels, model, vocab_size, rows)
         self.logits = self._head.logits
-        self._suppression = Suppression(kernels, suppressed, rows)
+        self._suppression = Suppression(kernels, vocabulary.bans.always, rows)
         self._lone = LoneDraw(kernels, self._head, self._suppression.changes(1))
         self._no_logits = torch.empty(0, vocab_size)
         self._kept: tuple[list[int], Tensor] | None = None
@@ -76,7 +76,8 @@ class Sampler:
             batch = batch._replace(penalties=self._counts.penalties(no_slots, batch.settings))
             drawn = drawing.draw(self.kernels, self.logits(hidden[:rows]), None, batch)
             self.kernels.runtime.download(drawn)
-        self.logits(hidden[:1], SamplingBatch.of([SamplingMetadata(0.0, 1.0, 0.0, 0, 0, 0)]))
+        greedy = SamplingMetadata(temperature=0.0, top_p=1.0, min_p=0.0, top_k=0, seed=0, counter=0)
+        self.logits(hidden[:1], SamplingBatch.of([greedy]))
         self.host.inline.warm_up()
 
     def sample(self, hidden: Tensor, inputs: SamplingInput, slots: RequestSlots) -> Pending:
@@ -122,7 +123,8 @@ class Sampler:
             described = drawing.describe(self.kernels, raw, self._upload(tokens), alternatives)
             figures = self.kernels.runtime.download(described)
             events += [
-                drawing.described_event(figures, *at, alternatives) for at in enumerate(tokens)
+                drawing.described_event(figures, row, token, alternatives)
+                for row, token in enumerate(tokens)
             ]
         return events
 

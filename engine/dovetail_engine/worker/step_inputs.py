@@ -27,9 +27,6 @@ from dovetail_kernels.interface.recurrent import (
     StateBatch,
 )
 
-_ONE_TOKEN = np.zeros(1, np.int32), np.ones(1, np.int32)
-"""The starts and the counts of the smallest step."""
-
 
 class StepViews(NamedTuple):
     tokens: Tensor
@@ -66,7 +63,7 @@ class StepInputs:
         self._caches = {capacity.groups[group]: cache for group, cache in caches.items()}
         self._columns = 3 + bool(capacity.max_loras) + 3 * bool(capacity.encoder_tokens)
         self._columns += 2 * bool(capacity.short_window)  # No encoder has rope.
-        self._plans = any(map(len, self._work_lists(*_ONE_TOKEN, rows=1)))
+        self._plans = any(map(len, self._smallest_work_lists(rows=1)))
         """Whether the back end has any use for work lists. Asking for none would take time."""
         size = sum(self._sizes(capacity.max_batch_tokens))
         self._buffer = torch.zeros(size, dtype=torch.int32, device=kernels.device)
@@ -131,9 +128,13 @@ class StepInputs:
         first_page[is_long] -= offset // self._capacity.page_size
 
     def _sizes(self, rows: int) -> Sequence[int]:
-        """All work lists for a row count are equally long, so a step of one token tells."""
-        parts = *self._states(SchedulerOutput(), rows), *self._work_lists(*_ONE_TOKEN, rows)
-        return [self._columns * aligned(rows), *map(len, parts)]
+        """The length of each section of the buffer. These depend on the row count alone."""
+        sections = [*self._states(SchedulerOutput(), rows), *self._smallest_work_lists(rows)]
+        return [self._columns * aligned(rows), *map(len, sections)]
+
+    def _smallest_work_lists(self, rows: int) -> list[np.ndarray]:
+        """Those of a step of one token, padded to `rows`."""
+        return self._work_lists(np.zeros(1, np.int32), np.ones(1, np.int32), rows)
 
     def _states(self, step: SchedulerOutput, rows: int) -> tuple[np.ndarray, np.ndarray]:
         """The two tensors of a `StateBatch`, flat."""

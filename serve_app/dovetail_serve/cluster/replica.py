@@ -49,14 +49,15 @@ def load_replica(settings: Settings, replica: str) -> tuple["Engine", Parts, "St
     from dovetail_serve.cluster.stages import StageActors
 
     metrics = EngineMetrics(settings.model_names[0], replica, settings.stages)
-    later = StageActors(settings, metrics) if settings.stages > 1 else None
+    remote_stages = StageActors(settings, metrics) if settings.stages > 1 else None
     checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
     pool = ActorPool(settings, metrics.sampler_restarts.inc)
     options = placement.engine_options(settings)
-    engine = load_engine(checkpoint, options, metrics, pool, later, paced=True)
+    engine = load_engine(checkpoint, options, metrics, pool, remote_stages, paced=True)
     if not checkpoint.pooling:
         engine.warm_up()
-    return engine, engine_parts(checkpoint, options, engine.capacity.max_model_len), later
+    parts = engine_parts(checkpoint, options, engine.capacity.max_model_len, engine.device_parts())
+    return engine, parts, remote_stages
 
 
 class EngineReplica:
@@ -74,6 +75,8 @@ class EngineReplica:
         self._name = self._context.replica_id.unique_id
         self.server: EngineServer | None = None
         self._cause = ""
+        self._retrying: asyncio.Task[None] | None = None
+        self._stage_watch: asyncio.Task[None] | None = None
         self._ingress_deaths = functools.cache(
             lambda name: asyncio.create_task(ray_compat.wait_for_replica_death(name, HEARTBEAT_S))
         )
@@ -121,11 +124,13 @@ class EngineReplica:
             serve.get_deployment_handle, context.deployment, context.app_name
         )
         reports = await ask_all(peers, "load_report", SILENCE_S)
-        return any(own.version != context.code_version and not own.failure for own in reports)
+        return any(peer.version != context.code_version and not peer.failure for peer in reports)
 
     async def _start(self) -> None:
         try:
-            engine, parts, later = await asyncio.to_thread(load_replica, self._settings, self._name)
+            engine, parts, remote_stages = await asyncio.to_thread(
+                load_replica, self._settings, self._name
+            )
         except Exception as error:
             if not self._settings.has_neighbours:
                 raise
@@ -143,9 +148,9 @@ class EngineReplica:
             self._name,
             lambda name: self._ingress_deaths(name).done(),
         )
-        if later:
-            self._watch = asyncio.create_task(later.first_loss())
-            self._watch.add_done_callback(lambda _: server.fail("has lost one of its stages"))
+        if remote_stages:
+            self._stage_watch = asyncio.create_task(remote_stages.first_loss())
+            self._stage_watch.add_done_callback(lambda _: server.fail("has lost one of its stages"))
 
     async def _start_later(self) -> None:
         pause = RELOAD_S

@@ -16,13 +16,16 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from dovetail_engine.cache.capacity import Capacity
+from dovetail_engine.control import Command, Reply
 from dovetail_engine.executor.pipeline import IntermediateTensors, run_stage
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.step import ModelOutput
 from dovetail_engine.protocol.timings import StageTiming
 from dovetail_engine.telemetry.metrics import EngineMetrics
-from dovetail_engine.worker.loading import ModelSource, explaining_out_of_memory, load_worker
+from dovetail_engine.worker.handlers import run_command
+from dovetail_engine.worker.loading import ModelSource, load_shard, start_worker
+from dovetail_engine.worker.worker import ModelShard, Worker
 from dovetail_serve.cluster import placement
 from dovetail_serve.cluster.garbage import collect_garbage_less_often
 from dovetail_serve.cluster.messages import FROZEN_S, HEARTBEAT_S
@@ -39,6 +42,8 @@ class StageReport(NamedTuple):
 
 
 class StageActor:
+    """The replica calls `load` on every stage, and `start` with what all of them have room for."""
+
     def __init__(self, settings: Settings, index: int, following: Any) -> None:
         log_to_stderr()
         self._settings = settings
@@ -49,6 +54,8 @@ class StageActor:
             collections.defaultdict(asyncio.Future)
         )
         self._restarts = 0
+        self._shard: ModelShard | None = None
+        self._worker: Worker | None = None
 
     async def load(self) -> Capacity | ModelError:
         settings = self._settings
@@ -57,17 +64,18 @@ class StageActor:
             checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
             source = ModelSource.open(checkpoint, options)
             pool = ActorPool(settings, self._count_restart)
-            self._worker, capacity = await asyncio.to_thread(
-                load_worker, source, options, self._index, pool
+            self._shard, capacity = await asyncio.to_thread(
+                load_shard, source, options, self._index, pool
             )
         except ModelError as error:
             return ModelError(f"Stage {self._index}: {error}")  # Raised, Ray would add a traceback.
         return capacity
 
     async def start(self, capacity: Capacity) -> ModelError | None:
+        assert self._shard is not None
         try:
-            with explaining_out_of_memory():
-                await asyncio.wrap_future(self._thread.submit(self._worker.start, capacity))
+            starting = self._thread.submit(start_worker, self._shard, capacity)
+            self._worker = await asyncio.wrap_future(starting)
         except ModelError as error:
             return ModelError(f"Stage {self._index}: {error}")
         collect_garbage_less_often()
@@ -77,14 +85,19 @@ class StageActor:
         self._arrivals[step].set_result((tensors, time.perf_counter()))
 
     async def report(self, step: int) -> StageReport:
-        arrival = await self._arrivals[step]
+        tensors, arrived_at = await self._arrivals[step]
         del self._arrivals[step]
-        return await asyncio.wrap_future(self._thread.submit(self._run, step, *arrival))
+        return await asyncio.wrap_future(self._thread.submit(self._run, step, tensors, arrived_at))
+
+    async def control(self, command: Command[Any]) -> Reply:
+        assert self._worker is not None
+        return await asyncio.wrap_future(self._thread.submit(run_command, command, self._worker))
 
     async def ping(self) -> None:
         """Answer at once, even while a step runs on the stage's thread."""
 
     def _run(self, step: int, tensors: IntermediateTensors, arrived_at: float) -> StageReport:
+        assert self._worker is not None
         waited = time.perf_counter() - arrived_at
         outcome, timing = run_stage(self._worker, tensors)
         timing = timing._replace(queue_wait_seconds=waited)
@@ -96,6 +109,15 @@ class StageActor:
 
     def _count_restart(self) -> None:
         self._restarts += 1
+
+
+def _answers_to(calls: list[Any]) -> list[Any]:
+    try:
+        # In order, since a stage after one that has failed would never report on its step.
+        return [ray.get(call) for call in calls]
+    except ray.exceptions.RayError as error:
+        # Ray's error also has the type of its cause, which the engine might take for its own.
+        raise RuntimeError(f"A stage failed: {error}") from None
 
 
 class StageActors:
@@ -133,15 +155,14 @@ class StageActors:
         ray.get(accepted)
 
     def receive(self) -> tuple[ModelOutput, list[StageTiming]]:
-        try:
-            # In order, since a stage after one that has failed would never answer.
-            reports = [ray.get(call) for call in self._open.popleft()]
-        except ray.exceptions.RayError as error:
-            # Ray's error also has the type of its cause, which the engine might take for its own.
-            raise RuntimeError(f"A stage failed: {error}") from None
+        reports = _answers_to(self._open.popleft())
         self._metrics.sampler_restarts.inc(reports[-1].sampler_restarts - self._restarts)
         self._restarts = reports[-1].sampler_restarts
         return reports[-1].output, [report.timing for report in reports]
+
+    def control(self, command: Command[Any]) -> list[Reply]:
+        stored = ray.put(command)  # An adapter's weights are serialised once for all the stages.
+        return _answers_to([actor.control.remote(stored) for actor in self._actors])
 
     async def first_loss(self) -> None:
         """Return once a stage has died or is frozen, whether or not any step is in flight."""

@@ -7,11 +7,16 @@ from hypothesis import strategies as st
 
 from dovetail_engine.cache.layout import CacheLayout
 from dovetail_engine.cache.specs import FullAttentionSpec, SlidingWindowSpec
+from dovetail_kernels.backends import host_kernels
 from dovetail_kernels.interface.attention import Heads
 
 HEADS = Heads(32, 16, 128)
 FULL, SLIDING = FullAttentionSpec(HEADS), SlidingWindowSpec(HEADS, 1024)
 WIDE = FullAttentionSpec(Heads(16, 2, 256))
+
+
+def token_bytes(layout):
+    return layout.token_bytes(range(len(layout.specs)), host_kernels(1).attention, torch.bfloat16)
 
 
 @pytest.mark.parametrize(
@@ -26,7 +31,7 @@ WIDE = FullAttentionSpec(Heads(16, 2, 256))
 def test_groups_are_few_and_nearly_full(specs, groups, buffers):
     layout = CacheLayout(specs)
     assert len(layout.groups) == groups
-    assert layout.token_bytes(range(len(specs)), torch.bfloat16) == buffers * 2 * 16 * 128 * 2
+    assert token_bytes(layout) == buffers * 2 * 16 * 128 * 2
 
 
 @pytest.mark.parametrize(
@@ -37,7 +42,7 @@ def test_gemma_4s_full_layers_share_pages_two_by_two(periods, sliding_heads, gro
     specs = [*[sliding] * 5, FullAttentionSpec(Heads(32, sliding_heads // 4, 512))] * periods
     layout = CacheLayout(specs)
     assert len(layout.groups) == groups
-    assert layout.token_bytes(range(len(specs)), torch.bfloat16) == buffers * sliding_heads * 1024
+    assert token_bytes(layout) == buffers * sliding_heads * 1024
 
 
 @given(st.lists(st.sampled_from([FULL, SLIDING, WIDE]), min_size=1, max_size=70), st.data())

@@ -60,7 +60,9 @@ def gpu(monkeypatch):
     for name in ("mem_get_info", "memory_reserved", "empty_cache"):
         monkeypatch.setattr(torch.cuda, name, getattr(pretend, name))
     gc.disable()
+    gc.freeze()  # A collection then looks only at what the test has made.
     yield pretend
+    gc.unfreeze()
     gc.enable()
 
 

@@ -75,7 +75,7 @@ def test_a_short_prompt_passes_a_long_one_which_keeps_half_of_the_step(tiny_mode
     engine.step()
     submit(engine, request("short", random_prompt(30, 1), max_tokens=9))
     assert steps_until(engine, "short", []) == 2
-    assert engine.scheduler.running[0].computed == 32 + 16 + 18
+    assert engine.scheduler.running[0].progress.computed == 32 + 16 + 18
     assert steps_until(engine, "short", []) == 1  # It decodes on, though it came later.
 
 

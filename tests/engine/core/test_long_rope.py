@@ -104,5 +104,6 @@ def test_an_answer_resumes_and_is_verified_on_either_side_of_the_window(phi, alo
 
 
 def test_only_a_window_that_passes_the_original_one_is_in_the_fingerprint(phi):
-    short, long = (LLM(phi, max_model_len=n)._frontend._parts for n in (ORIGINAL, ORIGINAL + 1))
+    windows = (ORIGINAL, ORIGINAL + 1)
+    short, long = (LLM(phi, max_model_len=n)._frontend.engine_parts for n in windows)
     assert long.keys() - short.keys() == {"longrope"}

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.engine.driving import engine_for, metric, random_prompt, request, run
+from tests.engine.driving import answers, engine_for, metric, random_prompt, request, run
 
 SUBJECT = request("subject", random_prompt(140, vocab=40000), 7, max_tokens=24, top_p=0.95)
 
@@ -40,14 +40,14 @@ def test_among_fifteen_others(engine, alone):
     assert_identical(run(engine, *crowd[:9], SUBJECT, *crowd[9:])["subject"], alone)
 
 
-@pytest.mark.parametrize("options", [{"max_batch_tokens": 13}, {"threads": 1}, {"threads": 5}])
-def test_at_another_chunk_size_or_thread_count(smollm2, alone, options):
-    assert_identical(run(engine_for(smollm2, **options), SUBJECT)["subject"], alone)
+def test_in_small_chunks_on_five_threads(smollm2, alone):
+    engine = engine_for(smollm2, max_batch_tokens=13, threads=5)
+    assert_identical(run(engine, SUBJECT)["subject"], alone)
 
 
-def test_after_preemption(smollm2, alone):
+def test_after_preemption_on_one_thread(smollm2, alone):
     token_bytes = 2 * 30 * 3 * 64 * 2
-    engine = engine_for(smollm2, kv_cache_gb=224 * token_bytes / 2**30)
+    engine = engine_for(smollm2, threads=1, kv_cache_gb=224 * token_bytes / 2**30)
     # The subject is the newest, so it is the one that gives way when the others grow.
     result = run(engine, *others(2, 28), SUBJECT)["subject"]
     assert metric(engine, "num_preemptions_total") >= 1
@@ -62,8 +62,8 @@ def test_when_resumed_from_its_events(engine, alone, known, delivered):
 
 def test_another_seed_or_choice_gives_another_answer(engine, alone):
     second_choice = replace(SUBJECT, index=1, params=replace(SUBJECT.params, n=2))
-    for changed in (replace(SUBJECT, seed=8), second_choice):
-        assert run(engine, changed)["subject"].tokens != alone.tokens
+    results = answers(engine, replace(SUBJECT, id="seed", seed=8), second_choice)
+    assert [result.tokens != alone.tokens for result in results.values()] == [True, True]
 
 
 DIGEST = """

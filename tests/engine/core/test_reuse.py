@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from dovetail_engine.protocol.constraints import Turn
-from dovetail_engine.spec_decode.drafters import DRAFTERS, DraftToken
+from dovetail_engine.spec_decode.drafters import DraftToken
 from tests.engine.driving import answers, engine_for, metric, random_prompt, request, submit
 from tests.engine.mixed import MIXED_PARAMS
 from tests.engine.staging import LocalPool, staged_engine
@@ -105,7 +105,15 @@ def visible(outputs):
     return [output._replace(cached_tokens=0) for output in outputs]
 
 
-@pytest.mark.parametrize(("variant", "examples"), [("llama-deep", 60), ("qwen3_5", 30)])
+@pytest.mark.parametrize(
+    ("variant", "examples"),
+    [
+        ("llama-deep", 16),
+        ("qwen3_5", 8),
+        pytest.param("llama-deep", 60, marks=pytest.mark.slow),
+        pytest.param("qwen3_5", 30, marks=pytest.mark.slow),
+    ],
+)
 def test_any_mix_of_requests_and_settings_gives_the_plain_engines_events(
     tiny_model, variant, examples
 ):
@@ -132,7 +140,7 @@ def test_any_mix_of_requests_and_settings_gives_the_plain_engines_events(
         execute, placeholders = engine.executor.execute, []
 
         def watch(step):
-            drafted = engine._in_flight[-1].batch.drafts
+            drafted = engine._queued.drafts
             if len(step.slots) == options["max_batch_size"] and any(drafted.values()):
                 full_steps_with_drafts.append(options["max_batch_size"])
             placeholders.extend(token for token in step.tokens if token < 0)
@@ -153,8 +161,8 @@ def test_any_mix_of_requests_and_settings_gives_the_plain_engines_events(
         for asked in mix:
             got = by_choice(visible(o for o in outputs if o.request_id == asked.id))
             expected = answers(plain, *with_choices(asked))[asked.id].outputs
-            for own, whole in zip(got, by_choice(expected), strict=True):
-                assert own == (whole[: len(own)] if asked.id == dropped else whole)
+            for choice, whole in zip(got, by_choice(expected), strict=True):
+                assert choice == (whole[: len(choice)] if asked.id == dropped else whole)
             if asked.params.logprobs is not None:
                 bare = answers(plain, without_figures(asked))[asked.id]
                 assert bare.tokens == [o.event.token for o in by_choice(expected)[0]]
@@ -187,7 +195,7 @@ def test_right_and_wrong_guesses_under_each_rule(tiny_model, plain, params, monk
             places = range(len(tokens), len(tokens) + limit)
             return [DraftToken(truth[place] + (place % 7 == 0), 1.0) for place in places]
 
-    monkeypatch.setitem(DRAFTERS, "ngram", WrongEverySeventh)
+    monkeypatch.setattr("dovetail_engine.spec_decode.speculator.SuffixDrafter", WrongEverySeventh)
     engine = engine_for(tiny_model("llama-deep"), speculation="ngram", threads=1, **PLUGINS)
     engine.scheduler.speculator.cost.of_next_row = lambda rows: 0
     assert answers(engine, asked)["a"].outputs == expected.outputs
@@ -217,6 +225,8 @@ def test_the_figures_of_forced_tokens_move_no_rule(plain, params, turn):
         # A model that is sure of everything, as a real one is of punctuation.
         sure = [e if e.entropy is None else e._replace(entropy=0.0) for e in events]
         sequence, _ = plain.prepare(replace(asked, events=sure))
-        return [event.token for event in events], [vars(r).get("_run") for r in sequence.rules]
+        return [event.token for event in events], [
+            vars(r).get("_run") for r in sequence.answer.rules
+        ]
 
     assert final_rules(logprobs=1) == final_rules(logprobs=None)

@@ -23,8 +23,8 @@ def test_two_stages_give_the_bits_of_one(tiny_model, variant):
 def test_two_stages_on_triton(tiny_model, monkeypatch):
     device = backends.select("triton", monkeypatch)
     options = {"device": device, "max_batch_size": 2, "kv_cache_gb": 0.001, "dtype": "float32"}
-    split, later = staged_engine(tiny_model(), stages=2, **options)
-    assert later.workers[0].runner.buckets[:3] == [1, 2, 4]
+    split, remote = staged_engine(tiny_model(), stages=2, **options)
+    assert remote.workers[0].runner.buckets[:3] == [1, 2, 4]
     monkeypatch.undo()
     expected = answers(engine_for(tiny_model()), BATCH[0])["0"]
     assert answers(split, BATCH[0])["0"].tokens == expected.tokens
@@ -32,9 +32,9 @@ def test_two_stages_on_triton(tiny_model, monkeypatch):
 
 def test_every_stage_has_a_step_in_flight_and_reports_on_it(tiny_model, tmp_path):
     trace = tmp_path / "trace.jsonl"
-    engine, later = staged_engine(tiny_model("llama-deep"), stages=3, trace_file=str(trace))
+    engine, remote = staged_engine(tiny_model("llama-deep"), stages=3, trace_file=str(trace))
     answers(engine, *BATCH)
-    assert later.most_in_flight == 3
+    assert remote.most_in_flight == 3
     rows = sum(len(asked.prompt) + 2 for asked in BATCH)
     sent = [metric(engine, "stage_activation_bytes_total", stage=stage) for stage in "012"]
     assert sent == [rows * 48 * 4, rows * 48 * 4, 0]
@@ -48,9 +48,9 @@ def test_stages_cover_the_layers_and_hold_about_as_much_as_each_other(smollm2, s
     checkpoint = Checkpoint(str(smollm2))
     model, weights = checkpoint.new_model(), checkpoint.open_weights()
     ranges = [model.stage(index, stages) for index in range(stages)]
-    assert [layer for held in ranges for layer in held.layers] == list(range(30))
-    assert all(held.layers for held in ranges)
-    sizes = [model.weight_bytes(held, weights, model.config.dtype) for held in ranges]
+    assert [layer for layer_range in ranges for layer in layer_range.layers] == list(range(30))
+    assert all(layer_range.layers for layer_range in ranges)
+    sizes = [model.weight_bytes(layer_range, weights, model.config.dtype) for layer_range in ranges]
     assert stages == 30 or max(sizes) < 1.15 * min(sizes)
 
 

@@ -22,7 +22,7 @@ def test_an_adapters_end_token_is_allowed_once_the_grammar_is_met(tiny_model):
     rule = factory.create(request, 9).grammar
 
     def allowed():
-        rule.mask = factory.grammars.masks([rule.matcher])[0]
+        rule.set_mask(factory.grammars.masks([rule.matcher])[0])
         rule.edit(SamplingMetadata(1.0, 1.0, 0.0, 0, 0, 0))
         bits = np.unpackbits(rule.mask.view(np.uint8), bitorder="little")
         return [bool(bits[token]) for token in (letter, added_end, min(vocabulary.end_tokens))]

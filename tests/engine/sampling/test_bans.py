@@ -109,3 +109,18 @@ def test_a_bad_word_of_several_tokens_loses_only_its_last(tiny_model):
 def test_bad_words_past_the_limits_are_refused(words):
     with pytest.raises(RequestError, match="bad_words"):
         SamplingParams(bad_words=words)
+
+
+def test_bans_that_leave_no_allowed_token_are_refused_by_name(suppressing):
+    folder, suppressed, _ = suppressing
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    letter = tokenizer.convert_tokens_to_ids("X")
+    with LLM(folder) as llm:
+        for cause, fields in [
+            ("bad_words", {"allowed_token_ids": [letter], "bad_words": ["X"]}),
+            ("min_tokens", {"allowed_token_ids": [tokenizer.eos_token_id], "min_tokens": 1}),
+            ("the model's generation config", {"allowed_token_ids": suppressed}),
+        ]:
+            with pytest.raises(RequestError, match=f"each is banned by {cause}") as caught:
+                llm.generate("a", SamplingParams(**fields))
+            assert caught.value.param == "allowed_token_ids"

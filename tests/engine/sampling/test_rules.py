@@ -143,9 +143,10 @@ def test_device_and_host_give_the_events_that_each_row_gets_alone(engine, tiny_m
 
 
 def test_a_row_with_nothing_left_fails_alone(engine):
-    impossible = request("bad", [5], allowed_token_ids=[END], min_tokens=2)
+    (letter,) = engine.vocabulary.encode("X")
+    impossible = request("bad", [5], allowed_token_ids=[letter], bad_words=["XX"])
     results = run(engine, impossible, request("good", [5]))
-    assert "No token can be drawn" in results["bad"].outputs[0].stop_reason
+    assert "No token can be drawn" in results["bad"].outputs[1].stop_reason
     assert len(results["good"].tokens) == 16
 
 
@@ -198,7 +199,7 @@ def test_a_failed_copy_fails_its_rows_and_frees_their_pages(engine, monkeypatch)
     def broken(*_):
         raise RuntimeError("no memory")
 
-    monkeypatch.setattr(engine.executor.worker.sampler.kernels, "copy_to_host", broken)
+    monkeypatch.setattr(engine.executor.worker.kernels.runtime, "copy_to_host", broken)
     results = run(engine, with_plugin("spell", []), request("plain", PROMPT))
     assert "could not be copied" in results["spell"].outputs[0].stop_reason
     assert (len(results["plain"].tokens), metric(engine, "kv_cache_usage_perc")) == (16, 0)

@@ -2,6 +2,7 @@
 
 import math
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -75,11 +76,17 @@ class Ready(SimpleNamespace):
     __hash__, __eq__ = object.__hash__, object.__eq__
 
 
+def speculator_with(propose):
+    drafter = SimpleNamespace(propose=propose)
+    with mock.patch("dovetail_engine.spec_decode.speculator.SuffixDrafter", lambda: drafter):
+        return Speculator(can_resample=True)
+
+
 def drafted(batch, chance, left=100, room=100):
-    drafter = SimpleNamespace(propose=lambda tokens, limit: [DraftToken(1, chance)] * limit)
-    state = {"max_tokens": left, "generated": 0, "stateful": False, "drafter": None, "tokens": []}
+    speculator = speculator_with(lambda tokens, limit: [DraftToken(1, chance)] * limit)
+    state = {"max_tokens": left, "generated": 0, "stateful": False, "tokens": []}
     ready = [Ready(**state) for _ in range(batch)]
-    drafts = Speculator(lambda: drafter, True).drafts(ready, batch, min(room, 32 - batch))
+    drafts = speculator.drafts(ready, batch, min(room, 32 - batch))
     return sum(map(len, drafts.values()))
 
 
@@ -95,9 +102,9 @@ def test_in_a_large_batch_a_sequence_with_a_match_is_found_and_then_drafts_in_ev
         asked.append(tokens)
         return [DraftToken(1, 1.0)] if tokens == [77] else []
 
-    state = {"max_tokens": 100, "generated": 0, "stateful": False, "drafter": None}
+    state = {"max_tokens": 100, "generated": 0, "stateful": False}
     ready = [Ready(**state, tokens=[number]) for number in range(256)]
-    speculator = Speculator(lambda: SimpleNamespace(propose=propose), True)
+    speculator = speculator_with(propose)
     speculator.cost.knee = 1000
     drafts = [speculator.drafts(ready, 256, 64) for _ in range(16)]
     assert drafts[7:] == [{ready[77]: [1]}] * 9

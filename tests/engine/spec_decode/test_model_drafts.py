@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,6 @@ from safetensors.torch import load_file
 
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.options import EngineOptions
-from dovetail_engine.spec_decode.drafters import DRAFTERS
 from tests import backends, tiny
 from tests.engine.driving import answers, engine_for, metric, random_prompt, request
 from tests.engine.mixed import MIXED
@@ -24,7 +24,7 @@ class NoMatches:
 
 @pytest.fixture
 def no_matches(monkeypatch):
-    monkeypatch.setitem(DRAFTERS, "ngram", NoMatches)
+    monkeypatch.setattr("dovetail_engine.spec_decode.speculator.SuffixDrafter", NoMatches)
 
 
 @pytest.fixture(scope="module")
@@ -85,17 +85,18 @@ def transformers_drafts(folder, tokens, drafts):
 def watch_drafts(engine, asked):
     """The sequence's tokens, draft tokens and their logits, for each step that drafted."""
     runner, seen = engine.executor.worker.drafter, {}
-    propose = runner.propose
+    run_draft = runner.draft
 
-    def spy(*arguments):
-        ((token, _),) = drawn = propose(*arguments)
+    def spy(inputs):
+        output = run_draft(inputs)
+        ((token, _),) = output.drafts
         draft = seen.setdefault(tuple(engine.scheduler.running[0].tokens), [])
         draft.append((token, runner._head._logits[0].cpu().clone()))
-        return drawn
+        return output
 
-    runner.propose = spy
+    runner.draft = spy
     result = answers(engine, asked)[asked.id]
-    runner.propose = propose
+    runner.draft = run_draft
     return result, [(list(tokens), *zip(*draft, strict=True)) for tokens, draft in seen.items()]
 
 
@@ -202,6 +203,17 @@ def test_a_drafter_that_is_always_wrong_is_seldom_run(with_head, no_matches):
     engine.scheduler.speculator.model.round_cost = lambda *_: 0.3
     _, steps = watch_drafts(engine, request("a", [5], max_tokens=400, temperature=0))
     assert 5 < len(steps) < 60
+
+
+def test_a_draft_model_that_runs_out_of_memory_costs_only_its_drafts(
+    tiny_model, no_matches, monkeypatch
+):
+    engine = eager(engine_for(tiny_model(), speculation="draft", draft_model=tiny_model()))
+    exhausted = mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory."))
+    monkeypatch.setattr(engine.executor.worker.drafter._runner, "forward", exhausted)
+    asked = request("a", random_prompt(20), max_tokens=6)
+    assert answers(engine, asked) == answers(engine_for(tiny_model()), asked)
+    assert (exhausted.called, counts(engine)) == (True, [0, 0])
 
 
 def test_a_sure_suffix_match_goes_before_the_model(tiny_model):

@@ -8,7 +8,13 @@ from unittest import mock
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks.no_ops import PADDED_VOCABULARY, NoOpKernels, no_op_engine, no_op_launches
+from benchmarks.no_ops import (
+    PADDED_VOCABULARY,
+    NoOpRuntime,
+    no_op_engine,
+    no_op_kernels,
+    no_op_launches,
+)
 from benchmarks.shapes import SHAPES
 from dovetail_engine.protocol.constraints import Turn
 from dovetail_engine.text.vocabulary import Vocabulary
@@ -156,7 +162,7 @@ def graph_allocations(shape="Qwen3-8B", **settings):
     """What each graph allocates. Serving fails if a graph would not hold what its step needs."""
     allocations = []
     capture = functools.partialmethod(checked_capture, allocations=allocations)
-    with no_op_launches() as launches, mock.patch.object(NoOpKernels, "capture", capture):
+    with no_op_launches() as launches, mock.patch.object(NoOpRuntime, "capture", capture):
         engine = no_op_engine(
             launches, qwen3(1 + (shape in NEWER), shape), kv_cache_gb=0.5, **settings
         )
@@ -176,8 +182,12 @@ def warm_variants_on_sm_90(shape, **settings):
 def stale_graph():
     """Replay a graph whose grid follows a number on the host."""
     with no_op_launches() as launches:
-        kernels, rows, x = NoOpKernels(launches, False), [2], torch.zeros(3, 8)
-        replay = checked_capture(kernels, lambda: kernels.rowwise.scale(x[: rows[0]], 2.0), [])
+        kernels = no_op_kernels(launches)
+        rows = [2]
+        x = torch.zeros(3, 8)
+        replay = checked_capture(
+            kernels.runtime, lambda: kernels.rowwise.scale(x[: rows[0]], 2.0), []
+        )
         replay()
         rows[0] = 3
         replay()

@@ -5,6 +5,7 @@ import gc
 import itertools
 import weakref
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -15,13 +16,21 @@ from dovetail_engine.cache import sizing
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.options import EngineOptions
-from dovetail_engine.worker.loading import ModelSource, load_worker
+from dovetail_engine.worker.loading import ModelSource, load_shard
 from dovetail_engine.worker.model_runner import graph_buckets
-from dovetail_kernels.gpu.backend import triton_kernels
+from dovetail_engine.worker.worker import Worker
+from dovetail_kernels.gpu.attention.backend import TritonAttention
+from dovetail_kernels.gpu.linear.backend import TritonLinear
+from dovetail_kernels.gpu.rowwise.backend import TritonRowwise
+from dovetail_kernels.gpu.runtime import TritonRuntime
 from tests import backends, tiny
 from tests.engine.driving import engine_for, random_prompt, request, run
 
-OPERATIONS = ["embed", "linear", "rms_norm", "scale", "rope_and_cache", "attention", "glu"]
+OPERATIONS = {
+    TritonLinear: ["embed", "matmul"],
+    TritonRowwise: ["rms_norm", "scale", "glu"],
+    TritonAttention: ["rope_and_cache", "attend"],
+}
 
 
 @pytest.fixture
@@ -34,16 +43,19 @@ def triton_engine(tiny_model, monkeypatch):
     return build
 
 
-def record(kernels, operations):
+def record(runtime, operations):
     """As a graph does, a replay repeats the same calls on the same addresses, and no other code."""
     calls = []
-    for name in OPERATIONS:
-        method = getattr(kernels, name)
-        setattr(kernels, name, lambda *arguments, method=method: calls.append((method, arguments)))
-    operations()
-    for name in OPERATIONS:
-        delattr(kernels, name)
-    return lambda: [method(*arguments) for method, arguments in calls]
+
+    def noting(method):
+        return lambda *arguments, **named: calls.append(partial(method, *arguments, **named))
+
+    with pytest.MonkeyPatch.context() as patch:
+        for part, names in OPERATIONS.items():
+            for name in names:
+                patch.setattr(part, name, noting(getattr(part, name)))
+        operations()
+    return lambda: [call() for call in calls]
 
 
 def assert_gives_transformers_logits(engine, folder, prompts):
@@ -67,19 +79,19 @@ def test_buckets_hold_a_full_batch_with_its_drafts_and_waste_little():
 
 def test_every_step_within_the_buckets_is_one_replay(triton_engine, tiny_model, monkeypatch):
     """The model has a sliding and a full layer, and its steps mix prompts with decode rows."""
-    capture, replays = triton_kernels.capture if backends.ON_GPU else record, []
+    capture, replays = TritonRuntime.capture if backends.ON_GPU else record, []
 
-    def counting(kernels, operations):
-        replay = capture(kernels, operations)
+    def counting(runtime, operations):
+        replay = capture(runtime, operations)
         return lambda: replays.append(replay())
 
-    monkeypatch.setattr(triton_kernels, "capture", counting)
+    monkeypatch.setattr(TritonRuntime, "capture", counting)
     monkeypatch.setattr("dovetail_engine.worker.model_runner.graph_buckets", lambda _: [4, 38])
     engine = triton_engine("qwen2", max_batch_tokens=38)
     worker, steps = engine.executor.worker, []
     forward = worker.runner.forward
     worker.runner.forward = lambda step: steps.append(sorted(step.counts)) or forward(step)
-    worker.model.forward = lambda *_: pytest.fail("A step ran eagerly.")
+    worker.runner._forward = lambda *_: pytest.fail("A step ran eagerly.")
     replays.clear()
     prompts = {"a": random_prompt(2), "b": random_prompt(71)}
     assert_gives_transformers_logits(engine, tiny_model("qwen2"), prompts)
@@ -96,13 +108,13 @@ def test_a_step_past_the_buckets_runs_eagerly(triton_engine, tiny_model, monkeyp
 def test_a_failed_capture_drops_the_earlier_graphs(triton_engine, tiny_model, monkeypatch, caplog):
     graphs = []
 
-    def capture_once(kernels, operations):
+    def capture_once(runtime, operations):
         if graphs:
             raise RuntimeError("operation not permitted when stream is capturing")
-        graphs.append(weakref.ref(replay := record(kernels, operations)))
+        graphs.append(weakref.ref(replay := record(runtime, operations)))
         return replay
 
-    monkeypatch.setattr(triton_kernels, "capture", capture_once)
+    monkeypatch.setattr(TritonRuntime, "capture", capture_once)
     engine = triton_engine(max_batch_tokens=4)
     assert ([graph() for graph in graphs], engine.executor.worker.runner.buckets) == ([None], [])
     assert "without CUDA graphs, which is slower: operation not permitted" in caplog.text
@@ -140,7 +152,7 @@ def test_no_graph_outlives_another_when_a_model_has_a_draft_model(
 ):
     """The cache is sized as on a GPU, by a trial. The real graphs are the 5th to the 8th."""
     workspace = SharedWorkspace(fails_at)
-    monkeypatch.setattr(triton_kernels, "capture", lambda _, run: workspace.capture(run))
+    monkeypatch.setattr(TritonRuntime, "capture", lambda _, run: workspace.capture(run))
     monkeypatch.setattr("dovetail_engine.worker.model_runner.graph_buckets", lambda _: [1, 2])
     monkeypatch.setattr("dovetail_engine.worker.model_runner.ModelRunner._run", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**29, 2**20))
@@ -150,13 +162,14 @@ def test_no_graph_outlives_another_when_a_model_has_a_draft_model(
     )
     backends.select("triton", monkeypatch)
     model, draft = (ModelSource.open(Checkpoint(str(tiny_model())), options) for _ in range(2))
-    worker, capacity = load_worker(replace(model, draft=draft), options, 0, None)
+    shard, capacity = load_shard(replace(model, draft=draft), options, 0, None)
     needs, memory = sizing.MemoryNeeds(0, 1), sizing.MemorySnapshot(2**29)
-    sizing.gpu_cache_bytes(capacity, needs, options, memory, worker.dry_run)
+    sizing.gpu_cache_bytes(capacity, needs, options, memory, partial(Worker, shard))
     assert (workspace.captured, len(workspace.graphs)) == (4, 0)
-    worker.start(capacity)
+    worker = Worker(shard, capacity)
     gc.collect()
     assert [graph.dangling for graph in workspace.graphs] == [False] * left
+    assert len(worker.runner.buckets) == left // 2
 
 
 def test_a_capture_that_breaks_the_device_stops_the_engine(triton_engine, monkeypatch, caplog):
@@ -165,11 +178,11 @@ def test_a_capture_that_breaks_the_device_stops_the_engine(triton_engine, monkey
     def wait(*_):
         raise RuntimeError("an illegal memory access was encountered")
 
-    def capture(kernels, operations):
-        kernels.runtime.seconds = wait
+    def capture(runtime, operations):
+        runtime.seconds = wait
         raise RuntimeError("the capture was invalidated")
 
-    monkeypatch.setattr(triton_kernels, "capture", capture)
+    monkeypatch.setattr(TritonRuntime, "capture", capture)
     with pytest.raises(ModelError, match=r"capture was invalidated.*illegal memory access"):
         triton_engine(max_batch_tokens=4)
     assert "without CUDA graphs" not in caplog.text
@@ -201,8 +214,8 @@ def test_a_capture_that_cannot_end_leaves_the_callers_stream_current(monkeypatch
     for name, value in (stand_ins | {"synchronize": lambda: None}).items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(torch._C, "_host_emptyCache", lambda: None, raising=False)
-    kernels = triton_kernels(torch.device("cpu"))
-    kernels._side = side
+    runtime = TritonRuntime(torch.device("cpu"))
+    runtime._side_stream = side
     with pytest.raises(RuntimeError, match="invalidated"):
-        kernels.runtime.capture(lambda: None)
+        runtime.capture(lambda: None)
     assert current == [main]

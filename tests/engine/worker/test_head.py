@@ -38,10 +38,9 @@ def test_requests_get_the_same_events_with_the_screen_on_and_off(tmp_path, varia
     whole, screened = (
         engine_for(folder, dtype="bfloat16", screened_head=on) for on in (False, True)
     )
-    expected, kernels = answers(whole, *asked), screened.executor.worker.kernels
-    with mock.patch.object(
-        kernels, "linear_marked", wraps=kernels.sampling.linear_marked
-    ) as marked:
+    expected = answers(whole, *asked)
+    sampling = screened.executor.worker.kernels.sampling
+    with mock.patch.object(sampling, "linear_marked", wraps=sampling.linear_marked) as marked:
         for size in (1, 3):
             for first in range(0, len(asked), size):
                 for name, result in answers(screened, *asked[first : first + size]).items():

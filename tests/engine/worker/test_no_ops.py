@@ -44,7 +44,7 @@ def test_a_decode_or_mixed_step_is_one_replay_and_the_tail(uninterpreted, layers
     steps = [*within, beyond]
     *graphed, eager = uninterpreted(serving.launches_of_steps, layers, steps, overlapped)
     assert "replay" not in eager
-    assert eager.count("_rope_and_cache") == layers
+    assert eager.count("_rope_and_cache_kernel") == layers
     in_layers = {name for name in eager if eager.count(name) >= layers} - {"cuBLAS"}
     for tail in graphed:
         # Under `async_scheduling`, a call launches one step's tail and then the next one's replay.

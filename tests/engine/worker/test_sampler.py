@@ -18,14 +18,16 @@ def engine(tiny_model):
 
 def watch(engine, monkeypatch, names):
     """The first argument of each call of these kernels, by name."""
-    kernels, seen = engine.executor.worker.sampler.kernels, defaultdict(list)
+    kernels = engine.executor.worker.kernels
+    seen = defaultdict(list)
     for name in names:
+        part = kernels.linear if name == "matmul" else kernels.sampling
 
-        def spy(first, *rest, name=name, real=getattr(kernels, name)):  # noqa: B008
+        def spy(first, *rest, name=name, real=getattr(part, name)):  # noqa: B008
             seen[name].append(first)
             return real(first, *rest)
 
-        monkeypatch.setattr(kernels, name, spy)
+        monkeypatch.setattr(part, name, spy)
     return seen
 
 
@@ -48,11 +50,11 @@ def plain(count):
 def test_one_unusual_row_leaves_the_others_their_head(engine, monkeypatch, unusual):
     odd, others = request("odd", [9], max_tokens=3, **unusual), plain(4)
     apart = answers(engine, *others) | answers(engine, odd)
-    seen = watch(engine, monkeypatch, ["linear", "head_topk", "summarise", "top_k"])
+    seen = watch(engine, monkeypatch, ["matmul", "head_topk", "summarise", "top_k"])
     assert answers(engine, *others[:2], odd, *others[2:]) == apart
     rows = {name: [len(first) for first in calls] for name, calls in seen.items()}
     # The layers' products are replayed from a capture, so the last ones seen are the head's.
-    assert rows.pop("linear")[-3:] == [5] * 3
+    assert rows.pop("matmul")[-3:] == [5] * 3
     assert rows == ({"summarise": [1] * 3, "top_k": [1] * 3} if "logprobs" in unusual else {})
 
 

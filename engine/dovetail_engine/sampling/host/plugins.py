@@ -40,11 +40,11 @@ class Plugins:
 
     def due(self, params: SamplingParams, greedy: bool) -> dict[str, Any]:
         """The arguments of the plug-ins that a row needs, in the order of the settings."""
-        given = params.logits_processor_args or {}
+        arguments = params.logits_processor_args or {}
         return {
-            name: given[name]
+            name: arguments[name]
             for name, plugin in self._by_name.items()
-            if name in given and not (greedy and getattr(plugin, "argmax_invariant", False))
+            if name in arguments and not (greedy and getattr(plugin, "argmax_invariant", False))
         }
 
     def run(self, row: Tensor, metadata: SamplingMetadata) -> int | None:

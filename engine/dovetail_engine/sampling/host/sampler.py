@@ -27,7 +27,16 @@ def warm_up_metadata(vocab_size: int) -> SamplingMetadata:
     changes = dict.fromkeys(CHANGE_ORDER, LogitChange(np.zeros(1, np.int32)))
     mask = np.full(-(-vocab_size // 32), -1, np.int32)
     return SamplingMetadata(
-        1.0, 0.9, 0.0, 0, 0, 0, logprobs=2, processed=True, mask=mask, changes=changes
+        temperature=1.0,
+        top_p=0.9,
+        min_p=0.0,
+        top_k=0,
+        seed=0,
+        counter=0,
+        logprobs=2,
+        processed=True,
+        mask=mask,
+        changes=changes,
     )
 
 

@@ -1,11 +1,25 @@
 """Limits the draw to a request's `allowed_token_ids`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
+from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.sampling import SamplingMetadata
 from dovetail_engine.sampling.rules.base import Rule
+
+
+def check_some_allowed(allowed: Collection[int], bans: Mapping[str, Iterable[int]]) -> None:
+    """Refuses a request whose first draw would have no token. `bans` are keyed by their cause."""
+    left = set(allowed)
+    causes = []
+    for cause, tokens in bans.items():
+        if banned := left.intersection(tokens):
+            left -= banned
+            causes.append(cause)
+    if not left:
+        problem = f"holds no token that can be drawn: each is banned by {' or '.join(causes)}."
+        raise RequestError.for_field("allowed_token_ids", problem)
 
 
 class AllowedTokens(Rule):

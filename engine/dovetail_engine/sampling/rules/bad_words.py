@@ -21,6 +21,11 @@ class BannedRuns:
         self.lasts = {prefix: np.array(sorted(ids), np.int32) for prefix, ids in lasts.items()}
         self.prefix_lengths = sorted({len(prefix) for prefix in lasts})
 
+    @property
+    def single_tokens(self) -> list[int]:
+        """The runs of one token, which are banned at every position."""
+        return self.lasts[()].tolist() if () in self.lasts else []
+
 
 def spell_words(words: Iterable[str], vocabulary: Vocabulary) -> list[Run]:
     """As in vLLM, a word is banned as the tokenizer splits it, with and without a space before."""

@@ -2,16 +2,16 @@
 
 import functools
 import importlib.util
-from dataclasses import replace
 from typing import NamedTuple
 
 from dovetail_engine.grammar.compiler import GrammarCompiler, needs_grammar
 from dovetail_engine.protocol.constraints import StructuredOutput, Turn
 from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.protocol.sampling import PenaltySettings
 from dovetail_engine.sampling.rules.adaptive import AdaptiveSampling
-from dovetail_engine.sampling.rules.allowed_tokens import AllowedTokens
+from dovetail_engine.sampling.rules.allowed_tokens import AllowedTokens, check_some_allowed
 from dovetail_engine.sampling.rules.bad_words import BadWords, BannedRuns, spell_words
 from dovetail_engine.sampling.rules.base import Rule
 from dovetail_engine.sampling.rules.grammar import GrammarRule
@@ -31,8 +31,8 @@ from dovetail_engine.text.spelling import Speller
 from dovetail_engine.text.vocabulary import Vocabulary
 
 
-class SequenceState(NamedTuple):
-    """A sequence's state apart from its tokens. The parser must see a token before the rules."""
+class RuleSet(NamedTuple):
+    """A sequence's parser and rules. The parser must see each token before the rules do."""
 
     parser: OutputParser
     rules: list[Rule]
@@ -57,19 +57,18 @@ class RuleFactory:
         if importlib.util.find_spec("llguidance"):
             self.grammars.warm_up()
 
-    def create(self, request: Request, max_tokens: int) -> SequenceState:
+    def create(self, request: Request, max_tokens: int) -> RuleSet:
         """This may compile a grammar, so it is never called on the step thread."""
         params = request.params
         vocabulary = self.vocabulary
         speller = self._speller
-        if request.end_tokens:
-            vocabulary = replace(vocabulary, end_tokens=vocabulary.end_tokens | request.end_tokens)
+        end_tokens = request.all_end_tokens(vocabulary.end_tokens)
         turn = request.turn or Turn()
         use = turn.tool_use
         structure = params.structured_outputs
         assert structure is None or isinstance(structure, StructuredOutput)
         constrained = needs_grammar(structure, use)
-        shown = self.vocabulary if params.skip_special_tokens else self.vocabulary.spelled
+        shown = vocabulary if params.skip_special_tokens else vocabulary.spelled
         parser = OutputParser(request, shown, exact=constrained)
         grammar = None
         opener = (TOOL_FORMATS[use.format] if use else DEFAULT_TOOL_FORMAT).call_sign
@@ -90,9 +89,7 @@ class RuleFactory:
         if use and use.choice == "none" and opener:
             rules.append(MarkerGuard(opener, lambda _: True, parser, speller))
         if params.min_tokens:
-            rules.append(
-                MinTokens(params.min_tokens, {*vocabulary.end_tokens, *params.stop_token_ids})
-            )
+            rules.append(MinTokens(params.min_tokens, {*end_tokens, *params.stop_token_ids}))
         if vocabulary.bans.first:
             rules.append(MinTokens(1, vocabulary.bans.first))
         if params.bad_words or vocabulary.bans.runs:
@@ -100,9 +97,10 @@ class RuleFactory:
         if constrained:
             frame = thinking.name if thinking.frames_answer else None
             compiled = self.grammars.compile(structure, use, frame)
-            grammar = GrammarRule(compiled, parser, speller, self.vocabulary, request.end_tokens)
+            grammar = GrammarRule(compiled, parser, speller, vocabulary, end_tokens)
             rules.append(grammar)
         if params.allowed_token_ids is not None:
+            check_some_allowed(params.allowed_token_ids, self._first_bans(params, end_tokens))
             rules.append(AllowedTokens(params.allowed_token_ids, vocabulary.size))
         adaptive = params.adaptive_sampling
         penalties = penalty_settings(params)
@@ -117,7 +115,19 @@ class RuleFactory:
         names = None
         if use and use.choice == "auto" and not constrained and params.allowed_token_ids is None:
             names = ToolNameGuard(use, parser, speller, vocabulary)
-        return SequenceState(parser, rules, grammar, names, budget, penalties)
+        return RuleSet(parser, rules, grammar, names, budget, penalties)
+
+    def _first_bans(
+        self, params: SamplingParams, end_tokens: frozenset[int]
+    ) -> dict[str, list[int]]:
+        """The tokens that cannot begin an answer, by what bans them."""
+        bans = self.vocabulary.bans
+        by_the_model = [*bans.always, *bans.first, *self._banned_runs(()).single_tokens]
+        return {
+            "the model's generation config": by_the_model,
+            "bad_words": self._banned_runs(tuple(params.bad_words)).single_tokens,
+            "min_tokens": [*end_tokens, *params.stop_token_ids] if params.min_tokens else [],
+        }
 
     def _spell_banned_runs(self, words: tuple[str, ...]) -> BannedRuns:
         return BannedRuns([*self.vocabulary.bans.runs, *spell_words(words, self.vocabulary)])

@@ -26,7 +26,7 @@ def _forbid(mask: np.ndarray, tokens: Iterable[int]) -> None:
 
 
 class GrammarRule(Rule):
-    """The engine fills `mask` before each draw, for all the matchers of a batch at once."""
+    """The engine calls `set_mask` before each draw, since it works out a batch's masks at once."""
 
     def __init__(
         self,
@@ -34,17 +34,17 @@ class GrammarRule(Rule):
         parser: OutputParser,
         speller: Speller,
         vocabulary: Vocabulary,
-        added_ends: frozenset[int] = frozenset(),
+        end_tokens: frozenset[int],
     ) -> None:
-        """`added_ends` are an adapter's end tokens, of which the compiled grammar knows nothing."""
+        """`end_tokens` include an adapter's, of which the compiled grammar knows nothing."""
         self._compiled = compiled
         self.deferrals = 0
         """How many steps in a row have had no time left for its mask."""
         self.mask = np.zeros(-(-vocabulary.size // 32), np.int32)
         self.complete = False
         self._thought = parser.thought
-        self._ends = vocabulary.end_tokens | added_ends
-        self._added_ends = sorted(added_ends - vocabulary.end_tokens)
+        self._ends = end_tokens
+        self._added_ends = sorted(end_tokens - vocabulary.end_tokens)
         may_think = self._thought.phase != "after"
         may_open = self._thought.phase == "before"
         self._opener = speller.spell(self._thought.opener) if may_open else ()
@@ -67,6 +67,13 @@ class GrammarRule(Rule):
     def error(self) -> str:
         error = self.matcher.get_error()
         return error and f"{wording.explain(error)}."
+
+    def set_mask(self, mask: np.ndarray) -> None:
+        self.mask = mask
+        self.deferrals = 0
+
+    def defer(self) -> None:
+        self.deferrals += 1
 
     def edit(self, metadata: SamplingMetadata) -> None:
         if self._phase == "inside":

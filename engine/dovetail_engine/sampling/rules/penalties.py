@@ -25,7 +25,7 @@ class HostPenalties(Rule):
     """
 
     def __init__(self, request: Request, settings: PenaltySettings) -> None:
-        self._repetition, self._frequency, self._presence = settings
+        self._settings = settings
         seen = dict.fromkeys(request.prompt if settings.repetition != 1 else ())
         self._slots = {token: slot for slot, token in enumerate(seen)}
         self._ids = np.array([*seen, 0], np.int32)
@@ -34,12 +34,14 @@ class HostPenalties(Rule):
     def edit(self, metadata: SamplingMetadata) -> None:
         if used := len(self._slots):
             counts = self._counts[:used]
-            shifts = -self._frequency * counts - self._presence * (counts > 0)
-            metadata.changes["penalties"] = LogitChange(self._ids[:used], self._repetition, shifts)
+            repetition, frequency, presence = self._settings
+            shifts = -frequency * counts - presence * (counts > 0)
+            metadata.changes["penalties"] = LogitChange(self._ids[:used], repetition, shifts)
 
     def observe(self, event: TokenEvent) -> None:
         slot = self._slots.setdefault(event.token, len(self._slots))
         if slot == len(self._ids):
-            self._ids, self._counts = (np.pad(a, (0, slot)) for a in (self._ids, self._counts))
+            self._ids = np.pad(self._ids, (0, slot))
+            self._counts = np.pad(self._counts, (0, slot))
         self._ids[slot] = event.token
         self._counts[slot] += 1

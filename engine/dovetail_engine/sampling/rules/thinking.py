@@ -118,9 +118,8 @@ class ThinkingControl(Rule):
     def _arm(self, reason: str) -> None:
         if not self.armed:
             self.armed = reason, self._thought.tokens
-            counts = self._thought.tokens, self.budget, self._run
             message = "%s: close armed by %s at %d thinking tokens (budget %s, confident run %d)."
-            log.info(message, self._name, reason, *counts)
+            log.info(message, self._name, reason, self._thought.tokens, self.budget, self._run)
 
     def _review(self) -> None:
         if self._thought.phase != "inside":

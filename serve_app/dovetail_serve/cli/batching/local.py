@@ -71,7 +71,9 @@ class _LocalHandle:
         checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
         options = dataclasses.replace(settings.engine_options(), threads=settings.local_threads())
         engine = load_engine(checkpoint, options)
-        parts = engine_parts(checkpoint, options, engine.capacity.max_model_len)
+        parts = engine_parts(
+            checkpoint, options, engine.capacity.max_model_len, engine.device_parts()
+        )
         self.batch_size = engine.capacity.max_batch_size
         self.server = EngineServer(engine, parts, settings, _REPLICA, lambda _: False)
 

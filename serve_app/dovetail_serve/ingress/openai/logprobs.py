@@ -52,7 +52,7 @@ class LogprobBuffer:
     def __init__(self, tokenizer: Tokenizer, request: Request, offset: int = 0) -> None:
         params = request.params
         vocabulary = tokenizer.vocabulary
-        ends = frozenset() if params.ignore_eos else vocabulary.end_tokens | request.end_tokens
+        ends = frozenset() if params.ignore_eos else request.all_end_tokens(vocabulary.end_tokens)
         self._silent = () if params.include_stop_str_in_output else ends | {*params.stop_token_ids}
         """The tokens that end the answer and add no text."""
         shown = vocabulary if params.skip_special_tokens else vocabulary.spelled

@@ -1,0 +1,66 @@
+"""What a worker does for each of the commands in `control.py`."""
+
+import functools
+import logging
+from typing import Any
+
+from dovetail_engine.cache.layout import CacheLayout
+from dovetail_engine.control import (
+    Command,
+    DescribeWorker,
+    LoadAdapter,
+    Reply,
+    ReportFingerprint,
+    WorkerInfo,
+)
+from dovetail_engine.protocol.fingerprint import Parts
+from dovetail_engine.worker.device import device_parts, queues_work
+from dovetail_engine.worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+def run_command(command: Command[Any], worker: Worker) -> Reply:
+    """A failure is returned and not raised, so that the other workers still get the command."""
+    try:
+        return Reply(handle(command, worker))
+    except Exception as error:
+        log.exception("The command %s failed.", type(command).__name__)
+        return Reply(error=repr(error))
+
+
+@functools.singledispatch
+def handle(command: Command[Any], worker: Worker) -> Any:
+    raise NotImplementedError("This command has no handler.")
+
+
+@handle.register
+def _load_adapter(command: LoadAdapter, worker: Worker) -> None:
+    model = worker.model
+    for lora in model.adaptable(model.layer_range):
+        lora.fill(worker.kernels, command.slot, command.weights.pairs)
+    for layer in model.replaceable:
+        layer.replace(worker.kernels, command.slot, command.weights.whole, worker.dtype)
+
+
+@handle.register
+def _describe_worker(command: DescribeWorker, worker: Worker) -> WorkerInfo:
+    model = worker.model
+    capacity = worker.runner.capacity
+    token_bytes = CacheLayout(model.cache_specs).token_bytes(
+        model.caches_of(model.layer_range), worker.kernels.attention, worker.dtype
+    )
+    return WorkerInfo(
+        device=str(worker.kernels.device),
+        dtype=str(worker.dtype).removeprefix("torch."),
+        queues_work=queues_work(worker.kernels.device),
+        capacity=capacity,
+        kv_bytes=capacity.pages * capacity.page_size * token_bytes,
+        cache_specs=model.cache_specs,
+        draft_model=worker.drafter.describe(model) if worker.drafter else None,
+    )
+
+
+@handle.register
+def _report_fingerprint(command: ReportFingerprint, worker: Worker) -> Parts:
+    return device_parts(worker.options, worker.model.config.dtype)
