@@ -46,16 +46,17 @@ def random_blocks(kind, rows, depth, random, size=0.05):
     if kind == "MXFP4":
         blocks[:, 0] = round(126 + np.log2(size)) - blocks[:, 0] % 3
         return blocks.reshape(rows, -1)
-    halves, places = blocks.view(np.float16), [place // 2 for place in _HALVES.get(kind, (0,))]
+    halves = blocks.view(np.float16)
+    places = [place // 2 for place in _HALVES.get(kind, (0,))]
     halves[:, places] = 1
     size /= np.sqrt(np.square(gguf.dequantize(blocks, Kind[kind])).mean())
     halves[:, places] = random.normal(0, size, (len(blocks), len(places)))
     return blocks.reshape(rows, -1)
 
 
-def save_twin(folder, variant, **shape):
+def save_twin(folder, variant, dtype=torch.float32, **shape):
     kind, options = (VARIANTS | MIXTURES | tiny.HYBRIDS | tiny.OTHERS)[variant]
-    return tiny.save_random(folder, kind, options | shape)
+    return tiny.save_random(folder, kind, options | shape, dtype)
 
 
 def _metadata(folder, config, arch):
@@ -79,7 +80,8 @@ def _metadata(folder, config, arch):
         "logit_scale": getattr(config, "logits_scaling", None),
     }
     if rope["rope_type"] in ("linear", "yarn"):
-        keys["rope.scaling.type"], keys["rope.scaling.factor"] = rope["rope_type"], rope["factor"]
+        keys["rope.scaling.type"] = rope["rope_type"]
+        keys["rope.scaling.factor"] = rope["factor"]
         keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
     return {f"{arch}.{key}": value for key, value in keys.items()} | tokenizer_metadata(
         folder, config
@@ -148,17 +150,20 @@ def convert(twin, target, kinds="F32", metadata=(), tensors=(), arch=None, **spl
     `kinds` is the type of all matrices, or a type for each module, such as `attn_q`.
     """
     shutil.copytree(twin, target, dirs_exist_ok=True)
-    config, random = transformers.AutoConfig.from_pretrained(twin), np.random.default_rng(0)
+    config = transformers.AutoConfig.from_pretrained(twin)
+    random = np.random.default_rng(0)
     family = _ARCHITECTURES.get(config.model_type, config.model_type)
     layout = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}[family]
     names = gguf.get_tensor_name_map(layout, config.num_hidden_layers)
     heads = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}
-    weights, stored = load_file(twin / "model.safetensors"), {}
+    weights = {name: t.float() for name, t in load_file(twin / "model.safetensors").items()}
+    stored = {}
     stacks = defaultdict(dict)
 
     def store(renamed, weight):
         """The bytes and the type of a tensor, and the values that they hold."""
-        module, order = renamed.split(".")[-2], np.arange(len(weight))
+        module = renamed.split(".")[-2]
+        order = np.arange(len(weight))
         if module in heads and not family.startswith("qwen"):
             order = order.reshape(heads[module], 2, -1).swapaxes(1, 2).ravel()
         floats = weight.ndim == 1 or module == "ffn_gate_inp"

@@ -15,7 +15,8 @@ from tests.gguf_files import tokenizer_metadata, write_file
 
 
 def _qwen3_5(config, tensors):
-    heads, ratio = config.linear_num_value_heads, config.linear_num_value_heads // 2
+    heads = config.linear_num_value_heads
+    ratio = config.linear_num_value_heads // 2
     tiled = torch.arange(heads).view(-1, ratio).T.flatten()
 
     def reordered(tensor, skipped=0):
@@ -48,8 +49,10 @@ def _qwen3_5(config, tensors):
 
 def _gpt_oss(config, tensors):
     for name in [name for name in tensors if "experts." in name]:
-        tensor, kind = tensors.pop(name), "bias" if name.endswith("bias") else "weight"
-        tensor, parts = tensor.transpose(1, -1), ["gate", "up"] if "gate_up" in name else ["down"]
+        tensor = tensors.pop(name)
+        kind = "bias" if name.endswith("bias") else "weight"
+        tensor = tensor.transpose(1, -1)
+        parts = ["gate", "up"] if "gate_up" in name else ["down"]
         for first, part in enumerate(parts):
             tensors[f"blk.{name.split('.')[2]}.ffn_{part}_exps.{kind}"] = tensor[
                 :, first :: len(parts)
@@ -108,11 +111,10 @@ _FAMILIES = {
 
 def save_gguf(folder):
     """Write `model.gguf` beside a checkpoint whose experts are stacked."""
-    config, tensors = (
-        transformers.AutoConfig.from_pretrained(folder),
-        load_file(folder / "model.safetensors"),
-    )
-    (arch, change), count = _FAMILIES[config.model_type], config.num_hidden_layers
+    config = transformers.AutoConfig.from_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    (arch, change) = _FAMILIES[config.model_type]
+    count = config.num_hidden_layers
     last = config.per_layer_config[count - 1] if arch == "gemma4" else config
 
     def given(*names):
@@ -136,7 +138,8 @@ def save_gguf(folder):
         "final_logit_softcapping": given("final_logit_softcapping"),
     } | change(config, tensors)
     layout = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}[arch]
-    names, stored = gguf.get_tensor_name_map(layout, count), {}
+    names = gguf.get_tensor_name_map(layout, count)
+    stored = {}
     for name, tensor in tensors.items():
         whole = name + ".weight" * bool(re.search(r"(_proj|sinks|layer_scalar)$", name))
         renamed = names.get_name(whole, try_suffixes=(".weight", ".bias")) or name

@@ -155,7 +155,7 @@ def save_model(folder, variant, **saving):
     return save_random(folder, *(VARIANTS | MIXTURES | HYBRIDS | OTHERS | DEEP)[variant], **saving)
 
 
-def save_random(folder, kind, options, **saving):
+def save_random(folder, kind, options, dtype=torch.float32, **saving):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(SHAPE | options))
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -167,14 +167,15 @@ def save_random(folder, kind, options, **saving):
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)
-    model.save_pretrained(folder, **saving)
+    model.to(dtype).save_pretrained(folder, **saving)
     save_tokenizer(folder)
     return folder
 
 
 def add_mtp(folder):
     """Give a Qwen3.5 checkpoint a multi-token head, whose layer is like its attention layer."""
-    tensors, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(1)
+    tensors = load_file(folder / "model.safetensors")
+    generator = torch.Generator().manual_seed(1)
     width = len(tensors["model.norm.weight"])
     shapes = {f"{name}.weight": (width,) for name in MTP_NORMS} | {"fc.weight": (width, 2 * width)}
     for name, tensor in tensors.items():

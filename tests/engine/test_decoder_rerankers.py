@@ -67,7 +67,7 @@ def test_scores_are_sentence_transformers_also_for_a_document_that_is_cut(folder
 
 
 def test_one_label_an_untied_head_and_a_cap_on_logits_are_followed(tmp_path, backend, device):
-    folder = save_reranker(tmp_path, "gemma4" if backend == "cpu" else "mistral")
+    folder = save_reranker(tmp_path, "gemma4" if backend == "numba" else "mistral")
     edit(folder / "1_LogitScore/config.json", false_token_id=None)
     query, *documents = texts(3, 2, 7)
     expected = st.CrossEncoder(str(folder), device="cpu").predict([(query, d) for d in documents])

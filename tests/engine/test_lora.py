@@ -9,12 +9,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dovetail_engine import LLM, ModelError, RequestError, SamplingParams
+from dovetail_engine.loader.lora import versions
 from dovetail_engine.loader.lora.catalog import AdapterCatalog
 from dovetail_engine.loader.lora.peft_config import UNSUPPORTED
 from dovetail_engine.protocol.options import EngineOptions
-from tests import tiny
+from dovetail_kernels.reference.linear import round_to_int8
+from tests import backends, tiny
 from tests.adapters import peft_logprobs, save_adapter
 from tests.engine.driving import answers, engine_for, metric, random_prompt, request, submit
+from tests.engine.models.oracle import assert_gives_rounded_logits
 from tests.engine.staging import staged_engine
 
 KINDS = {
@@ -47,7 +50,16 @@ def asking(root, adapter, name=None, prompt=PROMPT, **params):
     return replace(asked, adapter=found)
 
 
+def assert_gives_pefts_logits(base, root, names, twin=None, **options):
+    """On the defaults, in one batch with a request that has no adapter."""
+    logprobs = assert_gives_rounded_logits(
+        base, twin, adapters=[*names, None], prompts=[PROMPT], lora_dir=str(root), **options
+    )
+    assert all((logprobs[name] - logprobs[None]).abs().max() > 0.3 for name in names)
+
+
 def assert_gives_pefts_logprobs(engine, base, root, names, tolerance=1e-4):
+    """For an engine in fp32."""
     results = answers(engine, *(asking(root, n, max_tokens=0, prompt_logprobs=0) for n in names))
     plain = tiny.transformers_logits(base, PROMPT)[:, :300].log_softmax(-1)[range(44), PROMPT[1:]]
     for name in names:
@@ -57,27 +69,33 @@ def assert_gives_pefts_logprobs(engine, base, root, names, tolerance=1e-4):
         torch.testing.assert_close(got, expected, atol=tolerance, rtol=0)
 
 
-def test_adapters_in_one_batch_give_pefts_logprobs(tiny_model, adapters, backend, device):
-    names = [*KINDS] if backend == "numba" else ["subset", "patterns"]  # The interpreter is slow.
-    options = {"device": device, "dtype": "float32", "max_batch_tokens": 32, "max_lora_rank": 40}
-    engine = engine_for(tiny_model(), lora_dir=str(adapters), max_loras=len(names), **options)
-    assert_gives_pefts_logprobs(engine, tiny_model(), adapters, names)
+def test_adapters_in_one_batch_give_pefts_logits(adapters, tmp_path):
+    base = tiny.save_model(tmp_path, "llama", dtype=torch.bfloat16)
+    assert_gives_pefts_logits(base, adapters, KINDS, max_loras=len(KINDS), max_lora_rank=40)
+
+
+def test_so_do_they_on_the_triton_kernels(tiny_model, adapters, monkeypatch):
+    options = {"max_batch_tokens": 32, "max_loras": 2, "max_lora_rank": 8, "kv_cache_gb": 0.01}
+    device = backends.select("triton", monkeypatch)
+    engine = engine_for(tiny_model(), lora_dir=str(adapters), device=device, **options)
+    assert_gives_pefts_logprobs(engine, tiny_model(), adapters, ["subset", "patterns"])
 
 
 @pytest.mark.parametrize("variant", ["qwen3_5", "phi3", "gemma4", "gemma4-unified", "qwen2"])
-def test_other_families_take_an_adapter_on_every_linear_layer(tiny_model, variant, tmp_path):
-    save_adapter(tmp_path / "a", tiny_model(variant), size=0.1)
-    engine = engine_for(tiny_model(variant), lora_dir=str(tmp_path))
-    assert_gives_pefts_logprobs(engine, tiny_model(variant), tmp_path, ["a"], tolerance=5e-4)
+def test_other_families_take_an_adapter_on_every_linear_layer(variant, tmp_path):
+    base = tiny.save_model(tmp_path / "base", variant, dtype=torch.bfloat16)
+    save_adapter(tmp_path / "a", base, size=0.1)
+    assert_gives_pefts_logits(base, tmp_path, ["a"])
 
 
 def test_a_quantised_base_takes_an_adapter(tmp_path):
+    gguf_files = pytest.importorskip("tests.gguf_files")
     shape = {"hidden_size": 64, "intermediate_size": 96, "initializer_range": 0.05}
-    base = tiny.save_random(tmp_path / "base", "llama", shape)
+    base = tiny.save_random(tmp_path / "base", "llama", shape, torch.bfloat16)
+    twin = gguf_files.convert(base, tmp_path / "twin", "Q8_0").parent
     save_adapter(tmp_path / "a", base)
-    engine = engine_for(base, lora_dir=str(tmp_path), quantize="q8_0")
-    assert engine.executor.worker.model.layers[0].mlp.down.weights[0].scheme
-    assert_gives_pefts_logprobs(engine, base, tmp_path, ["a"], tolerance=0.05)
+    options = {"quantize": "q8_0", "rounding": {"": round_to_int8}}
+    assert_gives_pefts_logits(base, tmp_path, ["a"], twin, **options)
 
 
 @pytest.mark.parametrize(
@@ -189,8 +207,14 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("cause", BROKEN)
-def test_a_broken_adapter_is_refused_by_its_cause_and_harms_nothing(tiny_model, own, cause):
-    llm, params = LLM(tiny_model(), lora_dir=str(own)), SamplingParams(seed=1)
+def test_a_broken_adapter_is_refused_by_its_cause_and_harms_nothing(
+    tiny_model, own, monkeypatch, cause
+):
+    # Nothing is still being written, so there is no need to wait for it.
+    monkeypatch.setattr(versions, "_SETTLED_S", 0.0)
+    monkeypatch.setattr(versions, "_GRACE_S", 0.0)
+    llm = LLM(tiny_model(), lora_dir=str(own))
+    params = SamplingParams(seed=1)
     before = llm.generate(PROMPT, params, lora="subset")
     BROKEN[cause](own / "rank1")
     with pytest.raises(RequestError, match=f"rank1 cannot be loaded.*{cause}") as caught:
@@ -202,7 +226,8 @@ def test_a_broken_adapter_is_refused_by_its_cause_and_harms_nothing(tiny_model, 
 def test_a_listed_adapter_is_checked_at_the_start_and_may_have_a_bom(tiny_model, own):
     config = own / "rank37/adapter_config.json"
     config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
-    llm, params = LLM(tiny_model(), lora_modules={"a": own / "rank37"}), SamplingParams(seed=1)
+    llm = LLM(tiny_model(), lora_modules={"a": own / "rank37"})
+    params = SamplingParams(seed=1)
     adapted, plain = llm.generate([PROMPT, PROMPT], params, lora=["a", None])
     assert adapted.outputs != plain.outputs
     assert adapted.system_fingerprint != plain.system_fingerprint == llm.system_fingerprint

@@ -13,8 +13,13 @@ from tests import backends, tiny
 from tests.adapters import save_adapter
 from tests.engine.driving import answers, engine_for
 from tests.engine.staging import staged_engine
-from tests.engine.test_lora import PROMPT, asking, assert_gives_pefts_logprobs
-from tests.engine.test_pooling import MINILM, RERANKER
+from tests.engine.test_lora import (
+    PROMPT,
+    asking,
+    assert_gives_pefts_logits,
+    assert_gives_pefts_logprobs,
+)
+from tests.pooling_models import MINILM, RERANKER
 
 STACKS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
@@ -30,15 +35,16 @@ STACKS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
         ("granitemoe", {"target_parameters": ["experts.gate_up_proj"], "lora_alpha": 160}),
     ],
 )
-def test_a_mixture_takes_an_adapter_on_all_its_layers(tiny_model, tmp_path, variant, config):
-    save_adapter(tmp_path / "a", tiny_model(variant), size=0.1, **config)
-    engine = engine_for(tiny_model(variant), lora_dir=str(tmp_path))
-    assert_gives_pefts_logprobs(engine, tiny_model(variant), tmp_path, ["a"], tolerance=5e-4)
+def test_a_mixture_takes_an_adapter_on_all_its_layers(tmp_path, variant, config):
+    base = tiny.save_model(tmp_path / "base", variant, dtype=torch.bfloat16)
+    save_adapter(tmp_path / "a", base, size=0.1, **config)
+    assert_gives_pefts_logits(base, tmp_path, ["a"])
 
 
 @pytest.fixture(scope="module")
 def adapters(tiny_model, tmp_path_factory):
-    root, base = tmp_path_factory.mktemp("adapters"), tiny_model("qwen3_moe")
+    root = tmp_path_factory.mktemp("adapters")
+    base = tiny_model("qwen3_moe")
     save_adapter(root / "all", base, seed=1, size=0.1)
     save_adapter(root / "low", base, seed=2, size=0.1, r=2)
     save_adapter(root / "attention", base, seed=3, target_modules=["q_proj", "v_proj"])
@@ -47,18 +53,21 @@ def adapters(tiny_model, tmp_path_factory):
 
 @pytest.mark.slow
 def test_the_triton_back_end_adapts_experts(tiny_model, adapters, monkeypatch):
-    base, device = tiny_model("qwen3_moe"), backends.select("triton", monkeypatch)
+    base = tiny_model("qwen3_moe")
+    device = backends.select("triton", monkeypatch)
     options = {"device": device, "max_loras": 1, "max_lora_rank": 8, "kv_cache_gb": 0.01}
     engine = engine_for(base, lora_dir=str(adapters), **options)
     assert_gives_pefts_logprobs(engine, base, adapters, ["all"], tolerance=5e-4)
 
 
 def test_bits_depend_on_no_other_adapter_of_the_experts(tiny_model, adapters):
-    base, names = tiny_model("qwen3_moe"), ["all", "low", "attention", None]
+    base = tiny_model("qwen3_moe")
+    names = ["all", "low", "attention", None]
     mix = [asking(adapters, name, f"{name}{turn}") for turn in range(2) for name in names]
     options = {"lora_dir": str(adapters), "max_loras": 2}
     engine, _ = staged_engine(base, stages=2, max_batch_tokens=30, **options)
-    together, alone = answers(engine, *mix), engine_for(base, prefix_cache=False, **options)
+    together = answers(engine, *mix)
+    alone = engine_for(base, prefix_cache=False, **options)
     for asked in mix:
         assert together[asked.id].events == answers(alone, asked)[asked.id].events
     assert together["None0"].events == answers(engine_for(base), mix[3])["None0"].events
@@ -70,11 +79,13 @@ def test_an_adapter_with_a_module_for_each_expert_equals_its_merged_model(
 ):
     """PEFT wrote these while transformers kept each expert apart, under the published names."""
     merged = shutil.copytree(tiny_model(variant), tmp_path / "merged")
-    weights, tensors = load_file(merged / "model.safetensors"), {}
+    weights = load_file(merged / "model.safetensors")
+    tensors = {}
     torch.manual_seed(0)
     for name in [name for name in weights if ".experts." in name or ".gate." in name]:
         rows, columns = weights[name].shape
-        down, up = torch.randn(3, columns) / 8, torch.randn(rows, 3) / 8
+        down = torch.randn(3, columns) / 8
+        up = torch.randn(rows, 3) / 8
         weights[name] = weights[name] + 2 * up @ down
         module = f"base_model.model.{name.removesuffix('.weight')}"
         tensors |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
@@ -131,7 +142,8 @@ def test_an_embedder_takes_an_adapter_on_all_its_linear_layers(tmp_path):
 
 
 def test_a_reranker_takes_an_adapter_on_its_classifier(tmp_path):
-    kind, documents = transformers.AutoModelForSequenceClassification, ["At nine.", "A red fox."]
+    kind = transformers.AutoModelForSequenceClassification
+    documents = ["At nine.", "A red fox."]
     model, tokenizer = adapted_encoder(kind, RERANKER, tmp_path / "a")
     pairs = tokenizer(["When is the ferry?"] * 2, documents, return_tensors="pt", padding=True)
     llm = LLM(RERANKER, device="cpu", lora_dir=str(tmp_path))

@@ -35,9 +35,10 @@ def minilm():
     return LLM(MINILM, device="cpu")
 
 
-@pytest.mark.parametrize("name", [MINILM, E5])
+@pytest.mark.parametrize("name", [MINILM, pytest.param(E5, marks=pytest.mark.slow)])
 def test_a_published_embedder_matches_sentence_transformers_alone_and_in_any_batch(st, name):
-    llm, given = LLM(name, device="cpu"), [*texts(1, 7, 30, 3, 150, 900, 64), "", " A\tb\n"]
+    llm = LLM(name, device="cpu")
+    given = [*texts(1, 7, 30, 3, 150, 900, 64), "", " A\tb\n"]
     got = vectors(llm, given, truncate_prompt_tokens=-1)
     expected = st.SentenceTransformer(name, device="cpu").encode(given)
     np.testing.assert_allclose(got, expected, atol=1e-5)
@@ -47,7 +48,8 @@ def test_a_published_embedder_matches_sentence_transformers_alone_and_in_any_bat
 
 
 def test_a_published_reranker_matches_sentence_transformers(st):
-    llm, (query, long, *documents) = LLM(RERANKER, device="cpu"), texts(6, 700, 1, 40, 900, 9)
+    llm = LLM(RERANKER, device="cpu")
+    (query, long, *documents) = texts(6, 700, 1, 40, 900, 9)
     oracle = st.CrossEncoder(RERANKER, device="cpu")
     for first in (query, long):
         got = scores(llm, first, documents)
@@ -62,7 +64,8 @@ def qwen3_embedding(tmp_path_factory):
 
 @pytest.mark.parametrize("mode", ["cls_token", "mean_tokens"])
 def test_xlm_roberta_pools_as_its_files_say(st, tmp_path, mode, backend, device):
-    folder, given = add_modules(save_xlm(tmp_path), mode), texts(1, 62, 20, 5)
+    folder = add_modules(save_xlm(tmp_path), mode)
+    given = texts(1, 62, 20, 5)
     llm = LLM(folder, device=device, max_batch_tokens=64, max_batch_size=4)
     expected = st.SentenceTransformer(str(folder), device="cpu").encode(given)
     np.testing.assert_allclose(vectors(llm, given), expected, atol=1e-4)
@@ -71,7 +74,8 @@ def test_xlm_roberta_pools_as_its_files_say(st, tmp_path, mode, backend, device)
 
 def test_an_xlm_roberta_reranker_gives_a_probability(st, tmp_path, backend, device):
     folder = save_xlm(tmp_path, transformers.AutoModelForSequenceClassification)
-    llm, (query, *documents) = LLM(folder, device=device, max_batch_tokens=64), texts(4, 1, 50, 9)
+    llm = LLM(folder, device=device, max_batch_tokens=64)
+    (query, *documents) = texts(4, 1, 50, 9)
     expected = st.CrossEncoder(str(folder), device="cpu").predict([(query, d) for d in documents])
     np.testing.assert_allclose(scores(llm, query, documents), expected, atol=1e-5)
 
@@ -92,7 +96,9 @@ def test_a_decoder_embeds_up_to_its_window_under_chunked_prefill(st, qwen3_embed
 
 def test_what_sentence_transformers_saves_today_is_read(st, tmp_path):
     model = st.SentenceTransformer(str(add_modules(save_xlm(tmp_path / "old"), "cls_token")))
-    model.prompts, model.default_prompt_name, model.max_seq_length = {"q": "a fox "}, "q", 20
+    model.prompts = {"q": "a fox "}
+    model.default_prompt_name = "q"
+    model.max_seq_length = 20
     model.save(str(tmp_path / "new"))
     got = vectors(LLM(tmp_path / "new", device="cpu"), texts(3, 40), truncate_prompt_tokens=-1)
     np.testing.assert_allclose(got, model.encode(texts(3, 40)), atol=1e-4)

@@ -19,7 +19,8 @@ from tests.pooling_models import (
 )
 
 CLASSIFIER = transformers.AutoModelForSequenceClassification
-QUERY, DOCUMENTS = "the lazy dog", texts(3, 9)
+QUERY = "the lazy dog"
+DOCUMENTS = texts(3, 9)
 
 
 def lora(**config):
@@ -42,7 +43,8 @@ def trained_scores(base, folder, seed, **config):
 
 @pytest.mark.parametrize("kind", ["bert", "xlm-roberta"])
 def test_each_adapter_of_a_reranker_has_its_own_classifier(tmp_path, kind):
-    base, root = tmp_path / "base", tmp_path / "adapters"
+    base = tmp_path / "base"
+    root = tmp_path / "adapters"
     save_unigram(save_tiny(base, kind, CLASSIFIER, num_labels=1))
     expected = {
         "first": trained_scores(base, root / "first", 1, task_type="SEQ_CLS"),
@@ -82,7 +84,8 @@ def embedder(st, tmp_path_factory):
 
 
 def test_an_adapters_prompts_and_lengths_apply_to_its_texts_only(embedder):
-    (llm, save), given = embedder, texts(3, 30)
+    (llm, save) = embedder
+    given = texts(3, 30)
     prompts = {"query": "a quick fox ", "document": "poems "}
     own = save("own", 16, prompts=prompts, default_prompt_name="document", truncate_dim=20)
     copy = save("copy")
@@ -96,7 +99,8 @@ def test_only_files_that_differ_from_the_models_enter_the_fingerprint(embedder):
     llm, save = embedder
     save("same")
     save("cut", truncate_dim=20)
-    same, cut = (llm._frontend._find(name).fingerprint_parts() for name in ("same", "cut"))
+    processor = llm._frontend.processor
+    same, cut = (processor.for_adapter(name).fingerprint_parts({}) for name in ("same", "cut"))
     assert cut.keys() - same.keys() == {"adapter_pooling"}
 
 

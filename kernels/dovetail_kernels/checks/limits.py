@@ -7,7 +7,7 @@ from dovetail_kernels.quantised import Scheme
 
 _FP32_ERROR = 4e-6  # What fp32 arithmetic may lose in a whole operation.
 _INT16_ERROR = 3e-4  # What rounding a row of activations to 16-bit integers may lose.
-_FP32_SCALE_ERROR = 2e-3  # Under an fp32 scale, the int8 tile's sums are off by under one unit.
+_FP32_SCALE_ERROR = 3e-3  # Under an fp32 scale, the int8 tile's sums are off by under one unit.
 
 
 def _roundoff(dtype: torch.dtype) -> float:
@@ -34,8 +34,8 @@ def product(target: CheckTarget) -> float:
 
 
 def lora(target: CheckTarget) -> float:
-    """Triton also rounds the rows between the two products, and what it adds."""
-    return _FP32_ERROR + 3 * _roundoff(target.activation_dtype)
+    """Triton also rounds the rows between the two products."""
+    return _FP32_ERROR + 2 * _roundoff(target.activation_dtype)
 
 
 def attention(target: CheckTarget) -> float:

@@ -30,8 +30,10 @@ class RowListMethod:
 
 
 def test_a_new_method_mixes_with_floats_and_needs_no_change_to_a_layer(tiny_model):
-    folder, options = tiny_model("llama-biased"), EngineOptions(**PLAIN)
-    source, converted = ModelSource.open(Checkpoint(str(folder)), options), []
+    folder = tiny_model("llama-biased")
+    options = EngineOptions(**PLAIN)
+    source = ModelSource.open(Checkpoint(str(folder)), options)
+    converted = []
     take_matrix = source.weights.take_matrix
 
     def take_some_as_lists(name, rows, columns):

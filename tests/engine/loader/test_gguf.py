@@ -18,9 +18,10 @@ from dovetail_engine.loader.gguf.header import GGUFMetadata
 from dovetail_engine.loader.gguf.tokenizer import read_tokenizer
 from dovetail_engine.text.vocabulary import decode
 from dovetail_kernels.quantised import Quantised, dequantise, to_q8_0
-from tests import backends, gguf_files, tiny
+from dovetail_kernels.reference.linear import round_to_bf16, round_to_int8
+from tests import gguf_files, tiny
 from tests.engine.driving import engine_for, random_prompt, request, run
-from tests.engine.models.oracle import assert_gives_transformers_logits
+from tests.engine.models.oracle import assert_gives_rounded_logits, assert_gives_transformers_logits
 from tests.gguf_files import WIDE, Kind, convert
 from tests.gguf_twins import save_gguf
 
@@ -59,15 +60,27 @@ def test_each_architecture_gives_transformers_logits(twin, variant, tmp_path):
     assert_gives_logits_of(tmp_path, engine_for(convert(twin(variant), tmp_path)), 3e-5)
 
 
-@pytest.mark.parametrize("name", ["numba", pytest.param("triton", marks=pytest.mark.slow)])
-def test_mixed_types_give_the_logits_of_their_dequantisation(twin, tmp_path, monkeypatch, name):
-    device = backends.select(name, monkeypatch)
-    file = convert(twin("llama-biased", **WIDE, initializer_range=0.05), tmp_path, MIXED)
+def test_a_bf16_file_gives_transformers_logits(twin, tmp_path):
+    file = convert(twin("llama-biased", dtype=torch.bfloat16), tmp_path, "BF16")
+    assert_gives_rounded_logits(file, tmp_path)
+
+
+@pytest.fixture
+def mixed(twin, tmp_path):
+    source = twin("llama-biased", dtype=torch.bfloat16, **WIDE, initializer_range=0.05)
+    return convert(source, tmp_path, MIXED)
+
+
+def test_mixed_types_give_the_logits_of_their_dequantisation(mixed):
+    rounding = {"up_proj": round_to_bf16, "": round_to_int8}
+    assert_gives_rounded_logits(mixed, mixed.parent, rounding=rounding)
+
+
+@pytest.mark.slow
+def test_so_do_they_with_fp32_activations(mixed, device):
     small = {"max_batch_size": 1, "kv_cache_gb": 0.01}
-    engine = engine_for(file, device=device, dtype="float32", precision="precise", **small)
-    assert_gives_logits_of(tmp_path, engine, 1e-3, length=9)
-    if name == "numba":  # Rounding to int8 loses about 0.5% in each product.
-        assert_gives_logits_of(tmp_path, engine_for(file, dtype="float32", **small), 0.1, length=9)
+    engine = engine_for(mixed, device=device, dtype="float32", precision="precise", **small)
+    assert_gives_logits_of(mixed.parent, engine, 1e-3, length=9)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +191,8 @@ def test_bos_and_end_tokens_follow_the_file(twin, tmp_path, keys, start):
 
 
 def test_a_checkpoint_cuts_words_as_its_tokenizer_json_does_and_so_as_its_gguf(smollm2):
-    text, own = "a   1\n\n2 ½", tokenizers.Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
+    text = "a   1\n\n2 ½"
+    own = tokenizers.Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
     assert Checkpoint(str(smollm2)).tokenizer.encode(text, 99) == own.encode(text).ids
 
 
@@ -205,9 +219,11 @@ def test_sentencepiece_merges_by_score_and_falls_back_to_bytes():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_q8_0_is_llama_cpps_to_the_bit(dtype):
     matrix = torch.randn(3000, 96, generator=torch.Generator().manual_seed(0))
-    matrix[0], matrix[1, :5] = 0, torch.tensor([127, 0.5, -2.5, 0.5 - 2**-25, 126.5])
+    matrix[0] = 0
+    matrix[1, :5] = torch.tensor([127, 0.5, -2.5, 0.5 - 2**-25, 126.5])
     raw = gguf.quantize(matrix.to(dtype).float().numpy(), Kind.Q8_0)
-    ours, expected = to_q8_0(matrix.to(dtype)), to_quantised("Q8_0", raw)
+    ours = to_q8_0(matrix.to(dtype))
+    expected = to_quantised("Q8_0", raw)
     assert torch.equal(ours.codes, expected.codes) and torch.equal(ours.scales, expected.scales)
 
 

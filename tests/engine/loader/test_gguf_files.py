@@ -38,7 +38,8 @@ def header_size(good):
 
 def load(path):
     checkpoint = Checkpoint(str(path))
-    model, weights = checkpoint.new_model(), checkpoint.open_weights()
+    model = checkpoint.new_model()
+    weights = checkpoint.open_weights()
     model.load(model.stage(0, 1), WeightLoader(weights, cpu_kernels(1), model.config.dtype, 8))
 
 
@@ -154,7 +155,9 @@ class Hub:
     """The hub's client, over one repository in a folder."""
 
     def __init__(self, remote, cache):
-        self.remote, self.cache, self.online = remote, cache, True
+        self.remote = remote
+        self.cache = cache
+        self.online = True
 
     @staticmethod
     def files_in(folder):

@@ -106,10 +106,8 @@ def test_smollm2_gives_the_tokens_and_logits_of_its_twin(smollm2, smollm2_file):
 
 
 def test_smollm3s_vocabulary_gives_the_tokens_of_its_twin(convert, tmp_path):
-    published, weights = (
-        ModelFiles("HuggingFaceTB/SmolLM3-3B").folder,
-        shutil.ignore_patterns("model*"),
-    )
+    published = ModelFiles("HuggingFaceTB/SmolLM3-3B").folder
+    weights = shutil.ignore_patterns("model*")
     folder = shutil.copytree(published, tmp_path / "model", ignore=weights)
     ours = tokenizer_in(convert(folder, "--vocab-only"))
     assert_same_tokenizer(ours, Checkpoint(str(folder)).tokenizer)
@@ -179,7 +177,8 @@ def test_gpt_oss_in_mxfp4_gives_the_logits_of_its_safetensors(convert, smollm2, 
     for file in smollm2.glob("tokenizer*"):
         shutil.copy(file, source)
     save_mxfp4(source, packed := tmp_path / "packed", tmp_path / "floats")
-    file, prompt = convert(packed, "--outtype", "f32"), random_prompt(150)
+    file = convert(packed, "--outtype", "f32")
+    prompt = random_prompt(150)
     assert torch.equal(logits(file, prompt, dtype="float32"), logits(packed, prompt))
 
 
@@ -209,6 +208,7 @@ def test_quantize_makes_the_weights_that_llama_quantize_does(smollm2, quantise):
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
 def test_perplexity_is_within_a_percent_of_llama_cpps(llama_cpp, quantise, kind):
-    file, text = quantise(kind), "".join(page.read_text() for page in perplexity.DOCS)
+    file = quantise(kind)
+    text = "".join(page.read_text() for page in perplexity.DOCS)
     expected = perplexity.theirs(llama_cpp / "build/bin/llama-perplexity", file, text, 8)
     assert perplexity.ours(file, text, 8) == pytest.approx(expected, rel=0.01)

@@ -16,7 +16,9 @@ from tests import tiny
 from tests.engine.loader.test_loading import edit_json, first_logits
 from tests.gguf_files import convert
 
-START, END, THINK = 0, 1, 298
+START = 0
+END = 1
+THINK = 298
 CHAT = [{"role": "user", "content": "the fox"}]
 TYPES = "tokenizer.ggml.token_type"
 TOKENS = "tokenizer.ggml.tokens"
@@ -140,7 +142,8 @@ def test_an_adapter_with_no_whole_model_is_refused(folder, missing):
 
 def test_a_tokenizer_model_alone_cuts_text_as_sentencepiece_does(folder):
     sentencepiece = pytest.importorskip("sentencepiece")
-    model, text = io.BytesIO(), "the quick fox jumps over the lazy 狐"
+    model = io.BytesIO()
+    text = "the quick fox jumps over the lazy 狐"
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["the quick brown fox jumps over the lazy dog"]),
         model_writer=model,
@@ -170,7 +173,8 @@ def test_byte_level_bpe_under_llamas_class_keeps_its_saved_steps(folder, monkeyp
     )
     named = transformers.LlamaTokenizer(vocab=saved["model"]["vocab"], merges=[])
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: named)
-    tokenizer, text = Checkpoint(str(folder)).tokenizer, "the fox\n the é"
+    tokenizer = Checkpoint(str(folder)).tokenizer
+    text = "the fox\n the é"
     ids = tokenizer.encode(text, 99)
     assert ids == tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
     assert decode(tokenizer.vocabulary, ids) == text

@@ -10,9 +10,14 @@ from safetensors.torch import load_file, save_file
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.fingerprint_parts import checkpoint_parts
 from dovetail_engine.protocol.errors import ModelError
+from dovetail_kernels.reference.linear import round_to_bf16, round_to_int8
 from tests import backends, tiny
 from tests.engine.driving import engine_for
-from tests.engine.models.oracle import SMALL, assert_gives_transformers_logits
+from tests.engine.models.oracle import (
+    SMALL,
+    assert_gives_rounded_logits,
+    assert_gives_transformers_logits,
+)
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 1}
 SHAPE |= {"head_dim": 64, "initializer_range": 0.05}
@@ -57,7 +62,8 @@ def words(fields, bits=4, order=range(8)):
 
 def integers(weight, bits, group, symmetric=False):
     """Random codes, zero points and scales, with the inputs along the first dimension."""
-    shape, levels = (weight.shape[1] // group, len(weight)), 2**bits
+    shape = (weight.shape[1] // group, len(weight))
+    levels = 2**bits
     zeros = torch.randint(levels // 2 - 2, levels // 2 + 2, shape)
     scales = ((torch.rand(shape) + 1) * 0.1 / levels).half()
     return (
@@ -68,7 +74,8 @@ def integers(weight, bits, group, symmetric=False):
 
 
 def awq(weight):
-    (codes, zeros, scales), order = integers(weight, 4, 128), [0, 2, 4, 6, 1, 3, 5, 7]
+    (codes, zeros, scales) = integers(weight, 4, 128)
+    order = [0, 2, 4, 6, 1, 3, 5, 7]
     stored = {"qweight": words(codes, order=order), "qzeros": words(zeros, order=order)}
     groups = torch.arange(len(codes)) // 128
     return stored | {"scales": scales}, ((codes - zeros[groups]) * scales[groups].float()).T
@@ -77,7 +84,8 @@ def awq(weight):
 def gptq(bits=4, group=128, symmetric=False, stored_zero=None, **settings):
     def quantise(weight):
         codes, zeros, scales = integers(weight, bits, group, symmetric)
-        groups, places = torch.arange(len(codes)) // group, range(32 // bits)
+        groups = torch.arange(len(codes)) // group
+        places = range(32 // bits)
         groups = groups[torch.randperm(len(codes))] if settings.get("desc_act") else groups
         less = 0 if settings.get("checkpoint_format") == "gptq_v2" else 1
         stored_zeros = zeros - less if stored_zero is None else torch.full_like(zeros, stored_zero)
@@ -93,7 +101,8 @@ def gptq(bits=4, group=128, symmetric=False, stored_zero=None, **settings):
     return {"quant_method": "gptq", "bits": bits, "group_size": group} | settings, quantise
 
 
-FLOAT8, INT4 = {"type": "float", "num_bits": 8}, {"num_bits": 4, "strategy": "group"}
+FLOAT8 = {"type": "float", "num_bits": 8}
+INT4 = {"num_bits": 4, "strategy": "group"}
 FORMATS = {
     "fp8": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, fp8_blocks),
     "compressed-fp8-tensor": compressed("float-quantized", **FLOAT8, strategy="tensor"),
@@ -103,8 +112,8 @@ FORMATS = {
     "compressed-int4-zeros": compressed("pack-quantized", **INT4, group_size=32, symmetric=False),
     "awq": ({"quant_method": "awq", "bits": 4, "version": "GEMM"}, awq),
     "gptq": gptq(symmetric=True),
-    "gptq-v2": gptq(group=64, checkpoint_format="gptq_v2"),
-    "gptq-8-bits": gptq(bits=8),
+    "gptq-v2": gptq(group=32, checkpoint_format="gptq_v2"),
+    "gptq-8-bits": gptq(bits=8, group=64),
     "gptq-act-order": gptq(desc_act=True),
 }
 
@@ -116,7 +125,7 @@ def save_pair(source, target, name, skipped="k_proj"):
     floats = load_file(source / "model.safetensors")
     packed = dict(floats)
     for key in [key for key in floats if key.endswith("_proj.weight") and skipped not in key]:
-        stored, floats[key] = quantise(packed.pop(key))
+        stored, floats[key] = quantise(packed.pop(key).float())
         packed |= {key.removesuffix("weight") + part: value for part, value in stored.items()}
     for folder, tensors in [(target / "packed", packed), (target / "floats", floats)]:
         shutil.copytree(source, folder)
@@ -128,7 +137,26 @@ def save_pair(source, target, name, skipped="k_proj"):
 
 @pytest.fixture(scope="module")
 def dense(tmp_path_factory):
-    return tiny.save_random(tmp_path_factory.mktemp("dense"), "qwen3", SHAPE)
+    return tiny.save_random(tmp_path_factory.mktemp("dense"), "qwen3", SHAPE, torch.bfloat16)
+
+
+def rounding_of(packed):
+    """What rounds the inputs of each quantised matrix. Those of FP8 stay as they are."""
+
+    def in_order(order):
+        return lambda x: round_to_int8(x[..., order])[..., order.argsort()]
+
+    tensors = load_file(packed / "model.safetensors")
+    rounding = {}
+    for key, tensor in sorted(tensors.items()):
+        module = key.rpartition(".")[0]
+        if key.endswith("g_idx"):  # The runs are those of the columns after they are sorted.
+            rounding[module] = in_order(tensor.argsort(stable=True))
+        elif tensor.dtype == torch.float8_e4m3fn:
+            rounding[module] = lambda x: x
+        elif not tensor.is_floating_point():
+            rounding.setdefault(module, round_to_int8)
+    return rounding
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -136,12 +164,23 @@ def test_a_format_keeps_its_values_and_its_size_and_gives_their_logits(dense, tm
     packed, floats = save_pair(dense, tmp_path, name)
     read = Checkpoint(str(packed)).open_weights().take(DOWN, 256, 384)
     assert torch.equal(read, load_file(floats / "model.safetensors")[DOWN])
-    engine = engine_for(packed, precision="precise")
-    (weight,) = engine.executor.worker.model.layers[0].mlp.down.weights
+    (weight,) = engine_for(packed).executor.worker.model.layers[0].mlp.down.weights
     stored = load_file(packed / "model.safetensors")
     assert weight.data.nbytes <= 1.35 * sum(v.nbytes for k, v in stored.items() if "down_" in k)
+    assert_gives_rounded_logits(packed, floats, rounding=rounding_of(packed))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name == "gptq-act-order" else pytest.mark.slow)
+        for name in FORMATS
+    ],
+)
+def test_under_precise_it_gives_the_logits_of_unrounded_activations(dense, tmp_path, name):
+    packed, floats = save_pair(dense, tmp_path, name)
+    engine = engine_for(packed, dtype="float32", precision="precise")
     assert_gives_transformers_logits(engine, floats, 1e-3)
-    assert_gives_transformers_logits(engine_for(packed), floats, 0.15)
 
 
 ONE_ASYMMETRIC = {"+:.*up_proj": {"sym": False}}
@@ -181,13 +220,14 @@ def test_scales_of_activations_and_of_the_kv_cache_are_left_unread(dense, tmp_pa
     names += ["k_proj.output_scale", "o_proj.input_scale_ub", "q_proj.input_global_scale"]
     scales = {f"model.layers.0.self_attn.{name}": torch.full([1], 3.0) for name in names}
     save_file(load_file(packed / "model.safetensors") | scales, packed / "model.safetensors")
-    assert_gives_transformers_logits(engine_for(packed, precision="precise"), floats, 1e-3)
+    assert_gives_rounded_logits(packed, floats, rounding=rounding_of(packed))
 
 
 @pytest.mark.parametrize("name", ["fp8", "gptq-act-order"])
 def test_so_does_it_on_the_triton_back_end(dense, tmp_path, monkeypatch, name):
     packed, floats = save_pair(dense, tmp_path, name)
-    engine = engine_for(packed, device=backends.select("triton", monkeypatch), **SMALL)
+    device = backends.select("triton", monkeypatch)
+    engine = engine_for(packed, device=device, dtype="float32", **SMALL)
     assert_gives_transformers_logits(engine, floats, 1e-3)
 
 
@@ -196,11 +236,12 @@ def test_a_hybrid_with_quantised_experts_gives_their_logits(tmp_path, name):
     kind, options = tiny.HYBRIDS["qwen3_5_moe"]
     sizes = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
     sizes |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    source = tiny.save_random(tmp_path / "source", kind, options | SHAPE | sizes)
+    source = tiny.save_random(tmp_path / "source", kind, options | SHAPE | sizes, torch.bfloat16)
     packed, floats = save_pair(source, tmp_path, name, skipped="linear_attn")
-    engine = engine_for(packed, precision="precise")
-    assert engine.executor.worker.model.layers[0].mlp.routed._down[0].scheme
-    assert_gives_transformers_logits(engine, floats, 2e-3)
+    assert engine_for(packed).executor.worker.model.layers[0].mlp.routed._down[0].scheme
+    rounding = {"linear_attn|_gate.weight|mlp.gate.weight|lm_head": round_to_bf16}
+    rounding[""] = round_to_int8 if name == "gptq" else lambda x: x
+    assert_gives_rounded_logits(packed, floats, rounding=rounding)
 
 
 def test_a_width_that_the_kernels_groups_do_not_divide_is_held_as_floats(tiny_model, tmp_path):
@@ -221,7 +262,8 @@ def test_a_width_that_the_kernels_groups_do_not_divide_is_held_as_floats(tiny_mo
 )
 def test_a_damaged_module_is_refused_by_name(dense, tmp_path, name, part, change, message):
     packed, _ = save_pair(dense, tmp_path, name)
-    tensors, key = load_file(packed / "model.safetensors"), DOWN.removesuffix("weight") + part
+    tensors = load_file(packed / "model.safetensors")
+    key = DOWN.removesuffix("weight") + part
     sound = tensors.pop(key)
     save_file(tensors | ({key: change(sound)} if change else {}), packed / "model.safetensors")
     with pytest.raises(ModelError, match=message):

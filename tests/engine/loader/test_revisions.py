@@ -10,7 +10,8 @@ from huggingface_hub import constants
 from dovetail_engine.loader.files import find_files, pin_revision
 from tests.gguf_files import convert
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD = "a" * 40
+NEW = "b" * 40
 
 
 @pytest.fixture

@@ -10,9 +10,10 @@ from safetensors.torch import load_file, save_file
 from dovetail_engine import LLM, SamplingParams
 from dovetail_engine.loader.files import ModelFiles
 from dovetail_engine.protocol.errors import ModelError
+from dovetail_kernels.reference.linear import round_to_int8
 from tests import tiny
 from tests.engine.driving import answers, engine_for, random_prompt, request, run
-from tests.engine.models.oracle import SMALL, assert_gives_transformers_logits
+from tests.engine.models.oracle import assert_gives_rounded_logits, assert_gives_transformers_logits
 
 PUBLISHED = {
     "mixtral": "block_sparse_moe.experts.4.w3.weight",
@@ -22,16 +23,10 @@ PUBLISHED = {
 """A tensor that only the published layout has."""
 
 
-@pytest.mark.parametrize("variant", tiny.MIXTURES)
-def test_the_published_layout_gives_transformers_logits(tiny_model, variant, device):
-    folder = tiny_model(variant)
-    name = f"model.layers.{3 if 'dense' in variant else 1}.{PUBLISHED[variant.split('-')[0]]}"
-    assert name in load_file(folder / "model.safetensors")
-    assert_gives_transformers_logits(engine_for(folder, device=device, **SMALL), folder)
-
-
 @pytest.mark.parametrize("variant", PUBLISHED)
-def test_the_stacked_layout_gives_the_same_bits(tiny_model, tmp_path, variant):
+def test_the_stacked_layout_gives_the_bits_of_the_published_one(tiny_model, tmp_path, variant):
+    saved = load_file(tiny_model(variant) / "model.safetensors")
+    assert f"model.layers.1.{PUBLISHED[variant]}" in saved
     stacked = tiny.save_model(tmp_path, variant, save_original_format=False)
     assert any(name.endswith("gate_up_proj") for name in load_file(stacked / "model.safetensors"))
     asked = request("a", random_prompt(9), logprobs=2)
@@ -76,14 +71,13 @@ def test_gguf_gives_transformers_logits(tmp_path, variant):
 
 def test_stacks_of_different_types_stay_quantised_and_give_transformers_logits(tmp_path):
     gguf_files = pytest.importorskip("tests.gguf_files")
-    twin = gguf_files.save_twin(tmp_path / "twin", "mixtral", **gguf_files.WIDE)
-    kinds = dict.fromkeys(["token_embd", "output", *(f"attn_{p}" for p in "qkv")], "F32")
-    kinds |= {"attn_output": "F32", "ffn_gate_exps": "Q4_K", "ffn_up_exps": "Q8_0"}
+    twin = gguf_files.save_twin(tmp_path / "twin", "mixtral", torch.bfloat16, **gguf_files.WIDE)
+    kinds = dict.fromkeys(["token_embd", "output", *(f"attn_{p}" for p in "qkv")], "BF16")
+    kinds |= {"attn_output": "BF16", "ffn_gate_exps": "Q4_K", "ffn_up_exps": "Q8_0"}
     file = gguf_files.convert(twin, tmp_path / "mixed", kinds | {"ffn_down_exps": "Q6_K"})
-    engine = engine_for(file, dtype="float32", precision="precise")
-    block = engine.executor.worker.model.layers[0].mlp
+    block = engine_for(file).executor.worker.model.layers[0].mlp
     assert [stack.scheme.bits for stack in (*block._gate_up, *block._down)] == [4, 8, 6]
-    assert_gives_transformers_logits(engine, file.parent, error=2e-3)
+    assert_gives_rounded_logits(file, file.parent, rounding={"experts": round_to_int8})
 
 
 def test_quantize_gives_the_bits_of_a_q8_0_file_and_leaves_the_router_in_floats(tmp_path):
@@ -104,12 +98,18 @@ def granite():
 
 
 @pytest.mark.slow
+def test_on_the_defaults_granite_gives_transformers_logits(granite):
+    assert_gives_rounded_logits(granite, prompts=[random_prompt(12)], max_model_len=64)
+
+
+@pytest.mark.slow
 def test_greedy_tokens_of_granite_are_transformers_best(granite):
     questions = ["Why is the sky blue?", "Write a Python function that reverses a list."]
     chats = [[{"role": "user", "content": question}] for question in questions]
     llm = LLM(granite, device="cpu", max_model_len=512)
     for result in llm.chat(chats, SamplingParams(temperature=0, max_tokens=48)):
-        prompt, tokens = result.prompt_token_ids, result.outputs[0].token_ids
+        prompt = result.prompt_token_ids
+        tokens = result.outputs[0].token_ids
         logits = tiny.transformers_logits(granite, prompt + tokens[:-1])[len(prompt) - 1 :]
         shortfall = logits.max(-1).values - logits[range(len(tokens)), tokens]
         assert len(tokens) > 20

@@ -1,4 +1,4 @@
-"""gpt-oss, Phi and Gemma give transformers' logits, in the saved layouts and the published ones."""
+"""What is peculiar to gpt-oss, Phi and Gemma, and the layouts in which they are published."""
 
 import json
 import shutil
@@ -8,21 +8,20 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dovetail_engine.protocol.errors import ModelError
-from tests import tiny
+from dovetail_kernels.reference.linear import round_to_int8
+from tests import backends, tiny
 from tests.engine.driving import engine_for, random_prompt, request, run
-from tests.engine.models.oracle import SMALL, assert_gives_transformers_logits
+from tests.engine.models.oracle import (
+    SMALL,
+    assert_gives_rounded_logits,
+    assert_gives_transformers_logits,
+)
 from tests.engine.staging import staged_engine
 
 
 def first_logits(folder, **options):
     engine = engine_for(folder, **options)
     return run(engine, request("a", random_prompt(13), max_tokens=1))["a"].logits[0][:300]
-
-
-@pytest.mark.parametrize("variant", tiny.OTHERS)
-def test_logits_are_those_of_transformers(tiny_model, variant, device):
-    folder = tiny_model(variant)
-    assert_gives_transformers_logits(engine_for(folder, device=device, **SMALL), folder, 2e-4)
 
 
 @pytest.mark.parametrize("window", [16, 17, None])
@@ -63,8 +62,8 @@ def test_gemma_4s_published_keys_for_its_full_layers_are_read(tiny_model, tmp_pa
 
 def test_heads_of_512_give_transformers_logits(tmp_path):
     kind, options = tiny.OTHERS["gemma4-unified"]
-    folder = tiny.save_random(tmp_path, kind, options | {"global_head_dim": 512})
-    assert_gives_transformers_logits(engine_for(folder), folder, 2e-3)
+    folder = tiny.save_random(tmp_path, kind, options | {"global_head_dim": 512}, torch.bfloat16)
+    assert_gives_rounded_logits(folder)
 
 
 def test_a_layer_that_shares_keys_and_values_takes_no_cache(tiny_model):
@@ -79,14 +78,13 @@ def save_mxfp4(source, packed, floats):
     """gpt-oss's published layout with random codes, and its twin as transformers decodes it."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    tensors, generator = load_file(source / "model.safetensors"), torch.Generator().manual_seed(0)
-    ours, theirs = dict(tensors), dict(tensors)
+    tensors = load_file(source / "model.safetensors")
+    ours = dict(tensors)
+    theirs = dict(tensors)
+    options = {"dtype": torch.uint8, "generator": torch.Generator().manual_seed(0)}
     for name in [name for name in tensors if name.endswith("_proj")]:
         experts, columns, rows = ours.pop(name).shape
-        shape, options = (
-            (experts, rows, columns // 32),
-            {"dtype": torch.uint8, "generator": generator},
-        )
+        shape = (experts, rows, columns // 32)
         ours[f"{name}_blocks"] = blocks = torch.randint(256, (*shape, 16), **options)
         ours[f"{name}_scales"] = scales = torch.randint(121, 125, shape, **options)
         theirs[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).contiguous()
@@ -98,9 +96,16 @@ def save_mxfp4(source, packed, floats):
     (packed / "config.json").write_text(json.dumps(config))
 
 
-def test_mxfp4_experts_stay_packed_and_give_transformers_logits(tiny_model, tmp_path, device):
+def test_mxfp4_experts_stay_packed_and_give_transformers_logits(tmp_path):
+    source = tiny.save_model(tmp_path / "source", "gpt_oss", dtype=torch.bfloat16)
+    save_mxfp4(source, tmp_path / "packed", tmp_path / "floats")
+    rounding = {"experts": round_to_int8}
+    assert_gives_rounded_logits(tmp_path / "packed", tmp_path / "floats", rounding=rounding)
+
+
+def test_so_do_they_on_the_triton_kernels(tiny_model, tmp_path, monkeypatch):
     save_mxfp4(tiny_model("gpt_oss"), tmp_path / "packed", tmp_path / "floats")
-    engine = engine_for(tmp_path / "packed", device=device, precision="precise", **SMALL)
+    engine = engine_for(tmp_path / "packed", device=backends.select("triton", monkeypatch), **SMALL)
     (stack,) = engine.executor.worker.model.layers[0].mlp._gate_up
     assert stack.scheme.code == "e2m1"
-    assert_gives_transformers_logits(engine, tmp_path / "floats", 1e-2)
+    assert_gives_transformers_logits(engine, tmp_path / "floats", 1e-3)

@@ -1,4 +1,4 @@
-"""Qwen3.5 gives transformers' logits, in the saved layout and in the published one."""
+"""Qwen3.5 is read in its published layout, and shapes that the kernels lack are refused."""
 
 import json
 import shutil
@@ -9,13 +9,6 @@ import torch
 from dovetail_engine.protocol.errors import ModelError
 from tests import tiny
 from tests.engine.driving import engine_for, random_prompt, request, run
-from tests.engine.models.oracle import SMALL, assert_gives_transformers_logits
-
-
-@pytest.mark.parametrize("variant", tiny.HYBRIDS)
-def test_logits_are_those_of_transformers(tiny_model, variant, device):
-    folder = tiny_model(variant)
-    assert_gives_transformers_logits(engine_for(folder, device=device, **SMALL), folder)
 
 
 @pytest.mark.parametrize("variant", tiny.HYBRIDS)

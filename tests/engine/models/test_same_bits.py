@@ -17,7 +17,8 @@ FAMILIES = ["mixtral", "qwen3_moe", "granitemoe", *tiny.HYBRIDS, *tiny.OTHERS]
 @pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "bfloat16"])
 def test_logprobs_have_the_same_bits_however_a_request_is_run(tiny_model, variant, dtype):
     engine_for = partial(driving.engine_for, dtype=dtype)
-    folder, params = tiny_model(variant), {"max_tokens": 40, "logprobs": 3}
+    folder = tiny_model(variant)
+    params = {"max_tokens": 40, "logprobs": 3}
     asked = request("a", [60, 61] * 20, allowed_token_ids=[60, 61], **params)
     others = [request(str(i), random_prompt(30 + i, i), i, **params) for i in range(5)]
     plain = engine_for(folder, threads=1)

@@ -118,7 +118,7 @@ def test_logits_are_fp32_whatever_the_activations(kernels, dtype, rows):
 
 
 def test_a_large_batch_gets_every_slice_of_the_weights(kernels, monkeypatch):
-    monkeypatch.setattr("dovetail_kernels.gpu.linear.dispatch._WIDENED_BYTES", 1)
+    monkeypatch.setattr("dovetail_kernels.gpu.linear.dispatch._DEQUANTISED_BYTES", 1)
     matrix = matrix_of("Q4_0", 150, 2)
     x = activations(kernels, BF16, FUSED_ROWS + 1, 64)
     bias = torch.randn(150).to(BF16)

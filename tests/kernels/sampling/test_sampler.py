@@ -84,7 +84,8 @@ def draws_to_spare(device, backend):
 )
 def test_draws_pass_a_chi_square_test(device, backend, along, filters):
     draws_to_spare(device, backend)
-    row, count = torch.randn(40), 100_000
+    row = torch.randn(40)
+    count = 100_000
     given = {"seed": 1, along: torch.arange(count)} | filters
     tokens = sample(row.to(device).expand(count, -1), **given).cpu()
     temperature = filters.get("temperature", 1.0)
