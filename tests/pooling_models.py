@@ -45,12 +45,12 @@ def save_unigram(folder):
     wrapped.save_pretrained(folder)
 
 
-def save_tiny(folder, kind, auto, **options):
+def save_tiny(folder, kind, auto, dtype=torch.float32, **options):
     torch.manual_seed(0)
     model = auto.from_config(transformers.AutoConfig.for_model(kind, **tiny.SHAPE | options))
     for parameter in model.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.ndim == 1)
-    model.save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder)
     return folder
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+import transformers
 
 from dovetail_engine.loader.lora.catalog import AdapterCatalog
 from dovetail_engine.protocol.options import EngineOptions
@@ -59,15 +60,16 @@ def assert_gives_rounded_logits(
     for name in adapters:
         reference = RoundedModel(
             folder=twin or model,
-            adapter=name and Path(options["lora_dir"]) / name,
-            rounding=rounding or {},
             recorded=recorded,
             error=error,
+            auto=transformers.AutoModelForCausalLM,
+            adapter=name and Path(options["lora_dir"]) / name,
+            rounding=rounding,
         )
         for asked, prompt in zip(requests[name], prompts, strict=True):
             result = results[asked.id]
             logits = torch.stack(result.logits)
-            expected = reference.logits(prompt + result.tokens[:-1])[:, : logits.shape[1]]
+            expected = reference.forward(prompt + result.tokens[:-1])[:, : logits.shape[1]]
             limits = {"rtol": 0, "atol": error * float(expected.abs().max())}
             torch.testing.assert_close(logits, expected[len(prompt) - 1 :], **limits)
             scores = result.outputs[0].prompt_scores or ()

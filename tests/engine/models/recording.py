@@ -1,4 +1,4 @@
-"""The values that an engine on the CPU was about to round, so that a reference can break ties alike.
+"""The values that an engine was about to round, so that a reference can break ties alike.
 
 A value that is near a tie may be rounded either way. The difference tips more values in the next
 product, and a few products later the error is as large as if nothing had been rounded. So a

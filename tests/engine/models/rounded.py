@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers.masking_utils import eager_mask
 
-from dovetail_kernels.reference.attention import causal
+from dovetail_kernels.reference.attention import bidirectional, causal
 from dovetail_kernels.reference.linear import round_to_bf16
 
 _PRODUCTS = {functional.linear, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__}
@@ -28,20 +28,20 @@ class RoundedModel(TorchFunctionMode):
     instance can run, since transformers finds the attention function by its name.
     """
 
-    def __init__(self, folder, adapter, rounding, recorded, error):
+    def __init__(self, folder, recorded, error, auto, adapter=None, rounding=None):
         super().__init__()
-        self._rounding = rounding
+        self._rounding = rounding or {}
         self._recorded = recorded
         self._error = error
         transformers.AttentionInterface.register(_ATTENTION, self._attend)
         transformers.AttentionMaskInterface.register(_ATTENTION, eager_mask)
-        model = transformers.AutoModelForCausalLM.from_pretrained(
+        model = auto.from_pretrained(
             folder,
             dtype=torch.float32,
             attn_implementation=_ATTENTION,
             experts_implementation="eager",
         )
-        self._head = model.lm_head.weight
+        self._head = model.get_output_embeddings()
         self._logit_divisor = getattr(model.config, "logits_scaling", 1.0)
         self._names = {id(matrix): name for name, matrix in model.named_parameters()}
         self._merged = {}
@@ -55,9 +55,10 @@ class RoundedModel(TorchFunctionMode):
                 tensor.data.copy_(tensor.bfloat16())
         self._model = model
 
-    def logits(self, tokens):
+    def forward(self, tokens):
+        """The model's first output: its logits, or the final states if it has no head."""
         with torch.no_grad(), self:
-            return self._model(torch.tensor([tokens]), use_cache=False).logits[0]
+            return self._model(torch.tensor([tokens]), use_cache=False)[0][0]
 
     def __torch_function__(self, function, types, arguments=(), named=None):
         if function in _PRODUCTS:
@@ -75,7 +76,7 @@ class RoundedModel(TorchFunctionMode):
         if name is None or x.numel() == 0:
             return product(x, weight, *bias, **named)
         # The engine divides Granite's final states, where transformers divides its logits.
-        divisor = self._logit_divisor if stored is self._head else 1.0
+        divisor = self._logit_divisor if self._head and stored is self._head.weight else 1.0
         inputs = self._as_recorded("inputs", x / divisor, f"The input of {name}")
         rules = (rule for pattern, rule in self._rounding.items() if re.search(pattern, name))
         rounded = next(rules, round_to_bf16)(inputs).float() * divisor
@@ -87,15 +88,14 @@ class RoundedModel(TorchFunctionMode):
 
     def _attend(self, module, queries, keys, values, mask, scaling, s_aux=None, **_):
         place = f"in layer {module.layer_idx}"
-        out = causal(
-            queries=self._as_recorded("qkv", queries[0].transpose(0, 1), f"A query {place}"),
-            keys=self._as_recorded("qkv", keys[0].transpose(0, 1), f"A key {place}"),
-            values=self._as_recorded("qkv", values[0].transpose(0, 1), f"A value {place}"),
-            window=int((mask[0, 0, -1] == 0).sum()),
-            scale=scaling,
-            sinks=s_aux,
-            rounded=True,
-        )
+        queries = self._as_recorded("qkv", queries[0].transpose(0, 1), f"A query {place}")
+        keys = self._as_recorded("qkv", keys[0].transpose(0, 1), f"A key {place}")
+        values = self._as_recorded("qkv", values[0].transpose(0, 1), f"A value {place}")
+        if module.is_causal:
+            window = int((mask[0, 0, -1] == 0).sum())
+            out = causal(queries, keys, values, window, scaling, s_aux, rounded=True)
+        else:
+            out = bidirectional(queries, keys, values, rounded=True)
         by_head = out.unflatten(1, (-1, queries.shape[-1]))
         found, errors = self._recorded.nearest("attended", by_head)
         self._check(errors.quantile(1 - _TIPPED_SHARE), f"Attention's result {place}")

@@ -32,7 +32,7 @@ def test_on_the_defaults_smollm2_gives_transformers_logits(smollm2):
 
 
 # test_triton.py runs the dense families of `tiny.VARIANTS`.
-ON_TRITON = ["granitemoe", "qwen3_5_moe", "gpt_oss", "phi3", "gemma4"]
+ON_TRITON = ["granitemoe", "qwen3_5_moe", "gpt_oss", "phi3", "gemma4", "gemma4-experts"]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from dovetail_kernels.reference import attention
 from dovetail_kernels.reference.linear import round_to_bf16, round_to_int8
 from tests import tiny
-from tests.engine.models import rounded
+from tests.engine.models import rounded as rounded_model
 from tests.engine.models.oracle import assert_gives_rounded_logits
 from tests.pooling_models import edit
 
@@ -41,7 +41,7 @@ def test_a_product_whose_input_is_rounded_in_another_way_is_noticed(model, round
 
 @pytest.mark.parametrize("left_out", ["queries", "weights"])
 def test_a_factor_of_attention_that_is_not_rounded_is_noticed(model, monkeypatch, left_out):
-    def causal(queries, keys, values, window, scale, **_):
+    def causal(queries, keys, values, window, scale, sinks, rounded):
         keys = round_to_bf16(keys)
         values = round_to_bf16(values)
         if left_out == "weights":
@@ -51,7 +51,7 @@ def test_a_factor_of_attention_that_is_not_rounded_is_noticed(model, monkeypatch
             patch.setattr(attention, "_scores", lambda q, k, scale, _: sound(q, k, scale, False))
             return attention.causal(queries, keys, values, window, scale, rounded=True)
 
-    monkeypatch.setattr(rounded, "causal", causal)
+    monkeypatch.setattr(rounded_model, "causal", causal)
     with pytest.raises(AssertionError, match="Attention's result in layer 0 is off"):
         assert_gives_rounded_logits(model)
 
