@@ -112,7 +112,12 @@ class Scheduler:
             return None
         # A sliding window has pages for one step at a time, so a long prompt can't run ahead in it.
         unpaged = {s for s in short if s.progress.in_flight and _lacks_pages(s)}
-        ready = [s for s in self.running if s.behind and not s.answer.finished]
+        # This spells out `s.behind`, to save a call for each sequence.
+        ready = [
+            s
+            for s in self.running
+            if len(s.tokens) + s.progress.awaited > s.progress.scheduled and not s.answer.finished
+        ]
         if unpaged:
             ready = [s for s in ready if s not in unpaged]
         chosen = self.budget.share(ready, self.running, most=len(ready))

@@ -114,15 +114,19 @@ class Step:
         positions = [len(sequence.tokens) - sequence.prompt_length for sequence in sequences]
         if penalised := [sequence for sequence in sequences if sequence.penalties]:
             self._builder.update_counts(penalised, inputs)
+        if len(sequences) == len(self.batch.sequences):  # Then they are in the batch's order.
+            inputs.slots.extend(self.batch.output.slots)
+        else:
+            inputs.slots.fromlist([sequence.allocation.table.slot for sequence in sequences])
         self._draft_draws = {}
         for sequence, draft in self._drafts.items():
             if sequence in self._next_row and not sequence.stateful:
                 self._draft_draws[sequence] = range(len(rows), len(rows) + len(draft))
                 sequences += [sequence] * len(draft)
+                inputs.slots.fromlist([sequence.allocation.table.slot] * len(draft))
                 rows += [self._next_row[sequence] + 1 + i for i in range(len(draft))]
                 positions += [sequence.generated + 1 + i for i in range(len(draft))]
         inputs.rows.fromlist(rows)
-        inputs.slots.fromlist([sequence.allocation.table.slot for sequence in sequences])
         inputs.positions.fromlist(positions)
         if ruled or self._builder.all_on_host:
             inputs.metadata.update(self._builder.build(sequences, positions))
@@ -152,19 +156,23 @@ class Step:
             unfinished = [s.answer for s in self.batch.sequences if not s.finished]
             return [answer.end_without_token("error", result.error) for answer in unfinished]
         outputs = self._commit_scores(result)
-        tracing = self._stats.traces
         passing = self._checks.passing(self.inputs, result).tolist()
+        if self._stats.traces:
+            passing = [False] * len(passing)
         passed = []
         tokens = result.tokens.tolist()
         drafts = self._drafts
         for draw, sequence in enumerate(open_before):
             answer = sequence.answer
-            if passing[draw] and not (answer.finished or tracing or sequence in drafts):
+            if passing[draw] and not (answer.finished or sequence in drafts):
                 outputs.append(answer.pass_through(tokens[draw]))
                 passed.append(sequence.timestamps)
                 continue
             draws = [draw, *self._draft_draws.get(sequence, ())]
-            if all(self._commit_draw(sequence, result, each, outputs) for each in draws):
+            for each in draws:
+                if not self._commit_draw(sequence, result, each, outputs):
+                    break
+            else:
                 self._next_row[sequence] = open_before[sequence] + len(draws)
         self._stats.passed(passed)
         return outputs
