@@ -125,7 +125,8 @@ def mean_step(engine: Engine, run: Run, batch: int) -> StepTimes:
     end_batch(engine)
     if tokens != batch * steps:
         raise RuntimeError("The batch did not fit the KV cache.")
-    return StepTimes(whole, *((b - a) / (steps + 1) for a, b in zip(before, after, strict=True)))
+    forward, tail = ((b - a) / (steps + 1) for a, b in zip(before, after, strict=True))
+    return StepTimes(whole, forward, tail)
 
 
 def our_steps(run: Run, shape: str, async_scheduling: bool) -> Iterator[StepTimes]:

@@ -85,7 +85,10 @@ class Study:
         high = self._requests[0].params.thinking_token_budget or 0
         while low < high:
             middle = (low + high) // 2
-            low, high = (middle + 1, high) if mean(middle) < mean_tokens else (low, middle)
+            if mean(middle) < mean_tokens:
+                low = middle + 1
+            else:
+                high = middle
         return low
 
     def _closing_point(self, request: Request, changes: dict[str, Any]) -> tuple[int, int]:

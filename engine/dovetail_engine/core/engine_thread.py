@@ -23,11 +23,10 @@ class EngineThread:
         deliver: Callable[[list[EngineOutput]], object],
         on_failure: Callable[[Exception], object],
     ) -> None:
-        self.failure: Exception | None = None
         self._engine = engine
         self._deliver = deliver
         self._on_failure = on_failure
-        self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._busy_since: float | None = None
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
@@ -38,29 +37,28 @@ class EngineThread:
         return 0.0 if since is None else time.monotonic() - since
 
     def add(self, sequences: list[Sequence]) -> None:
-        self._commands.put(functools.partial(self._engine.add, sequences))
+        self._calls.put(functools.partial(self._engine.add, sequences))
 
     def abort(self, sequences: list[Sequence], then: Callable[[], object] = lambda: None) -> None:
         """Give up on one answer's sequences. No output of theirs is delivered after `then`."""
         request_id = sequences[0].request.id
-        self._commands.put(functools.partial(self._engine.abort, request_id))
-        self._commands.put(then)
+        self._calls.put(functools.partial(self._engine.abort, request_id))
+        self._calls.put(then)
         self._engine.executor.cancel(request_id)
 
     def _run(self) -> None:
         try:
             while True:
-                self._run_commands()
+                self._run_calls()
                 self._busy_since = time.monotonic()
                 if outputs := self._engine.step():
                     self._deliver(outputs)
                 self._busy_since = None
         except Exception as error:
             log.exception("The step loop failed.")
-            self.failure = error
             self._on_failure(error)
 
-    def _run_commands(self) -> None:
+    def _run_calls(self) -> None:
         """Carry out what has been asked, waiting while there is nothing to step."""
-        while not (self._engine.load and self._commands.empty()):
-            self._commands.get()()
+        while not (self._engine.load and self._calls.empty()):
+            self._calls.get()()

@@ -1,4 +1,4 @@
-"""Turns requests into sequences. This can be slow, so it is never done on the step thread."""
+"""Turns requests into sequences. This can be slow, so a server does it off the step thread."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace

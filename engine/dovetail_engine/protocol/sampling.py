@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dovetail_engine.protocol.outputs import TokenEvent
-from dovetail_kernels.draw import MAX_CANDIDATES, is_greedy
+from dovetail_kernels.draw import is_greedy
 
 CHANGE_ORDER = ("bans", "penalties", "bias")
 """Sparse changes apply in this order, after the mask. Plug-ins and then the draw follow."""
 
 SETTINGS = np.dtype(
     [(name, np.float64) for name in ("temperature", "top_p", "min_p")]
-    + [(name, np.int64) for name in ("top_k", "seed", "counter", "candidates")]
+    + [(name, np.int64) for name in ("top_k", "seed", "counter")]
     + [("repetition", np.float32), ("penalised", np.int32)]
     + [(name, np.float64) for name in ("frequency", "presence")]
 )
@@ -93,13 +93,6 @@ class SamplingMetadata:
         return bool(self.plugins or self.dump or self.greedy_from)
 
     @property
-    def candidates(self) -> int:
-        """How many of the row's best tokens are enough for its draw, or 0 if it needs them all."""
-        if self.changes or self.penalties or self.described:
-            return 0
-        return 1 if self.greedy else self.top_k if 0 < self.top_k <= MAX_CANDIDATES else 0
-
-    @property
     def settings(self) -> tuple[float, ...]:
         """Its row in a table of `SETTINGS`."""
         penalties = self.penalties or _NO_PENALTIES
@@ -110,7 +103,6 @@ class SamplingMetadata:
             self.top_k,
             self.seed,
             self.counter,
-            self.candidates,
             penalties.repetition,
             self.penalties is not None,
             penalties.frequency,

@@ -61,7 +61,8 @@ def _masks(kernels: Kernels, batch: SamplingBatch) -> Masks | None:
         return None
     of_row = np.full(len(batch.settings), -1, np.int32)
     of_row[[*masks]] = range(len(masks))
-    return Masks(*kernels.runtime.upload([np.stack([*masks.values()]), of_row]))
+    bits, mask_of_row = kernels.runtime.upload([np.stack([*masks.values()]), of_row])
+    return Masks(bits, mask_of_row)
 
 
 def apply_edits(kernels: Kernels, logits: Tensor, batch: SamplingBatch) -> None:
@@ -134,7 +135,8 @@ def draw(
 
 
 def _select(kernels: Kernels, tokens: Tensor, rows: list[int]) -> Tensor:
-    return tokens.index_select(0, *kernels.runtime.upload([np.array(rows, np.int64)]))
+    (index,) = kernels.runtime.upload([np.array(rows, np.int64)])
+    return tokens.index_select(0, index)
 
 
 def described_event(

@@ -55,6 +55,12 @@ class EngineMetrics(MetricSet):
             options = {"buckets": _STEP_BUCKETS} if kind is Histogram else {}
             return add_by("path", PATHS, kind, name, text, **options)
 
+        def by_position(name: str, text: str) -> list[Any]:
+            positions = tuple(map(str, range(MAX_DRAFT)))
+            name = f"spec_decode_num_{name}_per_pos"
+            text = f"{text}, by their place in the draft."
+            return [*add_by("position", positions, Counter, name, text).values()]
+
         self.forward = add(
             Histogram, "forward_seconds", "A step's pass through the layers.", buckets=_STEP_BUCKETS
         )
@@ -92,18 +98,8 @@ class EngineMetrics(MetricSet):
         self.accepted_tokens = add(
             Counter, "spec_decode_num_accepted_tokens", "Draft tokens accepted."
         )
-        positions = tuple(map(str, range(MAX_DRAFT)))
-        self.drafted_at, self.accepted_at = (
-            [
-                *add_by(
-                    "position", positions, Counter, f"spec_decode_num_{name}_per_pos", text
-                ).values()
-            ]
-            for name, text in [
-                ("draft_tokens", "Draft tokens that were run, by their place in the draft."),
-                ("accepted_tokens", "Draft tokens accepted, by their place in the draft."),
-            ]
-        )
+        self.drafted_at = by_position("draft_tokens", "Draft tokens that were run")
+        self.accepted_at = by_position("accepted_tokens", "Draft tokens accepted")
         self.reasoning_tokens = add(Counter, "reasoning_tokens", "Tokens in thoughts.")
         reasons = ("model", "budget", "confidence", "loop")
         self.thinking_closed = add_by(

@@ -58,7 +58,10 @@ class Head:
         """Whether every row can be screened. If one needs the whole head, it is read anyway."""
         if not self._screen or len(batch.settings) > SCREENED_ROWS or batch.described:
             return False
-        return all(can_screen(*row[:4]) for row in batch.settings.tolist())
+        return all(
+            can_screen(temperature, top_p, min_p, top_k)
+            for temperature, top_p, min_p, top_k, *_ in batch.settings.tolist()
+        )
 
     def _marks(self, hidden: Tensor, batch: SamplingBatch) -> Tensor:
         assert self._screen is not None

@@ -65,6 +65,7 @@ class Sampler:
         self._lone = LoneDraw(kernels, self._head, self._suppression.changes(1))
         self._no_logits = torch.empty(0, vocab_size)
         self._kept: tuple[list[int], Tensor] | None = None
+        """Once a step is drawn from again: its open rows, and their logits."""
 
     def warm_up(self, hidden: Tensor) -> None:
         """Run every kernel, on one of these rows and on as many as a batch can have."""
@@ -103,12 +104,10 @@ class Sampler:
         The time is added to the step's `timings`.
         """
         if self._kept is None:
-            started = self.kernels.runtime.mark()
+            runtime = self.kernels.runtime
+            started = runtime.mark()
             self._kept = open_rows, self.logits(self._select(hidden, np.array(open_rows)))
-            self._record(
-                "device",
-                SampleTiming(self.kernels.runtime.seconds(started, self.kernels.runtime.mark())),
-            )
+            self._record("device", SampleTiming(runtime.seconds(started, runtime.mark())))
         return self._draw(hidden, inputs, slots)
 
     def _score(self, hidden: Tensor, request: PromptLogprobsRequest) -> list[TokenEvent]:
@@ -215,7 +214,10 @@ class Sampler:
         started = time.perf_counter()
         arrays = download()
         copied = sum(each.nbytes for each in arrays)
-        self._record("device", SampleTiming(0.0, time.perf_counter() - started, copied, len(draws)))
+        seconds = time.perf_counter() - started
+        self._record(
+            "device", SampleTiming(copy_seconds=seconds, copy_bytes=copied, sampled_rows=len(draws))
+        )
         np.asarray(output.tokens)[draws] = arrays[0]
         for row, sampled in drawing.sampled_tokens(arrays, batch, "device").items():
             draw = int(draws[row])

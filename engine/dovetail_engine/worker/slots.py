@@ -43,10 +43,9 @@ class RequestSlots:
             updates = np.array(scheduled.page_updates, np.int64).reshape(-1, 4)
             groups, slots, indices, pages = updates.T
             places = groups * self.page_tables.shape[1] + slots * self.pages_per_slot + indices
-            uploaded = self._kernels.runtime.upload(
-                [places, (pages * self._strides[groups]).astype(np.int32)]
-            )
-            self.page_tables.view(-1).index_copy_(0, *uploaded)
+            entries = (pages * self._strides[groups]).astype(np.int32)
+            index, source = self._kernels.runtime.upload([places, entries])
+            self.page_tables.view(-1).index_copy_(0, index, source)
 
     def fill_tokens(self, tokens: np.ndarray, uploaded: Tensor) -> None:
         """In the device's copy of `tokens`, put each slot's last token where it is asked for."""
@@ -97,4 +96,5 @@ class TokenCounts:
     def _add(self, places: np.ndarray, amount: float) -> None:
         if len(places):
             amounts = np.full(len(places), amount, np.float32)
-            self._counts.view(-1).index_add_(0, *self._kernels.runtime.upload([places, amounts]))
+            index, source = self._kernels.runtime.upload([places, amounts])
+            self._counts.view(-1).index_add_(0, index, source)

@@ -103,13 +103,17 @@ class StepInputs:
         columns, sequences, snapshots, *lists = self._buffer[: sum(sizes)].split(sizes)
         tokens, positions, first_page, *more = columns.view(self._columns, -1)[:, :rows]
         adapters = more[0] if self._capacity.max_loras else None
-        encoder = EncoderRows(*more[-3:-1]) if self._capacity.encoder_tokens else None
-        last = more[-1] if encoder else None
+        encoder = None
+        last = None
+        if self._capacity.encoder_tokens:
+            position_rows, types, last = more[-3:]
+            encoder = EncoderRows(position_rows, types)
         by_spec = dict(zip(self._caches, lists, strict=False))
         groups = zip(self._capacity.groups, self._slots.page_tables, strict=True)
         longest = self._capacity.max_model_len
         paged = [
-            PagedBatch(positions, first_page, t, by_spec.get(s), longest, last) for s, t in groups
+            PagedBatch(positions, first_page, table, by_spec.get(spec), longest, last)
+            for spec, table in groups
         ]
         recurrent = StateBatch(sequences.view(-1, COLUMNS), snapshots[:rows])
         rope_paged = paged

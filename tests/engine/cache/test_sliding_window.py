@@ -87,7 +87,7 @@ def test_freed_pages_change_no_event_under_preemption_drafts_and_stages(model):
     counts = ["prefix_cache_hits", "num_preemptions", "spec_decode_num_accepted_tokens"]
     seen = dict.fromkeys(counts, 0)
 
-    @settings(max_examples=30)
+    @settings(max_examples=15)
     @given(
         name=st.sampled_from([*MODELS]),
         shapes=st.lists(

@@ -1,5 +1,7 @@
 """Under `async_scheduling`, a step's forward pass starts before the last step's tokens are read."""
 
+import math
+
 import pytest
 import torch
 
@@ -64,7 +66,8 @@ def test_it_is_off_on_a_cpu_unless_asked_for(tiny_model):
     assert calls == ["execute", "sample", "collect"] * 3
 
 
-def test_every_rule_sees_the_real_last_token_in_a_mixed_batch(ahead, in_order):
+def test_every_rule_sees_the_real_last_token_in_a_mixed_batch(ahead, in_order, monkeypatch):
+    monkeypatch.setattr("dovetail_engine.core.step.MASK_SECONDS", math.inf)
     grammar = request("grammar", [5], structured_outputs={"regex": "(ab|cd){4,9}!"}, max_tokens=12)
     asked = [grammar, *(request(str(i), ids, **params) for i, (ids, params) in enumerate(MIXED))]
     engine = ahead()

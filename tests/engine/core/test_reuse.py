@@ -1,5 +1,6 @@
 """Prefix cache, replay, drafts, stages and running ahead save time, and never change an event."""
 
+import math
 from dataclasses import replace
 from random import Random
 
@@ -195,6 +196,7 @@ def test_right_and_wrong_guesses_under_each_rule(tiny_model, plain, params, monk
             places = range(len(tokens), len(tokens) + limit)
             return [DraftToken(truth[place] + (place % 7 == 0), 1.0) for place in places]
 
+    monkeypatch.setattr("dovetail_engine.core.step.MASK_SECONDS", math.inf)
     monkeypatch.setattr("dovetail_engine.spec_decode.speculator.SuffixDrafter", WrongEverySeventh)
     engine = engine_for(tiny_model("llama-deep"), speculation="ngram", threads=1, **PLUGINS)
     engine.scheduler.speculator.cost.of_next_row = lambda rows: 0

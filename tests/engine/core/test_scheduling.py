@@ -1,7 +1,7 @@
 """Batching, pages, limits and the ways in which a sequence ends."""
 
 import functools
-import threading
+import queue
 
 import pytest
 import torch
@@ -149,12 +149,12 @@ def test_a_row_of_nan_fails_alone(tiny_model):
 
 
 def test_the_engine_thread_reports_a_failed_step(tiny_model):
-    engine, failed = engine_for(tiny_model()), threading.Event()
+    engine = engine_for(tiny_model())
+    failures = queue.SimpleQueue()
     engine.executor.worker.runner.forward = lambda step: 1 / 0
-    thread = EngineThread(engine, deliver=print, on_failure=lambda error: failed.set())
+    thread = EngineThread(engine, deliver=print, on_failure=failures.put)
     thread.add([engine.prepare(request("a", [5]))[0]])
-    assert failed.wait(30)
-    assert isinstance(thread.failure, ZeroDivisionError)
+    assert isinstance(failures.get(timeout=60), ZeroDivisionError)
 
 
 def test_drafts_leave_a_row_of_logits_for_each_sequence_that_also_scores_its_prompt(tiny_model):

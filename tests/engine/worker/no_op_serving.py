@@ -94,7 +94,8 @@ def serve_everything(engine, features):
     for length in (1, 16, 33, 100, 700, 4100):
         serve(engine, [{}], length)
     serve(engine, [{"prompt_logprobs": 1}], 300)
-    # Every token is 0, so these are soon drafted.
+    # Every token is 0, so these are soon drafted, whatever this machine's steps have cost.
+    engine.scheduler.speculator.cost.of_next_row = lambda rows: 0
     for params in ({"top_k": 5}, {"frequency_penalty": 1}, {"logprobs": 1}):
         serve(engine, [params | {"max_tokens": 40}] * 2)
 

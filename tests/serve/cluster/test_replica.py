@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -64,6 +66,21 @@ class Cluster:
     def ingress(self, name):
         handle = Handle(self.replica)
         return handle, Feeds(handle, Caller(name, self.settings.model_at_revision))
+
+    def step_only_if(self, condition):
+        """While `condition` is false, the engine takes requests and aborts, but makes no token."""
+        step = self.replica._engine.step
+
+        def step_or_wait():
+            if condition():
+                return step()
+            time.sleep(0.001)
+            return []
+
+        self.replica._engine.step = step_or_wait
+
+    def longest_answer(self):
+        return max((s.generated for s in self.replica._engine.scheduler.running), default=0)
 
     async def idle(self):
         await until(lambda: not (self.replica._engine.load or self.replica._aborting))
@@ -147,6 +164,7 @@ def test_each_ingress_gets_its_own_outputs_in_at_most_one_message_a_step(run):
         one.messages.clear()
         steps, step = [], cluster.replica._engine.step
         cluster.replica._engine.step = lambda: steps.append(1) or step()
+        cluster.step_only_if(lambda: steps or cluster.replica._engine.load == 12)
         together = (
             tokens([first, second][seed % 2], f"r{seed}", seed=seed, streamed=seed < 10)
             for seed in range(12)
@@ -190,12 +208,16 @@ def test_a_stream_that_keeps_up_gets_each_token_before_the_next_is_made(run):
 def test_leaving_aborts_that_answer_alone_even_if_its_call_opened_the_feed(run):
     async def scenario(cluster):
         handle, feeds = cluster.ingress("one")
+        left = threading.Event()
+        cluster.step_only_if(lambda: left.is_set() or cluster.longest_answer() < 5)
         async with contextlib.AsyncExitStack() as opener:
-            await opener.enter_async_context(answer(feeds, "leaves", max_tokens=500))
-            async with answer(feeds, "stays", max_tokens=500) as stays:
+            await opener.enter_async_context(answer(feeds, "leaves", max_tokens=50))
+            async with answer(feeds, "stays", max_tokens=50) as stays:
                 await opener.aclose()
-                assert (len(await rest(stays)), stays.resumes) == (500, 0)
-        assert sum(len(message.outputs) for message in handle.messages) < 1000
+                await until(lambda: cluster.replica.depth == 1)
+                left.set()
+                assert (len(await rest(stays)), stays.resumes) == (50, 0)
+        assert sum(len(message.outputs) for message in handle.messages) < 100
 
     run(scenario)
 
@@ -203,10 +225,14 @@ def test_leaving_aborts_that_answer_alone_even_if_its_call_opened_the_feed(run):
 def test_answers_go_on_with_the_same_tokens_when_their_feed_is_cut(run):
     async def scenario(cluster):
         handle, feeds = cluster.ingress("one")
-        expected = await tokens(feeds, "whole", max_tokens=500)
-        async with answer(feeds, "cut", max_tokens=500) as opened:
+        expected = await tokens(feeds, "whole", max_tokens=50)
+        cut = threading.Event()
+        cluster.step_only_if(lambda: cut.is_set() or cluster.longest_answer() < 5)
+        async with answer(feeds, "cut", max_tokens=50) as opened:
             await until(lambda: opened.completion_tokens)
-            handle.calls[0].cancel()
+            next(call for call in handle.calls if not call.task.done()).cancel()
+            await until(lambda: opened.resumes)
+            cut.set()
             assert (await rest(opened), opened.resumes) == (expected, 1)
 
     run(scenario)
