@@ -34,7 +34,7 @@ _SCHEMA_CHANGES = ("disable_any_whitespace", "disable_additional_properties", "e
 
 
 def renamed(setting: str, convert: Callable[[Any], Any] = lambda value: value) -> Rule:
-    return lambda value, given: Mapped({setting: convert(value)})
+    return lambda value, all_values: Mapped({setting: convert(value)})
 
 
 def dtype_name(value: object) -> str:
@@ -44,34 +44,36 @@ def dtype_name(value: object) -> str:
 
 
 def _same_as(setting: str, reason: str) -> Rule:
-    def rule(value: Any, given: Values) -> Verdict:
+    def rule(value: Any, all_values: Values) -> Verdict:
         default = "main" if setting == "revision" else None
-        return ALREADY_SO if str(value) == str(given.get(setting, default)) else Refused(reason)
+        return (
+            ALREADY_SO if str(value) == str(all_values.get(setting, default)) else Refused(reason)
+        )
 
     return rule
 
 
-def _data_parallel_size(value: Any, given: Values) -> Verdict:
+def _data_parallel_size(value: Any, all_values: Values) -> Verdict:
     replicas = as_integer(value)
     if replicas == 1:
         return ALREADY_SO
     return Mapped({"min_replicas": replicas, "max_replicas": replicas})
 
 
-def _data_parallel_size_local(value: Any, given: Values) -> Verdict:
-    if str(value) == str(given.get("data_parallel_size", 1)):
+def _data_parallel_size_local(value: Any, all_values: Values) -> Verdict:
+    if str(value) == str(all_values.get("data_parallel_size", 1)):
         return ALREADY_SO
     return Refused("one command starts every replica. Join a Ray cluster with --address.")
 
 
-def _expert_parallel(value: Any, given: Values) -> Verdict:
-    sizes = [given.get(name, 1) for name in ("tensor_parallel_size", "data_parallel_size")]
+def _expert_parallel(value: Any, all_values: Values) -> Verdict:
+    sizes = [all_values.get(name, 1) for name in ("tensor_parallel_size", "data_parallel_size")]
     if value and any(str(size) != "1" for size in sizes):
         return Refused("each replica holds all the experts. To split a model, use `stages`.")
     return NotNeeded("one device has no other to share its experts with.")
 
 
-def _generation_config(value: Any, given: Values) -> Verdict:
+def _generation_config(value: Any, all_values: Values) -> Verdict:
     if value == "auto":
         return ALREADY_SO
     if value != "vllm":
@@ -79,13 +81,13 @@ def _generation_config(value: Any, given: Values) -> Verdict:
     return Mapped({"override_generation_config": dict(SAMPLING_DEFAULTS)})
 
 
-def _kv_cache_dtype(value: Any, given: Values) -> Verdict:
-    if dtype_name(value) in ("auto", dtype_name(given.get("dtype"))):
+def _kv_cache_dtype(value: Any, all_values: Values) -> Verdict:
+    if dtype_name(value) in ("auto", dtype_name(all_values.get("dtype"))):
         return ALREADY_SO
     return Refused("the KV cache is never quantised. It has the type that `dtype` sets.")
 
 
-def _quantization(value: Any, given: Values) -> Verdict:
+def _quantization(value: Any, all_values: Values) -> Verdict:
     if _ONLY_STORED_FORMATS.fullmatch(str(value).lower()):
         return NotNeeded("a checkpoint says how it is quantised.")
     return Refused(
@@ -94,18 +96,18 @@ def _quantization(value: Any, given: Values) -> Verdict:
     )
 
 
-def _task(value: Any, given: Values) -> Verdict:
+def _task(value: Any, all_values: Values) -> Verdict:
     if value in _TASKS:
         return NotNeeded("the model's own files say whether it chats, embeds or reranks.")
     return Refused("a model can only chat, embed or rerank.")
 
 
-def _max_logprobs(value: Any, given: Values) -> Verdict:
+def _max_logprobs(value: Any, all_values: Values) -> Verdict:
     reason = f"a request can always ask for up to {MAX_TOP_LOGPROBS} logprobs."
     return NotNeeded(reason) if 0 <= as_integer(value) <= MAX_TOP_LOGPROBS else Refused(reason)
 
 
-def _limit_mm_per_prompt(value: Any, given: Values) -> Verdict:
+def _limit_mm_per_prompt(value: Any, all_values: Values) -> Verdict:
     limits = json_or_text(value)
     if isinstance(limits, str):  # As in image=4,video=0.
         limits = dict(part.partition("=")[::2] for part in limits.split(","))
@@ -118,7 +120,7 @@ def _limit_mm_per_prompt(value: Any, given: Values) -> Verdict:
     return ALREADY_SO
 
 
-def _structured_outputs_config(value: Any, given: Values) -> Verdict:
+def _structured_outputs_config(value: Any, all_values: Values) -> Verdict:
     config = as_object(value)
     if changes := [key for key in _SCHEMA_CHANGES if config.get(key)]:
         return Refused(f"structured output has no {' or '.join(changes)}.")

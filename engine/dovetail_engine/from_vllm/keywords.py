@@ -22,11 +22,11 @@ def options_from_keywords(keywords: Mapping[str, Any], model: str | None = None)
 
     One error lists every problem. It is a TypeError if a keyword is unknown, else a ValueError.
     """
-    given = {name: value for name, value in keywords.items() if not _is_default(name, value)}
-    names_the_model = given.pop("served_model_name", None)
+    non_default = {name: value for name, value in keywords.items() if not _is_default(name, value)}
+    names_the_model = non_default.pop("served_model_name", None)
     invariance = os.environ.get(_INVARIANCE_VARIABLE)
     variables = [Given(_INVARIANCE_VARIABLE, invariance)] if invariance else []
-    arguments = [Given(name, value) for name, value in given.items()]
+    arguments = [Given(name, value) for name, value in non_default.items()]
 
     translation = translate([variables, arguments], _OPTIONS, model)
     if names_the_model:

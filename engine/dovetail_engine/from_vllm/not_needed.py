@@ -4,7 +4,7 @@ from dovetail_engine.from_vllm.verdicts import Flag, NotNeeded, flags
 
 
 def _because(reason: str, **names: str) -> dict[str, Flag]:
-    return flags(lambda value, given: NotNeeded(reason), **names)
+    return flags(lambda value, all_values: NotNeeded(reason), **names)
 
 
 NOT_NEEDED = {

@@ -18,7 +18,7 @@ _NOTHING: tuple[object, ...] = (False, 0, {}, [])
 
 
 def _unless(harmless: Collection[object], reason: str) -> Rule:
-    def rule(value: Any, given: Mapping[str, Any]) -> Verdict:
+    def rule(value: Any, all_values: Mapping[str, Any]) -> Verdict:
         return ALREADY_SO if json_or_text(value) in harmless else Refused(reason)
 
     return rule

@@ -29,23 +29,25 @@ def _drafter(method: str | None, model: str | None) -> Verdict:
     return Mapped({"speculation": "draft", "draft_model": model})
 
 
-def speculative_config(value: Any, given: Mapping[str, Any]) -> Verdict:
+def speculative_config(value: Any, all_values: Mapping[str, Any]) -> Verdict:
     """The keys that are not read tune the drafts, and no draft changes an answer."""
     config = as_object(value)
     if not config:
         return ALREADY_SO
     if config.get("revision"):
         return Refused("`draft_model` loads its default revision. Name a folder in its place.")
-    method = config.get("method") or given.get("spec_method")
-    model = config.get("model") or given.get("spec_model") or given.get("speculative_model")
-    if model == given.get("model") and str(method).endswith("mtp"):
+    method = config.get("method") or all_values.get("spec_method")
+    model = (
+        config.get("model") or all_values.get("spec_model") or all_values.get("speculative_model")
+    )
+    if model == all_values.get("model") and str(method).endswith("mtp"):
         model = None
     return _drafter(method and str(method), model and str(model))
 
 
-def spec_method(value: Any, given: Mapping[str, Any]) -> Verdict:
-    return speculative_config({"method": value}, given)
+def spec_method(value: Any, all_values: Mapping[str, Any]) -> Verdict:
+    return speculative_config({"method": value}, all_values)
 
 
-def spec_model(value: Any, given: Mapping[str, Any]) -> Verdict:
-    return speculative_config({"model": value}, given)
+def spec_model(value: Any, all_values: Mapping[str, Any]) -> Verdict:
+    return speculative_config({"model": value}, all_values)

@@ -44,7 +44,7 @@ VARIABLES = {
     "VLLM_API_KEY": Flag(renamed("api_key")),
     "VLLM_BATCH_INVARIANT": Flag(renamed("batch_invariant", as_switch)),
 }
-_OTHER_VARIABLE = Flag(lambda value, given: NotNeeded("Dovetail reads no such variable."))
+_OTHER_VARIABLE = Flag(lambda value, all_values: NotNeeded("Dovetail reads no such variable."))
 
 
 def find_flag(name: str) -> Flag | None:

@@ -14,8 +14,8 @@ _SIZES = {"string": ("minLength", "maxLength"), "array": ("minItems", "maxItems"
 
 def kinds_of_type(names: Any) -> frozenset[str]:
     """A number is an integer or a fraction, so that kinds never overlap."""
-    given = set(map(str, names)) if isinstance(names, list) else {str(names)}
-    return KINDS & (given | {"integer", "fraction"} if "number" in given else given)
+    listed = set(map(str, names)) if isinstance(names, list) else {str(names)}
+    return KINDS & (listed | {"integer", "fraction"} if "number" in listed else listed)
 
 
 def canonical(value: Any) -> tuple[str, Hashable]:

@@ -24,8 +24,10 @@ def in_regex(pattern: str) -> float:
     factor = 1.0
     for found in _REPEAT.finditer(pattern):
         count = _count(float(found[2]))
-        nested = found[1] or pattern[found.start() - 1] == "}"
-        length, factor = (length, factor * count) if nested else (length + count, factor)
+        if found[1] or pattern[found.start() - 1] == "}":  # It repeats a group or a repetition.
+            factor *= count
+        else:
+            length += count
     return length * factor
 
 

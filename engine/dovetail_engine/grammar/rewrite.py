@@ -133,8 +133,8 @@ def _negation(schema: Any) -> Any:
             return None  # No type holds the numbers that are not integers.
         return {"type": names} if names else False
     if key == "anyOf" and isinstance(value, list) and value:
-        parts = [_negation(branch) for branch in value]
-        return None if None in parts else {"allOf": parts}
+        negations = [_negation(branch) for branch in value]
+        return None if None in negations else {"allOf": negations}
     return None
 
 

@@ -1,6 +1,5 @@
 """Chooses a request's chat template, end tokens and pooling: the model's, or its adapter's."""
 
-import copy
 import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -86,7 +85,7 @@ class PromptingCatalog:
         template = self.base.template
         ends = self._named_ends(files)
         if has_template:
-            tokenizer = self._tokenizer_with(files.template)
+            tokenizer = self._tokenizer.with_chat_template(files.template)
             template = self._new_template(tokenizer, None, changed)
             ends |= find_turn_ends(tokenizer.wrapped, None)
         elif changed:
@@ -108,13 +107,6 @@ class PromptingCatalog:
             adapter_pooling=pooling,
             adapter_window=None if pooling.window == text.pooling.window else pooling.window,
         )
-
-    def _tokenizer_with(self, template: Templates | None) -> Tokenizer:
-        """The copy shares the model's vocabulary, so it takes no memory."""
-        tokenizer = copy.copy(self._tokenizer)
-        tokenizer.wrapped = copy.copy(tokenizer.wrapped)
-        tokenizer.wrapped.chat_template = template
-        return tokenizer
 
     def _named_ends(self, files: ChatFiles) -> set[int]:
         ends = set(files.end_ids)

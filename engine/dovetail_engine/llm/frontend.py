@@ -112,9 +112,8 @@ class Frontend:
 
     def start(self, job: Job[Any]) -> None:
         with self._lock:
-            self.engine.add(sequence for sequence, _ in job.prepared)
+            self.engine.add(job.take_sequences())
             self._jobs |= dict.fromkeys(job.places, job)
-            job.prepared = []
 
     def step(self) -> bool:
         """Give each job what one step has for it. Returns whether any work is left."""

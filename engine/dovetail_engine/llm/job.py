@@ -18,12 +18,12 @@ class Job(Generic[Result]):
 
     def __init__(self, fold: Callable[[Result, EngineOutput], None]) -> None:
         self.results: list[Result] = []
-        self.prepared: Prepared = []
         self.inbox = deque[EngineOutput]()
         self.places: dict[str, int] = {}
         """The index of each unfinished input, by its request's id."""
         self.failure: BaseException | None = None
         self._fold = fold
+        self._unstarted: list[Sequence] = []
         self._unfinished = list[int]()
         self._bar: tqdm | None = None
         self._tokens = 0
@@ -32,8 +32,14 @@ class Job(Generic[Result]):
         self.places[prepared[0][0].request.id] = len(self.results)
         self.results.append(result)
         self._unfinished.append(len(prepared))
-        self.prepared += prepared
+        self._unstarted += [sequence for sequence, _ in prepared]
         self.inbox.extend(output for _, outputs in prepared for output in outputs)
+
+    def take_sequences(self) -> list[Sequence]:
+        """Gives up the sequences to the engine, so that each is freed when it finishes."""
+        sequences = self._unstarted
+        self._unstarted = []
+        return sequences
 
     def show_progress(self) -> None:
         """The bar appears only in a terminal or a notebook."""

@@ -11,7 +11,7 @@ from dovetail_engine.layers.config import stored_dtype
 from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.weights import TensorSource
 from dovetail_engine.loader.config import model_from_config, pooled_model
-from dovetail_engine.loader.files import find_files
+from dovetail_engine.loader.files import ModelFiles, find_files
 from dovetail_engine.loader.generation import generation_defaults, named_end_tokens, token_bans
 from dovetail_engine.loader.gguf.config import model_from_header, sampling_defaults
 from dovetail_engine.loader.gguf.files import GGUFFiles
@@ -22,6 +22,7 @@ from dovetail_engine.loader.quantise import Q8Source
 from dovetail_engine.loader.safetensors import Safetensors
 from dovetail_engine.loader.turn_ends import find_turn_ends
 from dovetail_engine.loader.weight_files import weight_files
+from dovetail_engine.protocol.pooling import Pooling
 from dovetail_engine.text.chat import read_template
 from dovetail_engine.text.tokenizer import Tokenizer, load_wrapped
 
@@ -35,23 +36,14 @@ class Checkpoint:
         """`chat_template` is the setting. The marker that ends its turns becomes an end token."""
         template = read_template(chat_template) if chat_template else None
         self.files = files = find_files(model, revision)
-        self.pooling = files.pooling
-        described = self._build({})
+        described = _build_model(files, files.pooling)
         self.config = described.config
         """Its `dtype` is only what the config says. `Checkpoint.dtype` is that of the weights."""
         self.window = described.window
-        size = self.config.vocab_size
-        if isinstance(files, GGUFFiles):
-            self.sampling_defaults = sampling_defaults(files)
-            embeds = files.pooling is not None
-            self.tokenizer = read_tokenizer(files.metadata, size, template, embeds=embeds)
-        else:
-            self.sampling_defaults = generation_defaults(files)
-            wrapped = load_wrapped(files.folder)
-            ends = [*named_end_tokens(files), *find_turn_ends(wrapped, template)]
-            self.tokenizer = Tokenizer(wrapped, size, ends, token_bans(files))
-        if self.pooling:
-            self.pooling = with_tokenizer(self.pooling, self.tokenizer.wrapped, template)
+        self.sampling_defaults = _sampling_defaults(files)
+        self.tokenizer = _load_tokenizer(files, self.config.vocab_size, template)
+        wrapped = self.tokenizer.wrapped
+        self.pooling = with_tokenizer(files.pooling, wrapped, template) if files.pooling else None
 
     @functools.cached_property
     def dtype(self) -> torch.dtype:
@@ -63,7 +55,8 @@ class Checkpoint:
 
     def new_model(self) -> Model:
         """The model's layers, with no weights loaded. It has the checkpoint's `dtype`."""
-        return self._build({} if self.dtype == self.config.dtype else {"dtype": self.dtype})
+        dtype = None if self.dtype == self.config.dtype else self.dtype
+        return _build_model(self.files, self.pooling, dtype)
 
     def weight_files(self) -> list[Path]:
         if isinstance(self.files, GGUFFiles):
@@ -79,8 +72,27 @@ class Checkpoint:
             source = Safetensors(self.files.fetch_weights(), self.files.quantisation)
         return Q8Source(source) if quantize == "q8_0" else source
 
-    def _build(self, overrides: dict[str, Any]) -> Model:
-        if isinstance(self.files, GGUFFiles):
-            return replace(model_from_header(self.files), pooling=self.pooling)
-        config = self.files.config | overrides
-        return pooled_model(config, self.pooling) if self.pooling else model_from_config(config)
+
+def _build_model(
+    files: ModelFiles | GGUFFiles, pooling: Pooling | None, dtype: torch.dtype | None = None
+) -> Model:
+    """`dtype` takes the place of the one in config.json."""
+    if isinstance(files, GGUFFiles):
+        return replace(model_from_header(files), pooling=pooling)
+    config = files.config if dtype is None else files.config | {"dtype": dtype}
+    return pooled_model(config, pooling) if pooling else model_from_config(config)
+
+
+def _sampling_defaults(files: ModelFiles | GGUFFiles) -> dict[str, Any]:
+    return sampling_defaults(files) if isinstance(files, GGUFFiles) else generation_defaults(files)
+
+
+def _load_tokenizer(
+    files: ModelFiles | GGUFFiles, vocab_size: int, template: str | None
+) -> Tokenizer:
+    if isinstance(files, GGUFFiles):
+        embeds = files.pooling is not None
+        return read_tokenizer(files.metadata, vocab_size, template, embeds=embeds)
+    wrapped = load_wrapped(files.folder)
+    ends = [*named_end_tokens(files), *find_turn_ends(wrapped, template)]
+    return Tokenizer(wrapped, vocab_size, ends, token_bans(files))

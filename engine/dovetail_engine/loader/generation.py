@@ -10,9 +10,9 @@ from dovetail_engine.protocol.params import SAMPLING_DEFAULTS, SamplingParams
 from dovetail_engine.text.vocabulary import TokenBans
 
 
-def checked_defaults(given: Mapping[str, Any], file: Path) -> dict[str, Any]:
-    """The sampling defaults that `given` sets, if a request could set them too."""
-    defaults = {name: given[name] for name in SAMPLING_DEFAULTS if given.get(name) is not None}
+def checked_defaults(config: Mapping[str, Any], file: Path) -> dict[str, Any]:
+    """The sampling defaults that `config` sets, if a request could set them too."""
+    defaults = {name: config[name] for name in SAMPLING_DEFAULTS if config.get(name) is not None}
     if isinstance(top_k := defaults.get("top_k"), float) and top_k.is_integer():
         defaults["top_k"] = int(top_k)
     try:
@@ -23,20 +23,20 @@ def checked_defaults(given: Mapping[str, Any], file: Path) -> dict[str, Any]:
 
 
 def generation_defaults(files: ModelFiles) -> dict[str, Any]:
-    given = files.generation_config
+    config = files.generation_config
     file = files.folder / "generation_config.json"
-    if (samples := given.get("do_sample")) not in (None, True, False):
+    if (samples := config.get("do_sample")) not in (None, True, False):
         raise ModelError(f"do_sample in {file} must be true or false, not {samples!r:.40}.")
     greedy = samples is not None and not samples
-    return checked_defaults(given | {"temperature": 0.0} if greedy else given, file)
+    return checked_defaults(config | {"temperature": 0.0} if greedy else config, file)
 
 
 def listed_end_tokens(config: Mapping[str, Any], file: Path) -> list[int]:
-    given = config.get("eos_token_id")
-    ends = [end for end in (given if isinstance(given, list) else [given]) if end is not None]
+    value = config.get("eos_token_id")
+    ends = [end for end in (value if isinstance(value, list) else [value]) if end is not None]
     if not all(isinstance(end, int) for end in ends):
         raise ModelError(
-            f"eos_token_id in {file} must be a token id or a list of ids, not {given!r:.40}."
+            f"eos_token_id in {file} must be a token id or a list of ids, not {value!r:.40}."
         )
     return ends
 
@@ -48,10 +48,10 @@ def named_end_tokens(files: ModelFiles) -> list[int]:
     ]
 
 
-def _token_ids(given: Any, name: str) -> tuple[int, ...]:
-    if not (isinstance(given, list) and all(type(token) is int and token >= 0 for token in given)):
-        raise ModelError(f"The model's {name} must hold token ids, not {given!r:.40}.")
-    return tuple(given)
+def _token_ids(value: Any, name: str) -> tuple[int, ...]:
+    if not (isinstance(value, list) and all(type(token) is int and token >= 0 for token in value)):
+        raise ModelError(f"The model's {name} must hold token ids, not {value!r:.40}.")
+    return tuple(value)
 
 
 def token_bans(files: ModelFiles) -> TokenBans:

@@ -28,8 +28,8 @@ def find_modules(folder: Path) -> dict[str, str]:
     chain = []
     for module in listed:
         named = str(module.get("type"))
-        own = named.startswith("sentence_transformers.")
-        name = named.rpartition(".")[2] if own else named
+        is_built_in = named.startswith("sentence_transformers.")
+        name = named.rpartition(".")[2] if is_built_in else named
         if name not in ("Transformer", "Pooling", "Normalize", "LogitScore", "Dropout"):
             raise ModelError(f"The {name[:100]} module in modules.json is not supported.")
         if name != "Dropout":  # It does nothing outside training.
@@ -76,8 +76,8 @@ def read_pooling(folder: Path, config: dict[str, Any]) -> Pooling | None:
 def _embedder(
     folder: Path, modules: dict[str, str], general: dict[str, Any], is_encoder: bool
 ) -> Pooling:
-    own = read_json(folder / modules["Pooling"] / "config.json")
-    mode = _mode(own, is_encoder)
+    module_config = read_json(folder / modules["Pooling"] / "config.json")
+    mode = _mode(module_config, is_encoder)
     if place := modules.get("Normalize"):
         for key, value in read_optional(folder / place / "config.json").items():
             if key.startswith("module_") and value not in (None, "sentence_embedding"):
@@ -89,15 +89,15 @@ def _embedder(
         task="embed",
         mode=mode,
         normalise="Normalize" in modules,
-        include_prompt=mode == "lasttoken" or bool(own.get("include_prompt", True)),
+        include_prompt=mode == "lasttoken" or bool(module_config.get("include_prompt", True)),
         truncate_dim=dim,
     )
 
 
 def _mode(config: dict[str, Any], is_encoder: bool) -> Any:
     flags = [n.removeprefix("pooling_mode_") for n, on in config.items() if "_mode_" in n and on]
-    given = config.get("pooling_mode") or [_OLD_MODES.get(name, name) for name in flags] or "mean"
-    mode = given if isinstance(given, str) else " with ".join(map(str, given))
+    modes = config.get("pooling_mode") or [_OLD_MODES.get(name, name) for name in flags] or "mean"
+    mode = modes if isinstance(modes, str) else " with ".join(map(str, modes))
     if mode not in (known := get_args(PoolingMode) if is_encoder else ("lasttoken",)):
         raise ModelError(
             f"Pooling by {mode} is not supported for this model: {', '.join(known)} is."
@@ -106,12 +106,17 @@ def _mode(config: dict[str, Any], is_encoder: bool) -> Any:
 
 
 def _with_prompts(pooling: Pooling, general: dict[str, Any]) -> Pooling:
-    given = general.get("prompts") or {}
-    if not (isinstance(given, dict) and all(isinstance(p, str | None) for p in given.values())):
+    saved_prompts = general.get("prompts") or {}
+    if not (
+        isinstance(saved_prompts, dict)
+        and all(isinstance(p, str | None) for p in saved_prompts.values())
+    ):
         raise ModelError(f"prompts in {_GENERAL} must map names to texts.")
     # sentence-transformers gives every model these two, and saves them even if they are empty.
     implied = ("query", "document")
-    prompts = {name: text or "" for name, text in given.items() if text or name not in implied}
+    prompts = {
+        name: text or "" for name, text in saved_prompts.items() if text or name not in implied
+    }
     default = general.get("default_prompt_name")
     if default not in (None, *implied, *prompts):
         raise ModelError(f"default_prompt_name in {_GENERAL} names no prompt: {default!r:.60}.")
@@ -119,12 +124,12 @@ def _with_prompts(pooling: Pooling, general: dict[str, Any]) -> Pooling:
 
 
 def _label_tokens(path: Path, config: dict[str, Any]) -> tuple[int, ...]:
-    own = read_json(path)
-    if (source := own.get("module_input_name", "causal_logits")) != "causal_logits":
+    module_config = read_json(path)
+    if (source := module_config.get("module_input_name", "causal_logits")) != "causal_logits":
         raise ModelError(f"A LogitScore whose module_input_name is {source} is not supported.")
-    tokens = [own.get("true_token_id")]
-    if own.get("false_token_id") is not None:
-        tokens.append(own["false_token_id"])
+    tokens = [module_config.get("true_token_id")]
+    if module_config.get("false_token_id") is not None:
+        tokens.append(module_config["false_token_id"])
     size = config.get("vocab_size", 2**31)
     labels = tuple(token for token in tokens if type(token) is int and 0 <= token < size)
     if len(labels) < len(tokens):

@@ -16,8 +16,10 @@ def with_tokenizer(
     if pooling.task == "score" and pooling.mode == "lasttoken" and not pooling.label_tokens:
         pooling = replace(pooling, label_tokens=_yes_and_no(wrapped))
     if pooling.template:
-        own = wrapped.chat_template
-        default = own.get("default") if isinstance(own, dict) else own
+        model_template = wrapped.chat_template
+        default = (
+            model_template.get("default") if isinstance(model_template, dict) else model_template
+        )
         source = chat_template or pooling.template.source or default
         if not source:
             raise ModelError("modality_config asks for messages, but there is no chat template.")

@@ -23,72 +23,75 @@ class QuantisationConfig(NamedTuple):
     """GPTQ's `sym`, which its `dynamic` can set for single modules. A config may leave it out."""
 
     @classmethod
-    def parse(cls, given: Any, has_experts: bool = False) -> Self:
+    def parse(cls, config: Any, has_experts: bool = False) -> Self:
         """Refuses a format that cannot be read."""
-        if not given:
+        if not config:
             return cls()
-        method = str(given.get("quant_method") if isinstance(given, Mapping) else given).lower()
-        if method not in _METHODS or not isinstance(given, Mapping):
+        method = str(config.get("quant_method") if isinstance(config, Mapping) else config).lower()
+        if method not in _METHODS or not isinstance(config, Mapping):
             raise ModelError(
                 f"The quantisation {method[:60]} is not supported. "
                 f"These are: {', '.join(_METHODS)}."
             )
         try:
-            weights = [group.get("weights") or {} for group in _groups(given)]
-            symmetric = _symmetry(given) if method == "gptq" else "no"
-            problem = _problem(method, given, weights, has_experts)
-            blocks = given.get("weight_block_size"), *(w.get("block_structure") for w in weights)
+            weights = [group.get("weights") or {} for group in _groups(config)]
+            symmetric = _symmetry(config) if method == "gptq" else "no"
+            problem = _problem(method, config, weights, has_experts)
+            blocks = config.get("weight_block_size"), *(w.get("block_structure") for w in weights)
             rows, columns = map(int, next(filter(None, blocks), (128, 128)))
         except (AttributeError, TypeError, ValueError) as error:
             raise ModelError(f"quantization_config in config.json is not valid: {error}") from error
         if problem or min(rows, columns) < 1:
             raise ModelError(f"{method} with {problem or 'empty blocks'} is not supported.")
-        zeros_lack_one = method == "gptq" and _layout(given) != "gptq_v2"
+        zeros_lack_one = method == "gptq" and _layout(config) != "gptq_v2"
         return cls(method, (rows, columns), zeros_lack_one, symmetric)
 
 
-def _groups(given: Mapping[str, Any]) -> list[Any]:
+def _groups(config: Mapping[str, Any]) -> list[Any]:
     """A checkpoint that quantises only its KV cache has none."""
-    return [*(given.get("config_groups") or {}).values()]
+    return [*(config.get("config_groups") or {}).values()]
 
 
-def _symmetry(given: Mapping[str, Any]) -> Literal["no", "yes", "by module"]:
-    overrides = (given.get("dynamic") or {}).values()
-    if (usual := given.get("sym")) is None:  # The quantisers' default is true, but it may not be.
+def _symmetry(config: Mapping[str, Any]) -> Literal["no", "yes", "by module"]:
+    overrides = (config.get("dynamic") or {}).values()
+    if (usual := config.get("sym")) is None:  # The quantisers' default is true, but it may not be.
         return "by module"
-    if any(isinstance(own, Mapping) and own.get("sym", usual) != usual for own in overrides):
+    if any(
+        isinstance(override, Mapping) and override.get("sym", usual) != usual
+        for override in overrides
+    ):
         return "by module"
     return "yes" if usual else "no"
 
 
-def _layout(given: Mapping[str, Any]) -> str:
-    named = given.get("checkpoint_format") or given.get("format") or given.get("version")
+def _layout(config: Mapping[str, Any]) -> str:
+    named = config.get("checkpoint_format") or config.get("format") or config.get("version")
     return str(named).lower()
 
 
-def _problem(method: str, given: Mapping[str, Any], weights: list[Any], has_experts: bool) -> str:
-    bits = given.get("bits", 4)
-    layout = _layout(given)
-    sorts_columns = given.get("desc_act") and given.get("group_size") != -1
+def _problem(method: str, config: Mapping[str, Any], weights: list[Any], has_experts: bool) -> str:
+    bits = config.get("bits", 4)
+    layout = _layout(config)
+    sorts_columns = config.get("desc_act") and config.get("group_size") != -1
     if has_experts and (
         sorts_columns or any(w.get("actorder") in (True, "group") for w in weights)
     ):
         return "activation order in a mixture of experts"
-    if method == "fp8" and given.get("fmt", "e4m3") != "e4m3":
-        return f"the format {given['fmt']}"
+    if method == "fp8" and config.get("fmt", "e4m3") != "e4m3":
+        return f"the format {config['fmt']}"
     if method in ("awq", "gptq"):
         if bits != 4 and (method, bits) != ("gptq", 8):
             return f"{bits} bits"
         if layout not in ("none", *(["gemm"] if method == "awq" else ["gptq", "gptq_v2"])):
             return f"the layout {layout}"
     if method == "compressed-tensors":
-        layouts = [group.get("format") for group in _groups(given)]
+        layouts = [group.get("format") for group in _groups(config)]
         layouts += [] if layout in ("none", "mixed-precision") else [layout]
         if others := [each for each in layouts if each and each not in _COMPRESSED]:
             return f"the format {others[0]}"
-        if (given.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
             return "compressed sparse weights"
-        if given.get("transform_config"):
+        if config.get("transform_config"):
             return "transforms"
         for kind, bits in (
             (w.get("type", "int"), w["num_bits"]) for w in weights if "num_bits" in w

@@ -8,13 +8,13 @@ from dovetail_engine.loader.json_files import read_optional
 
 def find_quantisation(folder: Path, config: dict[str, Any]) -> Any:
     """The settings as config.json would have them. Those that it does have come first."""
-    own = config.get("quantization_config") or config.get("compression_config")
-    if own and (not isinstance(own, dict) or own.get("quant_method")):
-        return own
+    in_config = config.get("quantization_config") or config.get("compression_config")
+    if in_config and (not isinstance(in_config, dict) or in_config.get("quant_method")):
+        return in_config
     for name, translate in _FILES.items():
         if (saved := read_optional(folder / name)) and (settings := translate(saved)):
-            return settings | (own or {})
-    return own
+            return settings | (in_config or {})
+    return in_config
 
 
 def _gptq_or_awq(saved: dict[str, Any]) -> dict[str, Any]:

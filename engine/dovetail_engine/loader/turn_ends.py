@@ -18,8 +18,14 @@ _BRACKETED = re.compile(r"<.+>|\[.+\]")
 
 
 def _templates(wrapped: PreTrainedTokenizerFast, override: str | None) -> Iterator[str]:
-    own = wrapped.chat_template
-    return filter(None, [override, *(own.values() if isinstance(own, dict) else [own])])
+    model_template = wrapped.chat_template
+    return filter(
+        None,
+        [
+            override,
+            *(model_template.values() if isinstance(model_template, dict) else [model_template]),
+        ],
+    )
 
 
 def _render(wrapped: PreTrainedTokenizerFast, template: str, **fields: Any) -> str:

@@ -50,15 +50,15 @@ class StructuredOutput(NamedTuple):
         return cls("json", _schema_text(schema, param), param)
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
+    def parse(cls, spec: Mapping[str, Any]) -> Self:
         """Parses a request's `structured_outputs`."""
         kinds = ("json", "json_object", "regex", "choice", "grammar")
-        chosen = [kind for kind in kinds if given.get(kind) not in (None, False)]
+        chosen = [kind for kind in kinds if spec.get(kind) not in (None, False)]
         if len(chosen) != 1:
             problem = f"must hold exactly one of {', '.join(kinds)}."
             raise RequestError.for_field("structured_outputs", problem)
         (kind,) = chosen
-        value = given[kind]
+        value = spec[kind]
         param = f"structured_outputs.{kind}"
         if kind.startswith("json"):
             return cls.of_schema(value if kind == "json" else {"type": "object"}, param)
@@ -99,10 +99,10 @@ class Turn(NamedTuple):
     """Whether the prompt ends inside the assistant's message."""
 
 
-def _tool(given: object, where: str) -> Tool:
-    if not isinstance(given, Mapping) or given.get("type", "function") != "function":
+def _tool(definition: object, where: str) -> Tool:
+    if not isinstance(definition, Mapping) or definition.get("type", "function") != "function":
         raise RequestError.for_field(where, "must be a tool of type function.")
-    function = given.get("function")
+    function = definition.get("function")
     where = f"{where}.function"
     name = function.get("name") if isinstance(function, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(name, str) and _TOOL_NAME.fullmatch(name)):
@@ -114,12 +114,12 @@ def _tool(given: object, where: str) -> Tool:
 
 
 def parse_tool_use(
-    tool_format: str, given: Sequence[object], choice: object, parallel: bool
+    tool_format: str, definitions: Sequence[object], choice: object, parallel: bool
 ) -> ToolUse | None:
     """Parses OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
-    if len(given) > MAX_TOOLS:
+    if len(definitions) > MAX_TOOLS:
         raise RequestError.for_field("tools", f"is over the limit of {MAX_TOOLS:,} tools.")
-    tools = tuple(_tool(tool, f"tools[{i}]") for i, tool in enumerate(given))
+    tools = tuple(_tool(tool, f"tools[{i}]") for i, tool in enumerate(definitions))
     if len({tool.name for tool in tools}) < len(tools):
         raise RequestError("Two tools have the same name.", "tools")
     if choice in (None, "auto", "none"):

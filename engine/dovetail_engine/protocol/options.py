@@ -64,18 +64,18 @@ def named_adapters(modules: Sequence[str] | Mapping[str, str]) -> dict[str, str]
     return named
 
 
-def generation_overrides(given: object) -> dict[str, Any] | None:
+def generation_overrides(setting_value: object) -> dict[str, Any] | None:
     """Check `override_generation_config`. A key whose value is null is not overridden."""
     # That module imports this one's types.
     from dovetail_engine.protocol.params import SAMPLING_DEFAULTS, SamplingParams
 
     setting = "override_generation_config"
     known = [*SAMPLING_DEFAULTS, "max_new_tokens"]
-    if not isinstance(given, Mapping):
+    if not isinstance(setting_value, Mapping):
         raise ValueError(f"{setting} must be an object, such as {{'temperature': 0.6}}.")
-    if unknown := [str(name) for name in given if name not in known]:
+    if unknown := [str(name) for name in setting_value if name not in known]:
         raise ValueError(f"{setting} takes only {', '.join(known)}, and not {', '.join(unknown)}.")
-    overrides = {name: value for name, value in given.items() if value is not None}
+    overrides = {name: value for name, value in setting_value.items() if value is not None}
     for name, value in overrides.items():
         if isinstance(value, bool):
             raise ValueError(f"In {setting}, {name} must be a number, not {value}.")
@@ -89,14 +89,16 @@ def generation_overrides(given: object) -> dict[str, Any] | None:
     return overrides or None
 
 
-def template_variables(given: object) -> dict[str, Any] | None:
+def template_variables(setting_value: object) -> dict[str, Any] | None:
     """Check `default_chat_template_kwargs`."""
-    if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
+    if not (
+        isinstance(setting_value, Mapping) and all(isinstance(name, str) for name in setting_value)
+    ):
         raise ValueError(
             "default_chat_template_kwargs must be an object whose keys are variables' names, "
             "such as {'enable_thinking': False}."
         )
-    return dict(given) or None
+    return dict(setting_value) or None
 
 
 _CHECKED: dict[str, Callable[[object], Any]] = {

@@ -56,8 +56,8 @@ def _check_number(name: str, value: Any, kind: type, low: float, high: float) ->
         raise RequestError.for_field(name, f"must be {noun} {span}, not {value!r:.40}.")
 
 
-def _checked_words(given: str | Sequence[str] | None) -> tuple[str, ...]:
-    words = (given,) if isinstance(given, str) else tuple(given or ())
+def _checked_words(bad_words: str | Sequence[str] | None) -> tuple[str, ...]:
+    words = (bad_words,) if isinstance(bad_words, str) else tuple(bad_words or ())
     if len(words) > MAX_BAD_WORDS:
         raise RequestError.for_field("bad_words", f"can hold at most {MAX_BAD_WORDS} words.")
     for word in words:
@@ -79,11 +79,11 @@ class ConfidenceStop:
         _check_number("confidence_stop.run_length", self.run_length, int, 1, _ANY)
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
+    def parse(cls, spec: Mapping[str, Any]) -> Self:
         known = [field.name for field in fields(cls)]
-        if given.keys() - known:
+        if spec.keys() - known:
             raise RequestError.for_field("confidence_stop", f"takes only {', '.join(known)}.")
-        return cls(**{name: value for name, value in given.items() if value is not None})
+        return cls(**{name: value for name, value in spec.items() if value is not None})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,10 +130,9 @@ class SamplingParams:
     logprobs_mode: LogprobsMode | None = None
 
     def __post_init__(self) -> None:
-        for name, bounds in RANGES.items():
-            if (value := getattr(self, name)) is not None:
-                _check_number(name, value, *bounds)
-        _check_number("priority", self.priority, *RANGES["priority"])
+        for name, (number_type, low, high) in RANGES.items():
+            if (value := getattr(self, name)) is not None or name == "priority":
+                _check_number(name, value, number_type, low, high)
         if self.seed == -1:
             object.__setattr__(self, "seed", None)
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()

@@ -70,11 +70,16 @@ class Delta:
     @classmethod
     def of(cls, index: int, output: EngineOutput) -> "Delta":
         event = output.event
-        texts = (output.text, output.reasoning, output.calls)
-        logprobs = _logprobs(event) if event and event.logprob is not None else None
-        ending = output.finish_reason, output.stop_reason
         return cls(
-            index, output.sequence, event.token if event else None, *texts, logprobs, *ending
+            index=index,
+            choice=output.sequence,
+            token_id=event.token if event else None,
+            text=output.text,
+            reasoning=output.reasoning,
+            tool_calls=output.calls,
+            logprobs=_logprobs(event) if event and event.logprob is not None else None,
+            finish_reason=output.finish_reason,
+            stop_reason=output.stop_reason,
         )
 
 

@@ -108,8 +108,8 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
         for call in message["tool_calls"]:
             yield message | {"tool_calls": [call]}
             message = {"role": "assistant", "content": ""}
-            if own := results[call["id"]] or results[""]:
-                yield own.popleft()
+            if call_results := results[call["id"]] or results[""]:
+                yield call_results.popleft()
         for others in results.values():
             yield from others
 

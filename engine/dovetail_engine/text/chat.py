@@ -64,10 +64,16 @@ def read_template(setting: str) -> str:
     """The `chat_template` setting is a template's text, or the path of a file that holds it."""
     if "{{" in setting or "{%" in setting:
         return setting
+    path = Path(setting).expanduser()
+    return read_template_file(path, "chat_template is neither Jinja nor a readable file")
+
+
+def read_template_file(path: Path, problem: str) -> str:
+    """`problem` begins the message if the file cannot be read."""
     try:
-        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise ModelError(f"chat_template is neither Jinja nor a readable file: {error}") from error
+        raise ModelError(f"{problem}: {error}") from error
 
 
 def _prefill(last: Message) -> str:

@@ -32,22 +32,24 @@ class EffortVariables:
 
     def __init__(self, render: RenderWith, thinking: ThinkingFormat | None) -> None:
         self._switches = [_SWITCH]
-        self._own_levels = thinking.effort_levels if thinking else {}
+        self._format_levels = thinking.effort_levels if thinking else {}
         self._levels: dict[str, str] = {}
         self._off_without_level = False
-        if thinking and not self._own_levels:
+        if thinking and not self._format_levels:
             if render({_OTHER_SWITCH: True}) != render({_OTHER_SWITCH: False}):
                 self._switches.append(_OTHER_SWITCH)
             self._levels = _probe_levels(render)
             self._off_without_level = render({}) == render({_LEVEL: "none"})
 
-    def of(self, effort: str | None, own: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns a request's variables. A switch among its `own` outranks its effort."""
-        if self._own_levels:
-            return ({_LEVEL: self._own_levels[effort]} if effort else {}) | dict(own)
-        switches = [own[name] for name in self._switches if isinstance(own.get(name), bool)]
+    def of(self, effort: str | None, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns a request's variables. A switch among them outranks its effort."""
+        if self._format_levels:
+            return ({_LEVEL: self._format_levels[effort]} if effort else {}) | dict(variables)
+        switches = [
+            variables[name] for name in self._switches if isinstance(variables.get(name), bool)
+        ]
         if not (switches or effort):
-            return dict(own)
+            return dict(variables)
         thinks = switches[0] if switches else effort != "none"
         implied: dict[str, Any] = dict.fromkeys(self._switches, thinks)
         if not thinks:
@@ -56,4 +58,4 @@ class EffortVariables:
             effort = "high" if self._off_without_level else None
         if effort in self._levels:
             implied[_LEVEL] = self._levels[effort]
-        return implied | dict(own)
+        return implied | dict(variables)

@@ -60,26 +60,28 @@ def _tool_call(call: object, where: str) -> Message:
     }
 
 
-def _message(given: object, where: str) -> Message:
-    if not isinstance(given, Mapping):
+def _message(raw_message: object, where: str) -> Message:
+    if not isinstance(raw_message, Mapping):
         raise _refuse(where, "must be an object")
-    role = _ROLES.get(str(given.get("role")))
+    role = _ROLES.get(str(raw_message.get("role")))
     if role is None:
         raise _refuse(f"{where}.role", f"must be one of {', '.join(_ROLES)}")
     for field in ("audio", "function_call"):
-        if given.get(field) is not None:
+        if raw_message.get(field) is not None:
             raise _refuse(f"{where}.{field}", "is not supported")
-    content = given.get("content")
+    content = raw_message.get("content")
     if content is None and role == "assistant":
         content = ""
     text = _text(content, f"{where}.content", from_tool=role == "tool")
     message: Message = {"role": role, "content": text}
-    message |= {k: given[k] for k in ("name", "tool_call_id") if isinstance(given.get(k), str)}
+    message |= {
+        k: raw_message[k] for k in ("name", "tool_call_id") if isinstance(raw_message.get(k), str)
+    }
     if role == "assistant":
-        thought = given.get("reasoning") or given.get("reasoning_content")
+        thought = raw_message.get("reasoning") or raw_message.get("reasoning_content")
         if isinstance(thought, str):
             message |= {"reasoning": thought, "reasoning_content": thought}
-        if calls := given.get("tool_calls"):
+        if calls := raw_message.get("tool_calls"):
             if not isinstance(calls, list):
                 raise _refuse(f"{where}.tool_calls", "must be a list")
             message["tool_calls"] = [

@@ -69,17 +69,20 @@ def _is_only_choices(schema: Schema) -> bool:
     return is_text and schema.keys() <= {"type", "enum", "title"}
 
 
-def _of_union(own: Schema, members: list[Schema]) -> Schema:
+def _of_union(siblings: Schema, members: list[Schema]) -> Schema:
     """An optional value becomes `nullable`, and any other union `oneOf`."""
     others = [member for member in members if member.get("type") != "null"]
     if others and len(others) < len(members):
-        own = own | {"nullable": True}
+        siblings = siblings | {"nullable": True}
         members = others
     if len(members) == 1:
-        return _merged(members[0], own)
+        return _merged(members[0], siblings)
     if all(map(_is_only_choices, members)):
-        return own | {"type": "string", "enum": [c for member in members for c in member["enum"]]}
-    return own | {"oneOf": members}
+        return siblings | {
+            "type": "string",
+            "enum": [c for member in members for c in member["enum"]],
+        }
+    return siblings | {"oneOf": members}
 
 
 class SchemaSimplifier:
@@ -106,10 +109,10 @@ class SchemaSimplifier:
             waiting += _references_in(target)
         return found
 
-    def _plain(self, given: Any, open_references: tuple[str, ...], depth: int) -> Schema:
-        if not isinstance(given, dict):
+    def _plain(self, original: Any, open_references: tuple[str, ...], depth: int) -> Schema:
+        if not isinstance(original, dict):
             return {}
-        schema = {key: value for key, value in given.items() if key not in _DEFINITIONS}
+        schema = {key: value for key, value in original.items() if key not in _DEFINITIONS}
         if depth > DEEPEST:
             return schema
 
@@ -132,7 +135,7 @@ class SchemaSimplifier:
         if isinstance(schema.get("allOf"), list) and len(schema["allOf"]) <= _MOST_MERGED:
             for member in schema.pop("allOf"):
                 schema = _merged(inner(member), schema)
-        if isinstance(reference := given.get("$ref"), str):
+        if isinstance(reference := original.get("$ref"), str):
             schema = self._with_target(schema, reference, open_references, depth)
         return _with_type(schema)
 
@@ -144,8 +147,8 @@ class SchemaSimplifier:
             return schema
         if reference in open_references or not self._has_room_for(target):
             return {"type": target["type"], **schema} if "type" in target else schema
-        own = {key: value for key, value in schema.items() if key != "$ref"}
-        return _merged(self._plain(target, (*open_references, reference), depth + 1), own)
+        siblings = {key: value for key, value in schema.items() if key != "$ref"}
+        return _merged(self._plain(target, (*open_references, reference), depth + 1), siblings)
 
     def _has_room_for(self, target: Schema) -> bool:
         if self._room > 0:

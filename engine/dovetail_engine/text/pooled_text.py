@@ -34,25 +34,23 @@ def _backend(tokenizer: Tokenizer, pooling: Pooling) -> tokenizers.Tokenizer:
 class PooledText:
     """It tokenises no more of a text than the window can take."""
 
-    def __init__(self, tokenizer: Tokenizer, pooling: Pooling) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, pooling: Pooling, backend: tokenizers.Tokenizer | None = None
+    ) -> None:
+        """`backend` is that of another `PooledText` of the same model."""
+        self.pooling = pooling
         self._tokenizer = tokenizer
         self._vocab_size = tokenizer.vocabulary.size
-        self._backend = _backend(tokenizer, pooling)
+        self._backend = _backend(tokenizer, pooling) if backend is None else backend
         self._reader = Reader(self._backend)
-        self._follow(pooling)
+        self._plain = PlainForm(self._backend, pooling)
+        self._form: Form = (
+            MessageForm(tokenizer, self._backend, pooling) if pooling.template else self._plain
+        )
 
     def with_pooling(self, pooling: Pooling) -> "PooledText":
-        """A copy for an adapter's prompts. It shares the tokenizer, so it takes no memory."""
-        other = copy.copy(self)
-        other._follow(pooling)
-        return other
-
-    def _follow(self, pooling: Pooling) -> None:
-        self.pooling = pooling
-        self._plain = PlainForm(self._backend, pooling)
-        self._form: Form = self._plain
-        if pooling.template:
-            self._form = MessageForm(self._tokenizer, self._backend, pooling)
+        """One for an adapter's prompts. It shares the tokenizer, so it takes no memory."""
+        return PooledText(self._tokenizer, pooling, self._backend)
 
     def encode(self, text: str) -> list[int]:
         """The ids of one text, however long it is. A reranker's template needs two, so has none."""

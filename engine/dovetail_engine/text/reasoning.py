@@ -23,7 +23,7 @@ class ReasoningParser:
         self.in_gap = False
         """Whether the thought has closed and the answer has not yet begun."""
         self._blank: list[str] = []  # Whitespace that is dropped if a marker follows it.
-        self._held = ""  # What follows that whitespace, and may be the start of a marker.
+        self._held_back = ""  # What follows that whitespace, and may be the start of a marker.
         self._exact = exact
         self._begun = False
         self._marker_tokens = 0
@@ -32,8 +32,8 @@ class ReasoningParser:
         """Splits one token's text into reasoning and answer."""
         if self.phase == "after":
             return "", self._after_gap(text) if self.in_gap else text
-        text = self._held + text
-        self._held = ""
+        text = self._held_back + text
+        self._held_back = ""
         if self.phase == "inside":
             self.tokens += not self.forcing
             return self._think(text)
@@ -44,15 +44,15 @@ class ReasoningParser:
             return self._think(start.removeprefix(self.opener))
         if self.opener.startswith(start):
             self._blank.append(text.removesuffix(start))
-            self._held = start
+            self._held_back = start
             return "", ""
         self.phase = "after"
         return "", self._after_blank(text)
 
     def flush(self) -> tuple[str, str]:
         """Returns the text that was held back. A thought that is cut off stays reasoning."""
-        text = self._after_blank(self._held)
-        self._held = ""
+        text = self._after_blank(self._held_back)
+        self._held_back = ""
         if self.phase == "inside":
             return "" if self.forcing else text.rstrip("\n"), ""
         return "", text
@@ -79,7 +79,7 @@ class ReasoningParser:
         thought = text[:marker].rstrip("\n")
         sent = self._after_blank(thought) if thought else ""
         self._blank.append(text[len(thought) : marker])
-        self._held = text[marker:]
+        self._held_back = text[marker:]
         self._begun = self._begun or bool(thought)
         return sent, ""
 

@@ -58,16 +58,18 @@ class StopScanner:
         self.withheld = 0
         """How many of the last characters of the text have not been passed on."""
         self._matchers = [_StopMatcher(stop) for stop in stops]
-        self._held: deque[str] = deque()  # Each character of a special token is an empty string.
+        self._held_back: deque[str] = (
+            deque()
+        )  # Each character of a special token is an empty string.
 
     @property
     def held_text(self) -> str:
-        return "".join(self._held)
+        return "".join(self._held_back)
 
     def feed(self, text: str) -> str:
         if not self._matchers:
             return text
-        self._held.extend(text)
+        self._held_back.extend(text)
         self.withheld += len(text)
         return self._advance([matcher.scan(text) for matcher in self._matchers], len(text))
 
@@ -78,12 +80,12 @@ class StopScanner:
         scans = [(length, read) if length >= read == size else (0, size) for length, read in scans]
         if not any(length for length, _ in scans):
             return ""
-        self._held.extend([""] * size)
+        self._held_back.extend([""] * size)
         return self._advance(scans, size)
 
     def flush(self) -> str:
-        text = "".join(self._held)
-        self._held.clear()
+        text = "".join(self._held_back)
+        self._held_back.clear()
         return text
 
     def _advance(self, scans: list[tuple[int, int]], size: int) -> str:
@@ -101,7 +103,7 @@ class StopScanner:
             keep = len(self.matched)
             surplus = size - read
         keep = surplus if self._include_stop else keep + surplus
-        text = "".join([self._held.popleft() for _ in range(len(self._held) - keep)])
+        text = "".join([self._held_back.popleft() for _ in range(len(self._held_back) - keep)])
         self.withheld -= len(text)
         return text
 

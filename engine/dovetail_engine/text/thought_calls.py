@@ -12,24 +12,24 @@ class ThoughtCalls:
 
     def __init__(self, parser: ToolCallParser) -> None:
         self.parser = parser
-        self._held: list[str] = []
+        self._held_back: list[str] = []
 
     def feed(self, reasoning: str) -> str:
         """Returns the reasoning that cannot be part of a call."""
         passed: list[str] = []
         for at, char in enumerate(reasoning):
             if self.parser.begun:
-                self._held.append(reasoning[at:])
+                self._held_back.append(reasoning[at:])
                 self.parser.read(reasoning[at:])
                 break
-            self._held.append(char)
+            self._held_back.append(char)
             settled = self.parser.settled
             self.parser.read(char)
             if not self.parser.begun and (count := self.parser.settled - settled):
                 self.parser.take()
-                passed += self._held[:count]
-                del self._held[:count]
+                passed += self._held_back[:count]
+                del self._held_back[:count]
         return "".join(passed)
 
     def as_reasoning(self) -> str:
-        return "".join(self._held)
+        return "".join(self._held_back)

@@ -1,12 +1,13 @@
 """A model's tokenizer, in transformers' wrapper."""
 
+import copy
 import functools
 import itertools
 import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -56,9 +57,9 @@ def _restore_byte_level(backend: Any, file: Path) -> None:
     if (saved.get("decoder") or {}).get("type") == "ByteLevel":
         steps = {name: saved.get(name) for name in ("normalizer", "pre_tokenizer", "decoder")}
         empty = {"type": "BPE", "vocab": {}, "merges": []}
-        own = tokenizers.Tokenizer.from_str(json.dumps(steps | {"model": empty}))
+        saved_backend = tokenizers.Tokenizer.from_str(json.dumps(steps | {"model": empty}))
         for name in steps:
-            setattr(backend, name, getattr(own, name))
+            setattr(backend, name, getattr(saved_backend, name))
         if saved["model"].get("ignore_merges"):
             backend.model.ignore_merges = True
 
@@ -74,8 +75,8 @@ def _reason(error: Exception, folder: Path) -> str:
     for file in sorted([*folder.glob("config.json"), *folder.glob("*token*.json")]):
         try:
             json.loads(file.read_text("utf-8"))
-        except (OSError, ValueError) as own:
-            return f"{file.name} must be JSON in UTF-8, with no byte order mark: {own}"
+        except (OSError, ValueError) as cause:
+            return f"{file.name} must be JSON in UTF-8, with no byte order mark: {cause}"
     return " ".join(str(error).split())
 
 
@@ -157,6 +158,13 @@ class Tokenizer:
             bans=bans.below(size),
         )
         self.spelled_vocabulary = self.vocabulary.spelled
+
+    def with_chat_template(self, template: str | dict[str, str] | None) -> Self:
+        """Returns a copy that shares this one's vocabulary, so it takes no memory."""
+        tokenizer = copy.copy(self)
+        tokenizer.wrapped = copy.copy(self.wrapped)
+        tokenizer.wrapped.chat_template = template
+        return tokenizer
 
     def encode(self, text: str, max_model_len: int) -> list[int]:
         """Tokenises a raw prompt, adding BOS if the tokenizer does and the text has none.

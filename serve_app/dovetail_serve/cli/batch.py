@@ -23,16 +23,16 @@ Partial = Annotated[
 ]
 
 
-def _connection(url: str | None, config: Path | None, given: dict[str, Any]) -> Connection:
+def _connection(url: str | None, config: Path | None, flag_values: dict[str, Any]) -> Connection:
     if url is None:
-        settings = load_settings(given, config)
+        settings = load_settings(flag_values, config)
         from dovetail_serve.cli.batching.local import local_client
 
         return local_client(settings)
-    for name in sorted(given.keys() - {"api_key"}) + ["config"] * bool(config):
+    for name in sorted(flag_values.keys() - {"api_key"}) + ["config"] * bool(config):
         flag = name.replace("_", "-")
         raise SettingsError(f"--{flag} cannot go with --url: the server has its own settings.")
-    key = load_settings(given | {"model": "unused", "models": []}).api_key
+    key = load_settings(flag_values | {"model": "unused", "models": []}).api_key
     return url_client(url, key.get_secret_value() if key else None)
 
 

@@ -19,7 +19,7 @@ def doctor(
     from dovetail_serve.cli.diagnostics import examine
 
     flags = {"device": device, "dtype": dtype, "threads": threads}
-    given = {name: value for name, value in flags.items() if value is not None}
-    settings = load_settings(given | {"model": "unused", "models": []}, config)
+    flag_values = {name: value for name, value in flags.items() if value is not None}
+    settings = load_settings(flag_values | {"model": "unused", "models": []}, config)
     if failed := examine(settings):
         sys.exit(f"dovetail: These kernels fail on this machine: {', '.join(failed)}.")

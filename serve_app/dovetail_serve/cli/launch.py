@@ -47,7 +47,9 @@ def serve_until_stopped(settings: Settings, address: str | None) -> None:
                 time.sleep(3600)
         except KeyboardInterrupt:
             console.print("Finishing the requests in progress. Interrupt again to stop at once.")
-            _drain(max(own.drain_timeout_s for own in settings.each_model()) + 10)
+            _drain(
+                max(model_settings.drain_timeout_s for model_settings in settings.each_model()) + 10
+            )
         except (ModelError, SettingsError):
             _drain(0)
             raise
@@ -157,7 +159,9 @@ def _deploy(application: "Application", settings: Settings) -> None:
 
     each = settings.each_model()
     try:
-        with console.status(f"Loading {', '.join(own.model for own in each)}"):
+        with console.status(
+            f"Loading {', '.join(model_settings.model for model_settings in each)}"
+        ):
             serve.run(application, name=APPLICATION)
     except serve.exceptions.RayServeException as error:  # Another application has the route.
         raise SettingsError(str(error).splitlines()[-1].rpartition("Exception: ")[2]) from None
@@ -176,7 +180,9 @@ def _ingress_comes_up() -> bool:
     from ray import serve
 
     while application := serve.status().applications.get(APPLICATION):
-        states = {name: own.status.value for name, own in application.deployments.items()}
+        states = {
+            name: deployment.status.value for name, deployment in application.deployments.items()
+        }
         if "UPDATING" not in states.values():
             return states.get("Ingress") == "HEALTHY"
         time.sleep(0.5)

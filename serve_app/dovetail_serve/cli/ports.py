@@ -23,12 +23,12 @@ def reserved_port(host: str, port: int) -> Iterator[None]:
     which the system frees however this process ends.
     """
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as sockets:
         try:
-            lock = held.enter_context(socket.socket(family, socket.SOCK_DGRAM))
+            lock = sockets.enter_context(socket.socket(family, socket.SOCK_DGRAM))
             lock.bind((host, port))
             socket.create_server((host, port), family=family).close()
-            holder = held.enter_context(socket.socket(family))
+            holder = sockets.enter_context(socket.socket(family))
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             holder.bind((host, port))

@@ -20,8 +20,8 @@ def serve(
     **_: Any,
 ) -> None:
     """Serve a model behind the OpenAI API."""
-    given = given_settings(context)
-    settings = load_settings(given | ({"model": model} if model else {}), config)
+    flag_values = given_settings(context)
+    settings = load_settings(flag_values | ({"model": model} if model else {}), config)
 
     from dovetail_serve.cli.launch import serve_until_stopped
 

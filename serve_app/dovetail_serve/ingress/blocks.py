@@ -97,7 +97,8 @@ class BlockGeneration(Generation[BodyT, EventT, ReplyT]):
             if call or not blocks or blocks[-1].kind != kind:
                 if blocks:
                     yield from self.closed(blocks[-1])
-                call_id, name = (call.id or "", call.name or "") if call else ("", "")
+                call_id = (call and call.id) or ""
+                name = (call and call.name) or ""
                 blocks.append(OutputBlock(kind, len(blocks), call_id, name))
                 yield from self.opened(blocks[-1])
             blocks[-1].parts.append(text)

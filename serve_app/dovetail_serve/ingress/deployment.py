@@ -60,8 +60,12 @@ class Ingress:
         actor = ray.get_runtime_context().get_actor_name()
         name = self._context.replica_id.unique_id
         models = [
-            ServedModel(own, Feeds(handle, Caller(actor or "", own.model_at_revision)), name)
-            for own, handle in zip(each, engines, strict=True)
+            ServedModel(
+                model_settings,
+                Feeds(handle, Caller(actor or "", model_settings.model_at_revision)),
+                name,
+            )
+            for model_settings, handle in zip(each, engines, strict=True)
         ]
         self._catalog = Catalog(models)
         lanes = Lanes()

@@ -120,7 +120,7 @@ class Feeds:
                 attempt.decide(verdict)
                 if isinstance(verdict, FeedOpened):
                     attempt.task = None
-                    await self._read_feed(call, Admitted(*verdict))
+                    await self._read_feed(call, Admitted(verdict.replica, verdict.parts))
         except BackPressureError:
             attempt.decide(QueueFull("", has_peers=False))
         except DeploymentUnavailableError as error:

@@ -141,12 +141,12 @@ class GenerationBody(EngineBody):
 
     @field_validator("structured_outputs")
     @classmethod
-    def _refuse_grammar_options(cls, given: Json) -> Json:
+    def _refuse_grammar_options(cls, spec: Json) -> Json:
         for name in _GRAMMAR_OPTIONS:
-            if given.get(name) not in (None, False):
+            if spec.get(name) not in (None, False):
                 param = f"structured_outputs.{name}"
                 raise RequestError.for_field(param, "is not supported.", UNSUPPORTED)
-        return given
+        return spec
 
     def structure(self) -> StructuredOutput | None:
         """Give the structured output that the protocol's own field asks for, if any."""
@@ -167,17 +167,17 @@ class GenerationBody(EngineBody):
 
     def _only_structure(self) -> StructuredOutput | None:
         """Several fields can give the answer's form, and a request may use one of them."""
-        given = [*filter(None, [self.structure()])]
+        structures = [*filter(None, [self.structure()])]
         for kind in _GUIDED_KINDS:
             if (value := getattr(self, f"guided_{kind}")) is not None:
                 try:
                     guided = StructuredOutput.parse({kind: value})
                 except RequestError as error:
                     raise error.with_param(f"guided_{kind}") from None
-                given.append(guided._replace(param=f"guided_{kind}"))
+                structures.append(guided._replace(param=f"guided_{kind}"))
         if self.structured_outputs is not None:
-            given.append(StructuredOutput.parse(self.structured_outputs))
-        if len(given) > 1:
-            first, second = (each.param.partition(".")[0] for each in given[:2])
+            structures.append(StructuredOutput.parse(self.structured_outputs))
+        if len(structures) > 1:
+            first, second = (each.param.partition(".")[0] for each in structures[:2])
             raise RequestError.for_field(first, f"and {second} cannot both be given.")
-        return given[0] if given else None
+        return structures[0] if structures else None

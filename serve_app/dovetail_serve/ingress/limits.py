@@ -106,7 +106,7 @@ def _values_within(fields: Iterable[Any]) -> list[Any]:
 def check_parsed(fields: dict[str, Any]) -> None:
     rest = dict(fields)
     ids = _values_within([rest.pop(name, None) for name in _TOKEN_ID_FIELDS])
-    if (given := rest.get("input")) and type(given) is list and type(given[0]) in (int, list):
+    if (inputs := rest.get("input")) and type(inputs) is list and type(inputs[0]) in (int, list):
         ids += _values_within([rest.pop("input")])  # In Responses, this field lists objects.
     biases = _values_within([rest.pop("logit_bias", None)])
     others = _values_within(rest.values())
@@ -121,9 +121,9 @@ def check_arguments(texts: Iterable[str]) -> None:
     commas = objects = floats = 0
     for text in texts:
         size = _measure(text.encode())
-        commas = commas + size.commas
-        objects = objects + size.objects
-        floats = floats + size.floats
+        commas += size.commas
+        objects += size.objects
+        floats += size.floats
         if floats > MAX_FLOATS:
             raise _too_many_floats()
         if commas > MAX_VALUES or objects > 2 * MAX_VALUES:

@@ -53,15 +53,15 @@ class RequestObject(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        given = {name: value for name, value in given.items() if value is not None}
+    def _screen(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        raw = {name: value for name, value in raw.items() if value is not None}
         for name, harmless in cls.unsupported.items():
-            if name in given and given[name] not in harmless:
+            if name in raw and raw[name] not in harmless:
                 problem = f"is not supported. {cls.advice.get(name, '')}".rstrip()
                 raise RequestError.for_field(name, problem, UNSUPPORTED)
-        return given
+        return raw
 
 
 class ByType:
@@ -80,8 +80,8 @@ class ByType:
         models = {name: s for s, tag in tags.items() for name in get_args(tag.annotation)}
         default = next((tag.default for tag in tags.values() if not tag.is_required()), None)
 
-        def choose(given: Any) -> RequestObject:
-            name = given.get("type") or default if isinstance(given, dict) else None
+        def choose(raw: Any) -> RequestObject:
+            name = raw.get("type") or default if isinstance(raw, dict) else None
             if not isinstance(name, str):
                 raise PydanticCustomError("typed", "Input should be an object with a type")
             if name not in models and self._otherwise:
@@ -90,7 +90,7 @@ class ByType:
                 message = "The type {name} is not supported here, only {known}"
                 context = {"known": ", ".join(models), "name": f"{name!r:.60}"}
                 raise PydanticCustomError(UNSUPPORTED, message, context)
-            return models[name].model_validate(given)
+            return models[name].model_validate(raw)
 
         known = handler(source)
         shown = core_schema.union_schema([known, core_schema.dict_schema()])
@@ -110,16 +110,16 @@ class OrString:
     ) -> CoreSchema:
         listed = handler(source)
         return core_schema.no_info_before_validator_function(
-            lambda given: [self._member(given)] if isinstance(given, str) else given,
+            lambda raw: [self._member(raw)] if isinstance(raw, str) else raw,
             listed,
             json_schema_input_schema=core_schema.union_schema([core_schema.str_schema(), listed]),
         )
 
 
-def _validate_in_slices(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    if not isinstance(given, dict):
-        return validate(given)
-    items = iter(given.items())
+def _validate_in_slices(raw: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    if not isinstance(raw, dict):
+        return validate(raw)
+    items = iter(raw.items())
     valid = dict[Any, Any]()
     while some := dict(itertools.islice(items, 256)):
         valid |= validate(some)
@@ -140,5 +140,5 @@ class DescribedAs:
         self, source: Any, handler: GetCoreSchemaHandler
     ) -> CoreSchema:
         return core_schema.no_info_plain_validator_function(
-            lambda given: given, json_schema_input_schema=handler.generate_schema(self._shown)
+            lambda raw: raw, json_schema_input_schema=handler.generate_schema(self._shown)
         )

@@ -19,7 +19,7 @@ from dovetail_serve.settings.schema import Settings
 log = logging.getLogger(__name__)
 
 
-def load_settings(given: Mapping[str, Any], file: Path | None = None) -> Settings:
+def load_settings(arguments: Mapping[str, Any], file: Path | None = None) -> Settings:
     """Read the settings, and log one notice of those that are vLLM's.
 
     What is given outranks `DOVETAIL_*` variables, then comes the file, and `VLLM_*` come last.
@@ -28,7 +28,7 @@ def load_settings(given: Mapping[str, Any], file: Path | None = None) -> Setting
         sources.from_vllm_variables(),
         sources.from_file(file) if file else [],
         sources.from_variables(),
-        sources.from_mapping(given),
+        sources.from_mapping(arguments),
     ]
     shared = translate(ranked, Settings.model_fields)
     entries = [

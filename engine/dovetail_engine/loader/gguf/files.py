@@ -16,7 +16,7 @@ _ARCHITECTURE = re.compile(rb"general\.architecture\x08\0{3}(.)\0{7}([\w.-]+)", 
 """A file's first key: its name, the type of a string, the length and the text."""
 
 
-def _parts(name: str) -> list[str]:
+def _shard_names(name: str) -> list[str]:
     """The names of all the files of a split model, from that of any."""
     if not (part := _PART.search(name)):
         return [name]
@@ -52,7 +52,7 @@ def fetch_tagged(model: str, tag: str, revision: str | None) -> Path:
     if len(found) != 1:
         problem = "several GGUF files" if found else "no GGUF file"
         raise ModelError(f"{model} has {problem} for {tag}. Choose from: {', '.join(tags(files))}.")
-    names = _parts(stems[found[0]])
+    names = _shard_names(stems[found[0]])
     first_key = _ARCHITECTURE.search(hub.first_bytes(model, revision, names[0], 1024))
     supported = dict.fromkeys(name for name, _ in BY_GGUF_ARCHITECTURE)
     if first_key and (kind := first_key[2][: ord(first_key[1])].decode()) not in supported:
@@ -117,7 +117,7 @@ class GGUFFiles:
         return self.metadata.array(key, bool, length) if key in self.metadata.values else None
 
     def _join_parts(self, path: Path, count: int) -> None:
-        self.paths = paths = [path.with_name(name) for name in _parts(path.name)]
+        self.paths = paths = [path.with_name(name) for name in _shard_names(path.name)]
         if len(paths) != count:
             raise ModelError(
                 f"{path} is one of {count} parts, so its name must end like "

@@ -36,11 +36,11 @@ def _translated(name: str, names: dict[str, str]) -> str:
 
 
 def renamed(name: str, files: GGUFFiles) -> str:
-    own = getattr(files.family.module, "GGUF_NAMES", {})
+    family_names = getattr(files.family.module, "GGUF_NAMES", {})
     if not (block := re.fullmatch(r"blk\.(\d+)\.(.*)", name)):
-        return _translated(name, _OUTER | own)
+        return _translated(name, _OUTER | family_names)
     index = int(block[1])
-    inner = _translated(block[2], _IN_LAYER | own)
+    inner = _translated(block[2], _IN_LAYER | family_names)
     if not files.num_layers <= index < files.count("block_count"):
         return f"model.layers.{index}.{inner}"
     if block[2].startswith("nextn."):

@@ -46,7 +46,9 @@ class GGUFWeights:
             log.warning(
                 "The %s tensors of %s are widened to floats, which take more memory than the file. "
                 "These types stay quantised: %s.",
-                *(", ".join(others), self._path.name, ", ".join(GGUF_SCHEMES)),
+                ", ".join(others),
+                self._path.name,
+                ", ".join(GGUF_SCHEMES),
             )
 
     def __contains__(self, name: str) -> bool:
@@ -68,11 +70,11 @@ class GGUFWeights:
     ) -> list[Matrix]:
         assert not transposed
         stored = self._claim(name, (count, rows, columns))
-        parts = np.split(stored.map(), count)
+        blocks = np.split(stored.map(), count)
         if not _stays_quantised(stored):
-            return [Matrix(FloatMethod(), to_floats(stored.kind, part)) for part in parts]
+            return [Matrix(FloatMethod(), to_floats(stored.kind, part)) for part in blocks]
         method = BlockMethod(GGUF_SCHEMES[stored.kind])
-        return [Matrix(method, to_quantised(stored.kind, part)) for part in parts]
+        return [Matrix(method, to_quantised(stored.kind, part)) for part in blocks]
 
     def discard(self, *prefixes: str) -> None:
         self._unread = {n: s for n, s in self._unread.items() if not n.startswith(prefixes)}

@@ -7,6 +7,7 @@ from typing import Any
 from dovetail_engine.loader.generation import listed_end_tokens
 from dovetail_engine.loader.json_files import read_optional
 from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.text.chat import read_template_file
 
 Templates = str | dict[str, str]
 """One chat template, or several by name."""
@@ -21,19 +22,15 @@ class ChatFiles:
     added_tokens: dict[str, int]
 
 
-def _read_template(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise ModelError(f"{path.name} cannot be read: {error}") from error
-
-
 def _templates(folder: Path, config: dict[str, Any]) -> Templates | None:
     """As in transformers, template files outrank the entry in the tokenizer's config."""
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (default := folder / "chat_template.jinja").exists():
         files = {"default": default} | files
-    named = {name: _read_template(path) for name, path in files.items()}
+    named = {
+        name: read_template_file(path, f"{path.name} cannot be read")
+        for name, path in files.items()
+    }
     if not named:
         listed = (read_optional(folder / "chat_template.json") | config).get("chat_template")
         if isinstance(listed, str | None):

@@ -39,19 +39,19 @@ class ExpertStack(NamedTuple):
     parameter: str
     experts: int
     inputs: int
-    parts: dict[str, int]
+    widths: dict[str, int]
     """The name and the outputs of each projection in a matrix. `{}` is the expert's number."""
 
     @property
     def outputs(self) -> int:
-        return sum(self.parts.values())
+        return sum(self.widths.values())
 
     def split(self, pair: LoraPair) -> Iterator[tuple[str, LoraPair]]:
         """In PEFT's layout, an expert's rows of A are adjacent, and its columns of B are not."""
         downs = pair.down.unflatten(0, (self.experts, -1))
         ups = pair.up.unflatten(1, (-1, self.experts)).permute(2, 0, 1).contiguous()
         for expert, (down, up) in enumerate(zip(downs, ups, strict=True)):
-            for name, part in zip(self.parts, up.split([*self.parts.values()]), strict=True):
+            for name, part in zip(self.widths, up.split([*self.widths.values()]), strict=True):
                 yield name.format(expert), LoraPair(down, part, pair.scale)
 
 
@@ -65,8 +65,8 @@ def find_stack(name: str, inputs: int, outputs: int, shapes: Shapes) -> ExpertSt
     ]
     for parameter, projections in layouts:
         if shape := shapes.get(f"{name}.0.{projections[0]}"):
-            parts = {f"{name}.{{}}.{projection}": shape[0] for projection in projections}
-            stack = ExpertStack(parameter, count, shape[1], parts)
+            widths = {f"{name}.{{}}.{projection}": shape[0] for projection in projections}
+            stack = ExpertStack(parameter, count, shape[1], widths)
             if (stack.inputs, stack.outputs) == (inputs, outputs):
                 return stack
     return None

@@ -33,8 +33,8 @@ class PeftReader:
         config = PeftConfig(text)
         halved, saved = _by_module(config, tensors)
         whole: dict[str, Tensor] = {}
-        for module, parts in saved.items():
-            whole |= self._read_whole(module, parts)
+        for module, parameters in saved.items():
+            whole |= self._read_whole(module, parameters)
         pairs: dict[str, LoraPair] = {}
         for module, halves in halved.items():
             for name, pair in self._read_module(config, module, halves):
@@ -45,7 +45,7 @@ class PeftReader:
             raise ModelError("It has no tensor for the text model.")
         return AdapterWeights(digest, pairs, whole)
 
-    def _read_whole(self, module: str, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _read_whole(self, module: str, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         name = text_model_name(module)
         if name is None or name.startswith(self._unused):
             return {}
@@ -56,9 +56,9 @@ class PeftReader:
             )
         shapes = {"weight": (layer.out_features, layer.in_features), "bias": (layer.out_features,)}
         for part, shape in shapes.items():
-            tensor = _floats(f"{module}.{part}", parts.get(part), len(shape))
+            tensor = _floats(f"{module}.{part}", parameters.get(part), len(shape))
             _check_shape(f"{module}.{part}", tensor, shape)
-        return {f"{name}.{part}": parts[part] for part in shapes}
+        return {f"{name}.{part}": parameters[part] for part in shapes}
 
     def _read_module(
         self, config: PeftConfig, module: str, halves: Mapping[str, Tensor]

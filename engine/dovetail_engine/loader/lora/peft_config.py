@@ -72,9 +72,9 @@ class PeftConfig:
         """As in PEFT, the first pattern that matches the end of a key overrides a setting."""
         value = self._config.get(name, 8)
         try:
-            for pattern, own in (self._config.get(patterns) or {}).items():
+            for pattern, module_value in (self._config.get(patterns) or {}).items():
                 if re.match(rf"(.*\.)?({pattern})$", key):
-                    value = own
+                    value = module_value
                     break
         except (AttributeError, re.error):
             raise ModelError(f"Its {patterns} must map regular expressions to numbers.") from None

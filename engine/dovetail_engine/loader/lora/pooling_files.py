@@ -23,22 +23,24 @@ def _shared(pooling: Pooling) -> dict[str, object]:
 
 def read_adapter_pooling(folder: Path, base: Pooling, config: dict[str, Any]) -> Pooling:
     """`base` and `config` are the model's. Any chat template is left as the model has it."""
-    own = read_pooling(folder, config) if find_modules(folder) else None
-    if own is None:
+    pooling = read_pooling(folder, config) if find_modules(folder) else None
+    if pooling is None:
         return base
     # sentence-transformers moves lowercasing into the tokenizer, and does not save the key again.
-    own = replace(own, lowercase=own.lowercase or base.lowercase)
+    pooling = replace(pooling, lowercase=pooling.lowercase or base.lowercase)
     for name, value in _shared(base).items():
-        if (given := _shared(own)[name]) != value:
+        if (adapter_value := _shared(pooling)[name]) != value:
             raise ModelError(
-                f"Its {name} is {given}, but the model's is {value}. "
+                f"Its {name} is {adapter_value}, but the model's is {value}. "
                 "Merge the adapter, and serve it as a model."
             )
     tokenizer = read_optional(folder / "tokenizer_config.json")
-    template = own.template and base.template and replace(own.template, source=base.template.source)
+    template = None
+    if pooling.template and base.template:
+        template = replace(pooling.template, source=base.template.source)
     return replace(
-        own,
-        window=own.window or base.window,
+        pooling,
+        window=pooling.window or base.window,
         truncation_side=tokenizer.get("truncation_side", base.truncation_side),
         token_types=base.token_types,
         template=template,

@@ -73,13 +73,17 @@ class _ArgumentRules:
     def _object(self, tool: Tool, root: Any, schema: Any, depth: int) -> str:
         """The keys come in sorted order, which is how the template shows them to the model."""
         required = set(schema.get("required", []))
-        later = ""
+        following_keys = ""
         starts = '""'
         for key in sorted(schema["properties"], key=str.lower, reverse=True):
             value = self._value(tool, root, schema["properties"][key], depth + 1)
             item = f"{json.dumps(key + ':', ensure_ascii=False)} {value}"
-            starts = self._rule(f"{item} {later}" + ("" if key in required else f" | {starts}"))
-            later = self._rule(f'("," {item}){"" if key in required else "?"} {later}')
+            starts = self._rule(
+                f"{item} {following_keys}" + ("" if key in required else f" | {starts}")
+            )
+            following_keys = self._rule(
+                f'("," {item}){"" if key in required else "?"} {following_keys}'
+            )
         return self._rule(f'"{{" {starts} "}}"')
 
     def _value(self, tool: Tool, root: Any, schema: Any, depth: int) -> str:

@@ -72,7 +72,7 @@ class Gemma4CallParser(ReadingCallParser):
         ended = yield from self._cursor.stream_until(_ANY_MARKER, _UNTIL_MARKER, parts.append)
         text = "".join(parts)
         if ended and (call := call_in(repaired(text, _DIALECT) or "")):
-            self._begin(*call)
+            self._begin(call.name, call.arguments)
             self._end()
         else:
             self._pass_on(opener + text)

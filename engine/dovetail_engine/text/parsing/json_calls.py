@@ -52,7 +52,7 @@ class JsonCallParser(ToolCallParser):
         markers = (syntax.opener, syntax.closer.strip("]"))
         self._dialect = _dialect(*filter(None, markers))
         self._state: Callable[[str], None] = self._text if syntax.opener else self._lead
-        self._held: list[str] = []  # These characters may still turn out to be content.
+        self._held_back: list[str] = []  # These characters may still turn out to be content.
         self._marker = ""  # The last of them, if they begin an opener or a closer.
         self._head_at = 0  # Where the call's own text starts in the text that is held back.
         self._may_stream = False  # Only an object's first inner object can be streamed.
@@ -68,7 +68,9 @@ class JsonCallParser(ToolCallParser):
     @property
     def opening(self) -> str:
         outside = self._state in (self._text, self._between, self._after_closer)
-        return "" if outside or len(self._held) > _LONGEST_OPENING else "".join(self._held)
+        return (
+            "" if outside or len(self._held_back) > _LONGEST_OPENING else "".join(self._held_back)
+        )
 
     @property
     def done(self) -> bool:
@@ -87,15 +89,15 @@ class JsonCallParser(ToolCallParser):
             self._after_arguments(drop_rest=cut_off and self._repair.rest.lstrip().startswith(","))
         if self._state == self._object and not cut_off:
             self._mend_object(self._head.rstrip().removesuffix(self._syntax.closer))
-        held = "".join(self._held)
-        if self._state != self._between and not (self.begun and held.isspace()):
-            self._add_content(held)
-        self._held = []
+        held_back = "".join(self._held_back)
+        if self._state != self._between and not (self.begun and held_back.isspace()):
+            self._add_content(held_back)
+        self._held_back = []
 
     @property
     def _head(self) -> str:
         """The call's text so far, until its arguments begin."""
-        return "".join(self._held[self._head_at :])
+        return "".join(self._held_back[self._head_at :])
 
     def _is_padding(self, char: str) -> bool:
         """Whether a character may stand between an opener and its call."""
@@ -127,7 +129,7 @@ class JsonCallParser(ToolCallParser):
             if not marker.startswith(self._marker + char):
                 return False
             self._marker += char
-        self._held.append(char)
+        self._held_back.append(char)
         return True
 
     def _lead(self, char: str) -> None:
@@ -135,14 +137,14 @@ class JsonCallParser(ToolCallParser):
         if char == "{":
             self._start_head(char, self._object)
         else:
-            self._held.append(char)
+            self._held_back.append(char)
             if not self._is_padding(char):
                 self._give_up()
 
     def _start_head(self, char: str, state: Callable[[str], None]) -> None:
-        self._head_at = len(self._held)
+        self._head_at = len(self._held_back)
         self._may_stream = True
-        self._held.append(char)
+        self._held_back.append(char)
         self._nesting = JsonNesting()
         self._state = state
         if char == "{":
@@ -150,7 +152,7 @@ class JsonCallParser(ToolCallParser):
 
     def _object(self, char: str) -> None:
         """Reads an object until its arguments open, or else until it closes."""
-        self._held.append(char)
+        self._held_back.append(char)
         self._nesting.feed(char)
         if char == "{" and self._nesting.depth == 2 and self._may_stream:
             self._may_stream = False
@@ -173,7 +175,7 @@ class JsonCallParser(ToolCallParser):
         call = call_in(text)
         if not (call and self._accepts(call.name)):
             return False
-        self._begin(*call)
+        self._begin(call.name, call.arguments)
         self._end()
         return True
 
@@ -213,18 +215,18 @@ class JsonCallParser(ToolCallParser):
         separator = self._syntax.separator
         if self._hold(char, closer):
             if closer and self._marker == closer:
-                self._held = []
+                self._held_back = []
                 self._marker = ""
                 self._state = self._text if separator else self._after_closer
         elif char == "}" and not self._marker and self._state == self._between:
-            self._held = []  # The model has closed one bracket too many.
+            self._held_back = []  # The model has closed one bracket too many.
         elif separator and not self._marker and char in (separator, "{"):
-            self._held = []
+            self._held_back = []
             self._state = self._lead
             if char == "{":
                 self._lead(char)
         else:
-            del self._held[len(self._held) - len(self._marker) :]
+            del self._held_back[len(self._held_back) - len(self._marker) :]
             again = self._marker + char
             self._marker = ""
             self._state = self._text
@@ -236,7 +238,7 @@ class JsonCallParser(ToolCallParser):
         self._between(char)
 
     def _begin(self, name: str, arguments: str) -> None:
-        self._held = []
+        self._held_back = []
         super()._begin(name, arguments)
 
     def _end(self) -> None:
@@ -244,8 +246,8 @@ class JsonCallParser(ToolCallParser):
         self._state = self._between
 
     def _give_up(self) -> None:
-        self._add_content("".join(self._held))
-        self._held = []
+        self._add_content("".join(self._held_back))
+        self._held_back = []
         self._marker = ""
         self._state = self._text
 

@@ -112,12 +112,14 @@ class LaterThoughts(AnswerReader):
 
     def _read_possible_thought(self) -> Reading[None]:
         """An opener in the middle of a line begins a thought only if a closer follows."""
-        held: list[str] = []
-        if (yield from self._cursor.stream_until(self._closer, self._thought_text, held.append)):
+        held_back: list[str] = []
+        if (
+            yield from self._cursor.stream_until(self._closer, self._thought_text, held_back.append)
+        ):
             yield from self._cursor.skip(self._closer)
-            self._parts.add_reasoning("".join(held).lstrip("\n"))
+            self._parts.add_reasoning("".join(held_back).lstrip("\n"))
         else:
-            self._add_answer(self._opener + "".join(held))
+            self._add_answer(self._opener + "".join(held_back))
 
     def _read_thought(self) -> Reading[None]:
         cursor = self._cursor

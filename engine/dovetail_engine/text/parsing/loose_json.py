@@ -84,7 +84,7 @@ class LooseJsonReader:
         self._emit = emit
         self._dialect = dialect
         self._parameters = parameters
-        self._given: set[str] = set()
+        self._seen_names: set[str] = set()
         self._open: list[_Container] = []
 
     def read_arguments(self) -> Reading[bool]:
@@ -154,7 +154,7 @@ class LooseJsonReader:
         return f"{sign} " if sign else ""
 
     def _is_due(self, key: str) -> bool:
-        return len(self._open) == 1 and key in self._parameters and key not in self._given
+        return len(self._open) == 1 and key in self._parameters and key not in self._seen_names
 
     @property
     def _knows_keys(self) -> bool:
@@ -175,7 +175,7 @@ class LooseJsonReader:
         self._emit(self._laid_out(colon, ":"))
         only_text = self._is_due(key) and self._parameters[key]
         if len(self._open) == 1:
-            self._given.add(key)
+            self._seen_names.add(key)
         return (yield from self._read_value(only_text))
 
     def _opening_quote(self) -> Reading[regex.Pattern | None]:

@@ -86,7 +86,7 @@ def _length_before_next(head: regex.Match) -> int:
 class XmlCallParser(ReadingCallParser):
     """Streams a call's parameters as JSON. It also accepts a call that is written as JSON."""
 
-    _given: set[str]
+    _seen_names: set[str]
     """The parameters that the call has had so far."""
     _in_plain_tag: bool
     """Whether the value was opened as `<name>`, in place of `<parameter=name>`."""
@@ -143,7 +143,7 @@ class XmlCallParser(ReadingCallParser):
         text = "".join(parts)
         was_cut = self._cursor.cut_off and not self._cursor.unread
         if call := call_in(text if was_cut else repaired(text) or ""):
-            self._begin(*call)
+            self._begin(call.name, call.arguments)
             self._end()
         else:
             self._pass_on(opener + text)
@@ -156,7 +156,7 @@ class XmlCallParser(ReadingCallParser):
                 self._end()
             return
         self._extend("{")
-        self._given = set()
+        self._seen_names = set()
         aside: list[str] = []  # Text between the tags, which becomes content.
         while (yield from cursor.stream(_TEXT, aside.append)) != END:
             if name := (yield from self._take_parameter_tag()):
@@ -169,14 +169,14 @@ class XmlCallParser(ReadingCallParser):
             elif not (yield from cursor.skip(_ANY_TAG)):
                 aside.append(cursor.take(1))
         else:  # The turn has ended, which after a whole parameter only leaves out the end tags.
-            if cursor.cut_off or not self._given or "<" in "".join(aside):
+            if cursor.cut_off or not self._seen_names or "<" in "".join(aside):
                 return
         self._extend("}")
         self._end()
         self._pass_on("".join(aside).strip())
 
     def _is_due(self, name: str) -> bool:
-        return name not in self._given and (name in self._parameters or not self._parameters)
+        return name not in self._seen_names and (name in self._parameters or not self._parameters)
 
     def _take_parameter_tag(self) -> Reading[str]:
         tag = yield from self._cursor.match(_UNCLOSED_TAG)
@@ -194,9 +194,9 @@ class XmlCallParser(ReadingCallParser):
     def _read_parameter(self, name: str) -> Reading[bool]:
         """Only a value that is sure to be a string is streamed."""
         kind: ValueType = parameter_type(self._schemas.get(self._tool_name), name)
-        comma = ", " if self._given else ""
+        comma = ", " if self._seen_names else ""
         self._extend(f"{comma}{json.dumps(name, ensure_ascii=False)}: ")
-        self._given.add(name)
+        self._seen_names.add(name)
         if kind.only_text:
             self._extend('"')
             ended = yield from self._read_value(name, self._extend_string)

@@ -30,10 +30,10 @@ class PlainForm:
         return TextFrame(prompt, task, side, overhead=overhead, prefix=prompt, unpooled=unpooled)
 
     def single(self, text: Excerpt, framing: TextFrame, length: int | None) -> PooledInput:
-        own = text.ids
+        text_ids = text.ids
         if length is not None:
-            own = keep(own, length - framing.overhead, framing.side)
-        ids = self._markers[0] + own + self._markers[-1]
+            text_ids = keep(text_ids, length - framing.overhead, framing.side)
+        ids = self._markers[0] + text_ids + self._markers[-1]
         return PooledInput(ids, unpooled=min(framing.unpooled, len(ids) - 1))
 
     def pair(

@@ -21,7 +21,7 @@ class AnswerChecker:
         route = self.client.route(request)
         seed = result["seed"]
         expected = route.seed(request)
-        # A file of the first release has one seed for all the prompts of a list.
+        # A file that version 0.1.0 wrote has one seed for all the prompts of a list.
         if seed != expected and not (route.takes_seed and seed == request.seed):
             return f"its seed is recorded as {seed!r:.100}, but should be {expected!r:.100}"
         body = route.body(request, seed)
@@ -51,7 +51,7 @@ def _fingerprint_note(result: Json, true: Json) -> str:
 
 
 def _forget_unrecorded_seeds(seed: object, recorded: Json, true: Json) -> None:
-    """In a file of the first release, no choice reports the seed that all of them share."""
+    """In a file that version 0.1.0 wrote, no choice reports the seed that all of them share."""
     if not isinstance(seed, list) and not any("seed" in each for each in recorded["choices"]):
         for choice in true["choices"]:
             choice.pop("seed", None)

@@ -86,31 +86,12 @@ Connection = contextlib.AbstractAsyncContextManager[BatchClient]
 """Entering it may load a model, so the files are checked before that."""
 
 
-class UrlClient(BatchClient):
+class _HttpServer:
+    """Calls a server's routes. Every failure is an `ApiError`."""
+
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session = session
         self._base = url.rstrip("/").removesuffix("/v1")
-
-    async def connect(self) -> None:
-        await self.fingerprints()  # This fails at once if the address or the key is wrong.
-        try:
-            self.routes = described_routes(await self._get("/openapi.json"))
-        except ApiError:  # A gateway may pass on only what is under /v1.
-            self.routes = own_routes()
-
-    async def fingerprints(self) -> dict[str, str | None]:
-        try:
-            listed = await self._get("/v1/models")
-        except ApiError as error:
-            raise BatchError(error.message) from None
-        return {card["id"]: card.get("system_fingerprint") for card in listed["data"]}
-
-    async def fingerprint_parts(self, model: str) -> Parts:
-        try:
-            versions = (await self._get("/version"))["models"]
-        except ApiError:
-            return {}
-        return next((each["parts"] or {} for each in versions if each["id"] == model), {})
 
     async def post(self, path: str, body: Json) -> Json:
         with self._explaining():
@@ -126,7 +107,7 @@ class UrlClient(BatchClient):
                     if line.startswith(b"data: {"):
                         yield json.loads(line[5:])
 
-    async def _get(self, path: str) -> Json:
+    async def get(self, path: str) -> Json:
         with self._explaining():
             async with self._session.get(self._base + path) as response:
                 await self._raise_for_status(response)
@@ -145,10 +126,49 @@ class UrlClient(BatchClient):
             return
         try:
             error = (await response.json())["error"]
-            details = error["message"], error.get("param"), error.get("code")
+            failure = ApiError(
+                response.status, error["message"], error.get("param"), error.get("code")
+            )
         except (aiohttp.ContentTypeError, ValueError, LookupError, TypeError):
-            details = f"{response.url} answered {response.status}.", None, None
-        raise ApiError(response.status, *details)
+            failure = ApiError(response.status, f"{response.url} answered {response.status}.")
+        raise failure
+
+
+class UrlClient(BatchClient):
+    def __init__(self, server: _HttpServer, routes: dict[str, BatchRoute]) -> None:
+        self._server = server
+        self.routes = routes
+
+    async def fingerprints(self) -> dict[str, str | None]:
+        return await _listed_fingerprints(self._server)
+
+    async def fingerprint_parts(self, model: str) -> Parts:
+        try:
+            versions = (await self._server.get("/version"))["models"]
+        except ApiError:
+            return {}
+        return next((each["parts"] or {} for each in versions if each["id"] == model), {})
+
+    async def post(self, path: str, body: Json) -> Json:
+        return await self._server.post(path, body)
+
+    def stream(self, path: str, body: Json) -> AsyncIterator[Json]:
+        return self._server.stream(path, body)
+
+
+async def _listed_fingerprints(server: _HttpServer) -> dict[str, str | None]:
+    try:
+        listed = await server.get("/v1/models")
+    except ApiError as error:
+        raise BatchError(error.message) from None
+    return {card["id"]: card.get("system_fingerprint") for card in listed["data"]}
+
+
+async def _served_routes(server: _HttpServer) -> dict[str, BatchRoute]:
+    try:
+        return described_routes(await server.get("/openapi.json"))
+    except ApiError:  # A gateway may pass on only what is under /v1.
+        return own_routes()
 
 
 @contextlib.asynccontextmanager
@@ -158,9 +178,9 @@ async def url_client(url: str, api_key: str | None) -> AsyncIterator[BatchClient
         timeout=aiohttp.ClientTimeout(sock_connect=10),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
     ) as session:
-        client = UrlClient(session, url)
-        await client.connect()
-        yield client
+        server = _HttpServer(session, url)
+        await _listed_fingerprints(server)  # This fails at once if the address or the key is wrong.
+        yield UrlClient(server, await _served_routes(server))
 
 
 async def for_each(

@@ -59,13 +59,15 @@ async def token_difference(
     client: BatchClient, path: str, body: Json, recorded: Json, true: Json
 ) -> str | None:
     """Name the first token of two replies' choices that differs. `body` gave the true one."""
-    for index, (choice, own) in enumerate(zip(recorded["choices"], true["choices"], strict=True)):
+    for index, (choice, true_choice) in enumerate(
+        zip(recorded["choices"], true["choices"], strict=True)
+    ):
         for name, noun in [("prompt_token_ids", "prompt token"), ("token_ids", "token")]:
-            if found := _first_difference(choice.get(name, []), own.get(name, [])):
-                place, written, given = found
-                cause = f"{noun} {place} is recorded as {written}, but the model gives {given}"
+            if found := _first_difference(choice.get(name, []), true_choice.get(name, [])):
+                place, written, expected = found
+                cause = f"{noun} {place} is recorded as {written}, but the model gives {expected}"
                 return f"in choice {index}, {cause}"
-        if _texts(choice) != _texts(own):
+        if _texts(choice) != _texts(true_choice):
             return f"in choice {index}, {await _changed_word(client, path, body, index, choice)}"
     return None
 
@@ -119,7 +121,7 @@ def field_difference(recorded: Json, true: Json) -> str | None:
     if response.get("request_id") != response["body"].get("id"):
         return "its request_id is not the id of its body"
     _take_cached_tokens(response["body"].get("usage", {}), true["response"]["body"]["usage"])
-    for path, written, given in _differences("", recorded, true):
+    for path, written, expected in _differences("", recorded, true):
         name = path.removeprefix(_BODY)
-        return f"its {name:.200} is recorded as {_shown(written)}, but should be {_shown(given)}"
+        return f"its {name:.200} is recorded as {_shown(written)}, but should be {_shown(expected)}"
     return None

@@ -104,9 +104,11 @@ class LocalClient(BatchClient):
         self.routes = own_routes()
         today = str(datetime.date.today())
         models = []
-        for own in self._settings:
-            feeds = _LocalFeeds(own)
-            models.append(_served_on(own.chat_template_date or today, own, feeds))
+        for model_settings in self._settings:
+            feeds = _LocalFeeds(model_settings)
+            models.append(
+                _served_on(model_settings.chat_template_date or today, model_settings, feeds)
+            )
             self.concurrency = max(self.concurrency, 2 * feeds.handle.batch_size)
         self._serve(models)
 

@@ -114,7 +114,7 @@ async def verify_batch(
         checker = AnswerChecker(client, await client.fingerprints())
         await for_each(
             read_lines(target),
-            lambda line: verifier.check(checker, *line),
+            lambda line: verifier.check(checker, number=line[0], text=line[1]),
             concurrency or client.concurrency,
             total,
         )

@@ -81,8 +81,8 @@ class _InvarianceClient:
     async def _post(self, number: int, **fields: Any) -> Any:
         count = max(self._workload.input_tokens // _TOKENS_IN_A_SENTENCE, 1)
         prompt = " ".join([f"Story {number}.", *random.Random(number).choices(_SENTENCES, k=count)])
-        own = {"prompt": prompt, "seed": number, "stream": False}
-        body = self._workload.body(self._model) | own | fields
+        request_fields = {"prompt": prompt, "seed": number, "stream": False}
+        body = self._workload.body(self._model) | request_fields | fields
         del body["stream_options"]
         async with self._session.post(f"{api_base(self._url)}/completions", json=body) as response:
             await check_response(response)

@@ -114,7 +114,7 @@ class _LoadClient:
 
         started = time.perf_counter()
         clients = await asyncio.gather(*(client() for _ in range(concurrency)))
-        timings = [timing for own in clients for timing in own]
+        timings = [timing for client_timings in clients for timing in client_timings]
         rate = len(timings) * self._workload.output_tokens / (time.perf_counter() - started)
         return LoadRun(self._url, concurrency, rate, timings)
 

@@ -18,7 +18,8 @@ def _pattern(origin: str) -> str:
         return ".*"
     scheme, separator, rest = origin.lower().partition("://")
     if not separator:
-        scheme, rest = "", scheme
+        rest = scheme
+        scheme = ""
     host = rest.partition("/")[0].removesuffix(_DEFAULT_PORTS.get(scheme, ""))
     pattern = re.escape(f"{scheme}{separator}{host}")
     pattern = pattern.replace(r":\*", r"(:\d+)?").replace(r"\*", "[^/]{1,253}")

@@ -32,8 +32,8 @@ async def _uses(model: ServedModel) -> set[str]:
 
 def _name_model(operation: Json, name: str) -> None:
     if body := operation.get("requestBody"):
-        given = body["content"]["application/json"]
-        given["example"] = {"model": name} | given["example"]
+        content = body["content"]["application/json"]
+        content["example"] = {"model": name} | content["example"]
     for parameter in operation.get("parameters", ()):  # Each of them is a model's name.
         parameter["example"] = name
 
@@ -50,7 +50,7 @@ async def with_examples(description: Json, catalog: Catalog) -> Json:
     """Each example names the first model that can answer it. A route that has none says so."""
     uses = await asyncio.gather(*map(_uses, catalog.models))
     names = [model.settings.model_names[0] for model in catalog.models]
-    served = {name: own for name, own in zip(names, uses, strict=True) if own}
+    served = {name: model_uses for name, model_uses in zip(names, uses, strict=True) if model_uses}
     paths = copy.deepcopy(description["paths"])
     for operation in (each for methods in paths.values() for each in methods.values()):
         if USES not in operation:

@@ -26,13 +26,13 @@ class Lane:
             message = "Too many bodies of this size are waiting to be read. Try again."
             raise ApiError(429, message, code="queue_full")
         self._waiting_bytes += len(body)
-        held = [body]
+        body_holder = [body]
         try:
             loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._threads, lambda: work(held[0]))
+            return await loop.run_in_executor(self._threads, lambda: work(body_holder[0]))
         finally:
             self._waiting_bytes -= len(body)
-            held.clear()  # If the client has left, its job stays queued, but without the body.
+            body_holder.clear()  # If the client has left, its job stays queued without the body.
 
 
 class Lanes:

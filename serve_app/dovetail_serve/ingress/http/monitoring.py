@@ -49,7 +49,10 @@ async def metrics(http: Request) -> PlainTextResponse:
     ingresses, *engines = await asyncio.gather(
         http.app.state.ingress_metrics(), *(model.feeds.ask_all("metrics") for model in models)
     )
-    counts = (replica_counts(m.settings, len(own)) for m, own in zip(models, engines, strict=True))
+    counts = (
+        replica_counts(m.settings, len(replicas))
+        for m, replicas in zip(models, engines, strict=True)
+    )
     page = generate_latest(_MergedRegistries([*itertools.chain(*engines), *ingresses, *counts]))
     return PlainTextResponse(page, media_type="text/plain; version=0.0.4")
 

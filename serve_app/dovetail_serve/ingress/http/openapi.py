@@ -76,8 +76,8 @@ def _operation(operation: Operation, error: Any, schemas: dict[Any, Json], guard
     endpoint = operation.endpoint
     described: Json = {"operationId": endpoint.id, "summary": endpoint.summary}
     if body := operation.body:
-        given = content(body, example=endpoint.example)
-        described["requestBody"] = {"required": True, "content": given}
+        request_content = content(body, example=endpoint.example)
+        described["requestBody"] = {"required": True, "content": request_content}
         if refused := ", ".join(f"`{name}`" for name in sorted(body.unsupported)):
             described["description"] = f"Refused, unless they ask for nothing: {refused}."
     if "{name}" in operation.path:

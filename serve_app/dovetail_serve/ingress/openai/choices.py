@@ -140,11 +140,15 @@ class ChoiceGeneration(
     def shortcut(self, output: EngineOutput, encode: Encode) -> str | None:
         if (text := plain_text(output)) is None or self._counted is not None:
             return None
-        index, thinking = key = output.sequence, not output.text
+        index = output.sequence
+        thinking = not output.text
+        key = index, thinking
         if (template := self._templates.get(key)) is None:
             if index not in self._buffers or self._buffers[index] or self.body.return_token_ids:
                 return None
-            blank = EngineOutput("", index, None, *(("", HOLE) if thinking else (HOLE, "")))
+            blank = EngineOutput(
+                "", index, None, text="" if thinking else HOLE, reasoning=HOLE if thinking else ""
+            )
             template = self._templates[key] = Template("".join(map(encode, self.events(blank))))
         return text and template.fill(text)
 

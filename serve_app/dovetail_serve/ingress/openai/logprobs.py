@@ -57,7 +57,7 @@ class LogprobBuffer:
         """The tokens that end the answer and add no text."""
         shown = vocabulary if params.skip_special_tokens else vocabulary.spelled
         self._detokenizer = Detokenizer(shown, request.continues_text)
-        self._held: deque[tuple[LogprobEntry, int]] = deque()
+        self._held_back: deque[tuple[LogprobEntry, int]] = deque()
         self._decoded = offset
         self._unsent = ""
 
@@ -69,20 +69,20 @@ class LogprobBuffer:
             text = self._detokenizer.feed_bytes(data)
             self._decoded += len(text)
             # A token that ends inside a character goes with that character.
-            self._held.append((entry, self._decoded + bool(self._detokenizer.pending_bytes)))
+            self._held_back.append((entry, self._decoded + bool(self._detokenizer.pending_bytes)))
             self._unsent += text
         self._unsent = self._unsent[max(0, len(self._unsent) - output.withheld) :]
         if isinstance(output.stop_reason, str):
             return self._without_last(len(self._unsent.encode()) + self._detokenizer.pending_bytes)
         released = []
-        while self._held and (
-            output.finish_reason or self._held[0][1] <= self._decoded - output.withheld
+        while self._held_back and (
+            output.finish_reason or self._held_back[0][1] <= self._decoded - output.withheld
         ):
-            released.append(self._held.popleft()[0])
+            released.append(self._held_back.popleft()[0])
         return released
 
     def _without_last(self, surplus: int) -> list[LogprobEntry]:
-        entries = [entry for entry, _ in self._held]
+        entries = [entry for entry, _ in self._held_back]
         while entries and surplus >= len(entries[-1].data):
             surplus -= len(entries.pop().data)
         if entries and surplus:

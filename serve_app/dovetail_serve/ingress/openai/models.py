@@ -123,7 +123,9 @@ async def get_model(http: Request, name: str) -> ModelCard:
 
 async def model_versions(catalog: Catalog) -> list[ModelVersion]:
     await asyncio.gather(*(model.poll() for model in catalog.models))
-    return await asyncio.to_thread(lambda: [_version(*named) for named in _names(catalog)])
+    return await asyncio.to_thread(
+        lambda: [_version(model, name) for model, name in _names(catalog)]
+    )
 
 
 async def version(http: Request) -> Version:

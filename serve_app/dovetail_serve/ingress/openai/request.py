@@ -49,12 +49,12 @@ class ChoicesBody(GenerationBody):
     """An answer to check, for each choice. A choice ends at the first token that differs."""
 
     def with_expected(self, requests: list[Request]) -> list[Request]:
-        if (given := self.expected_token_ids) is None:
+        if (expected := self.expected_token_ids) is None:
             return requests
-        if len(given) != len(requests):
+        if len(expected) != len(requests):
             problem = f"must have a list for each of the {len(requests)} choices."
             raise RequestError.for_field("expected_token_ids", problem)
-        return [replace(r, expected=tokens) for r, tokens in zip(requests, given, strict=True)]
+        return [replace(r, expected=tokens) for r, tokens in zip(requests, expected, strict=True)]
 
     def protocol_names(self) -> dict[str, str]:
         return super().protocol_names() | {"expected": "expected_token_ids"}
