@@ -65,8 +65,8 @@ def create_app(
     app.state.describe = functools.cache(
         lambda: describe(OPERATIONS, error_format, app.version, bool(settings.api_key))
     )
-    for router in (*(routes.router for routes in API), monitoring.aliases):
-        app.include_router(router)
+    for routes in API:
+        app.include_router(routes.router)
     app.include_router(playground.router)
     app.include_router(docs.router)
     app.add_exception_handler(HTTPException, _no_such_route)

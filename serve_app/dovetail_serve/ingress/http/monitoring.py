@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Literal
 
-from fastapi import APIRouter, Request
+from fastapi import Request
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 from starlette.responses import PlainTextResponse
@@ -57,14 +57,24 @@ async def metrics(http: Request) -> PlainTextResponse:
     return PlainTextResponse(page, media_type="text/plain; version=0.0.4")
 
 
+_HEALTH_FAILURES = (404, 503)
+_PING = "The same as /health, at the path that vLLM and SageMaker use"
+
 routes = Routes()
-routes.get(
+routes.without_body(
     Endpoint("/health", "getHealth", "Say whether a replica can serve", takes_model=True),
     health,
-    (404, 503),
+    failures=_HEALTH_FAILURES,
 )
-routes.get(Endpoint("/metrics", "getMetrics", "Prometheus metrics, for all replicas"), metrics)
-
-aliases = APIRouter()
-"""vLLM and SageMaker ask for health at `/ping`. The API's description has only `/health`."""
-aliases.add_api_route("/ping", health, methods=["GET", "POST"], response_model=None)
+routes.without_body(
+    Endpoint("/ping", "getPing", _PING, takes_model=True), health, failures=_HEALTH_FAILURES
+)
+routes.without_body(
+    Endpoint("/ping", "postPing", _PING, takes_model=True),
+    health,
+    failures=_HEALTH_FAILURES,
+    method="post",
+)
+routes.without_body(
+    Endpoint("/metrics", "getMetrics", "Prometheus metrics, for all replicas"), metrics
+)

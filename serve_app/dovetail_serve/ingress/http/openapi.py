@@ -118,12 +118,12 @@ def describe(
     )
     schemas = {kind: schema for (kind, _), schema in found.items()}
     components = {"schemas": definitions["$defs"]}
-    described = {}
+    described: Json = {}
     for operation in operations:
         path = operation.path
-        method = "post" if operation.body else "get"
         guarded = keyed and path not in paths.OPEN_PATHS
-        described[path] = {method: _operation(operation, errors[path], schemas, guarded)}
+        methods = described.setdefault(path, {})
+        methods[operation.method] = _operation(operation, errors[path], schemas, guarded)
         if body := operation.body:
             _add_ranges(body, components["schemas"][body.__name__])
     if keyed:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, Literal, TypeVar, get_type_hints
 
 from fastapi import APIRouter, Request
 from starlette.responses import Response
@@ -26,6 +26,7 @@ _TURN_CHARACTERS = 32 << 10
 """After encoding this much of a stream at once, other requests get a turn."""
 
 T = TypeVar("T")
+Method = Literal["get", "post"]
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,9 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Operation:
-    """A route with its types. One that has a body is a POST, and any other is a GET."""
+    """A route with its types."""
 
+    method: Method
     endpoint: Endpoint
     reply: Any
     failures: tuple[int, ...]
@@ -65,14 +67,15 @@ class Routes:
         self.router = APIRouter()
         self.operations: list[Operation] = []
 
-    def get(
+    def without_body(
         self,
         endpoint: Endpoint,
         handler: Callable[..., Awaitable[Mapping[str, object] | Response]],
         failures: tuple[int, ...] = (),
+        method: Method = "get",
     ) -> None:
-        """Add a route whose handler takes its arguments from FastAPI."""
-        self._add(Operation(endpoint, get_type_hints(handler)["return"], failures), handler)
+        """Add a route that reads no body. Its handler takes its arguments from FastAPI."""
+        self._add(Operation(method, endpoint, get_type_hints(handler)["return"], failures), handler)
 
     def post(
         self, endpoint: Endpoint, handler: Callable[[Service, Any], Mapping[str, object]]
@@ -85,7 +88,8 @@ class Routes:
             handle = _from_bytes(http, types["body"], handler)
             return json_response(await lanes.run(handle, await read_body(http, lanes)))
 
-        self._add(Operation(endpoint, types["return"], _BODY_FAILURES, types["body"]), respond)
+        operation = Operation("post", endpoint, types["return"], _BODY_FAILURES, body=types["body"])
+        self._add(operation, respond)
 
     def engine(
         self, endpoint: Endpoint, kind: type[EngineCall], framing: sse.Framing | None = None
@@ -101,11 +105,20 @@ class Routes:
             call = await start_call(prepare, await read_body(http, lanes), lanes, exchange)
             return await _answer(call, exchange, framing)
 
-        operation = Operation(endpoint, reply, _ENGINE_FAILURES, body, event, framing, kind)
+        operation = Operation(
+            method="post",
+            endpoint=endpoint,
+            reply=reply,
+            failures=_ENGINE_FAILURES,
+            body=body,
+            event=event,
+            framing=framing,
+            call=kind,
+        )
         self._add(operation, respond)
 
     def _add(self, operation: Operation, handler: Callable[..., Any]) -> None:
-        methods = ["POST" if operation.body else "GET"]
+        methods = [operation.method.upper()]
         path = operation.endpoint.path
         self.router.add_api_route(path, handler, methods=methods, response_model=None)
         self.operations.append(operation)

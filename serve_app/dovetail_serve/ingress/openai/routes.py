@@ -71,14 +71,18 @@ routes.post(
     ),
     tokenizer.detokenize,
 )
-routes.get(
+routes.without_body(
     Endpoint("/tokenizer_info", "getTokenizer", "Describe the tokenizer", takes_model=True),
     tokenizer.info,
     failures=(400, 404, 503),
 )
-routes.get(Endpoint("/version", "getVersion", "Give the parts of each fingerprint"), models.version)
-routes.get(Endpoint("/v1/models", "listModels", "List the served names"), models.list_models)
-routes.get(
+routes.without_body(
+    Endpoint("/version", "getVersion", "Give the parts of each fingerprint"), models.version
+)
+routes.without_body(
+    Endpoint("/v1/models", "listModels", "List the served names"), models.list_models
+)
+routes.without_body(
     Endpoint("/v1/models/{name:path}", "getModel", "Describe a served name"),
     models.get_model,
     failures=(400, 404),
