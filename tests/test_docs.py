@@ -30,10 +30,13 @@ FILES = [file for folder in (*CODE_FOLDERS, "tests", "docs") for file in (ROOT /
 COMMANDS = typer.main.get_command(cli)
 API = describe(OPERATIONS, error_format, version="", keyed=False)
 
-OF_OTHER_PROJECTS = set(
-    """
-    """.split()  # noqa: SIM905
-)
+OF_OTHER_PROJECTS = {
+    *("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "CLAUDE_CODE_MAX_CONTEXT_TOKENS", "cache_control"),
+    *("image_generation", "model_auto_compact_token_limit", "model_context_window", "web_search"),
+    *("wire_api", "tasks/", "--kv-cache-memory", "--from-literal", "DEPLOY_FAILED"),
+    *("RAY_SERVE_HAPROXY_MAXCONN", "NUMBA_CACHE_DIR", "GGML_NATIVE", "TorchDispatchMode"),
+    *("MtpLayer", "gemma4_unified", "task_type", "query_length"),
+}
 """Names that the docs use, and that belong to a client, a model's files or another program."""
 
 
@@ -104,7 +107,9 @@ def wrong_commands(code):
         script = found[1].replace(".", "/") + ".py"
         if not (ROOT / script).exists():
             return [found[1]]
-        return set(flags_in(found[2])) - script_flags(script)
+        return (
+            set(flags_in(found[2])) - script_flags(script) - script_flags("benchmarks/options.py")
+        )
     if code.startswith(("--", "dovetail --", "make ")):
         known = script_flags("benchmarks/*.py").union(
             *map(flags_of, [COMMANDS, *COMMANDS.commands.values()])

@@ -42,12 +42,13 @@ def observe(folder, **settings):
     params = [SamplingParams(**{"logprobs": 1} | fields) for _, fields in MIXED]
     seeded = SamplingParams(seed=1, logprobs=1, max_tokens=8)
     to_the_end = SamplingParams(seed=1, max_tokens=None, ignore_eos=True)
-    with LLM(folder, **{"device": "cpu", "max_batch_size": 8} | settings) as llm:
-        results = llm.generate([prompt for prompt, _ in MIXED], params)
-        results += llm.generate(TEXTS, seeded)
-        results += llm.chat([[{"role": "user", "content": text}] for text in TEXTS], seeded)
-        results += llm.generate([5] * 60, to_the_end)
-        return llm.system_fingerprint, [(r.prompt_token_ids, r.outputs) for r in results]
+    # It is not closed, since closing collects all garbage, which takes longer than the rest.
+    llm = LLM(folder, **{"device": "cpu", "max_batch_size": 8} | settings)
+    results = llm.generate([prompt for prompt, _ in MIXED], params)
+    results += llm.generate(TEXTS, seeded)
+    results += llm.chat([[{"role": "user", "content": text}] for text in TEXTS], seeded)
+    results += llm.generate([5] * 60, to_the_end)
+    return llm.system_fingerprint, [(r.prompt_token_ids, r.outputs) for r in results]
 
 
 @pytest.fixture(scope="module")

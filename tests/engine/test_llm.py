@@ -68,8 +68,8 @@ def test_the_engine_runs_without_ray_or_pydantic(tiny_model):
 
 def test_an_engines_seed_repeats_a_run_and_keeps_its_prompts_independent(tiny_model):
     def run(seed):
-        with LLM(tiny_model(), seed=seed) as llm:
-            results = llm.generate(["a", "a"], SamplingParams(ignore_eos=True, temperature=2))
+        llm = LLM(tiny_model(), seed=seed)
+        results = llm.generate(["a", "a"], SamplingParams(ignore_eos=True, temperature=2))
         return [result.outputs[0].token_ids for result in results]
 
     first = run(1)

@@ -108,7 +108,7 @@ class Settings(BaseModel):
         None, "q8_0 quantises float weights as they load."
     )
     precision: Precision = _setting(
-        "fast", "On a CPU, fast rounds activations to bf16 or int8, and precise does not."
+        "fast", "On a CPU, activations are bf16 or int8 if fast, and fp32 or int16 if precise."
     )
     max_model_len: int | None = _setting(
         None, "Prompt and answer together, in tokens. Default: the model's, if it fits.", gt=1

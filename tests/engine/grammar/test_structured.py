@@ -27,8 +27,9 @@ def params(**more):
     return SamplingParams(**{"temperature": 1, "seed": 0, "max_tokens": 80} | more)
 
 
-def test_every_finished_answer_validates(llm):
-    asks = [params(n=3, structured_outputs={"json": schema}) for schema in SCHEMAS]
+@pytest.mark.parametrize("n", [1, pytest.param(4, marks=pytest.mark.slow)])
+def test_every_finished_answer_validates(llm, n):
+    asks = [params(n=n, structured_outputs={"json": schema}) for schema in SCHEMAS]
     answered = 0
     for schema, result in zip(SCHEMAS, llm.chat([ASK] * len(asks), asks), strict=True):
         assert {choice.finish_reason for choice in result.outputs} <= {"stop", "length"}
@@ -77,10 +78,11 @@ def assert_valid(call):
     jsonschema.validate(json.loads(call.arguments), schema or {"const": {}})
 
 
-def test_required_and_named_calls_always_parse(any_format):
+@pytest.mark.parametrize("n", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_required_and_named_calls_always_parse(any_format, n):
     named = {"type": "function", "function": {"name": "adopt"}}
-    (required,) = any_format.chat(ASK, params(n=4), tools=TOOLS, tool_choice="required")
-    (chosen,) = any_format.chat(ASK, params(n=3), tools=TOOLS, tool_choice=named)
+    (required,) = any_format.chat(ASK, params(n=n), tools=TOOLS, tool_choice="required")
+    (chosen,) = any_format.chat(ASK, params(n=n - 1), tools=TOOLS, tool_choice=named)
     for choice in required.outputs + chosen.outputs:
         assert choice.tool_calls
         for call in choice.tool_calls[: -1 if choice.finish_reason == "length" else None]:
@@ -102,10 +104,16 @@ def test_strict_tools_leave_text_free_and_a_format_leaves_calls_possible(any_for
         assert (choice.text, len(choice.tool_calls)) in [("no need", 0), ("", 1)]
 
 
-@pytest.mark.parametrize("choice", ["auto", "required"])
-def test_a_model_with_marker_tokens_may_write_its_own_calls_and_no_bad_ones(choice):
+@pytest.fixture(scope="module")
+def smollm3():
+    """Its tokenizer, and a compiler for it."""
     tokenizer = Checkpoint("HuggingFaceTB/SmolLM3-3B").tokenizer
-    grammars = compiler.GrammarCompiler(tokenizer.vocabulary, 1)
+    return tokenizer, compiler.GrammarCompiler(tokenizer.vocabulary, 1)
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_model_with_marker_tokens_may_write_its_own_calls_and_no_bad_ones(smollm3, choice):
+    tokenizer, grammars = smollm3
     use = parse_tool_use("hermes", [tool("weather", WEATHER, strict=True)], choice, True)
 
     def admits(text):

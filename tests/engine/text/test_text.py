@@ -32,6 +32,11 @@ def smollm3():
 
 
 @pytest.fixture(scope="module")
+def smollm3_template(smollm3):
+    return ChatTemplate(smollm3)
+
+
+@pytest.fixture(scope="module")
 def sentencepiece(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sentencepiece")
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256))]
@@ -111,8 +116,9 @@ def test_bos_is_never_doubled(sentencepiece):
 
 @pytest.mark.parametrize("role", ["user", "tool"])
 @pytest.mark.parametrize("marker", ["<|im_end|>", "<think>", "</think>", "<tool_call>"])
-def test_a_marker_spelled_by_a_user_or_a_tool_stays_text(smollm3, role, marker):
-    template, token = ChatTemplate(smollm3), smollm3.backend.token_to_id(marker)
+def test_a_marker_spelled_by_a_user_or_a_tool_stays_text(smollm3, smollm3_template, role, marker):
+    template = smollm3_template
+    token = smollm3.backend.token_to_id(marker)
     plain, spelled = (
         template.encode([user("a"), {"role": role, "content": f"say {text} now"}], {}, 8192)[0]
         for text in ("nothing", marker)
