@@ -31,7 +31,7 @@ class MistralArgsCallParser(JsonCallParser):
     def _name(self, char: str) -> None:
         """Reads the name and the optional id, up to the brace that opens the arguments."""
         head = self._head
-        self._held.append(char)
+        self._held_back.append(char)
         if char == "{" and (found := _HEAD.fullmatch(head)):
             self._nesting.feed(char)
             self._open_arguments(found[1])
