@@ -40,7 +40,7 @@ def sequence_of(pieces, turn, max_tokens, **fields):
 def answer(pieces, turn=None, **fields):
     result = RequestOutput(None, [], 0, [CompletionOutput(0)])
     sequence = sequence_of(pieces, turn, len(pieces), **fields)
-    for output in sequence.fold(map(TokenEvent, range(len(pieces)))):
+    for output in sequence.answer.fold(map(TokenEvent, range(len(pieces)))):
         fold_output(result, output)
     return result.outputs[0]
 
@@ -129,7 +129,7 @@ def test_a_special_token_does_not_stop_an_answer_below_min_tokens():
 def test_a_token_costs_the_same_however_much_text_is_held_back(turn, start, piece):
     """Work on the held text would show as a copy of it, or as more calls."""
     sequence = sequence_of([start, piece * 20_000, piece], turn, 99, stop="a" * 10**6 + "b")
-    sequence.fold(map(TokenEvent, [0, 1, 2]))
+    sequence.answer.fold(map(TokenEvent, [0, 1, 2]))
     calls, peaks = [], []
     tracemalloc.start()
     for _ in range(5):  # A list grows now and then, so the cheapest token counts.
@@ -137,7 +137,7 @@ def test_a_token_costs_the_same_however_much_text_is_held_back(turn, start, piec
         tracemalloc.reset_peak()
         before = tracemalloc.get_traced_memory()[0]
         sys.setprofile(lambda *_: calls.append(calls.pop() + 1))
-        sequence.advance(TokenEvent(2))
+        sequence.answer.advance(TokenEvent(2))
         sys.setprofile(None)
         peaks.append(tracemalloc.get_traced_memory()[1] - before)
     tracemalloc.stop()

@@ -68,7 +68,7 @@ def fold(turn, pieces, cut_off=False, **fields):
     request = Request("id", 0, [0], params, 0, turn)
     sequence = Sequence(request, RuleFactory(vocabulary, EngineOptions()), 10**6)
     result = RequestOutput(None, [], 0, [CompletionOutput(0)])
-    for output in sequence.fold(map(TokenEvent, range(end + 1))):
+    for output in sequence.answer.fold(map(TokenEvent, range(end + 1))):
         fold_output(result, output)
     return result.outputs[0]
 
