@@ -175,7 +175,8 @@ def test_each_key_that_changes_a_vector_changes_the_fingerprint(tmp_path):
         ("tokenizer_config.json", {"truncation_side": "left"}),
     ]:
         edit(folder / name, **keys)
-        seen.add(engine_parts(Checkpoint(str(folder)), EngineOptions(device="cpu"), 64)["config"])
+        parts = engine_parts(Checkpoint(str(folder)), EngineOptions(device="cpu"), 64, {})
+        seen.add(parts["config"])
     assert len(seen) == 5
 
 

@@ -16,6 +16,7 @@ from dovetail_engine.loader import hub
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.files import ModelFiles
 from dovetail_engine.protocol.options import EngineOptions
+from tests.engine.driving import engine_for
 from tests.gguf_files import convert
 from tests.pooling_models import add_modules, edit, save_xlm, texts, vectors
 
@@ -109,7 +110,7 @@ def test_the_tensors_give_the_type_that_the_config_leaves_out(folder, repository
     checkpoint = Checkpoint("owner/repo")
     assert weights_in(snapshot) == []
     assert checkpoint.new_model().config.dtype == getattr(torch, name)
-    assert engine_parts(checkpoint, EngineOptions(device="cpu"), 64)["dtype"] == name
+    assert engine_for("owner/repo").device_parts()["dtype"] == name
 
 
 @pytest.mark.parametrize(
@@ -151,7 +152,7 @@ def test_gptq_settings_in_their_own_file_enter_the_fingerprint(folder):
     for layout in ("gptq", "gptq_v2"):
         edit(folder / "quantize_config.json", bits=4, checkpoint_format=layout)
         digests.add(
-            engine_parts(Checkpoint(str(folder)), EngineOptions(device="cpu"), 64)["config"]
+            engine_parts(Checkpoint(str(folder)), EngineOptions(device="cpu"), 64, {})["config"]
         )
     assert len(digests) == 2
 

@@ -167,7 +167,7 @@ def first_draft_logits(model, prompt):
     engine.scheduler.speculator.model.round_cost = lambda *_: 0
     engine.scheduler.speculator.cost.of_next_row = lambda rows: 0
     run(engine, request("a", prompt, max_tokens=3, temperature=0))
-    drafted = engine.executor.worker.drafter._logits[0]
+    drafted = engine.executor.worker.drafter._head._logits[0]
     assert metric(engine, "spec_decode_num_draft_tokens_total") == 1
     return drafted
 
