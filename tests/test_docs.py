@@ -30,14 +30,14 @@ FILES = [file for folder in (*CODE_FOLDERS, "tests", "docs") for file in (ROOT /
 COMMANDS = typer.main.get_command(cli)
 API = describe(OPERATIONS, error_format, version="", keyed=False)
 
-OF_OTHER_PROJECTS = {
+NOT_IN_THE_CODE = {
     *("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "CLAUDE_CODE_MAX_CONTEXT_TOKENS", "cache_control"),
     *("image_generation", "model_auto_compact_token_limit", "model_context_window", "web_search"),
     *("wire_api", "tasks/", "--kv-cache-memory", "--from-literal", "DEPLOY_FAILED"),
     *("RAY_SERVE_HAPROXY_MAXCONN", "NUMBA_CACHE_DIR", "GGML_NATIVE", "TorchDispatchMode"),
-    *("MtpLayer", "gemma4_unified", "task_type", "query_length"),
+    *("MtpLayer", "gemma4_unified", "task_type", "query_length", "HalfAttention"),
 }
-"""Names that the docs use, and that belong to a client, a model's files or another program."""
+"""Names of a client, a model's files or another program, and those that an example makes up."""
 
 
 @functools.cache
@@ -224,7 +224,7 @@ def wrong_names(text, folder):
     wrong |= set(first_column(prose, "setting")) - Settings.model_fields.keys()
     wrong |= set(first_column(prose, "field")) - request_fields()
     wrong |= {f"dovetail_{name}" for name in first_column(prose, "metric")} - metric_names()
-    return wrong - OF_OTHER_PROJECTS
+    return wrong - NOT_IN_THE_CODE
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -13,6 +13,7 @@ import torch
 
 from dovetail_engine.builder import load_engine
 from dovetail_engine.core.engine import Engine
+from dovetail_engine.core.intake import Prepared
 from dovetail_engine.fingerprint import engine_parts
 from dovetail_engine.inputs.processor import InputProcessor
 from dovetail_engine.llm.arguments import (
@@ -27,7 +28,7 @@ from dovetail_engine.llm.arguments import (
     sampling_params,
     text_or_ids,
 )
-from dovetail_engine.llm.job import Job, Prepared
+from dovetail_engine.llm.job import Job
 from dovetail_engine.llm.pooling import (
     EmbedKeywords,
     ScoreKeywords,
@@ -214,7 +215,7 @@ class Frontend:
         problem = f"names {adapter_name!r:.100}, which is in neither lora_modules nor lora_dir."
         raise RequestError.for_field("lora", problem)
 
-    def _prepare(self, requests: list[Request]) -> Prepared:
+    def _prepare(self, requests: list[Request]) -> list[Prepared]:
         """Where a server would say that it is busy compiling grammars, this waits."""
         while True:
             try:

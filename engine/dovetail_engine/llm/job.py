@@ -6,11 +6,11 @@ from typing import Generic, TypeVar
 
 from tqdm.auto import tqdm
 
+from dovetail_engine.core.intake import Prepared
 from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.protocol.outputs import EngineOutput
 
 Result = TypeVar("Result")
-Prepared = list[tuple[Sequence, list[EngineOutput]]]
 
 
 class Job(Generic[Result]):
@@ -28,7 +28,7 @@ class Job(Generic[Result]):
         self._bar: tqdm | None = None
         self._tokens = 0
 
-    def add(self, result: Result, prepared: Prepared) -> None:
+    def add(self, result: Result, prepared: list[Prepared]) -> None:
         self.places[prepared[0][0].request.id] = len(self.results)
         self.results.append(result)
         self._unfinished.append(len(prepared))

@@ -99,7 +99,8 @@ def fuzz(engine, rng, huge, go_on):
 
 def test_a_short_fuzz(tiny_model):
     engine = engine_for(tiny_model(), speculation="ngram")
-    engine._rules.grammars.limits = engine._rules.grammars.limits._replace(cpu_seconds=1)
+    grammars = engine.intake.rules.grammars
+    grammars.limits = grammars.limits._replace(cpu_seconds=1)
     fuzz(engine, random.Random(0), False, lambda done: done < 40)
     fuzz(engine, random.Random(1), True, lambda done: done < 20)
 

@@ -148,7 +148,7 @@ grammars.compile(StructuredOutput.parse(dict(json=sys.stdin.read())), None)
 
 def test_llm_starts_no_process_until_it_must_and_waits_when_busy(tiny_model):
     llm = LLM(tiny_model(), device="cpu")
-    grammars = llm._frontend.engine._rules.grammars
+    grammars = llm._frontend.engine.intake.rules.grammars
     assert grammars._sandbox._process is None
     grammars.limits, grammars._turns = CompileLimits(queue_seconds=0.01), threading.Semaphore(0)
 
@@ -210,7 +210,7 @@ def test_masks_past_a_steps_time_are_put_off_fairly_and_change_no_token(engine, 
     monkeypatch.setattr(metadata_builder, "time", clock)
     monkeypatch.setattr(step, "time", clock)
     monkeypatch.setattr(step, "MASK_SECONDS", 2.5)
-    monkeypatch.setattr(engine._rules.grammars, "threads", 1)
+    monkeypatch.setattr(engine.intake.rules.grammars, "threads", 1)
     submit(engine, *requests)
     steps = []
     while engine.load:

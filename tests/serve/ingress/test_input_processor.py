@@ -7,7 +7,8 @@ import peft
 import pytest
 import transformers
 
-from dovetail_engine import LLM, SamplingParams
+from dovetail_engine import LLM, RequestError, SamplingParams
+from dovetail_serve import ApiError
 from dovetail_serve.cli.batching.local import LocalClient
 from dovetail_serve.ingress.openai.tokenizer import TokenizeBody, tokenize
 from dovetail_serve.settings import load_settings
@@ -99,6 +100,16 @@ def test_a_chat_gets_the_same_prompt_and_answer(generator, adapter, keywords):
         generator.post("/v1/chat/completions", return_token_ids=True, **chat, **fields), result
     )
     assert generator.tokenize(**chat) == result.prompt_token_ids
+
+
+def test_bad_words_that_ban_every_allowed_token_get_the_same_refusal(generator):
+    fields = {"allowed_token_ids": generator.tokenize(prompt="X"), "bad_words": ["X"]}
+    with pytest.raises(RequestError, match="banned by bad_words") as in_python:
+        generator.llm.generate(TEXT, SamplingParams(**fields))
+    with pytest.raises(ApiError, match="banned by bad_words") as served:
+        generator.post("/v1/completions", prompt=TEXT, **fields)
+    assert served.value.status == 400
+    assert served.value.param == in_python.value.param == "allowed_token_ids"
 
 
 def test_the_listed_fingerprints_are_those_of_the_answers(generator):
