@@ -157,7 +157,9 @@ def schemes(quick):
 @pytest.mark.parametrize("scheme", schemes(quick=["Q8_0", "MXFP4"]))
 def test_quantised_experts_match_their_dequantised_values(kernels, scheme):
     out, expected = quantised_products(kernels, SCHEMES[scheme])
-    assert_matches(out, expected)
+    # Under `fast`, fp32 scales leave an integer sum off by under one unit: see `dots.unpack_run`.
+    inexact = kernels.precision == "fast" and scheme in ("INT4", "UINT4")
+    assert_matches(out, expected, 2e-3 if inexact else 0.0)
 
 
 @pytest.mark.parametrize("scheme", schemes(quick=["Q8_0"]))
