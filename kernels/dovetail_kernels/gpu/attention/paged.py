@@ -287,6 +287,7 @@ def attention(
         BATCH_INVARIANT=tiling.batch_invariant,
         IS_CAUSAL=int(batch.last_positions is None),
         num_warps=tiling.num_warps,
+        maxnreg=tiling.max_registers,
         num_stages=3,  # A stage goes to the page table. With fewer, no key is loaded ahead.
         enable_fp_fusion=enable_fp_fusion,
     )

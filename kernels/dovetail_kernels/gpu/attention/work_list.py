@@ -60,9 +60,14 @@ class Tiling:
     @property
     def num_warps(self) -> int:
         """With fewer, the kernel would spill registers."""
-        if self.heads.dim > 256:
+        if self.heads.dim > 256 or self.max_registers:
             return 16
         return 4 if self.itemsize == 2 else 8
+
+    @property
+    def max_registers(self) -> int | None:
+        """For fp32 heads of this size, ptxas would stop at fewer registers and spill."""
+        return 128 if self.itemsize == 4 and self.block_d == 64 else None
 
     @property
     def span(self) -> int:
