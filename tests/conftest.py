@@ -1,4 +1,5 @@
 import functools
+import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -56,6 +57,11 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     ordering.arrange(items, grouped=config.pluginmanager.hasplugin("xdist"))
+
+
+def pytest_collection_finish():
+    """Spare each later garbage collection a walk over the libraries, which would stall a test."""
+    gc.freeze()
 
 
 @pytest.fixture

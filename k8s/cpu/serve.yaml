@@ -11,10 +11,11 @@ applications:
       device: cpu
       max_model_len: 4096
       num_cpus: 4
-      threads: 3 # Leaves a core for the samplers and for Ray.
+      threads: 3 # Leaves a core for Ray.
       kv_cache_gb: 5
-      sampling_path: pool
-      sampler_workers: 2
+      # With slow Python plug-ins, a pool of actors samples the rows that use them:
+      # logits_processors: my_plugins:my_rule
+      # sampler_workers: 2
       min_replicas: 1
       max_replicas: 4
       target_queue_depth: 16

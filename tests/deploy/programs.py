@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.serve.running import wait_until
+from tests.serve.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
 

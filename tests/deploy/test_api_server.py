@@ -12,7 +12,8 @@ import pytest
 
 from tests.deploy.manifests import container
 from tests.deploy.programs import daemon, require, run
-from tests.serve.running import free_port, wait_until
+from tests.serve.running import free_port
+from tests.serve.waiting import wait_until
 
 
 @pytest.fixture(scope="module")

@@ -31,8 +31,8 @@ def check_serve_config(config):
 
 def test_the_serve_config_passes_rays_schema_and_our_settings(overlay):
     settings = check_serve_config(overlay.serve)
-    expected = {"cpu": ("cpu", "pool"), "gpu": ("cuda", "auto"), "rag": ("cpu", "auto")}
-    assert {(s.device, s.sampling_path) for s in settings.each_model()} == {expected[overlay.name]}
+    device = "cuda" if overlay.name == "gpu" else "cpu"
+    assert {(s.device, s.sampling_path) for s in settings.each_model()} == {(device, "auto")}
     engines = _deployment_names(settings.each_model()) if settings.models else ["Engine"]
     assert [each["name"] for each in overlay.application["deployments"]] == engines
 

@@ -8,7 +8,12 @@ import pytest
 import yaml
 
 from tests import plugins
-from tests.serve.running import dovetail_serve, environment, wait_until
+from tests.serve.running import dovetail_serve, environment
+from tests.serve.waiting import wait_until
+
+# strace stops a thread at every system call until the thread has made one that is traced. Each new
+# thread begins with set_robust_list, so tracing that too lets the server run at its usual speed.
+STRACE = ["strace", "-Dfqq", "--seccomp-bpf", "-e", "trace=connect,set_robust_list"]
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +23,6 @@ def server(smollm2, tmp_path_factory):
     (folder / "home").mkdir()
     settings = yaml.safe_dump({"model": str(smollm2), "served_model_name": "smol,alias"})
     (folder / "settings.yaml").write_text(settings, "utf-8-sig", newline="\r\n")
-    strace = ["strace", "-Dfqq", "--seccomp-bpf", "-e", "trace=connect", "-o", folder / "strace"]
     with dovetail_serve(
         folder,
         *("--config", "settings.yaml"),
@@ -28,7 +32,7 @@ def server(smollm2, tmp_path_factory):
         *("--max-queued-requests", 8),
         *("--kv-cache-gb", 0.25),
         *("--logits-processors", ",".join([*plugins.PATHS, "examples.plugins:no_repeats"])),
-        before=strace if shutil.which("strace") else (),
+        before=[*STRACE, "-o", folder / "strace"] if shutil.which("strace") else (),
         env=environment() | {"HOME": str(folder / "home")},
     ) as running:
         wait_until(lambda: f"curl {running.url}/v1/chat/completions" in running.log.read_text())

@@ -12,7 +12,8 @@ from dovetail_serve.cluster.messages import LoadReport
 from dovetail_serve.ingress.http.lanes import Lanes
 from dovetail_serve.ingress.routes import create_app
 from dovetail_serve.settings import load_settings
-from tests.serve.running import Server, wait_until
+from tests.serve.running import Server
+from tests.serve.waiting import wait_until
 
 
 def _report_loading(feeds):

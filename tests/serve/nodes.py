@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from tests.serve.running import ROOT, plain_ray_environment
+from tests.serve.running import ROOT, kill_all, plain_ray_environment
 
 
 @dataclass
@@ -34,16 +34,11 @@ def ray_cluster(folder, *nodes, **variables):
             keeper.kill()
 
 
-def kill_all(processes):
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-
-
 def _keep(nodes, report):
     from ray import cluster_utils
 
-    cluster, pids = cluster_utils.Cluster(), []
+    cluster = cluster_utils.Cluster()
+    pids = []
     for options in nodes:
         node = cluster.add_node(include_dashboard=False, dashboard_agent_listen_port=0, **options)
         pids.append(node.all_processes["raylet"][0].process.pid)

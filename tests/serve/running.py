@@ -4,11 +4,9 @@ import contextlib
 import json
 import os
 import random
-import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import httpx
@@ -17,6 +15,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from dovetail_serve.cluster import local, ray_compat
+from tests.serve.waiting import wait_until
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
@@ -45,17 +44,6 @@ def free_port():
             _port_locks.append(lock)
             return port
     raise OSError(f"Every port of {PORTS} is taken.")
-
-
-def wait_until(condition, seconds=60):
-    """The pauses grow, since a condition such as a scrape costs the server CPU time."""
-    deadline = time.monotonic() + seconds
-    pause = 0.02
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
-        time.sleep(pause)
-        pause = min(1.5 * pause, 0.5)
-    return result
 
 
 def environment():
@@ -187,6 +175,7 @@ class Server:
 
 @contextlib.contextmanager
 def launched(command, port, folder, env=None, wait=True):
+    """The block's end kills what is left, since an orderly stop takes seconds."""
     log = folder / "server.log"
     with log.open("w") as output:
         process = subprocess.Popen(
@@ -203,11 +192,14 @@ def launched(command, port, folder, env=None, wait=True):
         yield server
     finally:
         if process.poll() is None:
-            family = [psutil.Process(process.pid), *server.processes()]
-            process.send_signal(signal.SIGINT)
-            for straggler in psutil.wait_procs(family, timeout=20)[1]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    straggler.kill()
+            kill_all([psutil.Process(process.pid), *server.processes()])
+            process.wait()
+
+
+def kill_all(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def dovetail_serve(folder, *arguments, before=(), **options):

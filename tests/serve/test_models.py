@@ -4,6 +4,7 @@ import base64
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,8 +15,10 @@ import yaml
 from dovetail_engine import LLM, SamplingParams
 from tests import tiny
 from tests.adapters import save_adapter
+from tests.serve.failover import Brake
 from tests.serve.protocols import described
-from tests.serve.running import ROOT, dovetail_serve, wait_until
+from tests.serve.running import ROOT, dovetail_serve
+from tests.serve.waiting import wait_until
 
 pytestmark = pytest.mark.ray
 
@@ -28,7 +31,7 @@ SEEDED = {"prompt": "the quick", "seed": 3, "max_tokens": 12, "ignore_eos": True
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    base = tiny.save_random(folder / "chat", "llama", {"max_position_embeddings": 8192})
+    base = tiny.save_random(folder / "chat", "llama", {})
     save_adapter(folder / "listed", base, seed=1)
     save_adapter(folder / "spare", base, seed=2, r=9)
     (folder / "adapters").mkdir()
@@ -40,8 +43,9 @@ def folder(tmp_path_factory):
 def several(folder):
     lora = {"lora_modules": {"tuned": str(folder / "listed")}, "lora_dir": str(folder / "adapters")}
     small = {"max_batch_size": 4, "max_queued_requests": 4, "speculation": "off"}
+    braked = {"logits_processors": "tests.plugins:dawdle", "sampling_path": "host"}
     models = [
-        {"model": str(folder / "chat"), "served_model_name": "chat"} | lora | small,
+        {"model": str(folder / "chat"), "served_model_name": "chat"} | lora | small | braked,
         {"model": EMBEDDER, "served_model_name": "embed"},
         {"model": RERANKER, "served_model_name": "rerank", "min_replicas": 0},
         {"model": str(folder / "absent"), "served_model_name": "absent"},
@@ -176,15 +180,16 @@ def test_an_adapter_is_found_in_the_folder_with_no_restart(several, folder):
 
 
 def test_an_urgent_request_passes_a_full_queue_and_the_displaced_finish_unchanged(several, folder):
-    bulk = {"prompt": "a", "max_tokens": 1500, "ignore_eos": True, "n": 2, "priority": 10}
-    with ThreadPoolExecutor(4) as threads:
-        streams = [threads.submit(several.stream, model="chat", seed=s, **bulk) for s in range(4)]
+    brake = Brake(folder)
+    bulk = {"max_tokens": 300, "ignore_eos": True, "n": 2, "priority": 10}
+    body = bulk | brake.fields | {"model": "chat", "prompt": "a"}
+    with ThreadPoolExecutor(4) as threads, brake.applied():
+        streams = [threads.submit(several.stream, seed=seed, **body) for seed in range(4)]
         wait_until(lambda: several.metric("num_requests_waiting", model_name="chat") == 4)
         with pytest.raises(openai.RateLimitError):
             text_of(several, "chat", priority=10)
-        assert text_of(several, "tuned", priority=0).usage.completion_tokens == 12
+        assert text_of(several, "tuned", priority=0, max_tokens=2).usage.completion_tokens == 2
         assert several.metric("num_preemptions_total", model_name="chat") > 0
-    del bulk["prompt"]
     alone = LLM(folder / "chat").generate(
         ["a"] * 4, [SamplingParams(seed=s, **bulk) for s in range(4)]
     )
@@ -193,17 +198,18 @@ def test_an_urgent_request_passes_a_full_queue_and_the_displaced_finish_unchange
     ]
 
 
-def test_an_adapters_stream_survives_its_replica_while_the_others_serve(several):
-    body = SEEDED | {"model": "tuned", "max_tokens": 3000}
-    expected, doomed = several.stream(**body), several.processes("Engine-chat")
-
-    def kill_once():
-        if doomed:
-            doomed.pop().kill()
-            assert several.client.embeddings.create(model="embed", input="a").data
-
-    assert len(doomed) == 1
-    assert several.stream(kill_once, **body) == expected
+def test_an_adapters_stream_survives_its_replica_while_the_others_serve(several, folder):
+    brake = Brake(folder)
+    body = SEEDED | brake.fields | {"model": "tuned", "max_tokens": 500}
+    expected = several.stream(**body)
+    (engine,) = several.processes("Engine-chat")
+    begun = threading.Event()
+    with ThreadPoolExecutor(1) as threads, brake.applied():
+        stream = threads.submit(several.stream, begun.set, **body)
+        assert begun.wait(60)
+        engine.kill()
+        assert several.client.embeddings.create(model="embed", input="a").data
+    assert stream.result() == expected
     assert several.metric("streams_resumed_total", model_name="chat") == 1
     assert several.metric("streams_resumed_total", model_name="embed") == 0
 

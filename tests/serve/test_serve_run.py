@@ -3,7 +3,8 @@
 import pytest
 
 from tests.serve import staged
-from tests.serve.running import serve_run, wait_until
+from tests.serve.running import serve_run
+from tests.serve.waiting import wait_until
 
 pytestmark = pytest.mark.ray
 

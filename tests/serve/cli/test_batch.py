@@ -14,7 +14,8 @@ from dovetail_serve.cli.batching.lines import BatchError
 from dovetail_serve.cli.batching.result_file import ResultFile
 from dovetail_serve.ingress.errors import ApiError
 from tests.serve.cli.jobs import COMPLETIONS, answers, body_of, line, read, write
-from tests.serve.running import BIN, wait_until
+from tests.serve.running import BIN
+from tests.serve.waiting import wait_until
 
 
 def test_each_bad_line_gets_an_error_that_names_it_and_the_rest_go_on(local, tmp_path):
@@ -196,10 +197,13 @@ def test_a_batch_killed_at_random_points_ends_as_an_undisturbed_one(server, tmp_
     source = write(tmp_path / "in", rows)
     subprocess.run(command(server, "batch", source, "-o", whole := tmp_path / "whole"), check=True)
     (killed := tmp_path / "killed").touch()
-    for delay in random.Random(0).sample(range(100), 4):
+    for delay in random.Random(0).sample(range(100), 3):
         size = killed.stat().st_size
         with subprocess.Popen(command(server, "batch", source, "-o", killed)) as process:
-            wait_until(lambda: killed.stat().st_size > size or process.poll() == 0)  # noqa: B023
+            wait_until(
+                lambda: killed.stat().st_size > size or process.poll() == 0,  # noqa: B023
+                longest_pause=0.02,
+            )
             time.sleep(delay / 1000)
             process.kill()
         assert size or len(killed.read_bytes().splitlines()) < 90

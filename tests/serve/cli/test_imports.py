@@ -3,13 +3,20 @@
 import subprocess
 import sys
 
-import pytest
+COMMANDS = ["serve", "batch", "verify", "bench", "study", "doctor"]
+EACH_HELP = """
+import contextlib, runpy, sys
+for command in sys.argv[1:]:
+    sys.argv[1:] = [command, "--help"]
+    with contextlib.suppress(SystemExit):
+        runpy.run_module("dovetail_serve", run_name="__main__")
+"""
 
 
-@pytest.mark.parametrize("command", ["serve", "batch", "verify", "bench", "study", "doctor"])
-def test_help_imports_neither_torch_nor_ray(command):
-    arguments = [sys.executable, "-X", "importtime", "-m", "dovetail_serve", command, "--help"]
+def test_help_imports_neither_torch_nor_ray():
+    arguments = [sys.executable, "-X", "importtime", "-c", EACH_HELP, *COMMANDS]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert f"dovetail {command}" in done.stdout and "typer" in imported
+    assert all(f"dovetail {command}" in done.stdout for command in COMMANDS)
+    assert "typer" in imported
     assert not imported & {"torch", "ray", "transformers", "numba"}

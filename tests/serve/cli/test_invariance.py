@@ -1,6 +1,7 @@
 """`bench --invariance` notices a server whose answers depend on its batch or its cache."""
 
 import asyncio
+import itertools
 
 from aiohttp import web
 from aiohttp.test_utils import TestServer
@@ -10,16 +11,18 @@ from dovetail_serve.cli.benchmarking.load import Workload
 
 
 def test_each_kind_of_difference_is_counted_apart():
-    running, seen = [], set()
+    seen = set()
+    arrivals = itertools.count()
+    whole_batch = asyncio.Barrier(4)
 
     async def complete(request):
         body = await request.json()
-        running.append(seed := body["seed"])
-        await asyncio.sleep(0.1 if seed else 0)
-        warm, crowded = body["cache_salt"] in seen, len(running) > 1
+        seed = body["seed"]
+        crowded = next(arrivals) // 4 == 2  # The third round must send its four at once.
+        if crowded:
+            await asyncio.wait_for(whole_batch.wait(), 60)
+        warm = body["cache_salt"] in seen
         seen.add(body["cache_salt"])
-        await asyncio.sleep(0.05 * crowded)
-        running.remove(seed)
         text = f"{seed} {warm and seed == 1} {crowded and seed > 2}"
         return web.json_response({"choices": [{"text": text}]})
 

@@ -7,7 +7,8 @@ import pytest
 import yaml
 
 from tests.serve.nodes import ray_cluster
-from tests.serve.running import BIN, Server, dovetail_serve, free_port, launched, wait_until
+from tests.serve.running import BIN, Server, dovetail_serve, free_port, launched
+from tests.serve.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +40,8 @@ def test_a_second_server_is_refused_and_a_later_one_says_its_real_port(
         assert first.client.models.list().data[0].id == str(tiny_model())
         (line,) = wait_until(first.logged_requests)
         assert json.dumps(line) in first.log.read_text().splitlines()
+        first.process.terminate()
+        assert first.process.wait(60) == 0
 
     command = [BIN / "dovetail", "serve", *joining, "--port", free_port()]
     with launched(command, first.port, tmp_path, cluster.environment) as later:

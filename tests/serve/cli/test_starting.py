@@ -17,8 +17,8 @@ from tests.serve.running import (
     launched,
     plain_ray_environment,
     serve_run,
-    wait_until,
 )
+from tests.serve.waiting import wait_until
 
 EXAMPLE = ROOT / "examples/serve.yaml"
 

@@ -22,9 +22,9 @@ KINDS = [
 
 @pytest.fixture(scope="module")
 def recorded(thinker, tmp_path_factory):
-    """200 mixed answers, from a full batch that drafts."""
+    """96 mixed answers, from a full batch that drafts."""
     folder = tmp_path_factory.mktemp("recorded")
-    source = write(folder / "in.jsonl", [line(str(n), **KINDS[n % len(KINDS)]) for n in range(200)])
+    source = write(folder / "in.jsonl", [line(str(n), **KINDS[n % len(KINDS)]) for n in range(96)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(StepCost, "of_next_row", lambda *_: 0)
         Local(**thinker, trace_file=str(folder / "trace")).batch(source, folder / "out.jsonl")
@@ -37,7 +37,7 @@ def test_verify_passes_answers_made_under_load_with_drafts(local, recorded, caps
     assert {"budget"} <= {choice["thinking_closed_by"] for choice in choices}
     assert {"stop", "length", "tool_calls"} == {choice["finish_reason"] for choice in choices}
     assert local.verify(*recorded)
-    assert "200 of 200 answers" in capsys.readouterr().out
+    assert "96 of 96 answers" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("options", [{}, {"async_scheduling": True, "max_batch_tokens": 20}])

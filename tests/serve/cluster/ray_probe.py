@@ -14,7 +14,7 @@ import ray
 from ray import serve
 
 from dovetail_serve.cluster import ray_compat
-from tests.serve.running import wait_until
+from tests.serve.waiting import wait_until
 
 
 class KnownError(Exception):

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.serve.running import dovetail_serve, wait_until
+from tests.serve.running import dovetail_serve
+from tests.serve.waiting import wait_until
 
 pytestmark = pytest.mark.ray
 
@@ -75,15 +76,14 @@ def test_replicas_go_from_one_to_two_and_back_and_no_request_fails(scaling):
     assert scaling.metric("http_responses_total", status="5xx") == 0
 
 
-def test_aborted_streams_hold_no_replica_and_a_request_wakes_one_from_zero(scaling):
-    expected = scaling.stream(**STREAM)
+def test_aborted_streams_hold_no_replica(scaling):
+    """tests/serve/test_models.py has a request that wakes a model from zero."""
     # Left to run, these would take ten minutes.
     slow = {"max_tokens": 400, "n": 3, "stream": True, "logits_processor_args": {"nap": 0.5}}
     with scaling.unread_request(**STREAM | slow):
         wait_until(lambda: scaling.metric("num_requests_running") == 3)
     reach(scaling, 0)
     assert not scaling.healthy()
-    assert scaling.stream(**STREAM) == expected
 
 
 @pytest.mark.slow

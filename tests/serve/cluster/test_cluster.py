@@ -13,8 +13,9 @@ import pytest
 from tests import tiny
 from tests.schemas import tool
 from tests.serve.failover import Brake, assert_streams_survive
-from tests.serve.nodes import kill_all, ray_cluster
-from tests.serve.running import ENGINE, dovetail_serve, environment, wait_until
+from tests.serve.nodes import ray_cluster
+from tests.serve.running import ENGINE, dovetail_serve, environment, kill_all
+from tests.serve.waiting import wait_until
 
 pytestmark = pytest.mark.ray
 
@@ -47,6 +48,11 @@ def pair(tmp_path_factory):
 def whole(server):
     wait_until(lambda: server.metric("replicas") == 2, 120)
     return server
+
+
+def busy_engines(server):
+    samples = server.samples("num_requests_running")
+    return [server.engine(sample.labels["replica"]) for sample in samples if sample.value]
 
 
 def test_the_key_guards_all_but_health_and_metrics(pair):
@@ -140,9 +146,7 @@ def test_a_thought_and_a_half_sent_tool_call_survive_sigkill(pair, tmp_path):
     with ThreadPoolExecutor(2) as threads, brake.applied():
         streams = [threads.submit(choices, part) for part in under_way]
         assert all(event.wait(120) for event in under_way.values())
-        busy = [sample for sample in pair.samples("num_requests_running") if sample.value]
-        for sample in busy:
-            pair.engine(sample.labels["replica"]).kill()
+        kill_all(busy_engines(pair))
     assert [stream.result() for stream in streams] == expected
     assert pair.metric("streams_resumed_total") - resumed >= 2
 
@@ -157,10 +161,14 @@ def test_with_one_replica_streams_finish_once_it_is_replaced(server):
 
 def test_a_frozen_step_loop_is_noticed_and_its_stream_moves_on(pair, tmp_path):
     body = {"prompt": "Once upon a time", "seed": 3, "ignore_eos": True}
-    engines = whole(pair).processes(ENGINE)
+    expected = pair.stream(**body)
     freeze = {"misbehave": {"how": "hang", "once": str(tmp_path / "hung")}}
-    assert pair.stream(**body, logits_processor_args=freeze) == pair.stream(**body)
-    wait_until(lambda: sum(engine.is_running() for engine in engines) == 1)
+    with ThreadPoolExecutor(1) as threads:
+        stream = threads.submit(pair.stream, **body, logits_processor_args=freeze)
+        wait_until((tmp_path / "hung").exists)
+        (frozen,) = wait_until(lambda: busy_engines(pair))
+        assert stream.result() == expected
+    wait_until(lambda: not frozen.is_running())
     assert "in one step for over 10 s" in pair.log.read_text()
 
 

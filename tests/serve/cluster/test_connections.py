@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from dovetail_serve.cluster import connections
-from tests.serve.running import wait_until
+from tests.serve.waiting import wait_until
 
 HEAD = b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 13\r\n"
 OFFER = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\n"
@@ -28,7 +28,7 @@ def connect():
     config = uvicorn.Config(
         echo,
         http=connections.GuardedConnection,
-        timeout_keep_alive=1,
+        timeout_keep_alive=2,
         lifespan="off",
         log_config=None,
     )

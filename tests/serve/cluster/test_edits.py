@@ -9,7 +9,8 @@ import yaml
 
 from tests import tiny
 from tests.serve.nodes import ray_cluster
-from tests.serve.running import BIN, Server, free_port, wait_until
+from tests.serve.running import BIN, Server, free_port
+from tests.serve.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 

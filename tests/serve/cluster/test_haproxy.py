@@ -14,15 +14,8 @@ from dovetail_serve.ingress.deployment import advise_if_slow
 from tests import tiny
 from tests.serve.failover import Brake
 from tests.serve.nodes import ray_cluster
-from tests.serve.running import (
-    BIN,
-    ENGINE,
-    INGRESS,
-    Server,
-    free_port,
-    haproxy_variables,
-    wait_until,
-)
+from tests.serve.running import BIN, ENGINE, INGRESS, Server, free_port, haproxy_variables
+from tests.serve.waiting import wait_until
 
 pytestmark = pytest.mark.ray
 

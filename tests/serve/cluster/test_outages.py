@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from tests import tiny
-from tests.serve.running import ENGINE, INGRESS, STAGE, dovetail_serve, serve_run, wait_until
+from tests.serve.running import ENGINE, INGRESS, STAGE, dovetail_serve, serve_run
+from tests.serve.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 

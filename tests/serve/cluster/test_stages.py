@@ -7,8 +7,9 @@ import pytest
 
 from tests.serve.failover import assert_streams_survive
 from tests.serve.nodes import ray_cluster
-from tests.serve.running import ENGINE, STAGE, dovetail_serve, wait_until
+from tests.serve.running import ENGINE, STAGE, dovetail_serve
 from tests.serve.staged import assert_as_one_stage, tokens_of_one_stage
+from tests.serve.waiting import wait_until
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Logprobs, plug-ins and the pool of Ray actors, on the real server."""
 
+import functools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,8 @@ import torch
 from dovetail_engine import LLM, SamplingParams
 from tests import tiny
 from tests.engine.mixed import MIXED
-from tests.serve.running import sse_events, wait_until
+from tests.serve.running import sse_events
+from tests.serve.waiting import wait_until
 
 ROW_BYTES = 4 * 49152
 THROUGH_THE_POOL = {"logits_processor_args": {"spell": []}}
@@ -123,23 +125,35 @@ def test_chat_logprob_bytes_join_to_the_text_streamed_or_not(client, options):
     assert {len(entry.top_logprobs) for entry in entries} == {3}
 
 
+PROMPTS = [[504, 3575, 282, 4649, 314, 7042], [1, *range(1000, 1340)]]
+
+
+@functools.cache
+def transformers_scores(model, dtype):
+    """For each of the prompts, the logprob of each token after its first."""
+    found = []
+    for prompt in PROMPTS:
+        logprobs = tiny.transformers_logits(model, prompt, dtype).log_softmax(-1)
+        found.append(logprobs[range(len(prompt) - 1), prompt[1:]])
+    return found
+
+
 @pytest.mark.parametrize("max_tokens", [0, 1])
 def test_echo_scores_token_id_prompts_as_transformers_does(client, smollm2, max_tokens):
-    prompts = [[504, 3575, 282, 4649, 314, 7042], [1, *range(1000, 1340)]]
     answer = client.completions.create(
-        model="smol", prompt=prompts, echo=True, logprobs=2, max_tokens=max_tokens, temperature=0
+        model="smol", prompt=PROMPTS, echo=True, logprobs=2, max_tokens=max_tokens, temperature=0
     )
-    for prompt, choice in zip(prompts, answer.choices, strict=True):
-        scores, rows = choice.logprobs, range(len(prompt) - 1)
-        expected = tiny.transformers_logits(smollm2, prompt).log_softmax(-1)[rows, prompt[1:]]
+    for number, (prompt, choice) in enumerate(zip(PROMPTS, answer.choices, strict=True)):
+        scores = choice.logprobs
+        expected = transformers_scores(smollm2, torch.float32)[number]
         assert len(scores.tokens) == len(scores.top_logprobs) == len(prompt) + max_tokens
         assert scores.token_logprobs[0] is scores.top_logprobs[0] is None
         # The server rounds to bf16 before each product, which must lose less than a bf16 model.
-        rounded = tiny.transformers_logits(smollm2, prompt, torch.bfloat16).log_softmax(-1)
+        rounded = transformers_scores(smollm2, torch.bfloat16)[number]
         errors = torch.tensor(scores.token_logprobs[1 : len(prompt)]) - expected
         assert errors.abs().max() <= 0.15
         if len(prompt) > 100:
             assert errors.square().mean().sqrt() <= 0.025
-            assert errors.norm() <= (rounded[rows, prompt[1:]] - expected).norm()
+            assert errors.norm() <= (rounded - expected).norm()
         for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
             assert token.startswith("bytes:") or choice.text.startswith(token, offset)

@@ -10,7 +10,7 @@ import pytest
 
 from tests.serve.in_process import served_in_process
 from tests.serve.protocols import anthropic_client, call, described, openai_client, script
-from tests.serve.running import wait_until
+from tests.serve.waiting import wait_until
 
 KEY = "open-sesame"
 HELLO = [{"role": "user", "content": "a"}]

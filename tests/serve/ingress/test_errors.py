@@ -17,7 +17,7 @@ def from_a_replica(error):
     return pickle.loads(pickle.dumps(error))
 
 
-def test_the_released_arguments_work_and_survive_pickling():
+def test_an_errors_arguments_work_and_survive_pickling():
     error = from_a_replica(RequestError(message="No.", param="seed", code="bad"))
     assert (type(error), str(error)) == (RequestError, "No.")
     assert (error.message, error.param, error.code) == ("No.", "seed", "bad")

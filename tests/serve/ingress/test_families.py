@@ -9,7 +9,8 @@ import pytest
 
 from tests.chat_models import save_chat_model
 from tests.engine.text.test_channel_formats import SCHEMA, TOOLS
-from tests.serve.running import ENGINE, dovetail_serve, wait_until
+from tests.serve.running import ENGINE, dovetail_serve
+from tests.serve.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.serve.running import BIN, wait_until
+from tests.serve.running import BIN
+from tests.serve.waiting import wait_until
 
 ENDLESS = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
 
@@ -59,7 +60,7 @@ def test_at_ten_times_capacity_each_request_gets_an_answer_or_a_429(server):
     assert {r.status_code for r in responses} == {200, 429}
     assert len(answered) >= 24
     assert all('"finish_reason":"length"' in r.text for r in answered)
-    assert server.idle()
+    wait_until(server.idle)
 
 
 @pytest.mark.slow

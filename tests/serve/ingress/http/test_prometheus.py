@@ -12,7 +12,8 @@ import yaml
 
 from tests.deploy import monitoring
 from tests.deploy.programs import daemon
-from tests.serve.running import free_port, wait_until
+from tests.serve.running import free_port
+from tests.serve.waiting import wait_until
 
 VARIABLES = {"$model": "smol", "$__rate_interval": "1m"}
 PANELS = {
@@ -25,6 +26,8 @@ PANELS = {
 class Prometheus:
     def __init__(self, port):
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}")
+        self.scraped_at = None
+        """Queries are evaluated at this good scrape, so a later one that times out harms none."""
 
     def ready(self):
         with contextlib.suppress(httpx.TransportError):
@@ -37,12 +40,14 @@ class Prometheus:
 
     def numbers(self, query):
         """The values of a query's series, but for NaN, which Grafana draws as nothing."""
-        values = [float(series["value"][1]) for series in self.get("query", query=query)["result"]]
+        found = self.get("query", query=query, time=self.scraped_at)["result"]
+        values = [float(series["value"][1]) for series in found]
         return [value for value in values if not math.isnan(value)]
 
     def await_scrape(self):
-        since = time.time()
-        wait_until(lambda: self.numbers(f"up == 1 and timestamp(up) > {since}"))
+        query = f"timestamp(up) > {time.time()} and up == 1"
+        (series,) = wait_until(lambda: self.get("query", query=query)["result"])
+        self.scraped_at = series["value"][1]
 
     def choices(self, variable):
         """What Grafana would offer for a `label_values(series, label)` variable."""
@@ -107,9 +112,7 @@ def test_a_panel_has_data_for_all_replicas_and_for_one(prometheus, server, panel
 
 def test_the_shares_of_the_step_add_up_to_one(prometheus):
     queries = PANELS["dovetail-tail: Share of the step"]
-    (now,) = prometheus.numbers("timestamp(up)")  # No scrape can land between the queries.
-    results = [prometheus.get("query", query=filled(q), time=now)["result"] for q in queries]
-    shares = [float(series["value"][1]) for result in results for series in result]
+    shares = [share for query in queries for share in prometheus.numbers(filled(query))]
     assert sum(shares) == pytest.approx(1)
 
 

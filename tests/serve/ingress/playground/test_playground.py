@@ -9,7 +9,8 @@ from playwright.sync_api import expect
 from tests.serve import browsing
 from tests.serve.browsing import ask, chunk, entry, fill, finished, script, send
 from tests.serve.in_process import served_in_process
-from tests.serve.running import dovetail_serve, wait_until
+from tests.serve.running import dovetail_serve
+from tests.serve.waiting import wait_until
 
 pytestmark = pytest.mark.skipif(not browsing.CHROMIUM, reason="needs chromium on PATH")
 

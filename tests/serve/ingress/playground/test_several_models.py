@@ -24,7 +24,7 @@ THINKING = tiny.TEMPLATE.rpartition("<|start|>")[0] + (
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("several")
-    base = tiny.save_random(folder / "chat", "llama", {"max_position_embeddings": 4096})
+    base = tiny.save_random(folder / "chat", "llama", {"max_position_embeddings": 1 << 16})
     save_adapter(folder / "adapters" / "tuned", base)
     (shutil.copytree(base, folder / "torn") / "model.safetensors").write_bytes(b"torn")
     (shutil.copytree(base, folder / "plain") / "chat_template.jinja").unlink()
@@ -156,7 +156,7 @@ def test_a_reload_in_mid_answer_is_no_error(page):
 
     page.get_by_label("Model").select_option(THINKER)
     page.route("**/chat/completions", go_on)
-    fill(page, Max_tokens=4000)
+    fill(page, Max_tokens=60_000)  # It is still under way at the reload.
     send(page, "Hello")
     expect(page.locator(".token").first).to_be_attached()
     page.reload()
