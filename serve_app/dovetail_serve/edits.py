@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import ray
 from ray import serve
@@ -63,7 +63,7 @@ def check(edit: Edit, engines: Mapping[str, Settings]) -> None:
     """
     for deployment, settings in engines.items():
         wait_s = _NODE_WAIT_S if deployment in edit.may_add_nodes else _ROOM_WAIT_S
-        cause = _failure(_open_service, settings, **placement.INGRESS)
+        cause = _failure(_load_processor, settings, **placement.INGRESS)
         cause = cause or _engine_failure(settings, wait_s)
         if cause and not asyncio.run(_is_broken(edit.application, deployment)):
             name = settings.model_names[0]
@@ -102,7 +102,8 @@ def _engine_failure(settings: Settings, wait_s: float) -> str | None:
 
 @contextlib.contextmanager
 def _reserved(settings: Settings) -> Iterator[PlacementGroup]:
-    group = ray.util.placement_group(*placement.replica_bundles(settings))
+    bundles = placement.replica_bundles(settings)
+    group = ray.util.placement_group(bundles, placement.bundle_strategy(settings))
     try:
         yield group
     finally:
@@ -126,11 +127,12 @@ def _failure(load: Callable[[Settings], None], settings: Settings, **options: An
         return str(error)
 
 
-def _open_service(settings: Settings) -> None:
-    from dovetail_serve.ingress.metrics import IngressMetrics
-    from dovetail_serve.ingress.service import Service
+def _load_processor(settings: Settings) -> None:
+    from dovetail_engine.inputs.processor import InputProcessor
+    from dovetail_engine.loader.checkpoint import Checkpoint
 
-    Service(settings, cast(Any, None), IngressMetrics(settings.model_names[0], "trial"))
+    checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
+    InputProcessor.load(checkpoint, settings.engine_options()).warm_up()
 
 
 def _load_engine(settings: Settings) -> None:

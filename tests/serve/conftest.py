@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 import yaml
 
+from dovetail_engine import LLM
 from tests import plugins
 from tests.serve.running import dovetail_serve, environment
 from tests.serve.waiting import wait_until
@@ -42,6 +43,12 @@ def server(smollm2, tmp_path_factory):
 @pytest.fixture
 def client(server):
     return server.client
+
+
+@pytest.fixture(scope="session")
+def library(smollm2):
+    """The shared server's model in this process, where every row is sampled on the host."""
+    return LLM(smollm2, device="cpu", sampling_path="host", max_model_len=2048, kv_cache_gb=0.25)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -169,8 +170,9 @@ class Server:
             yield
 
     def logged_requests(self):
-        lines = self.log.read_text().splitlines()
-        return [json.loads(line) for line in lines if '{"time"' in line]
+        """Ray breaks a line in two if it reads the ingress's file in the middle of a write."""
+        mended = re.sub(r'(?m)^(\{"time".*[^}\n])\n', r"\1", self.log.read_text())
+        return [json.loads(line) for line in re.findall(r'(?m)^.*\{"time".*\}$', mended)]
 
 
 @contextlib.contextmanager

@@ -159,7 +159,7 @@ def test_a_model_that_fails_to_load_fails_only_its_own_requests(several):
 def test_an_adapter_is_found_in_the_folder_with_no_restart(several, folder):
     assert refusal(several, "/v1/completions", 404, model="late", prompt="a")
     shutil.copytree(folder / "spare", folder / "adapters/late")
-    llm = LLM(folder / "chat", lora_dir=str(folder))
+    llm = LLM(folder / "chat", lora_dir=str(folder), logits_processors=["tests.plugins:dawdle"])
     params = SamplingParams(**{k: v for k, v in SEEDED.items() if k != "prompt"})
     expected = llm.generate([SEEDED["prompt"]] * 3, params, lora=[None, "listed", "spare"])
     replies = [text_of(several, name) for name in ("chat", "tuned", "late")]

@@ -39,8 +39,9 @@ class FeedMessage(NamedTuple):
         missing = [row for row, event in enumerate(events) if event is None]
         if missing:
             events = [event or TokenEvent(0) for event in events]
-        parts = self.received, self.admitted, outputs, _columns(events, TokenEvent), missing
-        data = pickle.dumps(parts, pickle.HIGHEST_PROTOCOL)
+        event_columns = _columns(events, TokenEvent)
+        message = self.received, self.admitted, outputs, event_columns, missing
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         for start in range(0, len(data), MAX_PIECE_BYTES):
             end = start + MAX_PIECE_BYTES
             yield data[start:end], end >= len(data)

@@ -120,18 +120,25 @@ def _needs(settings: Settings) -> dict[str, float]:
     return {name: amount for name, amount in asked.items() if amount}
 
 
-def replica_bundles(settings: Settings) -> tuple[list[dict[str, float]], str]:
-    """Give each stage's bundle, and the strategy: GPU stages are packed, CPU stages spread."""
+def replica_bundles(settings: Settings) -> list[dict[str, float]]:
+    """Give a bundle for each stage."""
     bundle = {"CPU": 0.001} | _needs(settings)  # A bundle must ask for something.
-    return [dict(bundle) for _ in range(settings.stages)], "PACK" if settings.num_gpus else "SPREAD"
+    return [dict(bundle) for _ in range(settings.stages)]
+
+
+def bundle_strategy(settings: Settings) -> str:
+    """GPU stages are packed onto few nodes, and CPU stages are spread out."""
+    return "PACK" if settings.num_gpus else "SPREAD"
 
 
 def stage_bundles(settings: Settings) -> dict[str, Any]:
     """Give the deployment's options for its stages."""
     if settings.stages == 1:
         return {}
-    bundles, strategy = replica_bundles(settings)
-    return {"placement_group_bundles": bundles, "placement_group_strategy": strategy}
+    return {
+        "placement_group_bundles": replica_bundles(settings),
+        "placement_group_strategy": bundle_strategy(settings),
+    }
 
 
 def engine_options(settings: Settings) -> EngineOptions:

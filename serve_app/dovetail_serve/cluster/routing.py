@@ -31,13 +31,13 @@ class PrefixRouter(RequestRouter):
         call = ray_compat.call_id(pending_request)
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         self._sent.pop(call, None)
-        own = Counter[str]()
+        sent_from_here = Counter[str]()
         for name, sequences in self._sent.values():
-            own[name] += sequences
+            sent_from_here[name] += sequences
         # A replica's report covers other ingresses but is a second old; our own count is current.
         untried = replicas.keys() - job.declined_by or replicas.keys()
         loads = {
-            name: max(own[name], replicas[name].routing_stats.get(DEPTH, 0))
+            name: max(sent_from_here[name], replicas[name].routing_stats.get(DEPTH, 0))
             for name in untried - job.failed_on or untried
         }
         first = job.requests[0]

@@ -13,22 +13,25 @@ from dovetail_engine.sampling.host.staging import StagingBuffer
 
 
 class SamplerActor:
-    def listen(self, plugins: Sequence[str]) -> tuple[str, bytes]:
-        """Get ready, and return the socket's address and key."""
+    def __init__(self, plugins: Sequence[str]) -> None:
         self._sampler = HostSampler(Plugins(plugins), threads=1, path="pool")
         self._sampler.warm_up()
-        key = secrets.token_bytes(32)
-        self._listener = connection.Listener(family="AF_UNIX", authkey=key)
-        return str(self._listener.address), key
+        self._key = secrets.token_bytes(32)
+        self._listener = connection.Listener(family="AF_UNIX", authkey=self._key)
 
-    def serve(self, rows: int, size: int) -> None:
+    def address(self) -> tuple[str, bytes]:
+        """Give the socket's address and key."""
+        return str(self._listener.address), self._key
+
+    def serve(self, rows: int, vocab_size: int) -> None:
         """Answer each `(row, metadata)` with its token, until the replica hangs up."""
         with self._listener:
             replica = self._listener.accept()
-        staging = StagingBuffer(rows, size, reduction.recv_handle(replica))
+        staging = StagingBuffer(rows, vocab_size, reduction.recv_handle(replica))
         while True:
             try:
                 row, metadata = replica.recv()
             except EOFError:
                 return
-            replica.send(*self._sampler.sample(staging.logits[row : row + 1], [metadata]))
+            (sampled,) = self._sampler.sample(staging.logits[row : row + 1], [metadata])
+            replica.send(sampled)

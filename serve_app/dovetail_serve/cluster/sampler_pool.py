@@ -143,9 +143,11 @@ class ActorPool:
     def _new_worker(self) -> PoolWorker:
         assert self._staging is not None
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        actor: Any = ray.remote(SamplerActor).options(num_cpus=0, scheduling_strategy=here).remote()
-        address, key = ray.get(actor.listen.remote(self._settings.logits_processors))
-        actor.serve.remote(*self._staging.logits.shape)
+        actor_class = ray.remote(SamplerActor).options(num_cpus=0, scheduling_strategy=here)
+        actor: Any = actor_class.remote(self._settings.logits_processors)
+        address, key = ray.get(actor.address.remote())
+        rows, vocab_size = self._staging.logits.shape
+        actor.serve.remote(rows, vocab_size)
         socket = connection.Client(address, authkey=key)
         reduction.send_handle(socket, self._staging.descriptor, None)
         return PoolWorker(actor, socket)

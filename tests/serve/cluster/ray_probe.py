@@ -4,6 +4,7 @@ It is the builder of an application, so that the real `serve run` command calls 
 """
 
 import asyncio
+import functools
 import json
 import os
 import time
@@ -81,6 +82,7 @@ async def _death_is_seen():
 
 
 def probe(args):
+    ray.init = functools.partial(ray.init, include_dashboard=False)  # It is a dozen processes.
     ray_compat.init_like_serve_run()
     serve.start(http_options={"host": "127.0.0.2", "port": int(args["port"])})
     (node,) = ray.nodes()

@@ -31,8 +31,11 @@ def test_replicas_that_share_a_gpu_fit_it_together(given, share):
 def test_a_later_stage_with_no_room_for_its_pages_gives_the_advice(monkeypatch):
     monkeypatch.setattr("dovetail_serve.cluster.stages.log_to_stderr", lambda: None)
     monkeypatch.setattr(ray, "get", lambda calls: [*map(asyncio.run, calls)])
-    stage, stages = StageActor(Settings(model="any"), 1, None), object.__new__(StageActors)
-    stage._worker = mock.Mock(**{"start.side_effect": torch.OutOfMemoryError("CUDA")})
+    exhausted = mock.Mock(side_effect=torch.OutOfMemoryError("CUDA"))
+    monkeypatch.setattr("dovetail_engine.worker.loading.Worker", exhausted)
+    stage = StageActor(Settings(model="any"), 1, None)
+    stage._shard = mock.sentinel.shard
+    stages = object.__new__(StageActors)
     stages._actors = [mock.Mock(**{"start.remote": stage.start})]
     with pytest.raises(ModelError, match=r"^Stage 1: The GPU ran out of memory"):
         stages.start(mock.sentinel.capacity)

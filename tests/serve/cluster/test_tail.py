@@ -1,14 +1,11 @@
 """Logprobs, plug-ins and the pool of Ray actors, on the real server."""
 
-import functools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
-from dovetail_engine import LLM, SamplingParams
-from tests import tiny
+from dovetail_engine import SamplingParams
 from tests.engine.mixed import MIXED
 from tests.serve.running import sse_events
 from tests.serve.waiting import wait_until
@@ -33,14 +30,13 @@ def actors(server):
     return server.processes("ray::SamplerActor.serve")
 
 
-def test_device_host_and_pool_give_identical_tokens_for_every_rule(server, smollm2):
+def test_device_host_and_pool_give_identical_tokens_for_every_rule(server, library):
     pooled = server.metric("sampled_rows_total", path="pool")
     device, pool = (
         at_once(*(lambda p=p, f=f, more=more: complete(server, p, **f | more) for p, f in MIXED))
         for more in ({}, THROUGH_THE_POOL)
     )
-    on_host = LLM(smollm2, device="cpu", sampling_path="host")
-    host = on_host.generate([p for p, _ in MIXED], [SamplingParams(**f) for _, f in MIXED])
+    host = library.generate([p for p, _ in MIXED], [SamplingParams(**f) for _, f in MIXED])
     assert device == pool
     assert [choice["token_ids"] for choice in device] == [r.outputs[0].token_ids for r in host]
     assert server.metric("sampled_rows_total", path="pool") - pooled > 60
@@ -125,35 +121,19 @@ def test_chat_logprob_bytes_join_to_the_text_streamed_or_not(client, options):
     assert {len(entry.top_logprobs) for entry in entries} == {3}
 
 
-PROMPTS = [[504, 3575, 282, 4649, 314, 7042], [1, *range(1000, 1340)]]
-
-
-@functools.cache
-def transformers_scores(model, dtype):
-    """For each of the prompts, the logprob of each token after its first."""
-    found = []
-    for prompt in PROMPTS:
-        logprobs = tiny.transformers_logits(model, prompt, dtype).log_softmax(-1)
-        found.append(logprobs[range(len(prompt) - 1), prompt[1:]])
-    return found
-
-
 @pytest.mark.parametrize("max_tokens", [0, 1])
-def test_echo_scores_token_id_prompts_as_transformers_does(client, smollm2, max_tokens):
+def test_echo_scores_token_id_prompts_as_the_library_does(client, library, max_tokens):
+    """tests/engine/models holds the library's scores to transformers'."""
+    prompts = [[504, 3575, 282, 4649, 314, 7042], [1, *range(1000, 1340)]]
     answer = client.completions.create(
-        model="smol", prompt=PROMPTS, echo=True, logprobs=2, max_tokens=max_tokens, temperature=0
+        model="smol", prompt=prompts, echo=True, logprobs=2, max_tokens=max_tokens, temperature=0
     )
-    for number, (prompt, choice) in enumerate(zip(PROMPTS, answer.choices, strict=True)):
+    results = library.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    for prompt, choice, result in zip(prompts, answer.choices, results, strict=True):
         scores = choice.logprobs
-        expected = transformers_scores(smollm2, torch.float32)[number]
         assert len(scores.tokens) == len(scores.top_logprobs) == len(prompt) + max_tokens
         assert scores.token_logprobs[0] is scores.top_logprobs[0] is None
-        # The server rounds to bf16 before each product, which must lose less than a bf16 model.
-        rounded = transformers_scores(smollm2, torch.bfloat16)[number]
-        errors = torch.tensor(scores.token_logprobs[1 : len(prompt)]) - expected
-        assert errors.abs().max() <= 0.15
-        if len(prompt) > 100:
-            assert errors.square().mean().sqrt() <= 0.025
-            assert errors.norm() <= (rounded - expected).norm()
+        expected = [result.prompt_logprobs[i][prompt[i]].logprob for i in range(1, len(prompt))]
+        assert scores.token_logprobs[1 : len(prompt)] == expected
         for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
             assert token.startswith("bytes:") or choice.text.startswith(token, offset)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from dovetail_engine import LLM, SamplingParams
+from dovetail_engine import SamplingParams
 from tests.serve.running import sse_events
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -32,7 +32,7 @@ def test_a_chat_is_answered(client):
     assert answer.usage.total_tokens == answer.usage.prompt_tokens + answer.usage.completion_tokens
 
 
-def test_many_at_once_get_what_each_gets_alone_from_the_library(client, smollm2):
+def test_many_at_once_get_what_each_gets_alone_from_the_library(client, library):
     def ask(seed):
         if seed % 2:
             return streamed_texts(chat(client, seed=seed, max_tokens=20, stream=True))[0]
@@ -41,7 +41,7 @@ def test_many_at_once_get_what_each_gets_alone_from_the_library(client, smollm2)
     with ThreadPoolExecutor(20) as threads:
         texts = list(threads.map(ask, range(20)))
     params = [SamplingParams(seed=seed, max_tokens=20) for seed in range(20)]
-    results = LLM(smollm2, device="cpu").chat([STORY] * 20, params)
+    results = library.chat([STORY] * 20, params)
     assert texts == [result.outputs[0].text for result in results]
     assert len(set(texts)) > 15
 
