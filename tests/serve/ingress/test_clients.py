@@ -84,9 +84,9 @@ def test_the_description_needs_no_key_and_says_which_routes_do(thinker):
     for path in ("/docs", "/docs/swagger-ui-bundle.js"):
         assert httpx.get(thinker.url + path).status_code == 200
     for path, methods in httpx.get(f"{thinker.url}/openapi.json").json()["paths"].items():
-        ((method, operation),) = methods.items()
-        refused = httpx.request(method, thinker.url + path).status_code == 401
-        assert refused == ("security" in operation) == ("401" in operation["responses"])
+        for method, operation in methods.items():
+            refused = httpx.request(method, thinker.url + path).status_code == 401
+            assert refused == ("security" in operation) == ("401" in operation["responses"])
 
 
 def test_a_thought_is_a_block_that_can_be_sent_back(thinker):

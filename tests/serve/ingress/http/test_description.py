@@ -46,7 +46,7 @@ def test_the_description_is_valid_and_has_every_route(schema):
 
 def test_each_example_is_answered_as_described(server, schema):
     for path, methods in schema.raw_schema["paths"].items():
-        if "post" not in methods:
+        if "requestBody" not in methods.get("post", ()):
             continue
         example = methods["post"]["requestBody"]["content"]["application/json"].get("example")
         if path in POOLING:
@@ -96,11 +96,11 @@ def ease(body):
 
 
 @pytest.mark.parametrize("examples", [8, pytest.param(300, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("path", [operation.path for operation in OPERATIONS])
+@pytest.mark.parametrize(("path", "method"), [(each.path, each.method) for each in OPERATIONS])
 def test_schemathesis_finds_no_server_error_and_no_answer_unlike_its_description(
-    schema, path, examples
+    schema, path, method, examples
 ):
-    (operation,) = schema[path].values()
+    operation = schema[path][method]
     valid, invalid = (operation.as_strategy(generation_mode=m) for m in schemathesis.GenerationMode)
     statuses = collections.Counter()
 

@@ -208,7 +208,7 @@ def test_a_long_name_is_whole_on_a_phone_in_a_list_that_matches_the_fields(page)
 def test_each_example_of_the_description_runs_as_it_stands(several):
     unserved = set()
     for path, methods in several.http.get("/openapi.json").json()["paths"].items():
-        ((method, operation),) = methods.items()
+        method, operation = [*methods.items()][-1]  # Only /ping has two.
         given = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
         if given and "example" not in given:
             unserved.add(path)
