@@ -124,3 +124,7 @@ def test_bans_that_leave_no_allowed_token_are_refused_by_name(suppressing):
             with pytest.raises(RequestError, match=f"each is banned by {cause}") as caught:
                 llm.generate("a", SamplingParams(**fields))
             assert caught.value.param == "allowed_token_ids"
+        (forced,) = llm.generate(
+            "a", SamplingParams(allowed_token_ids=suppressed[:1], max_tokens=1)
+        )
+        assert forced.outputs[0].token_ids == suppressed[:1]

@@ -122,7 +122,9 @@ class RuleFactory:
     ) -> dict[str, list[int]]:
         """The tokens that cannot begin an answer, by what bans them."""
         bans = self.vocabulary.bans
-        by_the_model = [*bans.always, *bans.first, *self._banned_runs(()).single_tokens]
+        by_the_model = [*bans.first, *self._banned_runs(()).single_tokens]
+        if len(params.allowed_token_ids or ()) > 1:  # A lone token is forced, never suppressed.
+            by_the_model += bans.always
         return {
             "the model's generation config": by_the_model,
             "bad_words": self._banned_runs(tuple(params.bad_words)).single_tokens,
