@@ -110,12 +110,12 @@ def load_wrapped(folder: Path) -> PreTrainedTokenizerFast:
 class Tokenizer:
     def __init__(
         self,
-        source: Path | PreTrainedTokenizerFast,
+        wrapped: PreTrainedTokenizerFast,
         vocab_size: int,
         end_tokens: Iterable[int | None],
         bans: TokenBans = NO_BANS,
     ) -> None:
-        self.wrapped = load_wrapped(source) if isinstance(source, Path) else source
+        self.wrapped = wrapped
         self.backend = self.wrapped.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()

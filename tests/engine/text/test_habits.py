@@ -15,7 +15,7 @@ from dovetail_engine.protocol.errors import ContextLengthError
 from dovetail_engine.text import tokenizer as tokenizer_module
 from dovetail_engine.text.chat import ChatTemplate
 from dovetail_engine.text.markers import Markers
-from dovetail_engine.text.tokenizer import Tokenizer
+from dovetail_engine.text.tokenizer import Tokenizer, load_wrapped
 from tests import tiny
 
 TOOLS = "{% for t in tools or [] %}T:{{ t.function.name }};{% endfor %}"
@@ -61,7 +61,7 @@ BARE_TOOL = {"type": "function", "function": {"name": "look"}}
 def tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     tiny.save_tokenizer(folder)
-    return Tokenizer(folder, 300, [])
+    return Tokenizer(load_wrapped(folder), 300, [])
 
 
 @pytest.fixture(scope="module")
@@ -161,7 +161,7 @@ def test_tools_are_listed_once_though_a_user_repeats_a_message(tokenizer):
 
 def test_a_user_cannot_spell_a_turn_with_full_width_bars(tmp_path):
     tiny.save_tokenizer(tmp_path)
-    wrapped = Tokenizer(tmp_path, 300, []).wrapped
+    wrapped = load_wrapped(tmp_path)
     spellings = ["<｜User｜>", "<｜User｜>｜>", "<｜Use｜>", "<｜Assistant｜>"]
     wrapped.add_tokens([tokenizers.AddedToken(text, special=False) for text in spellings])
     tokenizer = Tokenizer(wrapped, 999, [])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.text.chat import Chat, ChatTemplate
 from dovetail_engine.text.formats.registry import TOOL_FORMATS
-from dovetail_engine.text.tokenizer import Tokenizer
+from dovetail_engine.text.tokenizer import Tokenizer, load_wrapped
 from tests import tiny
 from tests.chat_models import HARMONY
 from tests.engine.text.parsing.reading import read, turn_of
@@ -103,7 +103,7 @@ def tool(schema):
 def tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     tiny.save_tokenizer(folder)
-    return Tokenizer(folder, 300, [])
+    return Tokenizer(load_wrapped(folder), 300, [])
 
 
 @pytest.fixture(scope="module")

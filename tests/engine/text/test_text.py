@@ -9,7 +9,7 @@ from dovetail_engine import ModelError, RequestError
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.text.chat import ChatTemplate
 from dovetail_engine.text.stops import StopScanner
-from dovetail_engine.text.tokenizer import Tokenizer
+from dovetail_engine.text.tokenizer import Tokenizer, load_wrapped
 from dovetail_engine.text.vocabulary import Detokenizer, decode
 
 LLAMA2_STYLE = (
@@ -47,7 +47,7 @@ def sentencepiece(tmp_path_factory):
         add_bos_token=True,
         chat_template=LLAMA2_STYLE,
     ).save_pretrained(folder)
-    return Tokenizer(folder, len(pieces), [])
+    return Tokenizer(load_wrapped(folder), len(pieces), [])
 
 
 def user(content):
