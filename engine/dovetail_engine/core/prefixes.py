@@ -62,7 +62,7 @@ class PrefixFinder:
     def _snapshot_is_coming(self, sequence: Sequence, pages: int, digest: bytes) -> bool:
         end = pages * self._page_size
         return any(
-            other.progress.computed <= end and other.page_hashes[pages - 1] == digest
+            other.progress.computed <= end and self.hashes(other)[pages - 1] == digest
             for other in self._running
             if other.priority <= sequence.priority
             if (states := other.allocation.states) and end in states.lasting

@@ -60,6 +60,15 @@ def test_a_shared_system_prompt_is_computed_twice_however_many_come_at_once(engi
     assert cached_tokens(engine, cold, *prompts) == [0, 0, 64, 64, 64, 64]
 
 
+def test_a_prompt_that_lacks_a_snapshot_is_admitted_beside_one_that_is_scored(engine, cold):
+    """A scored prompt is never looked up, so its pages have no hashes when it is admitted."""
+    system = random_prompt(64)
+    cached_tokens(engine, cold, system + random_prompt(80, 1))
+    scored = request("scored", random_prompt(75, 2), max_tokens=3, prompt_logprobs=0)
+    sharing = request("sharing", system + random_prompt(80, 3), max_tokens=3)
+    assert answers(engine, scored, sharing) == answers(cold, scored, sharing)
+
+
 def test_a_reused_state_starts_at_zero_even_for_a_prompt_of_one_token(engine, cold):
     limit_states(engine, 1)
     assert cached_tokens(engine, cold, random_prompt(40), [7], [7, 8]) == [0, 0, 0]
