@@ -82,7 +82,10 @@ OUTGROWING_THE_CACHE = [
     request("", random_prompt(3, seed), seed, n=2, max_tokens=120, ignore_eos=True)
     for seed in range(4)
 ]
-LONGER_THAN_A_PAGE = [request("", random_prompt(70), seed, max_tokens=20) for seed in (1, 2)]
+LONGER_THAN_A_PAGE = [
+    request("", random_prompt(70), max_tokens=20, temperature=temperature) for temperature in (1, 0)
+]
+"""The greedy one is replayed. So the fixed examples reach every feature, whatever is drawn."""
 
 
 @pytest.fixture(scope="module")
@@ -109,8 +112,8 @@ def visible(outputs):
 @pytest.mark.parametrize(
     ("variant", "examples"),
     [
-        ("llama-deep", 16),
-        ("qwen3_5", 8),
+        ("llama-deep", 10),
+        ("qwen3_5", 5),
         pytest.param("llama-deep", 60, marks=pytest.mark.slow),
         pytest.param("qwen3_5", 30, marks=pytest.mark.slow),
     ],
