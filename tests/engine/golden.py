@@ -35,6 +35,8 @@ _PAIRS = [(family, "bfloat16") for family in DECODERS | ENCODERS]
 _PAIRS += [("llama", weights) for weights in ("float32", "float16", *SCHEMES)]
 _PAIRS += [("granitemoe", "Q8_0"), ("gpt_oss", "MXFP4"), ("bert", "float32")]
 CASES = [f"{family} {weights} {p}" for family, weights in _PAIRS for p in ("fast", "precise")]
+CASES += [f"gpt_oss bfloat16 {p} long" for p in ("fast", "precise")]
+"""A long case has a prompt that passes two of attention's segments."""
 
 
 def _uniform(*shape, device=None):
@@ -52,21 +54,24 @@ class _FixedWeights(RandomWeights):
             return super().take_matrix(name, rows, columns)
 
 
-def _model(family, weights):
+def _model(family, weights, long):
     shape = tiny.SHAPE | {"dtype": "bfloat16" if weights in SCHEMES else weights}
     if family in ENCODERS:
         return pooled_model(shape | {"model_type": family, "num_labels": 1}, ENCODERS[family])
     kind, options = DECODERS[family]
     wide = {"hidden_size": 256, "intermediate_size": 256} if weights in SCHEMES else {}
+    wide |= {"max_position_embeddings": 2048} if long else {}
     return model_from_config(copy.deepcopy(shape | options | wide | {"model_type": kind}))
 
 
 def digest(case):
-    family, weights, precision = case.split()
-    model = _model(family, weights)
+    family, weights, precision, *long = case.split()
+    model = _model(family, weights, long)
     fixed = _FixedWeights(torch.device("cpu"), model, weights if weights in SCHEMES else None)
     source = ModelSource(model, fixed, Vocabulary(300, frozenset(), lambda token: b"x"))
-    options = EngineOptions(**PLAIN, precision=precision, prefix_cache=False, max_model_len=256)
+    window = 2048 if long else 256
+    stride = 550 if long else 60
+    options = EngineOptions(**PLAIN, precision=precision, prefix_cache=False, max_model_len=window)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         engine = build_engine(source, options)
@@ -80,7 +85,7 @@ def digest(case):
     sampled = {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.5}
     kinds = [{"temperature": 0}, sampled, sampled | {"logprobs_mode": "processed_logprobs"}]
     asked = [
-        request(str(n), random_prompt(5 + 60 * n), n, max_tokens=12, logprobs=2, **own)
+        request(str(n), random_prompt(5 + stride * n), n, max_tokens=12, logprobs=2, **own)
         for n, own in enumerate(kinds)
     ]
     results = answers(engine, *asked)

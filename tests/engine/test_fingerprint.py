@@ -13,6 +13,7 @@ from dovetail_engine.models.registry import FAMILIES
 from dovetail_engine.protocol.fingerprint import ARITHMETIC_VERSION
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.worker.device import device_parts
+from dovetail_kernels.quantised import SCHEMES
 from tests import backends, tiny
 from tests.engine import golden
 
@@ -45,7 +46,14 @@ def fingerprint(folder, **settings):
     return processor.fingerprint(parts)
 
 
-@pytest.mark.parametrize("case", golden.CASES)
+def golden_case(case):
+    """Under `precise` each scheme compiles a kernel of its own, so a few stand for all."""
+    _, weights, precision, *_ = case.split()
+    repeats = precision == "precise" and weights in SCHEMES.keys() - {"Q8_0", "Q4_K", "UINT4"}
+    return pytest.param(case, marks=pytest.mark.slow if repeats else [])
+
+
+@pytest.mark.parametrize("case", [*map(golden_case, golden.CASES)])
 def test_no_bit_changes_unless_the_arithmetics_version_does(case):
     advice = "If this is meant, raise ARITHMETIC_VERSION and run python -m tests.engine.golden."
     assert golden.digest(case) == golden.recorded()[str(ARITHMETIC_VERSION)][case], advice

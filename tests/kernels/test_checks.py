@@ -189,7 +189,6 @@ def test_one_value_that_is_stored_wrongly_is_caught(method):
         ("norm_project", "rowwise.rms_norm"),
         *((name, "linear.matmul") for name in QUANTISED),
         ("Q4_K weights", "linear.embed"),
-        ("UINT4 weights", "sampling.head_topk"),
     ],
 )
 def test_the_other_checks_of_a_method_catch_one_wrong_value_too(name, method):

@@ -2,6 +2,8 @@
 
 import pytest
 
+from dovetail_engine import LLM, SamplingParams
+from tests.adapters import save_adapter
 from tests.serve import staged
 from tests.serve.running import serve_run
 from tests.serve.waiting import wait_until
@@ -10,7 +12,14 @@ pytestmark = pytest.mark.ray
 
 
 @pytest.fixture(scope="module")
-def two_stages(tiny_model, tmp_path_factory):
+def lora_dir(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    save_adapter(folder / "tuned", tiny_model())
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def two_stages(tiny_model, lora_dir, tmp_path_factory):
     with serve_run(
         tmp_path_factory.mktemp("serve_run"),
         model=tiny_model(),
@@ -18,6 +27,7 @@ def two_stages(tiny_model, tmp_path_factory):
         device="cpu",
         max_model_len=399,
         stages=2,
+        lora_dir=lora_dir,
         logits_processors="examples.plugins:no_repeats",
         sampler_workers=1,
     ) as server:
@@ -26,7 +36,7 @@ def two_stages(tiny_model, tmp_path_factory):
 
 def test_serve_run_stays_on_loopback_and_takes_arguments_and_variables(two_stages):
     assert two_stages.exposed_sockets() == []
-    (card,) = two_stages.client.models.list()
+    card, _ = two_stages.client.models.list()
     assert (card.id, card.max_model_len) == ("m", 399)
     wait_until(lambda: "with a window of 399 tokens and" in two_stages.log.read_text())
     _, usage = two_stages.stream(prompt=[5] * 390, max_tokens=999, ignore_eos=True)
@@ -45,3 +55,13 @@ def test_the_last_stage_runs_the_sampler_pool(two_stages):
     no_repeats = {"logits_processor_args": {"no_repeats": {"size": 1}}, "ignore_eos": True}
     tokens = staged.tokens(two_stages, staged.ASKS[0] | no_repeats)
     assert len(set(tokens)) == len(tokens) == two_stages.metric("sampled_rows_total", path="pool")
+
+
+def test_every_stage_loads_an_adapter(two_stages, tiny_model, lora_dir):
+    llm = LLM(tiny_model(), device="cpu", lora_dir=lora_dir)
+    params = SamplingParams(max_tokens=32, temperature=0)
+    tuned, base = (
+        llm.generate("Once", params, lora=name)[0].outputs[0] for name in ("tuned", None)
+    )
+    served = staged.tokens(two_stages, {"model": "tuned", "prompt": "Once", "temperature": 0})
+    assert served == tuned.token_ids != base.token_ids

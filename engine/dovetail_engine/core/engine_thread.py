@@ -6,7 +6,9 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 
+from dovetail_engine.control import Command, CommandError, Result
 from dovetail_engine.core.engine import Engine
 from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.protocol.outputs import EngineOutput
@@ -15,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class EngineThread:
-    """Any thread may add and abort. The callbacks are called on the stepping thread."""
+    """Any thread may call its methods. The callbacks are called on the stepping thread."""
 
     def __init__(
         self,
@@ -45,6 +47,23 @@ class EngineThread:
         self._calls.put(functools.partial(self._engine.abort, request_id))
         self._calls.put(then)
         self._engine.executor.cancel(request_id)
+
+    def control(self, command: Command[Result]) -> Future[list[Result]]:
+        """Run a command on every worker, before the next step. One that fails stops no request."""
+        future: Future[list[Result]] = Future()
+
+        def run() -> None:
+            if not future.set_running_or_notify_cancel():
+                return
+            try:
+                future.set_result(self._engine.control(command))
+            except Exception as error:
+                future.set_exception(error)
+                if not isinstance(error, CommandError):
+                    raise
+
+        self._calls.put(run)
+        return future
 
     def _run(self) -> None:
         try:

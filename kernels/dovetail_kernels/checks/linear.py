@@ -39,7 +39,7 @@ def overwrite(target: CheckTarget) -> Pairs:
 
 
 def quantised(scheme: Scheme, target: CheckTarget) -> Pairs:
-    """`embed`, `matmul` and `head_topk`, on one matrix of a scheme."""
+    """`embed` and `matmul`, on one matrix of a scheme."""
     size = 77
     depth = 3 * scheme.block
     matrix = random_quantised(scheme, size, depth)
@@ -54,10 +54,4 @@ def quantised(scheme: Scheme, target: CheckTarget) -> Pairs:
         x = target.activations(rows, depth)
         out = target.blank(rows, size)
         target.kernels.linear.matmul(target.put(x), weight, out)
-        logits = reference.matmul(target.as_multiplied(x, scheme), plain)
-        yield out, logits
-    # Near ties may fall either way, so an id is judged by the logit that it points to.
-    best, summary = target.kernels.sampling.head_topk(target.put(x), weight, size, 4, None)
-    yield best.values, logits.topk(4).values
-    yield best.values, logits.gather(1, best.ids.cpu())
-    yield summary.logsumexp, logits.logsumexp(1)
+        yield out, reference.matmul(target.as_multiplied(x, scheme), plain)

@@ -1,10 +1,12 @@
 """One control call runs a command on every worker, between steps."""
 
+import queue
 from dataclasses import dataclass, replace
 
 import pytest
 
 from dovetail_engine.control import Command, CommandError, DescribeWorker
+from dovetail_engine.core.engine_thread import EngineThread
 from dovetail_engine.loader.lora.catalog import AdapterCatalog
 from dovetail_engine.protocol.fingerprint import ARITHMETIC_VERSION
 from dovetail_engine.protocol.options import EngineOptions
@@ -132,6 +134,20 @@ def test_a_command_follows_every_step_in_flight_and_changes_no_event(deep, expec
         assert [stage["execute"] for stage in calls] == [started] * len(workers)
         assert calls[-1]["sample"] == started
     assert met_steps_in_flight == (layout != {"stages": 1})
+    assert events_by_request(outputs) == expected
+
+
+def test_another_thread_can_send_commands_and_one_that_fails_stops_no_request(deep, expected):
+    engine = engine_for(deep)
+    delivered = queue.SimpleQueue()
+    thread = EngineThread(engine, delivered.put, on_failure=delivered.put)
+    thread.add([engine.prepare(asked)[0] for asked in BATCH])
+    failed = thread.control(MarkLayers(failing=(0,)))
+    assert thread.control(MarkLayers()).result(60) == [[*range(5)]]
+    assert isinstance(failed.exception(60), CommandError)
+    outputs = []
+    while sum(bool(output.finish_reason) for output in outputs) < len(BATCH):
+        outputs += delivered.get(timeout=60)
     assert events_by_request(outputs) == expected
 
 

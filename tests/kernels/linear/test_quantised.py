@@ -134,7 +134,10 @@ def test_embedding_returns_the_dequantised_rows(kernels, name):
     assert torch.equal(out.cpu(), dequantise(matrix)[ids].to(out.dtype))
 
 
-@every_scheme
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[] if name == "Q4_K" else pytest.mark.slow) for name in SCHEMES],
+)
 def test_the_fused_head_gives_the_best_allowed_logits(kernels, name):
     matrix = matrix_of(name, 160, 1)
     x = activations(kernels, BF16, 3, matrix.shape[1])

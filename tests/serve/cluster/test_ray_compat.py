@@ -23,6 +23,9 @@ from ray.serve.request_router import PendingRequest, RequestRouter
 from dovetail_serve.cluster import ray_compat
 from tests.serve.running import BIN, ROOT, free_port, launched, plain_ray_environment
 
+# The servers of the quick tests use these same parts, but cannot say which of them has changed.
+on_a_ray_of_its_own = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
@@ -40,7 +43,7 @@ def seen(tmp_path_factory):
     }
 
 
-@pytest.mark.ray
+@on_a_ray_of_its_own
 def test_the_flags_of_serve_run_are_found_and_used_to_connect(seen):
     used = {"address", "runtime_env", "runtime_env_json", "working_dir", "metrics_export_port"}
     assert used <= set(seen["flags"]) and ray_compat.serve_run_flags() == {}
@@ -48,51 +51,51 @@ def test_the_flags_of_serve_run_are_found_and_used_to_connect(seen):
     assert seen["node"]["MetricsExportPort"] == seen["metrics_port"]
 
 
-@pytest.mark.ray
+@on_a_ray_of_its_own
 def test_the_head_node_has_its_resource_and_a_loopback_address(seen):
     assert seen["node"]["Resources"][ray_compat.HEAD_NODE_RESOURCE] == 1
     assert seen["node"]["NodeManagerAddress"] == "127.0.0.1"
 
 
-@pytest.mark.ray
+@on_a_ray_of_its_own
 def test_a_worker_is_told_from_a_driver(seen):
     assert (seen["driver_is_worker"], seen["task"][0]) == (False, True)
 
 
-@pytest.mark.ray
+@on_a_ray_of_its_own
 def test_workers_keep_their_priority(seen):
     assert seen["task"][1] == psutil.Process().nice()
 
 
-@pytest.mark.ray
+@on_a_ray_of_its_own
 def test_serve_says_where_it_listens(seen):
     assert seen["address"] == ["127.0.0.2", seen["port"]]
 
 
-@pytest.mark.ray
+@on_a_ray_of_its_own
 def test_each_nodes_free_resources_are_found(seen):
     (free,) = seen["free"]
     assert free["memory"] == seen["node"]["Resources"]["memory"]
 
 
-@pytest.mark.ray
+@on_a_ray_of_its_own
 def test_the_cause_of_a_failed_start_is_found_in_serves_report(seen):
     expected, unexpected = seen["failures"]
     assert expected == "The cause, in one line."
     assert "Traceback" in unexpected and expected in unexpected
 
 
-@pytest.mark.ray
+@on_a_ray_of_its_own
 def test_a_replicas_death_is_seen_and_not_before_it_happens(seen):
     assert seen["death"] == [False, True, True]
 
 
-@pytest.mark.ray
+@on_a_ray_of_its_own
 def test_a_handle_knows_when_its_deployment_is_gone(seen):
     assert seen["unavailable"] == [False, True]
 
 
-@pytest.mark.ray
+@on_a_ray_of_its_own
 def test_deleting_returns_while_requests_still_run(seen):
     assert seen["deleting"] == "DELETING"
 
