@@ -1,4 +1,4 @@
-# The first release, commit 16af2c3, wrote output.jsonl with this command:
+# Version 0.1.0, commit 16af2c3, wrote output.jsonl with this command:
 #   dovetail batch input.jsonl -o output.jsonl --config models.yaml --concurrency 1
 device: cpu
 kv_cache_gb: 0.25
