@@ -47,8 +47,9 @@ def test_on_two_nodes_and_through_the_death_of_a_stage(smollm2, tmp_path, expect
         assert_as_one_stage(server, expected, stages)
         # The first and the last stage each hold the tied embedding.
         share = (269e6 + 49152 * 576 * 2) / stages
-        for process in (process for node in nodes for process in node):
-            assert 0.85 * share < weight_bytes(process) < 1.25 * share
+        sizes = sorted(weight_bytes(process) for node in nodes for process in node)
+        sizes[-1] -= 49152 * 576 * 34 // 32  # The last also holds the head's screen, in Q8_0.
+        assert all(0.85 * share < size < 1.25 * share for size in sizes), sizes
 
         victim = next(p for raylet in cluster.raylets for p in on(raylet, STAGE))
         assert_streams_survive(server, victim.kill)
