@@ -15,14 +15,16 @@ from dovetail_kernels.cpu.linear import bf16, dots
 from dovetail_kernels.cpu.runtime import native, x86
 from dovetail_kernels.cpu.runtime.memory import Arena
 from dovetail_kernels.cpu.runtime.native import F32, I64, LANES, Pointer, Signed
+from dovetail_kernels.cpu.runtime.program import Launch, Program
 from dovetail_kernels.cpu.runtime.simd import WIDTH, emit_fma, load, splat, total
-from dovetail_kernels.cpu.runtime.thread_pool import Launch, Program, ThreadPool
+from dovetail_kernels.cpu.runtime.thread_pool import ThreadPool
 
 _CHAINS = 12
 _TURNS = 1 << 18
 _FLOATS = ir.VectorType(F32, LANES)
 _READ_BYTES = 1 << 30
 _STREAM_FLOATS = 1 << 16
+_TURN_LINES = 8  # With fewer, the loops' own instructions would slow the read.
 
 
 def _fma(b: Any, x: Any, y: Any) -> Any:
@@ -71,10 +73,11 @@ def _read(arguments: Pointer, task: int) -> None:
     a = arguments[0]
     sums = splat(0.0)
     first = a.memory + task * a.count * _STREAM_FLOATS
-    for i in range(0, _STREAM_FLOATS, WIDTH):
+    for i in range(0, _STREAM_FLOATS, _TURN_LINES * WIDTH):
         some = splat(0.0)
         for stream in range(a.count):
-            some = some + load(first + (stream * _STREAM_FLOATS + i), WIDTH, 0.0)
+            for line in range(_TURN_LINES):
+                some = some + load(first + (stream * _STREAM_FLOATS + i + line * WIDTH), WIDTH, 0.0)
         sums = sums + some
     first[0] = total(sums) * np.float32(0)
 
@@ -92,6 +95,7 @@ def _work(pool: ThreadPool, launch: Launch, amount: float) -> Work:
 def instruction_loop(pool: ThreadPool, tile: str) -> Work:
     """Its amount is in operations, of which a multiply-add is two."""
     tasks = 16 * pool.threads
+    tile = dots.VNNI if tile == dots.AMX else tile  # AMX is held against what it replaces.
     tile = tile if tile in _INSTRUCTIONS else bf16.PLAIN
     launch = Launch(_bare_loop(tile), tasks, _Args(torch.zeros(tasks * 1024), _TURNS))
     return _work(pool, launch, 2 * _INSTRUCTIONS[tile][0] * LANES * _CHAINS * _TURNS * tasks)

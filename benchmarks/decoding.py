@@ -186,7 +186,8 @@ def beside_transformers(
         rates = [f"{batch / step:.0f}", f"{batch / peer:.0f}", f"{peer / step:.1f}×"]
         shares = [f"{size / step / bandwidth:.0%}" for size in (weights, weights + pages)]
         beyond = f"{(tail - head / bandwidth) / step:.0%}"
-        yield [batch, *rates, f"{weights / step / 1e9:.0f}", *shares, ms(step), ms(tail), beyond]
+        tails = [ms(tail), beyond] if tail else ["in the graph"] * 2
+        yield [batch, *rates, f"{weights / step / 1e9:.0f}", *shares, ms(step), *tails]
 
 
 def main() -> None:

@@ -298,6 +298,7 @@ def measure(run: Run, config: ModelConfig) -> Iterator[list[object]]:
     groups += [(n, paged(kernels, config, n, 1, context)) for n in run.batches]
     groups += [(1, paged(kernels, config, 1, 1, 16 * context))]
     groups += [(context, paged(kernels, config, 1, context, context))]
+    groups += [(8 * context, paged(kernels, config, 1, 8 * context, 8 * context))]
     heads = 1 if run.toy else 16
     groups += [(n, delta_net(kernels, config, n, 1, heads)) for n in run.batches]
     groups += [(context // 4, delta_net(kernels, config, 1, context // 4, heads))]

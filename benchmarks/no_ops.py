@@ -6,6 +6,7 @@ none. Small tensors start as zeros, so every token that is drawn is 0.
 """
 
 import contextlib
+import ctypes
 import functools
 import gc
 from collections.abc import Callable, Iterator
@@ -16,7 +17,10 @@ from unittest import mock
 import torch
 import triton
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from benchmarks.shapes import SHAPES, RandomWeights
 from dovetail_engine.builder import build_engine
@@ -38,6 +42,9 @@ from dovetail_kernels.random_weights import random_quantised
 PADDED_VOCABULARY = Vocabulary(151_669, frozenset(), lambda token: b"x")
 """Qwen3's tokenizer has fewer ids than its head has rows."""
 
+CHIPS = {80: (108, 163), 86: (84, 99), 89: (142, 99), 90: (132, 227), 100: (148, 227)}
+"""For a card of each capability, its multiprocessors and a program's KiB of shared memory."""
+
 _CPU = torch.device("cpu")
 _META = torch.device("meta")
 _H100 = mock.Mock(multi_processor_count=132)
@@ -49,6 +56,9 @@ class AbsentChip:
 
     def __init__(self, capability: int) -> None:
         self._target = GPUTarget("cuda", capability, 32)
+        multiprocessors, shared_kib = CHIPS[capability]
+        properties = {"multiprocessor_count": multiprocessors, "max_shared_mem": shared_kib << 10}
+        self.utils = mock.Mock(get_device_properties=lambda device: properties)
 
     def get_current_target(self) -> GPUTarget:
         return self._target
@@ -61,7 +71,7 @@ class AbsentChip:
 
 
 class Launch(NamedTuple):
-    """A Triton kernel, a cuBLAS product or a graph's replay. Tensors are left out."""
+    """A Triton kernel, a torch operator or a graph's replay. Tensors are left out."""
 
     name: str
     grid: tuple[int, ...] = ()
@@ -69,6 +79,21 @@ class Launch(NamedTuple):
 
 
 REPLAY = Launch("replay")
+
+
+class _TorchLaunches(TorchDispatchMode):
+    """Notes each operator that would be a kernel or a copy on a GPU."""
+
+    def __init__(self, launches: "Launches") -> None:
+        super().__init__()
+        self._launches = launches
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if not operator.is_view and "empty" not in operator.name():
+            self._launches.add(operator.name())
+        return operator(*arguments, **keywords or {})
 
 
 class Launches:
@@ -79,17 +104,19 @@ class Launches:
 
     @contextlib.contextmanager
     def recorded(self) -> Iterator[list[Launch]]:
-        """The launches in this block. An outer block does not see them."""
+        """The launches in this block, with torch's own. An outer block does not see them."""
         outer = self._log
         self._log = []
         try:
-            yield self._log
+            with _TorchLaunches(self) if outer is None else contextlib.nullcontext():
+                yield self._log
         finally:
             self._log = outer
 
     def add(self, name: str, grid: tuple[int, ...] = (), arguments: tuple[Any, ...] = ()) -> None:
         if self._log is not None:
-            scalars = tuple(each for each in arguments if not isinstance(each, Tensor))
+            values = tree_leaves(arguments)
+            scalars = tuple(v for v in values if not isinstance(v, Tensor | TensorDescriptor))
             self._log.append(Launch(name, grid, scalars))
 
 
@@ -173,7 +200,9 @@ class _UntouchedWeights(RandomWeights):
 def _zeroing(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def zeroed(*arguments: Any, **keywords: Any) -> Tensor:
         tensor = allocate(*arguments, **keywords)
-        return tensor.zero_() if tensor.nbytes <= _ZEROED_BYTES else tensor
+        if tensor.is_cpu and tensor.nbytes <= _ZEROED_BYTES:
+            ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)  # `zero_` would count as a launch.
+        return tensor
 
     return zeroed
 
@@ -198,12 +227,15 @@ def no_op_launches(capability: int = 90) -> Iterator[Launches]:
     def product(*matrices: Tensor, out: Tensor, **_: object) -> None:
         launches.add("cuBLAS", out.shape)
 
+    def embed(*_: object, out: Tensor) -> None:
+        launches.add("index_select", out.shape)  # The kernel before it has not filled in the ids.
+
     empty = _zeroing(torch.empty)
     empty_like = _zeroing(torch.empty_like)
     try:
         with (
             mock.patch.object(triton.JITFunction, "_do_compile", new_variant),
-            mock.patch.multiple(torch, mm=product, addmm=product),
+            mock.patch.multiple(torch, mm=product, addmm=product, index_select=embed),
             mock.patch.multiple(torch, empty=empty, empty_like=empty_like),
             mock.patch.multiple(Tensor, is_cuda=True, new_empty=_zeroing(Tensor.new_empty)),
         ):
@@ -213,7 +245,7 @@ def no_op_launches(capability: int = 90) -> Iterator[Launches]:
             cache.clear()
 
 
-def no_op_kernels(launches: Launches, batch_invariant: bool = False) -> Kernels:
+def no_op_kernels(launches: Launches, batch_invariant: bool = True) -> Kernels:
     runtime = NoOpRuntime(launches)
     with mock.patch("dovetail_kernels.gpu.backend.TritonRuntime", return_value=runtime):
         return triton_kernels(_CPU, batch_invariant)

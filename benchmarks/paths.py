@@ -105,7 +105,7 @@ def main() -> None:
         engines |= {"pool": engine_for(run, "pool", pool)} if pool else {}
         columns = ["path", "batch", "step ms", "sample ms", "copy ms", "bytes copied"]
         rows = (row for batch in run.batches for row in contest(run, engines, batch, None))
-        title = "Top-p by path (the device's sample time includes the head)"
+        title = "Top-p by path (the device's sample time has the head, and on a GPU is in the step)"
         print_table(title, [*columns, "step's speed"], rows)
         if pool:
             del engines["device"]

@@ -1,6 +1,7 @@
 """Dovetail beside llama.cpp's server and ik_llama.cpp's, on one GGUF file, through HTTP.
 
 The servers take turns, and each is started anew for its turn, so that none runs beside another.
+A peer gets as many slots as the load has streams, since what idle slots hold slows it down.
 A peer that was far behind another peer under some load in the first round skips that load in later
 ones. Figures are added to a JSON file, from which `benchmarks.plot` draws.
 """
@@ -8,22 +9,38 @@ ones. Figures are added to a JSON file, from which `benchmarks.plot` draws.
 import argparse
 import json
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.servers import NO_SHORTCUTS, Server, dovetail, serving
 from benchmarks.timing import print_table, spread
 from dovetail_engine.machine import available_cores
 
 OURS = "Dovetail"
-FAR_BEHIND = 1.25
+FAR_BEHIND = 1.2
+WARM_UP_S = 1
 
 Figures = dict[str, float]
 Runs = dict[str, list[float]]
 """One figure's values, by server."""
+
+
+class Load(NamedTuple):
+    streams: int
+    run: Callable[[Server], Figures]
+
+
+def warm_up(server: Server) -> None:
+    """A server's first seconds are slower than the rest, so none is timed in them."""
+    until = time.monotonic() + WARM_UP_S
+    while time.monotonic() < until:
+        server.run(1, 1, answer=8)
 
 
 def streams(level: int, requests: int, server: Server) -> Figures:
@@ -33,6 +50,11 @@ def streams(level: int, requests: int, server: Server) -> Figures:
         waits = [timing.first_token for timing in run.timings]
         figures["first token ms, 128 in"] = 1000 * statistics.median(waits)
     return figures
+
+
+def prompts(requests: int, server: Server) -> Figures:
+    waits = [each.first_token for each in server.run(1, requests, prompt=512, answer=2).timings]
+    return {"first token ms, 512 in": 1000 * statistics.median(waits)}
 
 
 def long_prompt(server: Server) -> Figures:
@@ -57,26 +79,31 @@ def advantage(name: str, ours: list[float], theirs: list[float]) -> float:
     return speed(name, ours) / speed(name, theirs)
 
 
-def contenders(
-    given: argparse.Namespace,
-) -> dict[str, Callable[[], AbstractContextManager[Server]]]:
-    file = str(given.file)
-    slots = ["-np", "1", "-c", "8192"] if given.long_context else ["-np", "16", "-c", "32768"]
-    flags = ["-m", file, "-t", str(available_cores()), *slots]
-    servers = {
-        OURS: partial(dovetail, file, *NO_SHORTCUTS),
-        "llama.cpp": partial(serving, given.llama_server, *flags, "--offline"),
-    }
+def peers(given: argparse.Namespace) -> dict[str, list[str]]:
+    commands = {"llama.cpp": [given.llama_server, "--offline"]}
     if given.ik:
-        servers["ik"] = partial(serving, given.ik, *flags)
-        servers["ik -rtr"] = partial(serving, given.ik, *flags, "-rtr")
-    return {name: start for name, start in servers.items() if name not in given.skip}
+        commands |= {"ik": [given.ik], "ik -rtr": [given.ik, "-rtr"]}
+    return {name: command for name, command in commands.items() if name not in given.skip}
+
+
+def start(given: argparse.Namespace, server: str, slots: int) -> AbstractContextManager[Server]:
+    if server == OURS:
+        return dovetail(str(given.file), *NO_SHORTCUTS)
+    context = 8192 if given.long_context else 2048 * slots
+    flags = ["-t", available_cores(), "-np", slots, "-c", context, "-m", given.file]
+    return serving(*peers(given)[server], *map(str, flags))
+
+
+def loads_of(given: argparse.Namespace) -> list[Load]:
+    if given.long_context:
+        return [Load(1, long_context)]
+    loads = [Load(level, partial(streams, level, given.requests)) for level in given.concurrency]
+    loads.append(Load(1, partial(prompts, min(given.requests, 3))))
+    return sorted(loads + [Load(1, long_prompt)] * given.long_prompt, key=lambda load: load.streams)
 
 
 def race(given: argparse.Namespace) -> dict[str, Runs]:
-    loads = [partial(streams, level, given.requests) for level in given.concurrency]
-    loads = [long_context] if given.long_context else loads + [long_prompt] * given.long_prompt
-    servers = contenders(given)
+    loads = loads_of(given)
     names = {}
     figures: dict[str, Runs] = defaultdict(lambda: defaultdict(list))
 
@@ -87,15 +114,16 @@ def race(given: argparse.Namespace) -> dict[str, Runs]:
 
     for turn in range(given.runs):
         loads = loads[:1] if turn and given.repeat_first else loads
-        for server, start in servers.items():
+        for server in (OURS, *peers(given)):
             due = [x for x in loads if not turn or any(is_in_the_race(server, n) for n in names[x])]
-            if not due:
-                continue
-            with start() as running:
-                for load in due:
-                    names[load] = found = load(running)
-                    for name, value in found.items():
-                        figures[name][server].append(round(value, 2))
+            starts = [(0, due)] if server == OURS else groupby(due, lambda load: load.streams)
+            for slots, alike in starts:
+                with start(given, server, slots) as running:
+                    warm_up(running)
+                    for load in alike:
+                        names[load] = found = load.run(running)
+                        for name, value in found.items():
+                            figures[name][server].append(round(value, 2))
     return figures
 
 
@@ -114,7 +142,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     given = parser.parse_args()
     figures = race(given)
-    servers = [*contenders(given)]
+    servers = [OURS, *peers(given)]
     rows = [
         [
             name,

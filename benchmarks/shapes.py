@@ -87,11 +87,31 @@ SHAPES = {
     ),
 }
 
+_TOY_SIZES = {
+    "vocab_size": 307,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "moe_intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "num_experts": 8,
+    "num_local_experts": 8,
+}
 
-def weight_bytes(model: CausalLM) -> int:
-    """The size of a model's matrices, in their stored float type."""
+
+def toy_sized(config: dict[str, Any]) -> dict[str, Any]:
+    """The same family, small enough for Triton's interpreter, with rows that can be quantised."""
+    return {name: _TOY_SIZES.get(name, value) for name, value in config.items()}
+
+
+def weight_bytes(model: CausalLM, scheme: str | None = None) -> int:
+    """The size of a model's matrices in their stored float type, or with its layers in `scheme`."""
+    float_bytes = model.config.dtype.itemsize
+    each = SCHEMES[scheme].block_bytes / SCHEMES[scheme].block if scheme else float_bytes
     heads = 1 if model.config.tied_head else 2
-    return (model.layer_weights + heads * model.head_weights) * model.config.dtype.itemsize
+    return int(model.layer_weights * each) + heads * model.head_weights * float_bytes
 
 
 def read_bytes(model: CausalLM) -> int:
@@ -106,9 +126,12 @@ def kv_bytes(model: CausalLM) -> int:
 
 
 class RandomWeights:
-    def __init__(self, device: torch.device, model: CausalLM, scheme: str | None = None) -> None:
-        """With `scheme`, matrices are quantised if their rows divide into its blocks."""
+    def __init__(
+        self, device: torch.device, model: CausalLM, scheme: str | None = None, only: str = ""
+    ) -> None:
+        """`scheme` is for matrices that have `only` in their names, and rows of whole blocks."""
         self.scheme = scheme
+        self._only = only
         self._device = device
         self._dtype = model.config.dtype
         self._model = model
@@ -121,7 +144,8 @@ class RandomWeights:
         return weights.fill_(1) if "norm" in name else weights.normal_(std=0.02)
 
     def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        if self.scheme and columns % (scheme := SCHEMES[self.scheme]).block == 0:
+        scheme = SCHEMES[self.scheme] if self.scheme and self._only in name else None
+        if scheme and columns % scheme.block == 0:
             matrix = random_quantised(scheme, rows, columns, self._device)
             return Matrix(BlockMethod(scheme), matrix)
         return Matrix(FloatMethod(), self.take(name, rows, columns))
@@ -135,15 +159,23 @@ class RandomWeights:
         pass
 
     def bytes_of(self, prefix: str, dtype: torch.dtype) -> int:
-        return weight_bytes(self._model) // len(self._model.layers) if "layers" in prefix else 0
+        if "layers" not in prefix:
+            return 0
+        return weight_bytes(self._model, self.scheme) // len(self._model.layers)
 
     def check_all_taken(self, ignored: tuple[str, ...] = ()) -> None:
         pass
 
 
+def random_source(
+    config: dict[str, Any], device: torch.device, scheme: str | None = None, only: str = ""
+) -> ModelSource:
+    model = model_from_config(config)
+    vocabulary = Vocabulary(model.config.vocab_size, frozenset(), lambda token: b"x")
+    return ModelSource(model, RandomWeights(device, model, scheme, only), vocabulary)
+
+
 def random_model(
     shape: str, device: torch.device, scheme: str | None = None, **changes: Any
 ) -> ModelSource:
-    model = model_from_config(SHAPES[shape] | changes)
-    vocabulary = Vocabulary(model.config.vocab_size, frozenset(), lambda token: b"x")
-    return ModelSource(model, RandomWeights(device, model, scheme), vocabulary)
+    return random_source(SHAPES[shape] | changes, device, scheme)

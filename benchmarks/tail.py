@@ -1,8 +1,10 @@
 """The decode tail's kernels, beside torch and beside one read of their input."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,16 +17,24 @@ from dovetail_engine.loader.config import model_from_config
 from dovetail_engine.protocol.sampling import SamplingMetadata
 from dovetail_engine.sampling import drawing
 from dovetail_engine.sampling.drawing import SamplingBatch
-from dovetail_engine.worker.head import Head, LoneDraw
+from dovetail_engine.worker.head import Head, PlainDraws
+from dovetail_engine.worker.suppression import Suppression
 from dovetail_kernels import head_topk, pack_head, sample, top_p_sampling_from_probs
 from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.interface import Kernels
-from dovetail_kernels.interface.sampling import Changes, Masks, PenaltyCounts
+from dovetail_kernels.interface.sampling import Changes, DrawSettings, Masks, PenaltyCounts
+from dovetail_kernels.interface.step import Draws, OutputHead, StepKernels
 from dovetail_kernels.reference import sampling as reference
 
 TEMPERATURE = 0.8
 TOP_P = 0.95
 TOP_K = 40
+DRAWS: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0.0, "top_p": 1.0, "min_p": 0.0, "top_k": 0},
+    "no filter": {"temperature": TEMPERATURE, "top_p": 1.0, "min_p": 0.0, "top_k": 0},
+    "top-k": {"temperature": TEMPERATURE, "top_p": TOP_P, "min_p": 0.0, "top_k": TOP_K},
+    "top-p": {"temperature": TEMPERATURE, "top_p": TOP_P, "min_p": 0.0, "top_k": 0},
+}
 
 
 def make_rows(kind: str, batch: int, size: int, device: torch.device) -> Tensor:
@@ -99,8 +109,9 @@ def heads(run: Run) -> Iterator[list[object]]:
 def _draw_as_the_engine_does(
     kernels: Kernels, head: Head, hidden: Tensor, batch: SamplingBatch
 ) -> Callable[[], object]:
-    if (lone := LoneDraw(kernels, head)).takes(batch):
-        return partial(lone.draw, hidden, batch)
+    plain = PlainDraws(kernels, head, Suppression(kernels, (), head.max_rows))
+    if plain.takes(batch):
+        return partial(plain.draw, hidden, 0, batch)
     return lambda: drawing.draw(kernels, head.logits(hidden, batch), None, batch)
 
 
@@ -120,16 +131,44 @@ def screened(run: Run) -> Iterator[list[object]]:
         hidden = torch.randn(1, depth, device=run.device).to(
             kernels.runtime.activation_dtype(dtype)
         )
-        draws = {"greedy": (0.0, 1.0, 0), "no filter": (TEMPERATURE, 1.0, 0)}
-        for name, (temperature, top_p, k) in (
-            draws | {"top-k": (TEMPERATURE, TOP_P, TOP_K)}
-        ).items():
-            batch = SamplingBatch.of([SamplingMetadata(temperature, top_p, 0.0, k, 1, 0)])
-
+        for name in ("greedy", "no filter", "top-k"):
+            batch = SamplingBatch.of([SamplingMetadata(**DRAWS[name], seed=1, counter=0)])
             calls = [_draw_as_the_engine_does(kernels, head, hidden, batch) for head in heads]
             turns = [[*map(run.seconds, calls)] for _ in range(9)]
             plain, ours = map(statistics.median, zip(*turns, strict=True))
             yield [shape, name, ms(ours), ms(plain), f"{plain / ours:.2f}×"]
+
+
+def fused(run: Run, kernels: Kernels, step: StepKernels) -> Iterator[list[object]]:
+    """A step's own tail, beside the matmul and the sampler. Each is one captured replay."""
+    for shape in run.shapes:
+        config = SHAPES[shape]
+        size = config["vocab_size"]
+        depth = config["hidden_size"]
+        like = {"device": run.device, "dtype": getattr(torch, config["dtype"])}
+        weight = kernels.linear.pack(torch.randn(size, depth, **like) * 3 / depth**0.5)
+        for batch, (name, filters) in itertools.product(run.batches, DRAWS.items()):
+            hidden = torch.randn(batch, depth, **like)
+            logits = torch.empty(batch, size, device=run.device)
+            rows = torch.arange(batch, dtype=torch.int32, device=run.device)
+            asked = [SamplingMetadata(**filters, seed=row, counter=0) for row in range(batch)]
+            settings = drawing.draw_settings(kernels, SamplingBatch.of(asked))
+            head = OutputHead(weight, size, cap=None, allowed=None, logits=logits)
+            draws = Draws(rows, cells=rows, settings=settings)
+            calls = [
+                partial(step.draw, hidden, rows, head, draws, rows.clone(), rows.long()),
+                partial(_write_and_draw, kernels, hidden, head, settings),
+                partial(kernels.linear.matmul, hidden, weight, logits),
+            ]
+            ours, apart, product = (run.seconds(kernels.runtime.capture(call)) for call in calls)
+            yield [shape, name, batch, ms(ours), ms(apart), f"{apart / ours:.2f}×", ms(product)]
+
+
+def _write_and_draw(
+    kernels: Kernels, hidden: Tensor, head: OutputHead, settings: DrawSettings
+) -> None:
+    kernels.linear.matmul(hidden, head.weight, head.logits)
+    kernels.sampling.sample(head.logits, settings)
 
 
 def rules(run: Run, size: int) -> Iterator[list[object]]:
@@ -179,6 +218,10 @@ def main() -> None:
     print_table(f"head_topk, k = {TOP_K}", ["head", "weight", *figures], heads(run))
     columns = ["head", "draw", "screened ms", "whole ms", "speed-up"]
     print_table("The screened head and the draw, for one row", columns, screened(run))
+    kernels = new_kernels(run.device, torch.get_num_threads())
+    if kernels.step:
+        columns = ["head", "draw", "batch", "fused ms", "apart ms", "speed-up", "matmul alone ms"]
+        print_table("The fused head and draw", columns, fused(run, kernels, kernels.step))
     print_table("Rules and logprobs", ["kernel", *figures], rules(run, size))
 
 

@@ -22,10 +22,12 @@ RUN useradd --create-home --uid 1000 --user-group dovetail \
 USER 1000:1000
 WORKDIR /home/dovetail
 
-# Weights and compiled kernels go to /cache. Some clusters mount the GPU driver in /usr/local/nvidia.
+# Weights, compiled kernels and tuned tiles go to /cache. Some clusters mount the GPU driver in
+# /usr/local/nvidia.
 ENV HF_HOME=/cache/huggingface \
     NUMBA_CACHE_DIR=/cache/numba \
     TRITON_CACHE_DIR=/cache/triton \
+    DOVETAIL_TUNING_DIR=/cache/tuning \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 # KubeRay replaces this command. Alone, the image serves the model that DOVETAIL_MODEL names,

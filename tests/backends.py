@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests import triton_bf16, triton_hazards
+from tests import triton_hazards
 
 ON_GPU = torch.cuda.is_available()
 NAMES = ["numba", "triton"]
@@ -23,6 +23,8 @@ def select(backend, monkeypatch):
     on_gpu = backend == "triton" and ON_GPU
     monkeypatch.setenv("DOVETAIL_KERNELS", "numba" if on_gpu else backend)
     if backend == "triton" and not on_gpu:
-        triton_bf16.patch_interpreter(monkeypatch)
+        from dovetail_kernels.gpu.interpreter import emulate_gpu
+
+        emulate_gpu()
         triton_hazards.patch_interpreter(monkeypatch)
     return "cuda" if on_gpu else "cpu"

@@ -19,6 +19,10 @@ if not backends.ON_GPU:
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="1/1", help="2/3 runs the second of three shares of tests")
+
+
 def pytest_configure(config):
     """Property tests draw the same examples in every run, unless `--hypothesis-seed` is given."""
     config.addinivalue_line("markers", "ray: starts a Ray of its own")
@@ -56,6 +60,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    ordering.keep_shard(items, config.getoption("--shard"))
     ordering.arrange(items, grouped=config.pluginmanager.hasplugin("xdist"))
 
 

@@ -20,6 +20,12 @@ def arrange(items, grouped):
             item.add_marker(pytest.mark.xdist_group(group))
 
 
+def keep_shard(items, shard):
+    """`shard` is such as 2/3, which keeps every third test from the second on."""
+    number, count = map(int, shard.split("/"))
+    items[:] = items[number - 1 :: count]
+
+
 def _runs_ray(item):
     if not item.path.is_relative_to(_TESTS / "serve"):
         return False

@@ -1,6 +1,6 @@
 """Takes away what Triton's interpreter promises and a GPU does not: clean memory, and an order.
 
-Every test on the Triton back end runs under these. They find memory that is read before it is
+Every test on the Triton back end runs under most. They find memory that is read before it is
 written, and programs that depend on each other. They cannot find a race inside one program.
 """
 
@@ -11,6 +11,7 @@ import random
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from tests import triton_speed
 
@@ -40,7 +41,7 @@ def poison_outputs(monkeypatch, kernels_class):
         def call(*arguments, **keywords):
             given = signature.bind(*arguments, **keywords).arguments
             out = given.pop("out", None)
-            inputs = [x.data_ptr() for x in given.values() if isinstance(x, torch.Tensor)]
+            inputs = [x.data_ptr() for x in tree_leaves(given) if isinstance(x, torch.Tensor)]
             floats = isinstance(out, torch.Tensor) and out.is_floating_point()
             if not floats or out.data_ptr() in inputs:
                 return operation(*arguments, **keywords)
@@ -61,15 +62,14 @@ def poison_outputs(monkeypatch, kernels_class):
 
 def poison_masked_loads(monkeypatch):
     """A masked float with no `other` is undefined. The interpreter would make it zero."""
-    import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder
 
     load = InterpreterBuilder.create_masked_load
 
-    def create_masked_load(self, pointers, mask, other, *rest):
-        loaded = load(self, pointers, mask, other, *rest)
+    def create_masked_load(self, pointers, mask, other, *rest, **named):
+        loaded = load(self, pointers, mask, other, *rest, **named)
         if other is None and loaded.dtype.is_floating():
-            nan = 0x7FC0 if loaded.dtype == tl.bfloat16 else np.nan
+            nan = {"bf16": 0x7FC0, "fp8e4nv": 0x7F}.get(loaded.dtype.name, np.nan)
             loaded.data = np.where(mask.data, loaded.data, nan).astype(loaded.data.dtype)
         return loaded
 
@@ -94,6 +94,27 @@ def shuffle_programs(monkeypatch):
     monkeypatch.setattr(
         InterpreterBuilder, "set_grid_idx", lambda self, *_: set_index(self, *left.pop())
     )
+
+
+def expose_rounded_bits(monkeypatch):
+    """Let the bits that a cast to 16 bits drops flip its last bit. It is for tests of equal bits.
+
+    A sum in another order differs in fp32's last bits, which rounding hides in all but one value in
+    thousands. A real model has values enough to show that, and a tiny one does not.
+    """
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    cast = InterpreterBuilder.cast_impl
+    dropped_bits = {"bf16": 0xFFFF, "fp16": 0x1FFF}
+
+    def cast_impl(self, source, target):
+        result = cast(self, source, target)
+        if source.dtype.name == "fp32" and (mask := dropped_bits.get(target.scalar.name)):
+            flips = np.bitwise_count(source.data.view(np.uint32) & mask) & 1
+            result.data = (result.data.view(np.uint16) ^ flips).view(result.data.dtype)
+        return result
+
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast_impl)
 
 
 def patch_interpreter(monkeypatch):

@@ -35,16 +35,8 @@ def load_engine(
     remote_stages: RemoteStages | None = None,
     paced: bool = False,
 ) -> Engine:
-    draft = None
-    if checkpoint.pooling:  # There is no token to draft or to replay.
-        caches = options.prefix_cache and not checkpoint.new_model().bidirectional
-        options = replace(options, speculation="off", replay_cache_mb=0, prefix_cache=caches)
     adapters = AdapterCatalog(options)
-    if options.draft_model and options.speculation in ("auto", "draft"):
-        small = Checkpoint(str(options.draft_model))
-        _check_draft(checkpoint, small, options.draft_model)
-        draft = ModelSource.open(small, options)
-    source = replace(ModelSource.open(checkpoint, options), draft=draft)
+    source, options = open_model(checkpoint, options)
     engine = build_engine(source, options, metrics, pool, remote_stages, paced)
     try:
         for name in named_adapters(options.lora_modules):
@@ -52,6 +44,19 @@ def load_engine(
     except RequestError as error:
         raise ModelError(error.message) from None
     return engine
+
+
+def open_model(checkpoint: Checkpoint, options: EngineOptions) -> tuple[ModelSource, EngineOptions]:
+    """The model with its draft model, and the options as they apply to it."""
+    if checkpoint.pooling:  # There is no token to draft or to replay.
+        caches = options.prefix_cache and not checkpoint.new_model().bidirectional
+        options = replace(options, speculation="off", replay_cache_mb=0, prefix_cache=caches)
+    draft = None
+    if options.draft_model and options.speculation in ("auto", "draft"):
+        small = Checkpoint(str(options.draft_model))
+        _check_draft(checkpoint, small, options.draft_model)
+        draft = ModelSource.open(small, options)
+    return replace(ModelSource.open(checkpoint, options), draft=draft), options
 
 
 @retry_while_changing

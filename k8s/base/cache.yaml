@@ -1,4 +1,4 @@
-# Every pod mounts this, so a new engine finds the weights and the compiled kernels ready.
+# Every pod mounts this, so a new engine finds weights, compiled kernels and tuned tiles ready.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -20,18 +20,18 @@ def interpreting() -> bool:
 def new_kernels(
     device: torch.device,
     threads: int,
-    batch_invariant: bool = False,
+    batch_invariant: bool = True,
     precision: Precision = "fast",
+    tuning_dir: str | None = None,
 ) -> Kernels:
     """Create the back end for a device. Numba or Triton is imported only when it is chosen.
 
-    The CPU back end is batch-invariant whether that is asked for or not, and the GPU's has
-    only one precision.
+    The CPU back end is batch-invariant whether that is asked for or not.
     """
     if device.type == "cuda" or (device.type == "cpu" and interpreting()):
         from dovetail_kernels.gpu.backend import triton_kernels
 
-        return triton_kernels(device, batch_invariant)
+        return triton_kernels(device, batch_invariant, precision, tuning_dir)
     if device.type != "cpu":
         raise ValueError(f"There are kernels for cpu and cuda tensors, not for {device.type}.")
     return host_kernels(threads, precision)

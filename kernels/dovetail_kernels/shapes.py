@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels.interface.attention import KVCache, PagedBatch
+from dovetail_kernels.interface.blocks import GatedWeights
+from dovetail_kernels.interface.experts import Gate
 from dovetail_kernels.interface.linear import Weight
 from dovetail_kernels.interface.lora import LoraPair, LoraStack
 from dovetail_kernels.interface.recurrent import (
@@ -20,7 +22,9 @@ from dovetail_kernels.interface.recurrent import (
     StateBatch,
 )
 from dovetail_kernels.interface.rowwise import Norm
+from dovetail_kernels.interface.runtime import ForwardBatch
 from dovetail_kernels.interface.sampling import DrawSettings, Masks, PenaltyCounts
+from dovetail_kernels.interface.step import Draws, OutputHead
 from dovetail_kernels.quantised import Quantised, Scheme, format_of
 
 Own = TypeVar("Own")
@@ -86,6 +90,27 @@ def matmul(x: Tensor, weight: Weight, out: Tensor) -> None:
     rows = x.shape[0]
     expect("The input of matmul", x, rows, weight.in_features)
     expect("The output of matmul", out, rows, weight.out_features)
+
+
+def mix(
+    x: Tensor, logits: Tensor, gate: Gate, experts: GatedWeights, batch: ForwardBatch, out: Tensor
+) -> None:
+    rows = len(batch.positions)
+    num_experts = logits.shape[1]
+    expect("The logits", logits, rows, num_experts)
+    if gate.top_k > num_experts:
+        raise ValueError(f"A row cannot choose {gate.top_k} of {num_experts} experts.")
+    if gate.scales is not None:
+        expect("The experts' scales", gate.scales, num_experts)
+    if batch.adapters is not None:
+        expect("The rows' adapters", batch.adapters, rows)
+    for stack in experts.gate_up.weights:
+        expect("The input of mix", x, rows, stack.in_features)
+    gates_and_ups = sum(experts.gate_up.widths)
+    if any(2 * stack.in_features != gates_and_ups for stack in experts.down.weights):
+        raise ValueError(f"The down projection must take half of {gates_and_ups} features.")
+    expect("The output of mix", out, rows, sum(experts.down.widths))
+    expect("The output of mix", out, *x.shape)
 
 
 def lora_pairs(stack: LoraStack, pairs: list[LoraPair | None]) -> None:
@@ -191,6 +216,19 @@ def masks(given: Masks | None, rows: int, size: int) -> None:
         expect("The masks' row index", given.of_row, rows)
         if given.bits.shape[1] * 32 < size:
             raise ValueError(f"A mask has {given.bits.shape[1]} words, too few for {size} tokens.")
+
+
+def draws(hidden: Tensor, positions: Tensor, head: OutputHead, draws: Draws, count: int) -> None:
+    out_features = head.weight.out_features
+    expect("The final states", hidden, len(positions), head.weight.in_features)
+    expect("The room for logits", head.logits[:count], count, out_features)
+    expect("The rows to draw from", draws.rows, count)
+    expect("The cells of the draws", draws.cells, count)
+    settings(draws.settings, count)
+    if not 0 < head.size <= out_features:
+        raise ValueError(f"A head of {out_features} rows cannot give {head.size} logits.")
+    if head.allowed is not None:
+        expect("The bitmask", head.allowed, -(-head.size // 32))
 
 
 def penalties(given: PenaltyCounts, rows: int, size: int) -> None:

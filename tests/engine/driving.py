@@ -56,13 +56,15 @@ def run(engine, *requests):
     """Each request's result, by its id."""
     logits, sampler = defaultdict(list), engine.executor.worker.sampler
     sample = sampler.sample
+    runtime = sampler.kernels.runtime
 
-    def spy(hidden, inputs, settings):
+    def spy(hidden, inputs, *rest):
+        runtime.seconds(runtime.mark(), runtime.mark())  # The forward pass may still be running.
         names = {s.allocation.table.slot: s.request.id for s in engine.scheduler.running}
         rows = sampler.logits(hidden[list(inputs.rows)]) if inputs.rows else []
         for slot, row in zip(inputs.slots, rows, strict=True):
             logits[names[slot]].append(row.cpu().clone())
-        return sample(hidden, inputs, settings)
+        return sample(hidden, inputs, *rest)
 
     with mock.patch.object(sampler, "sample", spy):
         results = answers(engine, *requests)

@@ -54,28 +54,34 @@ class _FixedWeights(RandomWeights):
             return super().take_matrix(name, rows, columns)
 
 
-def _model(family, weights, long):
+def _model(family, weights, changes):
     shape = tiny.SHAPE | {"dtype": "bfloat16" if weights in SCHEMES else weights}
     if family in ENCODERS:
-        return pooled_model(shape | {"model_type": family, "num_labels": 1}, ENCODERS[family])
+        config = shape | changes | {"model_type": family, "num_labels": 1}
+        return pooled_model(config, ENCODERS[family])
     kind, options = DECODERS[family]
     wide = {"hidden_size": 256, "intermediate_size": 256} if weights in SCHEMES else {}
-    wide |= {"max_position_embeddings": 2048} if long else {}
-    return model_from_config(copy.deepcopy(shape | options | wide | {"model_type": kind}))
+    config = shape | options | wide | changes | {"model_type": kind}
+    return model_from_config(copy.deepcopy(config))
+
+
+def fixed_engine(family, weights, changes, **settings):
+    """A tiny model with the same weights on any machine. `changes` go into its config."""
+    model = _model(family, weights, changes)
+    fixed = _FixedWeights(torch.device("cpu"), model, weights if weights in SCHEMES else None)
+    source = ModelSource(model, fixed, Vocabulary(300, frozenset(), lambda token: b"x"))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return build_engine(source, EngineOptions(**settings))
 
 
 def digest(case):
     family, weights, precision, *long = case.split()
-    model = _model(family, weights, long)
-    fixed = _FixedWeights(torch.device("cpu"), model, weights if weights in SCHEMES else None)
-    source = ModelSource(model, fixed, Vocabulary(300, frozenset(), lambda token: b"x"))
-    window = 2048 if long else 256
+    changes = {"max_position_embeddings": 2048} if long else {}
+    settings = {"precision": precision, "max_model_len": 2048 if long else 256}
+    engine = fixed_engine(family, weights, changes, **PLAIN, **settings, prefix_cache=False)
     stride = 550 if long else 60
-    options = EngineOptions(**PLAIN, precision=precision, prefix_cache=False, max_model_len=window)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        engine = build_engine(source, options)
-    if model.pooling:
+    if family in ENCODERS:
         asked = [
             replace(request(str(n), random_prompt(n), max_tokens=0), pooled=True) for n in (3, 150)
         ]

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from functools import partial
 
 import pytest
 
@@ -33,6 +34,7 @@ HARMLESS = {
     **{"async_scheduling": True, "sampling_path": "host", "trace_file": "t", "dump_logits": True},
     **{"lora_modules": ["a=b"], "lora_dir": ".", "max_loras": 1, "max_lora_rank": 1},
     "truncate_embeddings": True,
+    "tuning_dir": "tiles",
 }
 DEPENDING = {"revision", "device", "batch_invariant", "chat_template_date"}
 
@@ -99,7 +101,25 @@ def test_it_follows_the_files_content_and_not_their_place(tiny_model, tmp_path):
     assert len(set(seen)) == 6
 
 
-def test_the_triton_kernels_promise_nothing_without_batch_invariant(tiny_model, monkeypatch):
-    device = backends.select("triton", monkeypatch)
-    assert fingerprint(tiny_model(), device=device).endswith("_nondeterministic")
-    assert "nondeterministic" not in fingerprint(tiny_model(), device=device, batch_invariant=True)
+def test_the_triton_kernels_promise_the_same_bits_unless_told_not_to(tiny_model, monkeypatch):
+    on_triton = partial(fingerprint, tiny_model(), device=backends.select("triton", monkeypatch))
+    assert "nondeterministic" not in on_triton()
+    assert on_triton(batch_invariant=False).endswith("_nondeterministic")
+    assert on_triton(precision="precise") != on_triton()
+
+
+def test_each_back_end_follows_its_own_version_alone(tiny_model, monkeypatch):
+    def both():
+        with monkeypatch.context() as patch:
+            on_triton = fingerprint(tiny_model(), device=backends.select("triton", patch))
+        return fingerprint(tiny_model()), on_triton
+
+    cpu, triton = both()
+    for name, moved in [
+        ("ARITHMETIC_VERSION", [True, False]),
+        ("TRITON_ARITHMETIC_VERSION", [False, True]),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(f"dovetail_engine.worker.device.{name}", 1000)
+            new_cpu, new_triton = both()
+        assert [new_cpu != cpu, new_triton != triton] == moved

@@ -39,6 +39,9 @@ def test_vllms_keywords_give_the_options_that_they_mean_with_one_notice(caplog):
 
 
 def test_vllms_variable_for_batch_invariance_is_read_below_the_keyword(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "0")
+    assert not options_from_keywords({}).batch_invariant
+    assert options_from_keywords({"batch_invariant": True}).batch_invariant
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     assert options_from_keywords({}).batch_invariant
     assert not options_from_keywords({"batch_invariant": False}).batch_invariant

@@ -30,11 +30,14 @@ from dovetail_engine.models.common import Biases
 from dovetail_engine.protocol.options import MAX_LORA_RANK
 from dovetail_kernels import gpu
 from dovetail_kernels.gpu.backend import triton_kernels
+from dovetail_kernels.gpu.chip import current_chip
+from dovetail_kernels.gpu.tuning.tiles import tile_for
 from dovetail_kernels.interface.attention import Heads, plan_batch
 from dovetail_kernels.interface.lora import LoraShape
 from dovetail_kernels.interface.recurrent import COLUMNS, INPUTS_KEPT, StateBatch
 from dovetail_kernels.interface.rowwise import Norm
 from dovetail_kernels.interface.sampling import Changes, DrawSettings, Masks, PenaltyCounts, Screen
+from dovetail_kernels.interface.step import Draws, OutputHead
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_kernels.random_weights import random_quantised
 from tests.kernels.resources import resources_of
@@ -119,6 +122,29 @@ def call_tail(kernels, hidden, head, vocab_size):
     sampling.linear_marked(hidden, head, marks, logits)
 
 
+def call_step(rows, scheme=None, cap=None):
+    """Both ends of a step of Qwen3-8B, with only the tile for so many rows."""
+    kernels = triton_kernels(META)
+    N = 151_936
+    K = 4096
+    hidden = empty(rows, K, dtype=torch.bfloat16)
+    matrix = random_quantised(SCHEMES[scheme], N, K, META) if scheme else hidden.new_empty(N, K)
+    head = OutputHead(
+        weight=kernels.linear.pack(matrix),
+        size=151_669,
+        cap=cap,
+        allowed=empty(4740) if cap else None,
+        logits=empty(rows, N, dtype=torch.float32),
+    )
+    doubles = empty(rows, dtype=torch.float64)
+    longs = empty(rows, dtype=torch.int64)
+    integers = empty(rows)
+    draws = Draws(integers, integers, DrawSettings(doubles, doubles, doubles, longs, longs, longs))
+    kernels.step.begin(integers, integers, integers, empty(2, rows))
+    kernels.tuning.tuner.tile = lambda problem, rows: tile_for(problem.default_tiles, rows)
+    kernels.step.draw(hidden, integers, head, draws, integers, longs)
+
+
 def call_quantised(config, scheme, head_variants, biases=(False,)):
     kernels = triton_kernels(META)
     matrix = random_quantised(SCHEMES[scheme], config.vocab_size, config.hidden_size, META)
@@ -132,9 +158,9 @@ def call_quantised(config, scheme, head_variants, biases=(False,)):
         kernels.sampling.head_topk(x[:count], weight, config.vocab_size, k, None)
 
 
-def call_matmul(config, scheme, batch_invariant):
+def call_matmul(config, scheme, precision="fast"):
     """The projection back to the residual stream, which is narrow enough for K to be split."""
-    kernels = triton_kernels(META, batch_invariant)
+    kernels = triton_kernels(META, precision=precision)
     N = config.hidden_size
     K = 12_288
     x = empty(8, K, dtype=config.dtype)
@@ -232,9 +258,10 @@ def call_usual():
     call_decoder(large, [(32, 64)])
     call_decoder(two_layers("Qwen3-0.6B", dtype="float16"), [(1, 1)])
     call_quantised(large.config, "Q5_K", [(1, 1)])  # It has high bits, sub-scales and mins.
-    call_matmul(large.config, None, batch_invariant=True)
+    call_matmul(large.config, "FP8")
     call_experts(None)
     call_hybrid()
+    call_step(256)
     call_lora(64)
     call_encoder(torch.bfloat16)
 
@@ -244,12 +271,14 @@ def call_the_rest():
     small = two_layers("Qwen3-0.6B").config
     call_decoder(two_layers("Qwen3-8B"), itertools.product((1, 32), (1, 32, 64)))
     call_lora(MAX_LORA_RANK)
+    for rows, scheme in itertools.product((1, 32, 64, 256), (None, "Q6_K", "Q8_0", "FP8")):
+        call_step(rows, scheme, cap=30.0)
     call_encoder(torch.float32)
     call_family("gpt-oss-20b", "MXFP4")
     call_family("Gemma4-26B-A4B", "FP8")
+    call_matmul(large, "FP8", precision="precise")
     for scheme in SCHEMES:
-        for batch_invariant in (False, True):
-            call_matmul(large, scheme, batch_invariant)
+        call_matmul(large, scheme)
         call_quantised(large, scheme, [(1, 1), (32, 64)], biases=(False, True))
         call_experts(scheme)
     call_quantised(replace(small, dtype=torch.float16, hidden_size=576), "Q5_0", [(32, 64)])
@@ -284,7 +313,7 @@ def compile_kernels(capability, coverage="usual"):
     tiles = set()
 
     def compile_only(kernel, *arguments, **options):
-        tile = (kernel, options.get("BLOCK_M"), bool(options.get("BITS")))
+        tile = (kernel, options.get("BLOCK_M"), bool(options.get("LAYOUT")))
         if coverage == "tiles" and tile in tiles:
             return
         tiles.add(tile)
@@ -298,6 +327,11 @@ def compile_kernels(capability, coverage="usual"):
 
     names = {compiled.name for compiled in variants.values()}
     missed = names ^ {kernel.__name__ for kernel in kernels}
+    chip = current_chip()
+    if not chip.has_tma:
+        missed ^= {"_matmul_tma_kernel"}
+    if not chip.has_fp8:
+        missed ^= {"_quantise_fp8_kernel"}
     assert not missed, f"These were not both found and compiled: {missed}"
     return [resources_of(compiled) for compiled in variants.values()]
 

@@ -6,6 +6,8 @@ import tempfile
 
 import triton
 
+from tests.kernels.arithmetic import arithmetic_of
+
 
 def resources_of(compiled):
     """`spilled` is the bytes of each thread that ptxas has put in memory, for want of registers."""
@@ -22,6 +24,7 @@ def resources_of(compiled):
         "chip": compiled.metadata.target.arch,
         "types": [kind for kind in source.signature.values() if kind != "constexpr"],
         "constants": repr(constants),
+        "arithmetic": arithmetic_of(compiled),
         "warps": compiled.metadata.num_warps,
         "shared": compiled.metadata.shared,
         "registers": used["REG"],

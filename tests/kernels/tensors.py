@@ -3,7 +3,8 @@
 import torch
 
 from dovetail_kernels.interface.sampling import DrawSettings
-from dovetail_kernels.reference.linear import round_inputs
+from dovetail_kernels.quantised import Scheme
+from dovetail_kernels.reference.linear import round_inputs, round_to_fp8
 
 FP32_ERROR = 4e-6
 """What fp32 arithmetic may lose in a whole operation, on values of the order of one."""
@@ -12,6 +13,16 @@ FP32_ERROR = 4e-6
 def roundoff(dtype):
     """The largest relative error of one rounding: 2⁻⁸ for bf16 and 2⁻¹¹ for fp16."""
     return torch.finfo(dtype).eps / 2
+
+
+def in_fp8(kernels, x, stored):
+    is_fp8 = isinstance(stored, Scheme) and stored.code == "e4m3"
+    return is_fp8 and kernels.fp8_products and x.itemsize == 2
+
+
+def fp8_core_error(kernels, x, stored):
+    """Inside a group, Hopper's FP8 sums keep only 13 bits."""
+    return 2e-3 if x.is_cuda and in_fp8(kernels, x, stored) else 0.0
 
 
 def cublas_error(out):
@@ -25,6 +36,8 @@ def activations(kernels, dtype, *shape):
 
 def multiplied(kernels, x, stored):
     """The rows as this back end multiplies them by a matrix of the type or scheme `stored`."""
+    if in_fp8(kernels, x, stored):
+        return round_to_fp8(x.cpu(), stored.group)
     return round_inputs(x.cpu(), stored) if kernels.precision == "fast" else x.cpu().double()
 
 

@@ -26,6 +26,7 @@ METHODS = {
 # With None, that is the method's result.
 OUTPUTS = {
     "runtime.upload": ("copies", None),
+    "runtime.upload_into": ("copies", "buffer"),
     "runtime.download": ("copies", None),
     "runtime.start_download": ("copies", None),
     "runtime.copy_to_host": ("copies", "host"),
@@ -166,7 +167,7 @@ def test_sound_kernels_pass_in_every_type(kernels, backend, dtype):
 
 
 def test_every_method_of_every_protocol_is_accounted_for():
-    assert {*OUTPUTS, *INPUTS, *COMPUTE_NOTHING, "runtime.capture"} == METHODS
+    assert {*OUTPUTS, *INPUTS, *COMPUTE_NOTHING, "runtime.capture", "runtime.start"} == METHODS
 
 
 @pytest.mark.parametrize("method", OUTPUTS)

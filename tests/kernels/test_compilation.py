@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
+from tests.engine import golden_triton
 from tests.kernels.compile_for_chip import compile_kernels
 from tests.kernels.resources import resources_of
 
@@ -26,6 +27,8 @@ def test_kernels_compile_ahead_of_time(uninterpreted, chip, coverage):
     assert 0 < max(variant["shared"] for variant in variants) <= KIB_PER_BLOCK[chip] * 1024
     if chip == 90:
         assert [variant for variant in variants if variant["spilled"]] == []
+    if (chip, coverage) == (90, "usual"):
+        golden_triton.check_compiled(variants)
 
 
 def _hold_kernel(x_ptr, N: tl.constexpr):

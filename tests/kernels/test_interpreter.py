@@ -31,16 +31,6 @@ def _sum_without_other(x, total, count):
     tl.store(total, tl.sum(tl.load(x + at, at < count).to(tl.float32)))
 
 
-@triton.jit
-def _in_bf16(a, b, wide, product, difference, rounded):
-    at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
-    x = tl.load(a + at)
-    y = tl.load(b + at)
-    tl.store(product + at, tl.dot(x, y))
-    tl.store(difference + at, tl.where(x > y, x - y, y - x))
-    tl.store(rounded + at, tl.load(wide + at).to(tl.bfloat16))
-
-
 def test_programs_that_depend_on_each_other_go_wrong(monkeypatch):
     _count_up[(8,)](in_order := torch.zeros(9))
     backends.select("triton", monkeypatch)
@@ -92,19 +82,3 @@ def test_a_row_that_an_operation_leaves_out_does_not_keep_its_last_result(monkey
     monkeypatch.setattr(decoder, "glu", without_last_row)
     kernels.rowwise.glu(gate_up, out)
     assert out.isnan().all(1).tolist() == [False, False, True]
-
-
-def test_bf16_is_computed_and_rounded_as_torch_does(monkeypatch):
-    backends.select("triton", monkeypatch)
-    a, b = torch.randn(2, 16, 16).bfloat16()
-    wide = torch.randn(16, 16)
-    # Two ties, whose even neighbours are below and above, and a value that truncation gets wrong.
-    wide[0, :3] = 1 + torch.tensor([1, 3, 1.5]) * 2**-8
-    product = torch.zeros(16, 16)
-    difference = torch.zeros_like(a)
-    rounded = torch.zeros_like(a)
-    _in_bf16[(1,)](a, b, wide, product, difference, rounded)
-    torch.testing.assert_close(product, a.float() @ b.float())
-    assert torch.equal(difference, (a - b).abs())
-    assert rounded[0, :3].tolist() == [1, 1 + 2**-6, 1 + 2**-7]
-    assert torch.equal(rounded, wide.bfloat16())

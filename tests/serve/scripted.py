@@ -4,7 +4,7 @@ import asyncio
 
 from dovetail_engine import SamplingParams
 from dovetail_engine.protocol.request import fan_out
-from dovetail_serve.cluster.feed import FeedMessage
+from dovetail_serve.cluster.feed_message import FeedMessage
 from dovetail_serve.cluster.messages import Admitted, Caller, FeedOpened
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.feeds import Feeds
@@ -51,9 +51,9 @@ class ScriptedReplicas:
     async def _run_feed(self, admitted, joined, script):
         yield FeedOpened(*admitted)
         ticket = await joined
-        yield next(FeedMessage([ticket], [ticket]).encode())
+        yield next(FeedMessage([ticket], [ticket]).pieces())
         async for outputs in _play(script):
-            for piece in FeedMessage((), (), [ticket] * len(outputs), outputs).encode():
+            for piece in FeedMessage((), (), [ticket] * len(outputs), outputs).pieces():
                 yield piece
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from dovetail_engine.protocol.options import EngineOptions
 from dovetail_serve.ingress.deployment import warn_if_exposed
 from dovetail_serve.ingress.metrics import replica_counts
 from dovetail_serve.settings import Settings, SettingsError, load_settings
@@ -24,6 +25,28 @@ def test_arguments_outrank_variables_which_outrank_the_file(tmp_path, monkeypatc
     settings = load_settings({"port": "3", "served_model_name": "a, b"}, file)
     assert (settings.max_model_len, settings.threads, settings.port) == (100, 2, 3)
     assert settings.model_names == ("a", "b")
+
+
+def test_the_server_and_the_python_api_have_the_same_defaults():
+    assert load_settings({"model": "m"}).engine_options() == EngineOptions()
+
+
+@pytest.mark.parametrize(
+    ("line", "of_vllm", "expected"),
+    [
+        ("", "", True),
+        ("batch_invariant: true", "", True),
+        ("batch_invariant: false", "", False),
+        ("", "0", False),
+        ("batch-invariant: true", "0", True),
+    ],
+)
+def test_batch_invariance_is_on_unless_a_source_turns_it_off(
+    tmp_path, monkeypatch, line, of_vllm, expected
+):
+    (tmp_path / "settings.yaml").write_text(f"model: m\n{line}")
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", of_vllm)
+    assert load_settings({}, tmp_path / "settings.yaml").batch_invariant is expected
 
 
 def test_a_misspelt_variable_is_refused_but_those_of_kubernetes_pass(monkeypatch):

@@ -14,6 +14,7 @@ from dovetail_engine.protocol.step import SchedulerOutput
 
 _HEADER_TOKENS = 8
 """A chat's next turn may differ in this many of the prompt's last tokens, which open the answer."""
+_PAGES_BETWEEN_SNAPSHOTS = 16
 
 
 @dataclass(slots=True)
@@ -105,6 +106,17 @@ class StateManager:
         states.source = states.target
         states.settled = settles
         return step
+
+    def longest_draft_ahead(self, position: int) -> int | None:
+        """The most draft tokens that may follow `position` in a step that runs ahead.
+
+        A step whose start only the device knows takes no snapshot. So drafts stop short of some
+        page ends, and the step that starts there has an exact position.
+        """
+        if not self._prefix_cache:
+            return None
+        interval = _PAGES_BETWEEN_SNAPSHOTS * self._page_size
+        return max(interval - position % interval - 2, 0)
 
     def complete(
         self, states: SequenceStates, step: StateStep, hashes: Sequence[bytes], succeeded: bool

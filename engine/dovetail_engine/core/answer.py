@@ -1,16 +1,14 @@
 """A sequence's tokens, rules and text, which are a pure fold over its token events."""
 
-import functools
 from collections.abc import Iterable
 
 import numpy as np
 
-from dovetail_engine.protocol.outputs import EngineOutput, FinishReason, TokenEvent
+from dovetail_engine.protocol.outputs import EngineOutput, FinishReason, TokenEvent, plain_event
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.sampling.rules.factory import RuleSet
 from dovetail_engine.text.vocabulary import Vocabulary
 
-_plain_event = functools.cache(TokenEvent)
 _new_tuple = tuple.__new__
 
 
@@ -118,7 +116,7 @@ class AnswerState:
 
     def pass_through(self, token: int) -> EngineOutput:
         """`advance`, for an answer that `passes_text_through` and a token that does not end it."""
-        event = _plain_event(token)
+        event = plain_event(token)
         text = self._detokenizer.feed(token)
         self.tokens.append(token)
         if self.events is not None:

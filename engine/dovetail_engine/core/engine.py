@@ -16,10 +16,13 @@ from dovetail_engine.core.stats import StatsRecorder
 from dovetail_engine.core.step import Step
 from dovetail_engine.core.stop_checks import StopChecks
 from dovetail_engine.executor.interface import Executor
+from dovetail_engine.protocol.cells import TokenCells
 from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.request import Request
+from dovetail_engine.protocol.step import DraftTiming
+from dovetail_engine.spec_decode.device_drafter import DeviceDrafter
 from dovetail_engine.spec_decode.model_drafter import ModelDrafter
 from dovetail_engine.spec_decode.speculator import Speculator
 from dovetail_engine.spec_decode.step_cost import StepCost
@@ -51,6 +54,7 @@ class Engine:
         if wants_async is None:
             wants_async = worker_info.queues_work
         self._async = wants_async and executor.max_in_flight == 1
+        self._cells = cells = TokenCells(capacity.max_batch_size)
         self._queued: ScheduledBatch | None = None
         """The step whose forward pass has started, and whose draws have not."""
         self._drawing: deque[Step] = deque()
@@ -70,7 +74,9 @@ class Engine:
         cache = KVCacheManager(capacity)
         model_drafter = None
         if draft_model := worker_info.draft_model:
-            model_drafter = ModelDrafter(draft_model, executor.draft, cache, options.prefix_cache)
+            kind = DeviceDrafter if self._async else ModelDrafter
+            model_drafter = kind(draft_model, executor.draft, cache, cells, options.prefix_cache)
+        self._device_drafter = model_drafter if isinstance(model_drafter, DeviceDrafter) else None
         speculator = None
         if options.speculation != "off":
             speculator = Speculator(
@@ -135,8 +141,8 @@ class Engine:
     def step(self) -> list[EngineOutput]:
         """Start as many steps as the executor can have in flight, then finish the oldest.
 
-        Under `async_scheduling` the next forward pass is queued first. Its draws start in the next
-        call, when the rules have seen this step's tokens.
+        Under `async_scheduling` the next forward pass is queued first, behind the passes that draft
+        for it. Its draws start in the next call, when the rules have seen this step's tokens.
         """
         steps = self._drawing
         depth = self.executor.max_in_flight
@@ -149,7 +155,8 @@ class Engine:
             if not steps:
                 return []
             drawing = steps[0].drawing_on_device() if self._async else None
-            if drawing is not None and (batch := scheduler.schedule_ahead(drawing)):
+            drafts = steps[0].batch.drafts
+            if drawing is not None and (batch := scheduler.schedule_ahead(drawing, drafts)):
                 self._start_forward(batch)
             return self._finish_step()
         except BaseException:
@@ -172,9 +179,10 @@ class Engine:
             self.metrics.lora_loads.inc()
 
     def _start_draws(self) -> None:
-        """On a GPU the forward pass has only been queued, so the rules work beside it."""
+        """The forward pass has only been queued, so the rules work beside it."""
         if batch := self._queued:
-            step = Step(batch, self._builder, self._checks, self._stats, keep_tokens=self._async)
+            cells = self._cells if self._async else None
+            step = Step(batch, self._builder, self._checks, self._stats, cells)
             self._drawing.append(step)
             self._queued = None
             self.executor.sample(step.inputs)
@@ -182,15 +190,28 @@ class Engine:
     def _finish_step(self) -> list[EngineOutput]:
         step = self._drawing[0]
         result = self.executor.collect()
+        draft_timings = result.draft_timings
         outputs = step.commit(result)
         while open_rows := step.open_rows:
             result = self.executor.resample(step.next_round(), open_rows)
             outputs += step.commit(result)
         self.scheduler.complete(self._drawing.popleft().batch, succeeded=not result.error)
+        if step.verified:
+            self._follow_drafts(step, draft_timings)
         if not result.error:
             self.scheduler.record_cost(step.batch, result)
         self._stats.stepped(result)
         return outputs
+
+    def _follow_drafts(self, step: Step, timings: Iterable[DraftTiming]) -> None:
+        """Catch up with what the device has known since it verified the step's drafts."""
+        assert self._device_drafter is not None
+        self._device_drafter.record_costs(timings)
+        for sequence, draft in step.verified.items():
+            if not sequence.finished:
+                self._device_drafter.observe(sequence, step.draft_starts[sequence], draft.tokens)
+        if self._queued:
+            self.scheduler.correct(self._queued, step.verified)
 
     def _fail_steps(self) -> None:
         """End the sequences of every step in flight, so that the engine can go on."""

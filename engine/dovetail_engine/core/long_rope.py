@@ -24,16 +24,20 @@ class LongRope:
         if self.is_long(sequence):
             sequence.page_hashes.use_variant("long rope")
 
-    def outgrowing(self, running: Iterable[Sequence], ahead: int = 0) -> list[Sequence]:
-        """Those with the short factors that need the long ones, `ahead` tokens from now."""
-        most = self._short_window - ahead
-        return [s for s in running if not s.allocation.long_rope and len(s.tokens) > most]
+    def outgrowing(self, running: Iterable[Sequence]) -> list[Sequence]:
+        """Those with the short factors that need the long ones, or may with what they await."""
+        most = self._short_window
+        return [
+            s
+            for s in running
+            if not s.allocation.long_rope and len(s.tokens) + s.progress.awaited > most
+        ]
 
     def cut_drafts(self, drafts: dict[Sequence, list[int]]) -> None:
         """A step cannot verify a draft token that lies past the short window."""
         for sequence, draft in drafts.items():
             if not sequence.allocation.long_rope:
-                del draft[self._short_window - len(sequence.tokens) :]
+                del draft[self._short_window - sequence.planned_length :]
 
     def announce(self, chosen: Iterable[Sequence], output: SchedulerOutput) -> None:
         output.long_rope.extend(s.allocation.table.slot for s in chosen if s.allocation.long_rope)

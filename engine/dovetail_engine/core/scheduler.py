@@ -4,20 +4,26 @@ There is no prefill or decode phase. A prompt is a sequence that is far behind, 
 sequence is one that has fallen back to the start.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.manager import KVCacheManager
 from dovetail_engine.cache.states import StateManager, StateStep
 from dovetail_engine.core.admission import Admission
+from dovetail_engine.core.draft_budget import DraftBudget
 from dovetail_engine.core.pacing import PrefillPacer
 from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.core.token_budget import EncoderBudget, TokenBudget
-from dovetail_engine.protocol.step import ModelOutput, SchedulerOutput, last_token_of
+from dovetail_engine.protocol.step import (
+    FirstDraw,
+    ModelOutput,
+    SchedulerOutput,
+    VerifiedDraft,
+    last_token_of,
+)
 from dovetail_engine.spec_decode.speculator import Speculator
 from dovetail_engine.telemetry.metrics import EngineMetrics
-from dovetail_kernels.interface.recurrent import MAX_UNSETTLED
 
 
 class ScheduledBatch(NamedTuple):
@@ -28,7 +34,7 @@ class ScheduledBatch(NamedTuple):
     admitted: list[Sequence]
     """Those of them that have just taken their slots."""
     drafts: dict[Sequence, list[int]]
-    """The draft tokens that follow some sequences' known tokens in `output`."""
+    """The draft tokens that follow some sequences' known tokens in `output`. None is empty."""
     prefill_work: int
     """The whole step's work, as the pacer counts it, if the step has enough prefill to tell."""
     snapshots: dict[Sequence, StateStep]
@@ -49,7 +55,6 @@ class Scheduler:
         metrics: EngineMetrics,
         on_leave: Callable[[Sequence], None],
     ) -> None:
-        self._can_resample = can_resample
         self._capacity = capacity
         self._prefix_cache = prefix_cache
         self.admission = admission = Admission(
@@ -67,6 +72,7 @@ class Scheduler:
         self.waiting = admission.waiting
         self._long_rope = admission.long_rope
         self.speculator = speculator
+        self._draft_budget = DraftBudget(capacity, admission, can_resample)
         self._on_leave = on_leave
         self.budget = (
             EncoderBudget(capacity.encoder_tokens, None)
@@ -87,21 +93,27 @@ class Scheduler:
             ready = [s for s in ready if s not in stalled]
         # A step leaves enough sequences for each of the other steps that can be in flight.
         chosen = self.budget.share(ready, self.running, most=-(-len(self.running) // max_in_flight))
-        return self._batch(chosen, self._drafts(chosen)) if chosen else None
-
-    def schedule_ahead(self, drawing: list[Sequence]) -> ScheduledBatch | None:
-        """Choose the step after the one in flight. The tokens of `drawing` will be in their slots.
-
-        None means that it is better to wait for those tokens, to preempt or to draft.
-        """
-        if self._long_rope and self._long_rope.outgrowing(self.running, ahead=1):
+        if not chosen:
             return None
-        if self.admission.verifying or (
-            self.speculator and self.speculator.expects_drafts(drawing)
-        ):
+        return self._batch(chosen, self._draft_budget.share(chosen, self.speculator))
+
+    def schedule_ahead(
+        self, drawing: list[Sequence], drafts: Mapping[Sequence, list[int]]
+    ) -> ScheduledBatch | None:
+        """Choose the step after the one in flight, as if all of that one's `drafts` were accepted.
+
+        The last tokens of `drawing` will be in their slots. None means that it is better to wait
+        for those tokens, to preempt or to look for n-gram matches.
+        """
+        speculator = self.speculator
+        if self.admission.verifying or (speculator and speculator.expects_matches(drawing)):
             return None
         for s in drawing:
-            s.progress.awaited = len(s.tokens) + 1 < s.prompt_length + s.max_tokens
+            awaited = 1 + len(drafts.get(s, ())) if drafts else 1
+            if len(s.tokens) + awaited < s.prompt_length + s.max_tokens:
+                s.progress.awaited = awaited
+        if self._long_rope and self._long_rope.outgrowing(self.running):
+            return None
         short = [
             s
             for s in self.running
@@ -121,7 +133,21 @@ class Scheduler:
         if unpaged:
             ready = [s for s in ready if s not in unpaged]
         chosen = self.budget.share(ready, self.running, most=len(ready))
-        return self._batch(chosen, {}) if chosen else None
+        if not chosen:
+            return None
+        batch = self._batch(chosen, self._draft_budget.share_ahead(chosen, speculator))
+        if drafts:
+            batch.output.inexact.extend(i for i, s in enumerate(chosen) if s.progress.awaited > 1)
+        return batch
+
+    def correct(self, batch: ScheduledBatch, verified: Mapping[Sequence, VerifiedDraft]) -> None:
+        """Move a step's inexact sequences back as the device did. The step before is complete."""
+        step = batch.output
+        for index in step.inexact:
+            sequence = batch.sequences[index]
+            step.starts[index] -= verified[sequence].rejected
+            if step.starts[index] == sequence.progress.computed:
+                sequence.progress.scheduled = step.starts[index] + step.counts[index]
 
     def record_cost(self, batch: ScheduledBatch, result: ModelOutput) -> None:
         """Learn from a step's timings how many draft and prefill rows the next ones can afford."""
@@ -215,6 +241,12 @@ class Scheduler:
         """Tell the workers what they keep in the slot of a sequence that has just taken it."""
         slot = sequence.allocation.table.slot
         output.new_requests[slot] = sequence.metadata(0)
+        if sequence.max_tokens:
+            output.first_draws[slot] = FirstDraw(
+                position=len(sequence.tokens) - 1,
+                prompt_length=sequence.prompt_length,
+                plain=sequence.plain and not sequence.penalties,
+            )
         if sequence.adapter:
             output.adapters[slot] = self.admission.adapters.slot_of(sequence.adapter)
         if boundary := sequence.request.second_segment:
@@ -251,44 +283,6 @@ class Scheduler:
                 sound = succeeded and start == sequence.progress.computed
                 assert sequence.allocation.states is not None
                 states.complete(sequence.allocation.states, step, sequence.page_hashes, sound)
-
-    def _drafts(self, chosen: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """Drafts get what is left of the step, its logits and the pages. They preempt no one."""
-        rows = sum(chosen.values())
-        speculator = (
-            self.speculator if self.speculator and self.speculator.affords_drafts(rows) else None
-        )
-        if not (speculator or self.admission.verifying):
-            return {}
-        sampling = [
-            s for s, count in chosen.items() if s.progress.scheduled + count == len(s.tokens)
-        ]
-        capacity = self._capacity
-        room = min(capacity.max_batch_tokens - rows, capacity.max_sampled_rows - len(sampling))
-        ready = [sequence for sequence in sampling if sequence.answer.prompt_scores is None]
-        drafts = self._expected_tokens(ready, room) if self.admission.verifying else {}
-        if speculator and not drafts and (ready := [s for s in ready if s.answer.expected is None]):
-            drafts = speculator.drafts(ready, rows, room)
-        if self._long_rope:
-            self._long_rope.cut_drafts(drafts)
-        for sequence, draft in drafts.items():
-            table = sequence.allocation.table
-            known = len(sequence.tokens)
-            while draft and self.cache.missing(table, known + len(draft)) > self.cache.pool.free:
-                draft.pop()
-            self.cache.reserve(table, known + len(draft))
-        return drafts
-
-    def _expected_tokens(self, ready: list[Sequence], room: int) -> dict[Sequence, list[int]]:
-        """An answer that is being checked is a sure draft, so it takes all the room there is."""
-        drafts = {}
-        for s in ready:
-            if (expected := s.answer.expected) and (self._can_resample or not s.stateful):
-                most = min(room, MAX_UNSETTLED - 1) if self.states else room
-                end = min(s.generated + most, len(expected) - 1, s.max_tokens - 1)
-                drafts[s] = expected[s.generated : end]
-                room -= len(drafts[s])
-        return drafts
 
     def _start(self, sequence: Sequence, cached_tokens: int) -> None:
         """A sequence has been admitted, and goes on from what the prefix cache had of it."""

@@ -25,7 +25,10 @@ class Progress:
     scheduled: int = 0
     """What `computed` will be if the steps in flight go as planned."""
     awaited: int = 0
-    """Under async scheduling: the number of sampled tokens that the host has not read, 0 or 1."""
+    """Under async scheduling: the most tokens that the step in flight can give it, if it goes on.
+
+    That is 1, plus the length of its draft in that step.
+    """
     in_flight: int = 0
     """The number of unfinished steps that it is in."""
 
@@ -111,6 +114,15 @@ class Sequence:
     @property
     def finished(self) -> bool:
         return self.answer.finished
+
+    @property
+    def awaited(self) -> int:
+        return self.progress.awaited
+
+    @property
+    def planned_length(self) -> int:
+        """Its length, once all the tokens that it awaits have come."""
+        return len(self.tokens) + self.progress.awaited
 
     @property
     def behind(self) -> int:

@@ -73,6 +73,16 @@ class StatsRecorder:
                 if then is None:
                     self._metrics.first_token.observe(now - each.arrived_at)
 
+    def passed_drafts(self, accepted: list[int]) -> None:
+        """Some of the sequences that `passed` also took this many draft tokens, at that moment."""
+        if total := sum(accepted):
+            metrics = self._metrics
+            self._generated += total
+            metrics.inter_token.observe(0.0, total)
+            metrics.accepted_tokens.inc(total)
+            for position in range(max(accepted)):
+                metrics.accepted_at[position].inc(sum(count > position for count in accepted))
+
     def replayed(self, sequence: Sequence, outputs: list[EngineOutput]) -> None:
         """A sequence's newest tokens came from the replay cache. Any thread may call this."""
         self._time_token(sequence.timestamps)

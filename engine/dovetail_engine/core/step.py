@@ -1,18 +1,22 @@
 """One step in flight: what is drawn from it, and how the results become outputs."""
 
 import time
+from dataclasses import replace
 
 from dovetail_engine.core.metadata_builder import MetadataBuilder
 from dovetail_engine.core.scheduler import ScheduledBatch
 from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.core.stats import StatsRecorder
 from dovetail_engine.core.stop_checks import StopChecks
+from dovetail_engine.protocol.cells import DRAWN, TokenCells
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
 from dovetail_engine.protocol.step import (
     NO_TOKEN,
+    DeviceDraft,
     ModelOutput,
     PromptLogprobsRequest,
     SamplingInput,
+    VerifiedDraft,
 )
 
 MASK_SECONDS = 0.05
@@ -36,9 +40,12 @@ class Step:
         builder: MetadataBuilder,
         checks: StopChecks,
         stats: StatsRecorder,
-        keep_tokens: bool,
+        cells: TokenCells | None,
     ) -> None:
-        """The batch's sequences must have taken the tokens of their earlier steps."""
+        """The batch's sequences must have taken the tokens of their earlier steps.
+
+        With `cells`, the device keeps what it draws, if a step could run ahead on that.
+        """
         self.batch = batch
         self._builder = builder
         self._checks = checks
@@ -54,7 +61,15 @@ class Step:
             checks.admit(sequence)
             builder.admit(sequence)
         self._find_rows()
-        self.inputs = self._sampling_input(keep_tokens and not batch.drafts)
+        self.draft_starts: dict[Sequence, int] = {}
+        """The position of each draft that was made on the device."""
+        self.verified: dict[Sequence, VerifiedDraft] = {}
+        """What those drafts held, from the first `commit` on."""
+        self.inputs = (
+            self._with_device_drafts(cells)
+            if cells and batch.drafts
+            else self._sampling_input(keep_tokens=cells is not None)
+        )
         """What is drawn in the current round."""
 
     def _find_rows(self) -> None:
@@ -99,6 +114,22 @@ class Step:
         self.inputs = self._sampling_input(keep_tokens=False)
         return self.inputs
 
+    def _with_device_drafts(self, cells: TokenCells) -> SamplingInput:
+        """The first round's draws. No step can run ahead of a draft that the host must verify."""
+        on_device = [s for s, draft in self._drafts.items() if draft[0] < 0]
+        in_order = len(on_device) < len(self._drafts) or any(s.stateful for s in on_device)
+        inputs = self._sampling_input(keep_tokens=not in_order)
+        kept_in = list(inputs.slots)
+        for draws in self._draft_draws.values():
+            for row, draw in enumerate(draws, DRAWN + 1):
+                kept_in[draw] = cells.at(row, inputs.slots[draw])
+        self.draft_starts = {s: len(s.tokens) for s in on_device if s in self._next_row}
+        drafted = [
+            DeviceDraft(s.allocation.table.slot, len(self._drafts[s]), after=s.tokens[-1])
+            for s in self.draft_starts
+        ]
+        return replace(inputs, cells=kept_in, drafted=drafted)
+
     def _sampling_input(self, keep_tokens: bool) -> SamplingInput:
         scoring = list(self._scoring.values())
         inputs = SamplingInput(prompt_logprobs=scoring, keep_tokens=keep_tokens)
@@ -140,13 +171,15 @@ class Step:
         if not self.inputs.keep_tokens:
             return None
         absent = {
-            draw
+            self.inputs.slots[draw]
             for draw, row in self.inputs.metadata.items()
             if row.error or row.needs_host or self._builder.all_on_host
         }
         if 2 * len(absent) > len(self._next_row):
             return None
-        return [sequence for draw, sequence in enumerate(self._next_row) if draw not in absent]
+        if not absent:
+            return list(self._next_row)
+        return [s for s in self._next_row if s.allocation.table.slot not in absent]
 
     def commit(self, result: ModelOutput) -> list[EngineOutput]:
         """Give the sequences the answer to `inputs`."""
@@ -155,11 +188,15 @@ class Step:
         if result.error:
             unfinished = [s.answer for s in self.batch.sequences if not s.finished]
             return [answer.end_without_token("error", result.error) for answer in unfinished]
+        if self.inputs.drafted:
+            self.verified = dict(zip(self.draft_starts, result.verified, strict=True))
+            self._drafts |= {sequence: draft.tokens for sequence, draft in self.verified.items()}
         outputs = self._commit_scores(result)
         passing = self._checks.passing(self.inputs, result).tolist()
         if self._stats.traces:
             passing = [False] * len(passing)
         passed = []
+        accepted = []
         tokens = result.tokens.tolist()
         drafts = self._drafts
         for draw, sequence in enumerate(open_before):
@@ -169,12 +206,20 @@ class Step:
                 passed.append(sequence.timestamps)
                 continue
             draws = [draw, *self._draft_draws.get(sequence, ())]
+            if len(draws) > 1 and not answer.finished and all(map(passing.__getitem__, draws)):
+                taken = _up_to_a_mismatch([tokens[each] for each in draws], drafts[sequence])
+                outputs += map(answer.pass_through, taken)
+                passed.append(sequence.timestamps)
+                accepted.append(len(taken) - 1)
+                continue
             for each in draws:
                 if not self._commit_draw(sequence, result, each, outputs):
                     break
             else:
                 self._next_row[sequence] = open_before[sequence] + len(draws)
         self._stats.passed(passed)
+        if accepted:
+            self._stats.passed_drafts(accepted)
         return outputs
 
     def _commit_scores(self, result: ModelOutput) -> list[EngineOutput]:
@@ -218,3 +263,11 @@ class Step:
         if answer.finished:
             self._stats.ended(sequence, outputs[-1])
         return verification == "accepted" and not answer.finished
+
+
+def _up_to_a_mismatch(drawn: list[int], draft: list[int]) -> list[int]:
+    """The draws that count: those that confirm the draft, and one more."""
+    for index, token in enumerate(draft):
+        if drawn[index] != token:
+            return drawn[: index + 1]
+    return drawn

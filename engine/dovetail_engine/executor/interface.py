@@ -32,7 +32,10 @@ class Executor(Protocol):
         """
 
     def draft(self, inputs: DraftInput) -> ModelOutput:
-        """Run the model that drafts, and wait for its tokens, which come back as `drafts`."""
+        """Run the model that drafts, and wait for its tokens, which come back as `drafts`.
+
+        With no `rows`, the pass is only queued. It may come between a `sample` and its `collect`.
+        """
 
     def control(self, command: Command[Result]) -> list[Result]:
         """Run a command on every worker, and return their results in the order of the stages.

@@ -17,7 +17,7 @@ class LocalExecutor:
         self._draws: Pending | None = None
 
     def execute(self, step: SchedulerOutput) -> None:
-        self._forward = self.worker.execute(step)
+        self._forward = self.worker.execute(step, overlap=True)
 
     def sample(self, inputs: SamplingInput) -> None:
         assert self._forward is not None
@@ -35,7 +35,8 @@ class LocalExecutor:
         return self.worker.draft(inputs)
 
     def control(self, command: Command[Result]) -> list[Result]:
-        # A device runs its work in order, so the command follows any that is still queued.
+        if self._forward:
+            self.worker.seconds(self._forward)  # A command may write to what that pass reads.
         return results_of(command, [run_command(command, self.worker)])
 
     def cancel(self, request_id: str) -> None:

@@ -80,6 +80,10 @@ class Attention(Module):
         ]
 
     @property
+    def head_dim(self) -> int:
+        return self._heads.dim
+
+    @property
     def cache_spec(self) -> LayerSpec:
         if self._window:
             return SlidingWindowSpec(self._heads, self._window)

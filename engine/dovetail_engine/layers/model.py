@@ -13,6 +13,7 @@ from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.layer_range import LayerRange
 from dovetail_engine.layers.lora import Lora
 from dovetail_engine.layers.module import ForwardContext, Module
+from dovetail_engine.layers.rope import Rope
 from dovetail_engine.layers.weights import TensorSource, WeightLoader
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.pooling import Pooling
@@ -63,11 +64,16 @@ class Model(ABC):
         positions = self.config.max_positions
         return min((self.pooling and self.pooling.window) or positions, positions)
 
+    @property
+    def ropes(self) -> list[tuple[Rope, int]]:
+        """The rope and the head size of each attention layer that has a rope."""
+        modules = (module for layer in self.layers for module in layer.descendants())
+        layers = (module for module in modules if isinstance(module, Attention))
+        return [(layer.rope, layer.head_dim) for layer in layers if layer.rope]
+
     def short_window(self, max_model_len: int) -> int:
         """The length past which longrope changes its factors, or 0 if no sequence can pass it."""
-        modules = (module for layer in self.layers for module in layer.descendants())
-        ropes = {module.rope for module in modules if isinstance(module, Attention)}
-        lengths = {rope.trained_length for rope in ropes if rope and rope.long_divisors}
+        lengths = {rope.trained_length for rope, _ in self.ropes if rope.long_divisors}
         if len(lengths) > 1:
             raise ModelError("Layers with longrope must have the same original window.")
         return next((length for length in lengths if length < max_model_len), 0)

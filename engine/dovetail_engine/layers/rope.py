@@ -106,7 +106,9 @@ class Rope:
         With `long`, it is the table of a sequence that is longer than `trained_length`.
         """
         dim = self.rotary_dim(head_dim)
-        frequencies = 1.0 / self.theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+        exponents = torch.arange(0, dim, 2, dtype=torch.float32) / dim
+        # In fp32, the last bit of torch's powers follows the processor's vector width.
+        frequencies = 1.0 / (self.theta ** exponents.double()).float()
         slowed = self._slowed_share(frequencies)
         frequencies = frequencies * (1 - slowed) + frequencies / self.factor * slowed
         if divisors := self.long_divisors if long and self.long_divisors else self.divisors:

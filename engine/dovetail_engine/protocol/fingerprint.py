@@ -5,9 +5,16 @@ import json
 from collections.abc import Mapping
 
 ARITHMETIC_VERSION = 1
-"""Raise this with any change that gives the same request other tokens or logprobs.
+"""Raise this with any change that gives the same request other tokens or logprobs on a CPU.
 
 tests/engine/golden.json holds the answers of each version, and fails until it is raised.
+"""
+
+TRITON_ARITHMETIC_VERSION = 1
+"""Raise this with any change that gives the same request other tokens or logprobs on a GPU.
+
+tests/engine/golden_triton.json holds the interpreter's answers and the compiled kernels' arithmetic
+for each version, and fails until it is raised.
 """
 
 Parts = Mapping[str, str]

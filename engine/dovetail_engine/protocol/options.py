@@ -129,7 +129,8 @@ class EngineOptions:
     max_batch_tokens: int | None = None
     kv_cache_gb: float | None = None
     gpu_memory_utilization: float = 0.9
-    batch_invariant: bool = False
+    batch_invariant: bool = True
+    tuning_dir: str | None = None
     screened_head: bool | None = None
     prefix_cache: bool = True
     replay_cache_mb: float = 64

@@ -1,5 +1,6 @@
 """What the engine gives out: token events, and the text and tool calls that they add."""
 
+import functools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -18,6 +19,10 @@ class TokenEvent(NamedTuple):
     top_logprobs: tuple[tuple[int, float], ...] = ()
     forced: bool = False
     """A rule forced it. It then has figures only if the caller asked, so rules must ignore them."""
+
+
+plain_event = functools.cache(TokenEvent)
+"""The event of a token that has no figures. Sharing it gives the collector less to walk."""
 
 
 class ToolCallDelta(NamedTuple):

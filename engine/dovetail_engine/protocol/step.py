@@ -29,6 +29,25 @@ def _column() -> "array[int]":
     return array("i")
 
 
+class FirstDraw(NamedTuple):
+    """Lets a worker tell which rows of a request give tokens before it is asked for them."""
+
+    position: int
+    """That of its last known token. This row and each later one gives a token."""
+    prompt_length: int
+    plain: bool
+    """Whether its settings are all that a draw needs, so that it has no rules and no penalties."""
+
+
+class DraftDraw(NamedTuple):
+    """A draft token to draw, which stays on the device."""
+
+    row: int
+    cell: int
+    settings: tuple[float, ...]
+    """A row of `SETTINGS`. The device adds the row's position to its counter."""
+
+
 @dataclass(frozen=True)
 class SchedulerOutput:
     """One forward pass. Sequence `i` computes `counts[i]` tokens from position `starts[i]`."""
@@ -37,9 +56,16 @@ class SchedulerOutput:
     starts: "array[int]" = field(default_factory=_column)
     counts: "array[int]" = field(default_factory=_column)
     tokens: "array[int]" = field(default_factory=_column)
-    """Those tokens, sequence after sequence, each a row. A negative one is a `last_token_of`."""
+    """Those tokens, sequence after sequence, each a row. A negative one is a placeholder."""
+    inexact: list[int] = field(default_factory=list)
+    """Each `i` whose start counts on a draft of the step before being accepted in full.
+
+    The device moves such a sequence back by the tokens that were rejected.
+    """
     new_requests: dict[int, SamplingMetadata] = field(default_factory=dict)
     """For each slot that was just taken, its request's settings at output position 0."""
+    first_draws: dict[int, FirstDraw] = field(default_factory=dict)
+    """For each of those slots, unless its request draws nothing."""
     page_updates: "array[int]" = field(default_factory=_column)
     """New entries of the page tables, as runs of group, slot, index in the sequence, and page."""
     states: "array[int]" = field(default_factory=_column)
@@ -52,6 +78,8 @@ class SchedulerOutput:
     """The `second_segment` of each new request that has one, by its request slot."""
     long_rope: list[int] = field(default_factory=list)
     """The request slots of this step's sequences that rotate with longrope's long factors."""
+    draft_draws: Sequence[DraftDraw] = ()
+    """In a pass of the model that drafts, the tokens that the host does not wait for."""
 
 
 class PromptLogprobsRequest(NamedTuple):
@@ -60,6 +88,15 @@ class PromptLogprobsRequest(NamedTuple):
     row: int
     targets: Sequence[int]
     alternatives: int
+
+
+class DeviceDraft(NamedTuple):
+    """A draft whose tokens only the device has."""
+
+    slot: int
+    length: int
+    after: int
+    """The token that it follows."""
 
 
 @dataclass(frozen=True)
@@ -78,16 +115,20 @@ class SamplingInput:
     """Output tokens to add to the counts before the draws, as pairs of slot and token."""
     keep_tokens: bool = False
     """Whether each slot keeps the token drawn for it, for a step that starts before it is read."""
+    cells: Sequence[int] = ()
+    """Where each draw is kept, if some follow draft tokens. Otherwise these are the `slots`."""
+    drafted: Sequence[DeviceDraft] = ()
+    """The device compares each of these with its slot's draws, and keeps the last that counts."""
     pooled: list[range] = field(default_factory=list)
     """This step's rows of each text that ends in it and is to be pooled."""
 
 
 class DraftInput(NamedTuple):
-    """One forward pass of the model that drafts, and the rows to draw a draft token from."""
+    """One forward pass of the model that drafts, and the rows to draw the host a token from."""
 
     step: SchedulerOutput
-    rows: Sequence[int]
-    settings: Sequence[SamplingMetadata]
+    rows: Sequence[int] = ()
+    settings: Sequence[SamplingMetadata] = ()
     """For each of `rows`, those of the position that it guesses."""
 
 
@@ -97,6 +138,20 @@ class Proposal(NamedTuple):
     token: int
     confidence: float
     """The highest probability in its row."""
+
+
+class VerifiedDraft(NamedTuple):
+    """What a `DeviceDraft` held, and how many of its last tokens the device rejected."""
+
+    tokens: list[int]
+    rejected: int
+
+
+class DraftTiming(NamedTuple):
+    """A pass of the model that drafts, for which the host did not wait."""
+
+    rows: int
+    seconds: float
 
 
 @dataclass
@@ -110,9 +165,11 @@ class ModelOutput:
     prompt_logprobs: list[list[TokenEvent]] = field(default_factory=list)
     pooled: list[bytes] = field(default_factory=list)
     drafts: Sequence[Proposal] = ()
+    verified: Sequence[VerifiedDraft] = ()
     error: str | None = None
     """Why the whole step failed, in a way that later steps can survive."""
 
     forward_seconds: float = 0.0
     sample_timings: dict[str, SampleTiming] = field(default_factory=dict)
+    draft_timings: Sequence[DraftTiming] = ()
     stage_timings: Sequence[StageTiming] = ()

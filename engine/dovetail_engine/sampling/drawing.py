@@ -29,6 +29,8 @@ class SamplingBatch(NamedTuple):
     """From the request slots, if any row has penalties."""
     suppressed: Changes | None = None
     """The bans that the checkpoint puts on every row."""
+    uploaded: DrawSettings | None = None
+    """The settings, if they are on the device already."""
 
     @classmethod
     def of(cls, rows: Sequence[SamplingMetadata]) -> Self:
@@ -51,6 +53,8 @@ def copy_rows(kernels: Kernels, logits: Tensor, rows: Sequence[int] | np.ndarray
 
 
 def draw_settings(kernels: Kernels, batch: SamplingBatch) -> DrawSettings:
+    if batch.uploaded:
+        return batch.uploaded
     columns = [np.ascontiguousarray(batch.settings[name]) for name in DrawSettings._fields]
     return DrawSettings(*kernels.runtime.upload(columns))
 

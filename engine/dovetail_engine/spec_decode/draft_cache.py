@@ -7,12 +7,13 @@ from dovetail_engine.cache.allocation import Allocation
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.manager import KVCacheManager, PageHashes, PageTable
 from dovetail_engine.cache.states import SequenceStates, StateManager
+from dovetail_engine.protocol.cells import PREVIOUS, TokenCells
 from dovetail_engine.protocol.sampling import SamplingMetadata
-from dovetail_engine.protocol.step import SchedulerOutput
+from dovetail_engine.protocol.step import SchedulerOutput, last_token_of
 
 
 class Running(Protocol):
-    """What drafting needs of a running sequence that is in no step."""
+    """What drafting needs of a running sequence."""
 
     tokens: list[int]
     allocation: Allocation
@@ -20,6 +21,12 @@ class Running(Protocol):
 
     @property
     def generated(self) -> int: ...
+
+    @property
+    def awaited(self) -> int: ...
+
+    @property
+    def planned_length(self) -> int: ...
 
     @property
     def behind(self) -> int: ...
@@ -33,12 +40,15 @@ class DraftCache(Protocol):
     ) -> bool:
         """Add up to `room` rows. True if the last then gives the token after `draft`."""
 
+    def confirm(self, sequence: Running, end: int) -> None:
+        """The passes that drafted on the device reached `end`, and a step has verified them."""
+
     def release(self, sequence: Running) -> None:
         """The sequence is about to lose its slot."""
 
 
 def _has_pages(cache: KVCacheManager, table: PageTable, end: int, step: SchedulerOutput) -> bool:
-    """Take pages for `end` tokens, if they are free."""
+    """Take pages for `end` tokens, if they are free, and add the table's updates to the step."""
     if end > table.allocated:
         if cache.missing(table, end) > cache.pool.free:
             return False
@@ -47,15 +57,21 @@ def _has_pages(cache: KVCacheManager, table: PageTable, end: int, step: Schedule
             return False
         cache.allocate(table, end)
         step.page_updates.fromlist(table.updates)
-        table.updates.clear()
     return True
 
 
-def _add_rows(step: SchedulerOutput, slot: int, start: int, tokens: list[int]) -> None:
-    step.slots.append(slot)
+def _add_rows(step: SchedulerOutput, sequence: Running, start: int, tokens: list[int]) -> None:
+    if sequence.awaited > 1:
+        step.inexact.append(len(step.slots))
+    step.slots.append(sequence.allocation.table.slot)
     step.starts.append(start)
     step.counts.append(len(tokens))
     step.tokens.fromlist(tokens)
+
+
+def _last_token(sequence: Running) -> int:
+    slot = sequence.allocation.table.slot
+    return last_token_of(slot) if sequence.awaited else sequence.tokens[-1]
 
 
 class SharedCache:
@@ -69,18 +85,24 @@ class SharedCache:
     ) -> bool:
         allocation = sequence.allocation
         table = allocation.table
-        last = len(sequence.tokens) - 1
+        last = sequence.planned_length - 1
         if table.is_new or sequence.behind != 1:
             return False
+        allocated = table.allocated
         if not _has_pages(self._cache, table, last + len(draft) + 1, step):
             return False
-        _add_rows(step, table.slot, last + len(draft), (draft or sequence.tokens)[-1:])
+        # A pass may fail and be done without, so the model's step sends the new pages again.
+        table.allocated = allocated
+        _add_rows(step, sequence, last + len(draft), draft[-1:] or [_last_token(sequence)])
         if allocation.long_rope:
             step.long_rope.append(table.slot)
         assert allocation.states is not None
         state = allocation.states.target
         step.states.extend((last, last, state, state))
         return True
+
+    def confirm(self, sequence: Running, end: int) -> None:
+        pass
 
     def release(self, sequence: Running) -> None:
         pass
@@ -102,9 +124,10 @@ class _Follower:
 class OwnCache:
     """A draft model reads a sequence only once it is asked to draft, a chunk in each step."""
 
-    def __init__(self, capacity: Capacity, prefix_cache: bool) -> None:
+    def __init__(self, capacity: Capacity, cells: TokenCells, prefix_cache: bool) -> None:
         self.cache = KVCacheManager(capacity)
         self._capacity = capacity
+        self._cells = cells
         self.states = StateManager(capacity, prefix_cache=False) if capacity.states else None
         self._prefix_cache = prefix_cache and not self.states
         self._followers: dict[Running, _Follower] = {}
@@ -113,30 +136,47 @@ class OwnCache:
         self, sequence: Running, draft: list[int], step: SchedulerOutput, room: int
     ) -> bool:
         known = len(sequence.tokens)
-        if known + len(draft) > self._capacity.max_model_len:
+        length = sequence.planned_length
+        if length + len(draft) > self._capacity.max_model_len:
             return False
         long_rope = 0 < self._capacity.short_window < known
         if (follower := self._followers.get(sequence)) and follower.long_rope != long_rope:
             self.release(sequence)
         if not (follower := self._followers.get(sequence) or self._admit(sequence, long_rope)):
             return False
-        if not draft:
+        if draft:
+            start = length + len(draft) - 1
+            tokens = draft[-1:]
+        elif sequence.awaited > 1:
+            # If all of the draft in flight is accepted, no pass has read its last token.
+            start = length - 2
+            tokens = [~self._cells.at(PREVIOUS, follower.table.slot), _last_token(sequence)]
+        else:
             self._keep_right_guesses(sequence, follower)
-        start = follower.confirmed + len(follower.guessed)
-        tokens = draft[-1:] or sequence.tokens[start : start + room]
+            start = follower.confirmed
+            tokens = sequence.tokens[start : start + room]
+            if sequence.awaited and len(tokens) < room:
+                tokens.append(_last_token(sequence))
         span = range(start, start + len(tokens))
-        if not _has_pages(self.cache, follower.table, span.stop, step):
+        if len(span) > room or not _has_pages(self.cache, follower.table, span.stop, step):
             return False
+        follower.table.updates.clear()
         if self.states and follower.states:
             self.states.schedule(follower.states, span, known, [], 0, step)
-        _add_rows(step, follower.table.slot, start, tokens)
+        _add_rows(step, sequence, start, tokens)
         if long_rope:
             step.long_rope.append(follower.table.slot)
         if draft:
             follower.guessed += tokens
-        else:
-            self._advance(sequence, follower, span.stop)
-        return span.stop >= known
+        elif start < known:
+            self._advance(sequence, follower, min(span.stop, known))
+        return span.stop >= length
+
+    def confirm(self, sequence: Running, end: int) -> None:
+        if follower := self._followers.get(sequence):
+            follower.guessed = []
+            self._advance(sequence, follower, min(end, len(sequence.tokens) - 1))
+            self.cache.free_unneeded(follower.table, follower.confirmed)
 
     def release(self, sequence: Running) -> None:
         if follower := self._followers.pop(sequence, None):
@@ -149,7 +189,7 @@ class OwnCache:
         size = self._capacity.page_size
         hashes = sequence.page_hashes[: (known - 1) // size] if self._prefix_cache else []
         prefix = hashes[: self.cache.cached_prefix(hashes)]
-        if self.states and not self.states.pool.free:
+        if sequence.awaited > 1 or (self.states and not self.states.pool.free):
             return None
         if (table := self.cache.admit(sequence.allocation.table.slot, prefix, known)) is None:
             return None

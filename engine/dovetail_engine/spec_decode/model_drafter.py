@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from dovetail_engine.cache.manager import KVCacheManager
 from dovetail_engine.control import DraftModelInfo
+from dovetail_engine.protocol.cells import TokenCells
 from dovetail_engine.protocol.step import MAX_DRAFTING, DraftInput, ModelOutput, SchedulerOutput
 from dovetail_engine.spec_decode.draft_cache import DraftCache, OwnCache, Running, SharedCache
 from dovetail_engine.spec_decode.drafters import DraftToken
@@ -52,6 +53,8 @@ class _Record:
     rate: _Rate = field(default_factory=_Rate)
     start: int = 0
     draft: list[tuple[int, _Rate]] = field(default_factory=list)
+    settings: tuple[float, ...] = ()
+    """Those of its draws on the device, which are the same at every position."""
 
 
 S = TypeVar("S", bound=Running)
@@ -63,15 +66,17 @@ class ModelDrafter:
         model: DraftModelInfo,
         run: Callable[[DraftInput], ModelOutput],
         pages: KVCacheManager,
+        cells: TokenCells,
         prefix_cache: bool,
     ) -> None:
         """`run` is the executor's `draft`. `pages` are those of the model that it drafts for."""
         self.capacity = capacity = model.capacity
         self._relative_size = model.relative_size
         self._run = run
+        self._cells = cells
         self._cost = StepCost()
         self.cache: DraftCache = (
-            SharedCache(pages) if model.shares_cache else OwnCache(capacity, prefix_cache)
+            SharedCache(pages) if model.shares_cache else OwnCache(capacity, cells, prefix_cache)
         )
         self._records: dict[Running, _Record] = {}
         self._levels = [_Rate(0.4 + 0.6 * (level + 0.5) / _LEVELS) for level in range(_LEVELS)]
@@ -86,16 +91,11 @@ class ModelDrafter:
         seconds = self._cost.seconds(sequences)
         return seconds / step_seconds if seconds and step_seconds else self._relative_size
 
-    def fade(self, sequences: Sequence[Running]) -> None:
-        """Let a step pass, so that a sequence whose drafts failed is tried again in time."""
-        for record in filter(None, map(self._records.get, sequences)):
-            record.rate.fade(_MEMORY)
-
     def learn(self, sequences: Sequence[Running]) -> None:
         """Compare their last drafts with what came, once in each step that could draft."""
-        self.fade(sequences)
         for sequence in sequences:
             if record := self._records.get(sequence):
+                record.rate.fade(_MEMORY)  # So one whose drafts failed is tried again in time.
                 came = sequence.tokens[record.start :]
                 for (token, level), true in zip(record.draft, came, strict=False):
                     level.fade(_MEMORY**0.25)
@@ -135,6 +135,11 @@ class ModelDrafter:
         self._records.pop(sequence, None)
         self.cache.release(sequence)
 
+    def _record(self, sequence: Running) -> _Record:
+        if (record := self._records.get(sequence)) is None:
+            self._records[sequence] = record = _Record()
+        return record
+
     def _affordable_rows(self) -> int:
         """A draft model reads a long prompt in chunks that do not pause the streams for long."""
         rows = self.capacity.max_batch_tokens
@@ -142,11 +147,12 @@ class ModelDrafter:
             rows //= 2
         return rows
 
-    def _round(self, chosen: list[S], drafts: Mapping[S, list[DraftToken]]) -> dict[S, DraftToken]:
-        started = time.perf_counter()
+    def _next_pass(
+        self, chosen: list[S], drafts: Mapping[S, list[DraftToken]]
+    ) -> tuple[SchedulerOutput, dict[S, int]]:
+        """A pass for these sequences, and the row of each that it can draw a token for."""
         step = SchedulerOutput()
         drawing = {}
-        settings = []
         rows = self._affordable_rows()
         chosen = chosen[: min(rows, MAX_DRAFTING)]
         for index, sequence in enumerate(chosen):
@@ -154,9 +160,14 @@ class ModelDrafter:
             room = rows - len(step.tokens) - (len(chosen) - 1 - index)  # The rest need a row each.
             if self.cache.schedule(sequence, so_far, step, room):
                 drawing[sequence] = len(step.tokens) - 1
-                settings.append(sequence.metadata(sequence.generated + len(so_far)))
+        return step, drawing
+
+    def _round(self, chosen: list[S], drafts: Mapping[S, list[DraftToken]]) -> dict[S, DraftToken]:
+        started = time.perf_counter()
+        step, drawing = self._next_pass(chosen, drafts)
         if not step.tokens:
             return {}
+        settings = [s.metadata(s.generated + len(drafts.get(s, ()))) for s in drawing]
         output = self._run(DraftInput(step, [*drawing.values()], settings))
         if output.error:
             return {}
@@ -165,7 +176,7 @@ class ModelDrafter:
             self._cost.record(len(step.tokens), time.perf_counter() - started)
         for sequence, (token, confidence) in zip(drawing, output.drafts, strict=True):
             if token >= 0:
-                record = self._records.setdefault(sequence, _Record())
+                record = self._record(sequence)
                 level = self._levels[min(int(confidence * _LEVELS), _LEVELS - 1)]
                 record.start = len(sequence.tokens)
                 record.draft.append((token, level))

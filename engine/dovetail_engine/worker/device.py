@@ -6,19 +6,16 @@ import torch
 
 from dovetail_engine.machine import package_version
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_engine.protocol.fingerprint import ARITHMETIC_VERSION
+from dovetail_engine.protocol.fingerprint import ARITHMETIC_VERSION, TRITON_ARITHMETIC_VERSION
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_kernels.backends import interpreting
-from dovetail_kernels.sources import gpu_source_digest
 
 _PRECISIONS = {"fast": "fast", "precise": "precise, version 2"}
-"""Raise the version when a change of bits reaches only `precise`."""
+"""Raise the version when a change of bits reaches only `precise`, on a CPU."""
 
 
-def choose_dtype(options: EngineOptions, stored: torch.dtype, interpreted: bool) -> torch.dtype:
-    dtype = stored if options.dtype == "auto" else getattr(torch, options.dtype)
-    # Triton's interpreter multiplies bf16 wrongly.
-    return torch.float32 if interpreted and dtype == torch.bfloat16 else dtype
+def choose_dtype(options: EngineOptions, stored: torch.dtype) -> torch.dtype:
+    return stored if options.dtype == "auto" else getattr(torch, options.dtype)
 
 
 def choose_device(options: EngineOptions) -> torch.device:
@@ -52,14 +49,20 @@ def device_parts(options: EngineOptions, stored: torch.dtype) -> dict[str, str]:
     """The parts of the fingerprint that follow from the device that this process would choose."""
     device = choose_device(options)
     interpreted = is_interpreted(device)
-    dtype = str(choose_dtype(options, stored, interpreted)).removeprefix("torch.")
-    parts = {"arithmetic": str(ARITHMETIC_VERSION), "dtype": dtype}
+    dtype = str(choose_dtype(options, stored)).removeprefix("torch.")
     if device.type == "cpu" and not interpreted:
-        precision = _PRECISIONS[options.precision]
-        return parts | {"device": "cpu", "precision": precision, "reproducible": "yes"}
+        return {
+            "arithmetic": str(ARITHMETIC_VERSION),
+            "dtype": dtype,
+            "device": "cpu",
+            "precision": _PRECISIONS[options.precision],
+            "reproducible": "yes",
+        }
     name = "interpreter" if interpreted else torch.cuda.get_device_name(device)
-    return parts | {
+    return {
+        "arithmetic": f"triton {TRITON_ARITHMETIC_VERSION}",
+        "dtype": dtype,
         "device": f"{name}, {package_version('torch')}, {package_version('triton')}",
-        "kernels": gpu_source_digest(),
+        "precision": options.precision,
         "reproducible": "yes" if options.batch_invariant else "no: batch_invariant is off",
     }

@@ -10,13 +10,16 @@ from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.protocol.sampling import SETTINGS
 from dovetail_engine.sampling import drawing
 from dovetail_engine.sampling.drawing import SamplingBatch
+from dovetail_engine.worker.suppression import Suppression
 from dovetail_kernels.interface import Kernels
-from dovetail_kernels.interface.sampling import Changes
+from dovetail_kernels.interface.sampling import DrawSettings
+from dovetail_kernels.interface.step import OutputHead
 from dovetail_kernels.screening import can_screen
 
 SCREENED_ROWS = 4
 """The most rows that are screened together. More would need most of the head between them."""
 
+_MAX_CAPTURES = 512
 _CAP_ERROR = 1e-5  # The soft cap is not monotonic in its last bits. This is a share of the cap.
 
 
@@ -54,6 +57,12 @@ class Head:
             self._kernels.rowwise.softcap(logits, self._cap)
         return logits[:, : self._size]
 
+    def for_steps(self, allowed: Tensor | None) -> OutputHead | None:
+        """What a step needs to draw by itself. Screening is left to the sampler."""
+        if self._screen:
+            return None
+        return OutputHead(self._weight, self._size, self._cap, allowed, self._logits)
+
     def screens(self, batch: SamplingBatch) -> bool:
         """Whether every row can be screened. If one needs the whole head, it is read anyway."""
         if not self._screen or len(batch.settings) > SCREENED_ROWS or batch.described:
@@ -78,35 +87,55 @@ class Head:
         return kernels.sampling.contenders(low, high, drawing.draw_settings(kernels, batch))
 
 
-class LoneDraw:
-    """The head and the draw of one plain row, as a single capture.
+class PlainDraws:
+    """The head and the draws of adjacent plain rows, as a single capture.
 
     Making launches in Python with cold caches would take a tenth of a small model's step.
     """
 
-    def __init__(self, kernels: Kernels, head: Head, suppressed: Changes | None = None) -> None:
+    def __init__(self, kernels: Kernels, head: Head, suppression: Suppression) -> None:
         self._kernels = kernels
         self._head = head
-        # The kernels read these settings in place, so a replay sees new ones.
-        self._batch = SamplingBatch(np.zeros(1, SETTINGS), {}, suppressed=suppressed)
-        self._key: tuple[int, bool] | None = None
-        """The address of the captured row, and whether the capture screens."""
-        self._replay: Callable[[], object] = lambda: None
-        self._drawn: list[Tensor] = []
+        self._suppression = suppression
+        # The kernels read these in place, so a replay sees new settings.
+        self._columns = {
+            name: np.zeros(head.max_rows, SETTINGS[name]) for name in DrawSettings._fields
+        }
+        self._captures: dict[tuple[int, int, bool], Callable[[], list[Tensor]]] = {}
+        """By the address of the first row, the number of rows, and whether they are screened."""
 
     def takes(self, batch: SamplingBatch) -> bool:
-        plain = len(batch.settings) == 1 and not (batch.metadata or batch.penalties)
+        plain = not (batch.metadata or batch.penalties)
         return plain and self._kernels.runtime.uploads_in_place
 
-    def draw(self, hidden: Tensor, batch: SamplingBatch) -> list[Tensor]:
-        """As `drawing.draw`. The result is valid until the next call."""
-        self._batch.settings[:] = batch.settings
-        if (key := (hidden.data_ptr(), self._head.screens(batch))) != self._key:
-            self._replay = self._kernels.runtime.capture(lambda: self._record(hidden))
-            self._key = key
-        self._replay()
-        return self._drawn
+    def draw(self, hidden: Tensor, first: int, batch: SamplingBatch) -> list[Tensor]:
+        """As `drawing.draw`, from the row `first` on. The result is valid until the next call."""
+        rows = len(batch.settings)
+        for name, column in self._columns.items():
+            column[:rows] = batch.settings[name]
+        address = hidden.data_ptr() + first * hidden.stride(0) * hidden.itemsize
+        key = address, rows, self._head.screens(batch)
+        if key not in self._captures:
+            if len(self._captures) >= _MAX_CAPTURES:
+                self._captures.clear()
+            self._captures[key] = self._capture(hidden[first : first + rows], batch.settings)
+        return self._captures[key]()
 
-    def _record(self, hidden: Tensor) -> None:
-        logits = self._head.logits(hidden, self._batch)
-        self._drawn = drawing.draw(self._kernels, logits, None, self._batch)
+    def _capture(self, hidden: Tensor, settings: np.ndarray) -> Callable[[], list[Tensor]]:
+        runtime = self._kernels.runtime
+        rows = len(hidden)
+        uploaded = DrawSettings(*runtime.upload([each[:rows] for each in self._columns.values()]))
+        suppressed = self._suppression.changes(rows)
+        batch = SamplingBatch(settings, {}, suppressed=suppressed, uploaded=uploaded)
+        drawn: list[Tensor] = []
+
+        def record() -> None:
+            drawn[:] = drawing.draw(self._kernels, self._head.logits(hidden, batch), None, batch)
+
+        replay = runtime.capture(record)
+
+        def draw() -> list[Tensor]:
+            replay()
+            return drawn
+
+        return draw

@@ -24,7 +24,7 @@ from dovetail_engine.protocol.errors import OUT_OF_DEVICE_MEMORY, ModelError
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.sampling.host.paths import SamplerPool
 from dovetail_engine.text.vocabulary import Vocabulary
-from dovetail_engine.worker.device import choose_device, choose_dtype, is_interpreted
+from dovetail_engine.worker.device import choose_device, choose_dtype
 from dovetail_engine.worker.pooler import Pooler
 from dovetail_engine.worker.sampler import Sampler
 from dovetail_engine.worker.worker import LoadedDraft, ModelShard, Worker
@@ -94,8 +94,10 @@ def load_shard(
 ) -> tuple[ModelShard, Capacity]:
     """One stage's weights on its device, and the capacity that it has room for."""
     device = choose_device(options)
-    kernels = new_kernels(device, options.threads or 1, options.batch_invariant, options.precision)
-    dtype = choose_dtype(options, source.model.config.dtype, is_interpreted(device))
+    kernels = new_kernels(
+        device, options.threads or 1, options.batch_invariant, options.precision, options.tuning_dir
+    )
+    dtype = choose_dtype(options, source.model.config.dtype)
     model = _with_chosen_heads(source, options, kernels)
     limits = _lora_limits(model, options)
     plan = _LoadPlan(

@@ -16,16 +16,21 @@ from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.module import ForwardContext, Workspace
 from dovetail_engine.layers.norm import HIDDEN, RESIDUAL
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_engine.protocol.step import SchedulerOutput
+from dovetail_engine.protocol.sampling import SamplingMetadata
+from dovetail_engine.protocol.step import FirstDraw, SchedulerOutput
 from dovetail_engine.worker.caches import LayerCaches
 from dovetail_engine.worker.slots import RequestSlots
-from dovetail_engine.worker.step_inputs import StepInputs
+from dovetail_engine.worker.step_inputs import StepInputs, StepViews
+from dovetail_engine.worker.step_tail import DraftTail, StepDraws, StepTail
 from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.step import OutputHead
 
 log = logging.getLogger(__name__)
 
 _CAPTURED_SHAPES = 128
 _GRAPH_ROWS = 1024  # A larger step hides its launches, so padding it would only add work.
+_TRIAL_FILTERS = [(1.0, 0), (0.95, 20), (0.9, 0), (1.0, 1)]
+"""A top-p and a top-k for each way in which the tail draws."""
 
 
 def graph_buckets(capacity: Capacity) -> list[int]:
@@ -61,7 +66,14 @@ def _mixed_step(capacity: Capacity, rows: int, vocab_size: int) -> SchedulerOutp
     sequences = min(capacity.max_batch_size, capacity.states or capacity.max_batch_size)
     singles = min(rows - prompt, sequences - 1, spare_pages)
     tokens = [(1 + row) % vocab_size for row in range(prompt + singles)]
-    return dummy_step(capacity, [tokens[:prompt], *([token] for token in tokens[prompt:])], 0)
+    step = dummy_step(capacity, [tokens[:prompt], *([token] for token in tokens[prompt:])], 0)
+    for slot, count in enumerate(step.counts):
+        top_p, top_k = _TRIAL_FILTERS[slot % len(_TRIAL_FILTERS)]
+        step.new_requests[slot] = SamplingMetadata(
+            temperature=1.0, top_p=top_p, min_p=0.0, top_k=top_k, seed=slot, counter=rows
+        )
+        step.first_draws[slot] = FirstDraw(position=count - 1, prompt_length=count, plain=True)
+    return step
 
 
 class ModelRunner:
@@ -69,7 +81,7 @@ class ModelRunner:
 
     Where captures are cheap, every row count gets one. On a GPU, a step is padded to one of a few
     `buckets`, each with a CUDA graph that serves any mix of prompts, drafts and decode rows. A step
-    that is larger than them all runs eagerly.
+    that is larger than them all runs eagerly. The graph of a step of plain rows also draws them.
     """
 
     def __init__(
@@ -79,18 +91,25 @@ class ModelRunner:
         dtype: torch.dtype,
         capacity: Capacity,
         drafts_for: "ModelRunner | None" = None,
+        head: OutputHead | None = None,
     ) -> None:
-        """With `drafts_for`, it runs the multi-token head on that runner's slots and caches."""
+        """With `drafts_for`, it drafts for that runner. If they have one model, it runs that
+        model's multi-token head, on that runner's slots and caches.
+
+        With `head`, its steps end in a `StepTail`, if the back end has the kernels for one.
+        """
         self.model = model
         self._kernels = kernels
         self.capacity = capacity
-        self._forward = model.draft if drafts_for and isinstance(model, CausalLM) else model.forward
+        shared = drafts_for if drafts_for and drafts_for.model is model else None
+        self._forward = model.draft if shared and isinstance(model, CausalLM) else model.forward
+        last_tokens = drafts_for.slots.last_tokens if drafts_for else None
         self.slots: RequestSlots = (
-            drafts_for.slots if drafts_for else RequestSlots(kernels, capacity)
+            shared.slots if shared else RequestSlots(kernels, capacity, last_tokens)
         )
         self._caches: LayerCaches = (
-            drafts_for._caches
-            if drafts_for
+            shared._caches
+            if shared
             else LayerCaches(
                 kernels, model.cache_specs, model.caches_of(model.layer_range), capacity, dtype
             )
@@ -99,24 +118,36 @@ class ModelRunner:
         self._residual = workspace.buffer(RESIDUAL, model.config.hidden_size)
         self._hidden = workspace.buffer(HIDDEN, model.config.hidden_size)
         encoder = model if isinstance(model, Encoder) else None
-        self._inputs = StepInputs(kernels, capacity, self.slots, self._caches.by_group, encoder)
+        tail = DraftTail if drafts_for else StepTail
+        self._tail = tail(kernels.step, head, self.slots) if kernels.step and head else None
+        sections = [self._tail] if self._tail else []
+        self._inputs = StepInputs(
+            kernels, capacity, self.slots, self._caches.by_group, encoder, sections
+        )
         self._captures = functools.lru_cache(_CAPTURED_SHAPES)(self._capture)
         self.buckets: list[int] = []
         self._graphs: list[Callable[[], object]] = []
         if kernels.runtime.pads_steps:
             self._capture_buckets(capacity)
 
-    def forward(self, step: SchedulerOutput, incoming: Tensor | None = None) -> Tensor:
+    def forward(
+        self, step: SchedulerOutput, incoming: Tensor | None = None, overlap: bool = False
+    ) -> Tensor:
         """Every token's state, in order. It is valid until the next call.
 
-        `incoming` holds the bytes of the states that the stage before gave.
+        `incoming` holds the bytes of the states that the stage before gave. With `overlap`, even a
+        CPU may still be working when this returns: see `Runtime.start`.
         """
         rows = len(step.tokens)
         if incoming is not None:
             self._residual[:rows].view(torch.uint8).copy_(incoming)
         if not self._kernels.runtime.pads_steps:
             self._inputs.upload(step, rows)
-            self._captures(rows)()
+            replay = self._captures(rows)
+            if overlap:
+                self._kernels.runtime.start(replay)
+            else:
+                replay()
         elif (index := bisect.bisect_left(self.buckets, rows)) < len(self.buckets):
             self._inputs.upload(step, self.buckets[index])
             self._graphs[index]()
@@ -125,6 +156,16 @@ class ModelRunner:
             self._run(rows)
         return (self._hidden if self.model.layer_range.last else self._residual)[:rows]
 
+    @property
+    def draws(self) -> StepDraws | None:
+        """What the last step has drawn by itself."""
+        return self._tail.draws if self._tail else None
+
+    @property
+    def positions(self) -> Tensor:
+        """Those of the last step's rows, as the device has corrected them."""
+        return self._inputs.positions
+
     def drop_graphs(self) -> None:
         """From now on, its steps run eagerly."""
         self.buckets = []
@@ -132,6 +173,7 @@ class ModelRunner:
 
     def _run(self, rows: int) -> None:
         views = self._inputs.views(rows)
+        self._inputs.begin(views)
         context = ForwardContext(
             self._workspace,
             tokens=views.tokens,
@@ -140,6 +182,12 @@ class ModelRunner:
             encoder_rows=views.encoder_rows,
         )
         self._forward(context, self._caches.bind(views))
+        self._run_tail(views)
+
+    def _run_tail(self, views: StepViews) -> None:
+        if tail := self._tail:
+            hidden = self._hidden[: len(views.tokens)]
+            tail.run(hidden, views.paged[0].positions, views.sections[tail])
 
     def _capture(self, rows: int) -> Callable[[], object]:
         return self._kernels.runtime.capture(functools.partial(self._run, rows))
@@ -178,10 +226,20 @@ class ModelRunner:
         eager = functools.partial(self._run, bucket)
         replay = self._kernels.runtime.capture(eager)
         if replay is not eager:
-            replayed, expected = (self._trial(capacity, bucket, run) for run in (replay, eager))
-            if not torch.allclose(replayed, expected, rtol=2e-2, atol=2e-2):
+            replayed = self._trial(capacity, bucket, replay)
+            drew_the_same = self._draws_again_the_same(bucket)
+            expected = self._trial(capacity, bucket, eager)
+            if not (drew_the_same and torch.allclose(replayed, expected, rtol=2e-2, atol=2e-2)):
                 raise RuntimeError(f"a replay of {bucket} rows differs from the eager step.")
         return replay
+
+    def _draws_again_the_same(self, bucket: int) -> bool:
+        """Whether an eager tail gives the last step's tokens, from that step's own final states."""
+        if not (draws := self.draws):
+            return True
+        tokens = draws.tokens.clone()
+        self._run_tail(self._inputs.views(bucket))
+        return tokens.equal(draws.tokens)
 
     def _trial(self, capacity: Capacity, bucket: int, run: Callable[[], object]) -> Tensor:
         """Run a mixed step, and wait for the device, so that any error of its own is raised."""
@@ -189,6 +247,8 @@ class ModelRunner:
         self._inputs.upload(step, bucket)
         self._residual[:bucket].fill_(1)  # This is what a later stage starts from.
         self._hidden[:bucket].zero_()
+        if draws := self.draws:
+            draws.tokens.zero_()
         started = self._kernels.runtime.mark()
         run()
         self._kernels.runtime.seconds(started, self._kernels.runtime.mark())

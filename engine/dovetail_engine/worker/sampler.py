@@ -31,13 +31,16 @@ from dovetail_engine.sampling.host.paths import HostPaths, SamplerPool
 from dovetail_engine.sampling.host.sampler import warm_up_metadata
 from dovetail_engine.sampling.host.staging import StagingBuffer
 from dovetail_engine.text.vocabulary import Vocabulary
-from dovetail_engine.worker.head import Head, LoneDraw
+from dovetail_engine.worker.head import Head, PlainDraws
 from dovetail_engine.worker.slots import RequestSlots, TokenCounts
+from dovetail_engine.worker.step_tail import StepDraws
 from dovetail_engine.worker.suppression import Suppression
 from dovetail_kernels.interface import Kernels
 
 Pending = Callable[[], ModelOutput]
 """Waits for draws that have been started. It must be called before the next ones are."""
+
+_NO_METADATA = SamplingBatch.of([])
 
 
 class Sampler:
@@ -62,7 +65,10 @@ class Sampler:
         self._head = Head(kernels, model, vocab_size, rows)
         self.logits = self._head.logits
         self._suppression = Suppression(kernels, vocabulary.bans.always, rows)
-        self._lone = LoneDraw(kernels, self._head, self._suppression.changes(1))
+        self._plain = PlainDraws(kernels, self._head, self._suppression)
+        allowed = self._suppression.allowed(vocab_size)
+        self.plain_head = None if options.all_on_host else self._head.for_steps(allowed)
+        """With this, a step of plain rows can draw them by itself."""
         self._no_logits = torch.empty(0, vocab_size)
         self._kept: tuple[list[int], Tensor] | None = None
         """Once a step is drawn from again: its open rows, and their logits."""
@@ -81,12 +87,17 @@ class Sampler:
         self.logits(hidden[:1], SamplingBatch.of([greedy]))
         self.host.inline.warm_up()
 
-    def sample(self, hidden: Tensor, inputs: SamplingInput, slots: RequestSlots) -> Pending:
-        """Score the prompt tokens and start the draws that a step asks for."""
+    def sample(
+        self, hidden: Tensor, inputs: SamplingInput, slots: RequestSlots, draws: StepDraws | None
+    ) -> Pending:
+        """Score the prompt tokens and start the draws that a step asks for, or take its `draws`."""
         self.timings = {}
         self._kept = None
         scores = [self._score(hidden, request) for request in inputs.prompt_logprobs]
-        pending = self._draw(hidden, inputs, slots)
+        if draws and (places := draws.places_of(inputs)) is not None:
+            pending = self._take(draws.tokens, places)
+        else:
+            pending = self._draw(hidden, inputs, slots)
 
         def finish() -> ModelOutput:
             output = pending()
@@ -127,15 +138,31 @@ class Sampler:
             ]
         return events
 
+    def _take(self, tokens: Tensor, places: np.ndarray) -> Pending:
+        """These tokens are already in their slots, and their time is part of the forward pass."""
+        output = ModelOutput(array("i", [NO_TOKEN]) * len(places), sample_timings=self.timings)
+        download = self.kernels.runtime.start_download([tokens])
+        copied = self.kernels.runtime.mark()
+
+        def finish() -> ModelOutput:
+            self.kernels.runtime.seconds(copied, copied)  # Waiting for the step is not copying.
+            draws = np.arange(len(places))
+            self._read_back(lambda: [download()[0][places]], _NO_METADATA, draws, output)
+            return output
+
+        return finish
+
     def _draw(self, hidden: Tensor, inputs: SamplingInput, slots: RequestSlots) -> Pending:
         output = ModelOutput(array("i", [NO_TOKEN]) * len(inputs.rows), sample_timings=self.timings)
         self._counts.update(inputs)
         on_device, on_host = self._route(inputs, output)
+        kept_in = inputs.cells or inputs.slots
         if inputs.keep_tokens and output.sampled:
-            forced = {inputs.slots[d]: s.event.token for d, s in output.sampled.items() if s.event}
+            forced = {kept_in[d]: s.event.token for d, s in output.sampled.items() if s.event}
             slots.keep_tokens(np.array([*forced]), self._upload([*forced.values()]))
         # Draws are put in the order of their paths, so each path's logits are one block.
-        order = np.concatenate([on_device, *filter(None, on_host.values())])
+        host_draws = [draw for draws in on_host.values() for draw in draws]
+        order = np.append(on_device, host_draws) if host_draws else on_device
         if not len(order):
             return lambda: output
         kernels = self.kernels
@@ -143,7 +170,7 @@ class Sampler:
         batch = self._batch(inputs, slots, on_device)
         drawn, for_host = self._draw_on_device(hidden, np.asarray(inputs.rows)[order], batch)
         if drawn and inputs.keep_tokens:
-            slots.keep_tokens(np.asarray(inputs.slots)[on_device], drawn[0])
+            slots.keep_tokens(np.asarray(kept_in)[on_device], drawn[0])
         ended = kernels.runtime.mark()
         download = kernels.runtime.start_download(drawn) if drawn else None
         finish_host = self._start_on_host(for_host, inputs, on_host, output)
@@ -166,8 +193,8 @@ class Sampler:
         if self._kept:
             kept_rows, kept = self._kept
             logits = drawing.copy_rows(self.kernels, kept, [kept_rows.index(row) for row in rows])
-        elif len(rows) == 1 and self._lone.takes(batch):
-            return self._lone.draw(self._select(hidden, rows), batch), self._no_logits
+        elif count == len(rows) and self._plain.takes(batch) and _are_adjacent(rows):
+            return self._plain.draw(hidden, int(rows[0]), batch), self._no_logits
         else:
             logits = self.logits(self._select(hidden, rows), batch if count == len(rows) else None)
         drawn = drawing.draw(self.kernels, logits[:count], None, batch) if count else []
@@ -254,11 +281,13 @@ class Sampler:
         self.timings[path] = SampleTiming(*map(operator.add, before, timing)) if before else timing
 
     def _select(self, rows: Tensor, places: np.ndarray) -> Tensor:
-        first = int(places[0])
-        count = len(places)
-        if count == 1 or (places == np.arange(first, first + count)).all():
-            return rows[first : first + count]
+        if _are_adjacent(places):
+            return rows[int(places[0]) : int(places[-1]) + 1]
         return rows.index_select(0, self._upload(places))
 
     def _upload(self, numbers: Sequence[int] | np.ndarray) -> Tensor:
         return self.kernels.runtime.upload([np.array(numbers, np.int64)])[0]
+
+
+def _are_adjacent(places: np.ndarray) -> bool:
+    return len(places) == 1 or bool((places[1:] - places[:-1] == 1).all())

@@ -6,12 +6,15 @@ from torch import Tensor
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.layout import layers_in_a_page
+from dovetail_engine.protocol import cells
 from dovetail_engine.protocol.sampling import SETTINGS
-from dovetail_engine.protocol.step import SamplingInput, SchedulerOutput
+from dovetail_engine.protocol.step import FirstDraw, SamplingInput, SchedulerOutput
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.interface.sampling import PenaltyCounts
 
 _NEVER = 2**31 - 1
+_NO_DRAW = FirstDraw(position=_NEVER, prompt_length=0, plain=False)
+_FIRST_DRAW = np.dtype([("position", np.int64), ("prompt_length", np.int64), ("plain", np.bool_)])
 
 
 def aligned(count: int) -> int:
@@ -22,7 +25,10 @@ def aligned(count: int) -> int:
 class RequestSlots:
     """A step sends only what has changed. What a slot's last request left in it is never read."""
 
-    def __init__(self, kernels: Kernels, capacity: Capacity) -> None:
+    def __init__(
+        self, kernels: Kernels, capacity: Capacity, last_tokens: Tensor | None = None
+    ) -> None:
+        """A draft model's slots are given the `last_tokens` of the model that it drafts for."""
         self._kernels = kernels
         self.pages_per_slot = aligned(capacity.pages_for(capacity.max_model_len))
         shape = len(capacity.groups), capacity.max_batch_size * self.pages_per_slot
@@ -30,32 +36,49 @@ class RequestSlots:
         """For each group of layers, the page lists of all slots, end to end."""
         self._strides = np.array([layers_in_a_page(s, capacity.groups) for s in capacity.groups])
         self._settings = np.zeros(capacity.max_batch_size, SETTINGS)
-        self.last_tokens = self.page_tables.new_zeros(capacity.max_batch_size)
+        if last_tokens is None:
+            last_tokens = self.page_tables.new_zeros(cells.ROWS * capacity.max_batch_size)
+        self.last_tokens = last_tokens
+        """The table that `protocol/cells.py` describes, flat."""
+        self.cells = cells.TokenCells(len(last_tokens) // cells.ROWS)
+        self.first_draws = np.array([_NO_DRAW] * capacity.max_batch_size, _FIRST_DRAW)
         self.adapters = np.full(capacity.max_batch_size, -1, np.int32)
         self.second_segments = np.full(capacity.max_batch_size, _NEVER, np.int32)
 
-    def update(self, scheduled: SchedulerOutput) -> None:
+    def admit(self, scheduled: SchedulerOutput) -> None:
         for slot, metadata in scheduled.new_requests.items():
             self._settings[slot] = metadata.settings
+            self.first_draws[slot] = scheduled.first_draws.get(slot, _NO_DRAW)
             self.adapters[slot] = scheduled.adapters.get(slot, -1)
             self.second_segments[slot] = scheduled.second_segments.get(slot, _NEVER)
+
+    def page_entries(self, scheduled: SchedulerOutput) -> list[np.ndarray]:
+        """The places of a step's new entries in the flat page tables, and what goes there."""
+        updates = np.array(scheduled.page_updates, np.int64).reshape(-1, 4)
+        groups, slots, indices, pages = updates.T
+        places = groups * self.page_tables.shape[1] + slots * self.pages_per_slot + indices
+        return [places, (pages * self._strides[groups]).astype(np.int32)]
+
+    def write_pages(self, scheduled: SchedulerOutput) -> None:
         if scheduled.page_updates:
-            updates = np.array(scheduled.page_updates, np.int64).reshape(-1, 4)
-            groups, slots, indices, pages = updates.T
-            places = groups * self.page_tables.shape[1] + slots * self.pages_per_slot + indices
-            entries = (pages * self._strides[groups]).astype(np.int32)
-            index, source = self._kernels.runtime.upload([places, entries])
+            index, source = self._kernels.runtime.upload(self.page_entries(scheduled))
             self.page_tables.view(-1).index_copy_(0, index, source)
 
     def fill_tokens(self, tokens: np.ndarray, uploaded: Tensor) -> None:
-        """In the device's copy of `tokens`, put each slot's last token where it is asked for."""
+        """In the device's copy of `tokens`, replace each placeholder by the token in its cell."""
         if len(rows := (tokens < 0).nonzero()[0]):
-            places, slots = self._kernels.runtime.upload([rows, ~tokens[rows]])
-            uploaded.index_copy_(0, places, self.last_tokens.index_select(0, slots))
+            places, sources = self._kernels.runtime.upload([rows, ~tokens[rows]])
+            uploaded.index_copy_(0, places, self.last_tokens.index_select(0, sources))
 
-    def keep_tokens(self, slots: np.ndarray, tokens: Tensor) -> None:
+    def move_back(self, places: np.ndarray, slots: np.ndarray, uploaded: Tensor) -> None:
+        """Lower the positions at these places by the draft tokens that their slots had rejected."""
+        sources = self.cells.at(cells.REJECTED, slots.astype(np.int64))
+        index, rejected = self._kernels.runtime.upload([places, sources])
+        uploaded.index_add_(0, index, self.last_tokens.index_select(0, rejected), alpha=-1)
+
+    def keep_tokens(self, kept_in: np.ndarray, tokens: Tensor) -> None:
         """A failed draw gives -1. It is kept as 0, so that the row after it can still be run."""
-        (places,) = self._kernels.runtime.upload([slots.astype(np.int64)])
+        (places,) = self._kernels.runtime.upload([kept_in.astype(np.int64)])
         self.last_tokens.index_copy_(0, places, tokens.clamp(min=0).int())
 
     def settings(self, inputs: SamplingInput) -> np.ndarray:
@@ -64,6 +87,12 @@ class RequestSlots:
         settings["counter"] += inputs.positions
         for draw, metadata in inputs.metadata.items():
             settings[draw] = metadata.settings
+        return settings
+
+    def settings_at_position_zero(self, slots: np.ndarray) -> np.ndarray:
+        """These slots' settings. A row's counter is the one here plus the row's position."""
+        settings = self._settings.take(slots)
+        settings["counter"] += 1 - self.first_draws["prompt_length"][slots]
         return settings
 
 
@@ -87,7 +116,7 @@ class TokenCounts:
 
     def penalties(self, slots: np.ndarray, settings: np.ndarray) -> PenaltyCounts | None:
         """The kernel's argument for rows of these slots and settings, if any has penalties."""
-        if not settings["penalised"].any():
+        if not np.count_nonzero(settings["penalised"]):
             return None
         columns = [settings[name].copy() for name in PenaltyCounts._fields[2:]]
         slots = np.where(settings["penalised"], slots, -1).astype(np.int64)

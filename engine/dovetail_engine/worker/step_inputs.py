@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -28,6 +28,36 @@ from dovetail_kernels.interface.recurrent import (
 )
 
 
+class InputSection(Protocol):
+    """A part of a step's upload that another object lays out and reads."""
+
+    def size(self, rows: int) -> int:
+        """Its length in a step that is padded to `rows`. This is a multiple of 4."""
+
+    def lay_out(self, step: SchedulerOutput, rows: int) -> np.ndarray:
+        """Its int32 values. The slots know of the step's new requests by now."""
+
+
+class PageUpdates:
+    """A step's new page entries, as `StepKernels.begin` takes them."""
+
+    def __init__(self, slots: RequestSlots) -> None:
+        self._slots = slots
+
+    def size(self, rows: int) -> int:
+        return 2 * aligned(rows * len(self._slots.page_tables))
+
+    def lay_out(self, step: SchedulerOutput, rows: int) -> np.ndarray:
+        section = np.full(self.size(rows), -1, np.int32)
+        columns = section.reshape(2, -1)
+        count = len(step.page_updates) // 4
+        if count > columns.shape[1]:  # A request has come with many pages from the prefix cache.
+            self._slots.write_pages(step)
+        elif count:
+            columns[:, :count] = self._slots.page_entries(step)
+        return section
+
+
 class StepViews(NamedTuple):
     tokens: Tensor
     paged: list[PagedBatch]
@@ -38,6 +68,7 @@ class StepViews(NamedTuple):
     """This is empty unless the model has recurrent layers."""
     adapters: Tensor | None
     encoder_rows: EncoderRows | None
+    sections: dict[InputSection, Tensor]
 
 
 class StepInputs:
@@ -54,12 +85,15 @@ class StepInputs:
         slots: RequestSlots,
         caches: dict[int, KVCache],
         encoder: Encoder | None,
+        sections: Sequence[InputSection] = (),
     ) -> None:
         """`caches` has a KV buffer for each group of which this worker holds a layer."""
         self._kernels = kernels
         self._capacity = capacity
         self._slots = slots
         self._encoder = encoder
+        self._page_updates = PageUpdates(slots)
+        self._sections = [self._page_updates, *sections] if kernels.step else [*sections]
         self._caches = {capacity.groups[group]: cache for group, cache in caches.items()}
         self._columns = 3 + bool(capacity.max_loras) + 3 * bool(capacity.encoder_tokens)
         self._columns += 2 * bool(capacity.short_window)  # No encoder has rope.
@@ -67,10 +101,17 @@ class StepInputs:
         """Whether the back end has any use for work lists. Asking for none would take time."""
         size = sum(self._sizes(capacity.max_batch_tokens))
         self._buffer = torch.zeros(size, dtype=torch.int32, device=kernels.device)
+        self._rows = 0  # Those of the last step, with its padding.
+
+    @property
+    def positions(self) -> Tensor:
+        """Those of the last step's rows, which the host may know only as upper bounds."""
+        return self._buffer[aligned(self._rows) :][: self._rows]
 
     def upload(self, step: SchedulerOutput, rows: int) -> None:
         """Update the slots, and lay the step out with padding up to `rows`."""
-        self._slots.update(step)
+        self._slots.admit(step)
+        self._rows = rows
         starts, counts, slots = map(np.asarray, (step.starts, step.counts, step.slots))
         positions = starts
         if len(step.tokens) > len(slots):
@@ -91,16 +132,30 @@ class StepInputs:
             columns[-2:] = columns[1:3]
             self._shift_long_rows(columns[-2:, : len(slots)], np.isin(slots, step.long_rope))
         inputs = columns.ravel()
-        if self._plans or self._capacity.states:
+        if self._plans or self._capacity.states or self._sections:
+            sections = [section.lay_out(step, rows) for section in self._sections]
             lists = self._work_lists(starts, counts, rows)
-            inputs = np.concatenate([inputs, *self._states(step, rows), *lists])
-        self._buffer[: len(inputs)].copy_(self._kernels.runtime.upload([inputs])[0])
-        self._slots.fill_tokens(columns[0], self._buffer)
+            inputs = np.concatenate([inputs, *sections, *self._states(step, rows), *lists])
+        self._kernels.runtime.upload_into(inputs, self._buffer)
+        if step.inexact:
+            self._move_back(step, rows)
+        if not self._kernels.step:  # Otherwise `begin` does this, inside the step's capture.
+            self._slots.write_pages(step)
+            self._slots.fill_tokens(columns[0], self._buffer)
+
+    def begin(self, views: StepViews) -> None:
+        """Complete the uploaded step from the slots, and the slots from it."""
+        if step_kernels := self._kernels.step:
+            slots = self._slots
+            page_updates = views.sections[self._page_updates].view(2, -1)
+            step_kernels.begin(views.tokens, slots.last_tokens, slots.page_tables, page_updates)
 
     def views(self, rows: int) -> StepViews:
         """Where `upload` puts a step of `rows` rows."""
         sizes = self._sizes(rows)
-        columns, sequences, snapshots, *lists = self._buffer[: sum(sizes)].split(sizes)
+        columns, *parts = self._buffer[: sum(sizes)].split(sizes)
+        sections = dict(zip(self._sections, parts, strict=False))
+        sequences, snapshots, *lists = parts[len(sections) :]
         tokens, positions, first_page, *more = columns.view(self._columns, -1)[:, :rows]
         adapters = more[0] if self._capacity.max_loras else None
         encoder = None
@@ -119,7 +174,24 @@ class StepInputs:
         rope_paged = paged
         if self._capacity.short_window:
             rope_paged = [replace(each, positions=more[-2], first_page=more[-1]) for each in paged]
-        return StepViews(tokens, paged, rope_paged, recurrent, adapters, encoder)
+        return StepViews(tokens, paged, rope_paged, recurrent, adapters, encoder, sections)
+
+    def _move_back(self, step: SchedulerOutput, rows: int) -> None:
+        """Correct every position of the inexact sequences. A work list holds none."""
+        slots = np.asarray(step.slots)
+        sequences = np.array(step.inexact)
+        is_inexact = np.zeros(len(slots), np.bool_)
+        is_inexact[sequences] = True
+        moved = is_inexact.repeat(step.counts).nonzero()[0]
+        width = aligned(rows)
+        columns = [1, self._columns - 2] if self._capacity.short_window else [1]
+        places = [column * width + moved for column in columns]
+        owners = [slots.repeat(step.counts)[moved]] * len(columns)
+        if self._capacity.states:
+            states = self._columns * width + sum(section.size(rows) for section in self._sections)
+            places.append(states + sequences * COLUMNS + START)
+            owners.append(slots[sequences])
+        self._slots.move_back(np.concatenate(places), np.concatenate(owners), self._buffer)
 
     def _shift_long_rows(self, columns: np.ndarray, is_long: np.ndarray) -> None:
         """Move these rows to the rope table's long part, and their page lists back by as much.
@@ -132,9 +204,10 @@ class StepInputs:
         first_page[is_long] -= offset // self._capacity.page_size
 
     def _sizes(self, rows: int) -> Sequence[int]:
-        """The length of each section of the buffer. These depend on the row count alone."""
-        sections = [*self._states(SchedulerOutput(), rows), *self._smallest_work_lists(rows)]
-        return [self._columns * aligned(rows), *map(len, sections)]
+        """The length of each part of the buffer. These depend on the row count alone."""
+        sections = [section.size(rows) for section in self._sections]
+        others = [*self._states(SchedulerOutput(), rows), *self._smallest_work_lists(rows)]
+        return [self._columns * aligned(rows), *sections, *map(len, others)]
 
     def _smallest_work_lists(self, rows: int) -> list[np.ndarray]:
         """Those of a step of one token, padded to `rows`."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from torch import Tensor
 
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.interface.sampling import Changes
@@ -12,6 +13,7 @@ class Suppression:
     """The bans stay on the device for a whole batch, so a row needs no metadata for them."""
 
     def __init__(self, kernels: Kernels, tokens: Sequence[int], max_rows: int) -> None:
+        self._kernels = kernels
         self.tokens = np.array(tokens, np.int32)
         count = max_rows * len(tokens)
         columns = [
@@ -23,6 +25,15 @@ class Suppression:
         self._columns = (
             [column.clone() for column in kernels.runtime.upload(columns)] if count else []
         )
+
+    def allowed(self, size: int) -> Tensor | None:
+        """The bitmask of all other tokens below `size`."""
+        if not len(self.tokens):
+            return None
+        bits = np.ones(-(-size // 32) * 32, np.bool_)
+        bits[self.tokens] = False
+        words = np.packbits(bits, bitorder="little").view(np.int32)
+        return self._kernels.runtime.upload([words])[0]
 
     def changes(self, rows: int) -> Changes | None:
         if not self._columns:

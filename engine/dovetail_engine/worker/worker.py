@@ -24,6 +24,7 @@ from dovetail_engine.worker.drafting import DraftRunner
 from dovetail_engine.worker.model_runner import ModelRunner, dummy_step
 from dovetail_engine.worker.pooler import Pooler
 from dovetail_engine.worker.sampler import Pending, Sampler
+from dovetail_engine.worker.step_tail import StepDraws
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.interface.lora import LoraPair
 
@@ -61,6 +62,7 @@ class ForwardPass(NamedTuple):
     """There are none if it ran out of memory, here or on an earlier stage."""
     start_mark: Any
     end_mark: Any
+    draws: StepDraws | None
 
     def activations(self) -> np.ndarray | None:
         """The states' own bytes, so that nothing is lost on the way to the next stage."""
@@ -82,27 +84,30 @@ class Worker:
         self.dtype = shard.dtype
         self.options = shard.options
         self.sampler = shard.sampler
+        head = shard.sampler.plain_head if isinstance(shard.sampler, Sampler) else None
         # These two hold all of the CUDA graphs, and must be dropped together. The graphs of one
         # stream share a cuBLAS workspace, which torch frees when any of them goes.
-        self.runner = ModelRunner(shard.model, shard.kernels, shard.dtype, capacity)
+        self.runner = ModelRunner(shard.model, shard.kernels, shard.dtype, capacity, head=head)
         self.drafter = _new_drafter(shard, self.runner)
         if not is_interpreted(shard.kernels.device):
             usual_rows = _PREFILL_ROWS if shard.kernels.runtime.pads_steps else 2
-            self._warm_up(warm_up_rows or min(usual_rows, capacity.longest_chunk))
+            self.warm_up(warm_up_rows or min(usual_rows, capacity.longest_chunk))
 
-    def execute(self, step: SchedulerOutput, activations: np.ndarray | None = None) -> ForwardPass:
-        """Start a forward pass. On a GPU this returns as soon as it is queued."""
+    def execute(
+        self, step: SchedulerOutput, activations: np.ndarray | None = None, overlap: bool = False
+    ) -> ForwardPass:
+        """Start a forward pass. On a GPU, or with `overlap`, this returns once it is queued."""
         runtime = self.kernels.runtime
         start_mark = runtime.mark()
         states = None
         try:
             if self.model.layer_range.first:
-                states = self.runner.forward(step)
+                states = self.runner.forward(step, overlap=overlap)
             elif activations is not None:
                 states = self.runner.forward(step, torch.from_numpy(activations.copy()))
         except torch.OutOfMemoryError:
             pass
-        return ForwardPass(step, states, start_mark, runtime.mark())
+        return ForwardPass(step, states, start_mark, runtime.mark(), self.runner.draws)
 
     def seconds(self, forward: ForwardPass) -> float:
         """Wait for a forward pass, and return how long it took."""
@@ -124,9 +129,11 @@ class Worker:
             if isinstance(self.sampler, Pooler):
                 pending = self.sampler.pool(states, inputs, self._row_adapters(forward.step))
             elif open_rows is None:
-                pending = self.sampler.sample(states, inputs, slots)
+                pending = self.sampler.sample(states, inputs, slots, forward.draws)
             else:
                 pending = self.sampler.resample(states, inputs, slots, open_rows)
+            if self.drafter and inputs.drafted:
+                pending = self.drafter.verify(inputs.drafted, pending)
         except torch.OutOfMemoryError:
             return _out_of_memory
 
@@ -151,7 +158,8 @@ class Worker:
             return None
         return self.runner.slots.adapters[step.slots].repeat(step.counts)
 
-    def _warm_up(self, rows: int) -> None:
+    def warm_up(self, rows: int) -> None:
+        """Run every kernel, on a prompt of this many rows. It overwrites slots and pages."""
         hidden = self.runner.forward(dummy_step(self.runner.capacity, [[0] * rows], 0))
         if self.sampler:
             self.sampler.warm_up(hidden)
@@ -166,17 +174,15 @@ class Worker:
 
 def _new_drafter(shard: ModelShard, main: ModelRunner) -> DraftRunner | None:
     if draft := shard.draft:
-        runner = ModelRunner(draft.model, shard.kernels, shard.dtype, draft.capacity)
+        model = draft.model
+        capacity = draft.capacity
     elif isinstance(shard.model, CausalLM) and shard.model.mtp:
+        model = shard.model
         rows = min(main.capacity.max_batch_size, MAX_DRAFTING)
         capacity = replace(main.capacity, max_batch_tokens=rows)
-        runner = ModelRunner(shard.model, shard.kernels, shard.dtype, capacity, drafts_for=main)
     else:
         return None
-    if not (main.buckets and runner.buckets):  # A failed capture has dropped some graphs.
-        main.drop_graphs()
-        runner.drop_graphs()
-    return DraftRunner(runner, shard.kernels, shard.vocab_size)
+    return DraftRunner(model, shard.kernels, shard.dtype, capacity, main, shard.vocab_size)
 
 
 def _out_of_memory() -> ModelOutput:

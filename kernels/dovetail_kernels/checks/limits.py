@@ -8,6 +8,7 @@ from dovetail_kernels.quantised import Scheme
 _FP32_ERROR = 4e-6  # What fp32 arithmetic may lose in a whole operation.
 _INT16_ERROR = 3e-4  # What rounding a row of activations to 16-bit integers may lose.
 _FP32_SCALE_ERROR = 3e-3  # Under an fp32 scale, the int8 tile's sums are off by under one unit.
+_FP8_CORE_ERROR = 2e-3  # Inside a group, Hopper's FP8 sums keep only 13 bits.
 
 
 def _roundoff(dtype: torch.dtype) -> float:
@@ -51,7 +52,8 @@ def chain(target: CheckTarget) -> float:
 
 def quantised(scheme: Scheme, target: CheckTarget) -> float:
     if scheme.code == "e4m3":
-        return product(target)
+        on_fp8_cores = target.kernels.fp8_products and target.kernels.device.type == "cuda"
+        return product(target) + _FP8_CORE_ERROR * on_fp8_cores
     if target.kernels.precision == "precise":
         return max(_INT16_ERROR, product(target))
     return _FP32_SCALE_ERROR if scheme.scale_bytes == 4 else _FP32_ERROR

@@ -44,13 +44,12 @@ def quantised(scheme: Scheme, target: CheckTarget) -> Pairs:
     depth = 3 * scheme.block
     matrix = random_quantised(scheme, size, depth)
     weight = target.kernels.linear.pack(matrix)
-    # Triton rounds the weights to the type of the activations.
-    plain = target.as_kept(dequantise(matrix))
     ids = torch.randint(size, (ROWS,), dtype=torch.int32)
     out = target.blank(ROWS, depth)
     target.kernels.linear.embed(target.put(ids), weight, out)
-    yield out, plain[ids]
-    for rows in (513, 67, 1):  # A GPU has one kernel for prompts, and several tiles for decode.
+    yield out, target.as_kept(dequantise(matrix))[ids]
+    plain = reference.round_weights(matrix, target.activation_dtype)
+    for rows in (513, 67, 1):  # A GPU's tiles follow the row count.
         x = target.activations(rows, depth)
         out = target.blank(rows, size)
         target.kernels.linear.matmul(target.put(x), weight, out)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from dovetail_kernels.checks import step
 from dovetail_kernels.checks.target import ROWS, SIZE, WIDTH, CheckTarget, Pairs
 from dovetail_kernels.interface.sampling import Changes, DrawSettings, Masks, PenaltyCounts
 from dovetail_kernels.reference import linear
@@ -149,6 +150,7 @@ def sample(target: CheckTarget) -> Pairs:
         target.put(logits), DrawSettings(*map(target.put, settings))
     )
     yield tokens, reference.sample(logits, settings)
+    yield from step.draw(target, settings)
 
 
 def truncate(target: CheckTarget) -> Pairs:

@@ -9,7 +9,7 @@ from torch import Tensor
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.interface.runtime import ForwardBatch
 from dovetail_kernels.quantised import Scheme
-from dovetail_kernels.reference.linear import round_inputs
+from dovetail_kernels.reference.linear import round_inputs, round_to_fp8
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 """Pairs of a kernel's actual result and the expected one."""
@@ -59,6 +59,9 @@ class CheckTarget:
     def as_multiplied(self, x: Tensor, scheme: Scheme | None = None) -> Tensor:
         """The rows as they are multiplied by float weights, or by those of a scheme."""
         kept = self.as_kept(x)
+        in_fp8 = self.kernels.fp8_products and kept.itemsize == 2
+        if in_fp8 and scheme and scheme.code == "e4m3":
+            return round_to_fp8(kept, scheme.group)
         fast = self.kernels.precision == "fast"
         return round_inputs(kept, scheme or self.dtype) if fast else kept
 

@@ -15,8 +15,8 @@ from dovetail_kernels.cpu.linear.weight import PanelWeight
 from dovetail_kernels.cpu.runtime.backend import CpuRuntime
 from dovetail_kernels.cpu.runtime.memory import Arena, Scratch
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, function, stack
+from dovetail_kernels.cpu.runtime.program import Launch
 from dovetail_kernels.cpu.runtime.simd import WIDTH, copy, load, store
-from dovetail_kernels.cpu.runtime.thread_pool import Launch
 from dovetail_kernels.interface.lora import LoraPair, LoraShape, LoraStack
 
 _BLOCK = 24  # One task takes all of an adapter's rows among so many, and so reads it once.
@@ -88,7 +88,7 @@ def _shrink(a: _LoraArgs, rows: _AdapterRows, rank: int) -> None:
     for column in range(0, rank, PANEL):
         panel = a.down + (rows.slot * a.down_size + column * a.depth)
         low = (a.low + (rows.first * a.low_stride + column), rows.step * a.low_stride)
-        multiply(rows.size, a.depth, panel, inputs, (zeros, 0), low, panel + _AHEAD)
+        multiply(rows.size, a.depth, (panel,), inputs, (zeros, 0), low, (panel + _AHEAD,))
 
 
 @function
@@ -108,11 +108,11 @@ def _expand(a: _LoraArgs, rows: _AdapterRows) -> None:
         for column in range(a.bounds[part], end if rank else 0, PANEL):
             out = (a.out + (rows.first * a.out_stride + column), rows.step * a.out_stride)
             if column + PANEL <= end:
-                multiply(count, rank, panel, low, out, out, panel + _AHEAD)
+                multiply(count, rank, (panel,), low, out, out, (panel + _AHEAD,))
             else:
                 for row in range(count):
                     copy(out[0] + row * out[1], edge[0] + row * PANEL, end - column)
-                multiply(count, rank, panel, low, edge, edge, panel + _AHEAD)
+                multiply(count, rank, (panel,), low, edge, edge, (panel + _AHEAD,))
                 for row in range(count):
                     copy(edge[0] + row * PANEL, out[0] + row * out[1], end - column)
             panel = panel + rank * PANEL

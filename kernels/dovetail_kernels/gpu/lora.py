@@ -30,13 +30,23 @@ def _select_rows(
 ) -> tl.tuple:
     """This program's rows, which of them have its adapter, and its entry and rank in the stack.
 
-    Axis 0 of the grid is a block of rows and a slot, and axis 1 is a slice, which is one of the
-    fused projections. The rank is 0 if no row has the adapter.
+    Axis 0 of the grid is a block of rows and one of its adapters, and axis 1 is a slice, which is
+    one of the fused projections. The rank is 0 if no row has the adapter.
     """
-    slot = tl.program_id(0) % NUM_SLOTS
-    pid_m = tl.program_id(0) // NUM_SLOTS
-    offs_m = (pid_m * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
-    mask_m = tl.load(slots_ptr + offs_m, mask=offs_m < M, other=-1) == slot
+    MOST_ADAPTERS: tl.constexpr = min(NUM_SLOTS, BLOCK_M)
+    pid_m = tl.program_id(0) // MOST_ADAPTERS
+    index = tl.program_id(0) % MOST_ADAPTERS
+    in_block = tl.arange(0, BLOCK_M)
+    offs_m = (pid_m * BLOCK_M + in_block).to(tl.int64)
+    slots = tl.load(slots_ptr + offs_m, mask=offs_m < M, other=-1)
+    if NUM_SLOTS <= BLOCK_M:
+        slot = index
+        mask_m = slots == slot
+    else:
+        # Experts have far more slots than a block has rows. Each goes with its first row.
+        slot = tl.max(tl.where(in_block == index, slots, 0))
+        is_first = tl.min(tl.where(slots == slot, in_block, BLOCK_M)) == index
+        mask_m = (slots == slot) & is_first
     entry = slot * tl.num_programs(1) + tl.program_id(1)
     rank = tl.load(ranks_ptr + entry) * tl.max(mask_m.to(tl.int32))
     return offs_m, mask_m, entry.to(tl.int64), rank
@@ -131,7 +141,7 @@ def _lora_expand_kernel(
     out_ptrs = out_ptr + offs_m[:, None] * STRIDE_OM + offs_n
     mask = mask_m[:, None] & (offs_n < end_n)
     out = tl.load(out_ptrs, mask=mask, other=0.0).to(tl.float32)
-    out += acc * tl.load(scales_ptr + entry)
+    out = tl.fma(acc, tl.load(scales_ptr + entry), out)
     tl.store(out_ptrs, out.to(out_ptr.dtype.element_ty), mask=mask)
 
 
@@ -163,10 +173,10 @@ class TritonLora:
         shape = stack.shape
         num_slices = len(shape.widths)
         block_r = max(16, triton.next_power_of_2(shape.max_rank))
-        num_pid_m = triton.cdiv(M, _BLOCK_M)
+        num_pid_m = triton.cdiv(M, _BLOCK_M) * min(shape.slots, _BLOCK_M)
         num_pid_n = triton.cdiv(max(shape.widths), _BLOCK_N)
         partials = x.new_empty((M, num_slices, _SPLIT_K, block_r), dtype=torch.float32)
-        _lora_shrink_kernel[(num_pid_m * shape.slots, num_slices, _SPLIT_K)](
+        _lora_shrink_kernel[(num_pid_m, num_slices, _SPLIT_K)](
             x,
             slots,
             stack.ranks,
@@ -180,8 +190,9 @@ class TritonLora:
             BLOCK_R=block_r,
             BLOCK_M=_BLOCK_M,
             SPLIT_K=_SPLIT_K,
+            enable_fp_fusion=False,
         )
-        _lora_expand_kernel[(num_pid_m * shape.slots, num_slices, num_pid_n)](
+        _lora_expand_kernel[(num_pid_m, num_slices, num_pid_n)](
             partials,
             slots,
             stack.ranks,
@@ -199,4 +210,5 @@ class TritonLora:
             BLOCK_M=_BLOCK_M,
             SPLIT_K=_SPLIT_K,
             maxnreg=_MAX_REGISTERS,
+            enable_fp_fusion=False,
         )

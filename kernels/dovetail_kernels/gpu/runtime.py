@@ -50,11 +50,17 @@ class TritonRuntime:
             for a, start in zip(arrays, starts, strict=True)
         ]
 
+    def upload_into(self, array: np.ndarray, buffer: Tensor) -> None:
+        staged = torch.empty(len(array), dtype=buffer.dtype, pin_memory=self._on_gpu)
+        staged.numpy()[:] = array
+        buffer[: len(array)].copy_(staged, non_blocking=True)
+
     def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
         return self.start_download(tensors)()
 
     def start_download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
-        joined = torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors])
+        pieces = [tensor.flatten().view(torch.uint8) for tensor in tensors]
+        joined = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         staged = torch.empty(len(joined), dtype=torch.uint8, pin_memory=self._on_gpu)
         staged.copy_(joined, non_blocking=True)
         copied = self.mark()
@@ -126,3 +132,6 @@ class TritonRuntime:
             operations()
         self._graphs.add(graph)
         return graph.replay
+
+    def start(self, replay: Callable[[], object]) -> None:
+        replay()

@@ -14,6 +14,8 @@ from dovetail_kernels.interface.recurrent import RecurrentKernels
 from dovetail_kernels.interface.rowwise import RowwiseKernels
 from dovetail_kernels.interface.runtime import Runtime
 from dovetail_kernels.interface.sampling import SamplingKernels
+from dovetail_kernels.interface.step import StepKernels
+from dovetail_kernels.interface.tuning import Tuning
 
 Precision = Literal["fast", "precise"]
 """`fast` rounds fp32 activations to bf16, or to int8 in blocks, before it multiplies them."""
@@ -36,6 +38,12 @@ class Kernels:
     blocks: BlockKernels
     sampling: SamplingKernels
     precision: Precision
+    step: StepKernels | None = None
+    """A back end whose launches cost little needs none."""
+    tuning: Tuning | None = None
+    """None if the back end has no tiles to choose among."""
+    fp8_products: bool = False
+    """Whether 16-bit activations are rounded to FP8 before FP8 weights multiply them."""
 
     @property
     def device(self) -> torch.device:

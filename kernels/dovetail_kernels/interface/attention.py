@@ -58,7 +58,11 @@ class Rotary:
 
 @dataclass(frozen=True)
 class StepShape:
-    """Sequence `i` has `counts[i]` rows from position `starts[i]`. Padding fills up to `rows`."""
+    """Sequence `i` has `counts[i]` rows from position `starts[i]`. Padding fills up to `rows`.
+
+    `starts` only balance the load. If the batch has other positions, as after drafts that the host
+    has not seen rejected, its results are those of its own positions, bit for bit.
+    """
 
     starts: np.ndarray
     counts: np.ndarray  # None of them is zero.
@@ -134,9 +138,11 @@ class AttentionKernels(Protocol):
     ) -> None:
         """`softmax(scale · q Kᵀ) V` over the last `window` positions up to each row's own.
 
-        `scale` is `1 / sqrt(dim)` unless given. If a sequence's first row is at position `p`, its
-        pages that lie wholly before position `p + 1 - window` are never read, and neither are
-        their entries in the page table. The caller may give those pages to other sequences.
+        If a sequence's first row is at position `p`, its pages that lie wholly before position
+        `p + 1 - window` are never read, and neither are their entries in the page table. The
+        caller may give those pages to other sequences.
+
+        `scale` is positive, and `1 / sqrt(dim)` unless given.
 
         `sinks` has one more score for each query head, in fp32. It is unscaled, and has no value.
         """

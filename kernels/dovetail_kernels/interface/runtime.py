@@ -33,6 +33,9 @@ class Runtime(Protocol):
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
         """Copy contiguous arrays to the device in one transfer, without waiting for the device."""
 
+    def upload_into(self, array: np.ndarray, buffer: Tensor) -> None:
+        """`upload` a flat array to the start of a buffer of its type, which a capture may read."""
+
     def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
         """Copy small tensors to the host in one transfer."""
 
@@ -58,4 +61,11 @@ class Runtime(Protocol):
         """Record the decoder's operations that a function calls, to replay on the same tensors.
 
         Capturing may also run the function. A back end that cannot record returns the function.
+        """
+
+    def start(self, replay: Callable[[], object]) -> None:
+        """Call what `capture` gave, and return without waiting for it if the device can.
+
+        Kernels and transfers follow it in order. Nothing else may touch its tensors before one of
+        those, or before a wait for a later `mark`.
         """

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from dovetail_engine.protocol.errors import ModelError, RequestError
-from dovetail_serve.cli import batch, bench, doctor, serve, study
+from dovetail_serve.cli import batch, bench, doctor, serve, study, tune
 from dovetail_serve.cli.batching.lines import BatchError
 from dovetail_serve.cli.benchmarking.load import BenchError
 from dovetail_serve.cli.flags import SettingsCommand
@@ -24,7 +24,7 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
 )
-for command in (serve.serve, batch.batch, batch.verify):
+for command in (serve.serve, batch.batch, batch.verify, tune.tune):
     cli.command(cls=SettingsCommand)(command)
 cli.command()(bench.bench)
 cli.command()(study.study)

@@ -36,19 +36,20 @@ def examine(settings: Settings) -> list[str]:
     threads = settings.local_threads()
     try:
         interpreted = device.type == "cpu" and interpreting()
-        kernels = new_kernels(device, threads, options.batch_invariant, options.precision)
+        kernels = new_kernels(
+            device, threads, options.batch_invariant, options.precision, options.tuning_dir
+        )
     except (ValueError, ImportError) as error:
         raise ModelError(f"The kernels cannot be loaded: {error}") from error
-    dtype = choose_dtype(options, torch.bfloat16, interpreted)
+    dtype = choose_dtype(options, torch.bfloat16)
 
     _say("device", _gpu(device) if device.type == "cuda" else _processor())
     _say("vectors", _vectors())
     _say("threads", f"{threads} for each replica, of {cores} usable cores")
-    _say("path", _path(device, interpreted))
+    _say("path", _path(device, interpreted, options.batch_invariant))
     _say("sampling", _SAMPLING[options.sampling_path])
     print("\nThe first run compiles the kernels, which may take a few minutes.", flush=True)
-    if device.type == "cpu" and not interpreted:
-        _say("tiles", _tiles(options.precision))
+    _say("tiles", kernels.tuning.describe_table() if kernels.tuning else _tiles(options.precision))
     print(f"Each kernel against its reference, with {str(dtype).removeprefix('torch.')} weights.")
 
     failed = []
@@ -58,6 +59,10 @@ def examine(settings: Settings) -> list[str]:
         print(f"  {'ok' if passed else 'FAILED':<8}{check.name:<25}{detail}", flush=True)
         if not passed:
             failed.append(check.name)
+    if kernels.tuning:
+        none = "the interpreter checks no tile" if interpreted else "no tile of these shapes"
+        for warning in kernels.tuning.dropped_tiles() or [none]:
+            _say("dropped", warning)
     if not failed:
         print(f"All {len(checks.CHECKS)} checks pass.")
     return failed
@@ -101,9 +106,10 @@ def _tiles(precision: str) -> str:
     return "; ".join(f"{tile} for {', '.join(names)}" for tile, names in used.items())
 
 
-def _path(device: torch.device, interpreted: bool) -> str:
+def _path(device: torch.device, interpreted: bool, batch_invariant: bool) -> str:
     if device.type == "cuda":
-        return "Triton kernels and cuBLAS, with decode steps replayed from CUDA graphs"
+        kernels = "Triton kernels" if batch_invariant else "Triton kernels and cuBLAS"
+        return f"{kernels}, with decode steps replayed from CUDA graphs"
     if interpreted:
         return "Triton kernels in Triton's interpreter, which is slow and meant for tests"
     if torch.cuda.is_available():

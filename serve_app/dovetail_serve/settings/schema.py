@@ -41,6 +41,7 @@ _OF_THE_SERVER = (
     "cors_origins",
     "allowed_hosts",
     "ingress_replicas",
+    "tuning_dir",
 )
 _OF_ONE_MODEL = ("served_model_name", "lora_modules", "lora_dir")
 _MERGED_BY_KEY = ("override_generation_config", "default_chat_template_kwargs")
@@ -154,7 +155,10 @@ class Settings(BaseModel):
         0.9, "The share of a GPU that a replica fills.", gt=0, le=1
     )
     batch_invariant: bool = _setting(
-        False, "On a GPU, give a request the same logits in any batch. A CPU always does."
+        True, "The same logits in any batch. Off, a GPU multiplies float weights with cuBLAS."
+    )
+    tuning_dir: str | None = _setting(
+        None, "Where `dovetail tune` keeps its tables. Default: ~/.cache/dovetail/tuning."
     )
     screened_head: bool | None = _setting(
         None, "Compute only the logits that can win. It changes no token. On by default on a CPU."

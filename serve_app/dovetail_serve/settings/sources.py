@@ -20,7 +20,7 @@ _OTHER_VARIABLES = re.compile(r"KERNELS|CPU_LANES|TEST_\w+|(\w+_)?(SERVICE_\w+|P
 # These are read as they were typed. YAML would turn 0123 into 83, and 1.10 into 1.1.
 _TEXT_SETTINGS = {
     *("model", "served_model_name", "revision", "api_key", "trace_file", "lora_dir"),
-    *("draft_model", "lora_modules", "tokenizer", "tokenizer_revision"),
+    *("draft_model", "lora_modules", "tuning_dir", "tokenizer", "tokenizer_revision"),
 }
 
 

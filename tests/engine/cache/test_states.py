@@ -107,10 +107,10 @@ def test_a_step_that_ran_ahead_of_a_failed_one_leaves_no_snapshot(tiny_model, mo
     runner, calls = engine.executor.worker.runner, itertools.count()
     forward = runner.forward
 
-    def failing_first(step):
+    def failing_first(step, **options):
         if next(calls) == 0:
             raise torch.OutOfMemoryError
-        return forward(step)
+        return forward(step, **options)
 
     monkeypatch.setattr(runner, "forward", failing_first)
     assert (

@@ -156,7 +156,7 @@ def test_a_repeating_answer_drafts_in_place_of_running_ahead(ahead, in_order):
 
 
 def test_a_forward_pass_that_fails_ahead_loses_no_earlier_token(ahead, in_order, monkeypatch):
-    def exhausted(*_):
+    def exhausted(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     engine, asked = ahead(), request("a", [5, 6, 7])

@@ -136,7 +136,7 @@ def test_a_row_of_nan_fails_alone(tiny_model):
     expected = run(engine, request("good", [5], max_tokens=20))["good"].tokens
     forward = engine.executor.worker.runner.forward
 
-    def poison_the_first_row(step):
+    def poison_the_first_row(step, overlap):
         hidden = forward(step)
         if len(step.slots) == 2:
             hidden[0] = float("nan")
@@ -151,7 +151,7 @@ def test_a_row_of_nan_fails_alone(tiny_model):
 def test_the_engine_thread_reports_a_failed_step(tiny_model):
     engine = engine_for(tiny_model())
     failures = queue.SimpleQueue()
-    engine.executor.worker.runner.forward = lambda step: 1 / 0
+    engine.executor.worker.runner.forward = lambda step, overlap: 1 / 0
     thread = EngineThread(engine, deliver=print, on_failure=failures.put)
     thread.add([engine.prepare(request("a", [5]))[0]])
     assert isinstance(failures.get(timeout=60), ZeroDivisionError)

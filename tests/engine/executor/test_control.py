@@ -47,9 +47,9 @@ def _count_calls(command: CountCalls, worker):
 
 def count_calls(worker):
     def counting(name, method):
-        def counted(*arguments):
+        def counted(*arguments, **options):
             worker.calls[name] += 1
-            return method(*arguments)
+            return method(*arguments, **options)
 
         return counted
 

@@ -105,7 +105,7 @@ def test_the_step_loop_reaches_no_worker_and_no_weight_but_through_the_executor(
 
 @pytest.mark.parametrize("stage", [0, 1, 2])
 def test_a_stage_that_runs_out_of_memory_fails_that_step_alone(tiny_model, monkeypatch, stage):
-    def exhausted(*_):
+    def exhausted(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     engine, remote = staged_engine(tiny_model("llama-deep"), stages=3)
@@ -118,7 +118,7 @@ def test_a_stage_that_runs_out_of_memory_fails_that_step_alone(tiny_model, monke
 
 
 def test_an_interrupted_step_leaves_the_engine_usable(tiny_model, monkeypatch):
-    def interrupted(*_):
+    def interrupted(*_, **__):
         raise KeyboardInterrupt
 
     engine, asked = engine_for(tiny_model()), request("a", [5, 6, 7])

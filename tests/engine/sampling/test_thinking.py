@@ -26,7 +26,7 @@ class Scripted:
         self.engine = load_engine(checkpoint, EngineOptions(**PLAIN | options))
         self._spell = Speller(self.engine.vocabulary).spell
         sampler = self.engine.executor.worker.sampler
-        sampler.logits, sampler._lone.takes = self._logits, lambda batch: False
+        sampler.logits, sampler._plain.takes = self._logits, lambda batch: False
 
     def _logits(self, hidden, batch=None):
         row = torch.zeros(1, self.engine.vocabulary.size)

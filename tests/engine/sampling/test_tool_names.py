@@ -36,16 +36,16 @@ def say(engine, monkeypatch):
     def run(text, form, thinking=None, thinking_format="think_tags", **params):
         script = [*(ids[bytes([byte])] for byte in text.encode()), min(vocabulary.end_tokens)]
 
-        def sample(hidden, inputs, settings):
+        def sample(hidden, inputs, *rest):
             rows = torch.zeros(len(inputs.rows), vocabulary.size)
             rows[:, [ids[bytes([byte])] for byte in range(256)]] = 1
             for row, position in zip(rows, inputs.positions, strict=True):
                 row[script[min(position, len(script) - 1)]] = 30
             monkeypatch.setattr(sampler, "logits", lambda *_: rows)
-            return real_sample(hidden, inputs, settings)
+            return real_sample(hidden, inputs, *rest)
 
         monkeypatch.setattr(sampler, "sample", sample)
-        monkeypatch.setattr(sampler._lone, "takes", lambda batch: False)
+        monkeypatch.setattr(sampler._plain, "takes", lambda batch: False)
         use = parse_tool_use(form, [tool(name, {}) for name in ("got", "méta")], "auto", True)
         asked = request("a", [5], ignore_eos=False, temperature=0, **params)
         outputs = answers(engine, replace(asked, turn=Turn(thinking, use, thinking_format)))[

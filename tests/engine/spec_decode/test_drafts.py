@@ -73,6 +73,7 @@ def test_with_experts_a_second_row_is_priced_by_the_weights_that_it_brings():
 
 
 class Ready(SimpleNamespace):
+    awaited = 0
     __hash__, __eq__ = object.__hash__, object.__eq__
 
 

@@ -17,24 +17,6 @@ from tests.engine.mixed import MIXED
 from tests.engine.staging import staged_engine
 
 
-class NoMatches:
-    def propose(self, tokens, limit):
-        return []
-
-
-@pytest.fixture
-def no_matches(monkeypatch):
-    monkeypatch.setattr("dovetail_engine.spec_decode.speculator.SuffixDrafter", NoMatches)
-
-
-@pytest.fixture(scope="module")
-def with_head(tmp_path_factory):
-    return {
-        variant: tiny.add_mtp(tiny.save_model(tmp_path_factory.mktemp(variant), variant))
-        for variant in tiny.HYBRIDS
-    }
-
-
 def eager(engine):
     """Rows and the drafting model's passes are as good as free, whatever this machine's speed."""
     speculator = engine.scheduler.speculator
@@ -116,6 +98,7 @@ def test_the_heads_logits_are_those_of_transformers(with_head, variant, no_match
 
 def test_so_are_they_on_the_triton_back_end(with_head, no_matches, monkeypatch):
     folder, small = with_head["qwen3_5"], {"max_batch_size": 1, "kv_cache_gb": 0.01}
+    small |= {"async_scheduling": False}  # Only then does the host read each draft token.
     device = backends.select("triton", monkeypatch)
     engine = engine_for(folder, speculation="mtp", device=device, max_batch_tokens=8, **small)
     _, ((tokens, drafts, logits), *_) = watch_drafts(
@@ -195,6 +178,22 @@ def test_drafts_stop_at_the_end_of_the_draft_models_window(tiny_model, tmp_path,
     asked = request("a", random_prompt(20), max_tokens=40)
     assert answers(engine, asked) == answers(engine_for(folder), asked)
     assert 8 < counts(engine)[1] <= 13
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+def test_a_plain_rows_draft_is_counted_as_any_others(tiny_model, no_matches, overlapped):
+    """A stop string, even one that never comes, makes the answer take its tokens one by one."""
+    drafting = {"speculation": "draft", "draft_model": tiny_model(), "async_scheduling": overlapped}
+    figures = []
+    for stop in ([], ["no such text"]):
+        engine = eager(engine_for(tiny_model("qwen3"), **drafting))
+        tokens = answers(engine, request("a", [5], max_tokens=60, temperature=4, stop=stop))
+        names = "generation_tokens_total", "inter_token_latency_seconds_count"
+        assert [metric(engine, name) for name in names] == [60, 59]
+        figures.append([tokens["a"].tokens, *(counts(engine, at) for at in (None, 0, 1, 2))])
+    assert figures[0] == figures[1]
+    accepted, drafted = counts(engine)
+    assert 0 < counts(engine, 2)[0] < accepted < drafted
 
 
 def test_a_drafter_that_is_always_wrong_is_seldom_run(with_head, no_matches):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from collections import Counter
 from unittest import mock
 
 import torch
@@ -18,6 +19,7 @@ from benchmarks.no_ops import (
 from benchmarks.shapes import SHAPES
 from dovetail_engine.protocol.constraints import Turn
 from dovetail_engine.text.vocabulary import Vocabulary
+from dovetail_engine.worker.model_runner import dummy_step
 from tests.capture_check import checked_capture
 from tests.engine.driving import answers, metric, random_prompt, request, submit
 from tests.engine.mixed import MIXED_PARAMS
@@ -100,9 +102,12 @@ def serve_everything(engine, features):
         serve(engine, [params | {"max_tokens": 40}] * 2)
 
 
-def step_launches(engine, launches, decoding, prompt_tokens):
-    """The launches of a step of `decoding` rows and a new prompt, if that has any tokens."""
-    endless = {"max_tokens": None, "top_p": 0.9}
+def step_launches(engine, launches, decoding, prompt_tokens, params):
+    """The launches of steps of `decoding` rows. The first also has a prompt, if that has tokens.
+
+    There are enough steps for every sequence to start a new page.
+    """
+    endless = {"max_tokens": None} | params
     asked = requests_for([endless] * decoding)
     submit(engine, *asked)
     while len(engine.step()) < decoding:
@@ -111,18 +116,21 @@ def step_launches(engine, launches, decoding, prompt_tokens):
     asked += (late := requests_for([endless] * bool(prompt_tokens), prompt_tokens))
     submit(engine, *late)
     execute = engine.executor.execute
-    with (
-        mock.patch.object(engine.executor, "execute", side_effect=execute) as spy,
-        launches.recorded() as launched,
-    ):
-        engine.step()
-    (step,) = (call.args[0] for call in spy.call_args_list)
-    assert len(step.tokens) == decoding + prompt_tokens, len(step.tokens)
+    names = []
+    with mock.patch.object(engine.executor, "execute", side_effect=execute) as spy:
+        for _ in range(1 + engine.capacity.page_size):
+            with launches.recorded() as launched:
+                engine.step()
+            names.append([launch.name for launch in launched])
+    steps = [call.args[0] for call in spy.call_args_list]
+    assert len(steps) == len(names)
+    assert len(steps[0].tokens) == decoding + prompt_tokens, len(steps[0].tokens)
+    assert any(step.page_updates for step in steps[1:])
     for each in asked:
         engine.abort(each.id)
     while engine.load or engine.step():
         engine.step()
-    return [launch.name for launch in launched]
+    return names
 
 
 def qwen3(layers, shape="Qwen3-8B"):
@@ -157,6 +165,22 @@ def launches_of_steps(layers, steps, overlapped):
     with no_op_launches() as launches:
         engine = no_op_engine(launches, qwen3(layers), **settings)
         return [step_launches(engine, launches, *step) for step in steps]
+
+
+def launches_of_a_layer(shape, row_counts, **settings):
+    """For each row count, the launches that a second layer adds to a step, by name."""
+    counts = []
+    with no_op_launches() as launches:
+        for layers in (1, 2):
+            engine = no_op_engine(launches, qwen3(layers, shape), kv_cache_gb=1, **settings)
+            runner = engine.executor.worker.runner
+            runner.drop_graphs()
+            counts.append([])
+            for rows in row_counts:
+                with launches.recorded() as launched:
+                    runner.forward(dummy_step(engine.capacity, [[0] * rows], 0))
+                counts[-1].append(Counter(launch.name for launch in launched))
+    return [more - fewer for fewer, more in zip(*counts, strict=True)]
 
 
 def graph_allocations(shape="Qwen3-8B", **settings):

@@ -1,135 +1,114 @@
-"""With `batch_invariant`, the Triton back end gives a request the same logits however it is run."""
+"""By default, the Triton back end gives a request the same bits however it is run."""
 
-import functools
 from dataclasses import replace
+from functools import partial
 
 import pytest
-import torch
 
-from dovetail_engine.sampling import drawing
-from dovetail_kernels.gpu.linear import dispatch
-from dovetail_kernels.gpu.linear.matmul import matmul
-from tests import backends, tiny
-from tests.engine.driving import answers, engine_for, metric, random_prompt, request
+from dovetail_kernels.gpu import interpreter
+from tests import backends
+from tests.engine import golden, golden_triton
+from tests.engine.driving import answers, metric, random_prompt, request, submit
 
-# The second layer reads what the first made of the prompt, and the MLP's K has two spans.
-SHAPE = {"hidden_size": 64, "intermediate_size": 544, "max_position_embeddings": 1024}
-TOKENS = 4
-REPEATED = 60
-WAYS = ["in_a_batch", "chunked", "cached", "drafted"]
+TOKENS = 3
+WAYS = ["batched", "chunked", "cached", "drafted"]
+QUICK = {"qwen3_5_moe bfloat16 fast", "bert bfloat16 fast"}
 
 
 class Runs:
-    """Each way to run one request. It returns the logits that the tokens were drawn from."""
+    """Each way to run one request. It returns the events, whose logprobs are in fp32.
 
-    def __init__(self, folder, device, length, **options):
-        small = {"max_batch_size": 4, "max_batch_tokens": length + 12, "kv_cache_gb": 0.01}
-        self._engine = functools.partial(engine_for, folder, device=device, **small | options)
-        self._shared = self._engine(speculation="ngram")
-        self._speculator = self._shared.scheduler.speculator
-        self._shared.scheduler.speculator = None
-        # The bias makes the answer go on as the prompt ends, so that drafts are accepted.
-        prompt = random_prompt(length - 3) + [REPEATED] * 3
-        params = {"max_tokens": TOKENS, "temperature": 0, "logit_bias": {REPEATED: 100}}
-        self._request = request("subject", prompt, **params)
-        self.alone = self._logits(self._shared, "alone")
+    Alone, its prompt takes a middling tile and its tokens the smallest. Each way moves some of its
+    rows into a tile of another size.
+    """
 
-    def in_a_batch(self):
-        # One neighbour ends early, so the row count and the subject's place both change.
-        before = request("before", random_prompt(7, 1), max_tokens=2, temperature=0)
-        after = request("after", random_prompt(2, 2), max_tokens=TOKENS, temperature=0)
-        return self._logits(self._shared, "batch", [before], [after])
+    def __init__(self, case, device):
+        # A card runs one step ahead by default, and the interpreter only if it is told to.
+        self._engine_with = partial(golden_triton.engine_for, case, device, async_scheduling=True)
+        self._engine = self._engine_with()
+        prompt = random_prompt(golden_triton.prompt_length(case))
+        self._request = request("subject", prompt, max_tokens=TOKENS, logprobs=5, top_p=0.9)
+        self.alone = self._events(self._engine, "alone")
+
+    def batched(self):
+        """Its prompt follows another's. Then it decodes beside a prompt, and then beside tokens."""
+        before = request("before", random_prompt(3, 1), max_tokens=TOKENS)
+        late = request("late", random_prompt(65, 2), max_tokens=1)
+        submit(self._engine, before, self._salted("batched"))
+        outputs = self._engine.step()
+        rest = answers(self._engine, late)["subject"].events
+        return [o.event for o in outputs if o.request_id == "subject" and o.event] + rest
 
     def chunked(self):
         chunk = len(self._request.prompt) // 2 - 1
-        return self._logits(self._engine(max_batch_tokens=chunk, max_batch_size=1), "chunked")
+        return self._events(self._engine_with(max_batch_tokens=chunk), "chunked")
 
     def cached(self):
-        return self._counting("prefix_cache_hits_total", "alone")
+        events = self._events(self._engine, "alone")
+        assert metric(self._engine, "prefix_cache_hits_total") > 0
+        return events
 
     def drafted(self):
-        self._speculator.cost.of_next_row = lambda rows: 0
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(self._shared.scheduler, "speculator", self._speculator)
-            return self._counting("spec_decode_num_accepted_tokens_total", "alone")
+        """An answer that is being checked is its own draft, so one step gives all of it."""
+        expected = [event.token for event in self.alone]
+        submit(self._engine, replace(self._salted("drafted"), expected=expected))
+        outputs = self._engine.step()
+        assert not self._engine.load
+        return [output.event for output in outputs]
 
-    def _counting(self, name, salt):
-        before = metric(self._shared, name)
-        logits = self._logits(self._shared, salt)
-        assert metric(self._shared, name) > before
-        return logits
+    def plain_tokens(self):
+        """With no logprobs to give, the step draws its tokens in the fused head."""
+        asked = self._salted("alone")
+        plain = replace(asked, params=replace(asked.params, logprobs=None))
+        return answers(self._engine, plain)["subject"].tokens
 
-    def _logits(self, engine, salt, before=(), after=()):
-        rows = {}
-        draw = drawing.draw
-        params = replace(self._request.params, cache_salt=salt)
+    def that_differ(self):
+        assert len(self.alone) == TOKENS
+        return [way for way in WAYS if getattr(self, way)() != self.alone]
 
-        def spy(kernels, raw, edited, batch):
-            for row, metadata in batch.metadata.items():
-                if metadata.request_id == "subject":
-                    rows[metadata.counter] = raw[row].cpu().clone()
-            return draw(kernels, raw, edited, batch)
+    def _salted(self, salt):
+        return replace(self._request, params=replace(self._request.params, cache_salt=salt))
 
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(drawing, "draw", spy)
-            answers(engine, *before, replace(self._request, params=params), *after)
-        logits = torch.stack([rows[position] for position in range(TOKENS)])
-        assert logits.isfinite().all()
-        return logits
+    def _events(self, engine, salt):
+        return answers(engine, self._salted(salt))["subject"].events
 
 
-@pytest.fixture
-def runs(tmp_path, monkeypatch):
-    def build(kind="qwen3", config=None, length=19, dtype="float32", **options):
-        """In fp32, no rounding between the layers can hide a difference."""
-        # The tests' interpreter has its bf16 mended, so the engine need not fall back to fp32.
-        monkeypatch.setattr(
-            "dovetail_engine.worker.loading.choose_dtype", lambda *_: getattr(torch, dtype)
-        )
-        folder = tiny.save_random(tmp_path, kind, SHAPE | {"head_dim": 16} | (config or {}))
-        return Runs(folder, backends.select("triton", monkeypatch), length, **options)
-
-    return build
+def cases(encoders):
+    """On a card none is slow, and `make gpu-report` runs them all."""
+    return [
+        pytest.param(case, marks=[] if case in QUICK else pytest.mark.slow)
+        for case in golden_triton.CASES
+        if (case.split()[0] in golden.ENCODERS) == encoders and not case.endswith("longest")
+    ]
 
 
-def ways_that_differ(runs):
-    return [way for way in WAYS if not torch.equal(getattr(runs, way)(), runs.alone)]
+@pytest.mark.parametrize("case", cases(encoders=False))
+def test_logprobs_are_bit_equal_alone_batched_chunked_cached_and_drafted(monkeypatch, case):
+    runs = Runs(case, golden_triton.exacting_device(monkeypatch))
+    assert runs.that_differ() == []
+    assert runs.plain_tokens() == [event.token for event in runs.alone]
 
 
-def test_logits_are_bit_equal_alone_in_a_batch_chunked_cached_and_drafted(runs):
-    assert ways_that_differ(runs(batch_invariant=True)) == []
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("variant", ["qwen3_moe", "qwen3_5_moe"])
-def test_so_are_the_logits_of_other_families(runs, variant):
-    kind, config = (tiny.MIXTURES | tiny.HYBRIDS)[variant]
-    assert ways_that_differ(runs(kind, config, length=25, batch_invariant=True)) == []
+@pytest.mark.parametrize("case", cases(encoders=True))
+def test_an_encoders_result_is_bit_equal_alone_and_batched(monkeypatch, case):
+    """An encoder reads a text in one step, and has neither a prefix cache nor drafts."""
+    engine = golden_triton.engine_for(case, golden_triton.exacting_device(monkeypatch))
+    short, subject, long = (golden_triton.text(length) for length in (3, 13, 50))
+    (alone,) = answers(engine, subject)[subject.id].outputs
+    batch = answers(engine, short, subject, long)
+    assert batch[subject.id].outputs[0].pooled == alone.pooled
+    assert batch[short.id].outputs[0].pooled != alone.pooled
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"length": 530},  # Attention has two spans, and the matmul both its ways to add spans.
-        {"kind": "mistral", "config": {"sliding_window": 11}, "length": 40},
-        {"quantize": "q8_0", "length": 140},
-        {"dtype": "bfloat16", "length": 40},
-    ],
-    ids=["long", "window", "quantised", "bfloat16"],
-)
-def test_so_are_those_of_other_models_and_lengths(runs, options):
-    assert ways_that_differ(runs(batch_invariant=True, **options)) == []
+@pytest.mark.skipif(backends.ON_GPU, reason="needs the interpreter")
+def test_an_order_that_follows_the_tile_shows_in_every_way(monkeypatch):
+    """So each comparison can fail, and each way does take some row into another tile."""
+    accumulate = interpreter._accumulate
 
+    def faulty(a, b, acc, step):
+        accumulate(a, b, acc, acc.size.bit_length() % 7 + 1)
 
-@pytest.mark.slow
-def test_an_order_that_follows_the_row_count_shows_in_every_way(runs, monkeypatch):
-    """So each of the comparisons can fail. The fault is a step over K that varies with the rows."""
-
-    def faulty(x, weight, out):
-        # The whole prompt is padded to 24 rows.
-        block_k_bytes = {1: 64, 24: 128}.get(len(x), 256)
-        matmul(x, weight, out, dispatch.INVARIANT_CONFIG._replace(block_k_bytes=block_k_bytes))
-
-    monkeypatch.setattr(dispatch, "_INVARIANT_PATHS", {float("inf"): faulty})
-    assert ways_that_differ(runs(batch_invariant=True)) == WAYS
+    monkeypatch.setattr(interpreter, "_accumulate", faulty)
+    runs = Runs("llama bfloat16 fast", golden_triton.exacting_device(monkeypatch))
+    assert runs.that_differ() == WAYS

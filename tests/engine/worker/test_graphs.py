@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from triton.runtime import KernelInterface
 
 from dovetail_engine import ModelError
 from dovetail_engine.cache import sizing
@@ -19,18 +20,11 @@ from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.worker.loading import ModelSource, load_shard
 from dovetail_engine.worker.model_runner import graph_buckets
 from dovetail_engine.worker.worker import Worker
-from dovetail_kernels.gpu.attention.backend import TritonAttention
 from dovetail_kernels.gpu.linear.backend import TritonLinear
-from dovetail_kernels.gpu.rowwise.backend import TritonRowwise
 from dovetail_kernels.gpu.runtime import TritonRuntime
+from dovetail_kernels.gpu.sampling.step import TritonStep
 from tests import backends, tiny
 from tests.engine.driving import engine_for, random_prompt, request, run
-
-OPERATIONS = {
-    TritonLinear: ["embed", "matmul"],
-    TritonRowwise: ["rms_norm", "scale", "glu"],
-    TritonAttention: ["rope_and_cache", "attend"],
-}
 
 
 @pytest.fixture
@@ -44,16 +38,18 @@ def triton_engine(tiny_model, monkeypatch):
 
 
 def record(runtime, operations):
-    """As a graph does, a replay repeats the same calls on the same addresses, and no other code."""
+    """As a graph does, a replay repeats the same launches on the same addresses, and no more."""
     calls = []
 
-    def noting(method):
-        return lambda *arguments, **named: calls.append(partial(method, *arguments, **named))
+    def noting(function):
+        return lambda *arguments, **named: calls.append(partial(function, *arguments, **named))
 
+    if backends.ON_GPU:
+        operations()  # The tiles are checked on their first use.
+    launcher = KernelInterface.__getitem__
     with pytest.MonkeyPatch.context() as patch:
-        for part, names in OPERATIONS.items():
-            for name in names:
-                patch.setattr(part, name, noting(getattr(part, name)))
+        patch.setattr(KernelInterface, "__getitem__", lambda *given: noting(launcher(*given)))
+        patch.setattr(TritonLinear, "embed", noting(TritonLinear.embed))
         operations()
     return lambda: [call() for call in calls]
 
@@ -90,7 +86,7 @@ def test_every_step_within_the_buckets_is_one_replay(triton_engine, tiny_model, 
     engine = triton_engine("qwen2", max_batch_tokens=38)
     worker, steps = engine.executor.worker, []
     forward = worker.runner.forward
-    worker.runner.forward = lambda step: steps.append(sorted(step.counts)) or forward(step)
+    worker.runner.forward = lambda step, **_: steps.append(sorted(step.counts)) or forward(step)
     worker.runner._forward = lambda *_: pytest.fail("A step ran eagerly.")
     replays.clear()
     prompts = {"a": random_prompt(2), "b": random_prompt(71)}
@@ -155,6 +151,7 @@ def test_no_graph_outlives_another_when_a_model_has_a_draft_model(
     monkeypatch.setattr(TritonRuntime, "capture", lambda _, run: workspace.capture(run))
     monkeypatch.setattr("dovetail_engine.worker.model_runner.graph_buckets", lambda _: [1, 2])
     monkeypatch.setattr("dovetail_engine.worker.model_runner.ModelRunner._run", lambda *_: None)
+    monkeypatch.setattr(TritonStep, "draw", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**29, 2**20))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 0)
     options = EngineOptions(

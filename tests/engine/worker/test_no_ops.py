@@ -9,7 +9,9 @@ from tests.capture_check import CaptureError, allocations_of
 from tests.engine.worker import no_op_serving as serving
 
 slow = pytest.mark.slow
-QUANTISED, INVARIANT = {"scheme": "Q4_K"}, {"batch_invariant": True}
+COPY = "aten::copy_"
+QUANTISED = {"scheme": "Q4_K"}
+CUBLAS = {"batch_invariant": False}
 EXPERTS = {"shape": "Qwen3-30B-A3B"}
 NEWER = [{"shape": shape, "scheme": scheme} for shape, scheme in serving.NEWER.items()]
 
@@ -21,8 +23,8 @@ NEWER = [{"shape": shape, "scheme": scheme} for shape, scheme in serving.NEWER.i
         (2, {"everything": True}),
         (2, QUANTISED),
         *(pytest.param(2, each, marks=slow) for each in (EXPERTS, *NEWER)),
-        pytest.param(2, INVARIANT, marks=slow),
-        pytest.param(2, INVARIANT | {"scheme": "Q8_0"}, marks=slow),
+        pytest.param(2, CUBLAS, marks=slow),
+        pytest.param(2, {"scheme": "Q8_0"}, marks=slow),
         pytest.param(2, {"dtype": "float16", "async_scheduling": False}, marks=slow),
         pytest.param(2, {"max_batch_size": 20, "max_batch_tokens": 50}, marks=slow),
         pytest.param(36, {"everything": True}, marks=slow),
@@ -38,24 +40,50 @@ def test_no_kernel_variant_is_new_after_warm_up(uninterpreted, layers, settings)
 @pytest.mark.parametrize(
     ("layers", "overlapped"), [(3, True), (3, False), pytest.param(36, True, marks=slow)]
 )
-def test_a_decode_or_mixed_step_is_one_replay_and_the_tail(uninterpreted, layers, overlapped):
-    # Each pair is a step's decode rows and prompt tokens.
-    within, beyond = [(1, 0), (32, 0), (256, 0), (1, 33), (31, 100), (200, 300)], (1, 4000)
-    steps = [*within, beyond]
-    *graphed, eager = uninterpreted(serving.launches_of_steps, layers, steps, overlapped)
-    assert "replay" not in eager
-    assert eager.count("_rope_and_cache_kernel") == layers
-    in_layers = {name for name in eager if eager.count(name) >= layers} - {"cuBLAS"}
-    for tail in graphed:
-        # Under `async_scheduling`, a call launches one step's tail and then the next one's replay.
-        assert tail.pop(-1 if overlapped else 0) == "replay"
-        assert not {"replay", *in_layers} & {*tail}
-        assert 0 < len(tail) <= 8
+def test_a_plain_step_is_one_replay_between_two_copies(uninterpreted, layers, overlapped):
+    # Each is a step's decode rows, its prompt tokens and its sampling parameters.
+    plain = [
+        (1, 0, {"temperature": 0}),
+        (32, 0, {"top_k": 20, "top_p": 0.95}),
+        (256, 0, {"top_p": 0.9}),
+        (1, 33, {}),
+        (31, 100, {"min_p": 0.1}),
+        (200, 300, {"top_p": 0.9}),
+    ]
+    ruled = (3, 0, {"logit_bias": {7: 1.0}})
+    beyond = (1, 4000, {})
+    steps = [*plain, ruled, beyond]
+    *graphed, two_parts, eager = uninterpreted(serving.launches_of_steps, layers, steps, overlapped)
+
+    # Under `async_scheduling`, a call downloads one step's tokens and then starts the next step.
+    expected = [COPY, COPY, "replay"] if overlapped else [COPY, "replay", COPY]
+    assert {tuple(step) for run in graphed for step in run} == {tuple(expected)}
+    for step in two_parts:
+        assert (step.count("replay"), step.count("_matmul_kernel")) == (1, 1)
+    assert "replay" not in eager[0]
+    assert eager[0].count("_rope_and_cache_kernel") == layers
+
+
+@pytest.mark.parametrize(
+    ("shape", "most", "settings"),
+    [
+        ("Qwen3-8B", 8, {}),
+        ("Qwen3-30B-A3B", 10, {}),
+        *(pytest.param("Qwen3-8B", 8, {"scheme": s}, marks=slow) for s in ("UINT4", "Q4_K")),
+    ],
+    ids=str,
+)
+def test_a_layer_has_few_launches_in_any_graph(uninterpreted, shape, most, settings):
+    """Above the largest graph, experts add up their rows' copies in one more launch."""
+    row_counts = [1, 32, 256, 1024]
+    for layer in uninterpreted(serving.launches_of_a_layer, shape, row_counts, **settings):
+        assert layer["_rope_and_cache_kernel"] == 1
+        assert layer.total() <= most, layer
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, *(pytest.param(s, marks=slow) for s in (QUANTISED, INVARIANT, EXPERTS, *NEWER))],
+    [{}, *(pytest.param(s, marks=slow) for s in (QUANTISED, CUBLAS, EXPERTS, *NEWER))],
     ids=str,
 )
 def test_captured_steps_read_nothing_on_the_host_and_allocate_little(uninterpreted, settings):
@@ -102,10 +130,10 @@ def test_a_captures_allocations_are_listed_and_its_views_are_not():
     [
         *itertools.product(
             ["Qwen3-0.6B", "Qwen3-8B", "Qwen3-30B-A3B"],
-            [{}, QUANTISED, {"scheme": "Q8_0"}, INVARIANT],
+            [{}, QUANTISED, {"scheme": "Q8_0"}],
         ),
         *((shape, {"scheme": scheme}) for shape, scheme in serving.NEWER.items()),
-        *((shape, INVARIANT) for shape in serving.NEWER),
+        *((shape, {}) for shape in serving.NEWER),
     ],
     ids=str,
 )

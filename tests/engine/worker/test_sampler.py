@@ -50,11 +50,15 @@ def plain(count):
 def test_one_unusual_row_leaves_the_others_their_head(engine, monkeypatch, unusual):
     odd, others = request("odd", [9], max_tokens=3, **unusual), plain(4)
     apart = answers(engine, *others) | answers(engine, odd)
+    answers(engine, *plain(5))  # This captures the layers for so many rows.
+    engine.executor.worker.sampler._plain._captures.clear()
     seen = watch(engine, monkeypatch, ["matmul", "head_topk", "summarise", "top_k"])
     assert answers(engine, *others[:2], odd, *others[2:]) == apart
     rows = {name: [len(first) for first in calls] for name, calls in seen.items()}
-    # The layers' products are replayed from a capture, so the last ones seen are the head's.
-    assert rows.pop("matmul")[-3:] == [5] * 3
+    # The layers' products are replayed from a capture, so only the head's are seen.
+    # If every row is plain, the head too is captured in the first step and then replayed.
+    heads = 1 if unusual.keys() <= {"top_k", "top_p"} else 3
+    assert rows.pop("matmul") == [5] * heads
     assert rows == ({"summarise": [1] * 3, "top_k": [1] * 3} if "logprobs" in unusual else {})
 
 

@@ -1,5 +1,7 @@
 """The whole engine on the Triton kernels: on a GPU if there is one, and else in the interpreter."""
 
+import gc
+
 import pytest
 import torch
 
@@ -44,14 +46,10 @@ def test_each_architecture_gives_transformers_logits(triton_engine, tiny_model, 
 @pytest.mark.parametrize(
     ("dtype", "tolerance", "rms"), [("float16", 0.012, 0.002), ("bfloat16", 0.12, 0.016)]
 )
-def test_half_precision_stays_close(triton_engine, tiny_model, monkeypatch, dtype, tolerance, rms):
+def test_half_precision_stays_close(triton_engine, tiny_model, dtype, tolerance, rms):
     """The bounds are under twice the errors seen. An attention scale that is 5% off fails them."""
-    # The tests' interpreter has its bf16 mended, so the engine need not fall back to fp32.
-    monkeypatch.setattr(
-        "dovetail_engine.worker.loading.choose_dtype", lambda *_: getattr(torch, dtype)
-    )
-    engine = triton_engine(max_batch_tokens=19)
-    assert engine.executor.worker.model.head.data.dtype == getattr(torch, dtype)
+    engine = triton_engine(max_batch_tokens=19, dtype=dtype)
+    assert engine.executor.worker.dtype == getattr(torch, dtype)
     assert_gives_transformers_logits(engine, tiny_model(), tolerance, rms)
 
 
@@ -80,7 +78,7 @@ def test_every_rule_gives_numbas_tokens_on_the_device_and_on_the_host(triton_eng
 
 
 def test_running_out_of_device_memory_is_a_clear_error(tiny_model, monkeypatch):
-    def exhausted(*_):
+    def exhausted(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     engine = engine_for(tiny_model())
@@ -96,11 +94,13 @@ def test_running_out_of_device_memory_is_a_clear_error(tiny_model, monkeypatch):
 
 @backends.needs_gpu
 def test_a_real_gpu_is_filled_to_its_share(triton_engine):
+    """It counts what this process holds, since other tests share the card."""
+    gc.collect()
     torch.cuda.empty_cache()
-    before, total = torch.cuda.mem_get_info()
+    before = torch.cuda.memory_reserved()
     engine = triton_engine(kv_cache_gb=None, gpu_memory_utilization=0.2)
     assert len(run(engine, request("a", random_prompt(400)))["a"].tokens) == 16
-    assert 0.15 < (before - torch.cuda.mem_get_info()[0]) / total < 0.22
+    assert 0.15 < (torch.cuda.memory_reserved() - before) / torch.cuda.mem_get_info()[1] < 0.22
 
 
 @pytest.mark.skipif(backends.ON_GPU, reason="needs a machine with no GPU")

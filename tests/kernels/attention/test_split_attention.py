@@ -1,193 +1,190 @@
-"""GPU attention over long contexts: its work list, its splits, and the same bits in any batch."""
+"""GPU attention over long contexts: the same bits from any tile, split or not, in any batch."""
 
-import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from dovetail_kernels.backends import new_kernels
-from dovetail_kernels.gpu.attention.work_list import Tiling, items_offset
-from dovetail_kernels.interface.attention import Heads, PagedBatch, StepShape
+from dovetail_kernels.gpu.arrivals import ArrivalCounters
+from dovetail_kernels.gpu.attention.backend import TritonAttention
+from dovetail_kernels.gpu.attention.problem import AttentionProblem
+from dovetail_kernels.gpu.attention.work_list import ITEM_WIDTH, NUM_SPLITS
+from dovetail_kernels.gpu.tuning.check import faults_on_sample
+from dovetail_kernels.gpu.tuning.tiles import tile_for
+from dovetail_kernels.interface.attention import Heads, PagedBatch, StepShape, plan_batch
 from tests import backends
 from tests.kernels.tensors import FP32_ERROR, blank, roundoff
 
-H100_PROGRAMS = 8 * 132
+DTYPES = backends.DTYPES["triton"]
 
 
 @pytest.fixture
-def triton_kernels(monkeypatch):
-    device = torch.device(backends.select("triton", monkeypatch))
+def device(monkeypatch):
+    return torch.device(backends.select("triton", monkeypatch))
 
-    def build(batch_invariant=False, programs=H100_PROGRAMS):
-        kernels = new_kernels(device, 1, batch_invariant)
-        kernels.attention.programs = programs
-        return kernels
 
-    return build
+def attention_with(device, tile_rows, multiprocessors=132, **changes):
+    """Attention that gives every step the default tile for `tile_rows`."""
+
+    def tile(problem, rows):
+        return tile_for(problem.default_tiles, tile_rows)._replace(**changes)
+
+    runtime = SimpleNamespace(device=device, multiprocessors=multiprocessors)
+    return TritonAttention(runtime, SimpleNamespace(tile=tile), ArrivalCounters(device))
 
 
 class Context:
     """One long sequence in shuffled pages. Any run of its positions can stand for a sequence."""
 
-    def __init__(self, kernels, heads, dtype, length):
-        size = kernels.attention.page_size
-        device = kernels.device
+    def __init__(self, device, heads, dtype, length, window=None, sinks=False):
+        attention = attention_with(device, 1)
+        size = attention.page_size
         self.heads = heads
+        self.window = window
+        self.sinks = torch.randn(heads.query, device=device) + 6 if sinks else None
         self.qkv = torch.randn(length, heads.fused_width).to(device, dtype)
         parts = self.qkv.view(length, -1, heads.dim).split([heads.query, heads.kv, heads.kv], 1)
         self.queries, self.keys, self.values = parts
         self.pages = torch.randperm(length // size, dtype=torch.int32).to(device)
-        self.cache = kernels.attention.new_cache(len(self.pages), heads, dtype)
+        self.cache = attention.new_cache(len(self.pages), heads, dtype)
         for stored, rows in [(self.cache.keys, self.keys), (self.cache.values, self.values)]:
             stored[self.pages] = rows.unflatten(0, (-1, size)).transpose(1, 2)
 
-    def attend(self, kernels, runs, window=None, padding=0):
+    def attend(self, attention, runs, padding=0, planned_ahead=0, split=None):
+        """`split` says whether the plan must split some tile."""
         positions = [position for run in runs for position in run] + [-1] * padding
-        starts, counts = np.array([(run.start, len(run)) for run in runs]).T
-        step = StepShape(starts, counts, len(positions), len(runs) + padding)
-        work = kernels.attention.plan(step, self.cache, window)
-        at, work = kernels.runtime.upload([np.array(positions, np.int32), work])
-        batch = PagedBatch(at, torch.zeros_like(at), self.pages, work)
+        starts, counts = np.array([(run.start + planned_ahead, len(run)) for run in runs]).T
+        step = StepShape(starts, counts, len(positions), len(runs))
+        work = attention.plan(step, self.cache, self.window)
+        assert split in (None, work.reshape(-1, ITEM_WIDTH)[:, NUM_SPLITS].max() > 1)
+        at = self.pages.new_tensor(positions)
+        batch = PagedBatch(at, torch.zeros_like(at), self.pages, self.pages.new_tensor(work))
         out = blank(self.qkv, len(positions), self.heads.query * self.heads.dim)
-        kernels.attention.attend(self.qkv[positions], batch, self.cache, window, out)
+        attention.attend(self.qkv[positions], batch, self.cache, self.window, out, sinks=self.sinks)
         return out.cpu()
 
-    def assert_matches_dense_attention(self, out, runs, window=None):
+    def assert_matches_dense_attention(self, out, runs):
         """An average of many values is small, so the tolerance follows each row's own size."""
         positions = [position for run in runs for position in run]
         for row, position in zip(out, positions, strict=True):
-            seen = slice(max(position + 1 - window, 0) if window else 0, position + 1)
+            seen = slice(max(position + 1 - self.window, 0) if self.window else 0, position + 1)
             q = self.queries[position].double().unflatten(0, (self.heads.kv, -1))
             k = self.keys[seen].double()
             v = self.values[seen].double()
-            weights = (torch.einsum("hgd,thd->hgt", q, k) / self.heads.dim**0.5).softmax(-1)
-            expected = torch.einsum("hgt,thd->hgd", weights, v).flatten().cpu()
+            weights = (torch.einsum("hgd,thd->hgt", q, k) / self.heads.dim**0.5).exp()
+            total = weights.sum(-1, keepdim=True)
+            if self.sinks is not None:
+                total += self.sinks.double().exp().view_as(total)
+            expected = torch.einsum("hgt,thd->hgd", weights / total, v).flatten().cpu()
             error = roundoff(out.dtype) + FP32_ERROR
             size = float(expected.square().mean().sqrt())
             torch.testing.assert_close(row.double(), expected, rtol=error, atol=3 * error * size)
 
 
-def planned_items(kernels, heads, chunks, rows=None, max_sequences=256, window=None):
-    """The bounds of each row's parts, and the items as rows of first row, tokens, split, splits."""
-    starts, counts = np.array(chunks).T
-    step = StepShape(starts, counts, rows or int(counts.sum()), max_sequences)
-    cache = kernels.attention.new_cache(1, heads, torch.bfloat16)
-    work = kernels.attention.plan(step, cache, window)
-    return work[: step.rows + 1], work[items_offset(step.rows) :].reshape(-1, 4)
-
-
 @pytest.mark.parametrize(
-    ("batch_invariant", "window"),
-    [
-        (False, 700),
-        (True, None),
-        pytest.param(False, None, marks=pytest.mark.slow),
-        pytest.param(True, 700, marks=pytest.mark.slow),
-    ],
+    ("window", "sinks"), [(700, True), pytest.param(None, False, marks=pytest.mark.slow)]
 )
-def test_a_padded_step_with_split_contexts_matches_dense_attention(
-    triton_kernels, batch_invariant, window
-):
-    kernels = triton_kernels(batch_invariant, programs=24)
-    context = Context(kernels, Heads(6, 2, 16), backends.DTYPES["triton"][0], 1216)
-    runs = [range(1020, 1024), range(1215, 1216), range(1012, 1034), range(1)]
-    out = context.attend(kernels, runs, window, padding=3)
-    context.assert_matches_dense_attention(out[:-3], runs, window)
-    assert not out[-3:].any()
+def test_a_padded_step_with_split_contexts_matches_dense_attention(device, window, sinks):
+    context = Context(device, Heads(6, 2, 16), DTYPES[0], 1216, window, sinks)
+    runs = [range(1020, 1024), range(1215, 1216), range(1012, 1040), range(1)]
+    out = context.attend(attention_with(device, 256, 24), runs, padding=19, split=True)
+    context.assert_matches_dense_attention(out[:-19], runs)
+    assert not out[-19:].any()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
-def test_32768_tokens_at_head_size_128_match_dense_attention(triton_kernels, batch_invariant, half):
-    kernels = triton_kernels(batch_invariant)
+def test_32768_tokens_at_head_size_128_match_dense_attention(device, half):
     heads = Heads(32, 8, 128) if backends.ON_GPU else Heads(4, 1, 128)
-    context = Context(kernels, heads, half, 32768)
+    context = Context(device, heads, half, 32768)
     runs = [range(32767, 32768), range(32751, 32768)]
-    context.assert_matches_dense_attention(context.attend(kernels, runs), runs)
+    out = context.attend(attention_with(device, 256), runs, split=True)
+    context.assert_matches_dense_attention(out, runs)
 
 
-def rows_in_several_steps(triton_kernels, batch_invariant, heads, dtype, window):
-    """Positions 1534 to 1537, which straddle two spans, as each kind of step computes them."""
-    context = Context(triton_kernels(), heads, dtype, 1552)
-
-    def attend(programs, *runs):
-        out = context.attend(triton_kernels(batch_invariant, programs), runs, window)
-        positions = [position for run in runs for position in run]
-        return out[[positions.index(position) for position in range(1534, 1538)]]
-
-    return {
-        "decode": attend(H100_PROGRAMS, *(range(p, p + 1) for p in range(1534, 1538))),
-        "draft": attend(2, range(1534, 1538)),
-        "prompt": attend(1, range(1521, 1545)),
-        "chunks in a batch": attend(3, range(9), range(1535, 1540), range(1527, 1535)),
-    }
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
-    ("heads", "dtype_index", "window"),
+    ("heads", "dtype", "window", "border"),
     [
-        (Heads(4, 1, 16), 0, None),
-        (Heads(3, 1, 16), 0, 1023),
-        pytest.param(Heads(4, 1, 128), 1, 530, marks=pytest.mark.slow),
-        pytest.param(Heads(2, 2, 16), 0, 20, marks=pytest.mark.slow),
+        (Heads(4, 1, 16), DTYPES[0], None, 2560),
+        (Heads(3, 1, 16), torch.bfloat16, 1023, 1536),
+        slow(Heads(4, 1, 16), DTYPES[0], 2100, 2560),
+        slow(Heads(4, 1, 16), DTYPES[0], None, 2048),
+        slow(Heads(2, 2, 16), DTYPES[0], 1100, 1536),
+        slow(Heads(8, 1, 64), torch.bfloat16, None, 2560),
+        slow(Heads(1, 1, 80), torch.float16, None, 1536),
+        slow(Heads(4, 1, 128), torch.bfloat16, None, 2560),
+        slow(Heads(4, 1, 256), torch.bfloat16, 1024, 1536),
+        slow(Heads(8, 1, 512), torch.bfloat16, None, 1152),
     ],
     ids=str,
 )
-def test_with_batch_invariant_a_row_has_the_same_bits_in_any_step(
-    triton_kernels, heads, dtype_index, window
-):
-    dtype = backends.DTYPES["triton"][dtype_index]
-    steps = rows_in_several_steps(triton_kernels, True, heads, dtype, window)
-    assert [name for name, rows in steps.items() if not torch.equal(rows, steps["decode"])] == []
+def test_a_row_has_the_same_bits_in_any_step(device, heads, dtype, window, border):
+    """The two rows lie on either side of a span's border."""
+    context = Context(device, heads, dtype, border + 32, window, sinks=True)
+    last = range(border - 1, border)
+    first = range(border, border + 1)
+
+    def rows(attention, runs, split):
+        out = context.attend(attention, runs, split=split)
+        positions = [position for run in runs for position in run]
+        return out[[positions.index(last[0]), positions.index(first[0])]]
+
+    short_prompt = [range(border - 12, border + 3)]
+    chunks = [range(9), range(border, border + 6), range(border - 2, border)]
+    decode = rows(attention_with(device, 1), [last, first], split=True)
+    context.assert_matches_dense_attention(decode, [last, first])
+    steps = {
+        "draft": rows(
+            attention_with(device, 1, split_k=False), [range(border - 1, border + 1)], False
+        ),
+        "prompt": rows(attention_with(device, 8192, split_k=False), short_prompt, False),
+        "split prompt": rows(attention_with(device, 256), short_prompt, True),
+        "chunks in a batch": rows(attention_with(device, 256, 8 * heads.kv), chunks, True),
+    }
+    assert [name for name, found in steps.items() if not torch.equal(found, decode)] == []
 
 
-def test_without_batch_invariant_the_same_steps_differ_in_their_last_bits(triton_kernels):
-    dtype = backends.DTYPES["triton"][0]
-    steps = rows_in_several_steps(triton_kernels, False, Heads(4, 1, 16), dtype, 1023)
-    assert not torch.equal(steps["decode"], steps["prompt"])
+def test_other_blocks_of_keys_would_give_other_bits(device):
+    context = Context(device, Heads(4, 1, 16), DTYPES[0], 256)
+    usual = context.attend(attention_with(device, 1), [range(252, 256)])
+    halved = context.attend(attention_with(device, 1, block_n=32), [range(252, 256)])
+    assert not torch.equal(usual, halved)
 
 
-def test_a_short_chunk_with_a_long_context_fills_the_gpu(triton_kernels):
-    heads = Heads(32, 8, 128)
-    _, items = planned_items(triton_kernels(), heads, [(30_000, 33)])
-    tiles = {(row, tokens) for row, tokens, _, _ in items.tolist() if tokens}
-    assert tiles == {(0, 16), (16, 16), (32, 1)}
-    assert np.count_nonzero(items[:, 1]) * heads.kv >= 4 * 132
+@pytest.mark.parametrize(
+    ("window", "start"), [(None, 630), (400, 650), slow(None, 2550), slow(2100, 2730)]
+)
+def test_positions_below_those_that_were_planned_give_the_same_bits(device, window, start):
+    """The host counts a span too many. With a window, it misses the span in which that starts."""
+    context = Context(device, Heads(4, 1, 16), DTYPES[0], start // 16 * 16 + 32, window)
+    attention = attention_with(device, 1)
+    runs = [range(start, start + 3)]
+    exact = context.attend(attention, runs, split=True)
+    assert torch.equal(context.attend(attention, runs, planned_ahead=16, split=True), exact)
+    assert torch.equal(context.attend(attention, runs, planned_ahead=2000, split=True), exact)
 
 
-def test_decode_rows_behind_a_draft_and_a_prompt_are_split_like_those_before(triton_kernels):
-    chunks = [(4000, 1), (4000, 5), (0, 200), (4000, 1)]
-    _, items = planned_items(triton_kernels(), Heads(32, 8, 128), chunks)
-    first, last = (items[(items[:, 0] == row) & (items[:, 1] == 1)] for row in (0, 206))
-    assert len(first) == len(last) > 8
+@pytest.mark.slow
+def test_every_candidate_gives_the_plain_tiles_bits_on_the_tuners_sample(device):
+    heads = Heads(32, 8, 128) if backends.ON_GPU else Heads(4, 1, 16)
+    programs = 264 if backends.ON_GPU else 32
+    problem = AttentionProblem(heads, torch.bfloat16, device, programs, ArrivalCounters(device))
+    run = problem.sample(24)
+    assert run(problem.plain_tile).isfinite().all()
+    tiles = [tile for tile in problem.candidates(24) if backends.ON_GPU or tile.num_stages == 3]
+    faults = faults_on_sample(run, problem.plain_tile, tiles)
+    assert [fault for fault in faults.values() if not fault.too_large] == []
 
 
-@pytest.mark.parametrize("batch_invariant", [False, True])
-def test_any_step_fits_the_grid_and_the_scratch_memory_of_its_bucket(
-    triton_kernels, batch_invariant
-):
-    """A graph's grid and scratch memory are fixed, so a step past them would corrupt memory."""
-    draw = random.Random(0)
-    for _ in range(300):
-        programs = draw.choice([1, 24, H100_PROGRAMS])
-        most = draw.choice([1, 3, 40])
-        kernels = triton_kernels(batch_invariant, programs)
-        heads = draw.choice([Heads(32, 8, 128), Heads(7, 1, 64), Heads(2, 2, 256), Heads(80, 1, 8)])
-        chunks = [
-            (draw.randrange(draw.choice([1, 600, 130_000])), draw.choice([1, 1, 2, 16, 17, 65]))
-            for _ in range(draw.randint(1, most))
-        ]
-        tokens = sum(count for _, count in chunks)
-        rows = tokens + draw.choice([0, 1, 30])
-        window = draw.choice([None, 1, 4096])
-        bounds, items = planned_items(kernels, heads, chunks, rows, most, window)
-        assert len(items) == len(planned_items(kernels, heads, [(0, 1)], rows, most)[1])
-        assert bounds[-1] <= Tiling(heads, 2, programs, batch_invariant).max_parts(rows)
-        splits_of = [[] for _ in range(rows)]
-        for first, count, split, _ in items.tolist():
-            for row in range(first, first + count):
-                splits_of[row].append(split)
-        expected = [[*range(max(parts, 1))] for parts in np.diff(bounds)[:tokens]]
-        assert splits_of == expected + [[]] * (rows - tokens)
+@pytest.mark.parametrize("scale", [0.0, -1.0, float("nan")])
+def test_a_scale_that_is_not_positive_is_refused(device, scale):
+    context = Context(device, Heads(1, 1, 16), DTYPES[0], 16)
+    attention = attention_with(device, 1)
+    batch = plan_batch(attention, context.cache, context.pages, [(0, range(16))])
+    with pytest.raises(ValueError, match="must be positive"):
+        attention.attend(context.qkv, batch, context.cache, None, blank(context.qkv, 16, 16), scale)

@@ -38,7 +38,7 @@ def product(kernels, x, weight):
 @pytest.mark.parametrize("name", FORMATS)
 def test_some_rows_of_a_matrix_give_the_bits_of_the_whole(kernels, name, monkeypatch):
     # Left to itself, the part would cut K into two spans on a GPU, where the whole has one.
-    monkeypatch.setattr("dovetail_kernels.gpu.linear.matmul._UNSPLIT_N", 100)
+    monkeypatch.setattr("dovetail_kernels.gpu.linear.weight._UNSPLIT_N", 100)
     matrix = random_matrix(name, 100, 1024)
     bias = torch.randn(100).bfloat16()
     x = random_inputs(kernels, 1024)

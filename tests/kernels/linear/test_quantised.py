@@ -8,12 +8,18 @@ import torch
 
 from dovetail_engine.loader.gguf.blocks import GGUF_SCHEMES, to_quantised
 from dovetail_kernels.cpu.backend import cpu_kernels
-from dovetail_kernels.gpu.linear.dispatch import FUSED_ROWS
 from dovetail_kernels.interface.sampling import Masks
 from dovetail_kernels.quantised import SCHEMES, Scheme, dequantise
 from dovetail_kernels.random_weights import random_quantised
 from dovetail_kernels.reference import linear as reference
-from tests.kernels.tensors import FP32_ERROR, activations, blank, cublas_error, multiplied, roundoff
+from tests.kernels.tensors import (
+    FP32_ERROR,
+    activations,
+    blank,
+    fp8_core_error,
+    multiplied,
+    roundoff,
+)
 
 BF16 = torch.bfloat16
 """The model's dtype, as it is in production."""
@@ -27,26 +33,20 @@ def matrix_of(name, columns, blocks):
 
 
 def product_error(kernels, x, scheme):
-    """Triton multiplies its 16-bit activations as they are."""
     if x.dtype != torch.float32 or scheme.code == "e4m3":
-        return FP32_ERROR
+        return FP32_ERROR + fp8_core_error(kernels, x, scheme)
     if kernels.precision == "precise":  # Each row is rounded to int16, and the reference's is not.
         return 2e-4
     return 2e-3 if scheme.scale_bytes == 4 else FP32_ERROR  # See `dots.unpack_run`.
 
 
-def expected_product(kernels, x, scheme, weights, bias=None):
-    """Triton rounds the weights to the type of `x`."""
-    return reference.matmul(multiplied(kernels, x, scheme), weights.to(x.dtype), bias)
-
-
-def assert_product(kernels, actual, x, matrix, bias=None, weights=None):
+def assert_product(kernels, actual, x, matrix, bias=None):
     """Allow one rounding of the result, and an error in proportion to the size of its terms."""
-    weights = dequantise(matrix) if weights is None else weights
-    expected = expected_product(kernels, x, matrix.scheme, weights, bias)
+    weights = reference.round_weights(matrix, x.dtype)
+    expected = reference.matmul(multiplied(kernels, x, matrix.scheme), weights, bias)
     scale = x.cpu().double().square().mean(1, keepdim=True).sqrt() * weights.double().norm(dim=1)
     error = (actual.cpu().double() - expected).abs() - roundoff(actual.dtype) * expected.abs()
-    limit = product_error(kernels, x, matrix.scheme) + cublas_error(actual)
+    limit = product_error(kernels, x, matrix.scheme)
     assert (error / (scale + expected.abs())).max() <= limit
 
 
@@ -65,7 +65,8 @@ def test_a_product_matches_ggufs_dequantisation(kernels, name):
     weights = torch.from_numpy(gguf.dequantize(raw, gguf.GGMLQuantizationType[name]))
     matrix = to_quantised(name, raw)
     x = activations(kernels, BF16, 3, 512)
-    assert_product(kernels, product(kernels, x, matrix), x, matrix, weights=weights)
+    torch.testing.assert_close(dequantise(matrix), weights, rtol=1e-6, atol=1e-9)
+    assert_product(kernels, product(kernels, x, matrix), x, matrix)
 
 
 @every_scheme
@@ -108,21 +109,13 @@ def test_columns_that_were_sorted_by_group_multiply_their_own_inputs(kernels):
     assert torch.equal(out, product(kernels, gathered, matrix))
 
 
-@pytest.mark.parametrize("rows", [2, FUSED_ROWS + 1])
+@pytest.mark.parametrize("rows", [2, 130])
 def test_logits_are_fp32_whatever_the_activations(kernels, dtype, rows):
     matrix = matrix_of("Q6_K", 40, 1)
     x = activations(kernels, dtype, rows, 256)
     out = blank(x.float(), rows, 40)
     kernels.linear.matmul(x, kernels.linear.pack(matrix), out)
     assert_product(kernels, out, x, matrix)
-
-
-def test_a_large_batch_gets_every_slice_of_the_weights(kernels, monkeypatch):
-    monkeypatch.setattr("dovetail_kernels.gpu.linear.dispatch._DEQUANTISED_BYTES", 1)
-    matrix = matrix_of("Q4_0", 150, 2)
-    x = activations(kernels, BF16, FUSED_ROWS + 1, 64)
-    bias = torch.randn(150).to(BF16)
-    assert_product(kernels, product(kernels, x, matrix, bias), x, matrix, bias)
 
 
 @every_scheme
@@ -145,7 +138,8 @@ def test_the_fused_head_gives_the_best_allowed_logits(kernels, name):
     masks = Masks(even, torch.tensor([-1, 0, -1], dtype=torch.int32, device=kernels.device))
     best, summary = kernels.sampling.head_topk(x, kernels.linear.pack(matrix), 150, 4, masks)
 
-    logits = expected_product(kernels, x, matrix.scheme, dequantise(matrix)[:150])
+    weights = reference.round_weights(matrix, x.dtype)[:150]
+    logits = reference.matmul(multiplied(kernels, x, matrix.scheme), weights)
     limits = {"rtol": product_error(kernels, x, matrix.scheme), "atol": 0}
     torch.testing.assert_close(summary.logsumexp.cpu().double(), logits.logsumexp(1), **limits)
     logits[1, 1::2] = -torch.inf
@@ -169,7 +163,7 @@ def test_on_a_cpu_packed_weights_take_the_bytes_that_they_take_in_the_file(name)
     assert packed.data.nbytes == 128 * 1024 // weights * size
 
 
-@pytest.mark.parametrize("rows", [3, FUSED_ROWS + 1])
+@pytest.mark.parametrize("rows", [3, 512 + 1])
 def test_a_captured_quantised_step_reads_its_inputs_anew(kernels, rows):
     matrix = matrix_of("Q4_K", 40, 1)
     x = activations(kernels, BF16, rows, 256)

@@ -9,8 +9,8 @@ import sys
 import pytest
 import torch
 
-from dovetail_kernels.composed.experts import Routing
 from dovetail_kernels.cpu.backend import cpu_kernels
+from dovetail_kernels.cpu.experts.sorted_copies import Routing
 from dovetail_kernels.cpu.linear import bf16, dots, tiles
 from dovetail_kernels.cpu.runtime import x86
 from dovetail_kernels.quantised import SCHEMES
@@ -80,6 +80,19 @@ def test_the_bf16_instruction_as_specified_gives_the_plain_forms_bits(form, tmp_
     assert specified == tile_probe.bf16_bits(bf16.PLAIN)
 
 
+@pytest.mark.skipif(not x86.HAS_VNNI or tile_probe.LANES != 16, reason="needs AVX-512 VNNI")
+@pytest.mark.parametrize(
+    "names",
+    [["Q8_0"], pytest.param(["Q4_0", "Q5_K", "Q6_K", "MXFP4", "UINT4"], marks=pytest.mark.slow)],
+    ids=" ".join,
+)
+def test_amx_as_specified_gives_the_plain_forms_bits(names, tmp_path):
+    modelled = probe("amx_bits", *names, NUMBA_CACHE_DIR=str(tmp_path))
+    plain = {name: tiles.sample_product(SCHEMES[name], dots.PLAIN)() for name in names}
+    assert modelled["digests"] == {name: tile_probe.digest(out) for name, out in plain.items()}
+    assert modelled["products"] and not modelled["faults"]
+
+
 @pytest.mark.skipif(len(tiles.forms(SCHEMES["Q8_0"])) < 2, reason="needs a special form")
 def test_a_form_with_one_wrong_bit_is_not_used(monkeypatch, caplog):
     best, next_best, *_ = tiles.forms(SCHEMES["Q8_0"])
@@ -91,6 +104,7 @@ def test_a_form_with_one_wrong_bit_is_not_used(monkeypatch, caplog):
         return lambda: out
 
     monkeypatch.setattr(tiles, "sample_product", faulty)
+    monkeypatch.setattr(tiles, "_TIMED", ())
     assert tiles.fast_tile.__wrapped__(SCHEMES["Q8_0"]) == next_best
     assert f"The {best} tile gives wrong bits" in caplog.text
 
@@ -124,3 +138,14 @@ def test_an_inner_loop_has_its_products_and_little_else(
     own = [line for line in loop if ("vfmadd" if form == "fma" else form) in line]
     assert len(own) >= max(24, share * len(loop)), (len(own), len(loop))
     assert all(("zmm" if "avx512f" in features else "ymm") in line for line in own)
+
+
+@on_x86
+@pytest.mark.slow
+def test_the_amx_form_compiles_to_a_run_of_matrix_instructions(tmp_path):
+    features = f"{AVX512},+avx512vnni,+amx-tile,+amx-int8"
+    target = {"NUMBA_CPU_NAME": "sapphirerapids", "NUMBA_CPU_FEATURES": features}
+    variables = {"NUMBA_CACHE_DIR": str(tmp_path), "DOVETAIL_CPU_LANES": "", **target}
+    block = [line.split()[0] for line in probe("assembly", "Q8_0", dots.AMX, **variables)]
+    counts = [block.count(name) for name in ("tileloadd", "tilezero", dots.AMX, "tilestored")]
+    assert counts == [5, 4, 4, 4]

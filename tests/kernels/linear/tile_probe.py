@@ -14,14 +14,15 @@ import torch
 
 from dovetail_kernels.checks import CheckTarget, attention
 from dovetail_kernels.cpu.backend import cpu_kernels
-from dovetail_kernels.cpu.linear import bf16, matmul, tiles
-from dovetail_kernels.cpu.runtime import thread_pool, x86
+from dovetail_kernels.cpu.linear import bf16, dots, matmul, tiles
+from dovetail_kernels.cpu.runtime import amx, program, x86
 from dovetail_kernels.cpu.runtime.memory import Arena, Scratch
 from dovetail_kernels.cpu.runtime.native import LANES
 from dovetail_kernels.cpu.runtime.simd import emit_fma
 from dovetail_kernels.cpu.runtime.x86 import WORDS
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_kernels.random_weights import random_quantised
+from tests.kernels.linear.amx_model import MatrixUnit
 
 FORMATS = {"bf16": torch.bfloat16, **SCHEMES}
 
@@ -67,6 +68,14 @@ def specified(form):
     return bf16_bits(form)
 
 
+def amx_bits(*names):
+    """The AMX form's products on a model of the unit, and how many matrix products it made."""
+    unit = MatrixUnit()
+    amx.emit = unit.emit
+    digests = {name: digest(tiles.sample_product(FORMATS[name], dots.AMX)()) for name in names}
+    return {"digests": digests, "products": unit.products, "faults": unit.faults}
+
+
 def assembly(name, form):
     """The instructions of the block that has the most of the form's own."""
     matrix = torch.zeros(64, 256, dtype=torch.bfloat16)
@@ -80,10 +89,13 @@ def assembly(name, form):
         return lambda kernel: compiled.append(cfunc(*given, **options)(kernel)) or compiled[-1]
 
     with mock.patch.object(numba, "cfunc", keep):
-        thread_pool.Program([matmul.linear(inputs, weight, torch.zeros(8, 64), 1)])
+        program.Program([matmul.linear(inputs, weight, torch.zeros(8, 64), 1)])
     blocks = re.split(r"\n\.LBB|\n\tj[a-z]+\t.*", compiled[0]._library.get_asm_str())
-    block = max(blocks, key=lambda text: text.count("vfmadd" if form == bf16.PLAIN else form))
-    return [line.strip() for line in block.splitlines() if line.startswith(("\tv", "\t{vex}"))]
+    own = "\tvfmadd" if form == bf16.PLAIN else f"\t{form}"
+    block = max(blocks, key=lambda text: text.count(own))
+    return [
+        line.strip() for line in block.splitlines() if line.startswith(("\tv", "\tt", "\t{vex}"))
+    ]
 
 
 if __name__ == "__main__":

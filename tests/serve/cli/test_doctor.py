@@ -1,5 +1,6 @@
 """`dovetail doctor`."""
 
+import math
 import os
 import subprocess
 import sys
@@ -12,9 +13,13 @@ from dovetail_kernels.checks import CHECKS
 from dovetail_kernels.cpu.linear.tiles import fast_tile
 from dovetail_kernels.cpu.rowwise.backend import CpuRowwise
 from dovetail_kernels.cpu.sampling.backend import CpuSampling
+from dovetail_kernels.gpu.tuning import backend as tuning_backend
+from dovetail_kernels.gpu.tuning.tuner import Tuner
+from dovetail_kernels.interface.tuning import TuningCase
 from dovetail_kernels.quantised import SCHEMES
 from dovetail_serve.cli import main
-from tests.backends import ON_GPU
+from tests.backends import ON_GPU, select
+from tests.kernels.tuning.row_sums import REORDERED, SMALL, RowSums
 
 
 def complaint(monkeypatch, *arguments):
@@ -68,6 +73,28 @@ def test_the_kernels_are_checked_under_the_configured_precision(monkeypatch, cap
     assert precisions == ["precise"]
     report = capsys.readouterr().out
     assert "precision is precise" in report and "All 1 checks pass." in report
+
+
+def test_it_names_the_table_of_tiles_and_each_tile_that_was_dropped(monkeypatch, capsys, tmp_path):
+    def compare(target):
+        problem = RowSums(target.kernels.device, {4: SMALL, math.inf: REORDERED})
+        tile = target.kernels.tuning.tuner.tile(problem, 5)
+        target.kernels.tuning.tune(TuningCase(problem.name, 1))
+        yield problem.sample(5)(tile), torch.ones(5)
+
+    def report():
+        assert not complaint(monkeypatch, "--device", device)
+        return dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines() if line)
+
+    device = select("triton", monkeypatch)
+    monkeypatch.setattr(tuning_backend, "Tuner", lambda store, check: Tuner(store, check=True))
+    monkeypatch.setattr(checks, "CHECKS", [checks.Check("sums", compare, checks.limits.exact)])
+    monkeypatch.setenv("DOVETAIL_TUNING_DIR", str(tmp_path))
+    before = report()
+    (table,) = tmp_path.glob("*.json")
+    assert before["tiles"] == f"the defaults, because dovetail tune has not written {table}"
+    assert before["dropped"].startswith(f"Dropped the tile {REORDERED} of row sums, because its")
+    assert report()["tiles"] == f"tuned for 1 of the kernels' shapes, in {table}"
 
 
 def test_bad_settings_are_one_line(monkeypatch):

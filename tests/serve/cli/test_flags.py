@@ -18,7 +18,7 @@ def test_version_prints_the_projects():
     assert (result.exit_code, result.output) == (0, f"dovetail {version}\n")
 
 
-@pytest.mark.parametrize("command", ["serve", "bench", "study"])
+@pytest.mark.parametrize("command", ["serve", "tune", "bench", "study"])
 def test_help_shows_every_flag_whole_at_80_columns(command, monkeypatch):
     monkeypatch.setattr(rich_utils, "MAX_WIDTH", 80)
     printed = CliRunner().invoke(cli, [command, "--help"]).output
@@ -48,14 +48,21 @@ def test_a_mistake_is_named_and_only_a_misspelling_gets_a_guess(words, message):
 
 
 @pytest.mark.parametrize(
-    ("flags", "value"),
-    [([], None), (["--async-scheduling"], True), (["--no-async-scheduling"], False)],
+    ("flags", "setting", "value"),
+    [
+        ([], "async_scheduling", None),
+        (["--async-scheduling"], "async_scheduling", True),
+        (["--no-async-scheduling"], "async_scheduling", False),
+        ([], "batch_invariant", True),
+        (["--batch-invariant"], "batch_invariant", True),
+        (["--no-batch-invariant"], "batch_invariant", False),
+    ],
 )
-def test_a_switch_whose_default_follows_the_device_takes_no_value(monkeypatch, flags, value):
+def test_a_switch_takes_no_value_whatever_its_default(monkeypatch, flags, setting, value):
     started = []
     monkeypatch.setattr(
         "dovetail_serve.cli.launch.serve_until_stopped",
         lambda settings, _: started.append(settings),
     )
     assert CliRunner().invoke(cli, ["serve", "m", *flags]).exit_code == 0
-    assert [settings.async_scheduling for settings in started] == [value]
+    assert [getattr(settings, setting) for settings in started] == [value]

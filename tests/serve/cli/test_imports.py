@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-COMMANDS = ["serve", "batch", "verify", "bench", "study", "doctor"]
+COMMANDS = ["serve", "batch", "verify", "tune", "bench", "study", "doctor"]
 EACH_HELP = """
 import contextlib, runpy, sys
 for command in sys.argv[1:]:

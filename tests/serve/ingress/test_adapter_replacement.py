@@ -4,6 +4,8 @@ import asyncio
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +15,7 @@ from dovetail_serve.cli.batching.local import local_client
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.settings import Settings
 from tests.adapters import save_adapter
+from tests.serve.in_process import served_in_process
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PROMPT, PARAMS = [5, 6, 7], {"seed": 1, "max_tokens": 6, "ignore_eos": True}
@@ -73,8 +76,30 @@ def swap_folder(source, live):
     shutil.copytree(source, live)
 
 
+@pytest.fixture
+def in_time(monkeypatch):
+    """Runs a write so that it ends before a reader's patience does, however busy the machine is."""
+    writing = threading.Lock()
+
+    def sleep_past_the_write(seconds):
+        time.sleep(seconds)
+        with writing:
+            pass
+
+    def run(write, *folders):
+        with writing:
+            write(*folders)
+
+    clock = SimpleNamespace(time=time.time, monotonic=time.monotonic, sleep=sleep_past_the_write)
+    monkeypatch.setattr(versions, "time", clock)
+    monkeypatch.setattr(versions, "_GRACE_S", 60)
+    return run
+
+
 @pytest.mark.parametrize("write", [write_in_place, swap_folder])
-def test_requests_under_load_get_one_version_and_its_fingerprint(serve, saved, live, write):
+def test_requests_under_load_get_one_version_and_its_fingerprint(
+    serve, saved, live, write, in_time
+):
     async def scenario(ask):
         seen, done = set(), False
         answered = asyncio.Event()
@@ -86,7 +111,7 @@ def test_requests_under_load_get_one_version_and_its_fingerprint(serve, saved, l
 
         streams = [asyncio.create_task(keep_asking()) for _ in range(4)]
         for name in ("old", "new", "old", "new"):
-            await asyncio.to_thread(write, saved / name, live)
+            await asyncio.to_thread(in_time, write, saved / name, live)
             assert await ask() == name
             while name not in seen:
                 answered.clear()
@@ -126,6 +151,32 @@ def test_an_adapter_that_is_removed_for_good_is_not_found(serve, live):
         assert caught.value.status == 404
 
     serve(scenario)
+
+
+def test_an_adapter_that_another_request_is_reading_is_listed_as_able_to_chat(
+    tiny_model, live, monkeypatch
+):
+    reading = threading.Event()
+    listed = threading.Event()
+    digest = versions.content_digest
+
+    def digest_once_listed(*files):
+        reading.set()
+        listed.wait(60)
+        return digest(*files)
+
+    def can_chat():
+        cards = server.http.get("/v1/models").json()["data"]
+        return {card["id"]: card["can_chat"] for card in cards if card["parent"]}
+
+    monkeypatch.setattr(versions, "content_digest", digest_once_listed)
+    settings = {"model": str(tiny_model()), "lora_dir": str(live.parent), "device": "cpu"}
+    with served_in_process(**settings) as server, ThreadPoolExecutor(1) as thread:
+        first = thread.submit(can_chat)
+        assert reading.wait(60)
+        second = can_chat()
+        listed.set()
+        assert first.result() == second == {"live": True}
 
 
 @pytest.fixture

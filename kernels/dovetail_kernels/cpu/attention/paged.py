@@ -19,7 +19,7 @@ from dovetail_kernels.cpu.attention import softmax
 from dovetail_kernels.cpu.attention.paging import PAGE, PanelCache
 from dovetail_kernels.cpu.attention.softmax import STATE
 from dovetail_kernels.cpu.linear.bf16 import store_inputs
-from dovetail_kernels.cpu.linear.floats import multiply
+from dovetail_kernels.cpu.linear.floats import HAS_DOUBLE_TILE, multiply
 from dovetail_kernels.cpu.linear.matmul import typed
 from dovetail_kernels.cpu.linear.panels import PANEL, count_panels
 from dovetail_kernels.cpu.runtime.backend import CpuRuntime
@@ -30,12 +30,12 @@ from dovetail_kernels.cpu.runtime.native import (
     inline,
     stack,
 )
+from dovetail_kernels.cpu.runtime.program import Absent, Launch, row_grain
 from dovetail_kernels.cpu.runtime.simd import (
     WIDTH,
     copy,
     load,
 )
-from dovetail_kernels.cpu.runtime.thread_pool import ROW_GRAIN, Absent, Launch
 from dovetail_kernels.interface.attention import MAX_HEAD_DIM, PagedBatch
 
 _SPAN = 128
@@ -45,6 +45,11 @@ _SCORES = _QUERIES * _SPAN
 _TALLY = STATE + MAX_HEAD_DIM
 _VECTORS = _QUERIES * _TALLY
 _ENDLESS = 1 << 30
+# With a literal stride, Numba would compile `multiply` once more.
+_SCORE_STRIDE = np.int64(_SPAN)
+_NO_STRIDE = np.int64(0)
+_TWO_PANELS = 2 * PANEL
+_AHEAD = 2 * PAGE  # A page prefetches the one that is read so many positions later.
 
 
 class _AttentionArgs(NamedTuple):
@@ -84,36 +89,86 @@ def _query_head(a: _AttentionArgs, head: int, query: int) -> tuple[int, int]:
     return row, head * a.group + member
 
 
-@function
-def _add_span(a: _AttentionArgs, q: _Queries, start: int, scores: Pointer, zeros: Pointer) -> None:
-    end = q.ends[q.size - 1]
+@inline
+def _keys(a: _AttentionArgs, q: _Queries, position: int) -> Pointer:
+    return a.keys + (q.pages[position // PAGE] * a.kv_heads + q.head) * a.dim * PAGE
+
+
+@inline
+def _values(a: _AttentionArgs, q: _Queries, position: int) -> Pointer:
+    return a.values + (q.pages[position // PAGE] * a.kv_heads + q.head) * a.padded * PAGE
+
+
+@inline
+def _upcoming(a: _AttentionArgs, q: _Queries, first: int, stop: int, read: int) -> Pointer:
+    """The page to prefetch after `read` positions. A span reads its keys, and then its values."""
+    whole = (stop - first + PAGE - 1) // PAGE * PAGE
+    position = first + read + _AHEAD
+    if position < stop:
+        return _keys(a, q, position)
+    if position - whole < stop:
+        return _values(a, q, position - whole)
+    if position - whole < q.ends[q.size - 1]:
+        return _keys(a, q, position - whole)
+    # The next task is usually the next head's, whose first pages follow this head's.
+    return _keys(a, q, min(position - first - 2 * whole, stop - 1)) + a.dim * PAGE
+
+
+@inline
+def _score(a: _AttentionArgs, q: _Queries, first: int, stop: int, scores: Pointer) -> None:
+    zeros = stack(_TWO_PANELS, np.float32)
+    for i in range(_TWO_PANELS):
+        zeros[i] = 0.0
+    vectors = (q.vectors, a.padded)
+    pages = (stop - first + PAGE - 1) // PAGE
+    paired = pages // 2 * 2 * PAGE if HAS_DOUBLE_TILE else 0
+    for read in range(0, paired, 2 * PAGE):
+        both = (_keys(a, q, first + read), _keys(a, q, first + read + PAGE))
+        fetched = (_upcoming(a, q, first, stop, read), _upcoming(a, q, first, stop, read + PAGE))
+        out = (scores + read, _SCORE_STRIDE)
+        multiply(q.size, a.dim, both, vectors, (zeros, _NO_STRIDE), out, fetched)
+    for read in range(paired, pages * PAGE, PAGE):
+        keys = (_keys(a, q, first + read),)
+        upcoming = (_upcoming(a, q, first, stop, read),)
+        out = (scores + read, _SCORE_STRIDE)
+        multiply(q.size, a.dim, keys, vectors, (zeros, _NO_STRIDE), out, upcoming)
+
+
+@inline
+def _weigh(a: _AttentionArgs, q: _Queries, first: int, stop: int, scores: Pointer) -> None:
     pitch = STATE + a.padded
-    width = min(_SPAN, end - start)
-    last_page = (end - 1) // PAGE
+    half = PANEL * PAGE
+    keys_read = (stop - first + PAGE - 1) // PAGE * PAGE
+    for position in range(first, stop, PAGE):
+        values = _values(a, q, position)
+        upcoming = _upcoming(a, q, first, stop, keys_read + position - first)
+        # Only written slots are read: the rest may hold another sequence's infinities.
+        depth = min(PAGE, stop - position)
+        weights = (scores + (position - first), _SCORE_STRIDE)
+        paired = a.padded // _TWO_PANELS * _TWO_PANELS if HAS_DOUBLE_TILE else 0
+        for d in range(0, paired, _TWO_PANELS):
+            both = (values + d * PAGE, values + (d * PAGE + half))
+            fetched = (upcoming + d * PAGE, upcoming + (d * PAGE + half))
+            target = (q.tallies + (STATE + d), pitch)
+            multiply(q.size, depth, both, weights, target, target, fetched)
+        for d in range(paired, a.padded, PANEL):
+            target = (q.tallies + (STATE + d), pitch)
+            panel = (values + d * PAGE,)
+            multiply(q.size, depth, panel, weights, target, target, (upcoming + d * PAGE,))
+
+
+@function
+def _add_span(a: _AttentionArgs, q: _Queries, start: int, scores: Pointer) -> None:
+    pitch = STATE + a.padded
+    width = min(_SPAN, q.ends[q.size - 1] - start)
     # Pages behind the window may belong to other sequences by now, so they are skipped.
     # Their scores stay unwritten, and `softmax.advance` masks them.
     skipped = max(q.ends[0] - a.window - start, 0) // PAGE * PAGE
-    for offset in range(skipped, width, PAGE):
-        here = q.pages[(start + offset) // PAGE] * a.kv_heads + q.head
-        keys = a.keys + here * a.dim * PAGE
-        values = a.values + here * a.padded * PAGE
-        scored = (scores + offset, _SPAN)
-        multiply(q.size, a.dim, keys, (q.vectors, a.padded), (zeros, 0), scored, values)
+    _score(a, q, start + skipped, start + width, scores + skipped)
     for i in range(q.size):
         seen = (q.ends[i] - a.window - start, q.ends[i] - start)
         softmax.advance(a.values, scores + i * _SPAN, width, seen, q.tallies + i * pitch, a.padded)
-    for offset in range(skipped, width, PAGE):
-        index = (start + offset) // PAGE
-        here = q.pages[index] * a.kv_heads + q.head
-        later = q.pages[min(index + _SPAN // PAGE, last_page)] * a.kv_heads + q.head
-        # Only written slots are read: the rest may hold another sequence's infinities.
-        depth = min(PAGE, width - offset)
-        weights = (scores + offset, _SPAN)
-        for d in range(0, a.padded, PANEL):
-            values = a.values + (here * a.padded + d) * PAGE
-            keys = a.keys + (later * a.dim + d) * PAGE
-            target = (q.tallies + (STATE + d), pitch)
-            multiply(q.size, depth, values, weights, target, target, keys)
+    _weigh(a, q, start + skipped, start + width, scores + skipped)
 
 
 @function
@@ -125,10 +180,7 @@ def _attend(a: _AttentionArgs, head: int, first: int, count: int, part: int) -> 
     q = _Queries(head, count, pages, stack(_QUERIES, np.int64), vectors, tallies)
     merged = stack(_VECTORS, np.float32)
     scores = stack(_SCORES, np.float32)
-    zeros = stack(PANEL, np.float32)
     pitch = STATE + a.padded
-    for i in range(PANEL):
-        zeros[i] = 0.0
     for i in range(count):
         row, own = _query_head(a, head, first + i)
         source = a.qkv + (row * (a.group + 2) * a.kv_heads + own) * a.dim
@@ -146,7 +198,7 @@ def _attend(a: _AttentionArgs, head: int, first: int, count: int, part: int) -> 
             softmax.clear(tallies + i * pitch, a.padded)
         start = max(segment * _SEGMENT, oldest // _SPAN * _SPAN)
         for span in range(start, min((segment + 1) * _SEGMENT, end), _SPAN):
-            _add_span(a, q, span, scores, zeros)
+            _add_span(a, q, span, scores)
         for i in range(count):
             if a.parts > 1:
                 copy(tallies + i * pitch, _kept(a, head, first + i, segment), pitch)
@@ -235,5 +287,5 @@ def attention(
         window=min(window or _ENDLESS, _ENDLESS),
         scale=1.0 / math.sqrt(heads.dim) if scale is None else float(scale),
     )
-    merging = Launch(_merge_segments, rows * heads.query, arguments, 2 * ROW_GRAIN)
+    merging = Launch(_merge_segments, rows * heads.query, arguments, row_grain(4 * padded))
     return [Launch(_attention, tasks * parts, arguments), *[merging] * (parts > 1)]

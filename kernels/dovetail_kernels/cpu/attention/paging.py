@@ -15,8 +15,8 @@ from dovetail_kernels.cpu.linear.panels import PANEL, count_panels, panel_row, w
 from dovetail_kernels.cpu.rowwise.decoder import normalise
 from dovetail_kernels.cpu.runtime.memory import Arena
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, inline, present
+from dovetail_kernels.cpu.runtime.program import Absent, Launch, row_grain
 from dovetail_kernels.cpu.runtime.simd import WIDTH, load, store
-from dovetail_kernels.cpu.runtime.thread_pool import ROW_GRAIN, Absent, Launch
 from dovetail_kernels.interface.attention import Heads, KVCache, PagedBatch, Rotary
 
 PAGE = PANEL
@@ -72,16 +72,12 @@ def _rotate(head: Pointer, angles: Pointer, half: int) -> None:
 
 
 @inline
-def _turn_row(a: _RopeArgs, row: int) -> None:
-    turned = a.query_heads + a.kv_heads
-    qkv = a.qkv + row * (turned + a.kv_heads) * a.dim
-    for h in range(a.query_heads if a.queries_only else turned):
-        head = qkv + h * a.dim
-        norm = a.query_norm if h < a.query_heads else a.key_norm
-        if present(norm):
-            normalise(head, norm, a.eps, a.dim, head)
-        if present(a.table):
-            _rotate(head, a.table + a.positions[row] * a.rotary_dim, a.rotary_dim // 2)
+def _turn_head(a: _RopeArgs, row: int, index: int, norm: Pointer) -> None:
+    head = a.qkv + (row * (a.query_heads + 2 * a.kv_heads) + index) * a.dim
+    if present(norm):
+        normalise(head, norm, a.eps, a.dim, head)
+    if present(a.table):
+        _rotate(head, a.table + a.positions[row] * a.rotary_dim, a.rotary_dim // 2)
 
 
 @inline
@@ -105,19 +101,20 @@ def _cache_head(a: _RopeArgs, row: int, h: int) -> None:
 
 @entry_point
 def _rope_and_cache(arguments: Pointer, task: int) -> None:
-    """Adjacent rows write to the same lines of a key panel, so one task takes them, by heads."""
+    """Adjacent rows write to the same lines of a key panel, so a task takes them, for one head."""
     a = arguments[0]
-    first = task * a.row_block
-    end = min((task + 1) * a.row_block, a.rows)
-    for row in range(first, end):
-        _turn_row(a, row)
-    for h in range(0 if a.queries_only else a.kv_heads):
-        for row in range(first, end):
-            _cache_head(a, row, h)
+    block, head = divmod(task, a.kv_heads)
+    group = a.query_heads // a.kv_heads
+    for row in range(block * a.row_block, min((block + 1) * a.row_block, a.rows)):
+        for query in range(head * group, (head + 1) * group):
+            _turn_head(a, row, query, a.query_norm)
+        if not a.queries_only:
+            _turn_head(a, row, a.query_heads + head, a.key_norm)
+            _cache_head(a, row, head)
 
 
 def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: PanelCache) -> Launch:
-    row_block = min(max(len(qkv) // 8, ROW_GRAIN), 2 * PAGE)
+    row_block = min(max(len(qkv) // 8, 8), 2 * PAGE)
     arguments = _RopeArgs(
         qkv=qkv,
         table=Absent() if rotary.table is None else rotary.table,
@@ -138,4 +135,7 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: PanelC
         queries_only=int(rotary.queries_only),
         eps=rotary.query_norm.eps if rotary.query_norm else 0.0,
     )
-    return Launch(_rope_and_cache, -(-len(qkv) // row_block), arguments)
+    tasks = -(-len(qkv) // row_block) * cache.heads.kv
+    # A key's values each go to a line of their own, so they count for more than a plain pass's.
+    grain = row_grain(8 * min(len(qkv), row_block) * cache.heads.dim)
+    return Launch(_rope_and_cache, tasks, arguments, grain)

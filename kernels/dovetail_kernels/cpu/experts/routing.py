@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dovetail_kernels.composed.experts import Routing
+from dovetail_kernels.cpu.experts.sorted_copies import Routing
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, inline, present
+from dovetail_kernels.cpu.runtime.program import Absent, Launch
 from dovetail_kernels.cpu.runtime.simd import WIDTH, exp, fma, load, maximum, splat, store, total
-from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
 
 
 class _RouteArgs(NamedTuple):

@@ -24,8 +24,8 @@ from dovetail_kernels.cpu.runtime.native import (
     emit_store,
     entry_point,
 )
+from dovetail_kernels.cpu.runtime.program import Coded, Launch, row_grain
 from dovetail_kernels.cpu.runtime.simd import FLOATS, WIDTH, load
-from dovetail_kernels.cpu.runtime.thread_pool import ROW_GRAIN, Coded, Launch
 
 NATIVE = "vdpbf16ps"
 PLAIN = "fma"
@@ -123,7 +123,8 @@ def round_rows(x: Tensor, panels: Tensor | Coded, scratch: Scratch) -> tuple[Lau
     rows, depth = x.shape
     pitch = (-(-depth // WIDTH) | 1) * WIDTH  # An odd number of lines spreads rows over the cache.
     out = scratch.take((rows, pitch), torch.float32)
-    return Launch(_round_to_bf16, rows, _Bf16Args(x, panels, out, depth, pitch), ROW_GRAIN), out
+    arguments = _Bf16Args(x, panels, out, depth, pitch)
+    return Launch(_round_to_bf16, rows, arguments, row_grain(depth)), out
 
 
 def flushed(bias: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from torch import Tensor
 from dovetail_kernels.cpu.linear.panels import PANEL, read_column
 from dovetail_kernels.cpu.linear.weight import PanelWeight
 from dovetail_kernels.cpu.runtime.native import FP16, Pointer, cast, entry_point, inline, stack
-from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
+from dovetail_kernels.cpu.runtime.program import Absent, Launch
 from dovetail_kernels.quantised import E2M1_VALUES, Quantised, Scheme
 
 RUN = 32
@@ -44,6 +44,11 @@ class BlockLayout(NamedTuple):
     size: int
     scale_bytes: int
     code: int
+
+    @property
+    def run_bytes(self) -> int:
+        """A run's share of a block."""
+        return self.size * RUN // self.block
 
     @classmethod
     def of(cls, scheme: Scheme) -> Self:

@@ -1,5 +1,6 @@
 """The register tile that multiplies by a panel of floats."""
 
+import contextlib
 from typing import Any
 
 from llvmlite import ir
@@ -8,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from dovetail_kernels.cpu.linear import bf16
-from dovetail_kernels.cpu.linear.panels import PANEL, Strided
+from dovetail_kernels.cpu.linear.panels import IN_ORDER, PANEL, Strided
 from dovetail_kernels.cpu.runtime import x86
 from dovetail_kernels.cpu.runtime.native import (
     BF16,
@@ -38,13 +39,14 @@ TILE_ROWS = 6
 """Twelve sums, a panel's two halves, an input and the mask fill AVX2's sixteen registers."""
 
 HAS_DOUBLE_TILE = LANES == 16 and "avx512f" in FEATURES
-"""Whether there are registers enough for `multiply_two`."""
+"""Whether there are registers enough to multiply by two panels at once."""
 
 FP8_SCALE_BYTES = 4 * PANEL
 """A block of FP8 codes follows its scales."""
 
 _REGISTER = ir.VectorType(F32, LANES)
 _UNROLL = 4
+_FETCH_LEVEL = 1 if IN_ORDER else 2
 
 
 def emit_fp8_halves(builder: Any, block: Any, offset: Any) -> list[Any]:
@@ -64,19 +66,18 @@ def emit_fp8_halves(builder: Any, block: Any, offset: Any) -> list[Any]:
 
 
 class _FloatTileWriter:
-    """Emits `out = initial + inputs @ panel` for a fixed number of rows.
+    """Emits `out = initial + inputs @ panels` for a fixed number of rows, and one or two panels.
 
-    With `distance`, the panel that is so far on is multiplied too, into the next columns.
+    Meanwhile it prefetches from each of the places `ahead`, which move on by `pace` for each k.
     """
 
-    def __init__(
-        self, builder: Any, stored: Any, rows: int, args: Any, distance: Any = None
-    ) -> None:
+    def __init__(self, builder: Any, stored: Any, rows: int, args: Any) -> None:
         self._b = builder
         self._stored = stored
-        self._depth, self._panel, inputs, initial, self._out, self._ahead = args
-        self._offsets = [I64(0)] if distance is None else [I64(0), distance]
-        starts = range(0, len(self._offsets) * PANEL, LANES)
+        self._depth, panels, inputs, initial, self._out, ahead, self._pace = args
+        self._panels = cgutils.unpack_tuple(builder, panels)
+        self._ahead = cgutils.unpack_tuple(builder, ahead)
+        starts = range(0, len(self._panels) * PANEL, LANES)
         self._inputs = [emit_row(builder, inputs, r) for r in range(rows)]
         self._sums = [
             [
@@ -90,18 +91,11 @@ class _FloatTileWriter:
         b = self._b
         paired = isinstance(self._stored, PairHalf)
         unrolled = b.and_(self._depth, I64(-_UNROLL))
-        # A large tile is short of load slots, and usually one of several that share the fetching.
-        fetched = 128 if len(self._sums) > TILE_ROWS // 2 else 64
-        steps_per_fetch = max(1, fetched // (PANEL * self._stored.bitwidth // 8))
         add, stride = (self._add_pair, 2) if paired else (self._add_product, 1)
         with cgutils.for_range_slice(b, I64(0), unrolled, I64(_UNROLL)) as (first, _):
-            for step in range(_UNROLL):
-                k = b.add(first, I64(step))
-                if step % steps_per_fetch == 0:
-                    for offset in self._offsets:
-                        emit_prefetch(b, b.gep(emit_row(b, self._ahead, k), [offset]), cache=2)
-                if step % stride == 0:
-                    add(k)
+            self._prefetch(first)
+            for step in range(0, _UNROLL, stride):
+                add(b.add(first, I64(step)))
         whole = b.and_(self._depth, I64(-stride))
         with cgutils.for_range_slice(b, unrolled, whole, I64(stride)) as (k, _):
             add(k)
@@ -112,11 +106,24 @@ class _FloatTileWriter:
             for half, running in enumerate(sums):
                 emit_store(b, emit_row(b, self._out, r), half * LANES, b.load(running))
 
+    def _prefetch(self, k: Any) -> None:
+        """Fetch as many lines as the pace covers in one pass. Several tiles share the fetching."""
+        b = self._b
+        line = 512 // self._stored.bitwidth
+        starts = [b.gep(start, [b.mul(k, self._pace)]) for start in self._ahead]
+        with contextlib.ExitStack() as conditions:
+            for number, offset in enumerate(range(0, _UNROLL * PANEL, line)):
+                if number in (1, 2):
+                    needed = b.icmp_signed(">", self._pace, I64(offset // _UNROLL))
+                    conditions.enter_context(b.if_then(needed))
+                for start in starts:
+                    emit_prefetch(b, b.gep(start, [I64(offset)]), _FETCH_LEVEL)
+
     def _add_product(self, k: Any) -> None:
         b = self._b
         stored = self._stored
         if isinstance(stored, CodeByte):
-            halves = emit_fp8_halves(b, self._panel, b.mul(k, I64(PANEL)))
+            halves = emit_fp8_halves(b, self._panels[0], b.mul(k, I64(PANEL)))
         elif stored == BF16:
             words = (emit_load(b, row, 0, WORDS) for row in self._rows(k))
             halves = [half for w in words for half in (self._widen_low(w), self._widen_high(w))]
@@ -154,9 +161,8 @@ class _FloatTileWriter:
             self._finish_row(sums)
 
     def _finish_row(self, sums: list[Any]) -> None:
-        if (
-            len(self._offsets) > 1 and HAS_DOUBLE_TILE
-        ):  # LLVM would load many inputs first, and spill them.
+        if len(self._panels) > 1 and HAS_DOUBLE_TILE:
+            # LLVM would load many inputs first, and spill them.
             self._fence(*map(self._b.load, sums))
 
     def _fence(self, *registers: Any) -> None:
@@ -172,8 +178,7 @@ class _FloatTileWriter:
         return b.bitcast(b.shl(b.zext(stored, I32), I32(16)), F32)
 
     def _rows(self, k: Any) -> list[Any]:
-        row = self._b.gep(self._panel, [self._b.mul(k, I64(PANEL))])
-        return [self._b.gep(row, [offset]) for offset in self._offsets]
+        return [self._b.gep(panel, [self._b.mul(k, I64(PANEL))]) for panel in self._panels]
 
     def _pairs(self, k: Any) -> list[Any]:
         return [emit_load(self._b, row, i, WORDS) for row in self._rows(k) for i in (0, PANEL)]
@@ -190,82 +195,64 @@ class _FloatTileWriter:
 
 @intrinsic
 def _tile(
-    _: Any, rows: Any, depth: Any, panel: Any, inputs: Any, initial: Any, out: Any, ahead: Any
+    _: Any,
+    rows: Any,
+    depth: Any,
+    panels: Any,
+    inputs: Any,
+    initial: Any,
+    out: Any,
+    ahead: Any,
+    pace: Any,
 ) -> Signed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         for count in each_case(builder, args[0], TILE_ROWS):
-            _FloatTileWriter(builder, panel.dtype, count, args[1:]).write()
+            _FloatTileWriter(builder, panels[0].dtype, count, args[1:]).write()
 
-    return types.void(types.int64, types.int64, panel, inputs, initial, out, ahead), emit
+    integer = types.int64
+    return types.void(integer, integer, panels, inputs, initial, out, ahead, integer), emit
+
+
+@intrinsic
+def each_moved(_: Any, pointers: Any, count: Any) -> Signed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        moved = [builder.gep(each, [args[1]]) for each in cgutils.unpack_tuple(builder, args[0])]
+        return context.make_tuple(builder, pointers, moved)
+
+    return pointers(pointers, types.int64), emit
 
 
 @function
 def multiply(
     rows: int,
     depth: int,
-    panel: Pointer,
+    panels: tuple[Pointer, ...],
     inputs: Strided,
     initial: Strided,
     out: Strided,
-    upcoming: Pointer,
+    upcoming: tuple[Pointer, ...],
 ) -> None:
-    """`out = initial + inputs @ panel`, for `[rows, depth]` inputs and one `[depth, PANEL]` panel.
+    """`out = initial + inputs @ panels`, for `[rows, depth]` inputs and `[depth, PANEL]` panels.
 
-    Each output is one running sum over the depth, whichever tile its row falls in. Meanwhile a
-    panel's worth of memory is prefetched from `upcoming` at an even pace, to hide its latency.
+    There is one panel, or there are two, which share each load of an input. Each output is one
+    running sum over the depth, whichever tile its row falls in. Meanwhile a panel's worth of memory
+    is prefetched from each place in `upcoming` at an even pace, to hide its latency.
     """
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     pace = (PANEL + tiles - 1) // tiles
+    share = depth * PANEL // tiles
+    least, longer = divmod(rows, tiles)
     row = 0
     for tile in range(tiles):
-        count = (rows - row) // (tiles - tile)
+        count = least + (tile < longer)
         _tile(
             count,
             depth,
-            panel,
+            panels,
             (inputs[0] + row * inputs[1], inputs[1]),
             (initial[0] + row * initial[1], initial[1]),
             (out[0] + row * out[1], out[1]),
-            (upcoming + tile * depth * PANEL // tiles, pace),
-        )
-        row += count
-
-
-@intrinsic
-def _double_tile(
-    _: Any, rows: Any, depth: Any, panel: Any, distance: Any, inputs: Any, totals: Any, ahead: Any
-) -> Signed:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        given = args[1], args[2], args[4], args[5], args[5], args[6]
-        for count in each_case(builder, args[0], TILE_ROWS):
-            _FloatTileWriter(builder, panel.dtype, count, given, args[3]).write()
-
-    return types.void(types.int64, types.int64, panel, types.int64, inputs, totals, ahead), emit
-
-
-@function
-def multiply_two(
-    rows: int,
-    depth: int,
-    panel: Pointer,
-    distance: int,
-    inputs: Strided,
-    totals: Strided,
-    upcoming: Pointer,
-) -> None:
-    """`multiply` by two panels, which share each load of an input."""
-    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    pace = (PANEL + tiles - 1) // tiles
-    row = 0
-    for tile in range(tiles):
-        count = (rows - row) // (tiles - tile)
-        _double_tile(
-            count,
-            depth,
-            panel,
-            distance,
-            (inputs[0] + row * inputs[1], inputs[1]),
-            (totals[0] + row * totals[1], totals[1]),
-            (upcoming + tile * depth * PANEL // tiles, pace),
+            each_moved(upcoming, tile * share),
+            pace,
         )
         row += count

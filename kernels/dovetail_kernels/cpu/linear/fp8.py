@@ -12,10 +12,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from dovetail_kernels.cpu.linear.floats import FP8_SCALE_BYTES, TILE_ROWS, emit_fp8_halves, multiply
-from dovetail_kernels.cpu.linear.panels import PANEL, Strided
+from dovetail_kernels.cpu.linear.panels import LOOK_AHEAD, PANEL, Strided
 from dovetail_kernels.cpu.runtime.native import I64, LANES, Pointer, Signed, emit_prefetch, stack
 
-_NEAR = 2048
 _WIDENED = 128 * PANEL
 
 
@@ -50,7 +49,7 @@ def multiply_fp8(
             codes = panels + (index * size + number * block_bytes + FP8_SCALE_BYTES)
             part = (inputs[0] + number * block, inputs[1])
             if rows <= TILE_ROWS:
-                multiply(rows, block, codes, part, own, own, codes + _NEAR)
+                multiply(rows, block, (codes,), part, own, own, (codes + LOOK_AHEAD,))
             else:
                 _widen(codes, widened, codes + block_bytes)
-                multiply(rows, block, widened, part, own, own, widened)
+                multiply(rows, block, (widened,), part, own, own, (widened,))

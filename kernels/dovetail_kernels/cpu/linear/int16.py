@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from dovetail_kernels.cpu.linear.codes import LINE_BYTES, RUN, BlockLayout
-from dovetail_kernels.cpu.linear.panels import PANEL, Strided
+from dovetail_kernels.cpu.linear.panels import IN_ORDER, LOOK_AHEAD, PANEL, Strided
 from dovetail_kernels.cpu.linear.unpacking import BlockReader
 from dovetail_kernels.cpu.runtime import x86
 from dovetail_kernels.cpu.runtime.memory import Scratch
@@ -36,6 +36,7 @@ from dovetail_kernels.cpu.runtime.native import (
     present,
     stack,
 )
+from dovetail_kernels.cpu.runtime.program import Absent, Launch, row_grain
 from dovetail_kernels.cpu.runtime.simd import (
     FLOATS,
     ROUND,
@@ -49,11 +50,9 @@ from dovetail_kernels.cpu.runtime.simd import (
     splat,
     total,
 )
-from dovetail_kernels.cpu.runtime.thread_pool import ROW_GRAIN, Absent, Launch
 
 TILE_ROWS = 4
 _STREAMS = 4
-_NEAR = 2048  # A lone tile prefetches this many bytes ahead.
 
 _PAIRS, _SUMS, _FLOATS = (ir.VectorType(*v) for v in [(I16, PANEL), (I32, LANES), (F32, LANES)])
 
@@ -114,7 +113,8 @@ def round_rows(x: Tensor, order: Tensor | None, scratch: Scratch) -> tuple[Launc
     rows, depth = x.shape
     columns = Absent(torch.int32) if order is None else order
     out = scratch.take((rows, pitch := _row_pitch(depth)), torch.int16)
-    return Launch(_round_row, rows, _RoundArgs(x, columns, out, depth, pitch), ROW_GRAIN), out
+    arguments = _RoundArgs(x, columns, out, depth, pitch)
+    return Launch(_round_row, rows, arguments, row_grain(depth)), out
 
 
 class _TileWriter:
@@ -226,7 +226,7 @@ def _tile(
 
 @intrinsic
 def _lone_row(_: Any, depth: Any, panels: Any, size: Any, inputs: Any, totals: Any) -> Signed:
-    """One row by `_STREAMS` panels, which take turns: a core reads several places faster."""
+    """One row by `_STREAMS` panels, which take turns. See `IN_ORDER`."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         at = BlockLayout.of(panels.dtype.scheme)
@@ -247,14 +247,14 @@ def multiply_int16(
 ) -> None:
     """`linear.project`, for rounded inputs and quantised panels."""
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    streamed = count // _STREAMS * _STREAMS if rows == 1 else 0
+    streamed = count // _STREAMS * _STREAMS if rows == 1 and not IN_ORDER else 0
     for index in range(0, streamed, _STREAMS):
         own = (totals[0] + index * PANEL, totals[1])
         _lone_row(depth, panels + index * size, size, inputs, own)
     for index in range(streamed, count):
         panel = panels + index * size
         row = 0
-        upcoming = panel + (_NEAR if tiles == 1 else size)
+        upcoming = panel + (LOOK_AHEAD if tiles == 1 else size)
         for tile in range(tiles):
             taken = (rows - row) // (tiles - tile)
             _tile(

@@ -9,8 +9,7 @@ from numba.extending import overload
 from torch import Tensor
 
 from dovetail_kernels.cpu.linear import bf16, codes, int8, int16, records
-from dovetail_kernels.cpu.linear.bf16 import skip_inputs
-from dovetail_kernels.cpu.linear.floats import HAS_DOUBLE_TILE, TILE_ROWS, multiply, multiply_two
+from dovetail_kernels.cpu.linear.floats import TILE_ROWS
 from dovetail_kernels.cpu.linear.fp8 import multiply_fp8
 from dovetail_kernels.cpu.linear.panels import (
     PANEL,
@@ -20,6 +19,7 @@ from dovetail_kernels.cpu.linear.panels import (
     panel_row,
     read_column,
 )
+from dovetail_kernels.cpu.linear.turns import multiply_floats
 from dovetail_kernels.cpu.linear.weight import PanelWeight
 from dovetail_kernels.cpu.runtime.memory import Arena, Scratch
 from dovetail_kernels.cpu.runtime.native import (
@@ -30,8 +30,8 @@ from dovetail_kernels.cpu.runtime.native import (
     inline,
     stack,
 )
+from dovetail_kernels.cpu.runtime.program import Coded, Launch
 from dovetail_kernels.cpu.runtime.simd import copy
-from dovetail_kernels.cpu.runtime.thread_pool import Coded, Launch
 from dovetail_kernels.quantised import Quantised, Scheme
 
 ROW_BLOCK = 96
@@ -42,11 +42,6 @@ STRIP = 8
 
 _PITCH = STRIP * PANEL + 16  # A power of two would put every row in the same few cache sets.
 _TOTALS = ROW_BLOCK * _PITCH
-
-# A turn is so many rows of a float panel.
-_SHORT_TURN = 16
-_PAIRED_TURN = 128
-_LONG_TURN = 256
 
 
 def new_weight(
@@ -147,31 +142,8 @@ def pack(matrix: Tensor | Quantised, weight: PanelWeight) -> list[Launch]:
 def project(
     rows: int, depth: int, panels: Pointer, size: int, count: int, inputs: Strided, totals: Strided
 ) -> None:
-    """`totals += inputs @ panels`, for `count` panels that are `size` apart and may be quantised.
-
-    The panels take turns, a few lines each if the rows are few: a core reads several places at once
-    faster than one. With many rows the turns are longer, and share their inputs in the cache.
-    """
-    paired = count // 2 * 2 if HAS_DOUBLE_TILE and rows > 4 * TILE_ROWS else 0
-    for k in range(0, depth if paired else 0, _PAIRED_TURN):
-        part = (skip_inputs(panels, inputs[0], k), inputs[1])
-        for index in range(0, paired, 2):
-            panel = panels + (index * size + k * PANEL)
-            own = (totals[0] + index * PANEL, totals[1])
-            upcoming = (
-                panel + 2 * size if index + 2 < paired else panels + (k + _PAIRED_TURN) * PANEL
-            )
-            multiply_two(rows, min(_PAIRED_TURN, depth - k), panel, size, part, own, upcoming)
-    step = _SHORT_TURN if rows <= TILE_ROWS else _LONG_TURN
-    for k in range(0, depth, step):
-        part = (skip_inputs(panels, inputs[0], k), inputs[1])
-        for index in range(paired, count):
-            panel = panels + (index * size + k * PANEL)
-            own = (totals[0] + index * PANEL, totals[1])
-            upcoming = panel + step * PANEL
-            if rows > TILE_ROWS:
-                upcoming = panel + size if index + 1 < count else panels + (k + step) * PANEL
-            multiply(rows, min(step, depth - k), panel, part, own, own, upcoming)
+    """`totals += inputs @ panels`, for `count` panels of any format that are `size` apart."""
+    raise NotImplementedError("Only compiled code can call it, which picks by the panels' type.")
 
 
 @overload(project, strict=False, jit_options={"error_model": "numpy"})
@@ -179,7 +151,7 @@ def _project_by_type(
     rows: Any, depth: Any, panels: Any, size: Any, count: Any, inputs: Any, totals: Any
 ) -> Any:
     if not isinstance(panels.dtype, CodeByte):
-        return project
+        return multiply_floats
     if panels.dtype.scheme.code == "e4m3":
         return multiply_fp8
     return int8.multiplier(panels.dtype.tile) if panels.dtype.tile else int16.multiply_int16

@@ -20,6 +20,7 @@ from dovetail_kernels.cpu.linear.bf16 import emit_nearest, emit_rounded
 from dovetail_kernels.cpu.runtime.native import (
     BF16,
     F32,
+    FEATURES,
     FP16,
     I16,
     I32,
@@ -32,6 +33,16 @@ from dovetail_kernels.cpu.runtime.native import (
 )
 
 PANEL = 2 * LANES
+
+IN_ORDER = {"sse4a", "avx512f"} <= FEATURES
+"""Whether a thread reads its panels from end to end, or else takes turns among several.
+
+On Zen 5 one stream is a quarter to a half faster than eight, and Ice Lake reads several faster.
+Only AMD's processors have SSE4a.
+"""
+
+LOOK_AHEAD = 8192 if IN_ORDER else 2048
+"""How many bytes ahead a thread prefetches, when it reads a panel from end to end."""
 
 Strided = tuple[Pointer, int | np.int64]
 """A pointer to the first of some rows, and the stride between them."""

@@ -24,6 +24,7 @@ from dovetail_kernels.cpu.runtime.native import (
     present,
     stack,
 )
+from dovetail_kernels.cpu.runtime.program import Absent, Launch
 from dovetail_kernels.cpu.runtime.simd import (
     FLOATS,
     ROUND,
@@ -34,7 +35,6 @@ from dovetail_kernels.cpu.runtime.simd import (
     maximum,
     total,
 )
-from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
 from dovetail_kernels.quantised import Scheme
 
 RECORD = RUN + 12

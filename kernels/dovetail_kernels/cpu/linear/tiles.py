@@ -5,6 +5,7 @@ fixed sample, which holds extreme and denormal values.
 """
 
 import functools
+import itertools
 import logging
 import math
 import timeit
@@ -14,9 +15,10 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels.cpu.linear import bf16, dots, matmul
-from dovetail_kernels.cpu.runtime import x86
+from dovetail_kernels.cpu.runtime import amx, x86
 from dovetail_kernels.cpu.runtime.memory import Arena, Scratch
-from dovetail_kernels.cpu.runtime.thread_pool import Program, ThreadPool
+from dovetail_kernels.cpu.runtime.program import Program
+from dovetail_kernels.cpu.runtime.thread_pool import ThreadPool
 from dovetail_kernels.quantised import Quantised, Scheme
 from dovetail_kernels.random_weights import random_quantised
 
@@ -24,8 +26,12 @@ log = logging.getLogger(__name__)
 
 Stored = Scheme | torch.dtype
 
-_ROWS = 47
-_COLUMNS = 128
+_TIMED = bf16.NATIVE, dots.AMX
+"""On some processors these may be slower than the next form, so they must win on the sample."""
+
+_ROWS = 71
+_FEW_ROWS = 3  # These are multiplied again by themselves, since few rows have other tiles.
+_COLUMNS = 160  # With an odd number of panels, both the paired tiles and the single ones run.
 _DEPTH = 768
 
 
@@ -34,19 +40,23 @@ def forms(stored: Stored) -> list[str]:
     if stored == torch.bfloat16:
         return [bf16.NATIVE] * x86.HAS_BF16 + [bf16.PLAIN]
     if isinstance(stored, Scheme) and stored.code != "e4m3":
-        return [dots.VNNI] * x86.HAS_VNNI + [dots.MADD] * x86.HAS_BYTES + [dots.PLAIN]
+        special = {
+            dots.AMX: x86.HAS_VNNI and amx.is_usable(),
+            dots.VNNI: x86.HAS_VNNI,
+            dots.MADD: x86.HAS_BYTES,
+        }
+        return [form for form, usable in special.items() if usable] + [dots.PLAIN]
     return [""]  # The other types would lose bits in bf16, so they are multiplied in fp32.
 
 
 @functools.cache
 def fast_tile(stored: Stored) -> str:
-    *special, plain = forms(stored)
-    for form in special:
-        trial, oracle = (sample_product(stored, each) for each in (form, plain))
-        if not same_bits(trial(), oracle()):
+    *_, plain = candidates = forms(stored)
+    for form, next_best in itertools.pairwise(candidates):
+        trial = sample_product(stored, form)
+        if not same_bits(trial(), sample_product(stored, plain)()):
             log.warning("The %s tile gives wrong bits on this machine, so it is not used.", form)
-        # On some processors the bf16 dot product is slower than two multiply-adds.
-        elif form != bf16.NATIVE or _seconds(trial) < _seconds(oracle):
+        elif form not in _TIMED or _seconds(trial) < _seconds(sample_product(stored, next_best)):
             return form
     return plain
 
@@ -73,11 +83,13 @@ def sample_product(stored: Stored, form: str) -> Callable[[], Tensor]:
     packing = matmul.pack(matrix, weight)
     pool.run(Program(packing))
     rounding, inputs = matmul.round_inputs(x, weight, Scratch())
-    out = torch.empty(_ROWS, _COLUMNS)
+    out = torch.empty(_ROWS + _FEW_ROWS, _COLUMNS)
     launches = [*rounding, matmul.linear(inputs, weight, out, 1)]
+    launches.append(matmul.linear(inputs[:_FEW_ROWS], weight, out[_ROWS:], 1))
+    program = Program(launches).keep_alive(launches)
 
     def multiply() -> Tensor:
-        pool.run(Program(launches))
+        pool.run(program)
         return out
 
     return multiply

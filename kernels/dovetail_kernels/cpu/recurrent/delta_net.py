@@ -15,6 +15,7 @@ from torch import Tensor
 from dovetail_kernels.cpu.rowwise.decoder import normalise
 from dovetail_kernels.cpu.runtime.memory import Arena
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, function, inline, stack
+from dovetail_kernels.cpu.runtime.program import Launch
 from dovetail_kernels.cpu.runtime.simd import (
     WIDTH,
     Vector,
@@ -26,7 +27,6 @@ from dovetail_kernels.cpu.runtime.simd import (
     store,
     total,
 )
-from dovetail_kernels.cpu.runtime.thread_pool import Launch
 from dovetail_kernels.interface.recurrent import (
     COLUMNS,
     COUNT,

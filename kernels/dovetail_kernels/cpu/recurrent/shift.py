@@ -5,8 +5,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, inline
+from dovetail_kernels.cpu.runtime.program import Launch
 from dovetail_kernels.cpu.runtime.simd import copy
-from dovetail_kernels.cpu.runtime.thread_pool import Launch
 from dovetail_kernels.interface.recurrent import (
     COLUMNS,
     COUNT,

@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, function, present
+from dovetail_kernels.cpu.runtime.program import CLAIM_VALUES, Absent, Launch, row_grain
 from dovetail_kernels.cpu.runtime.simd import WIDTH, fma, load, sigmoid, splat, store, total, where
-from dovetail_kernels.cpu.runtime.thread_pool import ROW_GRAIN, Absent, Launch
 from dovetail_kernels.interface.rowwise import SILU, Gating, Norm
 
 
@@ -59,7 +59,7 @@ def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None, add_scale: 
         eps=norm.eps,
         add_scale=float(add_scale),
     )
-    return Launch(_rms_norm, len(x), arguments, ROW_GRAIN)
+    return Launch(_rms_norm, len(x), arguments, row_grain(x.shape[1]))
 
 
 class _ScaleArgs(NamedTuple):
@@ -81,7 +81,9 @@ def _scale(arguments: Pointer, row: int) -> None:
 
 def scale(x: Tensor, factor: float, add: Tensor | None) -> Launch:
     addend = Absent() if add is None else add
-    return Launch(_scale, len(x), _ScaleArgs(x, addend, x.shape[1], float(factor)), ROW_GRAIN)
+    return Launch(
+        _scale, len(x), _ScaleArgs(x, addend, x.shape[1], float(factor)), row_grain(x.shape[1])
+    )
 
 
 class _SoftcapArgs(NamedTuple):
@@ -119,11 +121,12 @@ class _GluArgs(NamedTuple):
 
 
 @entry_point
-def _glu(arguments: Pointer, row: int) -> None:
+def _glu(arguments: Pointer, task: int) -> None:
     a = arguments[0]
+    row, part = divmod(task, (a.width + CLAIM_VALUES - 1) // CLAIM_VALUES)
     gates = a.gates + row * a.gate_stride
     ups = a.ups + row * a.up_stride
-    for i in range(0, a.width, WIDTH):
+    for i in range(part * CLAIM_VALUES, min((part + 1) * CLAIM_VALUES, a.width), WIDTH):
         left = a.width - i
         steepened = gate = load(gates + i, left, 0.0)
         up = load(ups + i, left, 0.0)
@@ -136,20 +139,21 @@ def _glu(arguments: Pointer, row: int) -> None:
 
 def glu(gates: Tensor, ups: Tensor, out: Tensor, gating: Gating) -> Launch:
     slope, cubic, limit, offset = map(float, astuple(gating))
+    width = out.shape[1]
     arguments = _GluArgs(
         gates=gates,
         gate_stride=gates.stride(0),
         ups=ups,
         up_stride=ups.stride(0),
         out=out,
-        width=out.shape[1],
+        width=width,
         is_silu=int(gating == SILU),
         slope=slope,
         cubic=cubic,
         limit=limit,
         offset=offset,
     )
-    return Launch(_glu, len(out), arguments, ROW_GRAIN)
+    return Launch(_glu, len(out) * -(-width // CLAIM_VALUES), arguments, row_grain(width))
 
 
 class _SigmoidGateArgs(NamedTuple):
@@ -176,4 +180,4 @@ def _sigmoid_gate(arguments: Pointer, row: int) -> None:
 def sigmoid_gate(x: Tensor, gates: Tensor, out: Tensor, add: Tensor | None) -> Launch:
     addend = Absent() if add is None else add
     arguments = _SigmoidGateArgs(x, gates, addend, out, x.shape[1], gates.shape[1])
-    return Launch(_sigmoid_gate, len(x), arguments, ROW_GRAIN)
+    return Launch(_sigmoid_gate, len(x), arguments, row_grain(x.shape[1]))

@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point
+from dovetail_kernels.cpu.runtime.program import Launch, row_grain
 from dovetail_kernels.cpu.runtime.simd import WIDTH, exp, fma, load, splat, store, total, where
-from dovetail_kernels.cpu.runtime.thread_pool import ROW_GRAIN, Launch
 from dovetail_kernels.interface.rowwise import Norm
 
 
@@ -43,7 +43,7 @@ def _layer_norm(arguments: Pointer, row: int) -> None:
 
 def layer_norm(x: Tensor, norm: Norm, bias: Tensor, add: Tensor) -> Launch:
     arguments = _LayerNormArgs(x, add, norm.weight, bias, x.shape[1], norm.eps)
-    return Launch(_layer_norm, len(x), arguments, ROW_GRAIN)
+    return Launch(_layer_norm, len(x), arguments, row_grain(x.shape[1]))
 
 
 class _GeluArgs(NamedTuple):
@@ -67,7 +67,7 @@ def _gelu(arguments: Pointer, row: int) -> None:
 
 
 def gelu(x: Tensor) -> Launch:
-    return Launch(_gelu, len(x), _GeluArgs(x, x.shape[1]), ROW_GRAIN)
+    return Launch(_gelu, len(x), _GeluArgs(x, x.shape[1]), row_grain(x.shape[1]))
 
 
 class _PoolArgs(NamedTuple):

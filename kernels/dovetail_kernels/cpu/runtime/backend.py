@@ -1,4 +1,4 @@
-"""The CPU as a device: launches run at once on a thread pool, or are recorded as a program."""
+"""The CPU as a device: launches run on a thread pool at once, or are recorded as a program."""
 
 import functools
 import time
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from dovetail_kernels import shapes
 from dovetail_kernels.cpu.runtime.memory import Arena, Scratch
-from dovetail_kernels.cpu.runtime.thread_pool import Launch, Program, ThreadPool
+from dovetail_kernels.cpu.runtime.program import Launch, Program
+from dovetail_kernels.cpu.runtime.thread_pool import Started, ThreadPool
 
 
 class CpuRuntime:
@@ -26,6 +27,7 @@ class CpuRuntime:
     def __init__(self, threads: int) -> None:
         self._pool = ThreadPool(threads)
         self._captured: list[Launch] | None = None
+        self._waits_for_replays = True
         self.threads = self._pool.threads
         self.arena = Arena()
         self.scratch = Scratch()
@@ -40,37 +42,59 @@ class CpuRuntime:
         self._captured = []
         try:
             operations()
-            return functools.partial(
-                self._pool.run, Program(self._captured).keep_alive(self._captured)
-            )
+            program = Program(self._captured).keep_alive(self._captured)
+            return functools.partial(self._replay, program)
         finally:
             self._captured = None
+
+    def start(self, replay: Callable[[], object]) -> None:
+        """The workers begin, and the calling thread joins them when it next needs the device."""
+        self._waits_for_replays = self.threads == 1
+        try:
+            replay()
+        finally:
+            self._waits_for_replays = True
+
+    def _replay(self, program: Program) -> None:
+        self._pool.run(program, self._waits_for_replays)
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
+        self._pool.wait()
         return [torch.from_numpy(array) for array in arrays]
 
+    def upload_into(self, array: np.ndarray, buffer: Tensor) -> None:
+        self._pool.wait()
+        buffer.numpy()[: len(array)] = array
+
     def download(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
+        self._pool.wait()
         return [tensor.numpy() for tensor in tensors]
 
     def start_download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
-        return functools.partial(self.download, tensors)
+        arrays = self.download(tensors)
+        return lambda: arrays
 
     def pin(self, host: Tensor) -> None:
         pass
 
     def copy_to_host(self, rows: Tensor, host: Tensor) -> None:
+        self._pool.wait()
         shapes.expect("The host's buffer", host, *rows.shape)
         np.copyto(host.numpy(), rows.numpy())
 
     def copy_rows(self, matrix: Tensor, rows: np.ndarray) -> Tensor:
+        self._pool.wait()
         copied = shapes.with_padding(matrix).numpy().take(rows, 0)
         return torch.from_numpy(copied)[:, : matrix.shape[1]]
 
-    def mark(self) -> float:
-        return time.perf_counter()
+    def mark(self) -> float | Started:
+        return self._pool.started or time.monotonic()
 
-    def seconds(self, start: float, end: float) -> float:
-        return end - start
+    def seconds(self, start: float | Started, end: float | Started) -> float:
+        if end is self._pool.started:
+            self._pool.wait()
+        first, last = (each if isinstance(each, float) else each.ended_at for each in (start, end))
+        return max(last - first, 0.0)

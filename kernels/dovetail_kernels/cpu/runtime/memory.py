@@ -17,18 +17,25 @@ class Arena:
 
     def __init__(self) -> None:
         self._free = memoryview(b"")
+        self._phase = 0
+        """Where in a huge page the next staggered tensor is to start."""
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype, staggered: bool = False) -> Tensor:
         """`staggered` tensors that fill at one pace come to their next huge pages in turn."""
         count = math.prod(shape)
         size = -(-count * dtype.itemsize // 64) * 64
+        phase = 0
         if staggered and size > _HUGE_PAGE:
             size += (_STAGGER - size) % _HUGE_PAGE
+            phase = self._phase
+            self._phase = (phase + _STAGGER) % _HUGE_PAGE
         if size > len(self._free):
-            slab = mmap.mmap(-1, max(size, _SLAB), flags=mmap.MAP_PRIVATE)
+            # Linux starts a mapping on a huge page if its length is a whole number of them.
+            length = -(-max(phase + size, _SLAB) // _HUGE_PAGE) * _HUGE_PAGE
+            slab = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):
                 slab.madvise(mmap.MADV_HUGEPAGE)
-            self._free = memoryview(slab)
+            self._free = memoryview(slab)[phase:]
         piece = self._free[:size]
         self._free = self._free[size:]
         return torch.frombuffer(piece, dtype=dtype, count=count).view(shape)

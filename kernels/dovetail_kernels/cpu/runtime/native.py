@@ -1,10 +1,10 @@
-"""Numba extensions for the kernels: raw pointers, stack memory, atomics and entry points."""
+"""Numba extensions for the kernels: raw pointers, stack memory and entry points."""
 
 import operator
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numba
 from llvmlite import binding, ir
@@ -14,6 +14,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from dovetail_kernels.cpu.runtime.cache import cache_key
 from dovetail_kernels.quantised import Scheme
+
+T = TypeVar("T")
 
 Pointer: TypeAlias = Any
 """A raw pointer. `p[i]` reads and writes, `p + i` moves, and an absent tensor is null."""
@@ -71,7 +73,7 @@ function = numba.njit(error_model="numpy", no_cpython_wrapper=True)
 CACHE_KEY = cache_key(LANES)
 
 
-def entry_point(source: Callable[..., None]) -> Callable[..., None]:
+def entry_point(source: Callable[..., T]) -> Callable[..., T]:
     """Mark a function whose compiled code is kept on disk.
 
     Numba names a cache file after the function, so this puts `CACHE_KEY` in the function's name.
@@ -86,10 +88,21 @@ def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
+READ_ONCE = 4
+"""In place of a cache's level: fetch a line that no outer cache should keep."""
+
+
 def emit_prefetch(builder: Any, address: Any, cache: int = 1) -> None:
     """Fetch a line into the level 1 or level 2 cache."""
     address = builder.bitcast(address, I8.as_pointer())
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(4 - cache), I32(1))
+
+
+def emit_prefetches(builder: Any, first: Any, lines: Any, cache: int) -> None:
+    """Fetch a number of lines that is known only at run time."""
+    first = builder.bitcast(first, I8.as_pointer())
+    with cgutils.for_range(builder, lines) as line:
+        emit_prefetch(builder, builder.gep(first, [builder.mul(line.index, I64(64))]), cache)
 
 
 def emit_load(builder: Any, pointer: Any, offset: Any, kind: Any) -> Any:
@@ -148,6 +161,15 @@ def cast(_: Any, pointer: Any, dtype: Any) -> Signed:
 
 
 @intrinsic
+def pointer_at(_: Any, place: Any, dtype: Any) -> Signed:
+    """An integer address, as a pointer."""
+    result = types.CPointer(dtype.dtype)
+    return result(types.int64, dtype), lambda c, b, s, args: b.inttoptr(
+        args[0], c.get_value_type(result)
+    )
+
+
+@intrinsic
 def present(_: Any, pointer: Any) -> Signed:
     """Whether a pointer is not null."""
     return types.boolean(pointer), lambda c, b, s, args: cgutils.is_not_null(b, args[0])
@@ -176,38 +198,6 @@ def stack(_: Any, count: Any, dtype: Any) -> Signed:
         return room
 
     return types.CPointer(dtype.dtype)(count, dtype), emit
-
-
-@intrinsic
-def fetch_and_add(_: Any, counter: Any, amount: Any) -> Signed:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", *args, "acq_rel")
-
-    return types.int64(counter, types.int64), emit
-
-
-@intrinsic
-def load_acquire(_: Any, counter: Any) -> Signed:
-    return types.int64(counter), lambda c, b, s, args: b.load_atomic(args[0], "acquire", 8)
-
-
-@intrinsic
-def pause(_: Any) -> Signed:
-    """Tell the processor that this thread is spinning."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        triple = binding.get_process_triple()
-        if triple.startswith("x86"):
-            call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
-        elif triple.startswith(("aarch64", "arm64")):
-            call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
-
-    return types.void(), emit
-
-
-@intrinsic
-def sleep_microseconds(_: Any, duration: Any) -> Signed:
-    return types.int32(types.int32), lambda c, b, s, args: call_llvm(b, "usleep", I32, args[0])
 
 
 @intrinsic

@@ -1,181 +1,269 @@
-"""A thread pool that runs all the kernels of a step with a single wake-up of its threads.
+"""A thread pool that runs programs. Its workers live in compiled code, and never take the GIL.
 
-A launch is a kernel, its arguments and a number of independent tasks. A program is a list of
-launches, which the threads run in order without the GIL. Threads claim tasks as they go, and wait
-only for tasks that are already claimed. So a descheduled thread with no task delays no other.
+One launch is open at a time. Its tasks are cut into a share for each thread, and a thread claims
+from its own share before it takes from the others'. The thread that finishes a launch opens the
+next. So no thread waits for one that has claimed nothing, and only a few threads hit each counter.
 """
 
-import functools
-import logging
-import queue
-import struct
 import threading
-import time
 import weakref
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numba
 import numpy as np
 import torch
-from numba import types
 
-from dovetail_kernels.cpu.runtime import native
-from dovetail_kernels.cpu.runtime.native import address, fetch_and_add, load_acquire
+from dovetail_kernels.cpu.runtime import atomics
+from dovetail_kernels.cpu.runtime.native import (
+    Pointer,
+    address,
+    call_task,
+    entry_point,
+    function,
+    inline,
+    pointer_at,
+)
+from dovetail_kernels.cpu.runtime.program import (
+    ARGUMENTS,
+    CODE,
+    GRAIN,
+    MAX_CLAIMS,
+    TASKS,
+    WORDS,
+    Program,
+)
 
-log = logging.getLogger(__name__)
+# These are places in the pool's shared words. Words that different threads write are a line apart.
+_LINE = 16
+_OPEN = 0  # A ticket: the open launch's number and its claims. It has no claims between programs.
+_LAUNCH = 1  # The open launch's address. Only a thread that holds a claim may follow it.
+_END = 2
+_SLEEPING = 3
+_WAKE_UPS = 4
+_ENDED_AT = 5  # When the last program ended, in microseconds.
+_FINISHED = _LINE
+_SHARES = 2 * _LINE  # For each thread: a ticket with the claims taken from its share, and a count.
 
-_POINTERS: dict[object, Any] = {
-    torch.float32: types.float32,
-    torch.float64: types.float64,
-    torch.bfloat16: native.BF16,
-    torch.float16: native.FP16,
-    torch.int8: types.int8,
-    torch.int16: types.int16,
-    torch.int32: types.int32,
-    torch.int64: types.int64,
-    torch.uint8: types.uint8,
-}
-_WORDS = 32  # A launch's words: the code's address, the task count, the grain, the arguments.
-_LINE = 16  # Counters are this many words apart, so that no two share a cache line.
-_SPINS = 4000  # A waiting thread spins this many times, about 100 µs, before it sleeps.
+_TEAM = 8  # So many shares count their finished claims together, and then add them to the total.
+_NEXT_NUMBER = MAX_CLAIMS + 1
+_NUMBERS = (1 << 62) - _NEXT_NUMBER
+_CLOSED = -1
 
-ROW_GRAIN = 8
-"""The grain of tasks that each pass once over a row, and take no longer than being claimed."""
+_PATIENT_SPINS = 32  # After so many, a waiting thread looks for work in every share.
+_SPINS_PER_LOOK = 64  # It reads the clock this seldom.
 
-
-@dataclass(frozen=True)
-class Absent:
-    """An optional tensor that is not there: a null pointer to `dtype`."""
-
-    dtype: torch.dtype = torch.float32
-
-    def data_ptr(self) -> int:
-        return 0
-
-
-@dataclass(frozen=True)
-class Coded:
-    """Panels, as a pointer whose type tells the kernel their format."""
-
-    data: torch.Tensor
-    dtype: native.PanelFormat
-
-    def data_ptr(self) -> int:
-        return self.data.data_ptr()
-
-
-@dataclass(frozen=True)
-class Launch:
-    """`kernel(pointer_to_arguments, task)`, for each task below `tasks`.
-
-    `arguments` is a named tuple of tensors, ints and floats. The kernel sees tensors as pointers.
-    """
-
-    kernel: Callable[..., None]
-    tasks: int
-    arguments: Any
-    grain: int = 1
-    """How many adjacent tasks a thread claims at a time."""
+# A waiting thread spins, then offers its core to others, and then sleeps. These are microseconds.
+_YIELD_AFTER = 30
+_SLEEP_IN_LAUNCH = 100  # The last task's thread may have lost its core, and can have this one.
+_SLEEP_BETWEEN_PROGRAMS = 1000  # This outlasts the Python between two steps of a few rows.
 
 
-def _type_of(kind: Any) -> Any:
-    if isinstance(kind, native.PanelFormat):
-        scheme = kind.scheme
-        tile = kind.tile
-        return types.CPointer(native.CodeByte(scheme, tile) if scheme else native.PairHalf(tile))
-    return {int: types.int64, float: types.float64}.get(kind) or types.CPointer(_POINTERS[kind])
+@inline
+def _run_tasks(launch: Pointer, claim: int) -> None:
+    first = claim * launch[GRAIN]
+    for task in range(first, min(first + launch[GRAIN], launch[TASKS])):
+        call_task(launch[CODE], launch + ARGUMENTS, task)
 
 
-@functools.cache
-def _compile(kernel: Callable[..., None], layout: type, kinds: tuple[Any, ...]) -> Any:
-    fields = [*map(_type_of, kinds)]
-    signature = types.void(types.CPointer(types.NamedTuple(fields, layout)), types.int64)
-    started = time.monotonic()
-    code = numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
-    if not code.cache_hits:
-        name = kernel.__name__.strip("_")
-        seconds = time.monotonic() - started
-        log.info("Compiled the %s kernel in %.1f s. Later starts reuse it.", name, seconds)
-    return code
+@inline
+def _publish(pool: Pointer, ticket: int) -> None:
+    atomics.exchange(pool + _OPEN, ticket)
+    if atomics.load(pool + _SLEEPING) and atomics.exchange(pool + _SLEEPING, 0):
+        atomics.fetch_and_add(pool + _WAKE_UPS, 1)
+        atomics.wake_all(pool + _WAKE_UPS)
 
 
-def _encode(launch: Launch) -> bytes:
-    kinds: list[Any] = []
-    words: list[float] = []
-    for value in launch.arguments:
-        kind = type(value)
-        scalar = kind is int or kind is float
-        kinds.append(kind if scalar else value.dtype)
-        words.append(value if scalar else value.data_ptr())
-    code = _compile(launch.kernel, launch.arguments.__class__, tuple(kinds))
-    layout = "qqq" + "".join(["d" if kind is float else "q" for kind in kinds])
-    packed = struct.pack(layout, code.address, launch.tasks, launch.grain, *words)
-    return packed.ljust(8 * _WORDS, b"\0")
+@function
+def _open_from(pool: Pointer, place: int) -> None:
+    """Open the next launch that threads can share. This thread runs the small ones before it."""
+    claims = 0
+    while place < pool[_END]:
+        launch = pointer_at(place, np.int64)
+        claims = (launch[TASKS] + launch[GRAIN] - 1) // launch[GRAIN]
+        if claims > 1:
+            break
+        _run_tasks(launch, 0)
+        claims = 0
+        place += 8 * WORDS
+    pool[_LAUNCH] = place
+    if not claims:
+        pool[_ENDED_AT] = atomics.microseconds()
+    _publish(pool, (pool[_OPEN] + _NEXT_NUMBER) & _NUMBERS | claims)
 
 
-class Program:
-    """Launches, compiled and laid out for the threads. Their tensors must outlive it."""
+@inline
+def _first_claim(ticket: int, share: int, threads: int) -> int:
+    return (min(share, threads) * (ticket & MAX_CLAIMS) + threads - 1) // threads
 
-    def __init__(self, launches: Sequence[Launch]) -> None:
-        table = bytearray().join(_encode(launch) for launch in launches)
-        self.table = np.frombuffer(table, np.int64).reshape(-1, _WORDS)
-        self.width = max((-(-launch.tasks // launch.grain) for launch in launches), default=0)
 
-    def keep_alive(self, launches: Sequence[Launch]) -> Self:
-        """Keep the storage of the launches' tensors alive, without keeping each view object."""
-        values = (value for launch in launches for value in launch.arguments)
-        self._memory = {v.untyped_storage() for v in values if isinstance(v, torch.Tensor)}
-        return self
+@inline
+def _claim(pool: Pointer, ticket: int, share: int, size: int) -> int:
+    """The next place in a share of this size, or -1 if the launch has no more there."""
+    word = pool + (_SHARES + share * 2 * _LINE)
+    while True:
+        found = atomics.load(word)
+        taken = found & MAX_CLAIMS
+        if found & _NUMBERS != ticket & _NUMBERS:
+            if atomics.load(pool + _OPEN) != ticket:
+                return -1
+            taken = 0
+        if taken >= size:
+            return -1
+        if atomics.compare_and_swap(word, found, ticket & _NUMBERS | taken + 1):
+            return taken
+
+
+@inline
+def _completes(count: Pointer, done: int, whole: int) -> bool:
+    """Add to a count. The thread that completes it clears it for the next launch."""
+    if done < whole and atomics.fetch_and_add(count, done) + done < whole:
+        return False
+    count[0] = 0
+    return True
+
+
+@function
+def _work_on(pool: Pointer, ticket: int, share: int, threads: int) -> bool:
+    """Run what is left of a share, and tell whether anything was."""
+    first = _first_claim(ticket, share, threads)
+    size = _first_claim(ticket, share + 1, threads) - first
+    done = 0
+    place = _claim(pool, ticket, share, size)
+    while place >= 0:
+        _run_tasks(pointer_at(pool[_LAUNCH], np.int64), first + place)
+        done += 1
+        place = _claim(pool, ticket, share, size) if place + 1 < size else -1
+    if not done:
+        return False
+    leader = share - share % _TEAM
+    of_team = _first_claim(ticket, leader + _TEAM, threads) - _first_claim(ticket, leader, threads)
+    team = pool + (_SHARES + (leader * 2 + 1) * _LINE)
+    claims = ticket & MAX_CLAIMS
+    if _completes(team, done, of_team) and _completes(pool + _FINISHED, of_team, claims):
+        _open_from(pool, pool[_LAUNCH] + 8 * WORDS)
+    return True
+
+
+@inline
+def _sleep(pool: Pointer, ticket: int) -> None:
+    wake_ups = atomics.load(pool + _WAKE_UPS)
+    atomics.exchange(pool + _SLEEPING, 1)
+    if atomics.load(pool + _OPEN) == ticket:
+        atomics.sleep_on(pool + _WAKE_UPS, wake_ups)
+
+
+@function
+def _take_part(pool: Pointer, ticket: int, thread: int, threads: int) -> None:
+    """Work on an open launch, and wait until another ticket is out."""
+    shares = threads if ticket & MAX_CLAIMS else 0
+    for step in range(shares):
+        if atomics.load(pool + _OPEN) != ticket:
+            return
+        if not _work_on(pool, ticket, (thread + step) % threads, threads) and step:
+            break
+    spins = 0
+    since = 0
+    while atomics.load(pool + _OPEN) == ticket:
+        spins += 1
+        atomics.pause()
+        if spins == _PATIENT_SPINS:
+            for step in range(2, shares):
+                _work_on(pool, ticket, (thread + step) % threads, threads)
+            since = atomics.microseconds()
+        elif spins % _SPINS_PER_LOOK == 0:
+            waited = atomics.microseconds() - since
+            if waited > (_SLEEP_IN_LAUNCH if shares else _SLEEP_BETWEEN_PROGRAMS):
+                _sleep(pool, ticket)
+            elif waited > _YIELD_AFTER:
+                atomics.yield_core()
+
+
+@inline
+def _finish(pool: Pointer, threads: int) -> None:
+    ticket = atomics.load(pool + _OPEN)
+    while ticket & MAX_CLAIMS:
+        _take_part(pool, ticket, 0, threads)
+        ticket = atomics.load(pool + _OPEN)
 
 
 @numba.njit(nogil=True, cache=True)
-@native.entry_point
-def _run_program(table: Any, counters: Any) -> None:
-    for index in range(len(table)):
-        launch = address(table) + index * _WORDS
-        claimed = address(counters) + index * 2 * _LINE
-        finished = claimed + _LINE
-        tasks = launch[1]
-        grain = launch[2]
-        done = 0
-        first = fetch_and_add(claimed, grain)
-        while first < tasks:
-            for task in range(first, min(first + grain, tasks)):
-                native.call_task(launch[0], launch + 3, task)
-                done += 1
-            first = fetch_and_add(claimed, grain)
-        if done:
-            fetch_and_add(finished, done)
-        spins = 0
-        while load_acquire(finished) < tasks:
-            spins += 1
-            if spins < _SPINS:
-                native.pause()
-            else:
-                # The last task's thread has probably lost its core. Offer it this one.
-                native.sleep_microseconds(20)
+@entry_point
+def _submit(words: Any, threads: int, table: int, size: int, wait: bool) -> int:
+    """Finish the last program, and start the one at this address. Tell when the last one ended."""
+    pool = address(words)
+    _finish(pool, threads)
+    ended_at = pool[_ENDED_AT]
+    if size:
+        pool[_END] = table + size
+        _open_from(pool, table)
+    if wait:
+        _finish(pool, threads)
+    return ended_at
 
 
-def _work(inbox: queue.SimpleQueue[tuple[Any, Any] | None]) -> None:
-    while work := inbox.get():
-        _run_program(*work)
+@numba.njit(nogil=True, cache=True)
+@entry_point
+def _serve(words: Any, threads: int, thread: int) -> None:
+    pool = address(words)
+    ticket = atomics.load(pool + _OPEN)
+    while ticket != _CLOSED:
+        _take_part(pool, ticket, thread, threads)
+        ticket = atomics.load(pool + _OPEN)
+
+
+@numba.njit(nogil=True, cache=True)
+@entry_point
+def _close(words: Any, threads: int) -> None:
+    _finish(address(words), threads)
+    _publish(address(words), _CLOSED)
+
+
+_NOTHING = Program([])
+
+
+@dataclass
+class Started:
+    """A program that was left to the workers."""
+
+    program: Program | None
+    ended_at: float = 0.0
+    """In seconds of `time.monotonic`. It is set once the pool has been waited for."""
 
 
 class ThreadPool:
-    """Runs programs on the calling thread and `threads - 1` workers, which sleep in between."""
+    """Runs programs on the calling thread and `threads - 1` workers."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._inbox: queue.SimpleQueue[tuple[Any, Any] | None] = queue.SimpleQueue()
-        for _ in range(threads - 1):
-            threading.Thread(target=_work, args=(self._inbox,), name="kernels", daemon=True).start()
-            weakref.finalize(self, self._inbox.put, None).atexit = False
+        # Unlike NumPy's memory, torch's starts on a cache line.
+        self._words = torch.zeros(_SHARES + threads * 2 * _LINE, dtype=torch.int64).numpy()
+        self._lock = threading.Lock()
+        self.started: Started | None = None
+        if threads > 1:
+            # Both are compiled here: a finaliser can interrupt the compiler, and a worker that
+            # compiled would join late.
+            kind = numba.typeof(self._words)
+            _close.compile((kind, numba.int64))
+            _serve.compile((kind, numba.int64, numba.int64))
+            weakref.finalize(self, _close, self._words, threads).atexit = False
+        for thread in range(1, threads):
+            arguments = self._words, threads, thread
+            threading.Thread(target=_serve, args=arguments, name="kernels", daemon=True).start()
 
-    def run(self, program: Program) -> None:
-        # Counters are new for each run: a worker that wakes after the end finds every task claimed.
-        counters = np.zeros(len(program.table) * 2 * _LINE, np.int64)
-        for _ in range(min(self.threads, program.width) - 1):
-            self._inbox.put((program.table, counters))
-        _run_program(program.table, counters)
+    def run(self, program: Program, wait: bool = True) -> None:
+        """Without `wait`, the workers go on alone until the next call."""
+        with self._lock:
+            before = self.started
+            if not wait:  # This comes first, so that an interrupt cannot hide a running program.
+                self.started = Started(program)
+            ended_at = _submit(self._words, self.threads, program.address, program.size, wait)
+            if wait:
+                self.started = None
+            if before:
+                before.ended_at = ended_at / 1e6
+                before.program = None
+
+    def wait(self) -> None:
+        if self.started:
+            self.run(_NOTHING)

@@ -7,7 +7,7 @@ from dovetail_kernels import screening, shapes
 from dovetail_kernels.cpu.linear import matmul
 from dovetail_kernels.cpu.linear.weight import PanelWeight
 from dovetail_kernels.cpu.runtime.backend import CpuRuntime
-from dovetail_kernels.cpu.runtime.thread_pool import Launch
+from dovetail_kernels.cpu.runtime.program import Launch
 from dovetail_kernels.cpu.sampling import edits, head, ranking, sampler, summary, truncation
 from dovetail_kernels.cpu.sampling import screen as screener
 from dovetail_kernels.interface.linear import Weight

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, function
+from dovetail_kernels.cpu.runtime.program import Launch
 from dovetail_kernels.cpu.runtime.simd import (
     WIDTH,
     flags_of,
@@ -15,7 +16,6 @@ from dovetail_kernels.cpu.runtime.simd import (
     store,
     where,
 )
-from dovetail_kernels.cpu.runtime.thread_pool import Launch
 from dovetail_kernels.interface.sampling import Changes, Masks, PenaltyCounts
 
 _CHANGES_PER_TASK = 8192

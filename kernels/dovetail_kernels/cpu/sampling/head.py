@@ -14,7 +14,7 @@ from dovetail_kernels.cpu.linear.matmul import STRIP, panels_of, project
 from dovetail_kernels.cpu.linear.panels import PANEL, fill_panel
 from dovetail_kernels.cpu.linear.weight import PanelWeight
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, inline, present, stack
-from dovetail_kernels.cpu.runtime.thread_pool import Absent, Launch
+from dovetail_kernels.cpu.runtime.program import Absent, Launch
 from dovetail_kernels.cpu.sampling.edits import apply_mask
 from dovetail_kernels.cpu.sampling.ranking import clear_heap, offer, offer_logits, write_candidates
 from dovetail_kernels.cpu.sampling.summary import (
@@ -83,7 +83,7 @@ def _project(a: _HeadArgs, first: int, rows: int, start: int, width: int, logits
             depth = min(_SLAB, a.depth - k)
             fill_panel(source + k, a.matrix_stride, a.size - column, depth, slab)
             ahead = source + (a.matrix_stride + k) * PANEL
-            multiply(rows, depth, slab, (hidden + k, a.depth), out, out, ahead)
+            multiply(rows, depth, (slab,), (hidden + k, a.depth), out, out, (ahead,))
 
 
 @entry_point

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, function, inline, stack
+from dovetail_kernels.cpu.runtime.program import Launch
 from dovetail_kernels.cpu.runtime.simd import (
     WIDTH,
     Vector,
@@ -17,7 +18,6 @@ from dovetail_kernels.cpu.runtime.simd import (
     minimum,
     splat,
 )
-from dovetail_kernels.cpu.runtime.thread_pool import Launch
 from dovetail_kernels.draw import FLOAT_MAX, MAX_CANDIDATES, NOTHING
 from dovetail_kernels.interface.sampling import Candidates
 

@@ -12,6 +12,7 @@ from dovetail_kernels.cpu.runtime.native import (
     function,
     inline,
 )
+from dovetail_kernels.cpu.runtime.program import Launch
 from dovetail_kernels.cpu.runtime.simd import (
     ROUGH_ERROR,
     WIDTH,
@@ -25,7 +26,6 @@ from dovetail_kernels.cpu.runtime.simd import (
     total,
     where,
 )
-from dovetail_kernels.cpu.runtime.thread_pool import Launch
 from dovetail_kernels.cpu.sampling.noise import bits_from, bits_needed, fraction, noise, noise_key
 from dovetail_kernels.cpu.sampling.ranking import (
     BLOCK,

@@ -10,6 +10,7 @@ from dovetail_kernels.cpu.linear.matmul import panels_of, project
 from dovetail_kernels.cpu.linear.panels import PANEL, count_panels
 from dovetail_kernels.cpu.linear.weight import PanelWeight
 from dovetail_kernels.cpu.runtime.native import Pointer, address, entry_point, function, stack
+from dovetail_kernels.cpu.runtime.program import Launch
 from dovetail_kernels.cpu.runtime.simd import (
     WIDTH,
     copy,
@@ -23,7 +24,6 @@ from dovetail_kernels.cpu.runtime.simd import (
     total,
     where,
 )
-from dovetail_kernels.cpu.runtime.thread_pool import Launch
 from dovetail_kernels.cpu.sampling.noise import bits_from, fraction, noise, noise_key
 from dovetail_kernels.cpu.sampling.ranking import (
     BLOCK,

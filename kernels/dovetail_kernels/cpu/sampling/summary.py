@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, function, stack
+from dovetail_kernels.cpu.runtime.program import Launch
 from dovetail_kernels.cpu.runtime.simd import WIDTH, exp, fma, largest, maximum, splat, total
-from dovetail_kernels.cpu.runtime.thread_pool import Launch
 from dovetail_kernels.cpu.sampling.ranking import load_clean
 from dovetail_kernels.draw import FLOAT_MAX
 from dovetail_kernels.interface.sampling import Summary

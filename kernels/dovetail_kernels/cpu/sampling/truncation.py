@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from dovetail_kernels.cpu.runtime.native import Pointer, address, entry_point, function
+from dovetail_kernels.cpu.runtime.program import Launch
 from dovetail_kernels.cpu.runtime.simd import WIDTH, store, where
-from dovetail_kernels.cpu.runtime.thread_pool import Launch
 from dovetail_kernels.cpu.sampling.ranking import (
     BLOCK,
     best_ranks,

@@ -7,22 +7,26 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels import shapes
-from dovetail_kernels.gpu.attention import paged, paging, work_list
+from dovetail_kernels.gpu.arrivals import ArrivalCounters
+from dovetail_kernels.gpu.attention import paged, paging, rope, work_list
 from dovetail_kernels.gpu.attention.paging import TritonCache
+from dovetail_kernels.gpu.attention.problem import AttentionProblem
 from dovetail_kernels.gpu.runtime import TritonRuntime
+from dovetail_kernels.gpu.tuning.tuner import Tuner
 from dovetail_kernels.interface.attention import Heads, KVCache, PagedBatch, Rotary, StepShape
 
-_PROGRAMS_PER_MULTIPROCESSOR = 8  # Two run at once, and a few rounds even out their lengths.
+_PROGRAMS_PER_MULTIPROCESSOR = 2  # Its registers hold two programs of four warps.
 
 
 class TritonAttention:
     page_size = paging.PAGE_SIZE.value
 
-    def __init__(self, runtime: TritonRuntime, batch_invariant: bool) -> None:
+    def __init__(self, runtime: TritonRuntime, tuner: Tuner, counters: ArrivalCounters) -> None:
         self._device = runtime.device
-        self.batch_invariant = batch_invariant
-        self.programs = _PROGRAMS_PER_MULTIPROCESSOR * runtime.multiprocessors
-        """How many programs keep the device busy."""
+        self._programs = _PROGRAMS_PER_MULTIPROCESSOR * runtime.multiprocessors
+        self._tuner = tuner
+        self._counters = counters
+        self._problems: dict[tuple[Heads, torch.dtype], AttentionProblem] = {}
 
     def token_bytes(self, heads: Heads, dtype: torch.dtype) -> int:
         return 2 * heads.kv * heads.dim * dtype.itemsize
@@ -40,13 +44,14 @@ class TritonAttention:
         return replace(cache, heads=heads, keys=keys, values=values)
 
     def plan(self, step: StepShape, cache: KVCache, window: int | None) -> np.ndarray:
-        return work_list.plan(self._tiling(shapes.narrow(cache, TritonCache)), step, window)
+        tiling = self._tiling(shapes.narrow(cache, TritonCache), step.rows)
+        return work_list.plan(tiling, step, window)
 
     def rope_and_cache(
         self, qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache
     ) -> None:
         shapes.paged_rows(qkv, batch, cache)
-        paging.rope_and_cache(qkv, rotary, batch, shapes.narrow(cache, TritonCache))
+        rope.rope_and_cache(qkv, rotary, batch, shapes.narrow(cache, TritonCache))
 
     def attend(
         self,
@@ -60,9 +65,15 @@ class TritonAttention:
     ) -> None:
         shapes.attention(qkv, batch, cache, out)
         cache = shapes.narrow(cache, TritonCache)
-        paged.attention(qkv, batch, cache, window, out, scale, sinks, self._tiling(cache))
+        tiling = self._tiling(cache, len(qkv))
+        paged.attention(qkv, batch, cache, out, tiling, self._counters, window, scale, sinks)
 
-    def _tiling(self, cache: TritonCache) -> work_list.Tiling:
-        return work_list.Tiling(
-            cache.heads, cache.keys.itemsize, self.programs, self.batch_invariant
-        )
+    def _tiling(self, cache: TritonCache, rows: int) -> work_list.Tiling:
+        """A step's plan and its launches ask with the same row count, so they get one tile."""
+        key = (cache.heads, cache.keys.dtype)
+        problem = self._problems.get(key)
+        if problem is None:
+            problem = self._problems[key] = AttentionProblem(
+                cache.heads, cache.keys.dtype, self._device, self._programs, self._counters
+            )
+        return problem.tiling(self._tuner.tile(problem, rows))

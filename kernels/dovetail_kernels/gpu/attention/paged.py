@@ -1,14 +1,13 @@
-"""Paged grouped-query attention, for prompts, drafts and decode rows alike.
+"""Paged grouped-query attention in one launch, for prompts, drafts and decode rows alike.
 
 A tile holds adjacent tokens of one sequence, each with the query heads that share a KV head, so a
-page is read once for them all. A program takes one item of the step's work list: a tile and a part
-of its context. A second kernel merges the parts of tiles that were split (flash decoding).
+page is read once for them all. A program takes one item of the step's work list, for one KV head,
+in a decode tile if the item's tokens fit in one and else in a prefill tile.
 
-With `batch_invariant`, a row's result is defined by its position: one softmax for each span of its
-context, merged from the first to the last. A program merges the spans that it has in registers, and
-the second kernel goes on from there, so the bits do not depend on where a tile is split. Every row
-goes through the same compiled kernel, whose blocks of keys also lie at fixed positions. A block
-that only a row's neighbours see multiplies that row's sums by one and adds zero.
+A row's result is defined by its position: a softmax for each span of its context, merged from the
+first span to the last. A tile that is split (flash decoding) leaves parts in memory. The first part
+is the merge of its earliest spans, and each other part is one span. The last program to arrive
+merges the parts in order, so the bits do not depend on where the tile was split.
 """
 
 import torch
@@ -16,69 +15,141 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dovetail_kernels.gpu.arrivals import ArrivalCounters, arrives_last
 from dovetail_kernels.gpu.attention import work_list
-from dovetail_kernels.gpu.attention.paging import PAGE_SIZE, TritonCache, cache_offset
-from dovetail_kernels.gpu.attention.softmax import (
-    EMPTY_MAX,
-    LOG2_E,
-    empty_state,
-    merge_states,
-    normalise,
+from dovetail_kernels.gpu.attention.inner import attend_spans
+from dovetail_kernels.gpu.attention.output import (
+    merge_parts,
+    query_offsets,
+    store_output,
+    store_part,
+)
+from dovetail_kernels.gpu.attention.paging import TritonCache
+from dovetail_kernels.gpu.attention.softmax import LOG2_E
+from dovetail_kernels.gpu.attention.spans import NO_LIMIT, long_spans_from, span_of, span_start
+from dovetail_kernels.gpu.attention.work_list import (
+    END_PART,
+    NUM_PARTS,
+    NUM_SPLITS,
+    NUM_TOKENS,
+    ROW,
+    START_PART,
 )
 from dovetail_kernels.interface.attention import PagedBatch
 
-_NO_WINDOW = 1 << 30
 _ITEM_WIDTH = tl.constexpr(work_list.ITEM_WIDTH)
-_MERGE_BLOCK_H = 4
-_MERGE_UNROLL = tl.constexpr(8)
 
 
 @triton.jit
-def _attention_inner(
-    q: tl.tensor,
-    q_positions: tl.tensor,
+def _attend_tile(
+    qkv_ptr: tl.tensor,
+    horizons_ptr: tl.tensor,
+    first_page_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
     k_cache_ptr: tl.tensor,
     v_cache_ptr: tl.tensor,
-    page_table_ptr: tl.tensor,
+    item_ptr: tl.tensor,
+    partial_acc_ptr: tl.tensor,
+    partial_ml_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     kv_head: tl.tensor,
-    lo: tl.tensor,
-    hi: tl.tensor,
+    is_causal: tl.tensor,
+    has_sinks: tl.tensor,
     window: tl.tensor,
-    qk_scale: float,
+    long_from: tl.tensor,
+    qk_scale: tl.tensor,
     NUM_KV_HEADS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-) -> tl.tuple:
-    """The softmax state of `q`, which is `[BLOCK_M, BLOCK_D]`, over the keys from `lo` to `hi`.
+    BLOCK_D: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+    MASK_ALL: tl.constexpr,
+) -> None:
+    """Store the item's parts of its tile, or the output if the tile has only one."""
+    QKV_HEADS: tl.constexpr = (GROUP_SIZE + 2) * NUM_KV_HEADS
+    row = tl.load(item_ptr + ROW)
+    num_tokens = tl.load(item_ptr + NUM_TOKENS)
+    position = tl.load(horizons_ptr + row)
+    page_table_ptr = pages_ptr + tl.load(first_page_ptr + row)
 
-    No other slot is loaded: it may be in a freed page, or hold another sequence's infinities.
-    """
-    offs_d = tl.arange(0, q.shape[1])[None, :]
-    acc, m_i, l_i = empty_state(q.shape[0], q.shape[1])
-    for start_n in range(lo // BLOCK_N * BLOCK_N, hi, BLOCK_N):
-        offs_n = start_n + tl.arange(0, BLOCK_N)
-        mask_n = (offs_n >= lo) & (offs_n < hi)
-        pages = tl.load(page_table_ptr + offs_n // PAGE_SIZE, mask=mask_n, other=0)
-        offs_kv = cache_offset(pages, kv_head, offs_n, NUM_KV_HEADS, HEAD_DIM)[:, None] + offs_d
-        mask_kv = mask_n[:, None] & (offs_d < HEAD_DIM)
+    offs_m = tl.arange(0, BLOCK_M)[:, None]
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    q_ptr = qkv_ptr + (row.to(tl.int64) * QKV_HEADS + kv_head * GROUP_SIZE) * HEAD_DIM
+    q_ptrs = q_ptr + query_offsets(offs_m, GROUP_SIZE, QKV_HEADS, HEAD_DIM) + offs_d
+    q = tl.load(q_ptrs, mask=(offs_m < num_tokens * GROUP_SIZE) & (offs_d < HEAD_DIM), other=0.0)
+    q_positions = position + offs_m // GROUP_SIZE * is_causal
 
-        k = tl.load(k_cache_ptr + offs_kv, mask=mask_kv, other=0.0)
-        qk = tl.dot(q, tl.trans(k), input_precision="ieee") * qk_scale
-        # As an unsigned number, the distance to a later key is past every window.
-        distance = (q_positions[:, None] - offs_n[None, :]).to(tl.uint32)
-        qk = tl.where(distance < window.to(tl.uint32), qk, float("-inf"))
+    last_position = position + (num_tokens - 1) * is_causal
+    kv_start = tl.maximum(position + 1 - window, 0)
+    # Parts are counted back from the last span, so they cover the context whatever the host took
+    # its length to be. If it is shorter, the first parts are empty.
+    span_of_part_0 = span_of(last_position, long_from) + 1 - tl.load(item_ptr + NUM_PARTS)
+    start_part = tl.load(item_ptr + START_PART)
+    for part in tl.range(start_part, tl.load(item_ptr + END_PART), disable_licm=True):
+        lo = tl.where(part == 0, 0, span_start(span_of_part_0 + part, long_from))
+        lo = tl.maximum(lo, kv_start)
+        hi = tl.minimum(span_start(span_of_part_0 + part + 1, long_from), last_position + 1)
+        # An empty part runs one block that lies past every query.
+        lo = tl.where(lo < hi, lo, last_position + BLOCK_N)
+        acc, m_i, l_i = attend_spans(
+            q,
+            q_positions,
+            k_cache_ptr,
+            v_cache_ptr,
+            page_table_ptr,
+            kv_head,
+            lo,
+            hi,
+            unmasked_lo=last_position + 1 - window,
+            unmasked_hi=position + 1,
+            window=window,
+            long_from=long_from,
+            qk_scale=qk_scale,
+            NUM_KV_HEADS=NUM_KV_HEADS,
+            HEAD_DIM=HEAD_DIM,
+            BLOCK_N=BLOCK_N,
+            NUM_STAGES=NUM_STAGES,
+            MASK_ALL=MASK_ALL,
+        )
+        if tl.load(item_ptr + NUM_PARTS) == 1:
+            store_output(
+                acc,
+                m_i,
+                l_i,
+                out_ptr,
+                sinks_ptr,
+                has_sinks,
+                item_ptr,
+                kv_head,
+                offs_m,
+                NUM_KV_HEADS,
+                GROUP_SIZE,
+                HEAD_DIM,
+            )
+        else:
+            store_part(
+                acc,
+                m_i,
+                l_i,
+                partial_acc_ptr,
+                partial_ml_ptr,
+                part,
+                item_ptr,
+                kv_head,
+                offs_m,
+                NUM_KV_HEADS,
+                GROUP_SIZE,
+                HEAD_DIM,
+            )
 
-        m_ij = tl.maximum(m_i, tl.max(qk, 1))
-        p = tl.exp2(qk - m_ij[:, None])
-        alpha = tl.exp2(m_i - m_ij)
-        l_i = l_i * alpha + tl.sum(p, 1)
-        v = tl.load(v_cache_ptr + offs_kv, mask=mask_kv, other=0.0)
-        acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision="ieee")
-        m_i = m_ij
-    return acc, m_i, l_i
 
-
-@triton.jit(do_not_specialize=["items_offset", "window"])
+@triton.jit(
+    do_not_specialize=["is_causal", "has_sinks", "window", "long_from"],
+    do_not_specialize_on_alignment=["horizons_ptr", "first_page_ptr", "pages_ptr", "sinks_ptr"],
+)
 def _paged_attention_kernel(
     qkv_ptr: tl.tensor,
     horizons_ptr: tl.tensor,
@@ -89,179 +160,139 @@ def _paged_attention_kernel(
     work_ptr: tl.tensor,
     partial_acc_ptr: tl.tensor,
     partial_ml_ptr: tl.tensor,
+    counters_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    items_offset: int,
+    is_causal: int,
+    has_sinks: int,
     window: int,
+    long_from: int,
     qk_scale: float,
     NUM_KV_HEADS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
+    DECODE_BLOCK_M: tl.constexpr,
+    MERGE_BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    SPAN: tl.constexpr,
-    BATCH_INVARIANT: tl.constexpr,
-    IS_CAUSAL: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+    MERGE_UNROLL: tl.constexpr,
+    MASK_ALL: tl.constexpr,
 ) -> None:
     """`out = softmax(scale * q @ k.T) @ v`, for one item of the work list and one KV head.
 
-    `qkv` is `[rows, NUM_HEADS + 2 * NUM_KV_HEADS, HEAD_DIM]`. A tile that is split leaves its state
-    in `partial_acc`, `[parts, NUM_HEADS, HEAD_DIM]`, and `partial_ml`, `[parts, NUM_HEADS, 2]`.
+    `qkv` is `[rows, NUM_HEADS + 2 * NUM_KV_HEADS, HEAD_DIM]`. A prefill tile has `BLOCK_M` queries,
+    and there is none if that is `DECODE_BLOCK_M`.
     """
-    NUM_HEADS: tl.constexpr = GROUP_SIZE * NUM_KV_HEADS
-    QKV_HEADS: tl.constexpr = NUM_HEADS + 2 * NUM_KV_HEADS
-
-    item_ptr = work_ptr + items_offset + tl.program_id(0) // NUM_KV_HEADS * _ITEM_WIDTH
-    row = tl.load(item_ptr)
-    num_tokens = tl.load(item_ptr + 1)
-    split = tl.load(item_ptr + 2)
-    num_splits = tl.load(item_ptr + 3)
-    if num_tokens == 0:
-        return
-
-    # Each of the tile's BLOCK_M queries is one head of one token.
     kv_head = tl.program_id(0) % NUM_KV_HEADS
-    offs_m = tl.arange(0, BLOCK_M)
-    offs_token = offs_m // GROUP_SIZE
-    offs_h = kv_head * GROUP_SIZE + offs_m % GROUP_SIZE
-    offs_d = tl.arange(0, BLOCK_D)[None, :]
-    mask_m = offs_token < num_tokens
-    mask = mask_m[:, None] & (offs_d < HEAD_DIM)
-    q_ptr = qkv_ptr + row.to(tl.int64) * (QKV_HEADS * HEAD_DIM)
-    offs_q = (offs_token * QKV_HEADS + offs_h) * HEAD_DIM
-    q = tl.load(q_ptr + offs_q[:, None] + offs_d, mask=mask, other=0.0)
+    item_ptr = work_ptr + tl.program_id(0) // NUM_KV_HEADS * _ITEM_WIDTH
+    num_queries = tl.load(item_ptr + NUM_TOKENS) * GROUP_SIZE
+    if num_queries == 0:
+        return
+    has_parts = tl.load(item_ptr + START_PART) < tl.load(item_ptr + END_PART)
 
-    position = tl.load(horizons_ptr + row)
-    q_positions = position + offs_token * IS_CAUSAL
-    page_table_ptr = pages_ptr + tl.load(first_page_ptr + row)
-    kv_start = tl.maximum(position + 1 - window, 0)
-    kv_end = position + (num_tokens if IS_CAUSAL else 1)
-    first_span = kv_start // SPAN
-    num_spans = tl.cdiv(kv_end, SPAN) - first_span
-
-    if BATCH_INVARIANT:
-        # Only the earliest spans can be merged here, so each later split takes a single one.
-        last_span = first_span + num_spans - num_splits + split
-        acc, m_i, l_i = empty_state(BLOCK_M, BLOCK_D)
-        for span in range(tl.where(split == 0, first_span, last_span), last_span + 1):
-            lo = tl.maximum(span * SPAN, kv_start)
-            hi = tl.minimum((span + 1) * SPAN, kv_end)
-            acc_j, m_j, l_j = _attention_inner(
-                q,
-                q_positions,
+    # At most one of the two tiles runs. A decode tile has so few scores that it masks them all.
+    for IS_PREFILL in tl.static_range(1 + (BLOCK_M > DECODE_BLOCK_M)):
+        if has_parts & ((num_queries > DECODE_BLOCK_M) == IS_PREFILL):
+            _attend_tile(
+                qkv_ptr,
+                horizons_ptr,
+                first_page_ptr,
+                pages_ptr,
                 k_cache_ptr,
                 v_cache_ptr,
-                page_table_ptr,
+                item_ptr,
+                partial_acc_ptr,
+                partial_ml_ptr,
+                sinks_ptr,
+                out_ptr,
                 kv_head,
-                lo,
-                hi,
+                is_causal,
+                has_sinks,
                 window,
+                long_from,
                 qk_scale,
                 NUM_KV_HEADS,
+                GROUP_SIZE,
                 HEAD_DIM,
-                BLOCK_N,
+                BLOCK_M=BLOCK_M if IS_PREFILL else DECODE_BLOCK_M,
+                BLOCK_N=BLOCK_N,
+                BLOCK_D=BLOCK_D,
+                NUM_STAGES=NUM_STAGES,
+                MASK_ALL=MASK_ALL or not IS_PREFILL,
             )
-            acc, m_i, l_i = merge_states(acc, m_i, l_i, acc_j, m_j, l_j)
-    else:
-        lo = tl.maximum((first_span + num_spans * split // num_splits) * SPAN, kv_start)
-        hi = tl.minimum((first_span + num_spans * (split + 1) // num_splits) * SPAN, kv_end)
-        acc, m_i, l_i = _attention_inner(
-            q,
-            q_positions,
-            k_cache_ptr,
-            v_cache_ptr,
-            page_table_ptr,
-            kv_head,
-            lo,
-            hi,
-            window,
-            qk_scale,
-            NUM_KV_HEADS,
-            HEAD_DIM,
-            BLOCK_N,
-        )
 
-    if num_splits == 1:
-        out_ptrs = out_ptr + row.to(tl.int64) * (NUM_HEADS * HEAD_DIM)
-        out_ptrs += ((offs_token * NUM_HEADS + offs_h) * HEAD_DIM)[:, None] + offs_d
-        out = normalise(acc, m_i, l_i, sinks_ptr, offs_h, mask_m)
-        tl.store(out_ptrs, out.to(out_ptr.dtype.element_ty), mask=mask)
-    else:
-        first_part = tl.load(work_ptr + row)
-        offs_part = (first_part + offs_token * num_splits + split) * NUM_HEADS + offs_h
-        tl.store(partial_acc_ptr + offs_part[:, None] * HEAD_DIM + offs_d, acc, mask=mask)
-        tl.store(partial_ml_ptr + 2 * offs_part, m_i, mask=mask_m)
-        tl.store(partial_ml_ptr + 2 * offs_part + 1, l_i, mask=mask_m)
-
-
-@triton.jit
-def _merge_splits_kernel(
-    work_ptr: tl.tensor,
-    partial_acc_ptr: tl.tensor,
-    partial_ml_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    sinks_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    NUM_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_H: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-) -> None:
-    """Merge a row's parts in order, into `out`, which is `[rows, NUM_HEADS, HEAD_DIM]`.
-
-    A row of padding has no parts, and gets zeros.
-    """
-    row = tl.program_id(0)
-    first_part = tl.load(work_ptr + row)
-    end_part = tl.load(work_ptr + row + 1)
-    if (first_part == end_part) & (tl.load(positions_ptr + row) >= 0):
+    # The padding is a tile with no parts, so it is merged to zeros.
+    if tl.load(item_ptr + NUM_PARTS) == 1:
         return
-    offs_h = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
-    offs_d = tl.arange(0, BLOCK_D)[None, :]
-    mask_h = offs_h < NUM_HEADS
-    mask_d = offs_d < HEAD_DIM
+    counter_ptr = counters_ptr + tl.load(item_ptr + ROW) * NUM_KV_HEADS + kv_head
+    if arrives_last(counter_ptr, tl.load(item_ptr + NUM_SPLITS)):
+        for start_m in range(0, num_queries, MERGE_BLOCK_M):
+            offs_m = start_m + tl.arange(0, MERGE_BLOCK_M)[:, None]
+            acc, m_i, l_i = merge_parts(
+                partial_acc_ptr,
+                partial_ml_ptr,
+                item_ptr,
+                kv_head,
+                offs_m,
+                NUM_KV_HEADS,
+                GROUP_SIZE,
+                HEAD_DIM,
+                BLOCK_D,
+                MERGE_UNROLL,
+            )
+            store_output(
+                acc,
+                m_i,
+                l_i,
+                out_ptr,
+                sinks_ptr,
+                has_sinks,
+                item_ptr,
+                kv_head,
+                offs_m,
+                NUM_KV_HEADS,
+                GROUP_SIZE,
+                HEAD_DIM,
+            )
 
-    acc, m_i, l_i = empty_state(BLOCK_H, BLOCK_D)
-    for start in range(first_part, end_part, _MERGE_UNROLL):
-        # The loop is unrolled so that the loads, which do not wait for the merges, can overlap.
-        for j in tl.static_range(_MERGE_UNROLL):
-            offs_part = (start + j) * NUM_HEADS + offs_h
-            mask_part = mask_h & (offs_part < end_part * NUM_HEADS)
-            acc_ptrs = partial_acc_ptr + offs_part[:, None] * HEAD_DIM + offs_d
-            acc_j = tl.load(acc_ptrs, mask=mask_part[:, None] & mask_d, other=0.0)
-            m_j = tl.load(partial_ml_ptr + 2 * offs_part, mask=mask_part, other=EMPTY_MAX)
-            l_j = tl.load(partial_ml_ptr + 2 * offs_part + 1, mask=mask_part, other=0.0)
-            acc, m_i, l_i = merge_states(acc, m_i, l_i, acc_j, m_j, l_j)
 
-    out_ptrs = out_ptr + ((row.to(tl.int64) * NUM_HEADS + offs_h) * HEAD_DIM)[:, None] + offs_d
-    out = normalise(acc, m_i, l_i, sinks_ptr, offs_h, mask_h)
-    tl.store(out_ptrs, out.to(out_ptr.dtype.element_ty), mask=mask_h[:, None] & mask_d)
+def _register_limit(dtype: torch.dtype, block_d: int) -> int | None:
+    """Left to itself in these cases, ptxas would take fewer registers and spill."""
+    if dtype == torch.float32:
+        return 128
+    return 255 if block_d > 128 else None
 
 
 def attention(
     qkv: Tensor,
     batch: PagedBatch,
     cache: TritonCache,
-    window: int | None,
     out: Tensor,
-    scale: float | None,
-    sinks: Tensor | None,
     tiling: work_list.Tiling,
+    counters: ArrivalCounters,
+    window: int | None = None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     heads = cache.heads
+    tile = tiling.tile
     rows = qkv.shape[0]
     work = batch.work_list
-    items_offset = work_list.items_offset(rows)
-    if work is None or work.shape[0] <= items_offset:
+    if work is None or len(work) < tiling.list_items(rows, 1) * work_list.ITEM_WIDTH:
         raise ValueError(f"The batch needs the work list that `plan` gives for {rows} rows.")
-    num_items = (work.shape[0] - items_offset) // work_list.ITEM_WIDTH
-    num_parts = tiling.max_parts(rows)
-    partial_acc = qkv.new_empty((num_parts, heads.query, heads.dim), dtype=torch.float32)
-    partial_ml = qkv.new_empty((num_parts, heads.query, 2), dtype=torch.float32)
-    block_d = tiling.block_d
-    # Both kernels must round a merge alike, so the compiler may not choose which products to fuse.
-    enable_fp_fusion = not tiling.batch_invariant
+    if scale is not None and not scale > 0:
+        raise ValueError(f"The scale of attention must be positive, and it is {scale}.")
+    num_items = tiling.grid_items(rows, len(work) // work_list.ITEM_WIDTH)
+    num_slots = tiling.max_slots(rows)
+    partial_acc = qkv.new_empty((num_slots, heads.query, heads.dim), dtype=torch.float32)
+    partial_ml = qkv.new_empty((num_slots, heads.query, 2), dtype=torch.float32)
+
+    # A merge takes a token's queries at once, and a thread loads up to 64 values before it waits.
+    threads = 32 * tile.num_warps
+    merge_block_m = max(triton.next_power_of_2(heads.group), 4 * threads // tile.block_k)
+    merge_unroll = min(max(64 * threads // (merge_block_m * tile.block_k), 1), 8)
     _paged_attention_kernel[(num_items * heads.kv,)](
         qkv,
         batch.horizons,
@@ -272,36 +303,26 @@ def attention(
         work,
         partial_acc,
         partial_ml,
-        sinks,
+        counters.take(rows * heads.kv),
+        partial_ml if sinks is None else sinks,
         out,
-        items_offset,
-        window=min(window or _NO_WINDOW, _NO_WINDOW),
+        is_causal=int(batch.last_positions is None),
+        has_sinks=int(sinks is not None),
+        window=min(window or NO_LIMIT, NO_LIMIT),
+        long_from=long_spans_from(window),
         qk_scale=LOG2_E.value / heads.dim**0.5 if scale is None else LOG2_E.value * scale,
         NUM_KV_HEADS=heads.kv,
         GROUP_SIZE=heads.group,
         HEAD_DIM=heads.dim,
-        BLOCK_D=block_d,
-        BLOCK_M=tiling.block_m,
-        BLOCK_N=tiling.block_n,
-        SPAN=tiling.span,
-        BATCH_INVARIANT=tiling.batch_invariant,
-        IS_CAUSAL=int(batch.last_positions is None),
-        num_warps=tiling.num_warps,
-        maxnreg=tiling.max_registers,
-        num_stages=3,  # A stage goes to the page table. With fewer, no key is loaded ahead.
-        enable_fp_fusion=enable_fp_fusion,
-    )
-    _merge_splits_kernel[(rows, triton.cdiv(heads.query, _MERGE_BLOCK_H))](
-        work,
-        partial_acc,
-        partial_ml,
-        batch.positions,
-        sinks,
-        out,
-        NUM_HEADS=heads.query,
-        HEAD_DIM=heads.dim,
-        BLOCK_H=_MERGE_BLOCK_H,
-        BLOCK_D=block_d,
-        num_warps=4,
-        enable_fp_fusion=enable_fp_fusion,
+        BLOCK_M=tile.block_m,
+        DECODE_BLOCK_M=tiling.decode_block_m,
+        MERGE_BLOCK_M=merge_block_m,
+        BLOCK_N=tile.block_n,
+        BLOCK_D=tile.block_k,
+        NUM_STAGES=tile.num_stages,
+        MERGE_UNROLL=merge_unroll,
+        MASK_ALL=tile.plain or tile.block_m == tiling.decode_block_m,
+        num_warps=tile.num_warps,
+        maxnreg=_register_limit(qkv.dtype, tile.block_k),
+        enable_fp_fusion=False,  # The compiler would choose what to fuse by the code around it.
     )

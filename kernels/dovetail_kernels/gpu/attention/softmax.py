@@ -1,7 +1,7 @@
 """The state of an online softmax, as in FlashAttention, in base 2.
 
 For each query, `m_i` is the largest score so far, `l_i = Σ exp2(score - m_i)` and
-`acc = Σ exp2(score - m_i) * v`.
+`acc = Σ exp2(score - m_i) * v`. `l_i` has a row for each query, whose values are all the same.
 """
 
 import triton
@@ -12,11 +12,11 @@ EMPTY_MAX = tl.constexpr(-1e30)  # It is finite, so that the difference of two i
 
 
 @triton.jit
-def empty_state(BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tuple:
+def empty_state(BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_L: tl.constexpr) -> tl.tuple:
     """The state over no keys."""
     acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-    m_i = tl.full([BLOCK_M], EMPTY_MAX, tl.float32)
-    l_i = tl.zeros([BLOCK_M], tl.float32)
+    m_i = tl.full([BLOCK_M, 1], EMPTY_MAX, tl.float32)
+    l_i = tl.zeros([BLOCK_M, BLOCK_L], tl.float32)
     return acc, m_i, l_i
 
 
@@ -28,22 +28,13 @@ def merge_states(
     m_ij = tl.maximum(m_i, m_j)
     alpha = tl.exp2(m_i - m_ij)
     beta = tl.exp2(m_j - m_ij)
-    acc = acc * alpha[:, None] + acc_j * beta[:, None]
-    l_ij = l_i * alpha + l_j * beta
+    acc = tl.fma(acc_j, beta, acc * alpha)
+    l_ij = tl.fma(l_j, beta, l_i * alpha)
     return acc, m_ij, l_ij
 
 
 @triton.jit
-def normalise(
-    acc: tl.tensor,
-    m_i: tl.tensor,
-    l_i: tl.tensor,
-    sinks_ptr: tl.tensor,
-    offs_h: tl.tensor,
-    mask: tl.tensor,
-) -> tl.tensor:
+def normalise(acc: tl.tensor, m_i: tl.tensor, l_i: tl.tensor, sinks: tl.tensor) -> tl.tensor:
     """`acc / l_i`. A head's sink takes its share of `l_i`, and adds no value."""
-    if sinks_ptr is not None:
-        sinks = tl.load(sinks_ptr + offs_h, mask=mask, other=0.0)
-        l_i += tl.exp2(sinks * LOG2_E - m_i)
-    return acc * tl.div_rn(1.0, tl.maximum(l_i, 1e-30))[:, None]
+    total = l_i + tl.exp2(sinks * LOG2_E - m_i)
+    return acc * tl.div_rn(1.0, tl.maximum(total, 1e-30))

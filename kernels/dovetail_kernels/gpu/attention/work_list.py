@@ -1,102 +1,114 @@
-"""Plans a step's attention on the host, as a work list that the kernels read from the device.
+"""Plans a step's attention on the host, as a work list that the kernel reads from the device.
 
-A sequence's rows are cut into tiles. A tile's context is counted in spans, which lie at fixed
-positions, and a tile with more than its share of them is split over several programs. The grid and
-the scratch memory follow from bounds alone, so one CUDA graph serves every step of a size.
+A sequence's rows are cut into tiles, and a tile with more than its share of the keys is split over
+several items. The grid and the scratch memory follow from bounds alone, so one CUDA graph serves
+every step of a size. The list holds no position: the step's `starts` only balance the load.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
+import triton.language as tl
 
+from dovetail_kernels.gpu.attention.spans import SHORT_SPAN, host_span_of, long_spans_from
+from dovetail_kernels.gpu.tuning.tiles import Tile
 from dovetail_kernels.interface.attention import Heads, StepShape
 
-ITEM_WIDTH = 4
-"""An item holds a tile's first row, its row count, the number of a split, and the splits in all."""
+ROW, NUM_TOKENS, START_PART, END_PART, NUM_PARTS, NUM_SPLITS, FIRST_SLOT = map(
+    tl.constexpr, range(7)
+)
+"""An item's columns. It makes a range of a tile's parts, and is one of the tile's splits."""
+ITEM_WIDTH = 8
 
-_MAX_SPLITS = 32
-_KEYS_PER_QUERY = 8  # A split reads at least so many, or writing its part would cost too much.
+_UNSPLIT_KEYS = 384  # Reading so many takes no longer than a merge.
+_KEYS_PER_QUERY = 8  # A split reads at least so many, or merging its parts would cost too much.
+_SCRATCH_PER_PROGRAM = 256 << 10
+_MAX_PARTS = 512  # A context of 250,000 keys has about so many spans.
 
 
-def _block_size(least: int) -> int:
+def block_size(least: int) -> int:
     """A side of a tile. Tensor cores take none under 16."""
     return max(16, 1 << (least - 1).bit_length())
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """How attention is cut up for a model and a GPU. Nothing in it depends on the step."""
+    """How the steps of some row count are cut up."""
 
     heads: Heads
-    itemsize: int
+    tile: Tile
+    """`block_m` is the queries in a prefill tile, and `block_n` the keys in a block."""
     programs: int
     """How many programs keep the GPU busy."""
-    batch_invariant: bool
 
     @property
-    def block_d(self) -> int:
-        return _block_size(self.heads.dim)
-
-    @property
-    def _max_block(self) -> int:
-        """The rows that fit in 16 KiB, so that the smallest GPUs' shared memory holds a few."""
-        return max(16, min(64, 16384 // (self.block_d * self.itemsize)))
-
-    @property
-    def block_n(self) -> int:
-        """The keys in a block. With `batch_invariant`, a second softmax needs their registers."""
-        crowded = self.batch_invariant and self.block_d > 64
-        return max(16, self._max_block // 2) if crowded else self._max_block
-
-    @property
-    def block_m(self) -> int:
-        """The queries in a tile: each token has one for every head that shares the KV head."""
-        return max(self._max_block, _block_size(self.heads.group))
+    def decode_block_m(self) -> int:
+        return block_size(self.heads.group)
 
     @property
     def tile_tokens(self) -> int:
-        return self.block_m // self.heads.group
-
-    @property
-    def num_warps(self) -> int:
-        """With fewer, the kernel would spill registers."""
-        if self.heads.dim > 256 or self.max_registers:
-            return 16
-        return 4 if self.itemsize == 2 else 8
-
-    @property
-    def max_registers(self) -> int | None:
-        """For fp32 heads of this size, ptxas would stop at fewer registers and spill."""
-        return 128 if self.itemsize == 4 and self.block_d == 64 else None
-
-    @property
-    def span(self) -> int:
-        """With `batch_invariant` every span costs a merge, so they are longer."""
-        return 512 if self.batch_invariant else 128
+        """Each token has a query for every head that shares the KV head."""
+        return self.tile.block_m // self.heads.group
 
     @property
     def spare_items(self) -> int:
         """How many items splitting may add to a step."""
         return max(self.programs // self.heads.kv, 1)
 
-    @property
-    def max_splits(self) -> int:
-        """Parts are merged one after another, which pays only up to a point if they are short."""
-        return self.spare_items + 1 if self.batch_invariant else _MAX_SPLITS
+    def list_items(self, rows: int, sequences: int) -> int:
+        """A list has room for the smallest tiles and the padding, so it grows with the rows."""
+        return min(rows, sequences) + self._most_full_tiles(rows) + 1 + self.spare_items
 
-    def max_items(self, rows: int, sequences: int) -> int:
-        tiles = min(rows, sequences + rows // self.tile_tokens)
-        return tiles + min(self.spare_items, tiles * (self.max_splits - 1))
+    def grid_items(self, rows: int, list_items: int) -> int:
+        """How many of a list's items can be in use with this tile."""
+        never_used = self._most_full_tiles(rows) - rows // self.tile_tokens
+        return min(list_items - never_used, rows + self.spare_items)
 
-    def max_parts(self, rows: int) -> int:
-        """Each row of a split tile leaves one part for each split."""
-        added = min(self.spare_items * min(self.tile_tokens, rows), rows * (self.max_splits - 1))
-        return min(rows, added) + added
+    def max_slots(self, rows: int) -> int:
+        """Each part of a split tile takes a slot of scratch memory for each of its tokens."""
+        slot_bytes = 4 * self.heads.query * (self.heads.dim + 2)
+        return min(rows * _MAX_PARTS, max(self.programs * _SCRATCH_PER_PROGRAM // slot_bytes, 1))
+
+    def _most_full_tiles(self, rows: int) -> int:
+        return rows // (self.decode_block_m // self.heads.group)
 
 
-def items_offset(rows: int) -> int:
-    """Where a work list's items start. Before them are the bounds of each row's parts."""
-    return (rows // ITEM_WIDTH + 1) * ITEM_WIDTH
+def plan(tiling: Tiling, step: StepShape, window: int | None) -> np.ndarray:
+    """The work list. The longest items are first, so that the last ones to finish are short."""
+    num_tokens, positions, last_positions = _tiles(tiling.tile_tokens, step)
+    span = SHORT_SPAN.value
+    kv_ends = last_positions // span * span + span
+    num_keys = kv_ends
+    if window:
+        num_keys = kv_ends - np.maximum(positions + 1 - window, 0) // span * span
+
+    tiles = np.zeros((len(num_tokens), ITEM_WIDTH), np.int32)
+    tiles[:, ROW] = num_tokens.cumsum() - num_tokens
+    tiles[:, NUM_TOKENS] = num_tokens
+    tiles[:, END_PART] = tiles[:, NUM_PARTS] = tiles[:, NUM_SPLITS] = 1
+    num_splits = _count_splits(tiling, num_tokens, num_keys)
+    if num_splits.max() > 1:
+        items, item_keys = _split(
+            tiles,
+            num_splits,
+            kv_ends,
+            num_keys,
+            long_spans_from(window),
+            tiling.max_slots(step.rows),
+        )
+    else:
+        items = tiles
+        item_keys = num_keys
+
+    work = np.zeros((tiling.list_items(step.rows, step.max_sequences), ITEM_WIDTH), np.int32)
+    used_rows = num_tokens.sum()
+    padded = int(used_rows < step.rows)
+    if padded:  # The padding is a tile with no parts.
+        work[0, ROW] = used_rows
+        work[0, NUM_TOKENS] = step.rows - used_rows
+        work[0, NUM_SPLITS] = 1
+    work[padded : padded + len(items)] = items[(-item_keys).argsort()]
+    return work.ravel()
 
 
 def _expand_runs(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -106,45 +118,61 @@ def _expand_runs(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return runs, np.arange(len(runs)) - run_starts[runs]
 
 
-def plan(tiling: Tiling, step: StepShape, window: int | None) -> np.ndarray:
-    """The work list. Row `r` has parts `list[r]` up to `list[r + 1]`. Unused items have no rows."""
-    tile_tokens = tiling.tile_tokens
-    span = tiling.span
-
-    # From here on, each array has an entry for each tile.
-    positions = step.starts
+def _tiles(tile_tokens: int, step: StepShape) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each tile: its token count, and the last positions that its first and last tokens see."""
     num_tokens = step.counts
-    sequences = np.arange(len(num_tokens))
+    positions = step.starts.astype(np.int64)
+    last_positions = positions + num_tokens - 1
     if num_tokens.max() > tile_tokens:
         sequences, tile_indices = _expand_runs(-(-num_tokens // tile_tokens))
         tokens_before = tile_indices * tile_tokens
-        positions = positions[sequences] + tokens_before
         num_tokens = np.minimum(num_tokens[sequences] - tokens_before, tile_tokens)
-    first_rows = num_tokens.cumsum() - num_tokens
-    kv_ends = positions + num_tokens if step.causal else (step.starts + step.counts)[sequences]
-    num_spans = (kv_ends - 1) // span + 1
-    if window:
-        num_spans -= np.maximum(positions + 1 - window, 0) // span
-    fair_share = num_spans * tiling.spare_items // num_spans.sum() + 1
-    min_split_keys = np.maximum(num_tokens * (tiling.heads.group * _KEYS_PER_QUERY), span)
-    num_splits = np.minimum(fair_share, num_spans * span // min_split_keys)
-    num_splits = np.maximum(np.minimum(num_splits, tiling.max_splits), 1)
+        positions = positions[sequences] + tokens_before
+        last_positions = positions + num_tokens - 1 if step.causal else last_positions[sequences]
+    return num_tokens, positions if step.causal else last_positions, last_positions
 
-    offset = items_offset(step.rows)
-    max_items = tiling.max_items(step.rows, step.max_sequences)
-    work = np.zeros(offset + ITEM_WIDTH * max_items, np.int32)
-    part_ends = (num_splits * (num_splits > 1)).repeat(num_tokens).cumsum()
-    work[1 : len(part_ends) + 1] = part_ends
-    work[len(part_ends) + 1 : offset] = part_ends[-1]
 
-    # The longest items start first, so that the last ones to finish are short.
-    longest = num_spans - num_splits if tiling.batch_invariant else num_spans // num_splits
-    order = (-longest).argsort()
-    runs, splits = _expand_runs(num_splits[order])
-    tiles = order[runs]
-    items = work[offset:].reshape(-1, ITEM_WIDTH)[: len(tiles)]
-    items[:, 0] = first_rows[tiles]
-    items[:, 1] = num_tokens[tiles]
-    items[:, 2] = splits
-    items[:, 3] = num_splits[tiles]
-    return work
+def _count_splits(tiling: Tiling, num_tokens: np.ndarray, num_keys: np.ndarray) -> np.ndarray:
+    """How many items each tile should have. A split has at least a fair share of the keys."""
+    if not tiling.tile.split_k:
+        return np.ones_like(num_keys)
+    fair_share = max(-(-int(num_keys.sum()) // tiling.spare_items), SHORT_SPAN.value)
+    split_keys = np.maximum(num_tokens * (tiling.heads.group * _KEYS_PER_QUERY), fair_share)
+    return np.where(num_keys > _UNSPLIT_KEYS, np.maximum(num_keys // split_keys, 1), 1)
+
+
+def _split(
+    tiles: np.ndarray,
+    num_splits: np.ndarray,
+    kv_ends: np.ndarray,
+    num_keys: np.ndarray,
+    long_from: int,
+    max_slots: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The items of these tiles, and about how many keys each reads.
+
+    A context is cut evenly, and each cut is moved back to the start of its span. Every span after
+    the first cut is a part. If those do not fit in the slots, the first cut comes later.
+    """
+    num_tokens = tiles[:, NUM_TOKENS]
+    end_spans = host_span_of(kv_ends - 1, long_from) + 1
+    first_cuts = kv_ends - num_keys + num_keys // num_splits
+    num_parts = (end_spans - host_span_of(first_cuts, long_from) + 1) * (num_splits > 1)
+    wanted_slots = int(num_parts @ num_tokens)
+    if wanted_slots > max_slots:
+        num_parts = num_parts * max_slots // wanted_slots
+        num_splits = np.where(num_parts > 1, num_splits, 1)
+    num_slots = num_parts * num_tokens
+    tiles[:, NUM_PARTS] = np.maximum(num_parts, 1)
+    tiles[:, NUM_SPLITS] = num_splits
+    tiles[:, FIRST_SLOT] = num_slots.cumsum() - num_slots
+
+    tile_of, splits = _expand_runs(num_splits)
+    items = tiles[tile_of]
+    keys = num_keys[tile_of]
+    splits_after = items[:, NUM_SPLITS] - 1 - splits
+    cuts = kv_ends[tile_of] - keys + keys * (splits + 1) // items[:, NUM_SPLITS]
+    parts_after = (end_spans[tile_of] - host_span_of(cuts, long_from)) * (splits_after > 0)
+    items[:, END_PART] = np.maximum(items[:, NUM_PARTS] - parts_after, 1)
+    items[1:, START_PART] = items[:-1, END_PART] * (splits[1:] > 0)
+    return items, keys // items[:, NUM_SPLITS]

@@ -7,17 +7,35 @@ import torch
 from torch import Tensor
 
 from dovetail_kernels import shapes
-from dovetail_kernels.gpu.linear import quantised
-from dovetail_kernels.gpu.linear.dispatch import LinearDispatch
-from dovetail_kernels.gpu.linear.weight import TritonWeight
+from dovetail_kernels.gpu.arrivals import ArrivalCounters
+from dovetail_kernels.gpu.chip import current_chip
+from dovetail_kernels.gpu.linear import cublas, dequantise, layout, tile_tables
+from dovetail_kernels.gpu.linear.matmul import matmul
+from dovetail_kernels.gpu.linear.problem import MatmulProblem
+from dovetail_kernels.gpu.linear.weight import MatmulInput, TritonWeight
+from dovetail_kernels.gpu.rowwise.fp8 import quantise_fp8
+from dovetail_kernels.gpu.tuning.tuner import Tuner
+from dovetail_kernels.interface import Precision
 from dovetail_kernels.interface.linear import Weight
+from dovetail_kernels.interface.rowwise import Gating
 from dovetail_kernels.quantised import Quantised
 
 
 class TritonLinear:
-    def __init__(self, device: torch.device, batch_invariant: bool) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        tuner: Tuner,
+        counters: ArrivalCounters,
+        batch_invariant: bool,
+        precision: Precision,
+    ) -> None:
         self._device = device
-        self._dispatch = LinearDispatch(batch_invariant)
+        self._tuner = tuner
+        self._counters = counters
+        self._batch_invariant = batch_invariant
+        self._chip = current_chip()
+        self.fp8_products = precision == "fast" and self._chip.has_fp8
 
     def pack(
         self, matrix: Tensor | Quantised, bias: Tensor | None = None, rows: range | None = None
@@ -29,7 +47,7 @@ class TritonLinear:
         if isinstance(matrix, Quantised):
             scheme = matrix.scheme
             order = None if matrix.order is None else matrix.order.to(self._device)
-            data = quantised.pack(matrix, self._device)
+            data = layout.pack(matrix, self._device)
             bias = None if bias is None else bias.to(self._device, copy=True)
         else:
             data = matrix.to(self._device, memory_format=torch.contiguous_format, copy=True)
@@ -66,20 +84,55 @@ class TritonLinear:
         elif bias is not None:
             raise ValueError("The weight was packed without a bias, so it has no room for one.")
         if isinstance(matrix, Quantised):
-            matrix = quantised.pack(matrix, self._device)
+            matrix = layout.pack(matrix, self._device)
         weight.data.copy_(matrix)
 
     def embed(self, ids: Tensor, table: Weight, out: Tensor) -> None:
         shapes.embed(ids, table, out)
         table = shapes.narrow(table, TritonWeight)
-        if table.scheme:
-            quantised.dequantise(table.data, table.scheme, ids, out)
+        if table.layout:
+            dequantise.embed(ids, table.data, table.layout, out)
         else:
             torch.index_select(table.data, 0, ids, out=out)
 
     def matmul(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         shapes.matmul(x, weight, out)
         weight = shapes.narrow(weight, TritonWeight)
+        self.multiply(self.input_for(x, weight), weight, out)
+
+    def uses_cublas(self, weight: TritonWeight) -> bool:
+        return weight.scheme is None and not self._batch_invariant
+
+    def fp8_group(self, weight: TritonWeight, dtype: torch.dtype) -> int | None:
+        """If rows of `dtype` are rounded to FP8 for this weight, the values that share a scale."""
+        scheme = weight.scheme
+        rounds = self.fp8_products and dtype.itemsize == 2
+        return scheme.group if rounds and scheme and scheme.code == "e4m3" else None
+
+    def input_for(self, x: Tensor, weight: TritonWeight) -> MatmulInput:
+        """This costs a launch for a weight with sorted columns, and one for an FP8 product."""
         if weight.order is not None:
             x = x.index_select(1, weight.order)
-        self._dispatch.linear(x, weight, out)
+        if group := self.fp8_group(weight, x.dtype):
+            fp8 = quantise_fp8(x, group)
+            return MatmulInput(fp8.codes, fp8.scales)
+        return MatmulInput(x)
+
+    def multiply(
+        self, x: MatmulInput, weight: TritonWeight, out: Tensor, gating: Gating | None = None
+    ) -> None:
+        """`matmul`. A `gating` is applied to the result's two halves, which cuBLAS cannot do."""
+        rows = len(x.values)
+        columns = weight.out_features // 2 if gating else weight.out_features
+        shapes.expect("The input of matmul", x.values, rows, weight.in_features)
+        shapes.expect("The output of matmul", out, rows, columns)
+        if gating is None and self.uses_cublas(weight):
+            cublas.matmul(x.values, weight.data, weight.bias, out)
+        else:
+            problem = MatmulProblem.of(x, weight, gating, out, self._chip)
+            problem.launch(x, out, self._tuner.tile(problem, rows), self._counters)
+
+    def multiply_marked(self, x: Tensor, weight: TritonWeight, marks: Tensor, out: Tensor) -> None:
+        """The marked columns get the bits that `matmul` gives them under `batch_invariant`."""
+        tile = tile_tables.plain_tile(weight.scheme, x.itemsize)
+        matmul(self.input_for(x, weight), weight, out, tile, self._counters, marks=marks)

@@ -1,12 +1,8 @@
-"""The Triton matmul, for float and quantised weights, with one order of summation for each weight.
+"""The matmul of dense layers, for float and quantised weights, with an optional activation.
 
-K is cut into spans that depend on the weight's shape alone. Each span is summed from zero, and the
-spans' sums are added in order, in fp32. For decode, each span has programs of its own (split-K),
-since a narrow weight has too few tiles to fill a GPU, and a second kernel adds the sums. A program
-can also do the same additions itself, which needs no scratch memory and gives the same bits.
+For few rows, each span of a quantised weight's K has programs of its own, and the last to finish
+adds their sums. For many, one program makes the same additions itself, and gets the same bits.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
@@ -14,201 +10,147 @@ import triton.language as tl
 from torch import Tensor
 
 from dovetail_kernels import screening
-from dovetail_kernels.gpu.linear.quantised import dequantise_tile, scheme_constexprs
-from dovetail_kernels.gpu.linear.weight import TritonWeight
+from dovetail_kernels.gpu.arrivals import ArrivalCounters, arrives_last
+from dovetail_kernels.gpu.linear.tile import (
+    GROUP_ROWS,
+    finish_tile,
+    matmul_tile,
+    tile_position,
+    weight_rows,
+)
+from dovetail_kernels.gpu.linear.weight import MatmulInput, TritonWeight
+from dovetail_kernels.gpu.tuning.tiles import Tile
+from dovetail_kernels.interface.rowwise import Gating
 
-_UNSPLIT_N = 16384  # A weight with this many output features has tiles enough without a split.
-_SPAN_MULTIPLE = 512
-_REDUCE_BLOCK_N = 1024
 _MARK_GROUP = tl.constexpr(screening.GROUP)
-
-
-class MatmulConfig(NamedTuple):
-    """One program's share of a product."""
-
-    block_m: int
-    block_n: int
-    block_k_bytes: int
-    """`BLOCK_K` times the size of an activation."""
-    num_warps: int
-    split_k: bool = True
-    """Whether a program sums one span of K, or all of them, which takes more registers."""
-
-
-def span_of(weight: TritonWeight) -> int:
-    """The length of the spans that a weight's K is cut into. The last may be shorter."""
-    num_spans = triton.cdiv(_UNSPLIT_N, weight.whole_rows)
-    return triton.cdiv(weight.in_features, num_spans * _SPAN_MULTIPLE) * _SPAN_MULTIPLE
-
-
-@triton.jit
-def matmul_tile(
-    x_ptrs: tl.tensor,
-    mask_m: tl.tensor,
-    w_ptrs: tl.tensor,
-    mask_n: tl.tensor,
-    lo: int,
-    hi: int,
-    K: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    SUPER_BLOCK: tl.constexpr,
-    CODE_TYPE: tl.constexpr,
-    SCALE_BYTES: tl.constexpr,
-) -> tl.tensor:
-    """`w[:, lo:hi] @ x[:, lo:hi].T`, as fp32 `[BLOCK_N, BLOCK_M]`.
-
-    `x_ptrs` is `[1, BLOCK_M]` and `w_ptrs` is `[BLOCK_N, 1]`, and both point to the starts of rows.
-    The product is transposed because tensor cores take their left operand from registers.
-    """
-    acc = tl.zeros([w_ptrs.shape[0], x_ptrs.shape[1]], tl.float32)
-    for k in range(lo, hi, BLOCK_K):
-        offs_xk = k + tl.arange(0, BLOCK_K)[:, None]
-        x = tl.load(x_ptrs + offs_xk, mask=mask_m & (offs_xk < K), other=0.0)
-        if BITS == 0:
-            offs_wk = k + tl.arange(0, BLOCK_K)[None, :]
-            w = tl.load(w_ptrs + offs_wk, mask=mask_n & (offs_wk < K), other=0.0)
-        else:
-            w = dequantise_tile(
-                w_ptrs, mask_n, k, K, BLOCK_K, BITS, GROUP_SIZE, SUPER_BLOCK, CODE_TYPE, SCALE_BYTES
-            )
-        acc = tl.dot(w.to(x.dtype), x, acc, input_precision="ieee")
-    return acc
 
 
 @triton.jit(do_not_specialize=["M"])
 def _matmul_kernel(
     x_ptr: tl.tensor,
+    x_scales_ptr: tl.tensor,
     w_ptr: tl.tensor,
-    stride_wn: int,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
     stride_om: int,
-    M: int,
-    N: int,
+    partials_ptr: tl.tensor,
+    counters_ptr: tl.tensor,
     marks_ptr: tl.tensor,
     num_groups: int,
+    M: int,
+    N: int,
     K: tl.constexpr,
     SPAN: tl.constexpr,
-    SPANS_PER_PROGRAM: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    GATING: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    SUPER_BLOCK: tl.constexpr,
-    CODE_TYPE: tl.constexpr,
-    SCALE_BYTES: tl.constexpr,
+    GROUP_M: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+    PLAIN: tl.constexpr,
 ) -> None:
-    """`out[pid_k] = x @ w.T + bias`, over the spans of K that belong to `pid_k`.
+    """`out = x @ w.T + bias`, or its gated activation.
 
-    `x` is `[M, K]`, `w` is `[N, K]`, `out` is `[split_k, M, N]` and `marks` is `[M, num_groups]`.
+    `x` is `[M, K]`, `out` is `[M, N]`, and `w` has `N` rows, or twice that with a `GATING`.
+    `partials` is `[tiles, spans, BLOCK_M, BLOCK_N]`, and `marks` is `[M, num_groups]`.
     """
-    # Blocks of M vary fastest, so that those which read the same weights run together.
-    pid_m = tl.program_id(0)
-    offs_m = (pid_m * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
-    pid_n = tl.program_id(1)
-    offs_n = (pid_n * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
-    w_ptrs = w_ptr + offs_n * stride_wn
-    mask_n = offs_n < N
+    COLUMNS: tl.constexpr = BLOCK_N if GATING is None else BLOCK_N // 2
+    pid_m, pid_n = tile_position(tl.program_id(0), M, tl.cdiv(N, COLUMNS), BLOCK_M, GROUP_M)
+    offs_m = (pid_m * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
+    offs_n = pid_n * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    rows_n = weight_rows(pid_n, N, BLOCK_N, GATING is not None)
     mask_m = offs_m < M
+    out_ptrs = out_ptr + offs_m[None, :] * stride_om + offs_n
+    out_mask = mask_m[None, :] & (offs_n < N)
 
     if marks_ptr is not None:
         BLOCK_GROUPS: tl.constexpr = BLOCK_N // _MARK_GROUP
         offs_group = pid_n * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)[:, None]
-        mark_ptrs = marks_ptr + offs_m * num_groups + offs_group
-        marks = tl.load(mark_ptrs, mask=(offs_group < num_groups) & mask_m, other=0)
+        mark_ptrs = marks_ptr + offs_m[None, :] * num_groups + offs_group
+        marks = tl.load(mark_ptrs, mask=(offs_group < num_groups) & mask_m[None, :], other=0)
         if tl.max(marks) == 0:
-            tl.store(out_ptr + offs_m * stride_om + offs_n, float("-inf"), mask=mask_n & mask_m)
+            tl.store(out_ptrs, float("-inf"), mask=out_mask)
             return
 
-    pid_k = tl.program_id(2)
-    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    for span in range(SPANS_PER_PROGRAM):
-        lo = (pid_k * SPANS_PER_PROGRAM + span) * SPAN
-        x_ptrs = x_ptr + offs_m * K
-        hi = tl.minimum(lo + SPAN, K)
-        acc += matmul_tile(
-            x_ptrs,
-            mask_m,
-            w_ptrs,
-            mask_n,
-            lo,
-            hi,
-            K,
-            BLOCK_K,
-            BITS,
-            GROUP_SIZE,
-            SUPER_BLOCK,
-            CODE_TYPE,
-            SCALE_BYTES,
-        )
+    SPLIT_K: tl.constexpr = partials_ptr is not None
+    span = tl.program_id(1)
+    acc = matmul_tile(
+        x_ptr,
+        x_scales_ptr,
+        offs_m,
+        mask_m,
+        w_ptr,
+        rows_n,
+        start_k=span * SPAN if SPLIT_K else 0,
+        end_k=tl.minimum((span + 1) * SPAN, K) if SPLIT_K else K,
+        K=K,
+        BLOCK_K=BLOCK_K,
+        SPAN=None if SPLIT_K else SPAN,
+        LAYOUT=LAYOUT,
+        NUM_STAGES=NUM_STAGES,
+        PLAIN=PLAIN,
+    )
+    if SPLIT_K:
+        NUM_SPANS: tl.constexpr = triton.cdiv(K, SPAN)
+        TILE_SIZE: tl.constexpr = BLOCK_M * BLOCK_N
+        partial_ptrs = partials_ptr + tl.program_id(0).to(tl.int64) * NUM_SPANS * TILE_SIZE
+        partial_ptrs += tl.arange(0, BLOCK_M)[None, :] * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+        tl.store(partial_ptrs + span * TILE_SIZE, acc, mask=mask_m[None, :])
+        if not arrives_last(counters_ptr + tl.program_id(0), NUM_SPANS):
+            return
+        acc = tl.zeros_like(acc)
+        for index in tl.range(NUM_SPANS, loop_unroll_factor=8 if BLOCK_M <= 16 else 2):
+            acc += tl.load(
+                partial_ptrs + index * TILE_SIZE, mask_m[None, :], 0.0, cache_modifier=".cg"
+            )
 
-    out_ptrs = out_ptr + (pid_k * M + offs_m) * stride_om
-    mask = mask_n & mask_m
-    if bias_ptr is not None:
-        acc += tl.load(bias_ptr + offs_n, mask=mask_n, other=0.0).to(tl.float32)
-    tl.store(out_ptrs + offs_n, acc.to(out_ptr.dtype.element_ty), mask=mask)
-
-
-@triton.jit
-def _reduce_split_k_kernel(
-    partials_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    stride_om: int,
-    N: int,
-    SPLIT_K: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    """`out = partials.sum(0) + bias`, added in order. `partials` is `[SPLIT_K, M, N]`."""
-    row = tl.program_id(0).to(tl.int64)
-    offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    M = tl.num_programs(0)
-    mask_n = offs_n < N
-    acc = tl.zeros([BLOCK_N], tl.float32)
-    for split in tl.static_range(SPLIT_K):
-        acc += tl.load(partials_ptr + (split * M + row) * N + offs_n, mask=mask_n)
-    out_ptr += row * stride_om
-    if bias_ptr is not None:
-        acc += tl.load(bias_ptr + offs_n, mask=mask_n, other=0.0).to(tl.float32)
-    tl.store(out_ptr + offs_n, acc.to(out_ptr.dtype.element_ty), mask=mask_n)
+    out = finish_tile(acc, bias_ptr, rows_n, out_ptr.dtype.element_ty, GATING)
+    tl.store(out_ptrs, out, mask=out_mask)
 
 
 def matmul(
-    x: Tensor, weight: TritonWeight, out: Tensor, config: MatmulConfig, marks: Tensor | None = None
+    x: MatmulInput,
+    weight: TritonWeight,
+    out: Tensor,
+    tile: Tile,
+    counters: ArrivalCounters,
+    gating: Gating | None = None,
+    marks: Tensor | None = None,
 ) -> None:
-    """With `marks`, a tile that has no marked group is filled with -inf. K must not be split."""
+    """With `marks`, a tile that has no marked group is filled with -inf."""
     M, N = out.shape
     K = weight.in_features
-    span = span_of(weight)
-    num_spans = triton.cdiv(K, span)
-    split_k = num_spans if config.split_k else 1
-    partials = x.new_empty((split_k * M, N), dtype=torch.float32) if split_k > 1 else out
-    grid = (triton.cdiv(M, config.block_m), triton.cdiv(N, config.block_n), split_k)
-    _matmul_kernel[grid](
-        x,
+    num_tiles = triton.cdiv(M, tile.block_m) * triton.cdiv(weight.out_features, tile.block_n)
+    split_k = triton.cdiv(K, weight.span) if tile.split_k and weight.span else 1
+    partials = None
+    if split_k > 1:
+        partials = out.new_empty(
+            (num_tiles, split_k, tile.block_m, tile.block_n), dtype=torch.float32
+        )
+    _matmul_kernel[(num_tiles, split_k)](
+        x.values,
+        x.scales,
         weight.data,
-        weight.data.stride(0),
-        weight.bias if split_k == 1 else None,
+        weight.bias,
+        out,
+        out.stride(0),
         partials,
-        partials.stride(0),
-        M,
-        N,
+        counters.take(num_tiles) if split_k > 1 else None,
         marks,
         num_groups=0 if marks is None else marks.shape[1],
+        M=M,
+        N=N,
         K=K,
-        SPAN=span,
-        SPANS_PER_PROGRAM=num_spans // split_k,
-        BLOCK_M=config.block_m,
-        BLOCK_N=config.block_n,
-        BLOCK_K=config.block_k_bytes // x.itemsize,
-        **scheme_constexprs(weight.scheme),
-        num_warps=config.num_warps,
-        num_stages=3 if weight.scheme else 4,
+        SPAN=weight.span,
+        LAYOUT=weight.layout,
+        GATING=gating,
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
+        BLOCK_K=tile.block_k,
+        GROUP_M=GROUP_ROWS // tile.block_m,
+        NUM_STAGES=tile.num_stages,
+        PLAIN=tile.plain,
+        num_warps=tile.num_warps,
+        enable_fp_fusion=False,
     )
-    if split_k > 1:
-        _reduce_split_k_kernel[(M, triton.cdiv(N, _REDUCE_BLOCK_N))](
-            partials, weight.bias, out, out.stride(0), N, SPLIT_K=split_k, BLOCK_N=_REDUCE_BLOCK_N
-        )

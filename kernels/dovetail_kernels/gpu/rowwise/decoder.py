@@ -1,11 +1,11 @@
 """Operations on one row at a time: RMSNorm with its residual, scaling and gates."""
 
-import math
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from dovetail_kernels.gpu.rowwise.fp8 import Fp8Rows, store_fp8
+from dovetail_kernels.gpu.rowwise.gating import apply_gating
 from dovetail_kernels.interface.rowwise import Gating, Norm
 
 _BLOCK_N = 1024
@@ -17,13 +17,19 @@ def _rms_norm_kernel(
     add_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     eps: float,
     add_scale: float,
     N: tl.constexpr,
     STRIDE_OM: tl.constexpr,
+    FP8_GROUP: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """`x += add * add_scale` in place, and then `out = x / sqrt(mean(x²) + eps) * weight`."""
+    """`x += add * add_scale` in place, and then `out = x / sqrt(mean(x²) + eps) * weight`.
+
+    With an `FP8_GROUP`, it also stores `out` rounded to FP8.
+    """
     offs_n = tl.arange(0, BLOCK_N)
     mask = offs_n < N
     row = tl.program_id(0).to(tl.int64)
@@ -37,10 +43,20 @@ def _rms_norm_kernel(
     rstd = 1.0 / tl.sqrt(tl.sum(x * x) / N + eps)
     x_hat = x * rstd
     out = x_hat * tl.load(weight_ptr + offs_n, mask=mask, other=0.0)
-    tl.store(out_ptr + row * STRIDE_OM + offs_n, out.to(out_ptr.dtype.element_ty), mask=mask)
+    out = out.to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + row * STRIDE_OM + offs_n, out, mask=mask)
+    if FP8_GROUP is not None:
+        store_fp8(out, codes_ptr, scales_ptr, row, 0, N, FP8_GROUP)
 
 
-def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None, add_scale: float) -> None:
+def rms_norm(
+    x: Tensor,
+    norm: Norm,
+    out: Tensor,
+    add: Tensor | None,
+    add_scale: float,
+    fp8: Fp8Rows | None = None,
+) -> None:
     M, N = x.shape
     block_n = triton.next_power_of_2(N)
     _rms_norm_kernel[(M,)](
@@ -48,10 +64,13 @@ def rms_norm(x: Tensor, norm: Norm, out: Tensor, add: Tensor | None, add_scale: 
         add,
         norm.weight,
         out,
+        fp8.codes if fp8 else None,
+        fp8.scales if fp8 else None,
         norm.eps,
         float(add_scale),
         N=N,
         STRIDE_OM=out.stride(0),
+        FP8_GROUP=fp8.group if fp8 else None,
         BLOCK_N=block_n,
         num_warps=min(max(block_n // 512, 1), 16),
     )
@@ -79,23 +98,29 @@ def scale(x: Tensor, factor: float, add: Tensor | None) -> None:
 
 
 @triton.jit
+def soft_capped(x: tl.tensor, cap: float) -> tl.tensor:
+    """`cap * tanh(x / cap)`, with `tanh(y) = 1 - 2 / (1 + exp(2y))`."""
+    exp_2y = tl.exp(x * (2.0 / cap))
+    return cap - 2.0 * cap / (1.0 + exp_2y)
+
+
+@triton.jit
 def _softcap_kernel(
     x_ptr: tl.tensor, stride_xm: int, N: int, cap: float, BLOCK_N: tl.constexpr
 ) -> None:
-    """`x = cap * tanh(x / cap)` in place, with `tanh(y) = 1 - 2 / (1 + exp(2y))`."""
+    """`x = soft_capped(x, cap)` in place."""
     offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     row = tl.program_id(0).to(tl.int64)
     x_ptrs = x_ptr + row * stride_xm + offs_n
     mask = offs_n < N
     x = tl.load(x_ptrs, mask=mask, other=0.0)
-    exp_2y = tl.exp(x * (2.0 / cap))
-    tl.store(x_ptrs, cap - 2.0 * cap / (1.0 + exp_2y), mask=mask)
+    tl.store(x_ptrs, soft_capped(x, cap), mask=mask)
 
 
 def softcap(x: Tensor, cap: float) -> None:
     M, N = x.shape
     grid = (M, triton.cdiv(N, _BLOCK_N))
-    _softcap_kernel[grid](x, x.stride(0), N, float(cap), BLOCK_N=_BLOCK_N)
+    _softcap_kernel[grid](x, x.stride(0), N, float(cap), BLOCK_N=_BLOCK_N, enable_fp_fusion=False)
 
 
 @triton.jit
@@ -106,27 +131,16 @@ def _glu_kernel(
     STRIDE_GM: tl.constexpr,
     STRIDE_UM: tl.constexpr,
     N: tl.constexpr,
-    SLOPE: tl.constexpr,
-    CUBIC: tl.constexpr,
-    LIMIT: tl.constexpr,
-    OFFSET: tl.constexpr,
+    GATING: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """`out = gate * sigmoid(SLOPE * (gate + CUBIC * gate³)) * (up + OFFSET)`.
-
-    With a `LIMIT`, `gate` is first clamped from above and `up` from both sides.
-    """
+    """`out = activation(gate) * up`, as `GATING` says."""
     row = tl.program_id(0).to(tl.int64)
     offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     mask = offs_n < N
-    gate = tl.load(gate_ptr + row * STRIDE_GM + offs_n, mask=mask, other=0.0).to(tl.float32)
-    up = tl.load(up_ptr + row * STRIDE_UM + offs_n, mask=mask, other=0.0).to(tl.float32)
-    if LIMIT is not None:
-        gate = tl.minimum(gate, LIMIT)
-        up = tl.maximum(tl.minimum(up, LIMIT), -LIMIT)
-    slope = SLOPE + SLOPE * CUBIC * gate * gate if CUBIC != 0 else SLOPE
-    activation = gate / (1.0 + tl.exp(-gate * slope))
-    out = activation * (up + OFFSET)
+    gate = tl.load(gate_ptr + row * STRIDE_GM + offs_n, mask=mask, other=0.0)
+    up = tl.load(up_ptr + row * STRIDE_UM + offs_n, mask=mask, other=0.0)
+    out = apply_gating(gate, up, GATING)
     tl.store(out_ptr + row * N + offs_n, out.to(out_ptr.dtype.element_ty), mask=mask)
 
 
@@ -140,11 +154,9 @@ def glu(gate: Tensor, up: Tensor, out: Tensor, gating: Gating) -> None:
         STRIDE_GM=gate.stride(0),
         STRIDE_UM=up.stride(0),
         N=N,
-        SLOPE=gating.slope,
-        CUBIC=gating.cubic,
-        LIMIT=gating.limit if gating.limit < math.inf else None,
-        OFFSET=gating.offset,
+        GATING=gating,
         BLOCK_N=_BLOCK_N,
+        enable_fp_fusion=False,
     )
 
 

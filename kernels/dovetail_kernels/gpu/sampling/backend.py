@@ -1,14 +1,16 @@
 """The decode tail on a GPU."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from dovetail_kernels import screening, shapes
-from dovetail_kernels.gpu.linear import dispatch
-from dovetail_kernels.gpu.linear.weight import TritonWeight
+from dovetail_kernels.gpu.linear.backend import TritonLinear
+from dovetail_kernels.gpu.linear.weight import MatmulInput, TritonWeight
 from dovetail_kernels.gpu.sampling import edits, head, ranking, sampler, summary, truncation
 from dovetail_kernels.gpu.sampling import screen as screener
-from dovetail_kernels.interface.linear import LinearKernels, Weight
+from dovetail_kernels.interface.linear import Weight
 from dovetail_kernels.interface.sampling import (
     Candidates,
     Changes,
@@ -24,12 +26,14 @@ from dovetail_kernels.quantised import to_q8_0
 class TritonSampling:
     screen_pays = False  # It has not been timed on a GPU.
 
-    def __init__(self, device: torch.device, linear: LinearKernels) -> None:
+    def __init__(self, device: torch.device, linear: TritonLinear) -> None:
         self._device = device
         self._linear = linear
 
     def pack_screen(self, matrix: Tensor) -> Screen:
         int8_copy = to_q8_0(matrix)
+        # The kernel rounds each scale to the matrix's type first, which the radii must count.
+        int8_copy = replace(int8_copy, scales=int8_copy.scales.to(matrix.dtype).half())
         # Tensor cores may cut their sums short instead of rounding them.
         rounding = matrix.shape[1] * 2.0**-21
         radii = screening.radii(matrix, int8_copy, matrix.dtype, rounding)
@@ -41,8 +45,9 @@ class TritonSampling:
         shapes.masks(masks, hidden.shape[0], size)
         if isinstance(weight, Weight):
             weight = shapes.narrow(weight, TritonWeight)
-            return head.head_topk(hidden, weight.data, weight.scheme, size, k, masks)
-        return head.head_topk(hidden, weight, None, size, k, masks)
+            x = self._linear.input_for(hidden, weight)
+            return head.head_topk(x, weight.data, weight.scheme, size, k, masks)
+        return head.head_topk(MatmulInput(hidden), weight, None, size, k, masks)
 
     def bound_logits(
         self, hidden: Tensor, head: Weight, screen: Screen, low: Tensor, high: Tensor
@@ -58,7 +63,7 @@ class TritonSampling:
 
     def linear_marked(self, hidden: Tensor, head: Weight, marks: Tensor, out: Tensor) -> None:
         shapes.marked(hidden, head, marks, out)
-        dispatch.linear_marked(hidden, shapes.narrow(head, TritonWeight), marks, out)
+        self._linear.multiply_marked(hidden, shapes.narrow(head, TritonWeight), marks, out)
 
     def summarise(self, logits: Tensor) -> Summary:
         return summary.summarise(logits)

@@ -33,6 +33,12 @@ def load_settings(settings: tl.tuple, row: tl.tensor, vocab_size: int) -> tl.tup
 
 
 @triton.jit
+def is_unfiltered(top_k: tl.tensor, top_p: tl.tensor, min_p: tl.tensor) -> tl.tensor:
+    """Whether a row is drawn by its temperature alone. These are as `load_settings` gives them."""
+    return (top_k == 0) & (top_p >= 1.0) & (min_p <= 0.0)
+
+
+@triton.jit
 def midpoint(lo: tl.tensor, hi: tl.tensor) -> tl.tensor:
     """`(lo + hi) // 2`, with no overflow."""
     return (lo >> 1) + (hi >> 1) + (lo & hi & 1)

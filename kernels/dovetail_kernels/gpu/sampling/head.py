@@ -8,7 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dovetail_kernels.gpu.linear.quantised import dequantise_tile, scheme_constexprs
+from dovetail_kernels.gpu.linear.layout import row_layout
+from dovetail_kernels.gpu.linear.tile import matmul_tile
+from dovetail_kernels.gpu.linear.weight import MatmulInput
 from dovetail_kernels.gpu.sampling.edits import is_allowed
 from dovetail_kernels.gpu.sampling.ranking import NOTHING, rank_of, sanitise, top_k
 from dovetail_kernels.gpu.sampling.summary import merge_stats, softmax_stats
@@ -38,8 +40,8 @@ def _update_top_k(top_ranks: tl.tensor, ranks: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["num_words", "M", "top_k"])
 def _head_topk_kernel(
     x_ptr: tl.tensor,
+    x_scales_ptr: tl.tensor,
     w_ptr: tl.tensor,
-    stride_wn: int,
     bitmasks_ptr: tl.tensor,
     num_words: int,
     bitmask_ids_ptr: tl.tensor,
@@ -54,11 +56,7 @@ def _head_topk_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_TOP_K: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    SUPER_BLOCK: tl.constexpr,
-    CODE_TYPE: tl.constexpr,
-    SCALE_BYTES: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> None:
     """Reduce `logits = x @ w.T` over one strip of N, without storing them.
 
@@ -81,31 +79,24 @@ def _head_topk_kernel(
     for tile in range(first_tile, end_tile):
         offs_n = tile * BLOCK_N + tl.arange(0, BLOCK_N)
         tokens = offs_n[None, :]
-        acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-        for k in range(0, K, BLOCK_K):
-            offs_xk = k + tl.arange(0, BLOCK_K)[None, :]
-            x_ptrs = x_ptr + offs_m[:, None] * K + offs_xk
-            x = tl.load(x_ptrs, mask=mask_m[:, None] & (offs_xk < K), other=0.0)
-            if BITS == 0:
-                offs_wk = k + tl.arange(0, BLOCK_K)[:, None]
-                offs_w = tokens.to(tl.int64) * stride_wn + offs_wk
-                w = tl.load(w_ptr + offs_w, mask=(tokens < N) & (offs_wk < K), other=0.0)
-            else:
-                w_rows = offs_n.to(tl.int64)[:, None]
-                w = dequantise_tile(
-                    w_ptrs=w_ptr + w_rows * stride_wn,
-                    mask_n=w_rows < N,
-                    start_k=k,
-                    K=K,
-                    BLOCK_K=BLOCK_K,
-                    BITS=BITS,
-                    GROUP_SIZE=GROUP_SIZE,
-                    SUPER_BLOCK=SUPER_BLOCK,
-                    CODE_TYPE=CODE_TYPE,
-                    SCALE_BYTES=SCALE_BYTES,
-                )
-                w = tl.trans(w.to(x.dtype))
-            acc = tl.dot(x, w, acc, input_precision="ieee")
+        rows_n = tl.minimum(offs_n, N - 1).to(tl.int64)
+        acc = matmul_tile(
+            x_ptr,
+            x_scales_ptr,
+            offs_m,
+            mask_m,
+            w_ptr,
+            rows_n,
+            start_k=0,
+            end_k=K,
+            K=K,
+            BLOCK_K=BLOCK_K,
+            SPAN=None,
+            LAYOUT=LAYOUT,
+            NUM_STAGES=4,
+            PLAIN=True,
+        )
+        acc = tl.trans(acc)
         mask = mask_m[:, None] & (tokens < N)
         logits = tl.where(mask, sanitise(acc), float("-inf"))
 
@@ -135,14 +126,17 @@ def _block_top_k(k: int) -> int:
 
 
 def _block_k(itemsize: int, scheme: Scheme | None) -> int:
+    if scheme and scheme.code == "e4m3":
+        return scheme.group
     if itemsize == 2:
         return 64
-    return min(scheme.group, 32) if scheme else 32
+    return 32 if scheme else 16
 
 
 def head_topk(
-    hidden: Tensor, matrix: Tensor, scheme: Scheme | None, N: int, k: int, masks: Masks | None
+    x: MatmulInput, matrix: Tensor, scheme: Scheme | None, N: int, k: int, masks: Masks | None
 ) -> tuple[Candidates, Summary]:
+    hidden = x.values
     M, K = hidden.shape
     block_m = 16 if M <= 16 or hidden.itemsize > 2 else 32
     block_top_k = _block_top_k(k)
@@ -155,8 +149,8 @@ def head_topk(
     unread = ranks.view(torch.int32)  # It stands in for the masks, so one variant serves both ways.
     _head_topk_kernel[(triton.cdiv(M, block_m), num_strips)](
         hidden,
-        matrix,
-        matrix.stride(0),
+        x.scales,
+        matrix.contiguous(),
         masks.bits if masks else unread,
         masks.bits.shape[1] if masks else 0,
         masks.of_row if masks else unread,
@@ -171,7 +165,7 @@ def head_topk(
         BLOCK_N=_BLOCK_N,
         BLOCK_K=_block_k(hidden.itemsize, scheme),
         BLOCK_TOP_K=block_top_k,
-        **scheme_constexprs(scheme),
+        LAYOUT=scheme and row_layout(scheme, K),
         num_warps=8 if scheme or block_m * hidden.itemsize > 32 else 4,  # Four would spill.
         maxnreg=255,  # Left to itself, ptxas may stop at 128 and spill.
         num_stages=4,

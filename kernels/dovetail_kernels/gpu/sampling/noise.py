@@ -8,6 +8,7 @@ from dovetail_kernels import draw
 _GOLDEN = tl.constexpr(draw.GOLDEN)
 _SHIFT64_1, _MULTIPLIER64_1, _SHIFT64_2, _MULTIPLIER64_2, _SHIFT64_3 = map(tl.constexpr, draw.MIX64)
 _SHIFT32_1, _MULTIPLIER32_1, _SHIFT32_2, _MULTIPLIER32_2, _SHIFT32_3 = map(tl.constexpr, draw.MIX32)
+_FLOAT_MAX = tl.constexpr(draw.FLOAT_MAX)
 _ULP = tl.constexpr(2.0**-32)
 
 
@@ -49,3 +50,13 @@ def gumbel_noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     one_minus_u = (inverted_bits.to(tl.float32) + 0.5) * _ULP
     exponential = tl.where(u < 1 / 16, series, -tl.log(one_minus_u))
     return -tl.log(exponential)
+
+
+@triton.jit
+def keep_winners(
+    logits: tl.tensor, tokens: tl.tensor, scale: tl.tensor, key: tl.tensor, AXIS: tl.constexpr
+) -> tl.tensor:
+    """Along `AXIS`, set all sanitised logits to -inf but those that win with their noise."""
+    peak = tl.maximum(tl.max(logits, AXIS, keep_dims=True), -_FLOAT_MAX)
+    scores = (logits - peak) * scale + gumbel_noise(key, tokens)
+    return tl.where(scores == tl.max(scores, AXIS, keep_dims=True), logits, float("-inf"))

@@ -35,7 +35,7 @@ class RowBlocks(NamedTuple):
 
 @functools.cache
 def row_blocks(vocab_size: int) -> RowBlocks:
-    block_v = max(128, triton.next_power_of_2(triton.cdiv(vocab_size, 2048)))
+    block_v = max(128, triton.next_power_of_2(triton.cdiv(vocab_size, 4096)))
     num_chunks = triton.cdiv(vocab_size, block_v * BLOCKS_PER_CHUNK.value)
     return RowBlocks(block_v, num_chunks, triton.next_power_of_2(num_chunks))
 
@@ -98,12 +98,18 @@ def _block_max_kernel(
     tl.store(out_ptrs, tl.max(ranks, 1))
 
 
+def new_block_ranks(logits: Tensor) -> Tensor:
+    """Room for a rank from each block of each row."""
+    rows, vocab_size = logits.shape
+    padded_blocks = row_blocks(vocab_size).padded_chunks * BLOCKS_PER_CHUNK.value
+    return logits.new_empty((rows, padded_blocks), dtype=torch.int64)
+
+
 def find_block_max(logits: Tensor) -> Tensor:
     """The best rank in each block of each row."""
     rows, vocab_size = logits.shape
     blocks = row_blocks(vocab_size)
-    padded_blocks = blocks.padded_chunks * BLOCKS_PER_CHUNK.value
-    block_max = logits.new_empty((rows, padded_blocks), dtype=torch.int64)
+    block_max = new_block_ranks(logits)
     _block_max_kernel[(rows, blocks.num_chunks)](
         logits,
         logits.stride(0),

@@ -17,7 +17,7 @@ from dovetail_serve.cli.batching.clients import BatchClient
 from dovetail_serve.cli.batching.lines import BatchError, Json
 from dovetail_serve.cli.batching.routes import own_routes
 from dovetail_serve.cluster.engine_server import EngineServer
-from dovetail_serve.cluster.messages import Caller, GenerateCall, NotLoaded
+from dovetail_serve.cluster.messages import Caller, FeedOpened, GenerateCall, NotLoaded
 from dovetail_serve.ingress.calls import RouteCalls
 from dovetail_serve.ingress.catalog import Catalog, ServedModel
 from dovetail_serve.ingress.errors import ApiError
@@ -34,7 +34,9 @@ class _LocalCall:
         self._messages = messages
 
     async def __anext__(self) -> Any:
-        return await anext(self._messages)
+        """A feed stays on its call, since only reading the call makes it run."""
+        message = await anext(self._messages)
+        return message._replace(invitation=None) if isinstance(message, FeedOpened) else message
 
     def cancel(self) -> None:
         """The event loop closes a generator that is dropped."""

@@ -10,6 +10,7 @@ from fastapi import Request
 
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.fingerprint import system_fingerprint
+from dovetail_engine.protocol.lora import ADAPTER_CHANGING
 from dovetail_engine.protocol.pooling import Task
 from dovetail_serve.cluster.messages import ModelState
 from dovetail_serve.ingress.catalog import Catalog, ServedModel
@@ -75,9 +76,13 @@ def _version(model: ServedModel, name: str) -> ModelVersion:
 
 
 def _has_template(model: ServedModel, name: str) -> bool:
-    with contextlib.suppress(ApiError, RequestError):  # An adapter may be unreadable.
-        return bool(model.service and model.service.processor_for(name).template.source)
-    return False
+    if not (service := model.service):
+        return False
+    try:
+        return bool(service.processor_for(name).template.source)
+    except (ApiError, RequestError) as error:
+        # A chat waits for an adapter that is being read or written, so that one is not unreadable.
+        return error.code == ADAPTER_CHANGING and bool(service.processor.template.source)
 
 
 def _card(catalog: Catalog, model: ServedModel, name: str, state: ModelState) -> ModelCard:

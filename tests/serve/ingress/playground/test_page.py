@@ -55,6 +55,12 @@ def page(browser):
     assert not faults
 
 
+def reload(page):
+    """Wait for the list of models too, since no message is sent before it has come."""
+    page.reload()
+    expect(page.locator("#model")).to_have_text("m")
+
+
 def feed(page, *chunks, done=False):
     events = [*map(json.dumps, chunks), *[json.dumps(chunk(finish_reason="stop")), "[DONE]"] * done]
     page.evaluate("text => feed(text)", "".join(f": ping\n\ndata: {data}\n\n" for data in events))
@@ -101,7 +107,7 @@ def test_a_double_click_neither_stops_the_answer_nor_sends_the_draft(page):
     fill(page, Message="Hello")
     page.get_by_role("button", name="Send").dblclick()
     feed(page, word("Hi"))
-    expect(page.locator(".reply[aria-busy=true] .answer")).to_have_text("Hi", timeout=10_000)
+    expect(page.locator(".reply[aria-busy=true] .answer")).to_have_text("Hi")
     fill(page, Message="A draft")
     page.get_by_role("button", name="Stop").dblclick()
     expect(page.locator(".figures")).to_contain_text("stopped")
@@ -140,7 +146,7 @@ def test_the_conversation_survives_a_reload_and_the_key_does_not(page):
     feed(page, word("Du"))
     expect(page.locator(".answer").last).to_have_text("Du")
     fill(page, Message="Three")
-    page.reload()
+    reload(page)
     expect(page.locator(".question, .answer")).to_have_text(["<b>One", "Uno", "Two", "Du"])
     assert page.locator(".figures").first.text_content() == figures
     page.locator(".token").first.hover()
@@ -169,7 +175,7 @@ def test_damaged_stored_state_gives_an_empty_chat_that_works(page, damage):
     page.add_init_script(
         f"for (const [key, text] of Object.entries(sessionStorage)) sessionStorage[key] = {damage}"
     )
-    page.reload()
+    reload(page)
     answer(page, "Two", word("Due"))
     expect(page.locator(".question, .answer")).to_have_text(["Two", "Due"])
 

@@ -177,6 +177,7 @@ def test_a_thought_folds_and_characters_split_over_tokens_come_whole(page):
 def test_the_keyboard_reaches_each_tokens_alternatives(page):
     words = [chunk(entry(word, others=[f"not-{word}"]), content=word) for word in "abc"]
     script(page, *words, chunk(finish_reason="stop"))
+    expect(page.get_by_label("Message")).to_be_focused()
     page.keyboard.type("Hello\n")
     finished(page.locator(".reply"))
     page.keyboard.press("Shift+Tab")

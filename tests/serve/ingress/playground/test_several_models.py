@@ -1,15 +1,18 @@
 """The playground and /docs in a browser, on a server with several kinds of model and a key."""
 
 import shutil
+import time
 
 import pytest
 from playwright.sync_api import expect
 
+from dovetail_engine.core.engine import Engine
 from tests import tiny
 from tests.adapters import save_adapter
 from tests.serve import browsing
 from tests.serve.browsing import ask, fill, finished, send
 from tests.serve.in_process import served_in_process
+from tests.serve.waiting import wait_until
 
 pytestmark = pytest.mark.skipif(not browsing.CHROMIUM, reason="needs chromium on PATH")
 
@@ -133,9 +136,9 @@ def test_a_message_that_is_sent_before_the_list_has_come_waits_for_it(browser, s
         fill(page, API_key=KEY, Max_tokens=2)
         send(page, "Hello")
         expect(page.get_by_role("button", name="Stop")).to_be_visible()
+        wait_until(lambda: page.title() and held)  # Playwright runs handlers only inside its calls.
         page.unroute("**/v1/models")  # This lets the requests that were held go on.
         expect(finished(page.locator(".reply")).locator(".author")).to_have_text("chat")
-        assert held
 
 
 def test_a_thought_is_shown_apart_from_its_answer(page, several):
@@ -150,10 +153,18 @@ def test_a_thought_is_shown_apart_from_its_answer(page, several):
     assert reply.locator(".answer").text_content() == expected["content"] != ""
 
 
-def test_a_reload_in_mid_answer_is_no_error(page):
+def test_a_reload_in_mid_answer_is_no_error(page, monkeypatch):
+    step = Engine.step
+
+    def slow_step(engine):
+        """At a tiny model's own speed, the tokens would swamp a busy browser and its storage."""
+        time.sleep(0.05)
+        return step(engine)
+
     def go_on(route):
         route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
 
+    monkeypatch.setattr(Engine, "step", slow_step)
     page.get_by_label("Model").select_option(THINKER)
     page.route("**/chat/completions", go_on)
     fill(page, Max_tokens=60_000)  # It is still under way at the reload.

@@ -1,4 +1,4 @@
-"""Routing, the grouped product and the weighted sum, against their references."""
+"""The CPU's routing, grouped product and weighted sum, against their references."""
 
 from dataclasses import replace
 
@@ -6,12 +6,18 @@ import pytest
 import torch
 
 from dovetail_kernels.backends import new_kernels
-from dovetail_kernels.composed.experts import Routing
 from dovetail_kernels.cpu.backend import cpu_kernels
+from dovetail_kernels.cpu.experts.sorted_copies import Routing
 from dovetail_kernels.quantised import SCHEMES, dequantise
 from dovetail_kernels.random_weights import random_quantised
 from dovetail_kernels.reference import experts
+from tests import backends
 from tests.kernels.tensors import activations, assert_matches, blank, multiplied
+
+
+@pytest.fixture
+def device(monkeypatch):
+    return backends.select("numba", monkeypatch)
 
 
 def new_routing(rows, top_k, count, device):
