@@ -1,9 +1,10 @@
 """Serves one engine to its callers: admission, feeds and aborts. It needs no Ray."""
 
 import asyncio
+import contextlib
 import functools
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,9 +15,11 @@ from prometheus_client import Metric
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_engine.protocol.outputs import EngineOutput
-from dovetail_serve.cluster.feed import Feed, Piece
+from dovetail_serve.cluster.feed import Feed
+from dovetail_serve.cluster.feed_message import Piece
 from dovetail_serve.cluster.messages import (
     Caller,
+    FeedMoved,
     FeedOpened,
     GenerateCall,
     OtherFingerprint,
@@ -50,7 +53,7 @@ class _OpenAnswer:
 
 
 class EngineServer:
-    """The engine steps on its own thread. Everything here runs on the loop that makes it."""
+    """The engine steps on its own thread. All here but `_sort` runs on the loop that makes it."""
 
     def __init__(
         self,
@@ -84,39 +87,54 @@ class EngineServer:
         self._loop = loop = asyncio.get_running_loop()
         self._thread = EngineThread(
             self._engine,
-            deliver=lambda outputs: loop.call_soon_threadsafe(self._sort, outputs),
+            deliver=self._sort,
             on_failure=lambda error: loop.call_soon_threadsafe(self.fail, f"raised {error!r}"),
         )
 
     async def generate(
         self, job: GenerateCall
-    ) -> AsyncGenerator[FeedOpened | Piece | Refusal | Exception, None]:
+    ) -> AsyncGenerator[FeedOpened | Piece | FeedMoved | Refusal | Exception, None]:
         """Refuse an answer, or last as long as it does, or become its caller's feed."""
-        request_id = job.requests[0].id
-        # An earlier call for this answer may not have been cancelled yet.
-        repeated = request_id in self._answers or request_id in self._aborting
-        if self._find_failure() or repeated or job.caller.model != self._model:
-            yield Unhealthy(self._name)
-        elif job.parts and job.parts != self._parts:
-            yield OtherFingerprint(self._name)
-        elif self._is_full(job.requests[0].params.priority) and not job.failed_on:
-            yield QueueFull(self._name, self._has_peers)
+        if turned_away := self._turn_away(job):
+            yield turned_away
         elif feed := self._feeds.get(job.caller):
             if refusal := await self._answer(job, feed):
                 yield refusal
         else:
-            feed = self._feeds[job.caller] = Feed()
-            self._is_dead(job.caller.actor_name)  # The first question starts the watch.
+            is_dead = functools.partial(self._is_dead, job.caller.actor_name)
+            is_dead()  # The first question starts the watch.
+            feed = self._feeds[job.caller] = Feed(is_dead, self._answer_without_call)
             try:
-                yield FeedOpened(self._name, self._parts)
-                async for message in feed.messages():
-                    if self._is_dead(job.caller.actor_name):
-                        return
-                    for piece in message.encode():
+                yield FeedOpened(self._name, self._parts, feed.invitation, self._has_peers)
+                async with contextlib.aclosing(feed.run()) as pieces:
+                    async for piece in pieces:
                         yield piece
             finally:
                 del self._feeds[job.caller]
+                feed.close()
                 self._end_answers(feed)
+
+    def _turn_away(self, job: GenerateCall) -> Refusal | None:
+        request_id = job.requests[0].id
+        # An earlier call for this answer may not have been cancelled yet.
+        repeated = request_id in self._answers or request_id in self._aborting
+        if self._find_failure() or repeated or job.caller.model != self._model:
+            return Unhealthy(self._name)
+        if job.parts and job.parts != self._parts:
+            return OtherFingerprint(self._name)
+        if self._is_full(job.requests[0].params.priority) and not job.failed_on:
+            return QueueFull(self._name, self._has_peers)
+        return None
+
+    async def _answer_without_call(self, job: GenerateCall, feed: Feed) -> None:
+        """`generate`, for an answer that has come down its feed's socket."""
+        try:
+            if refusal := self._turn_away(job) or await self._answer(job, feed):
+                feed.refuse(job.ticket, refusal)
+        except Exception:
+            if not self._failure:  # That has been logged once, for all answers.
+                log.exception("An answer failed.")
+            feed.refuse(job.ticket, None)
 
     async def _answer(self, job: GenerateCall, feed: Feed) -> Unhealthy | Exception | None:
         """Run an answer, whose outputs go to the feed. Cancelling this aborts the answer."""
@@ -127,7 +145,7 @@ class EngineServer:
         self._answers[request_id] = answer
         self._count(answer, len(job.requests))
         feed.answers += 1
-        feed.received.append(job.ticket)
+        feed.note_received(job.ticket)
         sequences = []
         try:
             try:
@@ -140,7 +158,7 @@ class EngineServer:
                 log.exception("A request could not be prepared.")
                 return RuntimeError(repr(error))
             if not answer.ended.done():
-                feed.admitted.append(job.ticket)
+                feed.note_admitted(job.ticket)
                 if job.streamed:
                     feed.hurry()
                 sequences = [sequence for sequence, _ in prepared]
@@ -152,6 +170,7 @@ class EngineServer:
                 raise RuntimeError(self._failure)  # This request may be the cause.
             return Unhealthy(self._name)
         finally:
+            ended.cancel()
             del self._answers[request_id]
             feed.answers -= 1
             if answer.unfinished and sequences:
@@ -195,23 +214,39 @@ class EngineServer:
         return self._failure
 
     def _sort(self, outputs: list[EngineOutput]) -> None:
-        """Put each output on its ingress's feed. The loop's body runs for every token."""
+        """Put each output on its ingress's feed. The loop's body runs for every token.
+
+        The step thread calls this itself, since waking the event loop would cost more.
+        """
         answers = self._answers
+        by_feed = defaultdict[Feed, tuple[list[str], list[EngineOutput]]](lambda: ([], []))
         awaited = set()
+        finished = []
         for output in outputs:
             if (answer := answers.get(output.request_id)) is None:
                 continue
-            feed = answer.feed
-            feed.tickets.append(answer.ticket)
-            feed.outputs.append(output)
+            tickets, own = by_feed[answer.feed]
+            tickets.append(answer.ticket)
+            own.append(output)
             if answer.streamed or output.finish_reason:
-                awaited.add(feed)
+                awaited.add(answer.feed)
             if output.finish_reason:
-                self._count(answer, answer.unfinished - 1)
-                if not answer.unfinished and not answer.ended.done():
-                    answer.ended.set_result(True)
+                finished.append(answer)
+        for feed, (tickets, own) in by_feed.items():
+            feed.add(tickets, own)
+        # A feed has its last outputs before it can end, and their room is free before clients know.
+        if finished:
+            self._loop.call_soon_threadsafe(self._count_finished, finished)
         for feed in awaited:
             feed.hurry()
+
+    def _count_finished(self, answers: list[_OpenAnswer]) -> None:
+        """An answer is listed once for each of its sequences that has finished."""
+        for answer in answers:
+            if not answer.ended.done():
+                self._count(answer, answer.unfinished - 1)
+                if not answer.unfinished:
+                    answer.ended.set_result(True)
 
     def _end_answers(self, feed: Feed) -> None:
         for answer in self._answers.values():

@@ -1,110 +1,153 @@
-"""The replica's end of a feed, and the form of a feed's messages."""
+"""The replica's end of a feed."""
 
 import asyncio
 import contextlib
 import pickle
+import socket
+import threading
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from itertools import repeat
-from typing import Any, NamedTuple
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from typing import Any
 
-from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
-from dovetail_serve.cluster.messages import HEARTBEAT_S
-
-MAX_PIECE_BYTES = 1 << 20
-"""Serve's gRPC refuses a message over 4 MiB by default, which would end every answer of a feed."""
+from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_serve.cluster import feed_socket
+from dovetail_serve.cluster.feed_message import FeedMessage, Piece
+from dovetail_serve.cluster.messages import HEARTBEAT_S, Abort, FeedMoved, GenerateCall, Refusal
 
 _UNHURRIED_S = 0.5
 """How long a feed may hold what no client is waiting for."""
 
-Piece = tuple[bytes, bool]
-"""Part of an encoded message, and whether it is the last part."""
-
-
-class FeedMessage(NamedTuple):
-    """All that a replica has for one ingress: one step's outputs, unless the feed is behind."""
-
-    received: Sequence[str] = ()
-    """The tickets of the calls that have joined this feed."""
-    admitted: Sequence[str] = ()
-    tickets: Sequence[str] = ()
-    """The ticket of each output."""
-    outputs: Sequence[EngineOutput] = ()
-    """Once decoded, each has its ticket as its `request_id`."""
-
-    def encode(self) -> Iterator[Piece]:
-        """Write the outputs as columns, since pickle is several times slower on named tuples."""
-        outputs = _columns(self.outputs, EngineOutput) | {"request_id": self.tickets}
-        events = outputs.pop("event", ())
-        missing = [row for row, event in enumerate(events) if event is None]
-        if missing:
-            events = [event or TokenEvent(0) for event in events]
-        event_columns = _columns(events, TokenEvent)
-        message = self.received, self.admitted, outputs, event_columns, missing
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        for start in range(0, len(data), MAX_PIECE_BYTES):
-            end = start + MAX_PIECE_BYTES
-            yield data[start:end], end >= len(data)
-
-    @classmethod
-    def decode(cls, data: bytes) -> "FeedMessage":
-        received, admitted, outputs, event_columns, missing = pickle.loads(data)
-        if not (tickets := outputs["request_id"]):
-            return cls(received, admitted)
-        events = outputs["event"] = _rows(event_columns, TokenEvent)
-        for row in missing:
-            events[row] = None
-        return cls(received, admitted, tickets, _rows(outputs, EngineOutput))
-
-
-def _columns(rows: Iterable[Sequence[Any]], kind: Any) -> dict[str, Sequence[Any]]:
-    """Give each field's values, leaving out the fields that have their default in every row."""
-    defaults = kind._field_defaults
-    return {
-        name: column
-        for name, column in zip(kind._fields, zip(*rows, strict=True), strict=False)
-        if name not in defaults or column.count(defaults[name]) < len(column)
-    }
-
-
-def _rows(columns: dict[str, Sequence[Any]], kind: Any) -> list[Any]:
-    fields = (columns.get(name) or repeat(kind._field_defaults[name]) for name in kind._fields)
-    return list(map(tuple.__new__, repeat(kind), zip(*fields, strict=False)))
-
 
 class Feed:
-    """Gathers what a replica has for one ingress, and sends all of it at each wake-up."""
+    """Gathers what a replica has for one ingress, and sends all of it at each wake-up.
 
-    def __init__(self) -> None:
+    Any thread may call `add` and `hurry`.
+    """
+
+    def __init__(
+        self,
+        ingress_is_dead: Callable[[], bool],
+        answer: Callable[[GenerateCall, "Feed"], Coroutine[Any, Any, None]],
+    ) -> None:
+        """`answer` runs each call that comes down the socket. Cancelling it aborts that answer."""
         self.answers = 0
         """How many calls have joined and not yet ended."""
-        self.received: list[str] = []
-        self.admitted: list[str] = []
-        self.tickets: list[str] = []
-        self.outputs: list[EngineOutput] = []
+        self._ingress_is_dead = ingress_is_dead
+        self._answer = answer
+        self._socket_calls: dict[str, asyncio.Task[None]] = {}
+        self._loop = asyncio.get_running_loop()
         self._urgent = asyncio.Event()
+        self._listener = feed_socket.Listener(on_join=self._urgent.set)
+        self.invitation = self._listener.invitation
+
+        self._lock = threading.Lock()  # It guards all that follows.
+        self._received: list[str] = []
+        self._admitted: list[str] = []
+        self._refused: list[tuple[str, Refusal | Exception | None]] = []
+        self._tickets: list[str] = []
+        self._outputs: list[EngineOutput] = []
+        self._sent_at = time.monotonic()
+        self._free_socket: socket.socket | None = None
+        """The feed's socket, while any thread may write the next message to it."""
+        self._unsent = b""
+        """The end of a message for which that socket had no room."""
+
+    def note_received(self, ticket: str) -> None:
+        with self._lock:
+            self._received.append(ticket)
+
+    def note_admitted(self, ticket: str) -> None:
+        with self._lock:
+            self._admitted.append(ticket)
+
+    def refuse(self, ticket: str, refusal: Refusal | Exception | None) -> None:
+        with self._lock:
+            self._refused.append((ticket, refusal))
+        self.hurry()
+
+    def add(self, tickets: list[str], outputs: list[EngineOutput]) -> None:
+        with self._lock:
+            self._tickets += tickets
+            self._outputs += outputs
 
     def hurry(self) -> None:
         """Send now, because a client is waiting for something that has been added."""
-        self._urgent.set()
+        with self._lock:
+            if self._free_socket:
+                data = feed_socket.frame(self._take().encode())
+                self._unsent = feed_socket.send_what_fits(self._free_socket, data)
+                if not self._unsent:
+                    return
+                self._free_socket = None
+        self._loop.call_soon_threadsafe(self._urgent.set)
 
-    async def messages(self) -> AsyncIterator[FeedMessage]:
-        """Yield messages until the feed has been without answers for a heartbeat."""
-        sent_at = time.monotonic()
+    async def run(self) -> AsyncGenerator[Piece | FeedMoved, None]:
+        """Send until the feed has had no answers for a heartbeat. Yield what its call carries."""
+        while not (connection := self._listener.connection):
+            if not await self._wait_until_due():
+                return
+            with self._lock:
+                message = self._take()
+            for piece in message.pieces():
+                yield piece
+        yield FeedMoved()
+        async with feed_socket.reading(connection, feed_socket.FrameReader(self._take_call)):
+            with contextlib.suppress(ConnectionError):
+                await self._write_to(connection)
+
+    def close(self) -> None:
+        for call in self._socket_calls.values():
+            call.cancel()
+        with self._lock:
+            self._free_socket = None
+        self._listener.close()
+
+    def _take_call(self, data: bytearray) -> None:
+        message: GenerateCall | Abort = pickle.loads(data)
+        calls = self._socket_calls
+        if isinstance(message, Abort):
+            if call := calls.get(message.ticket):
+                call.cancel()
+        else:
+            call = calls[message.ticket] = asyncio.create_task(self._answer(message, self))
+            call.add_done_callback(lambda _: calls.pop(message.ticket))
+
+    async def _write_to(self, connection: socket.socket) -> None:
+        """Write what `hurry` does not: heartbeats, what can wait, and what a full socket delays."""
+        while True:
+            with self._lock:
+                self._free_socket = connection
+            if not await self._wait_until_due():
+                return
+            with self._lock:
+                self._free_socket = None
+                data = self._unsent + feed_socket.frame(self._take().encode())
+                self._unsent = b""
+            await self._loop.sock_sendall(connection, data)
+
+    async def _wait_until_due(self) -> bool:
+        """Wait until a message should go, or tell that the feed should end."""
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_UNHURRIED_S):
                     await self._urgent.wait()
+            urgent = self._urgent.is_set()
             self._urgent.clear()
-            if not (self.outputs or self.admitted or self.received):
-                if time.monotonic() - sent_at < HEARTBEAT_S:
-                    continue
-                if not self.answers:
-                    return
-            message = FeedMessage(self.received, self.admitted, self.tickets, self.outputs)
-            self.received = []
-            self.admitted = []
-            self.tickets = []
-            self.outputs = []
-            yield message
-            sent_at = time.monotonic()
+            if self._ingress_is_dead():
+                return False
+            if urgent or self._outputs or self._admitted or self._received or self._unsent:
+                return True
+            if time.monotonic() - self._sent_at >= HEARTBEAT_S:
+                return bool(self.answers or self._socket_calls)
+
+    def _take(self) -> FeedMessage:
+        message = FeedMessage(
+            self._received, self._admitted, self._tickets, self._outputs, self._refused
+        )
+        self._refused = []
+        self._received = []
+        self._admitted = []
+        self._tickets = []
+        self._outputs = []
+        self._sent_at = time.monotonic()
+        return message

@@ -5,7 +5,11 @@ aborts the answer. That call carries a refusal or nothing. Admissions and output
 which is one long call that all the answers of an ingress at a replica share.
 
 Serve cannot address a replica. So a call that finds no feed becomes the feed, and the ingress sends
-its answer again.
+its answer again. If the two share a node, the feed then moves to a Unix socket. Its call stays open
+and silent, so that Serve still drains it.
+
+A model that can have only one replica leaves Serve nothing to route. While Serve lists that replica
+alone, answers skip their calls: they go down the feed's socket, and so do their aborts.
 """
 
 from typing import NamedTuple
@@ -53,11 +57,30 @@ class GenerateCall(NamedTuple):
     """Those of the fingerprint of the engine that began the answer. No other may go on with it."""
 
 
+class Abort(NamedTuple):
+    """On a feed's socket, it stands for cancelling the call that has this ticket."""
+
+    ticket: str
+
+
+class Invitation(NamedTuple):
+    """Where a feed listens on its replica's node, and what its ingress must say there."""
+
+    address: str
+    secret: bytes
+
+
 class FeedOpened(NamedTuple):
     """The call has become a feed, whose pieces follow. The replica did not look at the request."""
 
     replica: str
     parts: Parts
+    invitation: Invitation | None = None
+    has_peers: bool = True
+
+
+class FeedMoved(NamedTuple):
+    """It follows a feed's last piece. The later messages are on the socket."""
 
 
 class Admitted(NamedTuple):

@@ -275,6 +275,14 @@ def is_unavailable(handle: Any) -> bool:
     return False
 
 
+def routes_only_to(handle: Any, replica: str) -> bool:
+    """Tell whether Serve lists only this replica for a handle. It drops one that drains."""
+    with contextlib.suppress(AttributeError):
+        replicas = handle._router._asyncio_router.request_router.curr_replicas
+        return [each.unique_id for each in replicas] == [replica]
+    return False
+
+
 def cancel_call(call: Any) -> None:
     """Cancel a handle's call, even one that was routed so lately that nothing has awaited it.
 

@@ -17,12 +17,13 @@ from dovetail_serve.cluster import placement, ray_compat
 from dovetail_serve.cluster.autoscaling import ADAPTERS, DEPTH
 from dovetail_serve.cluster.broadcast import ask_all
 from dovetail_serve.cluster.engine_server import EngineServer
-from dovetail_serve.cluster.feed import Piece
+from dovetail_serve.cluster.feed_message import Piece
 from dovetail_serve.cluster.garbage import collect_garbage_less_often
 from dovetail_serve.cluster.messages import (
     HEARTBEAT_S,
     RELOAD_S,
     SILENCE_S,
+    FeedMoved,
     FeedOpened,
     GenerateCall,
     LoadReport,
@@ -88,7 +89,7 @@ class EngineReplica:
 
     async def generate(
         self, job: GenerateCall
-    ) -> AsyncIterator[FeedOpened | Piece | Refusal | Exception]:
+    ) -> AsyncIterator[FeedOpened | Piece | FeedMoved | Refusal | Exception]:
         if self.server is None:
             yield NotLoaded(self._name, self._settings.max_replicas > 1, self._cause)
             return

@@ -5,26 +5,32 @@
 
 import asyncio
 import contextvars
+import functools
 import itertools
 import logging
+import pickle
+import socket
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from dovetail_engine.protocol.outputs import EngineOutput
-from dovetail_serve.cluster import ray_compat
+from dovetail_serve.cluster import feed_socket, ray_compat
 from dovetail_serve.cluster.broadcast import ask_all
-from dovetail_serve.cluster.feed import FeedMessage
+from dovetail_serve.cluster.feed_message import FeedMessage
 from dovetail_serve.cluster.messages import (
     SILENCE_S,
+    Abort,
     Admitted,
     Caller,
+    FeedMoved,
     FeedOpened,
     GenerateCall,
     QueueFull,
     Refusal,
+    Unhealthy,
 )
 
 log = logging.getLogger(__name__)
@@ -55,13 +61,27 @@ class Attempt:
         self.decided = asyncio.Event()
         """This is set with the verdict, or with no verdict if the replica is lost before one."""
         self.lost = asyncio.Event()
-        self.task: asyncio.Task[None] | None = None
-        """The task that follows its call, unless that call has become a feed."""
+        self.abort: Callable[[], object] | None = None
+        """What cancels its call, unless that call has become a feed."""
+        self.sent_on: object = None
+        """The feed whose socket it went down, if it has no call."""
 
     def decide(self, verdict: Verdict | None) -> None:
         if not self.decided.is_set():
             self.verdict = verdict
             self.decided.set()
+
+
+class _Shortcut(NamedTuple):
+    """The socket of a replica that has no peers."""
+
+    feed: object
+    replica: str
+    transport: asyncio.Transport
+
+    def send(self, message: GenerateCall | Abort) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(feed_socket.frame(pickle.dumps(message, pickle.HIGHEST_PROTOCOL)))
 
 
 class Feeds:
@@ -74,6 +94,7 @@ class Feeds:
         self._tickets = map(str, itertools.count())
         self._attempts: dict[str, Attempt] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._shortcut: _Shortcut | None = None
         self._due: dict[Attempt, None] = {}
         """The attempts that have outputs and are still to be woken, the longest waiting first."""
 
@@ -90,21 +111,29 @@ class Feeds:
     ) -> Attempt:
         ticket = next(self._tickets)
         attempt = self._attempts[ticket] = Attempt(ticket, accept, wake)
-        following = self._follow(attempt, job._replace(caller=self._caller, ticket=ticket))
+        job = job._replace(caller=self._caller, ticket=ticket)
+        shortcut = self._shortcut
+        if shortcut and ray_compat.routes_only_to(self._generate, shortcut.replica):
+            attempt.sent_on = shortcut.feed
+            attempt.abort = functools.partial(shortcut.send, Abort(ticket))
+            shortcut.send(job)
+            return attempt
         # Serve cancels the calls made in a request's context with it, and this may become a feed.
-        attempt.task = task = asyncio.create_task(following, context=contextvars.Context())
+        task = asyncio.create_task(self._follow(attempt, job), context=contextvars.Context())
+        attempt.abort = task.cancel
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return attempt
 
     def close(self, attempt: Attempt, finished: bool = False) -> None:
         """Take no more of an attempt's outputs, and abort it unless it has finished."""
-        if self._attempts.pop(attempt.ticket, None) and attempt.task and not finished:
-            attempt.task.cancel()
+        if self._attempts.pop(attempt.ticket, None) and attempt.abort and not finished:
+            attempt.abort()
 
     def start_new_feeds(self) -> None:
         """Keep later calls off today's feeds, one of which may be open at only its far end."""
         self._caller = self._caller._replace(epoch=self._caller.epoch + 1)
+        self._shortcut = None
 
     async def _follow(self, attempt: Attempt, job: GenerateCall) -> None:
         call: Any = None
@@ -119,8 +148,8 @@ class Feeds:
             else:
                 attempt.decide(verdict)
                 if isinstance(verdict, FeedOpened):
-                    attempt.task = None
-                    await self._read_feed(call, Admitted(verdict.replica, verdict.parts))
+                    attempt.abort = None
+                    await self._read_feed(call, verdict)
         except BackPressureError:
             attempt.decide(QueueFull("", has_peers=False))
         except DeploymentUnavailableError as error:
@@ -133,26 +162,52 @@ class Feeds:
             if call is not None and not ended:
                 ray_compat.cancel_call(call)
 
-    async def _read_feed(self, call: Any, admitted: Admitted) -> None:
+    async def _read_feed(self, call: Any, opened: FeedOpened) -> None:
         """Take outputs as fast as they come, so that a slow client never holds up a replica."""
-        pieces: list[bytes] = []
+        admitted = Admitted(opened.replica, opened.parts)
         cause = "its feed ended"
+        died = False
+
+        def sort(data: bytes | bytearray) -> None:
+            self._sort(FeedMessage.decode(data), call, admitted)
+
         try:
-            while True:
-                async with asyncio.timeout(SILENCE_S):
-                    piece, last = await anext(call)
-                pieces.append(piece)
-                if last:
-                    self._sort(FeedMessage.decode(b"".join(pieces)), call, admitted)
-                    pieces.clear()
+            with socket.socket(socket.AF_UNIX) as connection:
+                if opened.invitation:
+                    feed_socket.try_to_join(connection, opened.invitation)
+                await _read_until_moved(call, sort)
+                await self._read_socket(connection, feed_socket.FrameReader(sort), call, opened)
+            async with asyncio.timeout(SILENCE_S):
+                await anext(call)  # Only the call tells a replica's death from a feed's own end.
         except StopAsyncIteration:
             pass
         except Exception as error:
             cause = type(error).__name__
+            died = not isinstance(error, TimeoutError)
             self.start_new_feeds()
         finally:
-            for attempt in [each for each in self._attempts.values() if each.feed is call]:
-                self._lose(attempt, cause)
+            for attempt in [*self._attempts.values()]:
+                if attempt.feed is call or (attempt.sent_on is call and died):
+                    self._lose(attempt, cause)
+                elif attempt.sent_on is call:  # The replica has not looked at it.
+                    attempt.decide(Unhealthy(opened.replica))
+
+    async def _read_socket(
+        self,
+        connection: socket.socket,
+        reader: feed_socket.FrameReader,
+        call: Any,
+        opened: FeedOpened,
+    ) -> None:
+        async with feed_socket.reading(connection, reader) as transport:
+            shortcut = _Shortcut(call, opened.replica, transport)
+            if not opened.has_peers:
+                self._shortcut = shortcut
+            try:
+                await reader.wait_for_end(SILENCE_S)
+            finally:
+                if self._shortcut is shortcut:
+                    self._shortcut = None
 
     def _lose(self, attempt: Attempt, cause: str) -> None:
         if attempt.ticket in self._attempts:
@@ -174,6 +229,11 @@ class Feeds:
             if (addressee := find(output.request_id)) is not None:
                 addressee.accept(output)
                 due[addressee] = None
+        for ticket, refusal in message.refused:
+            if (refused := find(ticket)) and refusal and not refused.decided.is_set():
+                refused.decide(refusal)
+            elif refused:
+                self._lose(refused, "its engine failed")
         if not waking:
             self._wake_some()
 
@@ -183,3 +243,18 @@ class Feeds:
             attempt.wake()
         if self._due:
             asyncio.get_running_loop().call_soon(self._wake_some)
+
+
+async def _read_until_moved(call: Any, take: Callable[[bytes], None]) -> None:
+    """Join the pieces that a feed's call carries into messages."""
+    pieces: list[bytes] = []
+    while True:
+        async with asyncio.timeout(SILENCE_S):
+            sent = await anext(call)
+        if isinstance(sent, FeedMoved):
+            return
+        piece, last = sent
+        pieces.append(piece)
+        if last:
+            take(b"".join(pieces))
+            pieces.clear()

@@ -33,6 +33,9 @@ class Busy:
     async def once(self):
         pass
 
+    async def name(self):
+        return serve.get_replica_context().replica_id.unique_id
+
     async def forever(self):
         yield "started"
         await asyncio.Event().wait()
@@ -68,6 +71,17 @@ def _unavailable_once_deleted():
     return before, wait_until(lambda: ray_compat.is_unavailable(handle))
 
 
+def _routes_before_and_in_a_drain():
+    handle = serve.run(Busy.bind(), name="drains", route_prefix=None)
+    name = handle.name.remote().result()
+    before = [ray_compat.routes_only_to(handle, each) for each in (name, "another")]
+    next(call := handle.options(stream=True).forever.remote())
+    ray_compat.start_deleting("drains")
+    dropped = wait_until(lambda: not ray_compat.routes_only_to(handle, name))
+    call.cancel()
+    return [*before, dropped]
+
+
 async def _death_is_seen():
     """Whether the wait has ended while an actor lives, after it is killed, and if begun later."""
     actor = ray.remote(num_cpus=0)(type("Mortal", (), {})).options(name="mortal").remote()
@@ -97,6 +111,7 @@ def probe(args):
         "failures": _startup_failures(),
         "death": asyncio.run(_death_is_seen()),
         "unavailable": _unavailable_once_deleted(),
+        "routes": _routes_before_and_in_a_drain(),
         "deleting": _status_while_deleting(),
     }
     Path(args["report"]).write_text(json.dumps(seen))

@@ -96,6 +96,11 @@ def test_a_handle_knows_when_its_deployment_is_gone(seen):
 
 
 @on_a_ray_of_its_own
+def test_a_handle_knows_its_only_replica_until_that_drains(seen):
+    assert seen["routes"] == [True, False, True]
+
+
+@on_a_ray_of_its_own
 def test_deleting_returns_while_requests_still_run(seen):
     assert seen["deleting"] == "DELETING"
 

@@ -7,32 +7,34 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from dovetail_engine import SamplingParams
-from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent, ToolCallDelta
+from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.request import fan_out
-from dovetail_serve.cluster import feed, ray_compat, replica
-from dovetail_serve.cluster.feed import FeedMessage
+from dovetail_serve.cluster import feed, feed_socket, ray_compat, replica
 from dovetail_serve.cluster.messages import Caller, GenerateCall, OtherFingerprint, Unhealthy
 from dovetail_serve.ingress.answer import Answer
+from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.feeds import Feeds
 from dovetail_serve.settings import Settings
 
 
 class Handle:
-    """Runs each call in a task of its own, as Serve does, and keeps the messages of its feeds."""
+    """Runs each call in a task of its own, as Serve does."""
 
     def __init__(self, engine):
         self._engine = engine
-        self.calls, self.messages = [], []
+        self.calls = []
+        self.carried = []
+        """What the calls themselves have yielded."""
+        self.messages = []
+        """Those of its feeds, whichever way they came."""
 
     def options(self, **_):
         return self
 
     def remote(self, job):
-        self.calls.append(call := Call(self._engine.generate(job), self.messages))
+        self.calls.append(call := Call(self._engine.generate(job), self.carried))
         return call
 
 
@@ -45,8 +47,7 @@ class Call:
     async def _run(self, generator, log):
         try:
             async for message in generator:
-                if type(message) is tuple:
-                    log.append(FeedMessage.decode(message[0]))
+                log.append(message)
                 self._queue.put_nowait(message)
         finally:
             self._queue.put_nowait(None)
@@ -65,7 +66,10 @@ class Cluster:
 
     def ingress(self, name):
         handle = Handle(self.replica)
-        return handle, Feeds(handle, Caller(name, self.settings.model_at_revision))
+        feeds = Feeds(handle, Caller(name, self.settings.model_at_revision))
+        sort = feeds._sort
+        feeds._sort = lambda message, *rest: handle.messages.append(message) or sort(message, *rest)
+        return handle, feeds
 
     def step_only_if(self, condition):
         """While `condition` is false, the engine takes requests and aborts, but makes no token."""
@@ -104,6 +108,26 @@ async def tokens(feeds, name, **options):
 
 async def rest(opened):
     return [output.event.token async for outputs in opened for output in outputs]
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """Serve lists only this replica."""
+    monkeypatch.setattr(ray_compat, "routes_only_to", lambda _, name: name == "r")
+
+
+@pytest.fixture(params=["alone", "one node", "two nodes"])
+def nodes(request, monkeypatch):
+    if request.param == "alone":
+        request.getfixturevalue("alone")
+    if request.param == "two nodes":
+        join = feed_socket.try_to_join
+
+        def from_afar(connection, invitation):
+            join(connection, invitation._replace(address=invitation.address + "elsewhere"))
+
+        monkeypatch.setattr(feed_socket, "try_to_join", from_afar)
+    return request.param
 
 
 @pytest.fixture
@@ -151,12 +175,13 @@ def test_an_answer_that_other_weights_began_is_turned_away(run):
         job = GenerateCall(fan_out("a", [[5]], SamplingParams()), True, caller=caller)
         moved = job._replace(parts=parts | {"weights": "others"})
         assert [each async for each in cluster.replica.generate(moved)] == [OtherFingerprint("r")]
-        assert await anext(cluster.replica.generate(job._replace(parts=parts))) == ("r", parts)
+        opened = await anext(cluster.replica.generate(job._replace(parts=parts)))
+        assert (opened.replica, opened.parts) == ("r", parts)
 
     run(scenario)
 
 
-def test_each_ingress_gets_its_own_outputs_in_at_most_one_message_a_step(run):
+def test_each_ingress_gets_its_own_outputs_in_at_most_one_message_a_step(run, nodes):
     async def scenario(cluster):
         (one, first), (two, second) = cluster.ingress("one"), cluster.ingress("two")
         expected = [await tokens(first, "alone", seed=seed) for seed in range(12)]
@@ -178,7 +203,81 @@ def test_each_ingress_gets_its_own_outputs_in_at_most_one_message_a_step(run):
     run(scenario)
 
 
-def test_a_stream_that_keeps_up_gets_each_token_before_the_next_is_made(run):
+def test_a_feed_leaves_its_call_only_on_one_node(run, nodes):
+    async def scenario(cluster):
+        handle, feeds = cluster.ingress("one")
+        await tokens(feeds, "opens the feed")
+        handle.carried.clear()
+        handle.calls.clear()
+        assert len(await tokens(feeds, "a")) == 20
+        assert bool(handle.carried) == (nodes == "two nodes")
+        assert len(handle.calls) == (nodes != "alone")
+
+    run(scenario)
+
+
+def test_answers_go_through_serve_if_a_replica_can_have_peers(run, alone):
+    async def scenario(cluster):
+        cluster.replica._has_peers = True
+        handle, feeds = cluster.ingress("one")
+        await tokens(feeds, "opens the feed")
+        handle.calls.clear()
+        await tokens(feeds, "a")
+        assert len(handle.calls) == 1
+
+    run(scenario)
+
+
+def test_an_answer_with_no_call_is_refused_as_any_other(run, alone):
+    async def scenario(cluster):
+        handle, feeds = cluster.ingress("one")
+        await tokens(feeds, "opens the feed")
+        handle.calls.clear()
+        params = SamplingParams(seed=0)
+        with pytest.raises(RequestError, match="token id 1000000"):
+            async with Answer(feeds, fan_out("bad", [[10**6]], params), True, print):
+                pass
+        cluster.replica._limit = 0
+        with pytest.raises(ApiError, match="queue is full"):
+            await tokens(feeds, "too many")
+        assert not handle.calls
+
+    run(scenario)
+
+
+def test_an_answer_with_no_call_is_lost_when_the_engine_fails(run, alone):
+    async def scenario(cluster):
+        _, feeds = cluster.ingress("one")
+        await tokens(feeds, "opens the feed")
+        cluster.step_only_if(lambda: False)
+        async with answer(feeds, "a") as opened:
+            attempt = opened._attempt
+            cluster.replica.fail("was told to fail")
+            await attempt.lost.wait()
+            assert attempt.sent_on
+
+    run(scenario)
+
+
+def test_an_answer_that_crosses_its_feeds_end_is_sent_again_at_no_cost(run, alone, monkeypatch):
+    monkeypatch.setattr(feed.Feed, "_take_call", lambda self, data: dropped.append(data))
+    dropped = []
+
+    async def scenario(cluster):
+        handle, feeds = cluster.ingress("one")
+        monkeypatch.setattr(ray_compat, "routes_only_to", lambda *_: False)
+        expected = await tokens(feeds, "opens the feed")
+        monkeypatch.setattr(ray_compat, "routes_only_to", lambda *_: not dropped)
+        monkeypatch.setattr(feed, "HEARTBEAT_S", 0.05)
+        handle.calls.clear()
+        async with answer(feeds, "a") as opened:
+            assert (await rest(opened), opened._losses) == (expected, 0)
+        assert dropped and handle.calls
+
+    run(scenario)
+
+
+def test_a_stream_that_keeps_up_gets_each_token_before_the_next_is_made(run, nodes):
     async def scenario(cluster):
         loop, read, step = (
             asyncio.get_running_loop(),
@@ -205,7 +304,7 @@ def test_a_stream_that_keeps_up_gets_each_token_before_the_next_is_made(run):
         run(scenario)
 
 
-def test_leaving_aborts_that_answer_alone_even_if_its_call_opened_the_feed(run):
+def test_leaving_aborts_that_answer_alone_even_if_its_call_opened_the_feed(run, nodes):
     async def scenario(cluster):
         handle, feeds = cluster.ingress("one")
         left = threading.Event()
@@ -222,7 +321,7 @@ def test_leaving_aborts_that_answer_alone_even_if_its_call_opened_the_feed(run):
     run(scenario)
 
 
-def test_answers_go_on_with_the_same_tokens_when_their_feed_is_cut(run):
+def test_answers_go_on_with_the_same_tokens_when_their_feed_is_cut(run, nodes):
     async def scenario(cluster):
         handle, feeds = cluster.ingress("one")
         expected = await tokens(feeds, "whole", max_tokens=50)
@@ -238,7 +337,7 @@ def test_answers_go_on_with_the_same_tokens_when_their_feed_is_cut(run):
     run(scenario)
 
 
-def test_a_feed_with_no_answers_ends_so_that_a_drain_can(run, monkeypatch):
+def test_a_feed_with_no_answers_ends_so_that_a_drain_can(run, nodes, monkeypatch):
     monkeypatch.setattr(feed, "HEARTBEAT_S", 0.05)
 
     async def scenario(cluster):
@@ -259,28 +358,3 @@ def test_an_answer_is_dropped_once_its_ingress_is_dead(run):
         assert await anext(calls[1]) == Unhealthy("r")
 
     run(scenario)
-
-
-FIGURES = st.none() | st.floats(allow_nan=False)
-EVENTS = st.builds(TokenEvent, st.integers(0, 9), logprob=FIGURES, forced=st.booleans())
-OUTPUTS = st.builds(
-    EngineOutput,
-    st.sampled_from("ab"),
-    st.integers(0, 1),
-    st.none() | EVENTS,
-    text=st.text(max_size=2),
-    calls=st.sampled_from([(), (ToolCallDelta(0, "{", "id", "f"),)]),
-    finish_reason=st.sampled_from([None, "stop"]),
-    stop_reason=st.sampled_from([None, 0, ""]),
-    prompt_scores=st.none() | st.lists(EVENTS, max_size=2),
-)
-
-
-@given(st.lists(OUTPUTS, max_size=4))
-def test_a_message_comes_out_of_its_bounded_pieces_as_it_went_in(monkeypatch, outputs):
-    monkeypatch.setattr(feed, "MAX_PIECE_BYTES", 7)
-    tickets = [output.request_id for output in outputs]
-    pieces, lasts = zip(*FeedMessage(["x"], ["y"], tickets, outputs).encode(), strict=True)
-    assert max(map(len, pieces)) == 7 and lasts == (False,) * (len(pieces) - 1) + (True,)
-    message = FeedMessage.decode(b"".join(pieces))
-    assert repr([*map(list, message)]) == repr([["x"], ["y"], tickets, outputs])
