@@ -14,7 +14,7 @@ import torch
 
 from dovetail_kernels.checks import CheckTarget, attention
 from dovetail_kernels.cpu.backend import cpu_kernels
-from dovetail_kernels.cpu.linear import bf16, dots, matmul, tiles
+from dovetail_kernels.cpu.linear import bf16, compact, dots, matmul, tiles
 from dovetail_kernels.cpu.runtime import amx, program, x86
 from dovetail_kernels.cpu.runtime.memory import Arena, Scratch
 from dovetail_kernels.cpu.runtime.native import LANES
@@ -63,7 +63,8 @@ def bf16_bits(form):
 
 
 def specified(form):
-    """`bf16_bits`, with the instruction spelt out."""
+    """`bf16_bits`, with the instruction spelt out. Its weights are compact on any processor."""
+    compact.TILES = {bf16.NATIVE}
     x86.vdpbf16ps = _specified_vdpbf16ps
     return bf16_bits(form)
 

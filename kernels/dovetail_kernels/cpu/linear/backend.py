@@ -32,8 +32,8 @@ class CpuLinear:
     ) -> Weight:
         tile = self._tile_for(matrices[0])
         stack = matmul.new_weight(self._runtime.arena, matrices[0], biases, tile, len(matrices))
-        for matrix, data in zip(matrices, stack.data, strict=True):
-            self._runtime.run(*matmul.pack(matrix, replace(stack, data=data)))
+        for index, matrix in enumerate(matrices):
+            self._runtime.run(*matmul.pack(matrix, stack.member(index)))
         return stack
 
     def overwrite(

@@ -23,6 +23,7 @@ from dovetail_kernels.cpu.runtime.native import (
     Signed,
     emit_store,
     entry_point,
+    inline,
 )
 from dovetail_kernels.cpu.runtime.program import Coded, Launch, row_grain
 from dovetail_kernels.cpu.runtime.simd import FLOATS, WIDTH, load
@@ -131,6 +132,11 @@ def flushed(bias: Tensor) -> Tensor:
     return bias.masked_fill(bias.abs() < _SMALLEST, 0)
 
 
+@inline
+def flushed_bits(value: int) -> int:
+    return 0 if value & 0x7FFF < _SMALLEST_BITS else value
+
+
 class _FlushArgs(NamedTuple):
     panels: Pointer
     size: int
@@ -141,7 +147,7 @@ def _flush(arguments: Pointer, index: int) -> None:
     a = arguments[0]
     panel = a.panels + index * a.size
     for i in range(a.size):
-        panel[i] = 0 if panel[i] & 0x7FFF < _SMALLEST_BITS else panel[i]
+        panel[i] = flushed_bits(panel[i])
 
 
 def flush(panels: Tensor) -> Launch:

@@ -65,6 +65,12 @@ def emit_fp8_halves(builder: Any, block: Any, offset: Any) -> list[Any]:
     return halves
 
 
+def emit_fence(builder: Any, *registers: Any) -> None:
+    """No load moves across this, and the registers are computed before it."""
+    kind = ir.FunctionType(ir.VoidType(), [each.type for each in registers])
+    builder.asm(kind, "", "v," * len(registers) + "~{memory}", registers, side_effect=True)
+
+
 class _FloatTileWriter:
     """Emits `out = initial + inputs @ panels` for a fixed number of rows, and one or two panels.
 
@@ -140,7 +146,7 @@ class _FloatTileWriter:
         if self._stored.tile == bf16.PLAIN:
             self._add([*map(self._widen_high, pairs)], b.add(k, I64(1)))
             if LANES < 16:  # This makes LLVM load the pairs again: AVX2 has no room for them.
-                self._fence()
+                emit_fence(b)
             self._add_even(k)
             return
         for inputs, sums in zip(self._inputs, self._sums, strict=True):
@@ -163,12 +169,7 @@ class _FloatTileWriter:
     def _finish_row(self, sums: list[Any]) -> None:
         if len(self._panels) > 1 and HAS_DOUBLE_TILE:
             # LLVM would load many inputs first, and spill them.
-            self._fence(*map(self._b.load, sums))
-
-    def _fence(self, *registers: Any) -> None:
-        """No load moves across this, and the registers are computed before it."""
-        kind = ir.FunctionType(ir.VoidType(), [each.type for each in registers])
-        self._b.asm(kind, "", "v," * len(registers) + "~{memory}", registers, side_effect=True)
+            emit_fence(self._b, *map(self._b.load, sums))
 
     def _input(self, inputs: Any, k: Any) -> Any:
         b = self._b

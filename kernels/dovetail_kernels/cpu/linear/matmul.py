@@ -8,7 +8,8 @@ import torch
 from numba.extending import overload
 from torch import Tensor
 
-from dovetail_kernels.cpu.linear import bf16, codes, int8, int16, records
+from dovetail_kernels.cpu.linear import bf16, codes, compact, int8, int16, records
+from dovetail_kernels.cpu.linear.compact_tile import multiply_compact
 from dovetail_kernels.cpu.linear.floats import TILE_ROWS
 from dovetail_kernels.cpu.linear.fp8 import multiply_fp8
 from dovetail_kernels.cpu.linear.panels import (
@@ -21,9 +22,10 @@ from dovetail_kernels.cpu.linear.panels import (
 )
 from dovetail_kernels.cpu.linear.turns import multiply_floats
 from dovetail_kernels.cpu.linear.weight import PanelWeight
-from dovetail_kernels.cpu.runtime.memory import Arena, Scratch
+from dovetail_kernels.cpu.runtime.memory import Arena, Scratch, reserve
 from dovetail_kernels.cpu.runtime.native import (
     CodeByte,
+    CompactHalf,
     PanelFormat,
     Pointer,
     entry_point,
@@ -49,6 +51,7 @@ def new_weight(
 ) -> PanelWeight:
     """Allocate a matrix's panels, or a stack's, and copy its bias. A missing bias is all zeros."""
     columns, depth = matrix.shape
+    spill = None
     if isinstance(matrix, Quantised):
         scheme = matrix.scheme
         dtype = torch.int8
@@ -59,10 +62,14 @@ def new_weight(
         dtype = matrix.dtype
         order = None
         length = depth + depth % 2 * bool(tile)
+        if tile in compact.TILES:
+            length = compact.count_lines(depth)
+            shape = *stacked, count_panels(columns), compact.count_groups(depth), PANEL
+            spill = reserve(shape, dtype)
     data = arena.zeros((*stacked, count_panels(columns), length, PANEL), dtype)
     initial = arena.zeros((*stacked, count_panels(columns) * PANEL), torch.float32)
     weight = PanelWeight(
-        columns, depth, data=data, bias=initial, scheme=scheme, order=order, tile=tile
+        columns, depth, data=data, bias=initial, scheme=scheme, order=order, tile=tile, spill=spill
     )
     write_bias(weight, bias)
     return weight
@@ -77,6 +84,8 @@ def write_bias(weight: PanelWeight, bias: Tensor | None) -> None:
 
 def panels_of(weight: PanelWeight) -> Tensor | Coded:
     """A pointer to a weight's first panel, whose type says how to multiply by it."""
+    if weight.spill is not None:
+        return Coded(weight.data, PanelFormat(None, weight.tile, compact=True), weight.spill)
     return typed(weight.data, weight.scheme, weight.tile)
 
 
@@ -126,9 +135,12 @@ def pack(matrix: Tensor | Quantised, weight: PanelWeight) -> list[Launch]:
         )
         return [Launch(_pack, len(panels), arguments)]
     # A pair moves as one 32-bit word, so panels of pairs are packed as those of fp32 are.
-    if matrix.shape[1] % 2 or matrix.storage_offset() % 2:
-        matrix = torch.cat([matrix, matrix.new_zeros(len(matrix), matrix.shape[1] % 2)], 1)
+    padding = -matrix.shape[1] % (2 if weight.spill is None else compact.GROUP_ROWS)
+    if padding or matrix.storage_offset() % 2:
+        matrix = torch.cat([matrix, matrix.new_zeros(len(matrix), padding)], 1)
     words = matrix.view(torch.float32)
+    if weight.spill is not None:
+        return [compact.pack(words, panels, weight.spill)]
     packed = panels.view(torch.float32)
     arguments = _PackArgs(
         matrix=words,
@@ -150,6 +162,8 @@ def project(
 def _project_by_type(
     rows: Any, depth: Any, panels: Any, size: Any, count: Any, inputs: Any, totals: Any
 ) -> Any:
+    if isinstance(panels.dtype, CompactHalf):
+        return multiply_compact
     if not isinstance(panels.dtype, CodeByte):
         return multiply_floats
     if panels.dtype.scheme.code == "e4m3":
@@ -321,6 +335,8 @@ def _embed(arguments: Pointer, row: int) -> None:
 
 
 def embed(ids: Tensor, table: PanelWeight, out: Tensor) -> Launch:
+    if table.spill is not None:
+        return compact.embed(ids, panels_of(table), table.panel_size, out)
     arguments = _EmbedArgs(
         ids=ids,
         table=panels_of(table),

@@ -32,6 +32,7 @@ _TIMED = bf16.NATIVE, dots.AMX
 _ROWS = 71
 _FEW_ROWS = 3  # These are multiplied again by themselves, since few rows have other tiles.
 _COLUMNS = 160  # With an odd number of panels, both the paired tiles and the single ones run.
+_ORDINARY_FROM = 64  # Compact panels spill extreme columns, so the rest have ordinary values.
 _DEPTH = 768
 
 
@@ -77,6 +78,7 @@ def sample_product(stored: Stored, form: str) -> Callable[[], Tensor]:
             matrix = _extreme_codes(stored)
         else:
             matrix = _extreme_floats(_COLUMNS, _DEPTH - 1).to(stored)
+            matrix[_ORDINARY_FROM:].normal_()
     x = x[:, : matrix.shape[1]].contiguous()
     weight = matmul.new_weight(Arena(), matrix, bias, form)
     pool = ThreadPool(1)

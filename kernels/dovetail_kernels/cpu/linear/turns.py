@@ -11,7 +11,9 @@ _LONG_TURN = 256
 _LOOK_AHEAD_VALUES = LOOK_AHEAD // 2  # Most panels have two bytes to a value.
 
 _PAIRED_FROM = 2 * TILE_ROWS if IN_ORDER else 4 * TILE_ROWS + 1
-_MANY_ROWS = 25  # The inputs of so many no longer stay in the level 1 cache by themselves.
+
+MANY_ROWS = 25
+"""The inputs of so many no longer stay in the level 1 cache by themselves."""
 
 
 @function
@@ -53,7 +55,7 @@ def multiply_floats(
     With many rows all the panels take turns, and share their inputs in the cache. With few rows
     only memory's speed counts, and `IN_ORDER` says which way of reading is the faster.
     """
-    alone = IN_ORDER and rows < _MANY_ROWS
+    alone = IN_ORDER and rows < MANY_ROWS
     paired = count // 2 * 2 if HAS_DOUBLE_TILE and rows >= _PAIRED_FROM else 0
     together = 2 if alone else max(paired, 2)
     for index in range(0, paired, together):

@@ -1,6 +1,7 @@
 """A weight as the CPU kernels keep it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from torch import Tensor
 
@@ -18,6 +19,8 @@ class PanelWeight(Weight):
     """As in `Quantised`."""
     tile: str = ""
     """The form of the `fast` tile that multiplies by it, if one does."""
+    spill: Tensor | None = None
+    """If its panels are compact: room for what their chunks cannot hold."""
     rows: range | None = None
     """Which rows of a matrix it has, unless it has them all."""
 
@@ -25,3 +28,8 @@ class PanelWeight(Weight):
     def panel_size(self) -> int:
         """The stride between its panels."""
         return self.data.stride(-3)
+
+    def member(self, index: int) -> Self:
+        """The panels of one of a stack's matrices."""
+        spill = None if self.spill is None else self.spill[index]
+        return replace(self, data=self.data[index], spill=spill)

@@ -41,6 +41,14 @@ class Arena:
         return torch.frombuffer(piece, dtype=dtype, count=count).view(shape)
 
 
+def reserve(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A tensor of which little will ever be written, so it is committed in small pages."""
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+
 class Scratch:
     """Memory that one operation after another writes and then reads."""
 

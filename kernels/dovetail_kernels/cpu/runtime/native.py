@@ -37,6 +37,13 @@ class PanelFormat:
 
     scheme: Scheme | None
     tile: str
+    compact: bool = False
+
+    @property
+    def element(self) -> types.Integer:
+        if self.scheme:
+            return CodeByte(self.scheme, self.tile)
+        return CompactHalf(self.tile) if self.compact else PairHalf(self.tile)
 
 
 class CodeByte(types.Integer):
@@ -51,13 +58,22 @@ class CodeByte(types.Integer):
 class PairHalf(types.Integer):
     """A bf16 value in a panel that keeps each column's values in pairs."""
 
+    layout = "pairs"
+
     def __init__(self, tile: str) -> None:
         self.tile = tile
-        super().__init__(f"pairs_{tile}", 16, signed=False)
+        super().__init__(f"{self.layout}_{tile}", 16, signed=False)
+
+
+class CompactHalf(PairHalf):
+    """A word of a compact panel, which expands to pairs."""
+
+    layout = "compact"
 
 
 register_model(CodeByte)(models.IntegerModel)
 register_model(PairHalf)(models.IntegerModel)
+register_model(CompactHalf)(models.IntegerModel)
 
 _TARGET = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
 FEATURES = frozenset(flag[1:] for flag in _TARGET.split(",") if flag.startswith("+"))
@@ -167,6 +183,12 @@ def pointer_at(_: Any, place: Any, dtype: Any) -> Signed:
     return result(types.int64, dtype), lambda c, b, s, args: b.inttoptr(
         args[0], c.get_value_type(result)
     )
+
+
+@intrinsic
+def address_of(_: Any, pointer: Any) -> Signed:
+    """The inverse of `pointer_at`."""
+    return types.int64(pointer), lambda c, b, s, args: b.ptrtoint(args[0], I64)
 
 
 @intrinsic

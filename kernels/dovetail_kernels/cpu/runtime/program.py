@@ -5,6 +5,7 @@ launches, which the threads run in order without the GIL.
 """
 
 import functools
+import itertools
 import logging
 import struct
 import time
@@ -65,6 +66,8 @@ class Coded:
 
     data: torch.Tensor
     dtype: native.PanelFormat
+    spill: torch.Tensor | None = None
+    """Memory that the panels point into, which must live as long as they do."""
 
     def data_ptr(self) -> int:
         return self.data.data_ptr()
@@ -86,9 +89,7 @@ class Launch:
 
 def _type_of(kind: Any) -> Any:
     if isinstance(kind, native.PanelFormat):
-        scheme = kind.scheme
-        tile = kind.tile
-        return types.CPointer(native.CodeByte(scheme, tile) if scheme else native.PairHalf(tile))
+        return types.CPointer(kind.element)
     return {int: types.int64, float: types.float64}.get(kind) or types.CPointer(_POINTERS[kind])
 
 
@@ -132,6 +133,7 @@ class Program:
     def keep_alive(self, launches: Sequence[Launch]) -> Self:
         """Keep the storage of the launches' tensors alive, without keeping each view object."""
         values = (value for launch in launches for value in launch.arguments)
-        tensors = (value.data if isinstance(value, Coded) else value for value in values)
+        owned = ((each.data, each.spill) if isinstance(each, Coded) else (each,) for each in values)
+        tensors = itertools.chain.from_iterable(owned)
         self._memory = {t.untyped_storage() for t in tensors if isinstance(t, torch.Tensor)}
         return self
