@@ -29,11 +29,14 @@ from dovetail_kernels.cpu.runtime.simd import (
     FLOATS,
     ROUND,
     WIDTH,
+    Vector,
     fma,
-    largest,
     load,
     maximum,
-    total,
+    row_maxima,
+    row_totals,
+    splat,
+    store,
 )
 from dovetail_kernels.quantised import Scheme
 
@@ -44,10 +47,12 @@ That is where the second group's sum starts if the run has two, and otherwise th
 Records are stored run by run, so a tile reads those of all its rows in one sweep.
 """
 
-_ROUND_BITS = int(np.float32(ROUND).view(np.int32))
 QUADS = RUN // 4
 _TASK_ROWS = 16  # These rows' records fill whole cache lines.
 _TASK_RECORDS = 256
+_SQUARE = WIDTH * WIDTH
+_LAST_WORDS = 3 * WIDTH
+_GATHERED = WIDTH * RUN
 
 
 class _RecordsArgs(NamedTuple):
@@ -81,47 +86,75 @@ def _store_quads(_: Any, record: Any, low: Any, high: Any, bits: Any) -> Signed:
 
 
 @inline
-def _round_run(a: _RecordsArgs, x: Pointer, record: Pointer) -> None:
-    low = load(x, WIDTH, 0.0)
-    high = load(x + WIDTH, WIDTH, 0.0)
-    peak = largest(maximum(maximum(low, low * -1.0), maximum(high, high * -1.0)))
-    scale = max(peak * np.float32(1 / 127), np.float32(1e-30))
-    inverse = np.float32(1) / scale
-    low = fma(low, inverse, ROUND)
-    high = fma(high, inverse, ROUND)
-    if a.bits == 4:
-        _store_quads(record, low, high, 4)
-    else:
-        _store_quads(record, low, high, 8)
-    low = low - ROUND
-    high = high - ROUND
-    floats = cast(record + RUN, np.float32)
-    words = cast(record + RUN, np.int32)
-    whole = total(low + high)
-    floats[0] = scale + whole * np.float32(0)  # NaN, if any input is not finite.
+def _find_scales(x: Pointer, count: int) -> Vector:
+    square = stack(_SQUARE, np.float32)
+    for run in range(count):
+        low = load(x + run * RUN, WIDTH, 0.0)
+        high = load(x + (run * RUN + WIDTH), WIDTH, 0.0)
+        sizes = maximum(maximum(low, low * -1.0), maximum(high, high * -1.0))
+        store(square + run * WIDTH, WIDTH, sizes)
+    _clear_rows(square, count)
+    return maximum(row_maxima(square) * np.float32(1 / 127), np.float32(1e-30))
+
+
+@inline
+def _clear_rows(square: Pointer, first: int) -> None:
+    for row in range(first, WIDTH):
+        store(square + row * WIDTH, WIDTH, splat(0.0))
+
+
+@inline
+def _round_runs(a: _RecordsArgs, x: Pointer, count: int, records: Pointer) -> None:
+    """Round up to `WIDTH` adjacent runs. What belongs to a whole run is computed in one lane."""
+    scales = _find_scales(x, count)
+    inverses = stack(WIDTH, np.float32)
+    store(inverses, WIDTH, splat(1.0) / scales)
+    lows = stack(_SQUARE, np.float32)
+    sums = stack(_SQUARE, np.float32)
+    for run in range(count):
+        record = records + run * a.rows * RECORD
+        low = fma(load(x + run * RUN, WIDTH, 0.0), inverses[run], ROUND)
+        high = fma(load(x + (run * RUN + WIDTH), WIDTH, 0.0), inverses[run], ROUND)
+        if a.bits == 4:
+            _store_quads(record, low, high, 4)
+        else:
+            _store_quads(record, low, high, 8)
+        store(lows + run * WIDTH, WIDTH, low - ROUND)
+        store(sums + run * WIDTH, WIDTH, (low - ROUND) + (high - ROUND))
+    _clear_rows(sums, count)
+    whole = row_totals(sums)
+    words = stack(_LAST_WORDS, np.float32)
+    store(words, WIDTH, scales + whole * 0.0)  # NaN, if any input is not finite.
     # The starts take back what the zero point adds.
     if a.group < RUN:
-        first = total(low)
-        words[1] = _ROUND_BITS - a.zero_point * np.int32(first)
-        words[2] = _ROUND_BITS - a.zero_point * np.int32(whole - first)
+        _clear_rows(lows, count)
+        first = row_totals(lows)
+        store(words + WIDTH, WIDTH, fma(first, -a.zero_point, ROUND))
+        store(words + 2 * WIDTH, WIDTH, fma(whole - first, -a.zero_point, ROUND))
     else:
-        words[1] = _ROUND_BITS - a.zero_point * np.int32(whole)
-        floats[2] = scale * whole
+        store(words + WIDTH, WIDTH, fma(whole, -a.zero_point, ROUND))
+        store(words + 2 * WIDTH, WIDTH, scales * whole)
+    for run in range(count):
+        target = cast(records + (run * a.rows * RECORD + RUN), np.float32)
+        for word in range(3):
+            target[word] = words[word * WIDTH + run]
 
 
 @entry_point
 def _round_to_int8(arguments: Pointer, task: int) -> None:
     a = arguments[0]
     runs = a.depth // RUN
-    gathered = stack(RUN, np.float32)
+    gathered = stack(_GATHERED, np.float32)
     block, part = divmod(task, (runs + a.task_runs - 1) // a.task_runs)
+    stop = min((part + 1) * a.task_runs, runs)
     for row in range(block * _TASK_ROWS, min((block + 1) * _TASK_ROWS, a.rows)):
         x = a.x + row * a.depth
-        for run in range(part * a.task_runs, min((part + 1) * a.task_runs, runs)):
-            for i in range(RUN if present(a.order) else 0):
+        for run in range(part * a.task_runs, stop, WIDTH):
+            count = min(WIDTH, stop - run)
+            for i in range(count * RUN if present(a.order) else 0):
                 gathered[i] = x[a.order[run * RUN + i]]
             source = gathered if present(a.order) else x + run * RUN
-            _round_run(a, source, a.out + (run * a.rows + row) * RECORD)
+            _round_runs(a, source, count, a.out + (run * a.rows + row) * RECORD)
 
 
 def round_rows(
@@ -131,7 +164,7 @@ def round_rows(
     rows, depth = x.shape
     columns = Absent(torch.int32) if order is None else order
     out = scratch.take((depth // RUN, rows, RECORD), torch.int8)
-    task_runs = _TASK_RECORDS // min(rows, _TASK_ROWS)
+    task_runs = _TASK_RECORDS // min(rows, _TASK_ROWS) // WIDTH * WIDTH
     tasks = -(-rows // _TASK_ROWS) * -(-len(out) // task_runs)
     arguments = _RecordsArgs(
         x=x,

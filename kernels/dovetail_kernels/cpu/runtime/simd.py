@@ -6,6 +6,7 @@ same order everywhere. Operators work lane by lane, and broadcast a scalar on th
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +22,7 @@ from dovetail_kernels.cpu.runtime.native import (
     Pointer,
     Signed,
     call_llvm,
+    emit_load,
     inline,
 )
 
@@ -197,17 +199,49 @@ def total(_: Any, vector: Any) -> Signed:
     return types.float32(FLOATS), lambda c, b, s, args: _emit_fold(b, args[0], b.fadd)
 
 
+def _emit_larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
 @intrinsic
 def largest(_: Any, vector: Any) -> Signed:
     """The largest lane. None may be NaN."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def larger(a: Any, b: Any) -> Any:
-            return builder.select(builder.fcmp_ordered(">", a, b), a, b)
-
-        return _emit_fold(builder, args[0], larger)
+        return _emit_fold(builder, args[0], partial(_emit_larger, builder))
 
     return types.float32(FLOATS), emit
+
+
+def _emit_fold_rows(builder: Any, square: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Each pass halves the rows' widths, and puts two vectors' rows into one."""
+    vectors = [emit_load(builder, square, row * WIDTH, _FLOATS) for row in range(WIDTH)]
+    while (half := len(vectors) // 2) > 0:
+        sides = [
+            _WORDS([lane for lane in range(2 * WIDTH) if lane // half % 2 == side])
+            for side in range(2)
+        ]
+        vectors = [
+            combine(*(builder.shuffle_vector(first, second, lanes) for lanes in sides))
+            for first, second in zip(vectors[::2], vectors[1::2], strict=True)
+        ]
+    return vectors[0]
+
+
+@intrinsic
+def row_totals(_: Any, square: Any) -> Signed:
+    """`total` of each row of a square of floats, in a lane for each."""
+    return FLOATS(square), lambda c, b, s, args: _emit_fold_rows(b, args[0], b.fadd)
+
+
+@intrinsic
+def row_maxima(_: Any, square: Any) -> Signed:
+    """`largest` of each row of a square of floats, in a lane for each."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _emit_fold_rows(builder, args[0], partial(_emit_larger, builder))
+
+    return FLOATS(square), emit
 
 
 @intrinsic
