@@ -17,23 +17,26 @@ from dovetail_engine.protocol.request import fan_out
 PARAMS = SamplingParams(max_tokens=64, temperature=0.8, top_k=40, top_p=0.95, ignore_eos=True)
 
 
+def add_request(engine: Engine, name: str) -> None:
+    prompt = random.choices(range(1000, 30000), k=128)
+    engine.add(engine.prepare(r)[0] for r in fan_out(name, [prompt], PARAMS))
+
+
 def bare_rate(engine: Engine, concurrency: int, requests: int) -> float:
     started = time.perf_counter()
     tokens = 0
     left = requests
     while left or engine.load:
         while left and engine.load < concurrency:
-            prompt = random.choices(range(1000, 30000), k=128)
             left = left - 1
-            engine.add(engine.prepare(r)[0] for r in fan_out(str(left), [prompt], PARAMS))
+            add_request(engine, str(left))
         tokens += len(engine.step())
     return tokens / (time.perf_counter() - started)
 
 
 def bare_step_ms(engine: Engine) -> float:
     """The mean time from one token of a lone answer to the next."""
-    prompt = random.choices(range(1000, 30000), k=128)
-    engine.add(engine.prepare(r)[0] for r in fan_out("lone", [prompt], PARAMS))
+    add_request(engine, "lone")
     while not engine.step():
         pass
     started = time.perf_counter()

@@ -219,7 +219,7 @@ class EngineServer:
         The step thread calls this itself, since waking the event loop would cost more.
         """
         answers = self._answers
-        by_feed = defaultdict[Feed, tuple[list[str], list[EngineOutput]]](lambda: ([], []))
+        by_feed: dict[Feed, tuple[list[str], list[EngineOutput]]] = defaultdict(lambda: ([], []))
         awaited = set()
         finished = []
         for output in outputs:

@@ -1,4 +1,4 @@
-"""Compact panels hold every bf16 value exactly, in three quarters of the memory."""
+"""Compact panels hold every bf16 value exactly, in about three quarters of the memory."""
 
 import mmap
 

@@ -22,6 +22,7 @@ from dovetail_kernels.cpu.runtime.native import (
     I32,
     I64,
     LANES,
+    READ_ONCE,
     Pointer,
     Signed,
     each_case,
@@ -39,11 +40,13 @@ _GROUP_WORDS = 3 * PANEL
 
 
 def _emit_prefetches(b: Any, first: Any, pace: Any) -> None:
-    """Fetch the lines that a group's pace covers."""
-    emit_prefetch(b, first)
-    with b.if_then(b.icmp_signed(">", pace, I64(PANEL))):
-        emit_prefetch(b, b.gep(first, [I64(PANEL)]))
-        emit_prefetch(b, b.gep(first, [I64(2 * PANEL)]))
+    """Fetch the lines that a group's pace covers. With few rows, no outer cache keeps them."""
+    with b.if_else(b.icmp_signed(">", pace, I64(PANEL))) as (few_rows, many_rows):
+        with few_rows:
+            for line in range(3):
+                emit_prefetch(b, b.gep(first, [I64(line * PANEL)]), READ_ONCE)
+        with many_rows:
+            emit_prefetch(b, first)
 
 
 @intrinsic

@@ -53,11 +53,11 @@ def forms(stored: Stored) -> list[str]:
 @functools.cache
 def fast_tile(stored: Stored) -> str:
     *_, plain = candidates = forms(stored)
+    product = functools.cache(functools.partial(sample_product, stored))
     for form, next_best in itertools.pairwise(candidates):
-        trial = sample_product(stored, form)
-        if not same_bits(trial(), sample_product(stored, plain)()):
+        if not same_bits(product(form)(), product(plain)()):
             log.warning("The %s tile gives wrong bits on this machine, so it is not used.", form)
-        elif form not in _TIMED or _seconds(trial) < _seconds(sample_product(stored, next_best)):
+        elif form not in _TIMED or _seconds(product(form)) < _seconds(product(next_best)):
             return form
     return plain
 
