@@ -121,7 +121,8 @@ AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq"
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
-                ("znver4", f"{AVX512},+avx512bf16", "bf16", "vdpbf16ps", 0.5),
+                ("cooperlake", f"{AVX512},+avx512bf16", "bf16", "vdpbf16ps", 0.5),
+                ("znver4", f"{AVX512},+avx512bf16,+sse4a", "bf16", "vdpbf16ps", 0.5),
                 ("alderlake", f"{AVX2},+avxvnni", "Q8_0", dots.VNNI, 0.33),
                 ("znver3", AVX2, "Q4_0", dots.MADD, 0.22),
                 ("skylake-avx512", AVX512, "Q4_0", dots.MADD, 0.25),

@@ -48,6 +48,7 @@ def _specified_vdpbf16ps(b, sums, first, second):
         tiny = b.icmp_unsigned("==", b.and_(words, WORDS([0x7F800000] * LANES)), WORDS(None))
         return b.bitcast(b.select(tiny, b.and_(words, WORDS([-(2**31)] * LANES)), words), sums.type)
 
+    first, second = (b.bitcast(each, WORDS) for each in (first, second))
     for move, by in ((b.and_, -0x10000), (b.shl, 16)):
         factors = (flushed(move(each, WORDS([by] * LANES))) for each in (first, second))
         sums = flushed(emit_fma(b, *factors, flushed(sums)))

@@ -42,7 +42,8 @@ class CpuLinear:
         weight = shapes.narrow(weight, PanelWeight)
         matrix, bias = shapes.take_rows(matrix, bias, weight.rows)
         shapes.replacement(weight, weight.scheme or weight.data.dtype, weight.order, matrix, bias)
-        weight.data.zero_()  # Packing sets some bits of a byte at a time.
+        if weight.scheme:
+            weight.data.zero_()  # Packing sets some bits of a byte at a time.
         matmul.write_bias(weight, bias)
         self._runtime.run(*matmul.pack(matrix, weight))
 

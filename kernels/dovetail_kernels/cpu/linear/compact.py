@@ -8,9 +8,10 @@ is a header line and then groups of three lines. Each word has one value's sign,
 fraction in the bits of `_OWN`, and a third of a fourth line's value in the others.
 
 The header has the base, which is the least exponent in its place in a bf16. Then come the outliers,
-which are the values below it, each after its index. The index `VALUES` ends them. A chunk with more
-outliers than that is spilt: three lines of each group stay as they are, and its header points to
-the fourths. So every chunk has a fixed place, whatever is written over it.
+which are the values below it, each after its index. The index `VALUES` ends them. A chunk whose
+outliers would not fit, such as one with many zeros, is spilt: three lines of each group stay as
+they are, and its header has the address of the fourths. So every chunk has a fixed place, whatever
+is written over it.
 """
 
 from typing import Any, NamedTuple
@@ -49,7 +50,7 @@ from dovetail_kernels.cpu.runtime.program import Coded, Launch
 from dovetail_kernels.cpu.runtime.simd import emit_splat
 from dovetail_kernels.cpu.runtime.x86 import SHORTS
 
-TILES = frozenset([bf16.NATIVE] * IN_ORDER)
+TILES = {bf16.NATIVE} if IN_ORDER else set()
 """The tiles whose weights are compact. On other processors the gain has not been measured."""
 
 DEPTH = 128
@@ -59,11 +60,14 @@ CHUNK = PANEL + VALUES * 3 // 4
 """The words of a whole chunk. A panel's last chunk has only as many groups as it needs."""
 
 _GROUP_VALUES = GROUP_ROWS * PANEL
+_PAIRS = VALUES // 2
 _SIGN = 0x8000
 _MAGNITUDE = 0x7FFF
 _EXPONENT = 0x7F80
 _WINDOW = 15 << 7
 _OWN = 0x87FF
+_THIRDS = (0x00F, 11), (0x0F0, 7), (0x700, 3)
+"""Which bits of a fourth value each line has, and how far they are moved up. Its sign is apart."""
 
 # These are places in the header. An outlier takes two words.
 _BASE = 0
@@ -122,7 +126,7 @@ class ChunkReader:
         source = b.gep(self._chunk, [b.mul(group, I64(3 * PANEL))])
         three = [emit_load(b, source, line * PANEL, SHORTS) for line in (1, 2, 3)]
         fourth = b.and_(b.shl(three[2], _words(1)), _words(_SIGN))
-        for line, shift, mask in zip(three, (11, 7, 3), (0x00F, 0x0F0, 0x700), strict=True):
+        for line, (mask, shift) in zip(three, _THIRDS, strict=True):
             fourth = b.or_(fourth, b.and_(b.lshr(line, _words(shift)), _words(mask)))
         codes = [*(b.and_(line, _words(_OWN)) for line in three), fourth]
         return [b.add(code, self._base) for code in codes]
@@ -133,7 +137,7 @@ class ChunkReader:
         return b.sub(b.zext(emit_load(b, b.load(self._outlier), 0, I16), I64), first)
 
     def _has_outlier(self, first: Any) -> Any:
-        return self._b.icmp_signed("<", self._outlier_index(first), I64(_GROUP_VALUES))
+        return self._b.icmp_unsigned("<", self._outlier_index(first), I64(_GROUP_VALUES))
 
     def _mend(self, first: Any) -> None:
         b = self._b
@@ -149,7 +153,7 @@ class ChunkReader:
 
 
 @intrinsic
-def _decode(_: Any, chunk: Any, groups: Any, values: Any) -> Signed:
+def _read_groups(_: Any, chunk: Any, groups: Any, values: Any) -> Signed:
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         reader = ChunkReader(b, args[0])
         with cgutils.for_range(b, args[1]) as group:
@@ -168,17 +172,18 @@ def is_spilt(chunk: Pointer) -> bool:
 @inline
 def _encode(values: Pointer, groups: int, base: int, lines: Pointer) -> None:
     """An outlier gets some code, which the reader replaces."""
-    for i in range(groups * 4 * PANEL):
-        values[i] = (values[i] & _SIGN) | (values[i] - base) & (_OWN & _MAGNITUDE)
+    for i in range(groups * _GROUP_VALUES):
+        values[i] = (values[i] & _SIGN) | ((values[i] - base) & _OWN & _MAGNITUDE)
     for group in range(groups):
-        source = values + group * 4 * PANEL
+        source = values + group * _GROUP_VALUES
+        fourths = source + 3 * PANEL
         target = lines + group * 3 * PANEL
+        for line in range(3):
+            mask, shift = _THIRDS[line]
+            for i in range(PANEL):
+                target[line * PANEL + i] = source[line * PANEL + i] | (fourths[i] & mask) << shift
         for i in range(PANEL):
-            fourth = source[3 * PANEL + i]
-            target[i] = source[i] | (fourth & 0x00F) << 11
-            target[PANEL + i] = source[PANEL + i] | (fourth & 0x0F0) << 7
-            signed = (fourth & 0x700) << 3 | (fourth & _SIGN) >> 1
-            target[2 * PANEL + i] = source[2 * PANEL + i] | signed
+            target[2 * PANEL + i] |= (fourths[i] & _SIGN) >> 1
 
 
 @inline
@@ -190,12 +195,12 @@ def _copy(source: Pointer, target: Pointer, lines: int) -> None:
 @inline
 def _compress(values: Pointer, groups: int, chunk: Pointer, spill: Pointer) -> None:
     """Make a chunk of these values, which are overwritten."""
-    size = groups * 4 * PANEL
+    size = groups * _GROUP_VALUES
     top = np.uint16(0)
     for i in range(size):
         values[i] = bf16.flushed_bits(values[i])
         top = max(top, np.uint16(values[i] & _EXPONENT))
-    base = np.uint16(max(top - _WINDOW, 0))
+    base = np.uint16(top - _WINDOW if top > _WINDOW else 0)
     count = np.uint16(0)
     for i in range(size):
         count = np.uint16(count + (np.uint16(values[i] & _MAGNITUDE) < base))
@@ -203,8 +208,8 @@ def _compress(values: Pointer, groups: int, chunk: Pointer, spill: Pointer) -> N
         chunk[_BASE] = _SPILT
         cast(chunk + _SPILL, np.int64)[0] = address_of(spill)
         for group in range(groups):
-            _copy(values + group * 4 * PANEL, chunk + (1 + 3 * group) * PANEL, 3)
-            _copy(values + (group * 4 + 3) * PANEL, spill + group * PANEL, 1)
+            _copy(values + group * _GROUP_VALUES, chunk + (1 + 3 * group) * PANEL, 3)
+            _copy(values + (group * _GROUP_VALUES + 3 * PANEL), spill + group * PANEL, 1)
         return
     chunk[_BASE] = base
     chunk[_OUTLIERS + 2 * count] = VALUES
@@ -226,10 +231,10 @@ def expand(start: Pointer, rows: int, values: Pointer) -> None:
     if is_spilt(chunk):
         spill = pointer_at(cast(chunk + _SPILL, np.int64)[0], np.uint16)
         for group in range(groups):
-            _copy(chunk + (1 + 3 * group) * PANEL, values + group * 4 * PANEL, 3)
-            _copy(spill + group * PANEL, values + (group * 4 + 3) * PANEL, 1)
+            _copy(chunk + (1 + 3 * group) * PANEL, values + group * _GROUP_VALUES, 3)
+            _copy(spill + group * PANEL, values + (group * _GROUP_VALUES + 3 * PANEL), 1)
         return
-    _decode(chunk, groups, values)
+    _read_groups(chunk, groups, values)
 
 
 class _CompressArgs(NamedTuple):
@@ -244,7 +249,7 @@ class _CompressArgs(NamedTuple):
 @entry_point
 def _pack_compact(arguments: Pointer, index: int) -> None:
     a = arguments[0]
-    words = stack(VALUES, np.float32)
+    words = stack(_PAIRS, np.float32)
     stride = a.depth // 2
     for k in range(0, a.depth, DEPTH):
         rows = min(DEPTH, a.depth - k)

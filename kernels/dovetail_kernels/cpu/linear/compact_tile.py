@@ -14,7 +14,7 @@ from dovetail_kernels.cpu.linear import compact
 from dovetail_kernels.cpu.linear.bf16 import skip_inputs
 from dovetail_kernels.cpu.linear.compact import CHUNK, DEPTH, GROUP_ROWS, VALUES, ChunkReader
 from dovetail_kernels.cpu.linear.dots import in_registers
-from dovetail_kernels.cpu.linear.floats import emit_fence, multiply
+from dovetail_kernels.cpu.linear.floats import HAS_DOUBLE_TILE, emit_fence, multiply
 from dovetail_kernels.cpu.linear.panels import LOOK_AHEAD, PANEL, Strided
 from dovetail_kernels.cpu.linear.turns import MANY_ROWS
 from dovetail_kernels.cpu.runtime import x86
@@ -40,13 +40,22 @@ _GROUP_WORDS = 3 * PANEL
 
 
 def _emit_prefetches(b: Any, first: Any, pace: Any) -> None:
-    """Fetch the lines that a group's pace covers. With few rows, no outer cache keeps them."""
-    with b.if_else(b.icmp_signed(">", pace, I64(PANEL))) as (few_rows, many_rows):
-        with few_rows:
+    """Up to three tiles move on by over a line, and fetch what no outer cache needs to keep."""
+    with b.if_else(b.icmp_signed(">", pace, I64(PANEL))) as (few_tiles, many_tiles):
+        with few_tiles:
             for line in range(3):
                 emit_prefetch(b, b.gep(first, [I64(line * PANEL)]), READ_ONCE)
-        with many_rows:
+        with many_tiles:
             emit_prefetch(b, first)
+
+
+def _emit_products(b: Any, halves: list[Any], inputs: Any, sums: list[Any]) -> None:
+    """Add a pair of one row's inputs, times the two halves of a panel, to that row's sums."""
+    x = emit_splat(b, inputs, LANES)
+    for half, running in zip(halves, sums, strict=True):
+        b.store(x86.vdpbf16ps(b, b.load(running), half, x), running)
+    if HAS_DOUBLE_TILE:  # LLVM would load many inputs first, and spill them.
+        emit_fence(b, *map(b.load, sums))
 
 
 @intrinsic
@@ -65,10 +74,7 @@ def _tile(
                 for pair, halves in enumerate((lines[:2], lines[2:])):
                     place = b.add(b.mul(group.index, I64(2)), I64(pair))
                     for start, sums in zip(starts, kept, strict=True):
-                        x = emit_splat(b, emit_load(b, start, place, I32), LANES)
-                        for half, running in zip(halves, sums, strict=True):
-                            b.store(x86.vdpbf16ps(b, b.load(running), half, x), running)
-                        emit_fence(b, *map(b.load, sums))
+                        _emit_products(b, halves, emit_load(b, start, place, I32), sums)
 
     integer = types.int64
     return types.void(integer, integer, chunk, inputs, totals, ahead, integer), emit

@@ -84,7 +84,7 @@ def write_bias(weight: PanelWeight, bias: Tensor | None) -> None:
 
 def panels_of(weight: PanelWeight) -> Tensor | Coded:
     """A pointer to a weight's first panel, whose type says how to multiply by it."""
-    if weight.spill is not None:
+    if weight.is_compact:
         return Coded(weight.data, PanelFormat(None, weight.tile, compact=True), weight.spill)
     return typed(weight.data, weight.scheme, weight.tile)
 
@@ -135,7 +135,7 @@ def pack(matrix: Tensor | Quantised, weight: PanelWeight) -> list[Launch]:
         )
         return [Launch(_pack, len(panels), arguments)]
     # A pair moves as one 32-bit word, so panels of pairs are packed as those of fp32 are.
-    padding = -matrix.shape[1] % (2 if weight.spill is None else compact.GROUP_ROWS)
+    padding = -matrix.shape[1] % (compact.GROUP_ROWS if weight.is_compact else 2)
     if padding or matrix.storage_offset() % 2:
         matrix = torch.cat([matrix, matrix.new_zeros(len(matrix), padding)], 1)
     words = matrix.view(torch.float32)
@@ -335,7 +335,7 @@ def _embed(arguments: Pointer, row: int) -> None:
 
 
 def embed(ids: Tensor, table: PanelWeight, out: Tensor) -> Launch:
-    if table.spill is not None:
+    if table.is_compact:
         return compact.embed(ids, panels_of(table), table.panel_size, out)
     arguments = _EmbedArgs(
         ids=ids,

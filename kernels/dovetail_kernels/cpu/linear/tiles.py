@@ -32,7 +32,7 @@ _TIMED = bf16.NATIVE, dots.AMX
 _ROWS = 71
 _FEW_ROWS = 3  # These are multiplied again by themselves, since few rows have other tiles.
 _COLUMNS = 160  # With an odd number of panels, both the paired tiles and the single ones run.
-_ORDINARY_FROM = 64  # Compact panels spill extreme columns, so the rest have ordinary values.
+_ORDINARY_FROM = 32  # Compact panels spill extreme columns, so the rest have ordinary values.
 _DEPTH = 768
 
 

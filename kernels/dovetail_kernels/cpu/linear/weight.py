@@ -20,7 +20,7 @@ class PanelWeight(Weight):
     tile: str = ""
     """The form of the `fast` tile that multiplies by it, if one does."""
     spill: Tensor | None = None
-    """If its panels are compact: room for what their chunks cannot hold."""
+    """If its panels are compact: room for what their chunks cannot hold, which they point into."""
     rows: range | None = None
     """Which rows of a matrix it has, unless it has them all."""
 
@@ -28,6 +28,10 @@ class PanelWeight(Weight):
     def panel_size(self) -> int:
         """The stride between its panels."""
         return self.data.stride(-3)
+
+    @property
+    def is_compact(self) -> bool:
+        return self.spill is not None
 
     def member(self, index: int) -> Self:
         """The panels of one of a stack's matrices."""
