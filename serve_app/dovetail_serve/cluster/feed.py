@@ -41,11 +41,7 @@ class Feed:
         self.invitation = self._listener.invitation
 
         self._lock = threading.Lock()  # It guards all that follows.
-        self._received: list[str] = []
-        self._admitted: list[str] = []
-        self._refused: list[tuple[str, Refusal | Exception | None]] = []
-        self._tickets: list[str] = []
-        self._outputs: list[EngineOutput] = []
+        self._next_message = FeedMessage.empty()
         self._sent_at = time.monotonic()
         self._free_socket: socket.socket | None = None
         """The feed's socket, while any thread may write the next message to it."""
@@ -54,21 +50,21 @@ class Feed:
 
     def note_received(self, ticket: str) -> None:
         with self._lock:
-            self._received.append(ticket)
+            self._next_message.received.append(ticket)
 
     def note_admitted(self, ticket: str) -> None:
         with self._lock:
-            self._admitted.append(ticket)
+            self._next_message.admitted.append(ticket)
 
     def refuse(self, ticket: str, refusal: Refusal | Exception | None) -> None:
         with self._lock:
-            self._refused.append((ticket, refusal))
+            self._next_message.refused.append((ticket, refusal))
         self.hurry()
 
     def add(self, tickets: list[str], outputs: list[EngineOutput]) -> None:
         with self._lock:
-            self._tickets += tickets
-            self._outputs += outputs
+            self._next_message.tickets.extend(tickets)
+            self._next_message.outputs.extend(outputs)
 
     def hurry(self) -> None:
         """Send now, because a client is waiting for something that has been added."""
@@ -135,19 +131,13 @@ class Feed:
             self._urgent.clear()
             if self._ingress_is_dead():
                 return False
-            if urgent or self._outputs or self._admitted or self._received or self._unsent:
+            if urgent or any(self._next_message) or self._unsent:
                 return True
             if time.monotonic() - self._sent_at >= HEARTBEAT_S:
                 return bool(self.answers or self._socket_calls)
 
     def _take(self) -> FeedMessage:
-        message = FeedMessage(
-            self._received, self._admitted, self._tickets, self._outputs, self._refused
-        )
-        self._refused = []
-        self._received = []
-        self._admitted = []
-        self._tickets = []
-        self._outputs = []
+        message = self._next_message
+        self._next_message = FeedMessage.empty()
         self._sent_at = time.monotonic()
         return message

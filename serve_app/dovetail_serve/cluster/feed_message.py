@@ -21,15 +21,19 @@ Piece = tuple[bytes, bool]
 class FeedMessage(NamedTuple):
     """All that a replica has for one ingress: one step's outputs, unless the feed is behind."""
 
-    received: Sequence[str] = ()
+    received: list[str]
     """The tickets of the calls that have joined this feed."""
-    admitted: Sequence[str] = ()
-    tickets: Sequence[str] = ()
+    admitted: list[str]
+    tickets: list[str]
     """The ticket of each output."""
-    outputs: Sequence[EngineOutput] = ()
+    outputs: list[EngineOutput]
     """Once decoded, each has its ticket as its `request_id`."""
-    refused: Sequence[tuple[str, Refusal | Exception | None]] = ()
+    refused: list[tuple[str, Refusal | Exception | None]]
     """What calls would have yielded, had they not come down the socket. None is for a failure."""
+
+    @classmethod
+    def empty(cls) -> "FeedMessage":
+        return cls(received=[], admitted=[], tickets=[], outputs=[], refused=[])
 
     def encode(self) -> bytes:
         """The outputs are taken apart, since pickle is several times slower on named tuples."""
