@@ -117,3 +117,16 @@ def test_the_workers_end_with_their_pool():
     for worker in workers:
         worker.join(30)
     assert [worker.is_alive() for worker in workers] == [False, False]
+
+
+def test_a_worker_has_no_tensor_to_free_while_python_exits():
+    """torch would take the GIL back inside a C++ destructor, which then aborts the process."""
+
+    def count_tensors():
+        gc.collect()
+        return sum(type(each) is torch.Tensor for each in gc.get_objects())
+
+    before = count_tensors()
+    pool = ThreadPool(3)
+    assert count_tensors() <= before
+    run_and_check(pool, [(9, 1)])

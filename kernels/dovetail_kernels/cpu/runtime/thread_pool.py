@@ -5,6 +5,7 @@ from its own share before it takes from the others'. The thread that finishes a 
 next. So no thread waits for one that has claimed nothing, and only a few threads hit each counter.
 """
 
+import mmap
 import threading
 import weakref
 from dataclasses import dataclass
@@ -12,7 +13,6 @@ from typing import Any
 
 import numba
 import numpy as np
-import torch
 
 from dovetail_kernels.cpu.runtime import atomics
 from dovetail_kernels.cpu.runtime.native import (
@@ -236,8 +236,10 @@ class ThreadPool:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        # Unlike NumPy's memory, torch's starts on a cache line.
-        self._words = torch.zeros(_SHARES + threads * 2 * _LINE, dtype=torch.int64).numpy()
+        # A mapping starts on a cache line. So does a tensor, but the last worker frees the words,
+        # and a daemon thread that frees a tensor while Python exits aborts the process.
+        size = 8 * (_SHARES + threads * 2 * _LINE)
+        self._words = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.int64)
         self._lock = threading.Lock()
         self.started: Started | None = None
         if threads > 1:
