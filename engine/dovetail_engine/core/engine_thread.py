@@ -28,9 +28,11 @@ class EngineThread:
         self._engine = engine
         self._deliver = deliver
         self._on_failure = on_failure
-        self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        """None ends the thread."""
         self._busy_since: float | None = None
-        threading.Thread(target=self._run, name="engine", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
 
     @property
     def stalled_for(self) -> float:
@@ -65,10 +67,14 @@ class EngineThread:
         self._calls.put(run)
         return future
 
+    def stop(self) -> None:
+        """Wait for the current step, and run no other. No callback is called after this."""
+        self._calls.put(None)
+        self._thread.join()
+
     def _run(self) -> None:
         try:
-            while True:
-                self._run_calls()
+            while self._run_calls():
                 self._busy_since = time.monotonic()
                 if outputs := self._engine.step():
                     self._deliver(outputs)
@@ -77,7 +83,10 @@ class EngineThread:
             log.exception("The step loop failed.")
             self._on_failure(error)
 
-    def _run_calls(self) -> None:
-        """Carry out what has been asked, waiting while there is nothing to step."""
+    def _run_calls(self) -> bool:
+        """Do what has been asked, and wait until there is something to step. False means stop."""
         while not (self._engine.load and self._calls.empty()):
-            self._calls.get()()
+            if (call := self._calls.get()) is None:
+                return False
+            call()
+        return True

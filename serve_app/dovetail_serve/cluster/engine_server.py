@@ -193,6 +193,10 @@ class EngineServer:
     def metrics(self) -> list[Metric]:
         return list(self._engine.metrics.registry.collect())
 
+    def stop(self) -> None:
+        """Call this before the event loop closes, since the step thread hands it work."""
+        self._thread.stop()
+
     def _is_full(self, priority: int) -> bool:
         """Less urgent work takes no room from a request, since it would be displaced."""
         ahead = sum(charge for level, charge in self._charged.items() if level <= priority)

@@ -1,18 +1,22 @@
 """`dovetail batch` gives each line one result, and spoils no file."""
 
+import asyncio
 import contextlib
 import fcntl
 import json
 import os
 import random
 import subprocess
+import threading
 import time
 
 import pytest
 
 from dovetail_serve.cli.batching.lines import BatchError
+from dovetail_serve.cli.batching.local import local_client
 from dovetail_serve.cli.batching.result_file import ResultFile
 from dovetail_serve.ingress.errors import ApiError
+from dovetail_serve.settings import load_settings
 from tests.serve.cli.jobs import COMPLETIONS, answers, body_of, line, read, write
 from tests.serve.running import BIN
 from tests.serve.waiting import wait_until
@@ -219,3 +223,19 @@ def test_bench_counts_the_answers_that_stay_the_same(server, tmp_path):
     (row,) = json.loads((tmp_path / "rows").read_text())
     assert [row[name] for name in ("alone", "in_a_batch", "from_a_warm_cache")] == [3, 3, 3]
     assert row["cached_tokens"] >= 3 * 32
+
+
+def test_a_job_that_is_left_in_mid_answer_stops_its_engine_before_the_loop_closes(thinker):
+    def step_threads():
+        return {thread for thread in threading.enumerate() if thread.name == "engine"}
+
+    async def leave_early():
+        body = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
+        async with local_client(load_settings(thinker)) as client:
+            chunks = client.stream(COMPLETIONS, body)
+            await anext(chunks)
+            (thread,) = step_threads() - others
+        assert not thread.is_alive()
+
+    others = step_threads()
+    asyncio.run(leave_early())

@@ -105,9 +105,11 @@ class LocalClient(BatchClient):
         self._lanes = Lanes()
         self.routes = own_routes()
         today = str(datetime.date.today())
+        self._handles: list[_LocalHandle] = []
         models = []
         for model_settings in self._settings:
             feeds = _LocalFeeds(model_settings)
+            self._handles.append(feeds.handle)
             models.append(
                 _served_on(model_settings.chat_template_date or today, model_settings, feeds)
             )
@@ -144,6 +146,11 @@ class LocalClient(BatchClient):
         self._serve(models)
         return True
 
+    def stop(self) -> None:
+        for handle in self._handles:
+            if handle.server:
+                handle.server.stop()
+
     def _serve(self, models: list[ServedModel]) -> None:
         self.catalog = Catalog(models)
         self._calls = RouteCalls(self.catalog, self._lanes)
@@ -151,4 +158,8 @@ class LocalClient(BatchClient):
 
 @contextlib.asynccontextmanager
 async def local_client(settings: Settings) -> AsyncIterator[BatchClient]:
-    yield LocalClient(settings)
+    client = LocalClient(settings)
+    try:
+        yield client
+    finally:
+        client.stop()
