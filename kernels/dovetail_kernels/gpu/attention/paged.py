@@ -289,10 +289,10 @@ def attention(
     partial_acc = qkv.new_empty((num_slots, heads.query, heads.dim), dtype=torch.float32)
     partial_ml = qkv.new_empty((num_slots, heads.query, 2), dtype=torch.float32)
 
-    # A merge takes a token's queries at once, and a thread loads up to 64 values before it waits.
+    # A merge takes a token's queries at once, and a thread loads up to 32 values before it waits.
     threads = 32 * tile.num_warps
     merge_block_m = max(triton.next_power_of_2(heads.group), 4 * threads // tile.block_k)
-    merge_unroll = min(max(64 * threads // (merge_block_m * tile.block_k), 1), 8)
+    merge_unroll = min(max(32 * threads // (merge_block_m * tile.block_k), 1), 8)
     _paged_attention_kernel[(num_items * heads.kv,)](
         qkv,
         batch.horizons,
