@@ -81,6 +81,7 @@ def test_running_out_of_device_memory_is_a_clear_error(tiny_model, monkeypatch):
     def exhausted(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
+    backends.select("numba", monkeypatch)  # A rehearsal of the report selects Triton for all tests.
     engine = engine_for(tiny_model())
     with monkeypatch.context() as patch:
         patch.setattr("dovetail_kernels.cpu.attention.backend.CpuAttention.new_cache", exhausted)

@@ -4,7 +4,9 @@ import re
 
 import psutil
 import pytest
+import torch
 
+from dovetail_kernels.cpu.linear import compact, tiles
 from tests.serve.failover import assert_streams_survive
 from tests.serve.nodes import ray_cluster
 from tests.serve.running import ENGINE, STAGE, dovetail_serve
@@ -46,7 +48,9 @@ def test_on_two_nodes_and_through_the_death_of_a_stage(smollm2, tmp_path, expect
         assert sorted(map(len, nodes)) == [1, stages - 1]
         assert_as_one_stage(server, expected, stages)
         # The first and the last stage each hold the tied embedding.
-        share = (269e6 + 49152 * 576 * 2) / stages
+        weights = 134.5e6 + 49152 * 576
+        bits = 12 if tiles.fast_tile(torch.bfloat16) in compact.TILES else 16
+        share = weights * bits / 8 / stages
         sizes = sorted(weight_bytes(process) for node in nodes for process in node)
         sizes[-1] -= 49152 * 576 * 34 // 32  # The last also holds the head's screen, in Q8_0.
         assert all(0.85 * share < size < 1.25 * share for size in sizes), sizes
