@@ -12,6 +12,7 @@ from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.specs import LayerSpec
 from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_engine.protocol.lora import AdapterWeights
+from dovetail_engine.protocol.weights import WeightUpdate
 
 Result = TypeVar("Result")
 
@@ -26,6 +27,20 @@ class LoadAdapter(Command[None]):
 
     slot: int
     weights: AdapterWeights
+
+
+@dataclass(frozen=True)
+class CheckWeights(Command[str | None]):
+    """Say why the worker could not take these weights, if it could not. This changes nothing."""
+
+    update: WeightUpdate
+
+
+@dataclass(frozen=True)
+class OverwriteWeights(Command[None]):
+    """Write weights that have passed `CheckWeights` over the worker's own."""
+
+    update: WeightUpdate
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,7 +35,7 @@ def _digest_piece(path: Path, start: int) -> bytes:
     return digest.digest()
 
 
-def _digest_files(paths: list[Path]) -> str:
+def digest_files(paths: list[Path]) -> str:
     digest = hashlib.sha256()
     with ThreadPoolExecutor(machine.available_cores()) as threads:
         for path in paths:
@@ -60,9 +60,16 @@ def _unusual_parts(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, 
 
 
 def engine_parts(
-    checkpoint: Checkpoint, options: EngineOptions, max_model_len: int, device_parts: Parts
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    max_model_len: int,
+    device_parts: Parts,
+    weights_digest: str | None = None,
 ) -> dict[str, str]:
-    """This reads all of the weights. The engine gives `max_model_len` and `device_parts`."""
+    """The engine gives `max_model_len` and `device_parts`.
+
+    This reads all of the weights, unless it is given their `digest_files`.
+    """
     files = checkpoint.files
     tokenizer = checkpoint.tokenizer
     config = {} if isinstance(files, GGUFFiles) else files.config  # GGUF has it with the weights.
@@ -70,7 +77,7 @@ def engine_parts(
     pooling = checkpoint.pooling and dataclasses.asdict(checkpoint.pooling)
     ends = sorted(tokenizer.vocabulary.end_tokens)
     return {
-        "weights": _digest_files(checkpoint.weight_files()),
+        "weights": weights_digest or digest_files(checkpoint.weight_files()),
         "config": digest_of([config, checkpoint.sampling_defaults, pooling]),
         "tokenizer": digest_of([tokenizer.backend.to_str(), ends, tokenizer.wrapped.bos_token]),
         "grammars": machine.package_version("llguidance"),

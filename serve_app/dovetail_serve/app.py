@@ -77,6 +77,7 @@ def build(settings: Settings, private_cluster: bool, edit: "Edit | None" = None)
     from dovetail_engine.loader.files import pin_revision
     from dovetail_serve import edits
     from dovetail_serve.cluster import placement
+    from dovetail_serve.cluster.training.state import with_run
     from dovetail_serve.ingress.answer import REPLICA_WAIT_S
     from dovetail_serve.ingress.deployment import Ingress
 
@@ -84,6 +85,9 @@ def build(settings: Settings, private_cluster: bool, edit: "Edit | None" = None)
         own.model_copy(update={"revision": pin_revision(own.model, own.revision)})
         for own in placement.resolve_devices(settings.each_model(), not private_cluster)
     ]
+    trained = any(own.weight_update_dir for own in each)
+    running = edits.running_runs(edit) if edit and trained else {}
+    each = [with_run(own, running) for own in each]
     names = _deployment_names(each) if settings.models else ["Engine"]
     by_name = dict(zip(names, each, strict=True))
     engines = [_engine(own, name, each, private_cluster) for name, own in by_name.items()]

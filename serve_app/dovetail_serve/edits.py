@@ -70,6 +70,13 @@ def check(edit: Edit, engines: Mapping[str, Settings]) -> None:
             raise EditError(f"Nothing was changed, because {name} fails to load: {cause}")
 
 
+def running_runs(edit: Edit) -> dict[str, str]:
+    """Give the runs that trainers have with the application's models."""
+    ingresses = _handle(edit.application, "Ingress")
+    replies = asyncio.run(ask_all(ingresses, "runs", _ROOM_WAIT_S)) if ingresses else []
+    return {key: run for runs in replies for key, run in runs.items()}
+
+
 def _handle(application: str, deployment: str) -> DeploymentHandle | None:
     try:
         return serve.get_deployment_handle(deployment, application)

@@ -9,6 +9,7 @@ import uvicorn
 
 from dovetail_serve.cli.batching.local import LocalClient
 from dovetail_serve.cluster.messages import LoadReport
+from dovetail_serve.cluster.training.state import with_run
 from dovetail_serve.ingress.http.lanes import Lanes
 from dovetail_serve.ingress.routes import create_app
 from dovetail_serve.settings import load_settings
@@ -17,7 +18,7 @@ from tests.serve.waiting import wait_until
 
 
 def _report_loading(feeds):
-    """Answer the one question that only a Ray replica does."""
+    """Answer the calls that only a Ray replica does."""
     ask_all = feeds.ask_all
 
     async def with_reports(method):
@@ -25,7 +26,11 @@ def _report_loading(feeds):
             return await ask_all(method)
         return [LoadReport(None, None if feeds.handle.server else "It failed.")]
 
+    async def order_all(order):
+        return [await feeds.handle.server.obey(order)]
+
     feeds.ask_all = with_reports
+    feeds.order_all = order_all
 
 
 async def _no_metrics():
@@ -38,7 +43,7 @@ def served_in_process(**settings):
     server = uvicorn.Server(uvicorn.Config(None, lifespan="off", log_config=None))
 
     async def serve():
-        catalog = LocalClient(load_settings(settings)).catalog
+        catalog = LocalClient(with_run(load_settings(settings), {})).catalog
         for model in catalog.models:
             _report_loading(model.feeds)
         server.config.app = create_app(catalog, Lanes(), _no_metrics)

@@ -51,9 +51,9 @@ class ScriptedReplicas:
     async def _run_feed(self, admitted, joined, script):
         yield FeedOpened(*admitted)
         ticket = await joined
-        yield next(FeedMessage([ticket], [ticket], [], [], []).pieces())
+        yield next(FeedMessage([ticket], [ticket], [], [], [], []).pieces())
         async for outputs in _play(script):
-            for piece in FeedMessage([], [], [ticket] * len(outputs), outputs, []).pieces():
+            for piece in FeedMessage([], [], [ticket] * len(outputs), outputs, [], []).pieces():
                 yield piece
 
 

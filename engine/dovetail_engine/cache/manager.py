@@ -1,6 +1,7 @@
 """The KV cache manager: it gives sequences pages, finds cached prefixes, and frees old pages."""
 
 import hashlib
+import secrets
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,12 +13,24 @@ from dovetail_engine.cache.page_pool import PagePool
 class PageHashes(list[bytes]):
     """A chained hash for each full page of a sequence: of its tokens and all before them.
 
-    The chain starts from the salt, and from the digest of the sequence's adapter.
+    The chain starts from the salt, and from the digests of the weights and of its adapter.
     """
 
-    def __init__(self, salt: str, adapter: str = "") -> None:
+    def __init__(self, salt: str, adapter: str = "", weights: str = "") -> None:
+        self.private = False
+        """Whether its pages stay out of the prefix cache."""
         self._root = f"{adapter} salt {salt}".encode()
+        self._weights = weights
         self._variant = b""
+
+    def use_weights(self, weights: str) -> None:
+        self._weights = weights
+        self.clear()
+
+    def make_private(self) -> None:
+        """Change to a chain that no other sequence has, since no other could compute its pages."""
+        self.private = True
+        self.use_weights(secrets.token_hex())
 
     def use_variant(self, name: str) -> None:
         """Change to another chain, for pages that hold other keys for the same tokens."""
@@ -27,9 +40,12 @@ class PageHashes(list[bytes]):
 
     def catch_up(self, tokens: Sequence[int], page_size: int) -> None:
         for start in range(len(self) * page_size, len(tokens) - page_size + 1, page_size):
-            parent = self[-1] if self else hashlib.sha256(self._variant + self._root).digest()
+            parent = self[-1] if self else self._start()
             page = array("i", tokens[start : start + page_size])
             self.append(hashlib.sha256(parent + page).digest())
+
+    def _start(self) -> bytes:
+        return hashlib.sha256(f"{self._weights} ".encode() + self._variant + self._root).digest()
 
 
 @dataclass(slots=True)

@@ -62,6 +62,10 @@ class PagePool:
                 del self._evictable[page]
                 self._blank.append(page)
 
+    def forget_all(self) -> None:
+        for key in [*self._page_of]:
+            self.forget(key)
+
     def release(self, pages: Sequence[int]) -> None:
         # Going backwards evicts a sequence's end before the start that it depends on.
         for page in reversed(pages):

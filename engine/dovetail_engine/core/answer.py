@@ -82,6 +82,13 @@ class AnswerState:
         self.replay_key = replay_key
         self.events = list(so_far)
 
+    def leave_weights(self) -> None:
+        """The weights have changed, so it is not for replay. Its prompt's scores start again."""
+        self.replay_key = None
+        self.events = None
+        if self.prompt_scores is not None:
+            self.prompt_scores = []
+
     def set_cached_tokens(self, count: int) -> None:
         self.cached_tokens = min(count, self._prompt_length)
 
@@ -145,6 +152,12 @@ class AnswerState:
     def abandon(self) -> None:
         """End it with no last output, because it was aborted or its step raised an error."""
         self.finished = True
+
+    def cut_off(self) -> EngineOutput:
+        """End it where it is, with any text that was held back."""
+        self.prompt_scores = None
+        self.parser.finish("length")
+        return self.end_without_token("abort")
 
     def end_without_token(self, reason: FinishReason, detail: str | None = None) -> EngineOutput:
         self.finished = True

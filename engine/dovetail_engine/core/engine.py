@@ -6,7 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from dovetail_engine.cache.manager import KVCacheManager
-from dovetail_engine.control import Command, DescribeWorker, LoadAdapter, ReportFingerprint, Result
+from dovetail_engine.control import (
+    CheckWeights,
+    Command,
+    CommandError,
+    DescribeWorker,
+    LoadAdapter,
+    OverwriteWeights,
+    ReportFingerprint,
+    Result,
+)
 from dovetail_engine.core.intake import AdapterReader, Intake, Prepared, no_adapters
 from dovetail_engine.core.metadata_builder import MetadataBuilder
 from dovetail_engine.core.pacing import PrefillPacer
@@ -17,11 +26,13 @@ from dovetail_engine.core.step import Step
 from dovetail_engine.core.stop_checks import StopChecks
 from dovetail_engine.executor.interface import Executor
 from dovetail_engine.protocol.cells import TokenCells
+from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.protocol.step import DraftTiming
+from dovetail_engine.protocol.weights import WeightUpdate
 from dovetail_engine.spec_decode.device_drafter import DeviceDrafter
 from dovetail_engine.spec_decode.model_drafter import ModelDrafter
 from dovetail_engine.spec_decode.speculator import Speculator
@@ -59,6 +70,10 @@ class Engine:
         """The step whose forward pass has started, and whose draws have not."""
         self._drawing: deque[Step] = deque()
         """The steps before that one, which are still to be collected."""
+        self._failed: list[EngineOutput] = []
+        """The last outputs of sequences whose adapters could not be loaded."""
+        self._mixed = False
+        """Whether an update has begun to write, and has not ended."""
         self._stats = StatsRecorder(metrics, options)
         self.intake = Intake(
             options,
@@ -138,12 +153,69 @@ class Engine:
         """The parts of the fingerprint that the first stage's device decides."""
         return self.control(ReportFingerprint())[0]
 
+    def settle(self) -> list[EngineOutput]:
+        """Finish the steps in flight, and start no other."""
+        outputs = []
+        try:
+            self._start_draws()
+            while self._drawing:
+                outputs += self._finish_step()
+        except BaseException:
+            self._fail_steps()
+            raise
+        return outputs
+
+    def cut_off_all(self) -> list[EngineOutput]:
+        """End every sequence that generates, where it is. Call `settle` first."""
+        generating = [s for s in self._sequences() if s.max_tokens and not s.finished]
+        outputs = [sequence.answer.cut_off() for sequence in generating]
+        for request_id in {sequence.request.id for sequence in generating}:
+            self.abort(request_id)
+        return outputs
+
+    def reset_caches(self, recompute: bool = False) -> None:
+        """Empty the prefix and replay caches. Call `settle` first.
+
+        With `recompute`, running sequences lose their pages too.
+        """
+        if recompute:
+            self.scheduler.requeue([*self.scheduler.running])
+        self.scheduler.reset_prefix_cache()
+        self.intake.forget_answers()
+
+    def check_weights(self, update: WeightUpdate) -> None:
+        """Raise a `ModelError` unless every worker could take these weights."""
+        for problem in filter(None, self.control(CheckWeights(update))):
+            raise ModelError(problem)
+
+    def update_weights(self, update: WeightUpdate) -> None:
+        """Write checked weights in place. Call `settle` first, and prepare nothing meanwhile.
+
+        A sequence that has tokens is carried over: it goes on from its old keys and values, and
+        enters no cache. Any other starts again. If this raises, so does every step until an update
+        succeeds.
+        """
+        self._mixed = True
+        self.control(OverwriteWeights(update))
+        self._mixed = False
+        self.intake.weights = weights = update.parts["weights"]
+        self.scheduler.requeue([s for s in self.scheduler.running if not s.generated])
+        for sequence in self._sequences():
+            sequence.answer.leave_weights()
+            if sequence.generated:
+                sequence.page_hashes.make_private()
+            else:
+                sequence.page_hashes.use_weights(weights)
+        self.reset_caches()
+
     def step(self) -> list[EngineOutput]:
         """Start as many steps as the executor can have in flight, then finish the oldest.
 
         Under `async_scheduling` the next forward pass is queued first, behind the passes that draft
         for it. Its draws start in the next call, when the rules have seen this step's tokens.
         """
+        if self._mixed:
+            raise ModelError("An update failed part-way, so the weights are mixed. Update again.")
         steps = self._drawing
         depth = self.executor.max_in_flight
         scheduler = self.scheduler
@@ -163,6 +235,9 @@ class Engine:
             self._fail_steps()
             raise
 
+    def _sequences(self) -> list[Sequence]:
+        return [*self.scheduler.running, *self.scheduler.waiting]
+
     def _start_forward(self, batch: ScheduledBatch) -> None:
         self._queued = batch
         self._stats.scheduled(batch)
@@ -171,10 +246,16 @@ class Engine:
         self.executor.execute(batch.output)
 
     def _load_adapter(self, sequence: Sequence) -> None:
-        """An adapter counts as loaded only once every worker has it."""
+        """An adapter counts as loaded only once every worker has it. A failure ends its user."""
         adapters = self.scheduler.admission.adapters
-        if (adapter := sequence.adapter) and not adapters.is_loaded(adapter):
+        if not (adapter := sequence.adapter) or adapters.is_loaded(adapter):
+            return
+        try:
             self.executor.control(LoadAdapter(adapters.slot_of(adapter), adapter))
+        except CommandError as error:
+            sequence.page_hashes.make_private()  # Its rows still run, with half an adapter.
+            self._failed.append(sequence.answer.end_without_token("error", str(error)))
+        else:
             adapters.mark_loaded(adapter)
             self.metrics.lora_loads.inc()
 
@@ -201,6 +282,9 @@ class Engine:
         if not result.error:
             self.scheduler.record_cost(step.batch, result)
         self._stats.stepped(result)
+        if self._failed:
+            outputs += self._failed
+            self._failed = []
         return outputs
 
     def _follow_drafts(self, step: Step, timings: Iterable[DraftTiming]) -> None:

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from dovetail_engine.control import Command, CommandError, Result
 from dovetail_engine.core.engine import Engine
 from dovetail_engine.core.sequence import Sequence
+from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.outputs import EngineOutput
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class EngineThread:
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         """None ends the thread."""
         self._busy_since: float | None = None
+        self._frozen = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -52,16 +54,33 @@ class EngineThread:
 
     def control(self, command: Command[Result]) -> Future[list[Result]]:
         """Run a command on every worker, before the next step. One that fails stops no request."""
-        future: Future[list[Result]] = Future()
+        return self._submit(functools.partial(self._engine.control, command))
+
+    def between_steps(self, work: Callable[[], Result]) -> Future[Result]:
+        """Run `work` on the stepping thread, when no step is in flight and all is delivered."""
+
+        def settle_and_work() -> Result:
+            if outputs := self._engine.settle():
+                self._deliver(outputs)
+            return work()
+
+        return self._submit(settle_and_work)
+
+    def freeze(self, frozen: bool) -> Future[None]:
+        """While it is frozen, it runs no step, and its sequences keep all that they have."""
+        return self.between_steps(functools.partial(setattr, self, "_frozen", frozen))
+
+    def _submit(self, work: Callable[[], Result]) -> Future[Result]:
+        future: Future[Result] = Future()
 
         def run() -> None:
             if not future.set_running_or_notify_cancel():
                 return
             try:
-                future.set_result(self._engine.control(command))
+                future.set_result(work())
             except Exception as error:
                 future.set_exception(error)
-                if not isinstance(error, CommandError):
+                if not isinstance(error, CommandError | ModelError):
                     raise
 
         self._calls.put(run)
@@ -85,7 +104,7 @@ class EngineThread:
 
     def _run_calls(self) -> bool:
         """Do what has been asked, and wait until there is something to step. False means stop."""
-        while not (self._engine.load and self._calls.empty()):
+        while self._frozen or not (self._engine.load and self._calls.empty()):
             if (call := self._calls.get()) is None:
                 return False
             call()

@@ -44,6 +44,8 @@ class Intake:
         self.rules = RuleFactory(vocabulary, options)
         self.plugins = Plugins(options.logits_processors)
         self.read_adapter = read_adapter
+        self.weights = ""
+        """The digest of the last update's weights, which is in the key of every cache."""
         self._max_model_len = max_model_len
         self._stats = stats
         overrides = dict(options.override_generation_config or {})
@@ -59,7 +61,7 @@ class Intake:
         self.plugins.check(request.params)
         request = replace(request, params=self.with_defaults(request.params))
         adapter = self.read_adapter(request.adapter) if request.adapter else None
-        sequence = Sequence(request, self.rules, self._max_model_len, adapter)
+        sequence = Sequence(request, self.rules, self._max_model_len, adapter, self.weights)
         answer = sequence.answer
         if answer.prompt_scores is not None or request.pooled:
             return sequence, []  # Its first output needs a pass over the prompt.
@@ -81,13 +83,17 @@ class Intake:
         if self._replay and answer.replay_key and answer.events:
             self._replay.keep(answer.replay_key, answer.events)
 
+    def forget_answers(self) -> None:
+        if self._replay:
+            self._replay.clear()
+
     def _replay_rest(self, sequence: Sequence) -> list[EngineOutput]:
         """Go on with the cache's events, just as with those that came with the request."""
         request = sequence.request
         answer = sequence.answer
         if self._replay is None or answer.finished or answer.expected is not None:
             return []
-        key = self._replay.key(request, answer.thinking_budget)
+        key = self._replay.key(request, answer.thinking_budget, self.weights)
         if key is None:
             return []
         cached = self._replay.find(key)

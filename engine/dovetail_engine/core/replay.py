@@ -60,7 +60,7 @@ class ReplayCache:
         self._lock = threading.Lock()
         self._params_digest = _ParamsDigests()
 
-    def key(self, request: Request, thinking_budget: int | None) -> bytes | None:
+    def key(self, request: Request, thinking_budget: int | None, weights: str) -> bytes | None:
         """A digest of all that can change an event, or None if the answer is not to be repeated.
 
         Fields are left out by name, so a new one is in the key until someone decides otherwise.
@@ -68,13 +68,13 @@ class ReplayCache:
         """
         params = request.params
         greedy = is_greedy(params.temperature or 0, params.top_p or 0, params.top_k or 0)
-        if not greedy and params.seed is None:
+        if request.carried or (not greedy and params.seed is None):
             return None
         apart = {"id", "index", "prompt", "params", "seed", "events", "delivered"}
         noise = None if greedy else (request.seed, request.choice)
         try:
             digests = self._params_digest(params)
-            digests += _digest([_fields(request, but=apart), noise, thinking_budget])
+            digests += _digest([_fields(request, but=apart), noise, thinking_budget, weights])
         except (TypeError, ValueError):  # In Python, a plug-in's arguments can be any object.
             return None
         return hashlib.sha256(digests + array("i", request.prompt)).digest()
@@ -85,6 +85,11 @@ class ReplayCache:
                 return []
             self._entries.move_to_end(key)
         return [TokenEvent(*event) for event in marshal.loads(entry)]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self.used_bytes = 0
 
     def keep(self, key: bytes, events: Sequence[TokenEvent]) -> None:
         """Of two answers under one key, the longer stays."""

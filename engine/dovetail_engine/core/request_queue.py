@@ -1,7 +1,7 @@
 """The sequences that wait for a slot, by priority and in an order that is fair between requests."""
 
 from collections import OrderedDict, deque
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from dovetail_engine.core.sequence import Sequence
 
@@ -16,6 +16,11 @@ class RequestQueue:
 
     def __len__(self) -> int:
         return self._size
+
+    def __iter__(self) -> Iterator[Sequence]:
+        for level in self._levels.values():
+            for queue in level.values():
+                yield from queue
 
     def add(self, sequence: Sequence) -> None:
         self._queue_of(sequence).append(sequence)

@@ -176,7 +176,7 @@ class Scheduler:
                 if (end := start + count) > (last := len(sequence.tokens) - 1):
                     end = progress.scheduled = last
                 progress.computed = end
-                if end // size > start // size and self._prefix_cache:
+                if end // size > start // size and self._shares_pages(sequence):
                     filled = range(start // size, end // size)
                     hashes = self._prefixes.hashes(sequence)
                     self.cache.publish(sequence.allocation.table, hashes, filled)
@@ -190,6 +190,20 @@ class Scheduler:
                 sequence.answer.abandon()
         self.waiting.discard(request_id)
         self._drop_finished()
+
+    def requeue(self, sequences: list[Sequence]) -> None:
+        """These running sequences are computed again from the start. None may be in flight."""
+        for sequence in reversed(sequences):
+            self.admission.requeue(sequence)
+
+    def reset_prefix_cache(self) -> None:
+        """Running sequences keep their pages, which no other can find any more."""
+        self.cache.pool.forget_all()
+        if self.states:
+            self.states.pool.forget_all()
+
+    def _shares_pages(self, sequence: Sequence) -> bool:
+        return self._prefix_cache and not sequence.page_hashes.private
 
     def _batch(
         self, chosen: dict[Sequence, int], drafts: dict[Sequence, list[int]]

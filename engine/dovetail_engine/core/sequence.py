@@ -78,6 +78,7 @@ class Sequence:
         factory: RuleFactory,
         max_model_len: int,
         adapter: AdapterWeights | None = None,
+        weights: str = "",
     ) -> None:
         params = request.params
         self.request = request
@@ -104,7 +105,8 @@ class Sequence:
         self.timestamps = Timestamps(arrived_at=time.monotonic())
         self.tokens = self.answer.tokens
         """The answer's own list, which begins with the prompt."""
-        self.page_hashes = PageHashes(params.cache_salt or "", adapter.digest if adapter else "")
+        adapter_digest = adapter.digest if adapter else ""
+        self.page_hashes = PageHashes(params.cache_salt or "", adapter_digest, weights)
         """These follow from `tokens`, and whoever needs them brings them up to date."""
 
     @property

@@ -32,7 +32,9 @@ NOT_NEEDED = {
         "there is no shared random state. To repeat an answer, give its request a seed.",
         options="seed",
     ),
-    **_because("`lora_modules` or `lora_dir` turns LoRA on.", switches="enable_lora"),
+    **_because(
+        "`lora_modules`, `lora_dir` or `weight_update_dir` turns LoRA on.", switches="enable_lora"
+    ),
     **_because(
         "`max_loras` and `max_lora_rank` alone size the adapters' memory.",
         switches="fully_sharded_loras specialize_active_lora",

@@ -183,6 +183,9 @@ REFUSED = {
             checkpoint_prepare_on_startup enable_sleep_mode enable_tokenizer_info_endpoint
             enable_trace_replay grpc omni
         """,
+    ),
+    **_because(
+        "weights do not travel over NCCL. See `weight_update_dir`.",
         options="weight_transfer_config",
     ),
     **_because("answers are not logged. See `trace_file`.", switches="enable_log_outputs"),

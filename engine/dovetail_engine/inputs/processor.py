@@ -8,7 +8,7 @@ from typing import Self
 
 from dovetail_engine.inputs.prompting import Prompting, PromptingCatalog
 from dovetail_engine.loader.checkpoint import Checkpoint
-from dovetail_engine.loader.lora.catalog import AdapterCatalog
+from dovetail_engine.loader.lora.catalog import AdapterCatalog, PushedAdapters
 from dovetail_engine.protocol.errors import ContextLengthError, RequestError
 from dovetail_engine.protocol.fingerprint import Parts, digest_of, system_fingerprint
 from dovetail_engine.protocol.lora import AdapterRef
@@ -48,10 +48,14 @@ class InputProcessor:
 
     @classmethod
     def load(
-        cls, checkpoint: Checkpoint, options: EngineOptions, max_pooled_tokens: int | None = None
+        cls,
+        checkpoint: Checkpoint,
+        options: EngineOptions,
+        max_pooled_tokens: int | None = None,
+        pushed_adapters: PushedAdapters = dict,
     ) -> Self:
         """`max_pooled_tokens` limits the tokens of all the inputs that are pooled in one call."""
-        adapters = AdapterCatalog(options)
+        adapters = AdapterCatalog(options, pushed_adapters)
         catalog = PromptingCatalog(checkpoint, options)
         max_model_len = options.max_model_len or checkpoint.window
         pooling_window = Window(
@@ -73,9 +77,12 @@ class InputProcessor:
 
     def for_adapter(self, name: str) -> Self | None:
         """Gives a processor for what an adapter's files hold now, or None if it does not exist."""
-        if (adapter := self.adapters.find(name)) is None:
-            return None
-        prompting = self._catalog.of_adapter(name, self.adapters.folder(adapter))
+        adapter = self.adapters.find(name)
+        return self.with_adapter(adapter) if adapter else None
+
+    def with_adapter(self, adapter: AdapterRef) -> Self:
+        """Gives a processor for an adapter that `adapters` has read."""
+        prompting = self._catalog.of_adapter(adapter.name, self.adapters.folder(adapter))
         return replace(self, _prompting=prompting, _adapter=adapter)
 
     def warm_up(self) -> None:
@@ -145,7 +152,7 @@ class InputProcessor:
             if len(ids) > self.max_model_len:  # The other prompts need not be tokenised.
                 raise ContextLengthError(self.max_model_len, len(ids))
             token_prompts.append(ids)
-        return self._with_adapter(fan_out(request_id, token_prompts, params, seeds=seeds))
+        return self._for_the_adapter(fan_out(request_id, token_prompts, params, seeds=seeds))
 
     def chat_requests(
         self, request_id: str, chat: Chat, params: SamplingParams, *, seed: int | None = None
@@ -154,7 +161,7 @@ class InputProcessor:
         ids, turn = self.template.prompt(chat, params, self.max_model_len)
         ids = params.truncated(ids, self.max_model_len)
         seeds = None if seed is None else [seed]
-        return self._with_adapter(fan_out(request_id, [ids], params, turn, seeds))
+        return self._for_the_adapter(fan_out(request_id, [ids], params, turn, seeds))
 
     def embedding_inputs(
         self,
@@ -196,7 +203,7 @@ class InputProcessor:
             )
             for index, each in enumerate(inputs)
         ]
-        return self._with_adapter(requests)
+        return self._for_the_adapter(requests)
 
     @property
     def _pooled_text(self) -> PooledText:
@@ -207,7 +214,7 @@ class InputProcessor:
         size = min(self._prompting.adapter_window or self.max_model_len, self.max_model_len)
         return replace(self._pooling_window, size=size, param=field)
 
-    def _with_adapter(self, requests: list[Request]) -> list[Request]:
+    def _for_the_adapter(self, requests: list[Request]) -> list[Request]:
         if self._adapter is None:
             return requests
         end_tokens = self._prompting.end_tokens

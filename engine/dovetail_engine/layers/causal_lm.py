@@ -147,8 +147,9 @@ class CausalLM(Model):
             self.head = loader.pack([Projection(labels)])
             return
         # Some checkpoints store a tied head a second time. One copy is kept.
-        same = embedding and head.equals(embedding)
-        self.head = self._embedding if same else loader.pack([Projection(head)])
+        same = self.config.tied_head and embedding is not None and head.equals(embedding)
+        tied = loader.packer.ties_head(same)
+        self.head = self._embedding if tied else loader.pack([Projection(head)])
         self.screen = loader.pack_screen(head) if self.screened else None
 
     def _head_name(self, source: TensorSource) -> str:

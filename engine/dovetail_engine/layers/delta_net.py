@@ -76,7 +76,8 @@ class GatedDeltaNet(Module):
             taps = loader.vector(f"{name}.conv1d.weight", shape.channels, 1, TAPS)[:, 0]
         biases = loader.vector(f"{name}.dt_bias", shape.value_heads)
         norm = loader.vector(f"{name}.norm.weight", shape.value_dim)
-        self._weights = DeltaWeights(taps.T.contiguous(), rates, biases, norm, self._eps)
+        taps = loader.keep(taps.T.contiguous())
+        self._weights = DeltaWeights(taps, loader.keep(rates), biases, norm, self._eps)
 
     def forward(self, context: ForwardContext, x: PendingNorm, cache: LayerState) -> Tensor:
         projected = self.input.forward(context, x, "delta_inputs")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from dovetail_kernels.interface import Kernels
+from dovetail_engine.layers.packers import Packer
 from dovetail_kernels.interface.linear import Weight
 from dovetail_kernels.interface.sampling import Screen
 from dovetail_kernels.quantised import SCHEMES, Quantised, Scheme
@@ -26,15 +26,15 @@ class LinearMethod(Protocol):
 
     def equal(self, a: Any, b: Any) -> bool: ...
 
-    def pack(self, kernels: Kernels, data: Any, bias: Tensor | None, dtype: torch.dtype) -> Weight:
+    def pack(self, packer: Packer, data: Any, bias: Tensor | None, dtype: torch.dtype) -> Weight:
         """Copy a matrix to the device, for a model that computes in `dtype`."""
 
     def pack_stack(
-        self, kernels: Kernels, parts: list[Any], biases: Tensor | None, dtype: torch.dtype
+        self, packer: Packer, parts: list[Any], biases: Tensor | None, dtype: torch.dtype
     ) -> Weight:
         """`pack` a matrix for each expert."""
 
-    def pack_screen(self, kernels: Kernels, data: Any, dtype: torch.dtype) -> Screen | None:
+    def pack_screen(self, packer: Packer, data: Any, dtype: torch.dtype) -> Screen | None:
         """A screen for a head, if it would be much smaller than the head itself."""
 
 
@@ -63,19 +63,17 @@ class FloatMethod:
     def equal(self, a: Tensor, b: Tensor) -> bool:
         return torch.equal(a, b)
 
-    def pack(
-        self, kernels: Kernels, data: Tensor, bias: Tensor | None, dtype: torch.dtype
-    ) -> Weight:
-        return kernels.linear.pack(data.to(dtype), bias)
+    def pack(self, packer: Packer, data: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Weight:
+        return packer.pack(data.to(dtype), bias)
 
     def pack_stack(
-        self, kernels: Kernels, parts: list[Tensor], biases: Tensor | None, dtype: torch.dtype
+        self, packer: Packer, parts: list[Tensor], biases: Tensor | None, dtype: torch.dtype
     ) -> Weight:
-        return kernels.linear.pack_stack([part.to(dtype) for part in parts], biases)
+        return packer.pack_stack([part.to(dtype) for part in parts], biases)
 
-    def pack_screen(self, kernels: Kernels, data: Tensor, dtype: torch.dtype) -> Screen | None:
+    def pack_screen(self, packer: Packer, data: Tensor, dtype: torch.dtype) -> Screen | None:
         divides = data.shape[1] % SCHEMES["Q8_0"].block == 0
-        return kernels.sampling.pack_screen(data.to(dtype)) if divides else None
+        return packer.pack_screen(data.to(dtype)) if divides else None
 
 
 @dataclass(frozen=True)
@@ -97,14 +95,14 @@ class BlockMethod:
         return all(torch.equal(x, y) for x, y in pairs if x is not None and y is not None)
 
     def pack(
-        self, kernels: Kernels, data: Quantised, bias: Tensor | None, dtype: torch.dtype
+        self, packer: Packer, data: Quantised, bias: Tensor | None, dtype: torch.dtype
     ) -> Weight:
-        return kernels.linear.pack(data, bias)
+        return packer.pack(data, bias)
 
     def pack_stack(
-        self, kernels: Kernels, parts: list[Quantised], biases: Tensor | None, dtype: torch.dtype
+        self, packer: Packer, parts: list[Quantised], biases: Tensor | None, dtype: torch.dtype
     ) -> Weight:
-        return kernels.linear.pack_stack(parts, biases)
+        return packer.pack_stack(parts, biases)
 
-    def pack_screen(self, kernels: Kernels, data: Quantised, dtype: torch.dtype) -> None:
+    def pack_screen(self, packer: Packer, data: Quantised, dtype: torch.dtype) -> None:
         return None

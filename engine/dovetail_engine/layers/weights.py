@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 
 from dovetail_engine.layers.linear_methods import Matrix
+from dovetail_engine.layers.packers import FirstPacker, Packer
 from dovetail_engine.layers.rope import Rope, long_rope_offset
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.interface.linear import Weight
 from dovetail_kernels.interface.sampling import Screen
+
+RopeTables = dict[tuple[Rope, int], Tensor]
+"""By the rope and the size of a head."""
 
 
 class TensorSource(Protocol):
@@ -77,18 +81,32 @@ class WeightLoader:
         dtype: torch.dtype,
         positions: int,
         short_window: int = 0,
+        *,
+        packer: Packer | None = None,
+        rope_tables: RopeTables | None = None,
     ) -> None:
+        """An update passes a packer that writes in place, and the tables of the first load."""
         self.source = source
+        self.packer = packer or FirstPacker(kernels)
         self._kernels = kernels
         self._dtype = dtype
         self._positions = positions
         self._short_window = short_window
-        self._rope_tables: dict[tuple[Rope, int], Tensor] = {}
+        self._rope_tables = {} if rope_tables is None else rope_tables
         self._shared: dict[str, Projection] = {}
 
     def vector(self, name: str, *shape: int) -> Tensor:
-        """A copy on the device, in fp32."""
-        return self.source.take(name, *shape).to(self._kernels.device, torch.float32, copy=True)
+        """A copy on the device, in fp32. A layer may change it in place while it loads."""
+        stored = self.source.take(name, *shape)
+        return self.keep(stored.to(self._kernels.device, torch.float32, copy=True))
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """A tensor that a layer derives from its weights passes here, so that updates reach it."""
+        return self.packer.keep(tensor)
+
+    def constant(self, name: str) -> float:
+        """A stored number that kernels take as an argument. An update may not change it."""
+        return self.packer.constant(name, float(self.source.take(name, 1)))
 
     def projection(self, name: str, rows: int, columns: int, bias: bool) -> Projection:
         if name in self._shared:
@@ -110,23 +128,21 @@ class WeightLoader:
         matrices = [part.matrix for part in parts]
         biases = [part.bias for part in parts if part.bias is not None]
         bias = torch.cat(biases).to(self._dtype) if biases else None
-        return matrices[0].method.pack(self._kernels, _fused(matrices), bias, self._dtype)
+        return matrices[0].method.pack(self.packer, _fused(matrices), bias, self._dtype)
 
     def pack_stack(self, stacks: Sequence[Stack]) -> Weight:
         """Fuse stacks that have the same method, expert by expert, into one weight."""
         fused = [_fused(matrices) for matrices in zip(*(s.matrices for s in stacks), strict=True)]
         biases = [stack.biases for stack in stacks if stack.biases is not None]
         bias = torch.cat(biases, dim=1).to(self._dtype) if biases else None
-        return stacks[0].matrices[0].method.pack_stack(self._kernels, fused, bias, self._dtype)
+        return stacks[0].matrices[0].method.pack_stack(self.packer, fused, bias, self._dtype)
 
     def pack_screen(self, head: Matrix) -> Screen | None:
-        return head.method.pack_screen(self._kernels, head.data, self._dtype)
+        return head.method.pack_screen(self.packer, head.data, self._dtype)
 
     def pack_floats(self, name: str, rows: int, columns: int, bias: Tensor | None = None) -> Weight:
         """For a matrix that is never quantised at load, such as a router."""
-        return self._kernels.linear.pack(
-            self.source.take(name, rows, columns).to(self._dtype), bias
-        )
+        return self.packer.pack(self.source.take(name, rows, columns).to(self._dtype), bias)
 
     def rope_table(self, rope: Rope, dim: int) -> Tensor:
         """Layers that rotate alike share one table.

@@ -13,6 +13,7 @@ from dovetail_engine.llm.arguments import Lora, Messages, Params, Prompts, Texts
 from dovetail_engine.llm.frontend import Frontend
 from dovetail_engine.llm.job import Job, Result
 from dovetail_engine.llm.pooling import EmbedKeywords, ScoreKeywords
+from dovetail_engine.loader.updates import NamedTensors
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.results import Delta, PoolingRequestOutput, RequestOutput
 
@@ -76,6 +77,13 @@ class AsyncLLM:
     ) -> list[PoolingRequestOutput]:
         job = await asyncio.to_thread(self._frontend.scoring, queries, documents, keywords, lora)
         return await self._results(job)
+
+    async def update_weights(self, weights: str | Path | NamedTensors) -> None:
+        """As `LLM.update_weights`."""
+        try:
+            await asyncio.to_thread(self._frontend.update_weights, weights)
+        finally:
+            self._wake()
 
     async def close(self) -> None:
         """Free the model's memory, threads and processes. Calls in progress raise."""

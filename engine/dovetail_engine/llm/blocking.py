@@ -9,6 +9,7 @@ from dovetail_engine.llm.arguments import Lora, Messages, Params, Prompts, Texts
 from dovetail_engine.llm.frontend import Frontend
 from dovetail_engine.llm.job import Job, Result
 from dovetail_engine.llm.pooling import EmbedKeywords, ScoreKeywords
+from dovetail_engine.loader.updates import NamedTensors
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_engine.protocol.results import Delta, PoolingRequestOutput, RequestOutput
 
@@ -94,6 +95,14 @@ class LLM:
     ) -> list[PoolingRequestOutput]:
         """Give each document's `outputs.score`, against one query or against its own."""
         return self._results(self._frontend.scoring(queries, documents, keywords, lora), use_tqdm)
+
+    def update_weights(self, weights: str | Path | NamedTensors) -> None:
+        """Take new weights, from a checkpoint's folder or as tensors by their names.
+
+        Calls in progress finish first, on the old weights. Weights that do not fit the model raise
+        a `ModelError`, and change nothing.
+        """
+        self._frontend.update_weights(weights)
 
     def close(self) -> None:
         """Free the model's memory, threads and processes."""

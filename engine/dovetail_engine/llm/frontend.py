@@ -3,10 +3,13 @@
 import functools
 import gc
 import random
+import tempfile
 import threading
 import uuid
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +17,7 @@ import torch
 from dovetail_engine.builder import load_engine
 from dovetail_engine.core.engine import Engine
 from dovetail_engine.core.intake import Prepared
-from dovetail_engine.fingerprint import engine_parts
+from dovetail_engine.identity import EngineIdentity
 from dovetail_engine.inputs.processor import InputProcessor
 from dovetail_engine.llm.arguments import (
     Lora,
@@ -28,7 +31,7 @@ from dovetail_engine.llm.arguments import (
     sampling_params,
     text_or_ids,
 )
-from dovetail_engine.llm.job import Job
+from dovetail_engine.llm.job import Job, Result
 from dovetail_engine.llm.pooling import (
     EmbedKeywords,
     ScoreKeywords,
@@ -39,6 +42,7 @@ from dovetail_engine.llm.pooling import (
 )
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.lora.retry import retry_while_changing
+from dovetail_engine.loader.updates import NamedTensors, save_tensors
 from dovetail_engine.protocol.errors import GRAMMAR_BUSY, RequestError
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.params import SamplingParams
@@ -68,9 +72,9 @@ class Frontend:
         self._engine: Engine | None = load_engine(checkpoint, options)
         max_model_len = self.engine.capacity.max_model_len
         self.processor = processor.with_max_model_len(max_model_len)
-        self.engine_parts = engine_parts(
-            checkpoint, options, max_model_len, self.engine.device_parts()
-        )
+        self._identity = EngineIdentity(checkpoint, options, self.engine)
+        self.engine_parts = self._identity.first_parts
+        self._unstarted = weakref.WeakSet[Job[Any]]()
         self._jobs: dict[str, Job[Any]] = {}  # By the id of each request that has been started.
         self._ended = deque[Job[Any]]()
         self._lock = threading.Lock()
@@ -87,11 +91,13 @@ class Frontend:
     def generation(self, prompts: Prompts, params: Params, lora: Lora) -> Job[RequestOutput]:
         self.processor.check_task("generate", self._name, _METHODS)
         batch = listed(prompts)
-        return self._generation_job(
+        make = functools.partial(
+            self._generation_job,
             prompts=batch,
             params=each(params, len(batch), "SamplingParams"),
             adapter_names=each(lora, len(batch), "adapters"),
         )
+        return self._on_one_version(make)
 
     def embedding(
         self, prompts: Prompts, keywords: EmbedKeywords, lora: str | None
@@ -99,7 +105,7 @@ class Frontend:
         params = pooling_params(keywords, EmbedKeywords, "embed")
         self.processor.check_task("embed", self._name, _METHODS)
         read = functools.partial(read_prompts, prompts=listed(prompts), params=params)
-        return self._pooling_job(read, params, lora)
+        return self._on_one_version(functools.partial(self._pooling_job, read, params, lora))
 
     def scoring(
         self, queries: Texts, documents: Texts, keywords: ScoreKeywords, lora: str | None
@@ -109,25 +115,25 @@ class Frontend:
         read = functools.partial(
             read_pairs, queries=listed(queries), documents=listed(documents), params=params
         )
-        return self._pooling_job(read, params, lora)
+        return self._on_one_version(functools.partial(self._pooling_job, read, params, lora))
 
     def start(self, job: Job[Any]) -> None:
         with self._lock:
-            self.engine.add(job.take_sequences())
-            self._jobs |= dict.fromkeys(job.places, job)
+            self._start(job)
 
     def step(self) -> bool:
         """Give each job what one step has for it. Returns whether any work is left."""
         with self._lock:
-            self._abort_ended()
-            try:
-                for output in self.engine.step():
-                    if job := self._jobs.get(output.request_id):
-                        job.inbox.append(output)
-            except BaseException as error:  # The sequences in that step are lost.
-                self._fail_all(error)
-                raise
+            self._step()
             return bool(self.engine.load)
+
+    def update_weights(self, weights: str | Path | NamedTensors) -> None:
+        if isinstance(weights, str | Path):
+            self._update_from(Path(weights).expanduser())
+            return
+        with tempfile.TemporaryDirectory(prefix="dovetail-") as folder:
+            save_tensors(weights, Path(folder), self._identity.checkpoint.config.tied_head)
+            self._update_from(Path(folder))
 
     def end(self, job: Job[Any]) -> None:
         """Abort whatever is unfinished."""
@@ -146,6 +152,45 @@ class Frontend:
             self._engine = None
         gc.collect()
         torch.cuda.empty_cache()
+
+    def _update_from(self, folder: Path) -> None:
+        """Every job that has been made finishes first, on the weights that it was made for."""
+        update = self._identity.read_update(folder)
+        with self._lock:
+            self.engine.check_weights(update)
+            for job in [*self._unstarted]:
+                self._start(job)
+            self._abort_ended()
+            while self.engine.load:
+                self._step()
+            self.engine.settle()
+            self.engine.update_weights(update)
+            self.engine_parts = update.parts
+
+    def _on_one_version(self, make: Callable[[], Job[Result]]) -> Job[Result]:
+        """A job is made again if another thread has changed the weights meanwhile."""
+        while True:
+            parts = self.engine_parts
+            job = make()
+            with self._lock:
+                if parts is self.engine_parts:
+                    self._unstarted.add(job)
+                    return job
+
+    def _start(self, job: Job[Any]) -> None:
+        self._unstarted.discard(job)
+        self.engine.add(job.take_sequences())
+        self._jobs |= dict.fromkeys(job.places, job)
+
+    def _step(self) -> None:
+        self._abort_ended()
+        try:
+            for output in self.engine.step():
+                if job := self._jobs.get(output.request_id):
+                    job.inbox.append(output)
+        except BaseException as error:  # The sequences in that step are lost.
+            self._fail_all(error)
+            raise
 
     def _abort_ended(self) -> None:
         while self._ended:

@@ -1,12 +1,14 @@
 """A checkpoint: a model's config, tokenizer, sampling defaults and weights, in any format."""
 
+import copy
 import functools
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
+from dovetail_engine.layers.comparing import differences
 from dovetail_engine.layers.config import stored_dtype
 from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.weights import TensorSource
@@ -22,6 +24,7 @@ from dovetail_engine.loader.quantise import Q8Source
 from dovetail_engine.loader.safetensors import Safetensors
 from dovetail_engine.loader.turn_ends import find_turn_ends
 from dovetail_engine.loader.weight_files import weight_files
+from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.pooling import Pooling
 from dovetail_engine.text.chat import read_template
 from dovetail_engine.text.tokenizer import Tokenizer, load_wrapped
@@ -49,14 +52,55 @@ class Checkpoint:
     def dtype(self) -> torch.dtype:
         """If the config names no type, this fetches the weights, and their tensors decide."""
         files = self.files
-        if isinstance(files, GGUFFiles) or any(map(files.config.get, ("dtype", "torch_dtype"))):
+        if isinstance(files, GGUFFiles) or _names_dtype(files):
             return self.config.dtype
         return stored_dtype(Safetensors(files.fetch_weights()).float_dtype())
+
+    @property
+    def quantisation_method(self) -> str | None:
+        """As config.json would name it."""
+        files = self.files
+        return "gguf" if isinstance(files, GGUFFiles) else files.quantisation.method or None
 
     def new_model(self) -> Model:
         """The model's layers, with no weights loaded. It has the checkpoint's `dtype`."""
         dtype = None if self.dtype == self.config.dtype else self.dtype
         return _build_model(self.files, self.pooling, dtype)
+
+    def with_weights(self, folder: Path) -> Self:
+        """This model with the weights in a folder. Its tokenizer and its defaults stay.
+
+        The folder's config.json, if it has one, must describe the same layers.
+        """
+        if isinstance(self.files, GGUFFiles):
+            raise ModelError("A model that was loaded from GGUF cannot take new weights.")
+        served = self.new_model()
+        updated = copy.copy(self)
+        if (folder / "config.json").exists():
+            files = self.files.with_weights(folder, own_config=True)
+            self._check_config(files, served)
+            described = _build_model(files, self.pooling)
+            # Gemma rounds a scale to the stored type, so another type can mean other layers.
+            if _names_dtype(files) and not any(differences(served, described)):
+                updated.files = files
+                updated.config = described.config
+                updated.dtype = described.config.dtype
+                return updated
+        updated.files = self.files.with_weights(folder, own_config=False)
+        return updated
+
+    def _check_config(self, files: ModelFiles, served: Model) -> None:
+        assert isinstance(self.files, ModelFiles)
+        kind = files.config.get("model_type")
+        if kind != self.files.config["model_type"]:
+            difference: str | None = f"model_type is {kind!r:.60}"
+        elif files.quantisation != self.files.quantisation:
+            difference = "quantization_config differs"
+        else:
+            described = _build_model(files, self.pooling, self.dtype)
+            difference = next(differences(served, described), None)
+        if difference:
+            raise ModelError(f"config.json is not that of the served model: {difference}.")
 
     def weight_files(self) -> list[Path]:
         if isinstance(self.files, GGUFFiles):
@@ -71,6 +115,10 @@ class Checkpoint:
         else:
             source = Safetensors(self.files.fetch_weights(), self.files.quantisation)
         return Q8Source(source) if quantize == "q8_0" else source
+
+
+def _names_dtype(files: ModelFiles) -> bool:
+    return any(map(files.config.get, ("dtype", "torch_dtype")))
 
 
 def _build_model(

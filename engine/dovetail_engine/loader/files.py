@@ -1,10 +1,11 @@
 """A model's files, in a folder or on the hub. Importing this does not import torch."""
 
 import contextlib
+import copy
 import glob
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from huggingface_hub.utils import disable_progress_bars
 
@@ -71,6 +72,16 @@ def _refuse_unsupported(raw: dict[str, Any], pools: bool) -> None:
         raise ModelError(f"The activation {activation} is not supported, only {wanted}.")
 
 
+def _read_config(folder: Path) -> tuple[dict[str, Any], QuantisationConfig]:
+    config = _text_config(read_json(folder / "config.json"))
+    found = find_quantisation(folder, config)
+    quantisation = QuantisationConfig.parse(found, _has_experts(config))
+    if quantisation.method == "gptq":
+        # These settings give the tensors their values, so the fingerprint must see them.
+        config["quantization_config"] = found
+    return config, quantisation
+
+
 class ModelFiles:
     """An unsupported model is refused from its config, before any weights are downloaded."""
 
@@ -87,12 +98,7 @@ class ModelFiles:
             self._refuse_untagged_gguf()
         if not (self.folder / "config.json").exists():
             raise ModelError(f"{model} has no config.json.")
-        self.config = _text_config(read_json(self.folder / "config.json"))
-        quantisation = find_quantisation(self.folder, self.config)
-        self.quantisation = QuantisationConfig.parse(quantisation, _has_experts(self.config))
-        if self.quantisation.method == "gptq":
-            # These settings give the tensors their values, so the fingerprint must see them.
-            self.config["quantization_config"] = quantisation
+        self.config, self.quantisation = _read_config(self.folder)
         modules = find_modules(self.folder)
         if self.config.get("model_type") in ENCODERS:
             _refuse_unsupported_encoder(self.config)
@@ -103,6 +109,15 @@ class ModelFiles:
                 self._fetch(names)
         self.pooling = read_pooling(self.folder, self.config) or pooling_by_name(model, self.config)
         self.generation_config = read_optional(self.folder / "generation_config.json")
+
+    def with_weights(self, folder: Path, own_config: bool) -> Self:
+        """The same model with the weights of a local folder, and perhaps with its config."""
+        files = copy.copy(self)
+        files.folder = folder
+        files._model = str(folder)
+        if own_config:
+            files.config, files.quantisation = _read_config(folder)
+        return files
 
     def fetch_weights(self) -> Path:
         """The folder that holds the weights. Progress is shown if they must be downloaded."""

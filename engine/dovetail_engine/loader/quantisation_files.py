@@ -11,7 +11,7 @@ def find_quantisation(folder: Path, config: dict[str, Any]) -> Any:
     in_config = config.get("quantization_config") or config.get("compression_config")
     if in_config and (not isinstance(in_config, dict) or in_config.get("quant_method")):
         return in_config
-    for name, translate in _FILES.items():
+    for name, translate in FILES.items():
         if (saved := read_optional(folder / name)) and (settings := translate(saved)):
             return settings | (in_config or {})
     return in_config
@@ -35,7 +35,7 @@ def _modelopt(saved: dict[str, Any]) -> dict[str, Any]:
     return {"quant_method": "fp8" if algorithm == "FP8" else f"modelopt {algorithm}"}
 
 
-_FILES = {
+FILES = {
     "quantize_config.json": _gptq_or_awq,
     "quant_config.json": _gptq_or_awq,
     "quantization_config.json": _gptq_or_awq,

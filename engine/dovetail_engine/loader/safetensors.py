@@ -41,7 +41,11 @@ class _Stored(NamedTuple):
 class Safetensors:
     """A multimodal checkpoint's text model has the names that it would have alone."""
 
-    def __init__(self, folder: Path, config: QuantisationConfig | None = None) -> None:
+    def __init__(
+        self, folder: Path, config: QuantisationConfig | None = None, finite_only: bool = False
+    ) -> None:
+        """With `finite_only`, a float tensor that holds a NaN or an infinity is refused."""
+        self._finite_only = finite_only
         self._unread = {
             plain: _Stored(file, name)
             for file in map(open_tensors, weight_files(folder))
@@ -67,6 +71,8 @@ class Safetensors:
         tensor = self._take_raw(name, shape)
         if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
             raise ModelError(f"{name} is {tensor.dtype}, and the checkpoint has no scales for it.")
+        if self._finite_only and not all(map(math.isfinite, tensor.aminmax())):
+            raise ModelError(f"{name} holds values that are not finite.")
         return tensor
 
     def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:

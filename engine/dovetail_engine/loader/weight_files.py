@@ -47,6 +47,17 @@ def weight_files(folder: Path) -> list[Path]:
     )
 
 
+def safetensors_files(folder: Path) -> list[Path]:
+    """`weight_files`, for a caller that unpickles nothing."""
+    for names in candidates(folder):
+        paths = [folder / name for name in names]
+        if any(path.suffix != ".safetensors" for path in paths):
+            break
+        if names != [SINGLE_FILE] or paths[0].exists():
+            return paths
+    raise ModelError(f"The folder has no {SINGLE_FILE}, and no index of safetensors files.")
+
+
 def _shards(index: Path) -> list[str]:
     places = read_json(index).get("weight_map")
     if not (isinstance(places, dict) and places):

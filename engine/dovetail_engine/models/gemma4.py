@@ -84,7 +84,8 @@ class _DenseAndSparse(SparseMoE):
         name = f"{self.layer}.router"
         count = self.experts.count
         width = self.width
-        self._router_norm = Norm(loader.vector(f"{name}.scale", width) * width**-0.5, self._eps)
+        weight = loader.vector(f"{name}.scale", width).mul_(width**-0.5)
+        self._router_norm = Norm(weight, self._eps)
         scales = loader.vector(f"{name}.per_expert_scale", count)
         inner = self.experts.intermediate_size
         gate_up, down = take_experts(loader.source, self.layer, count, width, inner)
@@ -118,7 +119,7 @@ class _Layer(SandwichLayer):
 
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
-        self._scalar = float(loader.source.take(f"{self.name}.layer_scalar", 1))
+        self._scalar = loader.constant(f"{self.name}.layer_scalar")
 
     def forward(self, context: ForwardContext, residual: ResidualStream, cache: Any) -> None:
         super().forward(context, residual, cache)

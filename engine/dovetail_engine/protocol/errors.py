@@ -11,6 +11,10 @@ GRAMMAR_BUSY = "grammar_busy"
 """The code of a `RequestError` that is no fault of the request, which may be sent again."""
 
 
+PAUSED = "paused"
+"""The code of a `RequestError` for a request that came while a trainer had paused the server."""
+
+
 class ModelError(Exception):
     """A model cannot be served as asked."""
 

@@ -138,6 +138,7 @@ class EngineOptions:
     draft_model: str | None = None
     lora_modules: Sequence[str] | Mapping[str, str] = ()
     lora_dir: str | None = None
+    weight_update_dir: str | None = None
     max_loras: int = 8
     max_lora_rank: int = 64
     async_scheduling: bool | None = None
@@ -156,7 +157,7 @@ class EngineOptions:
 
     @property
     def has_lora(self) -> bool:
-        return bool(self.lora_modules or self.lora_dir)
+        return bool(self.lora_modules or self.lora_dir or self.weight_update_dir)
 
     @property
     def all_on_host(self) -> bool:

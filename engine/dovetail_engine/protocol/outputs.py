@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-FinishReason = Literal["stop", "length", "tool_calls", "error"]
+FinishReason = Literal["stop", "length", "tool_calls", "abort", "error"]
 
 
 class TokenEvent(NamedTuple):

@@ -41,6 +41,8 @@ class Request:
     """An answer to check. It serves as a draft, and the first other token ends the sequence."""
     end_tokens: frozenset[int] = frozenset()
     """Those that its adapter adds to the model's."""
+    carried: bool = False
+    """Whether some of its `events` came from earlier weights."""
 
     @property
     def choice(self) -> int:

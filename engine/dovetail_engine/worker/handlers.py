@@ -6,13 +6,16 @@ from typing import Any
 
 from dovetail_engine.cache.layout import CacheLayout
 from dovetail_engine.control import (
+    CheckWeights,
     Command,
     DescribeWorker,
     LoadAdapter,
+    OverwriteWeights,
     Reply,
     ReportFingerprint,
     WorkerInfo,
 )
+from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_engine.worker.device import device_parts, queues_work
 from dovetail_engine.worker.worker import Worker
@@ -41,6 +44,20 @@ def _load_adapter(command: LoadAdapter, worker: Worker) -> None:
         lora.fill(worker.kernels, command.slot, command.weights.pairs)
     for layer in model.replaceable:
         layer.replace(worker.kernels, command.slot, command.weights.whole, worker.dtype)
+
+
+@handle.register
+def _check_weights(command: CheckWeights, worker: Worker) -> str | None:
+    try:
+        worker.weights.check(worker.open_update(command.update.folder, finite_only=True))
+    except ModelError as error:
+        return str(error)
+    return None
+
+
+@handle.register
+def _overwrite_weights(command: OverwriteWeights, worker: Worker) -> None:
+    worker.weights.overwrite(worker.open_update(command.update.folder))
 
 
 @handle.register

@@ -16,10 +16,12 @@ from dovetail_engine.layers.layer_range import LayerRange
 from dovetail_engine.layers.lora import LoraLimits
 from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.mtp import MTP_MARK
-from dovetail_engine.layers.weights import TensorSource, WeightLoader
+from dovetail_engine.layers.weights import TensorSource
 from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.loader.files import ModelFiles
 from dovetail_engine.loader.lora.catalog import AdapterCatalog
 from dovetail_engine.loader.lora.experts import highest_expert_rank
+from dovetail_engine.loader.quantisation_config import QuantisationConfig
 from dovetail_engine.protocol.errors import OUT_OF_DEVICE_MEMORY, ModelError
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.sampling.host.paths import SamplerPool
@@ -27,6 +29,7 @@ from dovetail_engine.text.vocabulary import Vocabulary
 from dovetail_engine.worker.device import choose_device, choose_dtype
 from dovetail_engine.worker.pooler import Pooler
 from dovetail_engine.worker.sampler import Sampler
+from dovetail_engine.worker.updating import LoadedWeights
 from dovetail_engine.worker.worker import LoadedDraft, ModelShard, Worker
 from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.interface import Kernels
@@ -45,13 +48,22 @@ class ModelSource:
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     draft: "ModelSource | None" = None
     """A small model that drafts for this one. The first stage loads it."""
+    quantisation: QuantisationConfig | None = None
+    """That of its safetensors files, and so of any that update it."""
 
     @classmethod
     def open(cls, checkpoint: Checkpoint, options: EngineOptions) -> Self:
         choose_device(options)  # A missing GPU is reported before the weights are downloaded.
         weights = checkpoint.open_weights(options.quantize)
         vocabulary = checkpoint.tokenizer.vocabulary
-        return cls(checkpoint.new_model(), weights, vocabulary, checkpoint.sampling_defaults)
+        files = checkpoint.files
+        return cls(
+            checkpoint.new_model(),
+            weights,
+            vocabulary,
+            checkpoint.sampling_defaults,
+            quantisation=files.quantisation if isinstance(files, ModelFiles) else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -80,13 +92,13 @@ class _LoadPlan:
             state_bytes=self.layout.state_bytes(caches),
         )
 
-    def load(self, capacity: Capacity) -> None:
-        loader = WeightLoader(
-            self.weights, self.kernels, self.dtype, capacity.max_model_len, capacity.short_window
+    def load(self, capacity: Capacity) -> LoadedWeights:
+        loaded = LoadedWeights(
+            self.model, self.layer_range, self.weights, self.kernels, self.dtype, capacity
         )
-        self.model.load(self.layer_range, loader)
         for lora in self.model.adaptable(self.layer_range):
             lora.allocate(self.kernels, self.lora_limits, self.dtype)
+        return loaded
 
 
 def load_shard(
@@ -120,9 +132,11 @@ def load_shard(
     sizing.check_fit(needs, options, memory.free)
 
     with explaining_out_of_memory():
-        plan.load(wanted)
+        weights = plan.load(wanted)
         shard = ModelShard(
             model=model,
+            weights=weights,
+            quantisation=source.quantisation,
             kernels=kernels,
             dtype=dtype,
             options=options,

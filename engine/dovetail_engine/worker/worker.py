@@ -1,5 +1,6 @@
 """One device's part of a model: its layers and their pages, and on the last stage the sampler."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from torch import Tensor
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.layers.model import Model
+from dovetail_engine.loader.quantisation_config import QuantisationConfig
+from dovetail_engine.loader.updates import open_update
 from dovetail_engine.protocol.errors import OUT_OF_DEVICE_MEMORY
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.step import (
@@ -25,6 +28,7 @@ from dovetail_engine.worker.model_runner import ModelRunner, dummy_step
 from dovetail_engine.worker.pooler import Pooler
 from dovetail_engine.worker.sampler import Pending, Sampler
 from dovetail_engine.worker.step_tail import StepDraws
+from dovetail_engine.worker.updating import LoadedWeights
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.interface.lora import LoraPair
 
@@ -45,6 +49,8 @@ class ModelShard:
     """One stage's weights on its device. A `Worker` adds the KV cache, which is sized later."""
 
     model: Model
+    weights: LoadedWeights
+    quantisation: QuantisationConfig | None
     kernels: Kernels
     dtype: torch.dtype
     options: EngineOptions
@@ -80,6 +86,10 @@ class Worker:
     ) -> None:
         """It reserves its pages and runs each kernel, so that no request waits for the compiler."""
         self.model = shard.model
+        self.weights = shard.weights
+        self.open_update = functools.partial(
+            open_update, quantisation=shard.quantisation, quantize=shard.options.quantize
+        )
         self.kernels = shard.kernels
         self.dtype = shard.dtype
         self.options = shard.options

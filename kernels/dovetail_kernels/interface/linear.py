@@ -42,6 +42,11 @@ class LinearKernels(Protocol):
         The arguments must have the shapes and the format of those that `pack` was given.
         """
 
+    def overwrite_stack(
+        self, weight: Weight, matrices: Sequence[Tensor | Quantised], biases: Tensor | None = None
+    ) -> None:
+        """`overwrite`, for what `pack_stack` gave."""
+
     def embed(self, ids: Tensor, table: Weight, out: Tensor) -> None:
         """`out[r] = table[ids[r]]`, for int32 ids."""
 

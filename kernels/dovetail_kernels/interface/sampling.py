@@ -98,6 +98,9 @@ class SamplingKernels(Protocol):
     def pack_screen(self, matrix: Tensor) -> Screen:
         """For a float matrix whose rows divide into blocks of 32."""
 
+    def overwrite_screen(self, screen: Screen, matrix: Tensor) -> None:
+        """Make it the screen of another matrix of the same shape and type, in place."""
+
     def head_topk(
         self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None
     ) -> tuple[Candidates, Summary]:

@@ -22,6 +22,7 @@ from dovetail_serve.cli.ports import cannot_listen, reserved_port
 from dovetail_serve.cluster import local, ray_compat
 from dovetail_serve.cluster.addresses import authority
 from dovetail_serve.cluster.messages import ModelState
+from dovetail_serve.cluster.training.state import StateStore
 from dovetail_serve.settings import Settings, SettingsError
 
 if TYPE_CHECKING:
@@ -35,7 +36,8 @@ console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
 def serve_until_stopped(settings: Settings, address: str | None) -> None:
     _stop_on_signals()
-    with _joined_cluster(settings, address) if address else _own_cluster(settings):
+    cluster = _joined_cluster(settings, address) if address else _own_cluster(settings)
+    with _removing_copies(settings), cluster:
         application = build(settings, private_cluster=address is None)
         _refuse_if_deployed()  # Outside the `try`, which would delete the other's application.
         try:
@@ -58,6 +60,17 @@ def serve_until_stopped(settings: Settings, address: str | None) -> None:
 def _stop_on_signals() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+
+
+@contextlib.contextmanager
+def _removing_copies(settings: Settings) -> Iterator[None]:
+    """Delete the server's copies of what trainers sent, once its processes have ended."""
+    try:
+        yield
+    finally:
+        for model_settings in settings.each_model():
+            if model_settings.weight_update_dir:
+                StateStore(model_settings).remove_ended_runs()
 
 
 def _fetch(settings: Settings) -> None:

@@ -15,3 +15,11 @@ async def ask_all(replicas: DeploymentHandle, method: str, timeout_s: float = 3)
     except (TimeoutError, DeploymentUnavailableError):
         return []
     return [each for each in replies if each is not None and not isinstance(each, BaseException)]
+
+
+async def tell_all(replicas: DeploymentHandle, method: str, argument: object) -> list[Any]:
+    """Wait for every replica's reply, or for the error of its death."""
+    try:
+        return await replicas.broadcast(method, argument).results_async(return_exceptions=True)
+    except DeploymentUnavailableError:
+        return []

@@ -28,10 +28,14 @@ from dovetail_serve.cluster.messages import (
     ReplicaStatus,
     Unhealthy,
 )
+from dovetail_serve.cluster.training.follower import StateFollower
+from dovetail_serve.cluster.training.orders import Order, OrderResult
+from dovetail_serve.cluster.training.state import StateStore
 from dovetail_serve.settings import Settings
 
 if TYPE_CHECKING:
     from dovetail_engine.core.engine import Engine
+    from dovetail_engine.identity import EngineIdentity
 
 log = logging.getLogger(__name__)
 
@@ -58,16 +62,16 @@ class EngineServer:
     def __init__(
         self,
         engine: "Engine",
-        parts: Parts,
+        identity: "EngineIdentity",
         settings: Settings,
         name: str,
         is_dead: Callable[[str], bool],
     ) -> None:
-        """`parts` go into the fingerprint. `is_dead` is asked about callers, by their names."""
+        """`is_dead` is asked about callers, by their names."""
         from dovetail_engine.core.engine_thread import EngineThread
 
         self._engine = engine
-        self._parts = parts
+        self._first_parts = identity.first_parts
         self._name = name
         self._is_dead = is_dead
         self._limit = self._engine.capacity.max_batch_size + settings.max_queued_requests
@@ -90,6 +94,24 @@ class EngineServer:
             deliver=self._sort,
             on_failure=lambda error: loop.call_soon_threadsafe(self.fail, f"raised {error!r}"),
         )
+        self._follower = None
+        if settings.run:
+            self._follower = StateFollower(
+                StateStore(settings), engine, identity, self._thread, self._sort, self.fail
+            )
+
+    @property
+    def _parts(self) -> Parts:
+        return self._follower.parts if self._follower else self._first_parts
+
+    async def start(self) -> None:
+        """Wait for the weights that trainers have sent so far."""
+        if self._follower:
+            await self._follower.start()
+
+    async def obey(self, order: Order) -> OrderResult:
+        """During an edit that turns trainers' routes on, an old replica has nothing to do."""
+        return await self._follower.obey(order) if self._follower else OrderResult()
 
     async def generate(
         self, job: GenerateCall
@@ -136,7 +158,7 @@ class EngineServer:
                 log.exception("An answer failed.")
             feed.refuse(job.ticket, None)
 
-    async def _answer(self, job: GenerateCall, feed: Feed) -> Unhealthy | Exception | None:
+    async def _answer(self, job: GenerateCall, feed: Feed) -> Refusal | Exception | None:
         """Run an answer, whose outputs go to the feed. Cancelling this aborts the answer."""
         request_id = job.requests[0].id
         priority = job.requests[0].params.priority
@@ -147,8 +169,13 @@ class EngineServer:
         feed.answers += 1
         feed.note_received(job.ticket)
         sequences = []
+        follower = self._follower
         try:
             try:
+                if follower:
+                    await follower.enter(job, feed, ended)
+                    if ended.done() or (job.parts and job.parts != follower.parts):
+                        return (Unhealthy if ended.done() else OtherFingerprint)(self._name)
                 prepared = await self._loop.run_in_executor(
                     self._preparing, self._engine.prepare_all, job.requests
                 )
@@ -158,10 +185,12 @@ class EngineServer:
                 log.exception("A request could not be prepared.")
                 return RuntimeError(repr(error))
             if not answer.ended.done():
+                sequences = [sequence for sequence, _ in prepared]
+                if follower:
+                    follower.prepared(job, feed, sequences)
                 feed.note_admitted(job.ticket)
                 if job.streamed:
                     feed.hurry()
-                sequences = [sequence for sequence, _ in prepared]
                 self._sort([output for _, folded in prepared for output in folded])
                 self._thread.add(sequences)
             if await answer.ended:
@@ -178,6 +207,8 @@ class EngineServer:
                 forget = functools.partial(self._aborting.remove, request_id)
                 self._thread.abort(sequences, then=lambda: self._loop.call_soon_threadsafe(forget))
             self._count(answer, 0)
+            if follower:
+                follower.leave(job, feed)
 
     @property
     def adapters(self) -> tuple[str, ...]:
@@ -195,6 +226,8 @@ class EngineServer:
 
     def stop(self) -> None:
         """Call this before the event loop closes, since the step thread hands it work."""
+        if self._follower:
+            self._follower.stop()
         self._thread.stop()
 
     def _is_full(self, priority: int) -> bool:

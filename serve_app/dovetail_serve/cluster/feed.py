@@ -12,7 +12,14 @@ from typing import Any
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_serve.cluster import feed_socket
 from dovetail_serve.cluster.feed_message import FeedMessage, Piece
-from dovetail_serve.cluster.messages import HEARTBEAT_S, Abort, FeedMoved, GenerateCall, Refusal
+from dovetail_serve.cluster.messages import (
+    HEARTBEAT_S,
+    Abort,
+    FeedMoved,
+    GenerateCall,
+    Refusal,
+    WeightsNote,
+)
 
 _UNHURRIED_S = 0.5
 """How long a feed may hold what no client is waiting for."""
@@ -21,7 +28,7 @@ _UNHURRIED_S = 0.5
 class Feed:
     """Gathers what a replica has for one ingress, and sends all of it at each wake-up.
 
-    Any thread may call `add` and `hurry`.
+    Any thread may call `add`, `note_weights` and `hurry`.
     """
 
     def __init__(
@@ -55,6 +62,10 @@ class Feed:
     def note_admitted(self, ticket: str) -> None:
         with self._lock:
             self._next_message.admitted.append(ticket)
+
+    def note_weights(self, ticket: str, note: WeightsNote) -> None:
+        with self._lock:
+            self._next_message.weights.append((ticket, note))
 
     def refuse(self, ticket: str, refusal: Refusal | Exception | None) -> None:
         with self._lock:

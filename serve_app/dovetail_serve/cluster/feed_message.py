@@ -6,7 +6,7 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent, plain_event
-from dovetail_serve.cluster.messages import Refusal
+from dovetail_serve.cluster.messages import Refusal, WeightsNote
 
 MAX_PIECE_BYTES = 1 << 20
 """Serve's gRPC refuses a message over 4 MiB by default, which would end every answer of a feed."""
@@ -30,15 +30,17 @@ class FeedMessage(NamedTuple):
     """Once decoded, each has its ticket as its `request_id`."""
     refused: list[tuple[str, Refusal | Exception | None]]
     """What calls would have yielded, had they not come down the socket. None is for a failure."""
+    weights: list[tuple[str, WeightsNote]]
 
     @classmethod
     def empty(cls) -> "FeedMessage":
-        return cls(received=[], admitted=[], tickets=[], outputs=[], refused=[])
+        return cls(received=[], admitted=[], tickets=[], outputs=[], refused=[], weights=[])
 
     def encode(self) -> bytes:
         """The outputs are taken apart, since pickle is several times slower on named tuples."""
         pack = _pack_rows if len(self.outputs) < _COLUMNS_FROM else _pack_columns
-        message = self.received, self.admitted, self.tickets, pack(self.outputs), self.refused
+        outputs = pack(self.outputs)
+        message = self.received, self.admitted, self.tickets, outputs, self.refused, self.weights
         return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
 
     def pieces(self) -> Iterator[Piece]:
@@ -49,9 +51,9 @@ class FeedMessage(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes | bytearray) -> "FeedMessage":
-        received, admitted, tickets, packed, refused = pickle.loads(data)
+        received, admitted, tickets, packed, refused, weights = pickle.loads(data)
         unpack = _unpack_rows if len(tickets) < _COLUMNS_FROM else _unpack_columns
-        return cls(received, admitted, tickets, unpack(tickets, packed), refused)
+        return cls(received, admitted, tickets, unpack(tickets, packed), refused, weights)
 
 
 def _pack_rows(outputs: Sequence[EngineOutput]) -> list[tuple[Any, ...]]:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_engine.protocol.pooling import Task
 from dovetail_engine.protocol.request import Request
+from dovetail_serve.cluster.training.orders import CatchUp
 
 HEARTBEAT_S = 2
 """A feed with nothing to carry sends an empty message this often, or ends if it has no answers."""
@@ -55,6 +56,8 @@ class GenerateCall(NamedTuple):
     """This call's name on the feed. Another call for the same answer has another ticket."""
     parts: Parts | None = None
     """Those of the fingerprint of the engine that began the answer. No other may go on with it."""
+    catch_up: CatchUp = CatchUp()
+    """What trainers had asked for when the request came. A replica that is behind waits for it."""
 
 
 class Abort(NamedTuple):
@@ -86,6 +89,15 @@ class FeedMoved(NamedTuple):
 class Admitted(NamedTuple):
     replica: str
     parts: Parts
+
+
+class WeightsNote(NamedTuple):
+    """A replica whose weights can change says which an answer has, at admission and at a change."""
+
+    version: str
+    parts: Parts
+    starts: dict[int, int] | None = None
+    """At a change: how many tokens each unfinished sequence had by then."""
 
 
 class QueueFull(NamedTuple):

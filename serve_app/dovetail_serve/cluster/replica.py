@@ -11,7 +11,6 @@ from prometheus_client import Metric
 from ray import serve
 
 from dovetail_engine.protocol.errors import ModelError
-from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_serve.cluster import placement, ray_compat
 from dovetail_serve.cluster.autoscaling import ADAPTERS, DEPTH
@@ -31,20 +30,24 @@ from dovetail_serve.cluster.messages import (
     Refusal,
     ReplicaStatus,
 )
+from dovetail_serve.cluster.training.orders import Order, OrderResult
 from dovetail_serve.logs import log_to_stderr
 from dovetail_serve.settings import Settings
 
 if TYPE_CHECKING:
     from dovetail_engine.core.engine import Engine
+    from dovetail_engine.identity import EngineIdentity
     from dovetail_serve.cluster.stages import StageActors
 
 log = logging.getLogger(__name__)
 
 
-def load_replica(settings: Settings, replica: str) -> tuple["Engine", Parts, "StageActors | None"]:
+def load_replica(
+    settings: Settings, replica: str
+) -> tuple["Engine", "EngineIdentity", "StageActors | None"]:
     # Imported here, so that the process that builds the application needs no torch.
     from dovetail_engine.builder import load_engine
-    from dovetail_engine.fingerprint import engine_parts
+    from dovetail_engine.identity import EngineIdentity
     from dovetail_engine.loader.checkpoint import Checkpoint
     from dovetail_serve.cluster.sampler_pool import ActorPool
     from dovetail_serve.cluster.stages import StageActors
@@ -57,8 +60,7 @@ def load_replica(settings: Settings, replica: str) -> tuple["Engine", Parts, "St
     engine = load_engine(checkpoint, options, metrics, pool, remote_stages, paced=True)
     if not checkpoint.pooling:
         engine.warm_up()
-    parts = engine_parts(checkpoint, options, engine.capacity.max_model_len, engine.device_parts())
-    return engine, parts, remote_stages
+    return engine, EngineIdentity(checkpoint, options, engine), remote_stages
 
 
 class EngineReplica:
@@ -103,6 +105,9 @@ class EngineReplica:
     async def status(self) -> ReplicaStatus | None:
         return self.server.status() if self.server else None
 
+    async def obey(self, order: Order) -> OrderResult | None:
+        return await self.server.obey(order) if self.server else None
+
     async def load_report(self) -> LoadReport:
         return LoadReport(self._context.code_version, None if self.server else self._cause)
 
@@ -129,7 +134,7 @@ class EngineReplica:
 
     async def _start(self) -> None:
         try:
-            engine, parts, remote_stages = await asyncio.to_thread(
+            engine, identity, remote_stages = await asyncio.to_thread(
                 load_replica, self._settings, self._name
             )
         except Exception as error:
@@ -142,13 +147,15 @@ class EngineReplica:
             return
         collect_garbage_less_often()
         # Ray cancels a dead caller's calls over gRPC, but lets its actor calls run on.
-        self.server = server = EngineServer(
+        server = EngineServer(
             engine,
-            parts,
+            identity,
             self._settings,
             self._name,
             lambda name: self._ingress_deaths(name).done(),
         )
+        await server.start()
+        self.server = server
         if remote_stages:
             self._stage_watch = asyncio.create_task(remote_stages.first_loss())
             self._stage_watch.add_done_callback(lambda _: server.fail("has lost one of its stages"))

@@ -8,6 +8,7 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, R
 from dovetail_serve.cluster import ray_compat
 from dovetail_serve.cluster.affinity import PrefixAffinity
 from dovetail_serve.cluster.autoscaling import ADAPTERS, DEPTH
+from dovetail_serve.cluster.messages import GenerateCall
 
 
 class PrefixRouter(RequestRouter):
@@ -24,7 +25,7 @@ class PrefixRouter(RequestRouter):
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
-        if pending_request is None:
+        if pending_request is None or not isinstance(pending_request.args[0], GenerateCall):
             return [candidate_replicas]
         ray_compat.back_off_between_tries(pending_request)
         (job,) = pending_request.args

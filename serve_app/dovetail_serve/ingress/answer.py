@@ -13,7 +13,6 @@ from typing import Self
 
 from ray.serve.exceptions import DeploymentUnavailableError
 
-from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
 from dovetail_engine.protocol.request import Request
 from dovetail_serve.cluster.messages import (
@@ -26,8 +25,10 @@ from dovetail_serve.cluster.messages import (
     Refusal,
     Unhealthy,
 )
+from dovetail_serve.cluster.training.orders import CatchUp
 from dovetail_serve.ingress.errors import ApiError, not_loaded
 from dovetail_serve.ingress.feeds import Attempt, Feeds, Verdict
+from dovetail_serve.ingress.weight_history import VersionSpan, WeightHistory
 
 MAX_BACKLOG = 1 << 16
 """How many outputs a client may leave unread before its stream is ended."""
@@ -63,14 +64,20 @@ class Answer:
     _attempt: Attempt
 
     def __init__(
-        self, feeds: Feeds, requests: list[Request], streamed: bool, on_resume: Callable[[], None]
+        self,
+        feeds: Feeds,
+        requests: list[Request],
+        streamed: bool,
+        on_resume: Callable[[], None],
+        catch_up: CatchUp | None = None,
     ) -> None:
         self.requests = requests
         self.completion_tokens = 0
         self.reasoning_tokens = 0
         self.resumes = 0
-        self.engine_parts: Parts = {}
-        """Those of the fingerprint of the engine that first admits it."""
+        self.weights = WeightHistory(range(len(requests)))
+        self._catch_up = catch_up or CatchUp()
+        self._lengths: dict[int, int] = {}  # Of the sequences that have finished.
         self._feeds = feeds
         self._streamed = streamed
         self._on_resume = on_resume
@@ -91,6 +98,10 @@ class Answer:
     @property
     def cached_tokens(self) -> int:
         return sum(self._cached.values())
+
+    def version_spans(self, sequence: int) -> list[VersionSpan]:
+        """For a sequence whose last output has come."""
+        return self.weights.spans(sequence, self._lengths[sequence])
 
     async def __aenter__(self) -> Self:
         try:
@@ -124,19 +135,28 @@ class Answer:
         # A list of ints is unpickled in one call, which would hold up the replica's step loop.
         prompts = {id(request.prompt): request.prompt for request in self.requests}
         packed = {key: array("i", prompt) for key, prompt in prompts.items()}
+        carried = self.weights.mixed
         requests = []
         for index, events in self._unfinished.items():
             request = self.requests[index]
             prompt = packed[id(request.prompt)]
             done = tuple(events)
-            requests.append(replace(request, prompt=prompt, events=done, delivered=len(done)))
-        job = GenerateCall(requests, self._streamed, self._failed_on, parts=self.engine_parts)
+            requests.append(
+                replace(request, prompt=prompt, events=done, delivered=len(done), carried=carried)
+            )
+        job = GenerateCall(
+            requests,
+            self._streamed,
+            self._failed_on,
+            parts=self.weights.parts,
+            catch_up=self._catch_up,
+        )
         deadline = time.monotonic() + REPLICA_WAIT_S
         first_stranger = None
         while True:
             verdict = await self._ask(job, deadline)
             if isinstance(verdict, Admitted):
-                self.engine_parts = verdict.parts
+                self.weights.admitted(verdict.parts)
                 return verdict.replica
             self._feeds.close(self._attempt)
             if isinstance(verdict, DeploymentUnavailableError) or time.monotonic() > deadline:
@@ -161,7 +181,10 @@ class Answer:
 
     async def _ask(self, job: GenerateCall, deadline: float) -> Verdict | None:
         """Make one call, waiting for a replica to start if need be. None means that it was lost."""
-        self._attempt = attempt = self._feeds.call(job, self._accept, self._wake)
+        self._attempt = attempt = self._feeds.call(
+            job, self._accept, self._wake, self.weights.record
+        )
+
         sent_at = time.monotonic()
         while True:
             with contextlib.suppress(TimeoutError):
@@ -169,9 +192,11 @@ class Answer:
                     await attempt.decided.wait()
             if attempt.decided.is_set():
                 return attempt.verdict
-            if time.monotonic() > deadline or (attempt.feed is None and self._feeds.unavailable):
+            if attempt.feed is not None:  # A replica has it, and may hold it through a pause.
+                continue
+            if time.monotonic() > deadline or self._feeds.unavailable:
                 raise _no_replica()
-            if attempt.feed is None and time.monotonic() - sent_at > SILENCE_S:
+            if time.monotonic() - sent_at > SILENCE_S:
                 # It may have gone to a frozen replica, or to a node that has vanished.
                 self._feeds.start_new_feeds()
                 return Unhealthy("")
@@ -223,7 +248,7 @@ class Answer:
             self.completion_tokens += 1
         self._unread.append(output)
         if reason:
-            del self._unfinished[sequence]
+            self._lengths[sequence] = len(self._unfinished.pop(sequence))
             self.reasoning_tokens += output.reasoning_tokens
             if not self._unfinished:
                 self._feeds.close(self._attempt, finished=True)

@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from dovetail_engine.protocol.errors import PAUSED
 from dovetail_engine.protocol.outputs import EngineOutput, ToolCallDelta
 from dovetail_serve.ingress.encoding import HOLE, Template
+from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.generation import (
     BodyT,
     Encode,
@@ -105,6 +107,10 @@ class BlockGeneration(Generation[BodyT, EventT, ReplyT]):
             for piece in pieces(text):
                 if event := self.added(blocks[-1], piece):
                     yield event
+        if output.finish_reason == "abort":  # These protocols have no such reason.
+            raise ApiError(
+                503, "A trainer paused generation, which ended this answer.", code=PAUSED
+            )
         if output.finish_reason:
             if blocks:
                 blocks[-1].cut_off = output.finish_reason == "length"

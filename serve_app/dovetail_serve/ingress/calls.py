@@ -3,13 +3,17 @@
 import asyncio
 import contextlib
 import json
+import os
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any
 
 import pydantic_core
 
+from dovetail_engine.loader.updates import NamedTensors
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_serve.ingress.catalog import Catalog
+from dovetail_serve.ingress.control import routes as control
+from dovetail_serve.ingress.control.wire import VersionedFields
 from dovetail_serve.ingress.encoding import encode_in_pieces
 from dovetail_serve.ingress.engine_call import EngineCall
 from dovetail_serve.ingress.errors import ApiError
@@ -57,6 +61,14 @@ class RouteCalls:
                 assert isinstance(call, Generation), "The other routes refuse to stream."
                 async for event in call.each_event():
                     yield event
+
+    async def update_weights(
+        self, weights: str | os.PathLike[str] | NamedTensors, fields: Mapping[str, Any]
+    ) -> Json:
+        with self._reporting():
+            parsed = parse_body(_encode(fields), VersionedFields)
+            source = os.fspath(weights) if isinstance(weights, os.PathLike) else weights
+            return dict(await control.update(self._catalog, parsed, source, "weights"))
 
     async def _start(self, path: str, body: object, exchange: Exchange) -> EngineCall[Any, Any]:
         kind = _KINDS[path]

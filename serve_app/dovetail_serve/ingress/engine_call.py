@@ -62,8 +62,15 @@ class EngineCall(ABC, Generic[CallBodyT, ReplyT]):
         """Wait for admission. Closing `cleanup` aborts whatever is unfinished by then."""
         with self.body.errors_in_protocol_terms():
             await cleanup.enter_async_context(self.answer)
+        self.set_fingerprint()
+        self.answer.weights.watch(self.set_fingerprint)
+
+    def set_fingerprint(self) -> None:
+        """This is called again if a pause carries the answer over to new weights."""
         rendered_on = datetime.date.fromtimestamp(self.created)  # Admission can pass midnight.
-        self.fingerprint = self.processor.fingerprint(self.answer.engine_parts, rendered_on)
+        self.fingerprint = self.processor.fingerprint(
+            self.answer.weights.reported_parts, rendered_on
+        )
 
     @abstractmethod
     def make_requests(self) -> list[Request]: ...

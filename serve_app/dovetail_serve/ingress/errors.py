@@ -2,12 +2,12 @@
 
 import logging
 
-from dovetail_engine.protocol.errors import GRAMMAR_BUSY, RequestError
+from dovetail_engine.protocol.errors import GRAMMAR_BUSY, PAUSED, RequestError
 from dovetail_engine.protocol.lora import ADAPTER_CHANGING
 
 log = logging.getLogger(__name__)
 
-_STATUSES: dict[str | None, int] = {GRAMMAR_BUSY: 429, ADAPTER_CHANGING: 503}
+_STATUSES: dict[str | None, int] = {GRAMMAR_BUSY: 429, ADAPTER_CHANGING: 503, PAUSED: 503}
 """These codes are no fault of the request. Any other is a 400."""
 
 

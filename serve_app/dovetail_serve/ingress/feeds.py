@@ -18,7 +18,7 @@ from ray.serve.handle import DeploymentHandle
 
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_serve.cluster import feed_socket, ray_compat
-from dovetail_serve.cluster.broadcast import ask_all
+from dovetail_serve.cluster.broadcast import ask_all, tell_all
 from dovetail_serve.cluster.feed_message import FeedMessage
 from dovetail_serve.cluster.messages import (
     SILENCE_S,
@@ -31,7 +31,9 @@ from dovetail_serve.cluster.messages import (
     QueueFull,
     Refusal,
     Unhealthy,
+    WeightsNote,
 )
+from dovetail_serve.cluster.training.orders import Order, OrderResult
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +51,14 @@ class Attempt:
     """One call for one answer."""
 
     def __init__(
-        self, ticket: str, accept: Callable[[EngineOutput], None], wake: Callable[[], None]
+        self,
+        ticket: str,
+        accept: Callable[[EngineOutput], None],
+        wake: Callable[[], None],
+        note_weights: Callable[[WeightsNote], None],
     ) -> None:
         self.ticket = ticket
+        self.note_weights = note_weights
         self.accept = accept
         self.wake = wake
         """`accept` is given each output, and `wake` is called soon after one or more of them."""
@@ -106,11 +113,24 @@ class Feeds:
     async def ask_all(self, method: str) -> list[Any]:
         return await ask_all(self._engines, method)
 
+    async def order_all(self, order: Order) -> list[OrderResult | BaseException | None]:
+        """Give each replica's result, the error of its death, or None if it has no model."""
+        return await tell_all(self._engines, "obey", order)
+
+    async def order_one(self, order: Order) -> OrderResult | None:
+        """This starts a replica, if the model has scaled to none."""
+        result: OrderResult | None = await self._engines.options(method_name="obey").remote(order)
+        return result
+
     def call(
-        self, job: GenerateCall, accept: Callable[[EngineOutput], None], wake: Callable[[], None]
+        self,
+        job: GenerateCall,
+        accept: Callable[[EngineOutput], None],
+        wake: Callable[[], None],
+        note_weights: Callable[[WeightsNote], None],
     ) -> Attempt:
         ticket = next(self._tickets)
-        attempt = self._attempts[ticket] = Attempt(ticket, accept, wake)
+        attempt = self._attempts[ticket] = Attempt(ticket, accept, wake, note_weights)
         job = job._replace(caller=self._caller, ticket=ticket)
         shortcut = self._shortcut
         if shortcut and ray_compat.routes_only_to(self._generate, shortcut.replica):
@@ -222,6 +242,9 @@ class Feeds:
         due = self._due
         for attempt in filter(None, map(find, message.received)):
             attempt.feed = feed
+        for ticket, note in message.weights:
+            if noted := find(ticket):
+                noted.note_weights(note)
         for attempt in filter(None, map(find, message.admitted)):
             attempt.decide(admitted)
         waking = bool(due)

@@ -15,6 +15,7 @@ from dovetail_serve.ingress.anthropic import replies as anthropic_replies
 from dovetail_serve.ingress.anthropic import routes as anthropic
 from dovetail_serve.ingress.auth import RequireKey
 from dovetail_serve.ingress.catalog import Catalog
+from dovetail_serve.ingress.control import routes as control
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.http import docs, monitoring
 from dovetail_serve.ingress.http.cors import CorsHeaders, RequireOrigin
@@ -26,7 +27,7 @@ from dovetail_serve.ingress.openai import replies as openai_replies
 from dovetail_serve.ingress.openai import routes as openai
 from dovetail_serve.ingress.playground import routes as playground
 
-API = (openai.routes, anthropic.routes, monitoring.routes)
+API = (openai.routes, anthropic.routes, control.routes, monitoring.routes)
 OPERATIONS = [operation for routes in API for operation in routes.operations]
 
 

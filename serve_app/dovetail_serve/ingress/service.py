@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 from dovetail_engine.inputs.processor import InputProcessor
 from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_engine.protocol.pooling import Task
 from dovetail_engine.protocol.request import Request
 from dovetail_serve.cluster.messages import ReplicaStatus
+from dovetail_serve.cluster.training.orders import CatchUp
+from dovetail_serve.cluster.training.state import StateStore
 from dovetail_serve.ingress import limits
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.errors import ApiError
@@ -22,15 +25,34 @@ _ROUTES: dict[Task, str] = {
 }
 
 
+def _open_store(settings: Settings) -> StateStore:
+    store = StateStore(settings)
+    try:
+        store.create()
+    except OSError as error:
+        raise ModelError(
+            f"weight_update_dir, {settings.weight_update_dir}, must be a folder that the server "
+            f"can write to: {error.strerror}."
+        ) from None
+    store.remove_ended_runs()
+    return store
+
+
 class Service:
     def __init__(self, settings: Settings, feeds: Feeds, metrics: IngressMetrics) -> None:
         self.settings = settings
         self._feeds = feeds
         self._metrics = metrics
+        self.store = _open_store(settings) if settings.run else None
+        """What trainers have asked for, if their routes are on."""
+        checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
+        self.quantisation = checkpoint.quantisation_method
+        self.tied_head = checkpoint.config.tied_head
         self.processor = InputProcessor.load(
-            Checkpoint(settings.model, settings.revision, settings.chat_template),
+            checkpoint,
             settings.engine_options(),
             max_pooled_tokens=limits.MAX_PROMPT_TOKENS,
+            pushed_adapters=self.store.adapter_folders if self.store else dict,
         )
         """That of the model itself. A request gets its processor from `processor_for`."""
         self.processor.warm_up()
@@ -64,4 +86,6 @@ class Service:
                 request.check(vocab_size, self.processor.max_model_len)
 
     def new_answer(self, requests: list[Request], streamed: bool) -> Answer:
-        return Answer(self._feeds, requests, streamed, self._metrics.resumed.inc)
+        """This may read a file, so do not call it on the event loop."""
+        catch_up = CatchUp(self.store.run, self.store.read().serial) if self.store else None
+        return Answer(self._feeds, requests, streamed, self._metrics.resumed.inc, catch_up)

@@ -173,6 +173,9 @@ class Settings(BaseModel):
     draft_model: str | None = _setting(None, "A small model with the same tokens, to draft with.")
     lora_modules: Names = _setting((), "LoRA adapters, each as name=path or name=hub id.")
     lora_dir: str | None = _setting(None, "A folder whose subfolders are adapters, loaded at need.")
+    weight_update_dir: str | None = _setting(
+        None, "The folder that trainers' weights and adapters come from. It turns their routes on."
+    )
     max_loras: int = _setting(8, "Adapters in each replica's memory at once.", gt=0, le=1024)
     max_lora_rank: int = _setting(64, "The highest rank of an adapter.", gt=0, le=MAX_LORA_RANK)
     async_scheduling: bool | None = _setting(
@@ -218,6 +221,7 @@ class Settings(BaseModel):
 
     _neighbours: int = PrivateAttr(0)
     """The most replicas that the server's other models can have."""
+    _run: str = PrivateAttr("")
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -254,6 +258,16 @@ class Settings(BaseModel):
         for settings in each:
             settings._neighbours = sum(s.max_replicas for s in each if s is not settings)
         return each or [self]
+
+    def in_run(self, run: str) -> Self:
+        settings = self.model_copy()
+        settings._run = run
+        return settings
+
+    @property
+    def run(self) -> str:
+        """Names what trainers have told this model since it was deployed, if they can reach it."""
+        return self._run
 
     @property
     def has_neighbours(self) -> bool:

@@ -21,6 +21,7 @@ _OTHER_VARIABLES = re.compile(r"KERNELS|CPU_LANES|TEST_\w+|(\w+_)?(SERVICE_\w+|P
 _TEXT_SETTINGS = {
     *("model", "served_model_name", "revision", "api_key", "trace_file", "lora_dir"),
     *("draft_model", "lora_modules", "tuning_dir", "tokenizer", "tokenizer_revision"),
+    "weight_update_dir",
 }
 
 

@@ -151,15 +151,19 @@ def test_another_thread_can_send_commands_and_one_that_fails_stops_no_request(de
     assert events_by_request(outputs) == expected
 
 
-def test_an_adapter_that_failed_to_load_is_loaded_again_for_the_next_request(
+def test_an_adapter_that_fails_to_load_ends_only_its_request_and_is_loaded_for_the_next(
     tiny_model, tmp_path, monkeypatch
 ):
     save_adapter(tmp_path / "a", tiny_model())
     adapter = AdapterCatalog(EngineOptions(lora_dir=str(tmp_path))).find("a")
     asked = replace(BATCH[0], adapter=adapter)
     engine, unharmed = (engine_for(tiny_model(), lora_dir=str(tmp_path)) for _ in range(2))
-    with monkeypatch.context() as patch, pytest.raises(CommandError, match=r"^LoadAdapter failed"):
+    with monkeypatch.context() as patch:
         patch.setattr(engine.executor.worker.kernels.lora, "fill", lambda *_: 1 / 0)
-        answers(engine, asked)
+        results = answers(engine, asked, BATCH[1])
+    (failed,) = results.pop(asked.id).outputs
+    assert failed.finish_reason == "error"
+    assert failed.stop_reason.startswith("LoadAdapter failed")
+    assert results == answers(unharmed, BATCH[1])
     assert answers(engine, asked) == answers(unharmed, asked) != answers(unharmed, BATCH[0])
     assert metric(engine, "lora_loads_total") == 1

@@ -39,7 +39,7 @@ def test_a_message_comes_out_of_its_bounded_pieces_as_it_went_in(
     monkeypatch.setattr(feed_message, "MAX_PIECE_BYTES", 7)
     tickets = [output.request_id for output in outputs]
     pieces, lasts = zip(
-        *FeedMessage(["x"], ["y"], tickets, outputs, [("z", None)]).pieces(), strict=True
+        *FeedMessage(["x"], ["y"], tickets, outputs, [("z", None)], []).pieces(), strict=True
     )
     assert max(map(len, pieces)) == 7 and lasts == (False,) * (len(pieces) - 1) + (True,)
     message = FeedMessage.decode(b"".join(pieces))

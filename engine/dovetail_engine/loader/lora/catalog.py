@@ -1,7 +1,9 @@
 """The adapters that requests can name."""
 
 import contextlib
+import functools
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from dovetail_engine.loader.lora.files import CONFIG, changing, fetch_adapter
@@ -11,11 +13,16 @@ from dovetail_engine.protocol.errors import ModelError, RequestError
 from dovetail_engine.protocol.lora import AdapterRef
 from dovetail_engine.protocol.options import EngineOptions, named_adapters
 
+PushedAdapters = Callable[[], Mapping[str, Path]]
+"""Gives the folder of each adapter that a trainer has loaded, by its name."""
+
 
 class AdapterCatalog:
     """A name stands for what its files hold now, so replacing them needs no restart."""
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, pushed: PushedAdapters = dict) -> None:
+        self._pushed = pushed
+        self._pushed_versions = functools.lru_cache(64)(self._new_versions)
         self._sources = named_adapters(options.lora_modules)
         self._folders = {
             name: fetch_adapter(source, None, with_text=True)
@@ -34,7 +41,7 @@ class AdapterCatalog:
     def names(self) -> list[str]:
         found = sorted(self._root.iterdir()) if self._root and self._root.is_dir() else []
         whole = [path.name for path in found if self._has_config(path.name)]
-        return [*dict.fromkeys([*self._sources, *whole])]
+        return [*dict.fromkeys([*self._sources, *self._pushed(), *whole])]
 
     def sources(self) -> list[Path]:
         """The folders of all the adapters that there are now."""
@@ -43,13 +50,15 @@ class AdapterCatalog:
 
     def __contains__(self, name: str) -> bool:
         """This stays true for a moment while an adapter's folder is swapped for another."""
-        if name in self._sources or self._has_config(name):
+        if name in self._sources or name in self._pushed() or self._has_config(name):
             return True
         versions = self._versions.get(name)
         return bool(versions and (self._subfolder(name) or versions.may_return()))
 
     def find(self, name: str) -> AdapterRef | None:
         """This may read the adapter's files. See `retry.py` for when they are being replaced."""
+        if pushed := self._pushed().get(name):
+            return self.read_fixed(name, pushed)
         if name not in self:
             return None
         versions = self._versions.setdefault(name, AdapterVersions(name, self._texts))
@@ -64,12 +73,20 @@ class AdapterCatalog:
             return AdapterRef(name, str(version.folder), None, version.digest, version.text_digest)
         raise changing(name)
 
+    def read_fixed(self, name: str, folder: Path) -> AdapterRef:
+        """The adapter in a folder that is whole, and never changes."""
+        version = self._pushed_versions(name, folder).current(folder)
+        return AdapterRef(name, str(folder), None, version.digest, version.text_digest)
+
     def folder(self, adapter: AdapterRef) -> Path:
         """The tokenizer's files of an adapter that `find` gave, as they were at that time.
 
         The folder never changes. It is empty if the adapter has no such files.
         """
         return self._texts.folder(adapter.text_digest)
+
+    def _new_versions(self, name: str, folder: Path) -> AdapterVersions:
+        return AdapterVersions(name, self._texts)
 
     def _has_config(self, name: str) -> bool:
         folder = self._subfolder(name)

@@ -47,6 +47,15 @@ class CpuLinear:
         matmul.write_bias(weight, bias)
         self._runtime.run(*matmul.pack(matrix, weight))
 
+    def overwrite_stack(
+        self, weight: Weight, matrices: Sequence[Tensor | Quantised], biases: Tensor | None = None
+    ) -> None:
+        stack = shapes.narrow(weight, PanelWeight)
+        assert stack.bias is not None
+        for expert, (matrix, room) in enumerate(zip(matrices, stack.bias, strict=True)):
+            member = replace(stack.member(expert), bias=room)
+            self.overwrite(member, matrix, None if biases is None else biases[expert])
+
     def embed(self, ids: Tensor, table: Weight, out: Tensor) -> None:
         shapes.embed(ids, table, out)
         table = shapes.narrow(table, PanelWeight)

@@ -20,7 +20,13 @@ from dovetail_kernels.interface.sampling import (
     Screen,
     Summary,
 )
-from dovetail_kernels.quantised import to_q8_0
+from dovetail_kernels.quantised import Quantised, to_q8_0
+
+
+def _radii(matrix: Tensor, coded: Quantised) -> Tensor:
+    depth = matrix.shape[1]
+    rounding = depth**0.5 / 65000 + depth * 2.0**-23
+    return screening.radii(matrix, coded, torch.float32, rounding)
 
 
 class CpuSampling:
@@ -32,11 +38,17 @@ class CpuSampling:
     def pack_screen(self, matrix: Tensor) -> Screen:
         # The copy takes the int16 tile, whose rounding of the inputs hardly widens the bounds.
         coded = to_q8_0(matrix)
-        depth = matrix.shape[1]
         copy = matmul.new_weight(self._runtime.arena, coded, None, "")
         self._runtime.run(*matmul.pack(coded, copy))
-        rounding = depth**0.5 / 65000 + depth * 2.0**-23
-        return Screen(copy, screening.radii(matrix, coded, torch.float32, rounding))
+        return Screen(copy, _radii(matrix, coded))
+
+    def overwrite_screen(self, screen: Screen, matrix: Tensor) -> None:
+        coded = to_q8_0(matrix)
+        copy = shapes.narrow(screen.copy, PanelWeight)
+        shapes.replacement(copy, coded.scheme, None, coded, None)
+        copy.data.zero_()
+        self._runtime.run(*matmul.pack(coded, copy))
+        screen.radii.copy_(_radii(matrix, coded))
 
     def head_topk(
         self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None

@@ -87,6 +87,15 @@ class TritonLinear:
             matrix = layout.pack(matrix, self._device)
         weight.data.copy_(matrix)
 
+    def overwrite_stack(
+        self, weight: Weight, matrices: Sequence[Tensor | Quantised], biases: Tensor | None = None
+    ) -> None:
+        stack = shapes.narrow(weight, TritonWeight)
+        for expert, (matrix, data) in enumerate(zip(matrices, stack.data, strict=True)):
+            room = None if stack.bias is None else stack.bias[expert]
+            member = replace(stack, data=data, bias=room)
+            self.overwrite(member, matrix, None if biases is None else biases[expert])
+
     def embed(self, ids: Tensor, table: Weight, out: Tensor) -> None:
         shapes.embed(ids, table, out)
         table = shapes.narrow(table, TritonWeight)

@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 from ray.serve.exceptions import DeploymentUnavailableError
 
 from dovetail_engine.builder import load_engine
-from dovetail_engine.fingerprint import engine_parts
+from dovetail_engine.identity import EngineIdentity
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.fingerprint import Parts
@@ -73,11 +73,9 @@ class _LocalHandle:
         checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
         options = dataclasses.replace(settings.engine_options(), threads=settings.local_threads())
         engine = load_engine(checkpoint, options)
-        parts = engine_parts(
-            checkpoint, options, engine.capacity.max_model_len, engine.device_parts()
-        )
+        identity = EngineIdentity(checkpoint, options, engine)
         self.batch_size = engine.capacity.max_batch_size
-        self.server = EngineServer(engine, parts, settings, _REPLICA, lambda _: False)
+        self.server = EngineServer(engine, identity, settings, _REPLICA, lambda _: False)
 
     async def _refuse(self) -> AsyncGenerator[NotLoaded, None]:
         yield NotLoaded(_REPLICA, has_peers=False, cause=self._cause)

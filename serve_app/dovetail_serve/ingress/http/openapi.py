@@ -23,6 +23,7 @@ _ABOUT = (
 _FAILURES = {
     400: "A bad or unsupported field, or a prompt that does not fit the context window.",
     401: "The API key is missing or wrong.",
+    403: "Trainers' routes are off, since weight_update_dir is not set.",
     404: "The model is not served here.",
     408: "The body came too slowly.",
     413: "The body is too large.",
@@ -85,6 +86,9 @@ def _operation(operation: Operation, error: Any, schemas: dict[Any, Json], guard
         described["parameters"] = [name]
     if endpoint.takes_model:
         described["parameters"] = [{"name": "model", "in": "query", "schema": {"type": "string"}}]
+    if query := operation.query:
+        fields = query.model_json_schema()["properties"].items()
+        described["parameters"] = [{"name": n, "in": "query", "schema": s} for n, s in fields]
     if uses := _uses(operation):
         described[USES] = uses
     if guarded:

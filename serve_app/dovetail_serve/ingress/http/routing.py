@@ -1,13 +1,16 @@
 """Declaring a route once, so that it is served and described from the same types."""
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_type_hints
 
 from fastapi import APIRouter, Request
+from pydantic_core import to_json
 from starlette.responses import Response
 
+from dovetail_serve.ingress.catalog import Catalog
 from dovetail_serve.ingress.engine_call import EngineCall
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.generation import Generation
@@ -50,6 +53,7 @@ class Operation:
     reply: Any
     failures: tuple[int, ...]
     body: type[RequestObject] | None = None
+    query: type[RequestObject] | None = None
     event: Any = None
     framing: sse.Framing | None = None
     call: type[EngineCall] | None = None
@@ -90,6 +94,26 @@ class Routes:
 
         operation = Operation("post", endpoint, types["return"], _BODY_FAILURES, body=types["body"])
         self._add(operation, respond)
+
+    def control(
+        self,
+        endpoint: Endpoint,
+        handler: Callable[[Catalog, Any], Awaitable[Mapping[str, object]]],
+        method: Method = "post",
+    ) -> None:
+        """Add a trainer's route. Its handler takes the catalog, and a `body` or a `query`."""
+        types = get_type_hints(handler)
+        body = types.get("body")
+        query = types.get("query")
+
+        async def respond(http: Request) -> Response:
+            lanes = http.app.state.lanes
+            parse = functools.partial(parse_body, model=body or types["query"])
+            raw = await read_body(http, lanes) if body else to_json(dict(http.query_params))
+            return json_response(await handler(http.app.state.catalog, await lanes.run(parse, raw)))
+
+        failures = (*(_ENGINE_FAILURES if body else (400, 404, 503)), 403)
+        self._add(Operation(method, endpoint, types["return"], failures, body, query), respond)
 
     def engine(
         self, endpoint: Endpoint, kind: type[EngineCall], framing: sse.Framing | None = None

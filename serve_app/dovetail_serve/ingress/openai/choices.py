@@ -31,6 +31,7 @@ from dovetail_serve.ingress.openai.replies import Error, Usage, error_body, usag
 from dovetail_serve.ingress.openai.request import ChoicesBody
 from dovetail_serve.ingress.schema import ReplyObject
 from dovetail_serve.ingress.service import Service
+from dovetail_serve.ingress.weight_history import VersionSpan
 
 _MAX_ENTRIES = 2
 """With at most this many logprobs in a delta, an SSE line stays under 64 KiB."""
@@ -49,10 +50,11 @@ class Envelope(ReplyObject):
 
 class Choice(ReplyObject):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    finish_reason: Literal["stop", "length", "tool_calls", "abort"] | None
     stop_reason: NotRequired[Annotated[str | int | None, Field(description=_STOP_REASON)]]
     token_ids: NotRequired[list[int]]
     prompt_token_ids: NotRequired[list[int]]
+    weight_versions: NotRequired[list[VersionSpan]]
 
 
 ChoicesBodyT = TypeVar("ChoicesBodyT", bound=ChoicesBody)
@@ -152,6 +154,10 @@ class ChoiceGeneration(
             template = self._templates[key] = Template("".join(map(encode, self.events(blank))))
         return text and template.fill(text)
 
+    def set_fingerprint(self) -> None:
+        super().set_fingerprint()
+        self._templates.clear()
+
     def closing(self) -> Iterator[EventT]:
         if self.body.stream_options.include_usage:
             yield self.chunk([], self.usage())
@@ -231,6 +237,8 @@ class ChoiceGeneration(
         if self._buffers[output.sequence]:
             self.set_logprobs(delta, [])  # A client that asked for them may read every chunk's.
         self.mark_last(delta, output)
+        if self.body.return_weight_versions or self.answer.weights.mixed:
+            delta["weight_versions"] = self.answer.version_spans(output.sequence)
         delta["finish_reason"] = reason
         delta["stop_reason"] = cause[:MAX_PIECE] if isinstance(cause, str) else cause
         return delta

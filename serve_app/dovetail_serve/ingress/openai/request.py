@@ -45,6 +45,8 @@ class ChoicesBody(GenerationBody):
     response_format: ResponseFormat = ResponseFormat.model_validate({"type": "text"})
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_weight_versions: bool = False
+    """Say which weights gave each choice's tokens. An answer that spans an update always does."""
     expected_token_ids: ListOf[ListOf[Annotated[TokenId, Strict()]]] | None = None
     """An answer to check, for each choice. A choice ends at the first token that differs."""
 

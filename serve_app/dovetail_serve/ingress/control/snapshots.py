@@ -1,0 +1,104 @@
+"""Copies what a trainer has saved, so that it may delete or overwrite its own files at any time."""
+
+import contextlib
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from dovetail_engine.fingerprint import digest_files
+from dovetail_engine.loader import quantisation_files
+from dovetail_engine.loader.lora import files as lora_files
+from dovetail_engine.loader.weight_files import safetensors_files
+from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.protocol.fingerprint import digest_of
+from dovetail_serve.cluster.training.state import OWN_FOLDER
+
+_DESCRIPTIONS = ("config.json", "*.safetensors.index.json", *quantisation_files.FILES)
+
+
+class FolderSnapshot(NamedTuple):
+    folder: Path
+    """It is named after its content."""
+    digest: str
+    """That of its tensors' files."""
+
+
+class TrainerFolder:
+    """A folder in `weight_update_dir`. No file is read through a link that leads out of that."""
+
+    def __init__(self, root: Path, path: str) -> None:
+        """A relative `path` starts at `root`, which has no links in it."""
+        self._root = root
+        self.path = self._inside(root / path, "The path")
+        if not self.path.is_dir():
+            raise ModelError("It is not a folder.")
+
+    def copy_checkpoint(self, into: Path) -> list[Path]:
+        """Returns the copies of the tensors' files."""
+        self._copy((path for name in _DESCRIPTIONS for path in self.path.glob(name)), into)
+        return self._copy(safetensors_files(self.path), into)
+
+    def copy_adapter(self, into: Path) -> list[Path]:
+        self._copy([self.path / lora_files.CONFIG, *lora_files.text_files(self.path)], into)
+        weights = self._copy([self.path / lora_files.WEIGHTS], into)
+        lora_files.check_complete(into)
+        return weights
+
+    def _inside(self, path: Path, noun: str) -> Path:
+        own = self._root / OWN_FOLDER
+        try:
+            resolved = Path(os.path.realpath(path))
+            if not resolved.is_relative_to(self._root) or resolved.is_relative_to(own):
+                raise ModelError(f"{noun} leads outside weight_update_dir.")
+            resolved.stat()
+        except OSError as error:
+            raise ModelError(f"{noun} cannot be read: {error.strerror}.") from None
+        except ValueError:
+            raise ModelError(f"{noun} is not a valid one.") from None
+        return resolved
+
+    def _copy(self, paths: Iterable[Path], into: Path) -> list[Path]:
+        copies = []
+        for path in paths:
+            name = path.relative_to(self.path)
+            source = self._inside(path, f"The file {name}")
+            before = source.stat()
+            if not stat.S_ISREG(before.st_mode):
+                raise ModelError(f"{name} is not a plain file.")
+            (into / name).parent.mkdir(parents=True, exist_ok=True)
+            copies.append(shutil.copyfile(source, into / name))
+            after = source.stat()
+            if (after.st_ino, after.st_mtime_ns) != (before.st_ino, before.st_mtime_ns):
+                raise ModelError(f"{name} is still being written.")
+        return copies
+
+
+def take_snapshot(parent: Path, fill: Callable[[Path], list[Path]]) -> FolderSnapshot:
+    """`fill` writes into an empty folder, and returns the tensors' files."""
+    with _draft_in(parent) as draft:
+        tensor_files = fill(draft)
+        digest = digest_files(tensor_files)
+        others = sorted(p for p in draft.rglob("*") if p.is_file() and p not in tensor_files)
+        names = [path.relative_to(draft) for path in (*tensor_files, *others)]
+        folder = parent / digest_of([digest, digest_files(others), names])[:24]
+        if not folder.exists():
+            draft.rename(folder)
+    return FolderSnapshot(folder, digest)
+
+
+def remove_snapshots(parent: Path, but: Collection[str]) -> None:
+    for folder in parent.iterdir():
+        if folder.name not in but:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _draft_in(parent: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir=parent) as holder:
+        draft = Path(holder) / "draft"  # Unlike its holder, others can read it.
+        draft.mkdir()
+        yield draft
