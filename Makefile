@@ -23,7 +23,7 @@ test-full: $(READY)
 	$(PYTEST) -m '' --hypothesis-seed=$(SEED) $(ARGS)
 
 test-clients: $(OUTSIDE)/.installed
-	DOVETAIL_TEST_CLIENTS=$(OUTSIDE)/bin $(BIN)/pytest -rP tests/serve/ingress/test_client_examples.py $(ARGS)
+	DOVETAIL_TEST_CLIENTS=$(OUTSIDE)/bin $(BIN)/pytest -rP tests/serve/ingress/test_client_examples.py tests/serve/test_trl.py $(ARGS)
 
 # Uses $(PYTHON) as it is: no network, no Ray and no install step.
 gpu-report:

@@ -116,6 +116,18 @@ SERVING = [
         {"{{replica}}": rate("lora_loads_total", "replica")},
     ),
     Panel(
+        "Weight version",
+        "short",
+        "The number of the update that each replica has. Lines part while one is behind.",
+        {"{{replica}}": gauge("weight_version", "replica")},
+    ),
+    Panel(
+        "Time of an update",
+        "s",
+        "At a replica: the wait for running answers, and the writing of new weights.",
+        quantiles("weight_update_seconds"),
+    ),
+    Panel(
         "Prefix cache",
         "short",
         "Prompt tokens a second that were looked up, and that were found.",
