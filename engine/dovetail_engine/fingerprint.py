@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,20 +29,25 @@ _READ = 1 << 20
 _PROVENANCE = ("_name_or_path", "transformers_version")
 
 
-def _digest_piece(path: Path, start: int) -> bytes:
+def _digest_piece(path: Path, copy: Path | None, start: int) -> bytes:
     digest = hashlib.sha256()
-    with path.open("rb") as file:
+    with path.open("rb") as file, open(copy or os.devnull, "r+b") as out:  # noqa: PTH123
+        out.seek(start)
         for offset in range(start, start + _PIECE, _READ):
-            digest.update(os.pread(file.fileno(), _READ, offset))
+            data = os.pread(file.fileno(), _READ, offset)
+            digest.update(data)
+            out.write(data)
     return digest.digest()
 
 
-def digest_files(paths: list[Path]) -> str:
+def digest_files(paths: Sequence[Path], copies: Sequence[Path] = ()) -> str:
+    """With `copies`, which are empty files, the bytes that are hashed are also written there."""
     digest = hashlib.sha256()
     with ThreadPoolExecutor(machine.available_cores()) as threads:
-        for path in paths:
+        for path, copy in itertools.zip_longest(paths, copies):
             starts = range(0, path.stat().st_size, _PIECE)
-            digest.update(b"".join(threads.map(functools.partial(_digest_piece, path), starts)))
+            pieces = threads.map(functools.partial(_digest_piece, path, copy), starts)
+            digest.update(b"".join(pieces))
     return digest.hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""A trainer's view of a server, with what a fresh engine would answer on each of its checkpoints."""
+"""A trainer's view of a server, with a fresh engine's answers on each of its checkpoints."""
 
 import contextlib
 import functools
@@ -31,14 +31,11 @@ def seen_in(chunks):
     """What a completion's chunks, or its one whole reply, hold of its first choice."""
     assert all("error" not in chunk for chunk in chunks), chunks[-1]
     choices = [chunk["choices"][0] for chunk in chunks]
+    scored = [choice["logprobs"] for choice in choices if choice["logprobs"]]
     return Seen(
         chunks[-1]["system_fingerprint"],
         [token for choice in choices for token in choice.get("token_ids", ())],
-        [
-            each
-            for choice in choices
-            for each in (choice["logprobs"] or {}).get("token_logprobs", ())
-        ],
+        [each for part in scored for each in part["token_logprobs"]],
     )
 
 

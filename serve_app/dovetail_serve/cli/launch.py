@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 import signal
@@ -37,14 +38,16 @@ console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 def serve_until_stopped(settings: Settings, address: str | None) -> None:
     _stop_on_signals()
     cluster = _joined_cluster(settings, address) if address else _own_cluster(settings)
-    with _removing_copies(settings), cluster:
+    with contextlib.ExitStack() as afterwards, cluster:
         application = build(settings, private_cluster=address is None)
         _refuse_if_deployed()  # Outside the `try`, which would delete the other's application.
         try:
             _deploy(application, settings)
             host, port = _serve_address(settings) if address else (settings.host, settings.port)
             url = f"http://{authority(_LOOPBACK_OF_WILDCARD.get(host, host), port)}"
-            print(banner(settings, url, asyncio.run(_model_states())), flush=True)
+            states, runs = asyncio.run(_ask_ingress())
+            afterwards.callback(_remove_runs, settings, runs)
+            print(banner(settings, url, states), flush=True)
             while True:
                 time.sleep(3600)
         except KeyboardInterrupt:
@@ -62,15 +65,11 @@ def _stop_on_signals() -> None:
         signal.signal(number, signal.default_int_handler)
 
 
-@contextlib.contextmanager
-def _removing_copies(settings: Settings) -> Iterator[None]:
-    """Delete the server's copies of what trainers sent, once its processes have ended."""
-    try:
-        yield
-    finally:
-        for model_settings in settings.each_model():
-            if model_settings.weight_update_dir:
-                StateStore(model_settings).remove_ended_runs()
+def _remove_runs(settings: Settings, runs: list[str]) -> None:
+    """Delete the server's copies of what trainers sent."""
+    for model_settings, run in itertools.product(settings.each_model(), runs):
+        if model_settings.weight_update_dir:
+            StateStore(model_settings.in_run(run)).remove()
 
 
 def _fetch(settings: Settings) -> None:
@@ -216,15 +215,16 @@ def _serve_address(settings: Settings) -> tuple[str, int]:
     return host, port
 
 
-async def _model_states() -> list[ModelState]:
-    """On the fast path, a handle works only inside an event loop."""
+async def _ask_ingress() -> tuple[list[ModelState], list[str]]:
+    """Give the models' states and runs. On the fast path, a handle needs an event loop."""
     from ray import serve
 
     # Its router would complain of a busy ingress, and later that this loop has ended.
     logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
     ingress = serve.get_deployment_handle("Ingress", APPLICATION)
     states: list[ModelState] = await ingress.model_states.remote()
-    return states
+    runs: dict[str, str] = await ingress.runs.remote()
+    return states, [*runs.values()]
 
 
 def _drain(seconds: float) -> None:

@@ -34,7 +34,6 @@ def _open_store(settings: Settings) -> StateStore:
             f"weight_update_dir, {settings.weight_update_dir}, must be a folder that the server "
             f"can write to: {error.strerror}."
         ) from None
-    store.remove_ended_runs()
     return store
 
 

@@ -16,6 +16,7 @@ import fcntl
 import os
 import secrets
 import shutil
+import time
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -32,6 +33,8 @@ PauseMode = Literal["abort", "wait", "keep"]
 
 _ALIVE = "alive.lock"
 _LOCK_POLL_S = 0.02
+_ENDED_AFTER_S = 3600
+"""A run that changed more recently may only be waiting for its processes to be restarted."""
 
 
 class PublishedWeights(BaseModel):
@@ -116,11 +119,15 @@ class StateStore:
             yield
 
     def remove_ended_runs(self) -> None:
-        """Delete the folders of runs that have no process left."""
+        """Delete the folders of runs that have no process left, and have long been unchanged."""
         for alive in (self.root / OWN_FOLDER).glob(f"*/{_ALIVE}"):
             with contextlib.suppress(OSError), alive.open("r+b") as file:
-                if _try_to_lock(file):
+                idle_s = time.time() - alive.parent.stat().st_mtime
+                if idle_s > _ENDED_AFTER_S and _try_to_lock(file):
                     shutil.rmtree(alive.parent)
+
+    def remove(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def create(self) -> None:
         for folder in (self.weights_folder, self.adapters_folder):

@@ -14,6 +14,7 @@ from pathlib import Path
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
+from dovetail_engine.fingerprint import digest_files
 from dovetail_engine.loader.updates import NamedTensors, save_tensors
 from dovetail_engine.loader.weight_files import SINGLE_FILE
 from dovetail_engine.protocol.errors import ModelError, RequestError
@@ -67,6 +68,7 @@ class Controller:
         self._service = self.model.open()
         assert self._service.store is not None
         self._store = self._service.store
+        self._store.remove_ended_runs()
 
     async def state(self) -> TrainingState:
         return await asyncio.to_thread(self._store.read)
@@ -142,11 +144,11 @@ class Controller:
     async def reset_caches(self, recompute: bool) -> None:
         await self.model.feeds.order_all(ResetCaches(recompute))
 
-    def _copy_weights(self, weights: str | NamedTensors, into: Path) -> list[Path]:
+    def _copy_weights(self, weights: str | NamedTensors, into: Path) -> str:
         if isinstance(weights, str):
             return TrainerFolder(self._store.root, weights).copy_checkpoint(into)
         save_tensors(weights, into, self._service.tied_head)
-        return [into / SINGLE_FILE]
+        return digest_files([into / SINGLE_FILE])
 
     def _check_name(self, name: str, state: TrainingState) -> None:
         for model in self._catalog.models:

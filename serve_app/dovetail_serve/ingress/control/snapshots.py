@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import stat
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
@@ -37,16 +36,16 @@ class TrainerFolder:
         if not self.path.is_dir():
             raise ModelError("It is not a folder.")
 
-    def copy_checkpoint(self, into: Path) -> list[Path]:
-        """Returns the copies of the tensors' files."""
+    def copy_checkpoint(self, into: Path) -> str:
+        """Returns the digest of the tensors' files."""
         self._copy((path for name in _DESCRIPTIONS for path in self.path.glob(name)), into)
         return self._copy(safetensors_files(self.path), into)
 
-    def copy_adapter(self, into: Path) -> list[Path]:
+    def copy_adapter(self, into: Path) -> str:
         self._copy([self.path / lora_files.CONFIG, *lora_files.text_files(self.path)], into)
-        weights = self._copy([self.path / lora_files.WEIGHTS], into)
+        digest = self._copy([self.path / lora_files.WEIGHTS], into)
         lora_files.check_complete(into)
-        return weights
+        return digest
 
     def _inside(self, path: Path, noun: str) -> Path:
         own = self._root / OWN_FOLDER
@@ -61,30 +60,34 @@ class TrainerFolder:
             raise ModelError(f"{noun} is not a valid one.") from None
         return resolved
 
-    def _copy(self, paths: Iterable[Path], into: Path) -> list[Path]:
-        copies = []
-        for path in paths:
-            name = path.relative_to(self.path)
-            source = self._inside(path, f"The file {name}")
-            before = source.stat()
-            if not stat.S_ISREG(before.st_mode):
+    def _copy(self, paths: Iterable[Path], into: Path) -> str:
+        names = [path.relative_to(self.path) for path in paths]
+        sources = [self._inside(self.path / name, f"The file {name}") for name in names]
+        for name, source in zip(names, sources, strict=True):
+            if not source.is_file():
                 raise ModelError(f"{name} is not a plain file.")
             (into / name).parent.mkdir(parents=True, exist_ok=True)
-            copies.append(shutil.copyfile(source, into / name))
-            after = source.stat()
-            if (after.st_ino, after.st_mtime_ns) != (before.st_ino, before.st_mtime_ns):
-                raise ModelError(f"{name} is still being written.")
-        return copies
+            (into / name).touch()
+        before = [*map(_stamp, sources)]
+        digest = digest_files(sources, [into / name for name in names])
+        if [*map(_stamp, sources)] != before:
+            raise ModelError("Its files are still being written.")
+        return digest
 
 
-def take_snapshot(parent: Path, fill: Callable[[Path], list[Path]]) -> FolderSnapshot:
-    """`fill` writes into an empty folder, and returns the tensors' files."""
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def take_snapshot(parent: Path, fill: Callable[[Path], str]) -> FolderSnapshot:
+    """`fill` writes into an empty folder, and returns the digest of the tensors' files."""
     with _draft_in(parent) as draft:
-        tensor_files = fill(draft)
-        digest = digest_files(tensor_files)
-        others = sorted(p for p in draft.rglob("*") if p.is_file() and p not in tensor_files)
-        names = [path.relative_to(draft) for path in (*tensor_files, *others)]
-        folder = parent / digest_of([digest, digest_files(others), names])[:24]
+        digest = fill(draft)
+        files = sorted(path for path in draft.rglob("*") if path.is_file())
+        texts = [path for path in files if path.suffix != ".safetensors"]
+        names = [path.relative_to(draft) for path in files]
+        folder = parent / digest_of([digest, digest_files(texts), names])[:24]
         if not folder.exists():
             draft.rename(folder)
     return FolderSnapshot(folder, digest)

@@ -162,12 +162,15 @@ def test_every_control_route_needs_the_key_and_the_setting(tiny_model):
 
 def test_only_the_copies_of_a_run_that_has_ended_are_removed(tmp_path):
     settings = load_settings({"model": "any", "weight_update_dir": str(tmp_path)})
-    ended, live, new = (StateStore(with_run(settings, {})) for _ in range(3))
-    ended.create()
-    live.create()
-    ended._alive.close()
-    new.remove_ended_runs()
-    assert [path.name for path in (tmp_path / ".dovetail").iterdir()] == [live.run]
+    ended, restarting, live = stores = [StateStore(with_run(settings, {})) for _ in range(3)]
+    for store in stores:
+        store.create()
+    for store in (ended, restarting):
+        store._alive.close()
+    for store in (ended, live):
+        os.utime(store.weights_folder.parent, (0, 0))
+    restarting.remove_ended_runs()
+    assert {path.name for path in (tmp_path / ".dovetail").iterdir()} == {restarting.run, live.run}
 
 
 def test_a_folder_that_cannot_be_written_is_refused_at_the_start(tiny_model, tmp_path):
