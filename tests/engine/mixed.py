@@ -13,6 +13,7 @@ MIXED_PARAMS = [
     {"allowed_token_ids": [77], "logprobs": 1},
     {"allowed_token_ids": [78]},
     {"allowed_token_ids": [57, 58, 59], "bad_words": ["XX", "YZY"]},
+    {"top_k": 30, "top_p": 0.9, "return_sampling_mask": True},
 ]
 
 MIXED = [

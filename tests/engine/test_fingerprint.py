@@ -34,6 +34,7 @@ HARMLESS = {
     **{"async_scheduling": True, "sampling_path": "host", "trace_file": "t", "dump_logits": True},
     **{"lora_modules": ["a=b"], "lora_dir": ".", "max_loras": 1, "max_lora_rank": 1},
     "truncate_embeddings": True,
+    "return_sampling_mask": True,
     "tuning_dir": "tiles",
 }
 DEPENDING = {"revision", "device", "batch_invariant", "chat_template_date"}

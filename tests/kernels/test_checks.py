@@ -31,6 +31,8 @@ OUTPUTS = {
     "runtime.start_download": ("copies", None),
     "runtime.copy_to_host": ("copies", "host"),
     "runtime.copy_rows": ("copies", None),
+    "runtime.count_above": ("comparisons", None),
+    "runtime.flag_above": ("comparisons", None),
     "linear.embed": ("embed", "out"),
     "linear.matmul": ("matmul", "out"),
     "attention.rope_and_cache": ("rope_and_cache", "qkv"),

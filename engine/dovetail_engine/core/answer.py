@@ -4,12 +4,23 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dovetail_engine.protocol.outputs import EngineOutput, FinishReason, TokenEvent, plain_event
+from dovetail_engine.protocol.outputs import (
+    MASK_ID_BYTES,
+    EngineOutput,
+    FinishReason,
+    TokenEvent,
+    plain_event,
+)
+from dovetail_engine.protocol.params import MAX_MASK_IDS
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.sampling.rules.factory import RuleSet
 from dovetail_engine.text.vocabulary import Vocabulary
 
 _new_tuple = tuple.__new__
+_MASKS_TOO_LARGE = (
+    "The sampling masks of a choice are over the limit of {limit} ids. Lower top_k, max_tokens or "
+    "n, or set return_sampling_mask to false."
+)
 
 
 class AnswerState:
@@ -37,6 +48,7 @@ class AnswerState:
         "_max_tokens",
         "_end_tokens",
         "_has_more_ends",
+        "_mask_ids",
     )
 
     def __init__(
@@ -69,6 +81,7 @@ class AnswerState:
         end_tokens = request.all_end_tokens(vocabulary.end_tokens)
         self._end_tokens = frozenset() if params.ignore_eos else end_tokens
         self._has_more_ends = bool(params.stop_token_ids or request.end_tokens)
+        self._mask_ids = 0
 
     @property
     def passes_text_through(self) -> bool:
@@ -102,6 +115,10 @@ class AnswerState:
 
     def advance(self, event: TokenEvent) -> EngineOutput:
         """Fold in one event, whether just drawn, replayed or given with the request."""
+        if event.sampling_mask:
+            self._mask_ids += len(event.sampling_mask) // MASK_ID_BYTES
+            if self._mask_ids > (limit := MAX_MASK_IDS // self._params.n):
+                return self.end_without_token("error", _MASKS_TOO_LARGE.format(limit=limit))
         token = event.token
         parser = self.parser
         self.tokens.append(token)

@@ -161,11 +161,12 @@ REFUSED = {
     ),
     **_because(
         "replies cannot carry that.",
-        switches="""
-            enable_per_request_metrics enable_return_routed_experts return_sampling_mask
-            return_tokens_as_token_ids
-        """,
+        switches="enable_per_request_metrics enable_return_routed_experts",
         options="aux_output_config",
+    ),
+    **_because(
+        "a request asks for that with its own field return_tokens_as_token_ids.",
+        switches="return_tokens_as_token_ids",
     ),
     **_because(
         "replies cannot carry that. See /metrics.",

@@ -148,6 +148,7 @@ class EngineOptions:
     thinking_watchdogs: bool = True
     adaptive_sampling: bool = False
     logprobs_mode: LogprobsMode = "raw_logprobs"
+    return_sampling_mask: bool = False
     sampling_path: SamplingPath = "auto"
     logits_processors: Sequence[str] = ()
     trace_file: str | None = None

@@ -4,7 +4,26 @@ import functools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 FinishReason = Literal["stop", "length", "tool_calls", "abort", "error"]
+
+MASK_ID_BYTES = 4
+
+
+def pack_ids(ids: Sequence[int] | np.ndarray) -> bytes:
+    """As bytes, a mask is quick to pickle, and the garbage collector does not walk it."""
+    return np.asarray(ids, np.int32).tobytes()
+
+
+def unpack_ids(packed: bytes) -> list[int]:
+    return np.frombuffer(packed, np.int32).tolist()
+
+
+class RankedToken(NamedTuple):
+    token: int
+    logprob: float
+    rank: int
 
 
 class TokenEvent(NamedTuple):
@@ -19,6 +38,20 @@ class TokenEvent(NamedTuple):
     top_logprobs: tuple[tuple[int, float], ...] = ()
     forced: bool = False
     """A rule forced it. It then has figures only if the caller asked, so rules must ignore them."""
+    rank: int | None = None
+    """With a logprob: the token's place in the same distribution, from 1."""
+    sampling_mask: bytes | None = None
+    """If asked for: the ids that could have been drawn, in ascending order, from `pack_ids`."""
+
+    def ranked(self) -> list[RankedToken]:
+        """The token, and then its other alternatives, best first. It must have a logprob."""
+        assert self.logprob is not None and self.rank is not None
+        others = [
+            RankedToken(token, logprob, rank)
+            for rank, (token, logprob) in enumerate(self.top_logprobs, 1)
+            if token != self.token
+        ]
+        return [RankedToken(self.token, self.logprob, self.rank), *others]
 
 
 plain_event = functools.cache(TokenEvent)

@@ -13,7 +13,9 @@ MAX_SEQUENCES = 1024
 MAX_STOP_STRINGS = 64
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_CHARACTERS = 128
-MAX_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = 128
+MAX_MASK_IDS = 1 << 25
+"""The ids in all the sampling masks of one prompt. Each of its choices has an equal share."""
 
 SAMPLING_DEFAULTS: dict[str, Any] = {
     "temperature": 1.0,
@@ -128,6 +130,7 @@ class SamplingParams:
     cache_salt: str | None = None
     priority: int = 0
     logprobs_mode: LogprobsMode | None = None
+    return_sampling_mask: bool | None = None
 
     def __post_init__(self) -> None:
         for name, (number_type, low, high) in RANGES.items():

@@ -2,14 +2,20 @@
 
 from dataclasses import dataclass, field
 
-from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent, ToolCallDelta
+from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent, ToolCallDelta, unpack_ids
 
 
 @dataclass(frozen=True)
 class Logprob:
     logprob: float
-    rank: int | None
-    """From 1. None for a chosen token that is not among the alternatives asked for."""
+    rank: int
+    """From 1."""
+
+
+@dataclass
+class SamplingMask:
+    token_ids: list[list[int]] = field(default_factory=list)
+    """For each token of a choice, the ids that it was drawn from, in ascending order."""
 
 
 @dataclass
@@ -37,6 +43,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     top1_probabilities: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
+    sampling_mask: SamplingMask | None = None
 
 
 @dataclass
@@ -66,6 +73,7 @@ class Delta:
     logprobs: dict[int, Logprob] | None
     finish_reason: str | None
     stop_reason: str | int | None
+    sampling_mask: list[int] | None = None
 
     @classmethod
     def of(cls, index: int, output: EngineOutput) -> "Delta":
@@ -80,6 +88,7 @@ class Delta:
             logprobs=_logprobs(event) if event and event.logprob is not None else None,
             finish_reason=output.finish_reason,
             stop_reason=output.stop_reason,
+            sampling_mask=unpack_ids(mask) if event and (mask := event.sampling_mask) else None,
         )
 
 
@@ -98,8 +107,7 @@ class PoolingRequestOutput:
 
 
 def _logprobs(event: TokenEvent) -> dict[int, Logprob]:
-    ranked = {t: Logprob(value, rank) for rank, (t, value) in enumerate(event.top_logprobs, 1)}
-    return {event.token: Logprob(event.logprob or 0.0, None)} | ranked
+    return {token: Logprob(logprob, rank) for token, logprob, rank in event.ranked()}
 
 
 def fold_output(result: RequestOutput, output: EngineOutput) -> None:
@@ -126,3 +134,6 @@ def fold_output(result: RequestOutput, output: EngineOutput) -> None:
         choice.logprobs.append(_logprobs(event))
         choice.top1_probabilities.append(event.top1_probability or 0.0)
         choice.entropies.append(event.entropy or 0.0)
+    if event.sampling_mask:
+        choice.sampling_mask = choice.sampling_mask or SamplingMask()
+        choice.sampling_mask.token_ids.append(unpack_ids(event.sampling_mask))

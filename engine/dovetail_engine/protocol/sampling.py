@@ -59,6 +59,8 @@ class SamplingMetadata:
     """How many alternatives to report, if logprobs are wanted."""
     processed: bool = False
     """Whether those logprobs are of the distribution that is drawn from, and not of the raw row."""
+    sampling_mask: bool = False
+    """Whether to report the ids that could be drawn."""
     figures: bool = False
     """Whether a rule wants the raw row's top-1 probability and entropy."""
     greedy_from: float | None = None
@@ -87,6 +89,11 @@ class SamplingMetadata:
     def described(self) -> bool:
         """Whether the raw row's distribution must be summarised."""
         return self.figures or self.logprobs is not None
+
+    @property
+    def truncated(self) -> bool:
+        """Whether the distribution that is drawn from must be written out."""
+        return (self.processed or self.sampling_mask) and self.forced is None
 
     @property
     def needs_host(self) -> bool:

@@ -2,19 +2,26 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from dovetail_engine.protocol.outputs import TokenEvent
+from dovetail_engine.protocol.outputs import TokenEvent, pack_ids
 from dovetail_engine.protocol.sampling import CHANGE_ORDER, SETTINGS, SampledToken, SamplingMetadata
-from dovetail_kernels.draw import FLOAT_MAX
+from dovetail_kernels.draw import FLOAT_MAX, MAX_CANDIDATES
 from dovetail_kernels.interface import Kernels
-from dovetail_kernels.interface.sampling import Changes, DrawSettings, Masks, PenaltyCounts
+from dovetail_kernels.interface.sampling import (
+    Candidates,
+    Changes,
+    DrawSettings,
+    Masks,
+    PenaltyCounts,
+)
 
-_FIGURES = 6  # `describe` gives so many tensors.
+_FIGURES = 7  # `describe` gives so many tensors.
 LOGPROB_FLOOR = -9999.0
 NOTHING_LEFT = "No token can be drawn: every one is masked, or its logit is not a number."
 
@@ -42,9 +49,9 @@ class SamplingBatch(NamedTuple):
         return {row: metadata for row, metadata in self.metadata.items() if metadata.described}
 
     @property
-    def processed(self) -> list[int]:
-        """The rows whose logprobs need the distribution that their tokens are drawn from."""
-        return [row for row, m in self.metadata.items() if m.processed and m.forced is None]
+    def truncated(self) -> dict[int, SamplingMetadata]:
+        """The rows that report on the distribution that their tokens are drawn from."""
+        return {row: metadata for row, metadata in self.metadata.items() if metadata.truncated}
 
 
 def copy_rows(kernels: Kernels, logits: Tensor, rows: Sequence[int] | np.ndarray) -> Tensor:
@@ -100,20 +107,36 @@ def _with_forced(kernels: Kernels, tokens: Tensor, batch: SamplingBatch) -> Tens
     return forced_tokens.where(forced_tokens >= 0, tokens)
 
 
-def describe(kernels: Kernels, raw: Tensor, tokens: Tensor, alternatives: int) -> list[Tensor]:
-    """What `described_event` needs of each raw row and its token."""
-    chosen = raw.gather(1, tokens.clamp(min=0)[:, None])[:, 0]
-    return [
-        chosen,
-        *kernels.sampling.summarise(raw),
-        *kernels.sampling.top_k(raw, max(alternatives, 1)),
-    ]
+def _best(kernels: Kernels, logits: Tensor, count: int) -> Candidates:
+    """The kernel finds only so many at once. Those are then struck out, and it runs again."""
+    rounds = [kernels.sampling.top_k(logits, min(count, MAX_CANDIDATES))]
+    for found in range(MAX_CANDIDATES, count, MAX_CANDIDATES):
+        # A row with the id -1 has nothing left, so striking out its token 0 changes nothing.
+        logits.scatter_(1, rounds[-1].ids.clamp(min=0), -math.inf)
+        rounds.append(kernels.sampling.top_k(logits, min(count - found, MAX_CANDIDATES)))
+    if len(rounds) == 1:
+        return rounds[0]
+    return Candidates(*(torch.cat(parts, 1) for parts in zip(*rounds, strict=True)))
+
+
+def describe(
+    kernels: Kernels, logits: Tensor, tokens: Tensor, alternatives: int | None
+) -> list[Tensor]:
+    """What `described_event` needs of each row and its token. This overwrites `logits`.
+
+    `alternatives` is None if no row wants logprobs, and then the count of likelier tokens is a
+    placeholder that nothing reads.
+    """
+    chosen = logits.gather(1, tokens.clamp(min=0)[:, None])[:, 0]
+    summary = kernels.sampling.summarise(logits)
+    likelier = chosen if alternatives is None else kernels.runtime.count_above(logits, chosen)
+    return [chosen, likelier, *summary, *_best(kernels, logits, alternatives or 1)]
 
 
 def draw(
     kernels: Kernels, raw: Tensor, edited: Tensor | None, batch: SamplingBatch
 ) -> list[Tensor]:
-    """The tokens, and the figures of the described and the processed rows, all on the device.
+    """The tokens, and the figures of the described and the truncated rows, all on the device.
 
     Without `edited`, the edits are applied here, to `raw` in place. Only the described rows are
     copied and summarised, so one that wants logprobs adds no work for the others.
@@ -125,17 +148,43 @@ def draw(
     tokens = _with_forced(
         kernels, kernels.sampling.sample(edited, draw_settings(kernels, batch)), batch
     )
-    if kept is None:
-        return [tokens]
-    alternatives = max(row.logprobs or 0 for row in described.values())
-    figures = describe(kernels, kept, _select(kernels, tokens, [*described]), alternatives)
-    if rows := batch.processed:
-        weights = copy_rows(kernels, edited, rows)
-        chosen = _select(kernels, tokens, rows)
-        settings = draw_settings(kernels, SamplingBatch(batch.settings[rows], {}))
-        kernels.sampling.truncate(weights, settings, chosen)
-        figures += describe(kernels, weights, chosen, alternatives)
-    return [tokens, *figures]
+    drawn = [tokens]
+    if kept is not None:
+        chosen = _select(kernels, tokens, [*described])
+        drawn += describe(kernels, kept, chosen, _most_alternatives(described.values()))
+    if truncated := batch.truncated:
+        drawn += _describe_truncated(kernels, edited, tokens, batch.settings, truncated)
+    return drawn
+
+
+def _describe_truncated(
+    kernels: Kernels,
+    edited: Tensor,
+    tokens: Tensor,
+    settings: np.ndarray,
+    truncated: dict[int, SamplingMetadata],
+) -> list[Tensor]:
+    """The figures of these rows if any is processed, and then the masks of those that want one.
+
+    Both are read from the same weights, so a mask is exactly the support of the logprobs.
+    """
+    rows = [*truncated]
+    weights = copy_rows(kernels, edited, rows)
+    chosen = _select(kernels, tokens, rows)
+    uploaded = draw_settings(kernels, SamplingBatch(settings[rows], {}))
+    kernels.sampling.truncate(weights, uploaded, chosen)
+    masks = []
+    if masked := [place for place, row in enumerate(truncated.values()) if row.sampling_mask]:
+        wanted = weights if len(masked) == len(rows) else copy_rows(kernels, weights, masked)
+        masks.append(kernels.runtime.flag_above(wanted, -math.inf))
+    alternatives = _most_alternatives(row for row in truncated.values() if row.processed)
+    if alternatives is None:
+        return masks
+    return [*describe(kernels, weights, chosen, alternatives), *masks]
+
+
+def _most_alternatives(rows: Iterable[SamplingMetadata]) -> int | None:
+    return max((row.logprobs for row in rows if row.logprobs is not None), default=None)
 
 
 def _select(kernels: Kernels, tokens: Tensor, rows: list[int]) -> Tensor:
@@ -144,18 +193,24 @@ def _select(kernels: Kernels, tokens: Tensor, rows: list[int]) -> Tensor:
 
 
 def described_event(
-    figures: Sequence[np.ndarray], row: int, token: int, alternatives: int
+    figures: Sequence[np.ndarray], row: int, token: int, alternatives: int | None
 ) -> TokenEvent:
-    """One row's event, from the arrays that `describe` gave."""
-    logit, peak, logsumexp, entropy, best_logits, best_ids = (a[row].tolist() for a in figures)
+    """One row's event, from the arrays that `describe` gave. With None, it has no logprobs."""
+    logit, likelier, peak, logsumexp, entropy = (array[row].item() for array in figures[:-2])
 
     def logprob(logit: float) -> float:
         value = min(logit, FLOAT_MAX) - logsumexp
         return min(value, 0.0) if value > LOGPROB_FLOOR else LOGPROB_FLOOR
 
-    best = zip(best_ids[:alternatives], best_logits, strict=False)
+    top1_probability = math.exp(logprob(peak))
+    if alternatives is None:
+        return TokenEvent(token, top1_probability, entropy)
+    best_logits, best_ids = (array[row, :alternatives].tolist() for array in figures[-2:])
+    best = zip(best_ids, best_logits, strict=True)
     top = tuple((other, logprob(value)) for other, value in best if other >= 0)
-    return TokenEvent(token, math.exp(logprob(peak)), entropy, logprob(logit), top)
+    # A token that ties with the last alternative and is left out must still rank after it.
+    ahead = best_ids.index(token) if token in best_ids else max(likelier, len(top))
+    return TokenEvent(token, top1_probability, entropy, logprob(logit), top, rank=ahead + 1)
 
 
 def sampled_tokens(
@@ -167,24 +222,29 @@ def sampled_tokens(
     """
     tokens = arrays[0]
     raw = arrays[1 : 1 + _FIGURES]
-    processed = arrays[1 + _FIGURES :]
+    processed = arrays[1 + _FIGURES : 1 + 2 * _FIGURES]  # A processed row is also described.
+    masks = arrays[-1]
     sampled = {}
     places = itertools.count()
-    processed_places = itertools.count()
+    truncated_places = itertools.count()
+    mask_places = itertools.count()
     for row, metadata in batch.metadata.items():
         event = TokenEvent(token := int(tokens[row]))
+        place = next(truncated_places) if metadata.truncated else None
         if metadata.described:
-            event = described_event(raw, next(places), token, metadata.logprobs or 0)
-            event = event if metadata.logprobs is not None else event._replace(logprob=None)
+            event = described_event(raw, next(places), token, metadata.logprobs)
         if metadata.processed:
-            drawn = TokenEvent(
-                token, logprob=0.0, top_logprobs=((token, 0.0),)[: metadata.logprobs]
+            if place is None:
+                top = ((token, 0.0),)[: metadata.logprobs]
+                drawn = TokenEvent(token, logprob=0.0, top_logprobs=top, rank=1)
+            else:
+                drawn = described_event(processed, place, token, metadata.logprobs)
+            event = event._replace(
+                logprob=drawn.logprob, top_logprobs=drawn.top_logprobs, rank=drawn.rank
             )
-            if metadata.forced is None:
-                drawn = described_event(
-                    processed, next(processed_places), token, metadata.logprobs or 0
-                )
-            event = event._replace(logprob=drawn.logprob, top_logprobs=drawn.top_logprobs)
+        if metadata.sampling_mask:
+            ids = [token] if place is None else np.flatnonzero(masks[next(mask_places)].view(bool))
+            event = event._replace(sampling_mask=pack_ids(ids))
         if metadata.forced is not None and not metadata.plugins:
             event = event._replace(forced=True)
         origin = "decoded" if metadata.forced is None else "forced"

@@ -65,7 +65,9 @@ class Head:
 
     def screens(self, batch: SamplingBatch) -> bool:
         """Whether every row can be screened. If one needs the whole head, it is read anyway."""
-        if not self._screen or len(batch.settings) > SCREENED_ROWS or batch.described:
+        if not self._screen or len(batch.settings) > SCREENED_ROWS:
+            return False
+        if batch.metadata and (batch.described or batch.truncated):
             return False
         return all(
             can_screen(temperature, top_p, min_p, top_k)

@@ -16,7 +16,7 @@ from torch import Tensor
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.protocol.options import EngineOptions
-from dovetail_engine.protocol.outputs import TokenEvent
+from dovetail_engine.protocol.outputs import TokenEvent, pack_ids
 from dovetail_engine.protocol.sampling import PenaltySettings, SampledToken, SamplingMetadata
 from dovetail_engine.protocol.step import (
     NO_TOKEN,
@@ -209,9 +209,10 @@ class Sampler:
             if row.error:
                 output.sampled[draw] = SampledToken(None, row.error)
             elif row.forced is not None and row.logprobs is None and not row.dump:
-                output.sampled[draw] = SampledToken(
-                    TokenEvent(int(row.forced), forced=True), origin="forced"
-                )
+                token = int(row.forced)
+                mask = pack_ids([token]) if row.sampling_mask else None
+                event = TokenEvent(token, forced=True, sampling_mask=mask)
+                output.sampled[draw] = SampledToken(event, origin="forced")
             elif row.request_id not in self.cancelled:
                 live[draw] = row
         on_host = self.host.choose(live)

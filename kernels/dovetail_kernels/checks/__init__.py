@@ -65,6 +65,7 @@ CHECKS = (
     Check("truncate", sampling.truncate, limits.fp32),
     Check("capture", runtime.capture, limits.one_rounding),
     Check("copies", runtime.copies, limits.exact),
+    Check("comparisons", runtime.comparisons, limits.exact),
     *(
         Check(
             f"{name} weights", partial(linear.quantised, scheme), partial(limits.quantised, scheme)

@@ -25,7 +25,14 @@ from dovetail_serve.ingress.service import Service
 
 BlockKind = Literal["reasoning", "text", "call"]
 
-ONE_CHOICE = {"n": (1,), "logprobs": (False,), "return_token_ids": (False,), "top_logprobs": (0,)}
+ONE_CHOICE: dict[str, tuple[object, ...]] = {
+    "logprobs": (False,),
+    "n": (1,),
+    "prompt_logprobs": (),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "top_logprobs": (0,),
+}
 """Fields of the chat route for which an answer in blocks has no place."""
 
 

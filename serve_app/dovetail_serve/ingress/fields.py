@@ -63,7 +63,12 @@ class EngineBody(RequestObject):
             raise self.in_protocol_terms(error) from None
 
 
-class GenerationBody(EngineBody):
+class StreamableBody(EngineBody):
+    stream: bool = False
+    """Answer in server-sent events."""
+
+
+class SamplingFields(RequestObject):
     # Only types are checked here. `SamplingParams` checks the ranges.
 
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
@@ -75,10 +80,8 @@ class GenerationBody(EngineBody):
         "logits_processors": ([],),
         "logprob_token_ids": ([],),
         "prompt_embeds": ([],),
-        "prompt_logprobs": (),
         "repetition_detection": ({},),
         "return_prompt_text": (False,),
-        "return_tokens_as_token_ids": (False,),
         "structural_tag": (),
         "use_beam_search": (False,),
         "vllm_xargs": ({},),
@@ -88,15 +91,13 @@ class GenerationBody(EngineBody):
         "best_of": "Ask for n choices with logprobs, and pick among them.",
         "guided_whitespace_pattern": "Leave it out: JSON is written on one line.",
         "logits_processors": "Name a plug-in in the settings, and use logits_processor_args.",
-        "prompt_logprobs": "Use echo with logprobs on /v1/completions.",
+        "prompt_logprobs": "The chat and completions routes take it.",
         "repetition_detection": "For a thought, use loop_stop.",
-        "return_tokens_as_token_ids": "Use return_token_ids.",
+        "return_tokens_as_token_ids": "The chat and completions routes take it.",
         "structural_tag": "Use tools with strict, or a grammar in structured_outputs.",
         "vllm_xargs": "Use logits_processor_args.",
     }
 
-    stream: bool = False
-    """Answer in server-sent events."""
     max_tokens: int | None = None
     temperature: float | None = None
     """Like top_k, top_p, min_p and repetition_penalty, the model's own value if unset."""
@@ -163,6 +164,7 @@ class GenerationBody(EngineBody):
         names = {field.name for field in dataclasses.fields(SamplingParams)}
         shared = {name: getattr(self, name) for name in names & type(self).model_fields.keys()}
         shared["structured_outputs"] = self._only_structure()
+        shared.setdefault("return_sampling_mask", False)  # The setting is not for such a route.
         return SamplingParams(**shared | self.protocol_params())
 
     def _only_structure(self) -> StructuredOutput | None:
@@ -181,3 +183,7 @@ class GenerationBody(EngineBody):
             first, second = (each.param.partition(".")[0] for each in structures[:2])
             raise RequestError.for_field(first, f"and {second} cannot both be given.")
         return structures[0] if structures else None
+
+
+class GenerationBody(SamplingFields, StreamableBody):
+    pass

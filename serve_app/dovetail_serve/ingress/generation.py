@@ -8,9 +8,11 @@ from typing import Any, Generic, TypeVar, get_args, get_type_hints
 from typing_extensions import get_original_bases
 
 from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_serve.ingress import limits
 from dovetail_serve.ingress.engine_call import EngineCall, ReplyT, WireTypes
 from dovetail_serve.ingress.errors import ApiError
-from dovetail_serve.ingress.fields import GenerationBody
+from dovetail_serve.ingress.fields import StreamableBody
+from dovetail_serve.ingress.service import Service
 
 MAX_PIECE = 1024
 """With at most this many characters or ids in a delta, an SSE line stays under 64 KiB."""
@@ -18,7 +20,7 @@ MAX_PIECE = 1024
 _EVENTS_PER_TURN = 32
 """After folding this many events at once, other requests get a turn."""
 
-BodyT = TypeVar("BodyT", bound=GenerationBody)
+BodyT = TypeVar("BodyT", bound=StreamableBody)
 EventT = TypeVar("EventT", bound=Mapping[str, object])
 
 Encode = Callable[[Mapping[str, object]], str]
@@ -46,6 +48,11 @@ class Generation(EngineCall[BodyT, ReplyT], Generic[BodyT, EventT, ReplyT]):
     """
 
     task = "generate"
+
+    def __init__(self, service: Service, body: BodyT) -> None:
+        super().__init__(service, body)
+        with body.errors_in_protocol_terms():
+            limits.check_alternatives(self.requests, self.processor.max_model_len)
 
     @property
     def streamed(self) -> bool:

@@ -29,8 +29,13 @@ MAX_WHOLE_ANSWER_BYTES = 256 << 20
 MAX_PROMPT_TOKENS = 1 << 23
 MAX_LISTED_IDS = 1 << 21
 MAX_PROMPT_LOGPROBS = 1 << 22
+MAX_ALTERNATIVES = 1 << 23
+"""An answer's events are kept until it ends, for failover, and an alternative takes 120 bytes."""
 
-_TOKEN_ID_FIELDS = ("prompt", "tokens", "allowed_token_ids", "expected_token_ids")
+FEW_ALTERNATIVES = 20
+"""OpenAI's API allows this many for each token of any answer, however long."""
+
+_TOKEN_ID_FIELDS = ("prompt", "tokens", "token_ids", "allowed_token_ids", "expected_token_ids")
 _SLICE = 1 << 18
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789E", b"000000000e")
 
@@ -105,10 +110,14 @@ def _values_within(fields: Iterable[Any]) -> list[Any]:
 
 def check_parsed(fields: dict[str, Any]) -> None:
     rest = dict(fields)
-    ids = _values_within([rest.pop(name, None) for name in _TOKEN_ID_FIELDS])
+    objects = [rest]
+    if type(nested := rest.get("sampling_params")) is dict:
+        rest["sampling_params"] = dict(nested)
+        objects.append(rest["sampling_params"])
+    ids = _values_within([each.pop(name, None) for each in objects for name in _TOKEN_ID_FIELDS])
     if (inputs := rest.get("input")) and type(inputs) is list and type(inputs[0]) in (int, list):
         ids += _values_within([rest.pop("input")])  # In Responses, this field lists objects.
-    biases = _values_within([rest.pop("logit_bias", None)])
+    biases = _values_within([each.pop("logit_bias", None) for each in objects])
     others = _values_within(rest.values())
     if len(fields) + len(biases) + len(others) + max(len(ids) - MAX_TOKEN_IDS, 0) > MAX_VALUES:
         raise _too_many_values()
@@ -140,8 +149,30 @@ def check_sequences(requests: Sequence[Request]) -> None:
     for param, what, count, limit in [
         ("prompt", "tokens", tokens, MAX_PROMPT_TOKENS),
         *((name, "token ids", count, MAX_LISTED_IDS) for name, count in listed.items()),
-        ("logprobs", "figures for the prompts", scored, MAX_PROMPT_LOGPROBS),
+        ("prompt_logprobs", "figures for the prompts", scored, MAX_PROMPT_LOGPROBS),
     ]:
         if count > limit:
             problem = f"comes to {count} {what} over all {len(requests)} sequences"
             raise RequestError.for_field(param, f"{problem}, and the limit is {limit}.")
+
+
+def check_alternatives(requests: Sequence[Request], max_model_len: int) -> None:
+    """Refuse a request whose answer could hold too many top logprobs."""
+    params = requests[0].params
+    if params.logprobs is None or params.logprobs <= FEW_ALTERNATIVES:
+        return
+    longest = max_model_len if params.max_tokens is None else params.max_tokens
+    tokens = sum(min(longest, max_model_len - len(request.prompt)) for request in requests)
+    if tokens * params.logprobs > MAX_ALTERNATIVES:
+        problem = (
+            f"allows {tokens} tokens over all {len(requests)} sequences, each with "
+            f"{params.logprobs} top logprobs, and the limit is {MAX_ALTERNATIVES} of those."
+        )
+        raise RequestError.for_field("max_tokens", problem)
+
+
+def check_whole_answer(size: int) -> None:
+    """`size` is that of its JSON so far."""
+    if size > MAX_WHOLE_ANSWER_BYTES:
+        limit = f"{MAX_WHOLE_ANSWER_BYTES >> 20} MiB"
+        raise RequestError.for_field("stream", f"must be true for an answer over {limit}.")

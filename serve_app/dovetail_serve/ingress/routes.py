@@ -23,11 +23,12 @@ from dovetail_serve.ingress.http.exchange import ErrorFormat, ExchangeMiddleware
 from dovetail_serve.ingress.http.hosts import RequireHost
 from dovetail_serve.ingress.http.lanes import Lanes
 from dovetail_serve.ingress.http.openapi import describe
+from dovetail_serve.ingress.inference import routes as inference
 from dovetail_serve.ingress.openai import replies as openai_replies
 from dovetail_serve.ingress.openai import routes as openai
 from dovetail_serve.ingress.playground import routes as playground
 
-API = (openai.routes, anthropic.routes, control.routes, monitoring.routes)
+API = (openai.routes, anthropic.routes, inference.routes, control.routes, monitoring.routes)
 OPERATIONS = [operation for routes in API for operation in routes.operations]
 
 

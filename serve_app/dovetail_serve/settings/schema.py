@@ -190,6 +190,9 @@ class Settings(BaseModel):
     logprobs_mode: LogprobsMode = _setting(
         "raw_logprobs", "Or processed_logprobs, of what was sampled, for requests that do not say."
     )
+    return_sampling_mask: bool = _setting(
+        False, "Sampling masks on /inference/v1/generate, for requests that do not say."
+    )
     sampling_path: SamplingPath = _setting("auto", "auto (by row), host or pool.")
     sampler_workers: int = _setting(2, "Pool actors for each replica.", gt=0, le=256)
     logits_processors: Names = _setting((), "Plug-ins, each as module:function.")

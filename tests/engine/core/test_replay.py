@@ -39,6 +39,7 @@ CHANGES = {
     "loop_stop": True,
     "adaptive_sampling": True,
     "logprobs_mode": "processed_logprobs",
+    "return_sampling_mask": True,
     "cache_salt": "other",
     "bad_words": ["X"],
     "include_reasoning": False,

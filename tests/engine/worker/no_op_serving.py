@@ -29,7 +29,7 @@ FEATURES = [
     *MIXED_PARAMS,
     {},
     *({"top_k": k} for k in (2, 16, 17, 32, 33, 64, 65)),
-    *({"logprobs": count} for count in (0, 1, 16, 20)),
+    *({"logprobs": count} for count in (0, 1, 16, 100)),
     {"temperature": 0, "repetition_penalty": 1.1},
     {"top_k": 20, "logprobs": 5, "logit_bias": dict.fromkeys(range(16), 1.0)},
     {"prompt_logprobs": 0},

@@ -195,7 +195,7 @@ def test_vllms_ways_to_write_arguments_are_read(serve, line, expected):
         "--tokenizer-revision v2",
         "--generation-config ./folder",
         "--load-format dummy",
-        "--max-logprobs 21",
+        "--max-logprobs 129",
         "--pooler-config.pooling_type LAST",
         "--structured-outputs-config.disable_any_whitespace true",
         "--speculative-config.model owner/model-eagle3",

@@ -16,7 +16,14 @@ from dovetail_serve.cluster.messages import FeedMoved
 from tests.serve.cluster.test_replica import until
 
 FIGURES = st.none() | st.floats(allow_nan=False)
-EVENTS = st.builds(TokenEvent, st.integers(0, 9), logprob=FIGURES, forced=st.booleans())
+EVENTS = st.builds(
+    TokenEvent,
+    st.integers(0, 9),
+    logprob=FIGURES,
+    forced=st.booleans(),
+    rank=st.sampled_from([None, 1]),
+    sampling_mask=st.sampled_from([None, bytes(4)]),
+)
 OUTPUTS = st.builds(
     EngineOutput,
     st.sampled_from("ab"),

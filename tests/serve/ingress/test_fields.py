@@ -25,7 +25,6 @@ SAMPLING = {
     "logprob_token_ids": (None, [1]),
     "prompt_embeds": (None, "AAAA"),
     "repetition_detection": (None, {"min_count": 2}),
-    "return_tokens_as_token_ids": (False, True),
     "use_beam_search": (False, True),
     "vllm_xargs": (None, {"a": 1}),
 }
@@ -34,12 +33,14 @@ TEMPLATE = {
     "chat_template": (None, "{{ messages }}"),
     "documents": (None, [{"text": "a"}]),
 }
+SCORING = {"prompt_logprobs": (None, 1), "return_tokens_as_token_ids": (False, True)}
 PREFILL = {"add_generation_prompt": (True, False), "continue_final_message": (False, True)}
 
 
 @pytest.mark.parametrize("path", BODIES)
 def test_a_field_of_vllms_is_refused_by_name_unless_it_is_neutral(server, path):
     fields = SAMPLING if path == TEXT else SAMPLING | TEMPLATE | ({} if path == CHAT else PREFILL)
+    fields = fields if path in (CHAT, TEXT) else fields | SCORING
     described(server, path, **BODIES[path], **{name: pair[0] for name, pair in fields.items()})
     changing = {name: pair[1] for name, pair in fields.items()}
     changing["structured_outputs"] = {"json": {}, "whitespace_pattern": " "}

@@ -15,7 +15,6 @@ from dovetail_engine.protocol.request import fan_out
 from dovetail_serve.ingress import encoding, limits
 from dovetail_serve.ingress.http import routing, sse
 from dovetail_serve.ingress.http.body import parse_body
-from dovetail_serve.ingress.openai import choices
 from dovetail_serve.ingress.openai.chat.request import ChatBody
 from dovetail_serve.ingress.openai.completions import CompletionBody, CompletionGeneration
 
@@ -98,7 +97,7 @@ def test_json_inside_past_calls_is_counted_too():
     ("tokens", "fields", "param"),
     [
         (8192, {}, "prompt"),
-        (256, {"prompt_logprobs": 15}, "logprobs"),
+        (256, {"prompt_logprobs": 15}, "prompt_logprobs"),
         (1, {"logit_bias": dict.fromkeys(range(2048), 1)}, "logit_bias"),
     ],
 )
@@ -152,6 +151,6 @@ def test_others_get_turns_while_a_backlog_is_streamed():
 
 
 def test_a_whole_answer_past_its_limit_says_to_stream(monkeypatch):
-    monkeypatch.setattr(choices, "MAX_WHOLE_ANSWER_BYTES", 99)
+    monkeypatch.setattr(limits, "MAX_WHOLE_ANSWER_BYTES", 99)
     with pytest.raises(RequestError, match="stream must be true"):
         asyncio.run(generation_with_backlog(100).reply())

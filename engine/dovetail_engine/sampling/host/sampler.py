@@ -35,6 +35,7 @@ def warm_up_metadata(vocab_size: int) -> SamplingMetadata:
         counter=0,
         logprobs=2,
         processed=True,
+        sampling_mask=True,
         mask=mask,
         changes=changes,
     )

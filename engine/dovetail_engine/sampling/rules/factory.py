@@ -19,6 +19,7 @@ from dovetail_engine.sampling.rules.guards import MarkerGuard, reopening_guard, 
 from dovetail_engine.sampling.rules.logit_bias import LogitBias
 from dovetail_engine.sampling.rules.min_tokens import MinTokens
 from dovetail_engine.sampling.rules.penalties import HostPenalties, penalty_settings
+from dovetail_engine.sampling.rules.sampling_mask import ReportSamplingMask
 from dovetail_engine.sampling.rules.thinking import ThinkingControl, ThinkingLimits
 from dovetail_engine.sampling.rules.tool_names import ToolNameGuard
 from dovetail_engine.text.formats.registry import (
@@ -112,6 +113,9 @@ class RuleFactory:
             rules.append(LogitBias(params.logit_bias))
         if adaptive:
             rules.append(AdaptiveSampling(parser, constrained))
+        with_mask = params.return_sampling_mask
+        if self._options.return_sampling_mask if with_mask is None else with_mask:
+            rules.append(ReportSamplingMask())
         names = None
         if use and use.choice == "auto" and not constrained and params.allowed_token_ids is None:
             names = ToolNameGuard(use, parser, speller, vocabulary)

@@ -11,7 +11,8 @@ from dovetail_serve.cli.batching.lines import Json
 
 _BODY = "response.body."
 _RANDOM_ID = re.compile(
-    r"response\.request_id|response\.body\.(id|choices\[\d+]\.message\.tool_calls\[\d+]\.id"
+    r"response\.request_id|response\.body\.(id|request_id"
+    r"|choices\[\d+]\.message\.tool_calls\[\d+]\.id"
     r"|(output|content)\[\d+]\.(id|call_id|signature))"
 )
 """The paths of the ids that are new in every reply. Only their form can be checked."""

@@ -12,6 +12,7 @@ from dovetail_serve.cli.batching.lines import DiskIndex, Json, parse_object, rea
 ID_PREFIX = "batch_req_"
 INVALID_LINE = "invalid_line"
 """The code of the error for a line that is never sent."""
+NO_SEED = (None, -1, "-1")
 
 _SEED_DIGITS = 13  # These hex digits make 52 bits, which JavaScript can hold.
 
@@ -40,7 +41,7 @@ class BatchRequest:
 
     @property
     def is_seeded(self) -> bool:
-        return self.body.get("seed") not in (None, -1, "-1")
+        return self.body.get("seed") not in NO_SEED
 
     @property
     def seed(self) -> Any:

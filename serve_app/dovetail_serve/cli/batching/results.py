@@ -10,6 +10,8 @@ _OPENING = f'{{"id": "{ID_PREFIX}'
 
 
 def answered(request: BatchRequest, seed: Any, body: Json) -> Json:
+    if body.get("object") == "chat.completion":  # Each of its choices has the prompt's ids too.
+        body = {name: value for name, value in body.items() if name != "prompt_token_ids"}
     return {
         "id": request.id,
         "custom_id": request.custom_id,

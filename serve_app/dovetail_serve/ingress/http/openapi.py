@@ -9,6 +9,7 @@ from starlette.responses import PlainTextResponse
 
 from dovetail_engine.protocol.params import RANGES
 from dovetail_serve.ingress.conversation import ConversationBody
+from dovetail_serve.ingress.fields import SamplingFields
 from dovetail_serve.ingress.http import paths, sse
 from dovetail_serve.ingress.http.examples import CHAT, USES
 from dovetail_serve.ingress.http.exchange import RETRY_STATUSES, ErrorFormat
@@ -96,10 +97,12 @@ def _operation(operation: Operation, error: Any, schemas: dict[Any, Json], guard
     return described | {"responses": responses}
 
 
-def _add_ranges(body: type[RequestObject], schema: Json) -> None:
+def _add_ranges(body: type[RequestObject], schemas: Json) -> None:
     """Add the ranges of the sampling fields, which the engine checks and the body does not."""
     for name, field in body.model_fields.items():
-        described = schema["properties"][field.alias or name]
+        if isinstance(field.default, SamplingFields):
+            _add_ranges(type(field.default), schemas)
+        described = schemas[body.__name__]["properties"][field.alias or name]
         number = described.get("anyOf", [described])[0]
         if name in RANGES and number.get("type") in ("integer", "number"):
             _, low, high = RANGES[name]
@@ -129,7 +132,7 @@ def describe(
         methods = described.setdefault(path, {})
         methods[operation.method] = _operation(operation, errors[path], schemas, guarded)
         if body := operation.body:
-            _add_ranges(body, components["schemas"][body.__name__])
+            _add_ranges(body, components["schemas"])
     if keyed:
         components["securitySchemes"] = {
             "bearer": {"type": "http", "scheme": "bearer"},

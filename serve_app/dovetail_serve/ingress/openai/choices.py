@@ -11,8 +11,7 @@ from typing import Annotated, Any, Generic, Literal, NotRequired, TypeVar
 
 from pydantic import Field
 
-from dovetail_engine.protocol.errors import RequestError
-from dovetail_engine.protocol.outputs import EngineOutput
+from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
 from dovetail_engine.protocol.request import Request
 from dovetail_serve.ingress.encoding import HOLE, EncodedList, Template
 from dovetail_serve.ingress.errors import ApiError
@@ -25,16 +24,19 @@ from dovetail_serve.ingress.generation import (
     pieces,
     plain_text,
 )
-from dovetail_serve.ingress.limits import MAX_WHOLE_ANSWER_BYTES
-from dovetail_serve.ingress.openai.logprobs import LogprobBuffer, LogprobEntry, prompt_entries
+from dovetail_serve.ingress.limits import FEW_ALTERNATIVES, check_whole_answer
+from dovetail_serve.ingress.openai.logprobs import (
+    LogprobBuffer,
+    LogprobEntry,
+    PromptLogprobs,
+    prompt_entries,
+    prompt_logprob_pieces,
+)
 from dovetail_serve.ingress.openai.replies import Error, Usage, error_body, usage_of
 from dovetail_serve.ingress.openai.request import ChoicesBody
 from dovetail_serve.ingress.schema import ReplyObject
 from dovetail_serve.ingress.service import Service
 from dovetail_serve.ingress.weight_history import VersionSpan
-
-_MAX_ENTRIES = 2
-"""With at most this many logprobs in a delta, an SSE line stays under 64 KiB."""
 
 _USAGE = "A stream has this only where stream_options asks for it."
 _STOP_REASON = "The stop string or stop token that matched."
@@ -55,6 +57,7 @@ class Choice(ReplyObject):
     token_ids: NotRequired[list[int]]
     prompt_token_ids: NotRequired[list[int]]
     weight_versions: NotRequired[list[VersionSpan]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 ChoicesBodyT = TypeVar("ChoicesBodyT", bound=ChoicesBody)
@@ -92,6 +95,9 @@ class ChoiceGeneration(
         """By a choice's index, and whether the template is for its reasoning."""
         self._counted = Counter[int]() if body.stream_options.continuous_usage_stats else None
         """The tokens of each choice so far, if every chunk is to carry them."""
+        many = (self.requests[0].params.logprobs or 0) > FEW_ALTERNATIVES
+        self._entries_per_delta = 1 if many else 2
+        """This keeps an SSE line under 64 KiB."""
 
     @abstractmethod
     def text_delta(self, index: int, text: str) -> ChoiceT: ...
@@ -115,6 +121,14 @@ class ChoiceGeneration(
     def echoed(self, request: Request) -> str:
         """Give the text that goes before a choice's own."""
         return ""
+
+    def scores_echo(self) -> bool:
+        """Tell whether the prompt's entries go before a choice's own logprobs."""
+        return False
+
+    def has_prompt_logprobs(self, index: int) -> bool:
+        """Tell whether this choice carries `prompt_logprobs`, if the body asks for them."""
+        return True
 
     def events(self, output: EngineOutput) -> Iterator[EventT]:
         index = output.sequence
@@ -181,9 +195,7 @@ class ChoiceGeneration(
         async for deltas in chunks:
             for delta in deltas:
                 size += merge(choices[delta["index"]], delta)
-            if size > MAX_WHOLE_ANSWER_BYTES:
-                limit = f"{MAX_WHOLE_ANSWER_BYTES >> 20} MiB"
-                raise RequestError.for_field("stream", f"must be true for an answer over {limit}.")
+            check_whole_answer(size)
         return choices
 
     def _running_usage(self, output: EngineOutput) -> Usage | None:
@@ -209,21 +221,32 @@ class ChoiceGeneration(
         echoed = self.echoed(request)
         yield from (self.text_delta(index, text) for text in pieces(echoed))
         if first.prompt_scores is not None:
-            entries = prompt_entries(self.tokenizer, request.prompt, first.prompt_scores)
-            while some := [*itertools.islice(entries, _MAX_ENTRIES)]:
+            yield from self._scored_prompt(request, first.prompt_scores)
+        self._buffers[index] = None
+        if request.params.logprobs is not None:
+            every_token = self.body.return_tokens_as_token_ids
+            self._buffers[index] = LogprobBuffer(self.tokenizer, request, len(echoed), every_token)
+
+    def _scored_prompt(self, request: Request, scores: Sequence[TokenEvent]) -> Iterator[ChoiceT]:
+        index = request.index
+        if self.scores_echo():
+            alternatives = request.params.logprobs or 0
+            entries = prompt_entries(self.tokenizer, request.prompt, scores, alternatives)
+            while some := [*itertools.islice(entries, self._entries_per_delta)]:
                 delta = self.text_delta(index, "")
                 self.set_logprobs(delta, some)
                 yield delta
-        plain = request.params.logprobs is None
-        self._buffers[index] = (
-            None if plain else LogprobBuffer(self.tokenizer, request, len(echoed))
-        )
+        if self.body.prompt_logprobs is not None and self.has_prompt_logprobs(index):
+            for piece in prompt_logprob_pieces(self.tokenizer, scores, self.body.prompt_logprobs):
+                delta = self.text_delta(index, "")
+                delta["prompt_logprobs"] = piece
+                yield delta
 
     def _add_logprobs(self, index: int, deltas: list[ChoiceT], entries: list[LogprobEntry]) -> None:
         """Spread the entries over the deltas, and append empty deltas if those are too few."""
         for delta in deltas:
             self.set_logprobs(delta, [])
-        for number, some in enumerate(pieces(entries, _MAX_ENTRIES)):
+        for number, some in enumerate(pieces(entries, self._entries_per_delta)):
             if number == len(deltas):
                 deltas.append(self.text_delta(index, ""))
             self.set_logprobs(deltas[number], some)

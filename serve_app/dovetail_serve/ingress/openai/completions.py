@@ -38,9 +38,14 @@ class CompletionBody(ChoicesBody):
     """Put the prompt before the text. With logprobs it is scored too."""
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 
+    def protocol_names(self) -> dict[str, str]:
+        from_echo = {"prompt_logprobs": "logprobs"} if self.prompt_logprobs is None else {}
+        return super().protocol_names() | from_echo
+
     def protocol_params(self) -> Json:
         params = super().protocol_params()
-        params["prompt_logprobs"] = self.logprobs if self.echo else None
+        if self.echo and self.logprobs is not None:
+            params["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
         if isinstance(self.seed, list):
             params["seed"] = self.seed[0] if self.seed else None
         return params
@@ -111,7 +116,8 @@ class CompletionGeneration(ChoiceGeneration[CompletionBody, Completion, Completi
         return {"index": index, "logprobs": None, "finish_reason": None, "text": text}
 
     def set_logprobs(self, delta: TextChoice, entries: Sequence[LogprobEntry]) -> None:
-        delta["logprobs"] = completion_logprobs(self.tokenizer, entries)
+        as_ids = self.body.return_tokens_as_token_ids
+        delta["logprobs"] = completion_logprobs(self.tokenizer, entries, as_ids)
 
     def mark_last(self, delta: TextChoice, output: EngineOutput) -> None:
         if len(self._prompts) > 1:
@@ -136,6 +142,9 @@ class CompletionGeneration(ChoiceGeneration[CompletionBody, Completion, Completi
 
     def echoed(self, request: Request) -> str:
         return self._echoes[request.index // request.params.n] if self.body.echo else ""
+
+    def scores_echo(self) -> bool:
+        return self.body.echo and self.body.logprobs is not None
 
     def _echo(self, prompt: str | list[int], ids: Sequence[int]) -> str:
         whole = self.body.truncate_prompt_tokens is None

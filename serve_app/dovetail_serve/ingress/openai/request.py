@@ -7,6 +7,7 @@ from pydantic import Field, Strict
 
 from dovetail_engine.protocol.constraints import StructuredOutput
 from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.params import MAX_TOP_LOGPROBS
 from dovetail_engine.protocol.request import Request
 from dovetail_serve.ingress.fields import GenerationBody
 from dovetail_serve.ingress.schema import Json, ListOf, RequestObject, TokenId
@@ -47,6 +48,10 @@ class ChoicesBody(GenerationBody):
     return_token_ids: bool = False
     return_weight_versions: bool = False
     """Say which weights gave each choice's tokens. An answer that spans an update always does."""
+    return_tokens_as_token_ids: bool = False
+    """Spell each token in logprobs as token_id:123."""
+    prompt_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    """Score each token of the prompt, with this many alternatives."""
     expected_token_ids: ListOf[ListOf[Annotated[TokenId, Strict()]]] | None = None
     """An answer to check, for each choice. A choice ends at the first token that differs."""
 

@@ -95,6 +95,15 @@ def ease(body):
             body[name] = filled
 
 
+def bound_generate(body, eased):
+    """This route has its sampling parameters in an object of their own."""
+    params = body["sampling_params"] = body.get("sampling_params") or {}
+    if isinstance(params, dict):
+        bound(params, "max_tokens")
+    if eased:
+        body |= {"token_ids": [5], "sampling_params": {"max_tokens": 3, "logprobs": 1}}
+
+
 @pytest.mark.parametrize("examples", [8, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("path", "method"), [(each.path, each.method) for each in OPERATIONS])
 def test_schemathesis_finds_no_server_error_and_no_answer_unlike_its_description(
@@ -111,6 +120,8 @@ def test_schemathesis_finds_no_server_error_and_no_answer_unlike_its_description
             bound(case.body, "max_output_tokens" if path == "/v1/responses" else "max_tokens")
             if eased:
                 ease(case.body)
+            if path == "/inference/v1/generate":
+                bound_generate(case.body, eased)
             if eased and path == "/tokenize":  # It needs a prompt or messages, but not both.
                 case.body |= {"prompt": case.body.get("prompt") or "a", "messages": None}
         statuses[case.call_and_validate(checks=CHECKS, timeout=120).status_code] += 1

@@ -49,7 +49,7 @@ def test_harmless_fields_are_accepted(server, fields):
         ({"seed": 2**64}, "seed"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"n": 1025}, "n"),
-        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 129}, "top_logprobs"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logit_bias": {"49152": 1}}, "logit_bias"),
         ({"logit_bias": {"5": 101}}, "logit_bias"),

@@ -49,7 +49,11 @@ class ChatGeneration(
                 yield _choice(output.sequence, {"tool_calls": [delta]})
 
     def set_logprobs(self, delta: StreamedChatChoice, entries: Sequence[LogprobEntry]) -> None:
-        delta["logprobs"] = chat_logprobs(self.tokenizer, entries)
+        as_ids = self.body.return_tokens_as_token_ids
+        delta["logprobs"] = chat_logprobs(self.tokenizer, entries, as_ids)
+
+    def has_prompt_logprobs(self, index: int) -> bool:
+        return index == 0  # The choices share one prompt.
 
     def mark_first(self, delta: StreamedChatChoice) -> None:
         delta["delta"]["role"] = "assistant"
@@ -74,7 +78,8 @@ class ChatGeneration(
 
     async def fold(self, events: AsyncIterator[ChatCompletionChunk]) -> ChatCompletion:
         choices = await self.merge_choices(chunk["choices"] async for chunk in events)
-        return {
+        prompt_logprobs = choices[0].pop("prompt_logprobs", None)
+        whole: ChatCompletion = {
             "id": self.id,
             "object": "chat.completion",
             "created": self.created,
@@ -83,6 +88,11 @@ class ChatGeneration(
             "choices": [*map(_whole_choice, choices)],
             "usage": self.usage(),
         }
+        if self.body.return_token_ids:
+            whole["prompt_token_ids"] = choices[0]["prompt_token_ids"]
+        if prompt_logprobs is not None:
+            whole["prompt_logprobs"] = prompt_logprobs
+        return whole
 
 
 def _choice(index: int, delta: ChatDelta) -> StreamedChatChoice:

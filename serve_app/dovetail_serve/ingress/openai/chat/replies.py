@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NotRequired
 from pydantic import Field
 
 from dovetail_serve.ingress.openai.choices import Choice, Envelope
-from dovetail_serve.ingress.openai.logprobs import ChatLogprobs
+from dovetail_serve.ingress.openai.logprobs import ChatLogprobs, PromptLogprobs
 from dovetail_serve.ingress.schema import ReplyObject
 
 ThinkingClosedBy = Literal["model", "budget", "confidence", "loop"]
@@ -70,6 +70,8 @@ class StreamedChatChoice(ChatChoice):
 class ChatCompletion(Envelope):
     object: Literal["chat.completion"]
     choices: list[WholeChatChoice]
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 class ChatCompletionChunk(Envelope):
