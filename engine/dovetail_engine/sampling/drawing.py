@@ -152,6 +152,7 @@ def draw(
     if kept is not None:
         chosen = _select(kernels, tokens, [*described])
         drawn += describe(kernels, kept, chosen, _most_alternatives(described.values()))
+        del kept  # The truncated rows' copy can take its memory.
     if truncated := batch.truncated:
         drawn += _describe_truncated(kernels, edited, tokens, batch.settings, truncated)
     return drawn

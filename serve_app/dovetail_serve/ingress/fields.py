@@ -93,6 +93,7 @@ class SamplingFields(RequestObject):
         "logits_processors": "Name a plug-in in the settings, and use logits_processor_args.",
         "prompt_logprobs": "The chat and completions routes take it.",
         "repetition_detection": "For a thought, use loop_stop.",
+        "return_sampling_mask": "Use /inference/v1/generate.",
         "return_tokens_as_token_ids": "The chat and completions routes take it.",
         "structural_tag": "Use tools with strict, or a grammar in structured_outputs.",
         "vllm_xargs": "Use logits_processor_args.",
@@ -186,4 +187,6 @@ class SamplingFields(RequestObject):
 
 
 class GenerationBody(SamplingFields, StreamableBody):
-    pass
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = SamplingFields.unsupported | {
+        "return_sampling_mask": (False,),
+    }

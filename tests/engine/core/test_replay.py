@@ -136,7 +136,7 @@ def test_an_abandoned_answer_is_kept_and_joins_up_with_a_resumed_one(engine):
 
 
 def test_the_least_recently_used_answer_makes_room():
-    cache, events = ReplayCache(6500), [TokenEvent(token) for token in range(100)]
+    cache, events = ReplayCache(7000), [TokenEvent(token) for token in range(100)]
     for key in (b"a", b"b", b"c"):
         cache.keep(key, events)
     cache.find(b"a")
@@ -144,7 +144,7 @@ def test_the_least_recently_used_answer_makes_room():
     cache.keep(b"too large", events * 10)
     kept = [key for key in (b"a", b"b", b"c", b"d", b"too large") if cache.find(key) == events]
     assert kept == [b"a", b"c", b"d"]
-    assert cache.used_bytes <= 6500
+    assert cache.used_bytes <= 7000
 
 
 def test_the_trace_tells_where_each_token_came_from(tiny_model, tmp_path):

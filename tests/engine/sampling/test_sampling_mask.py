@@ -10,6 +10,7 @@ from dovetail_engine.core import answer
 from dovetail_engine.protocol.outputs import unpack_ids
 from tests.engine.driving import PLAIN, answers, engine_for, metric, request, run
 from tests.engine.sampling.test_processed_logprobs import KINDS, PROMPT, mix, oracle
+from tests.engine.spec_decode.test_model_drafts import counts, eager
 from tests.engine.staging import staged_engine
 
 MASKED = {"return_sampling_mask": True}
@@ -58,18 +59,17 @@ def test_a_row_reports_the_same_beside_rows_that_ask_for_other_things(tiny_model
 
 
 def drafting(folder, **options):
-    engine = engine_for(folder, speculation="draft", draft_model=str(folder), **options)
-    engine.scheduler.speculator.cost.of_next_row = lambda rows: 0
-    return engine
+    return eager(engine_for(folder, speculation="draft", draft_model=str(folder), **options))
 
 
 @pytest.mark.parametrize(
     "build",
     [
         lambda folder: drafting(folder, async_scheduling=True),
+        lambda folder: drafting(folder, async_scheduling=False),
         lambda folder: staged_engine(folder, stages=2)[0],
     ],
-    ids=["drafts", "stages"],
+    ids=["device drafts", "host drafts", "stages"],
 )
 def test_drafts_and_stages_give_the_same_masks(tiny_model, build):
     engine = build(tiny_model())
@@ -77,7 +77,7 @@ def test_drafts_and_stages_give_the_same_masks(tiny_model, build):
     got = answers(engine, *asked)
     expected = answers(engine_for(tiny_model()), *asked)
     assert [masks(got[each.id]) for each in asked] == [masks(expected[each.id]) for each in asked]
-    assert not engine.scheduler.speculator or metric(engine, "spec_decode_num_draft_tokens_total")
+    assert not engine.scheduler.speculator or counts(engine)[0] > 0
 
 
 def test_a_replay_and_a_failover_give_the_same_masks(tiny_model):

@@ -25,6 +25,7 @@ FIELDS = [
     {"temperature": 0, "logit_bias": {70: 5.5, 260: -100}, "frequency_penalty": 1.5},
     {"top_k": 5, "structured_outputs": {"regex": "[a-z ]{200}"}},
     {"top_k": 5, "logprobs": 2},
+    {"temperature": 0.3, "top_k": 0, "top_p": 1, "return_sampling_mask": True},
 ]
 
 

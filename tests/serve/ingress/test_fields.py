@@ -25,6 +25,7 @@ SAMPLING = {
     "logprob_token_ids": (None, [1]),
     "prompt_embeds": (None, "AAAA"),
     "repetition_detection": (None, {"min_count": 2}),
+    "return_sampling_mask": (False, True),
     "use_beam_search": (False, True),
     "vllm_xargs": (None, {"a": 1}),
 }

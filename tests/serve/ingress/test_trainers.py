@@ -3,11 +3,11 @@
 import copy
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from dovetail_engine import SamplingParams
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.request import fan_out
-from dovetail_engine.worker.head import Head
 from dovetail_serve.ingress import limits
 from tests import tiny
 from tests.serve.cli.jobs import Local, body_of, write
@@ -128,14 +128,17 @@ def test_the_masks_of_structured_output_hold_what_the_grammar_allows(server):
     assert choice["sampling_mask"][:2] == [sorted([a, b]), [c]]
 
 
-def test_a_forced_token_never_has_the_floor_as_its_logprob(server, monkeypatch):
-    logits = Head.logits
-    monkeypatch.setattr(Head, "logits", lambda *given: logits(*given).mul_(1e6))
-    params = {"allowed_token_ids": [7], "logprobs": 0, "logprobs_mode": "raw_logprobs"}
-    params |= {"max_tokens": 1}
-    (text,) = described(server, TEXT, prompt=PROMPT, **params)["choices"]
+def test_a_forced_token_never_has_the_floor_as_its_logprob(tmp_path):
+    folder = tiny.save_model(tmp_path, "llama")
+    weights = load_file(folder / "model.safetensors")
+    weights["model.norm.weight"] *= 1e6
+    save_file(weights, folder / "model.safetensors")
+    local = Local(model=str(folder), device="cpu")
+    params = {"allowed_token_ids": [7], "logprobs": 0, "max_tokens": 1}
+    (text,) = local.run(local.client.call(TEXT, {"prompt": PROMPT} | params))["choices"]
     assert text["logprobs"]["token_logprobs"] == [-9999]
-    (choice,) = generate(server, **params)["choices"]
+    body = {"token_ids": PROMPT, "sampling_params": params}
+    (choice,) = local.run(local.client.call(GENERATE, body))["choices"]
     assert choice["logprobs"]["content"][0]["logprob"] == -9998
 
 
