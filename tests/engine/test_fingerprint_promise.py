@@ -48,6 +48,8 @@ def observe(folder, **settings):
     results += llm.generate(TEXTS, seeded)
     results += llm.chat([[{"role": "user", "content": text}] for text in TEXTS], seeded)
     results += llm.generate([5] * 60, to_the_end)
+    for result in results:  # A setting can add masks, which only report on the same draws.
+        result.outputs[0].sampling_mask = None
     return llm.system_fingerprint, [(r.prompt_token_ids, r.outputs) for r in results]
 
 

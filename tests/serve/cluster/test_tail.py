@@ -32,14 +32,29 @@ def actors(server):
 
 def test_device_host_and_pool_give_identical_tokens_for_every_rule(server, library):
     pooled = server.metric("sampled_rows_total", path="pool")
+    mixed = [(p, f) for p, f in MIXED if "return_sampling_mask" not in f]
     device, pool = (
-        at_once(*(lambda p=p, f=f, more=more: complete(server, p, **f | more) for p, f in MIXED))
+        at_once(*(lambda p=p, f=f, more=more: complete(server, p, **f | more) for p, f in mixed))
         for more in ({}, THROUGH_THE_POOL)
     )
-    host = library.generate([p for p, _ in MIXED], [SamplingParams(**f) for _, f in MIXED])
+    host = library.generate([p for p, _ in mixed], [SamplingParams(**f) for _, f in mixed])
     assert device == pool
     assert [choice["token_ids"] for choice in device] == [r.outputs[0].token_ids for r in host]
     assert server.metric("sampled_rows_total", path="pool") - pooled > 60
+
+
+def test_device_host_and_pool_give_identical_sampling_masks(server, library):
+    prompt = [504, 3575, 282]
+    fields = {"seed": 1, "max_tokens": 6, "top_p": 0.9, "return_sampling_mask": True}
+    device, pool = (
+        server.post("/inference/v1/generate", token_ids=prompt, sampling_params=fields | more)
+        for more in ({}, THROUGH_THE_POOL)
+    )
+    (host,) = library.generate([prompt], SamplingParams(**fields))
+    (choice,) = device.json()["choices"]
+    assert [choice] == pool.json()["choices"]
+    assert choice["sampling_mask"] == host.outputs[0].sampling_mask.token_ids
+    assert max(map(len, choice["sampling_mask"])) > 64
 
 
 def test_only_the_plugin_row_is_copied_and_the_example_plugin_works(server):
