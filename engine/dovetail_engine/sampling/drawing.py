@@ -129,7 +129,7 @@ def describe(
     """
     chosen = logits.gather(1, tokens.clamp(min=0)[:, None])[:, 0]
     summary = kernels.sampling.summarise(logits)
-    likelier = chosen if alternatives is None else kernels.runtime.count_above(logits, chosen)
+    likelier = chosen if alternatives is None else kernels.comparisons.count_above(logits, chosen)
     return [chosen, likelier, *summary, *_best(kernels, logits, alternatives or 1)]
 
 
@@ -177,7 +177,7 @@ def _describe_truncated(
     masks = []
     if masked := [place for place, row in enumerate(truncated.values()) if row.sampling_mask]:
         wanted = weights if len(masked) == len(rows) else copy_rows(kernels, weights, masked)
-        masks.append(kernels.runtime.flag_above(wanted, -math.inf))
+        masks.append(kernels.comparisons.flag_above(wanted, -math.inf))
     alternatives = _most_alternatives(row for row in truncated.values() if row.processed)
     if alternatives is None:
         return masks

@@ -11,6 +11,7 @@ from torch import Tensor
 from dovetail_kernels.checks import (
     attention,
     blocks,
+    comparisons,
     experts,
     limits,
     linear,
@@ -65,7 +66,7 @@ CHECKS = (
     Check("truncate", sampling.truncate, limits.fp32),
     Check("capture", runtime.capture, limits.one_rounding),
     Check("copies", runtime.copies, limits.exact),
-    Check("comparisons", runtime.comparisons, limits.exact),
+    Check("comparisons", comparisons.above, limits.exact),
     *(
         Check(
             f"{name} weights", partial(linear.quantised, scheme), partial(limits.quantised, scheme)

@@ -1,4 +1,4 @@
-"""Checks of captures, copies and comparisons."""
+"""Checks of captures and copies."""
 
 import torch
 
@@ -33,15 +33,3 @@ def copies(target: CheckTarget) -> Pairs:
     places = torch.tensor([5, 0, 5])
     yield runtime.copy_rows(there[1][:, :WIDTH], places.numpy()), sent[1][places, :WIDTH]
     yield from step.begin(target)
-
-
-def comparisons(target: CheckTarget) -> Pairs:
-    runtime = target.kernels.runtime
-    matrix = torch.randint(-3, 3, (ROWS, SIZE)).float()
-    matrix[:, 1] = torch.nan
-    matrix[:, 2] = -torch.inf
-    bounds = matrix[:, 0].clone()
-    there = target.put(matrix)[:, :WIDTH]
-    counts = (matrix[:, :WIDTH] > bounds[:, None]).sum(1, dtype=torch.int32)
-    yield runtime.count_above(there, target.put(bounds)), counts
-    yield runtime.flag_above(there, -torch.inf), matrix[:, :WIDTH].isfinite().to(torch.uint8)

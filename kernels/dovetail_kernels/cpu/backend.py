@@ -9,6 +9,7 @@ from dovetail_kernels.cpu.recurrent.backend import CpuRecurrent
 from dovetail_kernels.cpu.rowwise.backend import CpuRowwise
 from dovetail_kernels.cpu.runtime.backend import CpuRuntime
 from dovetail_kernels.cpu.sampling.backend import CpuSampling
+from dovetail_kernels.cpu.sampling.comparisons import CpuComparisons
 from dovetail_kernels.interface import Kernels, Precision
 
 
@@ -27,5 +28,6 @@ def cpu_kernels(threads: int, precision: Precision = "fast") -> Kernels:
         lora=lora,
         blocks=ComposedBlocks(linear, rowwise, lora),
         sampling=CpuSampling(runtime),
+        comparisons=CpuComparisons(runtime),
         precision=precision,
     )

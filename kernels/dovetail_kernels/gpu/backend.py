@@ -13,6 +13,7 @@ from dovetail_kernels.gpu.recurrent.backend import TritonRecurrent
 from dovetail_kernels.gpu.rowwise.backend import TritonRowwise
 from dovetail_kernels.gpu.runtime import TritonRuntime
 from dovetail_kernels.gpu.sampling.backend import TritonSampling
+from dovetail_kernels.gpu.sampling.comparisons import TorchComparisons
 from dovetail_kernels.gpu.sampling.step import TritonStep
 from dovetail_kernels.gpu.tuning.backend import TritonTuning
 from dovetail_kernels.interface import Kernels, Precision
@@ -50,6 +51,7 @@ def triton_kernels(
         lora=lora,
         blocks=TritonBlocks(linear, rowwise, lora),
         sampling=TritonSampling(device, linear),
+        comparisons=TorchComparisons(),
         precision="precise",  # It has no fp32 activations to round, unless the weights are fp32.
         fp8_products=linear.fp8_products,
         step=TritonStep(linear, tuner, counters),

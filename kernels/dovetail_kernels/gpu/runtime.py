@@ -96,14 +96,6 @@ class TritonRuntime:
         (indices,) = self.upload([rows])
         return shapes.with_padding(matrix).index_select(0, indices)[:, : matrix.shape[1]]
 
-    def count_above(self, matrix: Tensor, bounds: Tensor) -> Tensor:
-        # Bools would be copied to int64 for the sum. In fp32, a sum of ones is exact in any order.
-        ones = torch.gt(matrix, bounds[:, None], out=matrix.new_empty(matrix.shape))
-        return ones.sum(1).int()
-
-    def flag_above(self, matrix: Tensor, bound: float) -> Tensor:
-        return (matrix > bound).view(torch.uint8)
-
     def mark(self) -> Any:
         if not self._on_gpu:
             return time.perf_counter()

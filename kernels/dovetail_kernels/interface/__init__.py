@@ -7,6 +7,7 @@ import torch
 
 from dovetail_kernels.interface.attention import AttentionKernels
 from dovetail_kernels.interface.blocks import BlockKernels
+from dovetail_kernels.interface.comparisons import Comparisons
 from dovetail_kernels.interface.experts import ExpertKernels
 from dovetail_kernels.interface.linear import LinearKernels
 from dovetail_kernels.interface.lora import LoraKernels
@@ -37,6 +38,7 @@ class Kernels:
     lora: LoraKernels
     blocks: BlockKernels
     sampling: SamplingKernels
+    comparisons: Comparisons
     precision: Precision
     step: StepKernels | None = None
     """A back end whose launches cost little needs none."""

@@ -51,12 +51,6 @@ class Runtime(Protocol):
     def copy_rows(self, matrix: Tensor, rows: np.ndarray) -> Tensor:
         """A copy of the rows at these int64 places, with the row stride of `matrix`."""
 
-    def count_above(self, matrix: Tensor, bounds: Tensor) -> Tensor:
-        """int32 `[rows]`: how many values in each row of an fp32 matrix exceed that row's bound."""
-
-    def flag_above(self, matrix: Tensor, bound: float) -> Tensor:
-        """uint8, in the shape of `matrix`: 1 where its value exceeds the bound, and else 0."""
-
     def mark(self) -> Any:
         """Record the moment at which the device finishes the work queued so far."""
 

@@ -17,7 +17,7 @@ from dovetail_kernels.cpu.runtime.thread_pool import Started, ThreadPool
 class CpuRuntime:
     """Weights and KV pages keep their dtype. Activations and sums are fp32.
 
-    NumPy copies and compares, since torch's threads would go on spinning on the kernels' cores.
+    NumPy makes the copies, since torch's threads would go on spinning on the kernels' cores.
     """
 
     device = torch.device("cpu")
@@ -89,16 +89,6 @@ class CpuRuntime:
         self._pool.wait()
         copied = shapes.with_padding(matrix).numpy().take(rows, 0)
         return torch.from_numpy(copied)[:, : matrix.shape[1]]
-
-    def count_above(self, matrix: Tensor, bounds: Tensor) -> Tensor:
-        self._pool.wait()
-        pairs = zip(matrix.numpy(), bounds.numpy(), strict=True)
-        counts = [np.count_nonzero(row > bound) for row, bound in pairs]
-        return torch.from_numpy(np.array(counts, np.int32))
-
-    def flag_above(self, matrix: Tensor, bound: float) -> Tensor:
-        self._pool.wait()
-        return torch.from_numpy((matrix.numpy() > bound).view(np.uint8))
 
     def mark(self) -> float | Started:
         return self._pool.started or time.monotonic()
