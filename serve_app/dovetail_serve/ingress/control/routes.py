@@ -117,7 +117,7 @@ async def server_info(catalog: Catalog, query: wire.ControlFields) -> wire.Serve
                 "max_model_len": service.processor.max_model_len,
                 "quantization": settings.quantize or service.quantisation,
                 "logprobs_mode": settings.logprobs_mode,
-                "return_sampling_mask": False,
+                "return_sampling_mask": settings.return_sampling_mask,
             },
             "lora_config": {
                 "max_lora_rank": settings.max_lora_rank,

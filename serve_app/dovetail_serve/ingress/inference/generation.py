@@ -82,6 +82,7 @@ class TokenGeneration(Generation[GenerateBody, GenerateReply, GenerateReply]):
             if added > _TURN_BYTES:
                 await asyncio.sleep(0)
         whole["usage"] = self._total_usage()
+        whole["system_fingerprint"] = self.fingerprint  # An update may have changed it.
         return whole
 
     def _chunk(self, choices: list[GenerateChoice]) -> GenerateReply:
@@ -111,6 +112,8 @@ class TokenGeneration(Generation[GenerateBody, GenerateReply, GenerateReply]):
             delta["logprobs"] = {"content": [*map(_logprob_entry, events)]}
         if self._params.return_sampling_mask:
             delta["sampling_mask"] = [unpack_ids(event.sampling_mask or b"") for event in events]
+        if reason:
+            delta["weight_versions"] = self.answer.version_spans(output.sequence)
         return delta
 
     def _total_usage(self) -> Usage:

@@ -7,6 +7,7 @@ from pydantic import Field
 from dovetail_serve.ingress.openai.logprobs import PromptLogprobs
 from dovetail_serve.ingress.openai.replies import Usage
 from dovetail_serve.ingress.schema import ReplyObject
+from dovetail_serve.ingress.weight_history import VersionSpan
 
 
 class RankedLogprob(ReplyObject):
@@ -31,9 +32,11 @@ class GenerateChoice(ReplyObject):
     logprobs: GenerateLogprobs | None
     sampling_mask: list[list[int]] | None
     """For each token, the ids that it was drawn from, in ascending order."""
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: Literal["stop", "length", "abort"] | None
     stop_reason: str | int | None
     """The stop string or stop token that matched."""
+    weight_versions: NotRequired[list[VersionSpan]]
+    """Which weights gave its tokens. It comes with the finish reason."""
 
 
 class GenerateReply(ReplyObject):

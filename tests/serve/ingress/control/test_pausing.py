@@ -96,6 +96,27 @@ def test_an_answer_that_is_carried_over_an_update_says_so(trainer, fields):
     assert trainer.answer(**trainer.brake.fields) == trainer.fresh(trainer.step(1))
 
 
+@pytest.mark.parametrize("mode", ["keep", "abort"])
+def test_the_generate_route_gives_spans_and_partial_answers(trainer, mode):
+    trainer.update("base", weight_version="old")
+    params = {"max_tokens": TOKENS, "ignore_eos": True} | trainer.brake.fields
+    generated = trainer.server.metric("generation_tokens_total")
+    with ThreadPoolExecutor(1) as thread, trainer.brake.applied():
+        body = {"token_ids": PROMPT, "sampling_params": params}
+        running = thread.submit(trainer.call, "/inference/v1/generate", **body)
+        wait_until(lambda: trainer.server.metric("generation_tokens_total") > generated)
+        trainer.call(f"/pause?mode={mode}")
+        trainer.update(trainer.step(1), weight_version="new")
+        trainer.call("/resume")
+    reply = running.result()
+    (choice,) = reply["choices"]
+    versions = [span["version"] for span in choice["weight_versions"]]
+    expected = ("length", ["old", "new"]) if mode == "keep" else ("abort", ["old"])
+    assert (choice["finish_reason"], versions) == expected
+    assert choice["weight_versions"][-1]["end"] == len(choice["token_ids"])
+    assert reply["system_fingerprint"].endswith("_nondeterministic") == (mode == "keep")
+
+
 def test_spans_follow_each_sequence_and_leave_out_weights_that_gave_nothing():
     def note(version, starts=None):
         return WeightsNote(version, {"weights": version, "reproducible": "yes"}, starts)
