@@ -37,7 +37,7 @@ def main() -> None:
         vllm_server_base_url=arguments.url,
         use_cpu=True,
         bf16=False,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         model_init_kwargs={"dtype": "float32"},
         max_steps=arguments.steps,
         learning_rate=2e-3,

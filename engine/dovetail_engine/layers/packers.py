@@ -170,9 +170,7 @@ class OverwritingPacker(CheckingPacker):
         return stack
 
     def pack_screen(self, matrix: Tensor) -> Screen:
-        screen = super().pack_screen(matrix)
-        self._kernels.sampling.overwrite_screen(screen, matrix)
-        return screen
+        return self._kernels.sampling.pack_screen(matrix, out=super().pack_screen(matrix))
 
     def keep(self, tensor: Tensor) -> Tensor:
         held: Tensor = self._next(_tensor_form(tensor))

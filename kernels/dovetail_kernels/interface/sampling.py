@@ -95,11 +95,11 @@ class SamplingKernels(Protocol):
     screen_pays: bool
     """Whether a screen is known to make a large head faster."""
 
-    def pack_screen(self, matrix: Tensor) -> Screen:
-        """For a float matrix whose rows divide into blocks of 32."""
+    def pack_screen(self, matrix: Tensor, out: Screen | None = None) -> Screen:
+        """For a float matrix whose rows divide into blocks of 32.
 
-    def overwrite_screen(self, screen: Screen, matrix: Tensor) -> None:
-        """Make it the screen of another matrix of the same shape and type, in place."""
+        `out` is the screen of a matrix of the same shape and type, which this overwrites.
+        """
 
     def head_topk(
         self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None

@@ -20,13 +20,7 @@ from dovetail_kernels.interface.sampling import (
     Screen,
     Summary,
 )
-from dovetail_kernels.quantised import Quantised, to_q8_0
-
-
-def _radii(matrix: Tensor, coded: Quantised) -> Tensor:
-    depth = matrix.shape[1]
-    rounding = depth**0.5 / 65000 + depth * 2.0**-23
-    return screening.radii(matrix, coded, torch.float32, rounding)
+from dovetail_kernels.quantised import to_q8_0
 
 
 class CpuSampling:
@@ -35,20 +29,19 @@ class CpuSampling:
     def __init__(self, runtime: CpuRuntime) -> None:
         self._runtime = runtime
 
-    def pack_screen(self, matrix: Tensor) -> Screen:
+    def pack_screen(self, matrix: Tensor, out: Screen | None = None) -> Screen:
         # The copy takes the int16 tile, whose rounding of the inputs hardly widens the bounds.
         coded = to_q8_0(matrix)
-        copy = matmul.new_weight(self._runtime.arena, coded, None, "")
-        self._runtime.run(*matmul.pack(coded, copy))
-        return Screen(copy, _radii(matrix, coded))
-
-    def overwrite_screen(self, screen: Screen, matrix: Tensor) -> None:
-        coded = to_q8_0(matrix)
-        copy = shapes.narrow(screen.copy, PanelWeight)
+        depth = matrix.shape[1]
+        rounding = depth**0.5 / 65000 + depth * 2.0**-23
+        radii = screening.radii(matrix, coded, torch.float32, rounding)
+        out = out or Screen(matmul.new_weight(self._runtime.arena, coded, None, ""), radii)
+        copy = shapes.narrow(out.copy, PanelWeight)
         shapes.replacement(copy, coded.scheme, None, coded, None)
-        copy.data.zero_()
+        copy.data.zero_()  # Packing sets some bits of a byte at a time.
         self._runtime.run(*matmul.pack(coded, copy))
-        screen.radii.copy_(_radii(matrix, coded))
+        out.radii.copy_(radii)
+        return out
 
     def head_topk(
         self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None

@@ -20,16 +20,7 @@ from dovetail_kernels.interface.sampling import (
     Screen,
     Summary,
 )
-from dovetail_kernels.quantised import Quantised, to_q8_0
-
-
-def _copy_and_radii(matrix: Tensor) -> tuple[Quantised, Tensor]:
-    int8_copy = to_q8_0(matrix)
-    # The kernel rounds each scale to the matrix's type first, which the radii must count.
-    int8_copy = replace(int8_copy, scales=int8_copy.scales.to(matrix.dtype).half())
-    # Tensor cores may cut their sums short instead of rounding them.
-    rounding = matrix.shape[1] * 2.0**-21
-    return int8_copy, screening.radii(matrix, int8_copy, matrix.dtype, rounding)
+from dovetail_kernels.quantised import to_q8_0
 
 
 class TritonSampling:
@@ -39,14 +30,18 @@ class TritonSampling:
         self._device = device
         self._linear = linear
 
-    def pack_screen(self, matrix: Tensor) -> Screen:
-        int8_copy, radii = _copy_and_radii(matrix)
-        return Screen(self._linear.pack(int8_copy), radii.to(self._device))
-
-    def overwrite_screen(self, screen: Screen, matrix: Tensor) -> None:
-        int8_copy, radii = _copy_and_radii(matrix)
-        self._linear.overwrite(screen.copy, int8_copy)
-        screen.radii.copy_(radii)
+    def pack_screen(self, matrix: Tensor, out: Screen | None = None) -> Screen:
+        int8_copy = to_q8_0(matrix)
+        # The kernel rounds each scale to the matrix's type first, which the radii must count.
+        int8_copy = replace(int8_copy, scales=int8_copy.scales.to(matrix.dtype).half())
+        # Tensor cores may cut their sums short instead of rounding them.
+        rounding = matrix.shape[1] * 2.0**-21
+        radii = screening.radii(matrix, int8_copy, matrix.dtype, rounding)
+        if out is None:
+            return Screen(self._linear.pack(int8_copy), radii.to(self._device))
+        self._linear.overwrite(out.copy, int8_copy)
+        out.radii.copy_(radii)
+        return out
 
     def head_topk(
         self, hidden: Tensor, weight: Weight | Tensor, size: int, k: int, masks: Masks | None
