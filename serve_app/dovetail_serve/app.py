@@ -81,13 +81,14 @@ def build(settings: Settings, private_cluster: bool, edit: "Edit | None" = None)
     from dovetail_serve.ingress.answer import REPLICA_WAIT_S
     from dovetail_serve.ingress.deployment import Ingress
 
-    each = [
-        own.model_copy(update={"revision": pin_revision(own.model, own.revision)})
-        for own in placement.resolve_devices(settings.each_model(), not private_cluster)
-    ]
+    each = placement.resolve_devices(settings.each_model(), not private_cluster)
     trained = any(own.weight_update_dir for own in each)
-    running = edits.running_runs(edit) if edit and trained else {}
+    running = edits.running_runs(edit) if edit and trained else []
+    # A run goes by the revision as it was written, so that a push to the hub does not end it.
     each = [with_run(own, running) for own in each]
+    each = [
+        own.model_copy(update={"revision": pin_revision(own.model, own.revision)}) for own in each
+    ]
     names = _deployment_names(each) if settings.models else ["Engine"]
     by_name = dict(zip(names, each, strict=True))
     engines = [_engine(own, name, each, private_cluster) for name, own in by_name.items()]

@@ -70,11 +70,21 @@ def check(edit: Edit, engines: Mapping[str, Settings]) -> None:
             raise EditError(f"Nothing was changed, because {name} fails to load: {cause}")
 
 
-def running_runs(edit: Edit) -> dict[str, str]:
+def running_runs(edit: Edit) -> list[str]:
     """Give the runs that trainers have with the application's models."""
     ingresses = _handle(edit.application, "Ingress")
-    replies = asyncio.run(ask_all(ingresses, "runs", _ROOM_WAIT_S)) if ingresses else []
-    return {key: run for runs in replies for key, run in runs.items()}
+    return asyncio.run(_ask_for_runs(ingresses)) if ingresses else []
+
+
+async def _ask_for_runs(ingresses: DeploymentHandle) -> list[str]:
+    """An ingress that Serve has given up on does not hold up the edit that would mend it."""
+    replies = await ask_all(ingresses, "runs", _ROOM_WAIT_S)
+    if not (replies or ray_compat.is_unavailable(ingresses)):
+        raise EditError(
+            "Nothing was changed, because the ingress does not say which weights trainers have "
+            "sent. Try again once it is healthy."
+        )
+    return [run for runs in replies for run in runs]
 
 
 def _handle(application: str, deployment: str) -> DeploymentHandle | None:

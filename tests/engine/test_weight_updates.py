@@ -262,6 +262,11 @@ def test_another_format_or_constant_is_refused(tiny_model, tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(ModelError, match="Only a restart can change a format"):
         update(engine_for(base), tmp_path)
+    save_file(
+        tensors | {f"{name}_scale": torch.full([1], torch.inf)}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(ModelError, match="weight_scale holds values that are not finite"):
+        update(engine_for(base), tmp_path)
 
 
 def test_an_update_that_fails_part_way_answers_nothing_until_one_succeeds(

@@ -43,7 +43,7 @@ def served_in_process(**settings):
     server = uvicorn.Server(uvicorn.Config(None, lifespan="off", log_config=None))
 
     async def serve():
-        catalog = LocalClient(with_run(load_settings(settings), {})).catalog
+        catalog = LocalClient(with_run(load_settings(settings))).catalog
         for model in catalog.models:
             _report_loading(model.feeds)
         server.config.app = create_app(catalog, Lanes(), _no_metrics)

@@ -71,8 +71,7 @@ class Safetensors:
         tensor = self._take_raw(name, shape)
         if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
             raise ModelError(f"{name} is {tensor.dtype}, and the checkpoint has no scales for it.")
-        if self._finite_only and not all(map(math.isfinite, tensor.aminmax())):
-            raise ModelError(f"{name} holds values that are not finite.")
+        self._check_finite(name, tensor)
         return tensor
 
     def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
@@ -130,6 +129,12 @@ class Safetensors:
                 f"such as {left[0]}."
             )
 
+    def _check_finite(self, name: str, tensor: Tensor) -> None:
+        if self._finite_only and tensor.is_floating_point() and tensor.numel():
+            values = tensor if tensor.itemsize > 1 else tensor.bfloat16()  # FP8 has no `aminmax`.
+            if not all(map(math.isfinite, values.aminmax())):
+                raise ModelError(f"{name} holds values that are not finite.")
+
     def _is_idle(self, name: str) -> bool:
         """Older checkpoints hold the rotary frequencies, and older GPTQ a zero for each bias."""
         if name.removesuffix("bias") in self._packed_modules:
@@ -160,6 +165,8 @@ class Safetensors:
     def _read_module(
         self, name: str, tensors: dict[str, Tensor], rows: int, columns: int
     ) -> Matrix:
+        for part, tensor in tensors.items():
+            self._check_finite(name.removesuffix("weight") + part, tensor)
         try:
             return read_module(tensors, rows, columns, self._config)
         except KeyError as error:

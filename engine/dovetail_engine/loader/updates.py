@@ -30,7 +30,7 @@ def open_update(
 
 
 def save_tensors(named: NamedTensors, folder: Path, tied_head: bool) -> None:
-    """Write the file that transformers would, so that both have the same fingerprint."""
+    """Write one file. For a dense model it is what transformers writes, with its fingerprint."""
     tensors = {}
     storages = set()
     for name, tensor in _checked(named).items():

@@ -47,9 +47,12 @@ def weight_files(folder: Path) -> list[Path]:
     )
 
 
-def safetensors_files(folder: Path) -> list[Path]:
-    """`weight_files`, for a caller that unpickles nothing."""
-    for names in candidates(folder):
+def safetensors_files(folder: Path, described_in: Path | None = None) -> list[Path]:
+    """`weight_files`, for a caller that unpickles nothing.
+
+    `described_in` has copies of the config and the index, which are then the only ones read.
+    """
+    for names in candidates(described_in or folder):
         paths = [folder / name for name in names]
         if any(path.suffix != ".safetensors" for path in paths):
             break

@@ -223,8 +223,8 @@ async def _ask_ingress() -> tuple[list[ModelState], list[str]]:
     logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
     ingress = serve.get_deployment_handle("Ingress", APPLICATION)
     states: list[ModelState] = await ingress.model_states.remote()
-    runs: dict[str, str] = await ingress.runs.remote()
-    return states, [*runs.values()]
+    runs: list[str] = await ingress.runs.remote()
+    return states, runs
 
 
 def _drain(seconds: float) -> None:

@@ -17,7 +17,6 @@ from dovetail_serve.cluster.addresses import listens_on_loopback
 from dovetail_serve.cluster.broadcast import ask_all
 from dovetail_serve.cluster.garbage import collect_garbage_less_often
 from dovetail_serve.cluster.messages import Caller, ModelState
-from dovetail_serve.cluster.training.state import run_key
 from dovetail_serve.ingress.feeds import Feeds
 from dovetail_serve.logs import log_to_stderr
 from dovetail_serve.settings import Settings
@@ -98,9 +97,8 @@ class Ingress:
         fields = {"weight_version": weight_version, "model": model}
         return await self._calls.update_weights(weights, fields)
 
-    async def runs(self) -> dict[str, str]:
-        each = (model.settings for model in self._catalog.models)
-        return {run_key(settings): settings.run for settings in each if settings.run}
+    async def runs(self) -> list[str]:
+        return [model.settings.run for model in self._catalog.models if model.settings.run]
 
     async def model_states(self) -> list[ModelState]:
         return await asyncio.gather(*(model.state() for model in self._catalog.models))

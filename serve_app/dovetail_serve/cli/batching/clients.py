@@ -69,7 +69,7 @@ class BatchClient(ABC):
         waited = 0.0
         while True:
             try:
-                return await self.post(path, body)
+                return _unless_aborted(await self.post(path, body))
             except ApiError as error:
                 if error.status in (401, 403):
                     raise BatchError(error.message) from None
@@ -80,6 +80,12 @@ class BatchClient(ABC):
                 waited += pause * (error.status != 429)
             await asyncio.sleep(pause)
             pause = min(2 * pause, 5)
+
+
+def _unless_aborted(reply: Json) -> Json:
+    if any(choice.get("finish_reason") == "abort" for choice in reply.get("choices", ())):
+        raise ApiError(503, "A trainer paused the server, which cut the answer off.")
+    return reply
 
 
 Connection = contextlib.AbstractAsyncContextManager[BatchClient]

@@ -17,12 +17,13 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Collection
 from pathlib import Path
 from typing import IO, Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from dovetail_engine.protocol.fingerprint import digest_of
 from dovetail_serve.settings import Settings
 
 OWN_FOLDER = ".dovetail"
@@ -62,16 +63,17 @@ class TrainingState(BaseModel):
     """The snapshots of the last adapters to be unloaded, which a failover may still need."""
 
 
-def run_key(settings: Settings) -> str:
-    """A run outlasts an edit of the application that leaves these settings as they are."""
-    return repr([settings.model_names[0], settings.model_at_revision, settings.weight_update_dir])
+def with_run(settings: Settings, running: Collection[str] = ()) -> Settings:
+    """`running` are the runs of an application that is being edited.
 
-
-def with_run(settings: Settings, running: Mapping[str, str]) -> Settings:
-    """`running` has the runs of the application that is being edited, by their keys."""
+    A run's name begins with a digest of the settings whose change ends it.
+    """
     if not settings.weight_update_dir:
         return settings
-    return settings.in_run(running.get(run_key(settings)) or secrets.token_hex(8))
+    key = [settings.model_names[0], settings.model_at_revision, settings.weight_update_dir]
+    prefix = f"{digest_of(key)[:8]}-"
+    kept = (run for run in running if run.startswith(prefix))
+    return settings.in_run(next(kept, prefix + secrets.token_hex(8)))
 
 
 class StateStore:

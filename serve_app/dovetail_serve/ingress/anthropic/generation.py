@@ -14,6 +14,7 @@ from dovetail_serve.ingress.anthropic.replies import (
     ContentBlock,
     ContentDelta,
     Message,
+    MessageDelta,
     MessageError,
     MessageEvent,
     MessageUsage,
@@ -75,7 +76,10 @@ class MessagesGeneration(BlockGeneration[MessagesBody, MessageEvent, Message]):
 
     def finished(self, last: EngineOutput) -> Iterator[MessageEvent]:
         usage = self._usage(self.answer.completion_tokens, last.reasoning_tokens)
-        yield {"type": "message_delta", "delta": self._stop(last), "usage": usage}
+        delta: MessageDelta = {"type": "message_delta", "delta": self._stop(last), "usage": usage}
+        if self.answer.weights.mixed:
+            delta["system_fingerprint"] = self.fingerprint
+        yield delta
         yield {"type": "message_stop"}
 
     def failure(self, error: ApiError) -> Iterator[MessageError]:
@@ -95,7 +99,7 @@ class MessagesGeneration(BlockGeneration[MessagesBody, MessageEvent, Message]):
                 parts.clear()
             elif event["type"] == "message_delta":
                 message = {**message, **event["delta"], "usage": event["usage"]}
-        return message
+        return {**message, "system_fingerprint": self.fingerprint}  # An update may have changed it.
 
     def _stop(self, last: EngineOutput) -> Stop:
         stop: Stop = {"stop_reason": "end_turn", "stop_sequence": None}

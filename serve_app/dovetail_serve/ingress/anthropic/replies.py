@@ -1,6 +1,6 @@
 """What `/v1/messages` sends."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.schema import ReplyObject
@@ -140,6 +140,8 @@ class MessageDelta(ReplyObject):
     type: Literal["message_delta"]
     delta: Stop
     usage: MessageUsage
+    system_fingerprint: NotRequired[str]
+    """Only if the weights have changed since the message started."""
 
 
 class MessageSignal(ReplyObject):

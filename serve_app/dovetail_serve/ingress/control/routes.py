@@ -5,6 +5,7 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from dovetail_engine.loader.updates import NamedTensors
+from dovetail_serve.cluster.training.state import PublishedWeights
 from dovetail_serve.ingress.catalog import Catalog
 from dovetail_serve.ingress.control import wire
 from dovetail_serve.ingress.control.controller import Controller
@@ -27,10 +28,12 @@ async def _controller(catalog: Catalog, fields: wire.ControlFields) -> Controlle
     return await asyncio.to_thread(Controller, catalog, fields.model)
 
 
-async def _fingerprint(controller: Controller) -> str | None:
-    await controller.model.poll()
-    service = controller.model.open()
-    return service.processor.fingerprint(service.engine_parts) if service.engine_parts else None
+async def _fingerprint(controller: Controller, weights: PublishedWeights) -> str | None:
+    """That of these weights, if a replica has them."""
+    for status in await controller.model.poll():
+        if weights.digest in ("", status.parts["weights"]):
+            return controller.model.open().processor.fingerprint(status.parts)
+    return None
 
 
 async def update(
@@ -42,7 +45,7 @@ async def update(
         "success": True,
         "message": "Every replica has the weights.",
         "weight_version": published.version,
-        "system_fingerprint": await _fingerprint(controller),
+        "system_fingerprint": await _fingerprint(controller, published),
         "num_paused_requests": 0,
     }
 
@@ -57,9 +60,10 @@ async def update_from_disk(catalog: Catalog, body: wire.UpdateFromDiskBody) -> w
 
 async def weight_info(catalog: Catalog, query: wire.ControlFields) -> wire.WeightInfo:
     controller = await _controller(catalog, query)
+    published = (await controller.state()).weights
     return {
-        "weight_version": (await controller.state()).weights.version,
-        "system_fingerprint": await _fingerprint(controller),
+        "weight_version": published.version,
+        "system_fingerprint": await _fingerprint(controller, published),
     }
 
 
@@ -76,8 +80,9 @@ async def unload_adapter(catalog: Catalog, body: wire.UnloadAdapterBody) -> wire
 
 
 async def pause(catalog: Catalog, query: wire.PauseQuery) -> wire.PauseStatus:
+    mode = "wait" if query.wait_for_inflight_requests else query.mode
     controller = await _controller(catalog, query)
-    await _to_the_end(controller.pause(query.mode, query.clear_cache))
+    await _to_the_end(controller.pause(mode, query.clear_cache))
     return {"status": "paused"}
 
 

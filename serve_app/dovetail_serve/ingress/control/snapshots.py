@@ -16,7 +16,7 @@ from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.fingerprint import digest_of
 from dovetail_serve.cluster.training.state import OWN_FOLDER
 
-_DESCRIPTIONS = ("config.json", "*.safetensors.index.json", *quantisation_files.FILES)
+_DESCRIPTIONS = ("config.json", "*.index.json", *quantisation_files.FILES)
 
 
 class FolderSnapshot(NamedTuple):
@@ -39,7 +39,7 @@ class TrainerFolder:
     def copy_checkpoint(self, into: Path) -> str:
         """Returns the digest of the tensors' files."""
         self._copy((path for name in _DESCRIPTIONS for path in self.path.glob(name)), into)
-        return self._copy(safetensors_files(self.path), into)
+        return self._copy(safetensors_files(self.path, described_in=into), into)
 
     def copy_adapter(self, into: Path) -> str:
         self._copy([self.path / lora_files.CONFIG, *lora_files.text_files(self.path)], into)
@@ -104,4 +104,7 @@ def _draft_in(parent: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=parent) as holder:
         draft = Path(holder) / "draft"  # Unlike its holder, others can read it.
         draft.mkdir()
-        yield draft
+        try:
+            yield draft
+        except ModelError as error:
+            raise ModelError(str(error).replace(f"{draft}/", "")) from None

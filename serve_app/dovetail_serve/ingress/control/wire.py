@@ -68,6 +68,8 @@ class LoadAdapterBody(UnloadAdapterBody):
 class PauseQuery(ControlFields):
     mode: PauseMode = "abort"
     """Running answers end now (abort), finish (wait), or are frozen (keep)."""
+    wait_for_inflight_requests: bool = False
+    """The same as the mode wait."""
     clear_cache: bool = True
     """Empty the caches. Frozen answers then compute their keys and values again."""
 
@@ -80,7 +82,7 @@ class ResetQuery(ControlFields):
 class WeightInfo(ReplyObject):
     weight_version: str
     system_fingerprint: str | None
-    """This is null while no replica is running."""
+    """This is null while no replica has these weights."""
 
 
 class WeightsUpdated(WeightInfo):

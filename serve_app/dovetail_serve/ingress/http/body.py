@@ -14,7 +14,7 @@ from dovetail_engine.protocol.errors import RequestError
 from dovetail_serve.ingress import limits
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.http.lanes import Lanes
-from dovetail_serve.ingress.schema import UNSUPPORTED, RequestObject
+from dovetail_serve.ingress.schema import UNSUPPORTED, Json, RequestObject
 
 MAX_BODY_BYTES = 16 << 20
 BODY_TIMEOUT_S = 30
@@ -96,7 +96,8 @@ def _unreadable(error: ValueError) -> RequestError:
     return RequestError(f"The body is not valid JSON in UTF-8: {error}.")
 
 
-def parse_body(body: bytes, model: type[ObjectT]) -> ObjectT:
+def parse_body(body: bytes, model: type[ObjectT], defaults: Json | None = None) -> ObjectT:
+    """`defaults` are for the fields that the body lacks."""
     limits.check_unparsed(body)
     try:
         fields = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8))
@@ -106,7 +107,7 @@ def parse_body(body: bytes, model: type[ObjectT]) -> ObjectT:
         raise RequestError("The body must be a JSON object.")
     limits.check_parsed(fields)
     try:
-        return model.model_validate(fields)
+        return model.model_validate(defaults | fields if defaults else fields)
     except ValidationError as error:
         raise _first_fault(error) from None
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_type_hints
 
 from fastapi import APIRouter, Request
-from pydantic_core import to_json
 from starlette.responses import Response
 
 from dovetail_serve.ingress.catalog import Catalog
@@ -101,15 +100,19 @@ class Routes:
         handler: Callable[[Catalog, Any], Awaitable[Mapping[str, object]]],
         method: Method = "post",
     ) -> None:
-        """Add a trainer's route. Its handler takes the catalog, and a `body` or a `query`."""
+        """Add a trainer's route. Its handler takes the catalog, and a `body` or a `query`.
+
+        Those names say where the fields are documented. Either kind is read from both places.
+        """
         types = get_type_hints(handler)
         body = types.get("body")
         query = types.get("query")
 
         async def respond(http: Request) -> Response:
             lanes = http.app.state.lanes
-            parse = functools.partial(parse_body, model=body or types["query"])
-            raw = await read_body(http, lanes) if body else to_json(dict(http.query_params))
+            kind = body or types["query"]
+            parse = functools.partial(parse_body, model=kind, defaults=dict(http.query_params))
+            raw = await read_body(http, lanes) or b"{}"
             return json_response(await handler(http.app.state.catalog, await lanes.run(parse, raw)))
 
         failures = (*(_ENGINE_FAILURES if body else (400, 404, 503)), 403)

@@ -1,5 +1,7 @@
 """The three kinds of pause, and resetting the caches."""
 
+import json
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +9,7 @@ import pytest
 
 from dovetail_serve.cluster.messages import WeightsNote
 from dovetail_serve.ingress.weight_history import WeightHistory
+from tests.serve.running import BIN
 from tests.serve.trainer import PROMPT, TOKENS, body_for, seen_in
 from tests.serve.waiting import wait_until
 
@@ -45,10 +48,11 @@ def test_a_protocol_with_no_such_finish_reason_gets_an_error(trainer):
         assert "ended this answer" in refusal.result()
 
 
-def test_wait_replies_once_running_answers_have_finished(trainer):
+@pytest.mark.parametrize("query", ["mode=wait", "wait_for_inflight_requests=true"])
+def test_wait_replies_once_running_answers_have_finished(trainer, query):
     with ThreadPoolExecutor(1) as thread:
         with trainer.slow_stream() as running:
-            pausing = thread.submit(trainer.call, "/pause?mode=wait")
+            pausing = thread.submit(trainer.call, f"/pause?{query}")
             wait_until(lambda: is_paused(trainer))
             trainer.refusal("/v1/completions", 503, **body_for(2))
             assert not pausing.done()
@@ -115,6 +119,39 @@ def test_the_generate_route_gives_spans_and_partial_answers(trainer, mode):
     assert (choice["finish_reason"], versions) == expected
     assert choice["weight_versions"][-1]["end"] == len(choice["token_ids"])
     assert reply["system_fingerprint"].endswith("_nondeterministic") == (mode == "keep")
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/messages", {"messages": [{"role": "user", "content": "a"}], "max_tokens": TOKENS}),
+        ("/v1/responses", {"input": "a", "max_output_tokens": TOKENS}),
+    ],
+)
+def test_every_protocols_fingerprint_shows_a_carried_answer(trainer, path, body):
+    generated = trainer.server.metric("generation_tokens_total")
+    with ThreadPoolExecutor(1) as thread, trainer.brake.applied():
+        running = thread.submit(trainer.call, path, **body, ignore_eos=True, **trainer.brake.fields)
+        wait_until(lambda: trainer.server.metric("generation_tokens_total") > generated)
+        trainer.call("/pause", mode="keep")
+        trainer.update(trainer.step(1))
+        trainer.call("/resume")
+    assert running.result()["system_fingerprint"].endswith("_nondeterministic")
+
+
+def test_a_batch_job_asks_again_for_an_answer_that_a_pause_cut_off(trainer, tmp_path):
+    body = {"prompt": "a", "max_tokens": TOKENS, "ignore_eos": True} | trainer.brake.fields
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}
+    (tmp_path / "in").write_text(json.dumps(line))
+    command = [BIN / "dovetail", "batch", tmp_path / "in", "-o", tmp_path / "out"]
+    with trainer.brake.applied():
+        job = subprocess.Popen([*command, "--url", trainer.server.url])
+        wait_until(lambda: trainer.server.metric("num_requests_running"))
+        trainer.call("/pause")
+        trainer.call("/resume")
+    assert job.wait(60) == 0
+    stored = json.loads((tmp_path / "out").read_text())["response"]["body"]
+    assert stored["usage"]["completion_tokens"] == TOKENS
 
 
 def test_spans_follow_each_sequence_and_leave_out_weights_that_gave_nothing():

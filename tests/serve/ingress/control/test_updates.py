@@ -62,6 +62,7 @@ def test_a_running_answer_finishes_on_the_old_weights_while_a_new_one_waits(trai
             wait_until(published)
             later = threads.submit(trainer.answer, seed=2)
             assert not update.done()
+            assert trainer.server.http.get("/weight_info").json()["system_fingerprint"] is None
         assert seen_in(running.result()) == trainer.fresh("base")
         assert later.result() == trainer.fresh(trainer.step(1), seed=2)
         assert update.result()["success"]
@@ -122,8 +123,16 @@ def test_no_path_or_link_leads_out_of_the_folder(trainer, tiny_model):
         folder = shutil.copytree(root / "base", root / f"linked-{name}")
         (folder / name).unlink()
         (folder / name).symlink_to(tiny_model() / name)
+    indexed = shutil.copytree(root / "base", root / "linked-index")
+    (indexed / "config.json").write_text(json.dumps({"transformers_weights": "x.index.json"}))
+    (indexed / "x.index.json").symlink_to(tiny_model() / "config.json")
     outside = [str(tiny_model()), f"../{tiny_model().name}", "link", f"{root}-sibling", "/nowhere"]
-    outside += ["linked-model.safetensors", "linked-config.json", str(trainer.copies()[0])]
+    outside += [
+        "linked-model.safetensors",
+        "linked-config.json",
+        "linked-index",
+        str(trainer.copies()[0]),
+    ]
     for path in outside:
         assert "outside weight_update_dir" in trainer.refusal("/update_weights", weight_dir=path)
     refusal = trainer.refusal("/v1/load_lora_adapter", lora_name="a", lora_path="link")
@@ -162,7 +171,7 @@ def test_every_control_route_needs_the_key_and_the_setting(tiny_model):
 
 def test_only_the_copies_of_a_run_that_has_ended_are_removed(tmp_path):
     settings = load_settings({"model": "any", "weight_update_dir": str(tmp_path)})
-    ended, restarting, live = stores = [StateStore(with_run(settings, {})) for _ in range(3)]
+    ended, restarting, live = stores = [StateStore(with_run(settings)) for _ in range(3)]
     for store in stores:
         store.create()
     for store in (ended, restarting):
@@ -177,4 +186,4 @@ def test_a_folder_that_cannot_be_written_is_refused_at_the_start(tiny_model, tmp
     (tmp_path / "file").touch()
     settings = {"model": str(tiny_model()), "weight_update_dir": str(tmp_path / "file")}
     with pytest.raises(ModelError, match="must be a folder that the server can write to"):
-        Service(with_run(load_settings(settings), {}), None, None)
+        Service(with_run(load_settings(settings)), None, None)
