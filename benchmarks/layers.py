@@ -255,13 +255,15 @@ def paged(
     rows = sequences * chunk
     pages_each = -(-context // kernels.attention.page_size)
     cache = kernels.attention.new_cache(sequences * pages_each, heads, config.dtype)
-    cache.keys.normal_()
-    cache.values.normal_()
     chunks = [(index * pages_each, range(context - chunk, context)) for index in range(sequences)]
-    pages = torch.randperm(len(cache.keys), device=device).int()
+    pages = torch.randperm(sequences * pages_each, device=device).int()
+    activation_dtype = kernels.runtime.activation_dtype(config.dtype)
+    earlier = torch.randn(context, heads.fused_width, device=device, dtype=activation_dtype)
+    for first_page, _ in chunks:
+        whole = plan_batch(kernels.attention, cache, pages, [(first_page, range(context))])
+        kernels.attention.rope_and_cache(earlier, Rotary(None), whole, cache)
     batch = plan_batch(kernels.attention, cache, pages, chunks)
-    qkv = torch.randn(rows, heads.fused_width, device=device)
-    qkv = qkv.to(kernels.runtime.activation_dtype(config.dtype))
+    qkv = torch.randn(rows, heads.fused_width, device=device, dtype=activation_dtype)
     table = config.rope.table(context, heads.dim).to(device)
     q, k, v = (
         torch.randn(sequences, count, length, heads.dim, device=device, dtype=config.dtype)
@@ -273,17 +275,18 @@ def paged(
         low, high = qkv.view(rows, -1, heads.dim)[:, : -heads.kv].chunk(2, -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
+    kind = ", FP8 cache" if kernels.kv_cache_dtype == "fp8" else ""
     if chunk == 1:
         ours = partial(kernels.attention.rope_and_cache, qkv, Rotary(table), batch, cache)
-        yield "rope_and_cache", ours, rope_in_torch, 2 * qkv.nbytes
+        yield f"rope_and_cache{kind}", ours, rope_in_torch, 2 * qkv.nbytes
     out = qkv.new_empty(rows, heads.query * heads.dim)
     yield (
-        f"attention, {'decode at' if chunk == 1 else 'prompt of'} {context}",
+        f"attention, {'decode at' if chunk == 1 else 'prompt of'} {context}{kind}",
         partial(kernels.attention.attend, qkv, batch, cache, None, out),
         partial(
             functional.scaled_dot_product_attention, q, k, v, is_causal=chunk > 1, enable_gqa=True
         ),
-        k.nbytes + v.nbytes,
+        sequences * context * kernels.attention.token_bytes(heads, config.dtype),
     )
 
 
@@ -299,6 +302,10 @@ def measure(run: Run, config: ModelConfig) -> Iterator[list[object]]:
     groups += [(1, paged(kernels, config, 1, 1, 16 * context))]
     groups += [(context, paged(kernels, config, 1, context, context))]
     groups += [(8 * context, paged(kernels, config, 1, 8 * context, 8 * context))]
+    fp8 = new_kernels(run.device, torch.get_num_threads(), kv_cache_dtype="fp8")
+    groups += [(n, paged(fp8, config, n, 1, context)) for n in run.batches]
+    groups += [(1, paged(fp8, config, 1, 1, 16 * context))]
+    groups += [(context, paged(fp8, config, 1, context, context))]
     heads = 1 if run.toy else 16
     groups += [(n, delta_net(kernels, config, n, 1, heads)) for n in run.batches]
     groups += [(context // 4, delta_net(kernels, config, 1, context // 4, heads))]

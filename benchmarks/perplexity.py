@@ -1,4 +1,4 @@
-"""The perplexity of GGUF files on a text, beside llama-perplexity's on the same files and text."""
+"""The perplexity of models on a text, beside llama-perplexity's or with an FP8 KV cache."""
 
 import argparse
 import math
@@ -19,8 +19,8 @@ CONTEXT = 512
 DOCS = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
 
 
-def ours(model: Path, text: str, chunks: int) -> float:
-    """As llama.cpp has it: each chunk stands alone, and only its second half is scored."""
+def ours(model: Path, text: str, chunks: int, kv_cache_dtype: str = "auto") -> list[float]:
+    """Logprobs, as llama.cpp has it: each chunk stands alone, and its second half is scored."""
     tokenizer = Checkpoint(str(model)).tokenizer
     tokenizer.backend.encode_special_tokens = True  # Their spellings count as text.
     bos, tokens = (tokenizer.backend.encode(part).ids for part in ("", text.removesuffix("\n")))
@@ -28,12 +28,16 @@ def ours(model: Path, text: str, chunks: int) -> float:
         raise SystemExit(f"The text has {len(tokens)} tokens, too few for {chunks} chunks.")
     starts = range(0, chunks * CONTEXT, CONTEXT)
     prompts = [bos + tokens[start + len(bos) : start + CONTEXT] for start in starts]
-    llm = LLM(model, max_model_len=CONTEXT + 1)
+    llm = LLM(model, max_model_len=CONTEXT + 1, kv_cache_dtype=kv_cache_dtype)
     logprobs = []
     first = CONTEXT // 2 + 1
     for result in llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0)):
         scored = zip(result.prompt_token_ids[first:], result.prompt_logprobs[first:], strict=True)
         logprobs += [scores[token].logprob for token, scores in scored]
+    return logprobs
+
+
+def perplexity(logprobs: list[float]) -> float:
     return math.exp(-statistics.fmean(logprobs))
 
 
@@ -48,23 +52,39 @@ def theirs(program: Path, model: Path, text: str, chunks: int) -> float:
     return float(found[1])
 
 
-def measure(flags: argparse.Namespace) -> Iterator[list[object]]:
-    text = "".join(path.read_text() for path in flags.text)
+def beside_peer(flags: argparse.Namespace, text: str) -> Iterator[list[object]]:
     for model in flags.models:
-        own = ours(model, text, flags.chunks)
+        own = perplexity(ours(model, text, flags.chunks))
         peer = theirs(flags.peer, model, text, flags.chunks)
         yield [model.name, f"{own:.3f}", f"{peer:.3f}", f"{own / peer:.4f}×"]
+
+
+def with_fp8_cache(flags: argparse.Namespace, text: str) -> Iterator[list[object]]:
+    """The rise comes with its standard error, from the changes of the single logprobs."""
+    for model in flags.models:
+        usual = ours(model, text, flags.chunks)
+        in_fp8 = ours(model, text, flags.chunks, "fp8")
+        losses = [before - after for before, after in zip(usual, in_fp8, strict=True)]
+        error = statistics.stdev(losses) / math.sqrt(len(losses))
+        rise = f"{math.expm1(statistics.fmean(losses)):+.2%} ± {error:.2%}"
+        yield [model.name, f"{perplexity(usual):.3f}", f"{perplexity(in_fp8):.3f}", rise]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path)
-    parser.add_argument("--peer", type=Path, required=True, help="the llama-perplexity program")
+    beside = parser.add_mutually_exclusive_group(required=True)
+    beside.add_argument("--peer", type=Path, help="the llama-perplexity program, for GGUF files")
+    beside.add_argument("--fp8-cache", action="store_true", help="compare kv_cache_dtype's values")
     parser.add_argument("--text", nargs="+", type=Path, default=DOCS, help="default: the docs")
     parser.add_argument("--chunks", type=int, default=8, help=f"each of {CONTEXT} tokens")
     flags = parser.parse_args()
     title = f"Perplexity on {flags.chunks} chunks of {CONTEXT} tokens"
-    print_table(title, ["file", "Dovetail", "llama.cpp", "ratio"], measure(flags))
+    text = "".join(path.read_text() for path in flags.text)
+    if flags.fp8_cache:
+        print_table(title, ["model", "auto", "fp8", "rise"], with_fp8_cache(flags, text))
+    else:
+        print_table(title, ["file", "Dovetail", "llama.cpp", "ratio"], beside_peer(flags, text))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from dovetail_kernels.interface import Kernels, Precision
+from dovetail_kernels.interface import Kernels, KVCacheDtype, Precision
 
 
 def interpreting() -> bool:
@@ -23,6 +23,7 @@ def new_kernels(
     batch_invariant: bool = True,
     precision: Precision = "fast",
     tuning_dir: str | None = None,
+    kv_cache_dtype: KVCacheDtype = "auto",
 ) -> Kernels:
     """Create the back end for a device. Numba or Triton is imported only when it is chosen.
 
@@ -31,14 +32,16 @@ def new_kernels(
     if device.type == "cuda" or (device.type == "cpu" and interpreting()):
         from dovetail_kernels.gpu.backend import triton_kernels
 
-        return triton_kernels(device, batch_invariant, precision, tuning_dir)
+        return triton_kernels(device, batch_invariant, precision, tuning_dir, kv_cache_dtype)
     if device.type != "cpu":
         raise ValueError(f"There are kernels for cpu and cuda tensors, not for {device.type}.")
-    return host_kernels(threads, precision)
+    return host_kernels(threads, precision, kv_cache_dtype)
 
 
-def host_kernels(threads: int, precision: Precision = "fast") -> Kernels:
+def host_kernels(
+    threads: int, precision: Precision = "fast", kv_cache_dtype: KVCacheDtype = "auto"
+) -> Kernels:
     """The Numba back end, whichever the model runs on."""
     from dovetail_kernels.cpu.backend import cpu_kernels
 
-    return cpu_kernels(threads, precision)
+    return cpu_kernels(threads, precision, kv_cache_dtype)

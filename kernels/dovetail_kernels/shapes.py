@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from dovetail_kernels.interface.attention import KVCache, PagedBatch
+from dovetail_kernels.interface.attention import KVCache, PagedBatch, Rotary
 from dovetail_kernels.interface.blocks import GatedWeights
 from dovetail_kernels.interface.experts import Gate
 from dovetail_kernels.interface.linear import Weight
@@ -150,6 +150,13 @@ def paged_rows(qkv: Tensor, batch: PagedBatch, cache: KVCache) -> None:
     expect("first_page", batch.first_page, rows)
     expect("last_positions", batch.horizons, rows)
     expect("qkv", qkv, rows, cache.heads.fused_width)
+
+
+def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache) -> None:
+    paged_rows(qkv, batch, cache)
+    for scales in (rotary.key_scales, rotary.value_scales):
+        if scales is not None:
+            expect("A layer's FP8 scales", scales, cache.heads.kv)
 
 
 def attention(qkv: Tensor, batch: PagedBatch, cache: KVCache, out: Tensor) -> None:

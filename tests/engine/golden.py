@@ -37,6 +37,15 @@ _PAIRS += [("granitemoe", "Q8_0"), ("gpt_oss", "MXFP4"), ("bert", "float32")]
 CASES = [f"{family} {weights} {p}" for family, weights in _PAIRS for p in ("fast", "precise")]
 CASES += [f"gpt_oss bfloat16 {p} long" for p in ("fast", "precise")]
 """A long case has a prompt that passes two of attention's segments."""
+FP8_CACHES = ["llama bfloat16", "llama float16", "gemma4-unified bfloat16", "qwen3_5 bfloat16"]
+CASES += [f"{model} fast fp8-cache" for model in FP8_CACHES]
+CASES += ["gpt_oss bfloat16 precise long fp8-cache"]
+
+
+def split_case(case):
+    """A case's other words, and the type of its KV cache."""
+    plain = case.removesuffix(" fp8-cache")
+    return plain.split(), "auto" if plain == case else "fp8"
 
 
 def _uniform(*shape, device=None):
@@ -76,9 +85,10 @@ def fixed_engine(family, weights, changes, **settings):
 
 
 def digest(case):
-    family, weights, precision, *long = case.split()
+    (family, weights, precision, *long), kv_cache_dtype = split_case(case)
     changes = {"max_position_embeddings": 2048} if long else {}
     settings = {"precision": precision, "max_model_len": 2048 if long else 256}
+    settings["kv_cache_dtype"] = kv_cache_dtype
     engine = fixed_engine(family, weights, changes, **PLAIN, **settings, prefix_cache=False)
     stride = 550 if long else 60
     if family in ENCODERS:

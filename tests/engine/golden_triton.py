@@ -30,6 +30,8 @@ CASES += [f"llama {weights} fast" for weights in ("float32", "float16", *SCHEMES
 CASES += ["llama FP8 precise", "granitemoe Q8_0 fast", "granitemoe FP8 fast", "gpt_oss MXFP4 fast"]
 CASES += ["bert float32 fast", "llama bfloat16 fast long"]
 CASES += ["llama INT4 fast wide", "llama FP8 fast wide", "llama float32 fast longest"]
+CASES += [f"{model} fast fp8-cache" for model in [*golden.FP8_CACHES, "gpt_oss bfloat16"]]
+CASES += ["gemma4 bfloat16 fast fp8-cache", "llama bfloat16 fast long fp8-cache"]
 
 _CHANGES = {
     "wide": {"hidden_size": 128, "intermediate_size": 1152},  # A product has three spans of K.
@@ -50,7 +52,7 @@ def exacting_device(monkeypatch):
 
 def engine_for(case, device, **settings):
     """With default settings, but for its sizes and the replay of whole answers."""
-    family, weights, precision, *size = case.split()
+    (family, weights, precision, *size), kv_cache_dtype = golden.split_case(case)
     changes = _TWO_LAYERS if family in tiny.HYBRIDS else {}
     sizes = {"max_batch_size": 4, "max_batch_tokens": prompt_length(case) + 70, "kv_cache_gb": 0.01}
     return golden.fixed_engine(
@@ -59,6 +61,7 @@ def engine_for(case, device, **settings):
         _CHANGES[size[0]] if size else changes,
         device=device,
         precision=precision,
+        kv_cache_dtype=kv_cache_dtype,
         replay_cache_mb=0,
         **sizes | settings,
     )
@@ -66,7 +69,8 @@ def engine_for(case, device, **settings):
 
 def prompt_length(case):
     """It passes a page. A long one passes a short span of attention, and the longest a wide one."""
-    return {"long": 140, "longest": 2570}.get(case.split()[-1], 19)
+    words, _ = golden.split_case(case)
+    return {"long": 140, "longest": 2570}.get(words[-1], 19)
 
 
 def text(length):

@@ -24,6 +24,7 @@ CHANGING = {
     **{"chat_template": tiny.TEMPLATE + " ", "thinking_budget": 5, "confidence_stop": True},
     **{"thinking_watchdogs": False, "adaptive_sampling": True},
     **{"logits_processors": ["examples.plugins:no_repeats"], "logprobs_mode": "processed_logprobs"},
+    "kv_cache_dtype": "fp8",
     "override_generation_config": {"top_k": 3},
     "default_chat_template_kwargs": {"enable_thinking": False},
 }
@@ -107,6 +108,7 @@ def test_the_triton_kernels_promise_the_same_bits_unless_told_not_to(tiny_model,
     assert "nondeterministic" not in on_triton()
     assert on_triton(batch_invariant=False).endswith("_nondeterministic")
     assert on_triton(precision="precise") != on_triton()
+    assert on_triton(kv_cache_dtype="fp8") != on_triton()
 
 
 def test_each_back_end_follows_its_own_version_alone(tiny_model, monkeypatch):

@@ -32,7 +32,7 @@ from dovetail_kernels import gpu
 from dovetail_kernels.gpu.backend import triton_kernels
 from dovetail_kernels.gpu.chip import current_chip
 from dovetail_kernels.gpu.tuning.tiles import tile_for
-from dovetail_kernels.interface.attention import Heads, plan_batch
+from dovetail_kernels.interface.attention import Heads, Rotary, plan_batch
 from dovetail_kernels.interface.lora import LoraShape
 from dovetail_kernels.interface.recurrent import COLUMNS, INPUTS_KEPT, StateBatch
 from dovetail_kernels.interface.rowwise import Norm
@@ -47,7 +47,7 @@ PAGES = 64
 POSITIONS = 64
 
 COVERAGES = {
-    "tiles": "a variant of each kernel for each BLOCK_M, with float and with quantised weights",
+    "tiles": "a variant of each kernel for each BLOCK_M, with floats and with quantised values",
     "usual": "every variant of a few common models",
     "everything": "also every scheme, and the other families, types and heads",
 }
@@ -235,6 +235,21 @@ def call_encoder(dtype):
     kernels.rowwise.pool(x, empty(rows, 2), x.float())
 
 
+def call_fp8_cache(heads, dtype=torch.bfloat16):
+    """With a checkpoint's scales, and without."""
+    kernels = triton_kernels(META, kv_cache_dtype="fp8")
+    rows = 48
+    qkv = empty(rows, heads.fused_width, dtype=dtype)
+    cache, batch = new_cache(kernels, heads, dtype, rows)
+    table = empty(POSITIONS, heads.dim, dtype=torch.float32)
+    norm = Norm(table[0], 1e-6)
+    for scales in (None, empty(heads.kv, dtype=torch.float32)):
+        rotary = Rotary(table, norm, norm, key_scales=scales, value_scales=scales)
+        kernels.attention.rope_and_cache(qkv, rotary, batch, cache)
+    out = empty(rows, heads.query * heads.dim, dtype=dtype)
+    kernels.attention.attend(qkv, batch, cache, None, out)
+
+
 def call_family(name, scheme):
     """A sliding layer and a full one, with their experts."""
     kernels = triton_kernels(META)
@@ -264,6 +279,7 @@ def call_usual():
     call_step(256)
     call_lora(64)
     call_encoder(torch.bfloat16)
+    call_fp8_cache(large.config.heads)
 
 
 def call_the_rest():
@@ -286,6 +302,9 @@ def call_the_rest():
     call_decoder(two_layers("Qwen3-0.6B", dtype="float32"), [(32, 64)])
     for heads in (Heads(9, 3, 64), Heads(28, 4, 128), Heads(8, 8, 256), Heads(32, 8, 80)):
         call_decoder(llama.build(replace(large, heads=heads), Biases(), [None] * 2), [])
+        call_fp8_cache(heads)
+    for dtype in (torch.float16, torch.float32):
+        call_fp8_cache(small.heads, dtype)
 
 
 def launched_kernels():
@@ -313,7 +332,8 @@ def compile_kernels(capability, coverage="usual"):
     tiles = set()
 
     def compile_only(kernel, *arguments, **options):
-        tile = (kernel, options.get("BLOCK_M"), bool(options.get("LAYOUT")))
+        quantised = bool(options.get("LAYOUT") or options.get("SCALE_PITCH"))
+        tile = (kernel, options.get("BLOCK_M"), quantised)
         if coverage == "tiles" and tile in tiles:
             return
         tiles.add(tile)

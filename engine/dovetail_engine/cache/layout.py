@@ -35,11 +35,23 @@ def _width(heads: Heads) -> int:
     return heads.kv * heads.dim
 
 
+def _tiles(heads: Heads, wider: Heads) -> bool:
+    padded = heads.dim % UNPADDED_DIM or wider.dim % UNPADDED_DIM
+    return not padded and _width(wider) % _width(heads) == 0
+
+
 def buffer_heads(heads: Heads, specs: Iterable[CacheSpec]) -> Heads:
-    """The heads of the buffers that hold such a layer: the widest, if its pages tile theirs."""
-    widest = max((spec.heads for spec in specs), key=_width)
-    padded = heads.dim % UNPADDED_DIM or widest.dim % UNPADDED_DIM
-    return heads if padded or _width(widest) % _width(heads) else widest
+    """The heads of the buffers that hold such a layer: as wide as the widest, if it tiles those.
+
+    Their size divides that of every layer in them, since a cache may keep a scale for each head.
+    """
+    kinds = [spec.heads for spec in specs]
+    widest = max(kinds, key=_width)
+    if not _tiles(heads, widest):
+        return heads
+    dim = math.gcd(*(kind.dim for kind in kinds if _tiles(kind, widest)))
+    cuts = widest.dim // dim
+    return Heads(widest.query * cuts, widest.kv * cuts, dim)
 
 
 def layers_in_a_page(spec: CacheSpec, specs: Iterable[CacheSpec]) -> int:

@@ -25,6 +25,9 @@ from dovetail_engine.protocol.params import MAX_TOP_LOGPROBS, SAMPLING_DEFAULTS
 
 Values = Mapping[str, Any]
 
+FP8_CACHES = ("fp8", "fp8_e4m3")
+"""vLLM's names for the FP8 KV cache that Dovetail has."""
+
 _DTYPES = {"half": "float16", "float": "float32"}
 _ONLY_STORED_FORMATS = re.compile(r"(auto_)?(awq|gptq).*|compressed.tensors|gguf|marlin|moe_wna16")
 """vLLM never makes these from floats, so the flag only repeats what the checkpoint says."""
@@ -81,10 +84,10 @@ def _generation_config(value: Any, all_values: Values) -> Verdict:
     return Mapped({"override_generation_config": dict(SAMPLING_DEFAULTS)})
 
 
-def _kv_cache_dtype(value: Any, all_values: Values) -> Verdict:
-    if dtype_name(value) in ("auto", dtype_name(all_values.get("dtype"))):
-        return ALREADY_SO
-    return Refused("the KV cache is never quantised. It has the type that `dtype` sets.")
+def _kv_cache_dtype_skip_layers(value: Any, all_values: Values) -> Verdict:
+    if as_list(value) and all_values.get("kv_cache_dtype") in FP8_CACHES:
+        return Refused("`kv_cache_dtype` applies to every layer.")
+    return ALREADY_SO
 
 
 def _quantization(value: Any, all_values: Values) -> Verdict:
@@ -148,7 +151,7 @@ BY_VALUE = {
     **flags(speculation.speculative_config, options="speculative_config"),
     **flags(speculation.spec_method, options="spec_method"),
     **flags(speculation.spec_model, options="spec_model speculative_model"),
-    **flags(_kv_cache_dtype, options="kv_cache_dtype"),
+    **flags(_kv_cache_dtype_skip_layers, lists="kv_cache_dtype_skip_layers"),
     **flags(_quantization, options="quantization"),
     **flags(_task, options="task runner"),
     **flags(_max_logprobs, options="max_logprobs"),

@@ -63,7 +63,7 @@ NOT_NEEDED = {
             disable_async_output_proc disable_hybrid_kv_cache_manager enable_extensible_kv_cache
             enable_mamba_shared_prefix_checkpoint kv_sharing_fast_prefill
             multi_step_stream_outputs scheduler_reserve_full_isl swa_bounded_replay use_replayssm
-            use_v2_block_manager calculate_kv_scales
+            use_v2_block_manager
         """,
         options="""
             block_size kv_offloading_backend mamba_block_size mamba_cache_mode max_num_active_seqs
@@ -72,7 +72,10 @@ NOT_NEEDED = {
             prefix_caching_hash_algo prefix_match_unit replayssm_buffer_len
             scheduler_delay_factor swap_space watermark
         """,
-        lists="kv_cache_dtype_skip_layers",
+    ),
+    **_because(
+        "an FP8 cache has the checkpoint's scales, or else works one out for each token and head.",
+        switches="calculate_kv_scales",
     ),
     **_because(
         "Dovetail has kernels of its own, and does not use torch.compile.",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dovetail_engine.from_vllm.by_value import dtype_name
+from dovetail_engine.from_vllm.by_value import FP8_CACHES, Values, dtype_name
 from dovetail_engine.from_vllm.values import (
     as_list,
     as_object,
@@ -52,7 +52,16 @@ def _numbers_or_none(value: Any) -> Any:
     return fields and {name: json_or_text(number) for name, number in fields.items()}
 
 
-CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+def _kv_cache_dtype(value: Any, all_values: Values) -> str:
+    """vLLM also takes the name of the weights' own type."""
+    if value in FP8_CACHES:
+        return "fp8"
+    if is_unset(value) or dtype_name(value) in ("auto", dtype_name(all_values.get("dtype"))):
+        return "auto"
+    raise ValueError(f"it takes auto, which is the weights' type, or fp8 (e4m3), and not {value}")
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "dtype": dtype_name,
     "max_model_len": _max_model_len,
     "lora_modules": _lora_modules,
@@ -60,10 +69,18 @@ CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "override_generation_config": _numbers_or_none,
     "default_chat_template_kwargs": _object_or_none,
 }
-"""Each raises ValueError for what it cannot read."""
+
+
+def converted(name: str, value: Any, all_values: Values) -> Any:
+    """The value of a setting in Dovetail's form. What cannot be read raises ValueError."""
+    if name == "kv_cache_dtype":
+        return _kv_cache_dtype(value, all_values)
+    return _CONVERSIONS[name](value) if name in _CONVERSIONS else value
+
 
 SHARED_NAMES = {
-    *CONVERSIONS,
+    *_CONVERSIONS,
+    "kv_cache_dtype",
     *("model", "served_model_name", "revision", "chat_template", "host", "port", "api_key"),
     *("gpu_memory_utilization", "max_loras", "max_lora_rank", "async_scheduling", "logprobs_mode"),
     "return_sampling_mask",

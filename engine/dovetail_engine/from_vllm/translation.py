@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dovetail_engine.from_vllm.given import Given, with_dotted_keys_joined
-from dovetail_engine.from_vllm.shared import CONVERSIONS
+from dovetail_engine.from_vllm.shared import converted
 from dovetail_engine.from_vllm.table import FLAGS, VARIABLE_PREFIX, find_flag
 from dovetail_engine.from_vllm.values import as_switch, is_unset
 from dovetail_engine.from_vllm.verdicts import ALREADY_SO, Arity, Flag, Mapped, NotNeeded, Refused
@@ -89,8 +89,7 @@ class _Translator:
     def add(self, rank: int, given: Given, values: dict[str, Any]) -> None:
         try:
             if given.name in self._own_names:
-                convert = CONVERSIONS.get(given.name, lambda value: value)
-                self._set(rank, given, given.name, convert(given.value))
+                self._set(rank, given, given.name, converted(given.name, given.value, values))
             elif flag := find_flag(given.name):
                 self._apply(rank, given, flag, values)
             else:

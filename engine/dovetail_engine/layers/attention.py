@@ -97,7 +97,14 @@ class Attention(Module):
         value_norm = None
         if self._value_norm and query_norm:
             value_norm = Norm(torch.ones_like(query_norm.weight), self._eps)
-        self._rotary = Rotary(table, query_norm, key_norm, value_norm)
+        self._rotary = Rotary(
+            table,
+            query_norm,
+            key_norm,
+            value_norm,
+            key_scales=loader.kv_scales(f"{self._name}.k_scale", self._heads.kv),
+            value_scales=loader.kv_scales(f"{self._name}.v_scale", self._heads.kv),
+        )
         name = f"{self._name}.sinks"
         self._sinks = loader.vector(name, self._heads.query) if self._has_sinks else None
 

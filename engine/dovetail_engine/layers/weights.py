@@ -108,6 +108,11 @@ class WeightLoader:
         """A stored number that kernels take as an argument. An update may not change it."""
         return self.packer.constant(name, float(self.source.take(name, 1)))
 
+    def kv_scales(self, name: str, heads: int) -> Tensor | None:
+        """A layer's scale for each KV head, if the cache is FP8 and the checkpoint has one."""
+        wanted = self._kernels.kv_cache_dtype == "fp8" and name in self.source
+        return self.vector(name, heads) if wanted else None
+
     def projection(self, name: str, rows: int, columns: int, bias: bool) -> Projection:
         if name in self._shared:
             return self._shared[name]

@@ -24,7 +24,7 @@ ACTIVATION_SCALES = tuple(
     for activation in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
     for factor in ("scale", "scale_ub", "global_scale", "zero_point")
 )
-"""Activations and the KV cache are not quantised, so these are left unread."""
+"""These are left unread, except for those that `kv_scales.py` names."""
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # A word holds outputs 0 2 4 6 1 3 5 7.
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dovetail_engine.layers.linear_methods import FloatMethod, Matrix
+from dovetail_engine.loader.kv_scales import KV_SCALES, for_each_head, kv_scale_names
 from dovetail_engine.loader.quantisation_config import QuantisationConfig
 from dovetail_engine.loader.quantised_tensors import (
     ACTIVATION_SCALES,
@@ -54,10 +55,14 @@ class Safetensors:
         }
 
         self._config = config or QuantisationConfig()
+        kv_scales = {}
+        for name in [*filter(kv_scale_names, self._unread)]:
+            kv_scales |= dict.fromkeys(kv_scale_names(name), self._unread.pop(name))
         if self._config.method:
             self._unread = {
                 n: s for n, s in self._unread.items() if not n.endswith(ACTIVATION_SCALES)
             }
+        self._unread |= kv_scales
         self._packed_modules: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
@@ -65,6 +70,9 @@ class Safetensors:
         return name in self._unread or any(module + part in self._unread for part in PACKED)
 
     def take(self, name: str, *shape: int) -> Tensor:
+        if name.endswith(KV_SCALES) and name in self._unread:
+            stored = self._unread.pop(name)
+            return for_each_head(stored.name, stored.read(), *shape)
         if len(shape) == 2 and self._is_quantised(name):
             data = self.take_matrix(name, *shape).data
             return data if isinstance(data, Tensor) else dequantise(data)
@@ -136,10 +144,13 @@ class Safetensors:
                 raise ModelError(f"{name} holds values that are not finite.")
 
     def _is_idle(self, name: str) -> bool:
-        """Older checkpoints hold the rotary frequencies, and older GPTQ a zero for each bias."""
+        """Older checkpoints hold the rotary frequencies, and older GPTQ a zero for each bias.
+
+        Only an FP8 cache takes the scales of keys and values.
+        """
         if name.removesuffix("bias") in self._packed_modules:
             return not self._unread[name].read().any()
-        return name.endswith("rotary_emb.inv_freq")
+        return name.endswith(("rotary_emb.inv_freq", *KV_SCALES))
 
     def _is_quantised(self, name: str) -> bool:
         module = name.removesuffix("weight")

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+KVCacheDtype = Literal["auto", "fp8"]
 Precision = Literal["fast", "precise"]
 Quantize = Literal["q8_0"]
 Speculation = Literal["auto", "off", "ngram", "mtp", "draft"]
@@ -20,6 +21,7 @@ MAX_LORA_RANK = 256
 _CHOICES = {
     "device": Device,
     "dtype": Dtype,
+    "kv_cache_dtype": KVCacheDtype,
     "sampling_path": SamplingPath,
     "speculation": Speculation,
     "precision": Precision,
@@ -128,6 +130,7 @@ class EngineOptions:
     max_batch_size: int | None = None
     max_batch_tokens: int | None = None
     kv_cache_gb: float | None = None
+    kv_cache_dtype: KVCacheDtype = "auto"
     gpu_memory_utilization: float = 0.9
     batch_invariant: bool = True
     tuning_dir: str | None = None

@@ -13,6 +13,9 @@ from dovetail_kernels.backends import interpreting
 _PRECISIONS = {"fast": "fast", "precise": "precise, version 2"}
 """Raise the version when a change of bits reaches only `precise`, on a CPU."""
 
+_KV_CACHE_PARTS = {"auto": {}, "fp8": {"kv_cache_dtype": "fp8, version 1"}}
+"""The default adds no part. Raise the version when a change of bits reaches only the FP8 cache."""
+
 
 def choose_dtype(options: EngineOptions, stored: torch.dtype) -> torch.dtype:
     return stored if options.dtype == "auto" else getattr(torch, options.dtype)
@@ -57,6 +60,7 @@ def device_parts(options: EngineOptions, stored: torch.dtype) -> dict[str, str]:
             "device": "cpu",
             "precision": _PRECISIONS[options.precision],
             "reproducible": "yes",
+            **_KV_CACHE_PARTS[options.kv_cache_dtype],
         }
     name = "interpreter" if interpreted else torch.cuda.get_device_name(device)
     return {
@@ -65,4 +69,5 @@ def device_parts(options: EngineOptions, stored: torch.dtype) -> dict[str, str]:
         "device": f"{name}, {package_version('torch')}, {package_version('triton')}",
         "precision": options.precision,
         "reproducible": "yes" if options.batch_invariant else "no: batch_invariant is off",
+        **_KV_CACHE_PARTS[options.kv_cache_dtype],
     }

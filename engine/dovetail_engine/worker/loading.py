@@ -107,7 +107,12 @@ def load_shard(
     """One stage's weights on its device, and the capacity that it has room for."""
     device = choose_device(options)
     kernels = new_kernels(
-        device, options.threads or 1, options.batch_invariant, options.precision, options.tuning_dir
+        device,
+        options.threads or 1,
+        options.batch_invariant,
+        options.precision,
+        options.tuning_dir,
+        options.kv_cache_dtype,
     )
     dtype = choose_dtype(options, source.model.config.dtype)
     model = _with_chosen_heads(source, options, kernels)

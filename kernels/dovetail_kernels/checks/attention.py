@@ -1,7 +1,8 @@
 """Checks of paged attention."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,17 +27,39 @@ class _CachedStep(NamedTuple):
     values: Tensor
 
 
+def _rotary(target: CheckTarget, tokens: int, scaled: bool) -> Rotary:
+    """With `scaled`, it has a checkpoint's FP8 scales, and some keys and values saturate."""
+    angles = torch.rand(tokens, _HEADS.dim // 2)
+    table = torch.cat([angles.cos(), angles.sin()], dim=1)
+    norms = [Norm(weight, EPS) for weight in torch.rand(3, _HEADS.dim) + 0.5]
+    rotary = Rotary(table, *norms)
+    if target.has_fp8_cache:
+        # A last bit could tip a key or a value to the next code, so they get only exact operations.
+        quarter_turns = (4 * angles).floor() * (torch.pi / 2)
+        table = torch.cat([quarter_turns.cos(), quarter_turns.sin()], dim=1).round()
+        rotary = Rotary(table, query_norm=norms[0])
+    if not scaled:
+        return rotary
+    key_scales = torch.tensor([0.004, 0.3])
+    return replace(rotary, key_scales=key_scales, value_scales=key_scales.flip(0))
+
+
+def _on_device(target: CheckTarget, rotary: Rotary) -> Rotary:
+    parts = vars(rotary).items()
+    tensors = {name: target.put(x) for name, x in parts if isinstance(x, Tensor)}
+    norms = {name: Norm(target.put(x.weight), x.eps) for name, x in parts if isinstance(x, Norm)}
+    moved: dict[str, Any] = tensors | norms
+    return replace(rotary, **moved)
+
+
 def _cached_steps(
-    target: CheckTarget, tokens: int, window: int | None = None
+    target: CheckTarget, tokens: int, window: int | None = None, scaled: bool = False
 ) -> Iterator[_CachedStep]:
     """A prefill, and then a decode step."""
     attention = target.kernels.attention
     qkv = target.activations(tokens, _HEADS.fused_width)
-    angles = torch.rand(tokens, _HEADS.dim // 2)
-    table = torch.cat([angles.cos(), angles.sin()], dim=1)
-    weights = torch.rand(3, _HEADS.dim) + 0.5
-    rotary = Rotary(table, *(Norm(weight, EPS) for weight in weights))
-    on_device = Rotary(target.put(table), *(Norm(target.put(weight), EPS) for weight in weights))
+    rotary = _rotary(target, tokens, scaled)
+    on_device = _on_device(target, rotary)
     pages = target.put(torch.randperm(-(-tokens // attention.page_size), dtype=torch.int32))
     cache = attention.new_cache(len(pages), _HEADS, target.dtype)
     for start, end in [(0, tokens - 1), (tokens - 1, tokens)]:
@@ -44,6 +67,8 @@ def _cached_steps(
         batch = plan_batch(attention, cache, pages, [(0, range(start, end))], window)
         attention.rope_and_cache(rows, on_device, batch, cache)
         queries, keys, values = reference.rope(qkv[:end], _HEADS, rotary)
+        keys = target.as_cached(keys, rotary.key_scales)
+        values = target.as_cached(values, rotary.value_scales)
         yield _CachedStep(rows, batch, cache, queries, keys, values)
 
 
@@ -56,7 +81,7 @@ def rope_and_cache(target: CheckTarget) -> Pairs:
 
 def causal(target: CheckTarget) -> Pairs:
     yield from _causal(target, CONTEXT, sinks=torch.randn(_HEADS.query) + 2)
-    yield from _causal(target, TOKENS, window=20, scale=0.2)
+    yield from _causal(target, TOKENS, window=20, scale=0.2, scaled=True)
 
 
 def _causal(
@@ -65,21 +90,22 @@ def _causal(
     window: int | None = None,
     scale: float | None = None,
     sinks: Tensor | None = None,
+    scaled: bool = False,
 ) -> Pairs:
     on_device = None if sinks is None else target.put(sinks)
-    for step in _cached_steps(target, tokens, window):
+    for step in _cached_steps(target, tokens, window, scaled):
         out = target.blank(len(step.rows), _HEADS.query * _HEADS.dim)
         target.kernels.attention.attend(
             step.rows, step.batch, step.cache, window, out, scale, on_device
         )
         expected = reference.causal(
             queries=target.as_kept(step.queries),
-            keys=step.keys.to(target.dtype),
-            values=step.values.to(target.dtype),
+            keys=step.keys,
+            values=step.values,
             window=window,
             scale=scale,
             sinks=sinks,
-            rounded=target.rounds_to_bf16,
+            rounded=target.rounds_attention,
         )
         yield out, expected[-len(out) :]
 
@@ -100,6 +126,9 @@ def bidirectional(target: CheckTarget) -> Pairs:
     for sequence, actual in zip(qkv.split(lengths), out.split(lengths), strict=True):
         queries, keys, values = reference.rope(sequence, _ENCODER_HEADS, Rotary(None))
         expected = reference.bidirectional(
-            queries, keys.to(target.dtype), values.to(target.dtype), rounded=target.rounds_to_bf16
+            queries,
+            target.as_cached(keys),
+            target.as_cached(values),
+            rounded=target.rounds_attention,
         )
         yield actual, expected

@@ -9,6 +9,7 @@ from torch import Tensor
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.interface.runtime import ForwardBatch
 from dovetail_kernels.quantised import Scheme
+from dovetail_kernels.reference.attention import through_fp8
 from dovetail_kernels.reference.linear import round_inputs, round_to_fp8
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
@@ -51,6 +52,19 @@ class CheckTarget:
     def rounds_to_bf16(self) -> bool:
         """Whether fp32 activations are rounded before weights, keys or values multiply them."""
         return self.kernels.precision == "fast" and self.dtype == torch.bfloat16
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        return self.kernels.kv_cache_dtype == "fp8"
+
+    @property
+    def rounds_attention(self) -> bool:
+        """A CPU multiplies by an FP8 cache in fp32, under either precision."""
+        return self.rounds_to_bf16 and not self.has_fp8_cache
+
+    def as_cached(self, x: Tensor, scales: Tensor | None = None) -> Tensor:
+        """Keys or values as attention multiplies by them. `scales` are a checkpoint's."""
+        return self.as_kept(through_fp8(x, scales)) if self.has_fp8_cache else x.to(self.dtype)
 
     def as_kept(self, x: Tensor) -> Tensor:
         """The values as they are stored between two operations."""

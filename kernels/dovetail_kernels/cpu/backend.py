@@ -10,10 +10,12 @@ from dovetail_kernels.cpu.rowwise.backend import CpuRowwise
 from dovetail_kernels.cpu.runtime.backend import CpuRuntime
 from dovetail_kernels.cpu.sampling.backend import CpuSampling
 from dovetail_kernels.cpu.sampling.comparisons import CpuComparisons
-from dovetail_kernels.interface import Kernels, Precision
+from dovetail_kernels.interface import Kernels, KVCacheDtype, Precision
 
 
-def cpu_kernels(threads: int, precision: Precision = "fast") -> Kernels:
+def cpu_kernels(
+    threads: int, precision: Precision = "fast", kv_cache_dtype: KVCacheDtype = "auto"
+) -> Kernels:
     runtime = CpuRuntime(threads)
     linear = CpuLinear(runtime, precision)
     rowwise = CpuRowwise(runtime)
@@ -21,7 +23,7 @@ def cpu_kernels(threads: int, precision: Precision = "fast") -> Kernels:
     return Kernels(
         runtime=runtime,
         linear=linear,
-        attention=CpuAttention(runtime, precision),
+        attention=CpuAttention(runtime, precision, kv_cache_dtype),
         experts=CpuExperts(runtime, rowwise, lora),
         recurrent=CpuRecurrent(runtime),
         rowwise=rowwise,
@@ -30,4 +32,5 @@ def cpu_kernels(threads: int, precision: Precision = "fast") -> Kernels:
         sampling=CpuSampling(runtime),
         comparisons=CpuComparisons(runtime),
         precision=precision,
+        kv_cache_dtype=kv_cache_dtype,
     )

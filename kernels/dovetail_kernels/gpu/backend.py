@@ -16,7 +16,7 @@ from dovetail_kernels.gpu.sampling.backend import TritonSampling
 from dovetail_kernels.gpu.sampling.comparisons import TorchComparisons
 from dovetail_kernels.gpu.sampling.step import TritonStep
 from dovetail_kernels.gpu.tuning.backend import TritonTuning
-from dovetail_kernels.interface import Kernels, Precision
+from dovetail_kernels.interface import Kernels, KVCacheDtype, Precision
 
 
 def triton_kernels(
@@ -24,6 +24,7 @@ def triton_kernels(
     batch_invariant: bool = True,
     precision: Precision = "fast",
     tuning_dir: str | None = None,
+    kv_cache_dtype: KVCacheDtype = "auto",
 ) -> Kernels:
     """A row's results have the same bits whatever else is in its step.
 
@@ -44,7 +45,7 @@ def triton_kernels(
     return Kernels(
         runtime=runtime,
         linear=linear,
-        attention=TritonAttention(runtime, tuner, counters),
+        attention=TritonAttention(runtime, tuner, counters, kv_cache_dtype),
         experts=TritonExperts(linear, rowwise, lora, tuner, counters),
         recurrent=TritonRecurrent(device),
         rowwise=rowwise,
@@ -56,4 +57,5 @@ def triton_kernels(
         fp8_products=linear.fp8_products,
         step=TritonStep(linear, tuner, counters),
         tuning=tuning,
+        kv_cache_dtype=kv_cache_dtype,
     )

@@ -21,6 +21,9 @@ from dovetail_kernels.interface.tuning import Tuning
 Precision = Literal["fast", "precise"]
 """`fast` rounds fp32 activations to bf16, or to int8 in blocks, before it multiplies them."""
 
+KVCacheDtype = Literal["auto", "fp8"]
+"""`auto` keeps keys and values in the weights' type, and `fp8` as `kv_pages.py` describes."""
+
 
 @dataclass(frozen=True)
 class Kernels:
@@ -46,6 +49,7 @@ class Kernels:
     """None if the back end has no tiles to choose among."""
     fp8_products: bool = False
     """Whether 16-bit activations are rounded to FP8 before FP8 weights multiply them."""
+    kv_cache_dtype: KVCacheDtype = "auto"
 
     @property
     def device(self) -> torch.device:

@@ -49,6 +49,9 @@ class Rotary:
     value_norm: Norm | None = None
     queries_only: bool = field(default=False, kw_only=True)
     """For a layer that reads another's pages: its keys and values are not read or written."""
+    key_scales: Tensor | None = field(default=None, kw_only=True)
+    """A checkpoint's FP8 scale for each KV head, in fp32. Only an FP8 cache reads it."""
+    value_scales: Tensor | None = field(default=None, kw_only=True)
 
     @property
     def dim(self) -> int:
@@ -111,7 +114,10 @@ class AttentionKernels(Protocol):
         """Allocate one layer's KV cache pages."""
 
     def view_cache(self, cache: KVCache, heads: Heads, first_page: int) -> KVCache:
-        """The same memory as pages of other, unpadded heads, from `first_page` of those on."""
+        """The same memory as pages of other, unpadded heads, from `first_page` of those on.
+
+        Their size is a multiple of that of the cache's heads.
+        """
 
     def plan(self, step: StepShape, cache: KVCache, window: int | None) -> np.ndarray:
         """The int32 work list of a step, for all layers with this window and shape of cache.

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from dovetail_kernels.interface.attention import Heads, Rotary
 from dovetail_kernels.interface.rowwise import Norm
+from dovetail_kernels.kv_pages import MAX_CODE, MAX_SCALE, MIN_SCALE, SCALE_DTYPE
 from dovetail_kernels.reference.linear import round_to_bf16
 from dovetail_kernels.reference.rowwise import rms_norm
 
@@ -23,6 +24,18 @@ def rope(qkv: Tensor, heads: Heads, rotary: Rotary) -> tuple[Tensor, Tensor, Ten
     queries = _rotate(_normalise(queries, rotary.query_norm), rotary)
     keys = _rotate(_normalise(keys, rotary.key_norm), rotary)
     return queries, keys, _normalise(values, rotary.value_norm)
+
+
+def through_fp8(x: Tensor, given: Tensor | None = None) -> Tensor:
+    """Keys or values, `[tokens, heads, dim]`, as an FP8 cache gives them back.
+
+    `given` has a checkpoint's scale for each head.
+    """
+    x = x.float()
+    wanted = x.abs().amax(-1, keepdim=True) / MAX_CODE if given is None else given[:, None]
+    scales = wanted.clamp(MIN_SCALE, MAX_SCALE).to(SCALE_DTYPE).float()
+    codes = (x / scales).clamp(-MAX_CODE, MAX_CODE).to(torch.float8_e4m3fn)
+    return codes.double() * scales.double()
 
 
 def causal(

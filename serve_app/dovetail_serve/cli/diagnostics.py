@@ -37,7 +37,12 @@ def examine(settings: Settings) -> list[str]:
     try:
         interpreted = device.type == "cpu" and interpreting()
         kernels = new_kernels(
-            device, threads, options.batch_invariant, options.precision, options.tuning_dir
+            device,
+            threads,
+            options.batch_invariant,
+            options.precision,
+            options.tuning_dir,
+            options.kv_cache_dtype,
         )
     except (ValueError, ImportError) as error:
         raise ModelError(f"The kernels cannot be loaded: {error}") from error
@@ -50,7 +55,9 @@ def examine(settings: Settings) -> list[str]:
     _say("sampling", _SAMPLING[options.sampling_path])
     print("\nThe first run compiles the kernels, which may take a few minutes.", flush=True)
     _say("tiles", kernels.tuning.describe_table() if kernels.tuning else _tiles(options.precision))
-    print(f"Each kernel against its reference, with {str(dtype).removeprefix('torch.')} weights.")
+    weights = str(dtype).removeprefix("torch.")
+    cache = " and an FP8 KV cache" if kernels.kv_cache_dtype == "fp8" else ""
+    print(f"Each kernel against its reference, with {weights} weights{cache}.")
 
     failed = []
     target = checks.CheckTarget(kernels, dtype)

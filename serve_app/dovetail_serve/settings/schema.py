@@ -21,6 +21,7 @@ from dovetail_engine.protocol.options import (
     MAX_LORA_RANK,
     Device,
     Dtype,
+    KVCacheDtype,
     EngineOptions,
     LogprobsMode,
     Precision,
@@ -150,6 +151,9 @@ class Settings(BaseModel):
     )
     kv_cache_gb: float | None = _setting(
         None, "GiB of KV cache for each replica. Default: a full batch's, if it fits.", gt=0
+    )
+    kv_cache_dtype: KVCacheDtype = _setting(
+        "auto", "auto is the type of the weights. fp8 holds nearly twice as many tokens."
     )
     gpu_memory_utilization: float = _setting(
         0.9, "The share of a GPU that a replica fills.", gt=0, le=1

@@ -53,4 +53,5 @@ def test_on_any_stage_no_two_layers_of_a_group_share_a_place(specs, data):
     buffers = layout.buffers(layers)
     for layer, ((heads, _), part) in buffers.items():
         assert (part + 1) * specs[layer].heads.kv * specs[layer].heads.dim <= heads.kv * heads.dim
+        assert specs[layer].heads.dim % heads.dim == 0
     assert len({(buffers[layer], layout.group_of_layer[layer]) for layer in layers}) == len(layers)

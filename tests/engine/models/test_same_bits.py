@@ -11,12 +11,25 @@ from tests.engine.driving import answers, metric, random_prompt, request
 from tests.engine.staging import staged_engine
 
 FAMILIES = ["mixtral", "qwen3_moe", "granitemoe", *tiny.HYBRIDS, *tiny.OTHERS]
+QUICK_IN_FP8 = ["gpt_oss", "gemma4-unified", "qwen3_5"]
 
 
-@pytest.mark.parametrize("variant", FAMILIES)
-@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "bfloat16"])
-def test_logprobs_have_the_same_bits_however_a_request_is_run(tiny_model, variant, dtype):
-    engine_for = partial(driving.engine_for, dtype=dtype)
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
+CASES = [(variant, "bfloat16", "auto") for variant in FAMILIES]
+CASES += [slow(variant, "float32", "auto") for variant in FAMILIES]
+CASES += [(variant, "bfloat16", "fp8") for variant in QUICK_IN_FP8]
+CASES += [slow(v, "bfloat16", "fp8") for v in [*tiny.VARIANTS, *FAMILIES] if v not in QUICK_IN_FP8]
+
+
+@pytest.mark.parametrize(("variant", "dtype", "kv_cache_dtype"), CASES)
+def test_logprobs_have_the_same_bits_however_a_request_is_run(
+    tiny_model, variant, dtype, kv_cache_dtype
+):
+    types = {"dtype": dtype, "kv_cache_dtype": kv_cache_dtype}
+    engine_for = partial(driving.engine_for, **types)
     folder = tiny_model(variant)
     params = {"max_tokens": 40, "logprobs": 3}
     asked = request("a", [60, 61] * 20, allowed_token_ids=[60, 61], **params)
@@ -36,7 +49,7 @@ def test_logprobs_have_the_same_bits_however_a_request_is_run(tiny_model, varian
         "preempted": squeezed,
     }
     if variant != "gemma4":
-        engines["staged"] = staged_engine(folder, stages=2, dtype=dtype)[0]
+        engines["staged"] = staged_engine(folder, stages=2, **types)[0]
     for way, engine in engines.items():
         assert answers(engine, *others, asked)["a"].events == alone, way
     assert answers(drafting, asked)["a"].events == alone

@@ -40,6 +40,13 @@ def sequences_for(kernels, dtype, heads, steps):
     return [activations(kernels, dtype, length, heads.fused_width) for length in lengths]
 
 
+def spoil(cache, pages=slice(None)):
+    """A byte with every bit set is an FP8 NaN, and so are two or four of them in a wider float."""
+    for stored in (cache.keys, cache.values, cache.scales):
+        if stored is not None:
+            stored.view(torch.uint8)[pages] = 0xFF
+
+
 def attend_in_steps(
     kernels, dtype, heads, rotary, window, sequences, steps, scale=None, slots=None, free=None
 ):
@@ -52,8 +59,7 @@ def attend_in_steps(
     row_length = max(-(-len(qkv) // kernels.attention.page_size) for qkv in sequences)
     pages = torch.randperm((max(slots) + 1) * row_length, dtype=torch.int32).to(kernels.device)
     cache = kernels.attention.new_cache(len(pages), heads, dtype)
-    cache.keys.fill_(torch.nan)
-    cache.values.fill_(torch.nan)
+    spoil(cache)
     done = [0] * len(sequences)
     outputs = [[] for _ in sequences]
     for counts in steps:

@@ -23,7 +23,7 @@ SM_SHARED_BYTES = 228 << 10
 RESERVED_SHARED_BYTES = 1 << 10
 
 
-def compiled_tile(heads, rows, chip=90):
+def compiled_tile(heads, rows, chip=90, scale_pitch=0, dtype=torch.bfloat16):
     """The resources of the default tile for this many rows, with its loops and its code."""
     triton.runtime.driver.set_active(AbsentChip(chip))
     kernel = paged._paged_attention_kernel
@@ -34,7 +34,7 @@ def compiled_tile(heads, rows, chip=90):
     def compile_only(*arguments, **options):
         found.append(run(*arguments, **options | {"warmup": True}))
 
-    problem = AttentionProblem(heads, torch.bfloat16, META, 264, ArrivalCounters(META))
+    problem = AttentionProblem(heads, dtype, META, 264, ArrivalCounters(META), scale_pitch)
     with mock.patch.object(kernel, "run", compile_only):
         problem.sample(1)(tile_for(problem.default_tiles, rows))
     (compiled,) = found

@@ -24,14 +24,16 @@ def device(monkeypatch):
     return torch.device(backends.select("triton", monkeypatch))
 
 
-def attention_with(device, tile_rows, multiprocessors=132, **changes):
+def attention_with(device, tile_rows, multiprocessors=132, kv_cache_dtype="auto", **changes):
     """Attention that gives every step the default tile for `tile_rows`."""
 
     def tile(problem, rows):
         return tile_for(problem.default_tiles, tile_rows)._replace(**changes)
 
     runtime = SimpleNamespace(device=device, multiprocessors=multiprocessors)
-    return TritonAttention(runtime, SimpleNamespace(tile=tile), ArrivalCounters(device))
+    return TritonAttention(
+        runtime, SimpleNamespace(tile=tile), ArrivalCounters(device), kv_cache_dtype
+    )
 
 
 class Context:

@@ -65,7 +65,7 @@ PUBLISHED_THAT_START = {
 PUBLISHED_THAT_ARE_REFUSED = {
     "recipes, gpt-oss with EAGLE3": (
         "m --config EAGLE3_Blackwell.yaml --tensor-parallel-size 1",
-        ["kv_cache_dtype=fp8", "speculative_config"],
+        ["speculative_config"],
     ),
     "recipes, Qwen3": (
         "m --trust-remote-code -tp 4 --disable-log-requests --swap-space 32 "
@@ -91,6 +91,9 @@ HABITS = [
     ("--model m --max_num_seqs=4 -O3 -q awq", {"max_batch_size": 4}),
     ("--trust-remote-code m -O 2 -cc.mode=3 -cc.pass_config.fuse true", {}),
     ("m --dtype half --kv-cache-dtype float16", {"dtype": "float16"}),
+    ("m --kv-cache-dtype fp8", {"kv_cache_dtype": "fp8"}),
+    ("m --kv-cache-dtype fp8_e4m3 --calculate-kv-scales", {"kv_cache_dtype": "fp8"}),
+    ("m --kv-cache-dtype auto --kv-cache-dtype-skip-layers 0 1", {}),
     ("m --dtype float", {"dtype": "float32"}),
     ("m --max-model-len 8k", {"max_model_len": 8000}),
     ("m --max-model-len 8K", {"max_model_len": 8192}),
@@ -189,7 +192,7 @@ def test_vllms_ways_to_write_arguments_are_read(serve, line, expected):
     [
         """--hf-overrides '{"rope_theta": 1}'""",
         "--hf-overrides.rope_theta 1",
-        "--kv-cache-dtype fp8",
+        "--kv-cache-dtype-skip-layers sliding_window --kv-cache-dtype fp8",
         "--quantization fp8",
         "--tokenizer another",
         "--tokenizer-revision v2",
@@ -213,6 +216,14 @@ def test_what_would_change_answers_or_safety_is_refused_with_no_guess(serve, fla
     assert message.startswith(flag.split()[0].partition(".")[0])
     assert "cannot be honoured" in message
     assert "Did you mean" not in message
+
+
+@pytest.mark.parametrize("kind", ["fp8_e5m2", "int8", "float16"])
+def test_another_type_of_cache_is_refused_with_those_that_there_are(serve, kind):
+    assert refusal(serve, f"m --dtype bfloat16 --kv-cache-dtype {kind}") == (
+        "Bad value for --kv-cache-dtype: it takes auto, which is the weights' type, "
+        f"or fp8 (e4m3), and not {kind}."
+    )
 
 
 def test_one_notice_says_what_was_mapped_and_what_was_not_needed(serve, caplog):

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dovetail_kernels.cpu.attention import softmax
+from dovetail_kernels.cpu.attention import fp8, softmax
 from dovetail_kernels.cpu.attention.paging import PAGE, PanelCache
 from dovetail_kernels.cpu.attention.softmax import STATE
 from dovetail_kernels.cpu.linear.bf16 import store_inputs
@@ -37,6 +37,7 @@ from dovetail_kernels.cpu.runtime.simd import (
     load,
 )
 from dovetail_kernels.interface.attention import MAX_HEAD_DIM, PagedBatch
+from dovetail_kernels.kv_pages import SCALE_DTYPE
 
 _SPAN = 128
 _SEGMENT = 512
@@ -59,6 +60,8 @@ class _AttentionArgs(NamedTuple):
     pages: Pointer
     keys: Pointer
     values: Pointer
+    scales: Pointer
+    scale_pitch: int
     sinks: Pointer
     kept: Pointer  # [segments, rows, query heads] tallies, if there are several parts
     out: Pointer
@@ -97,6 +100,12 @@ def _keys(a: _AttentionArgs, q: _Queries, position: int) -> Pointer:
 @inline
 def _values(a: _AttentionArgs, q: _Queries, position: int) -> Pointer:
     return a.values + (q.pages[position // PAGE] * a.kv_heads + q.head) * a.padded * PAGE
+
+
+@inline
+def _scales(a: _AttentionArgs, q: _Queries, position: int) -> Pointer:
+    first = (q.pages[position // PAGE] * a.kv_heads + q.head) * a.scale_pitch
+    return a.scales + 2 * (first + position % PAGE)
 
 
 @inline
@@ -164,10 +173,25 @@ def _add_span(a: _AttentionArgs, q: _Queries, start: int, scores: Pointer) -> No
     # Pages behind the window may belong to other sequences by now, so they are skipped.
     # Their scores stay unwritten, and `softmax.advance` masks them.
     skipped = max(q.ends[0] - a.window - start, 0) // PAGE * PAGE
+    scaled = fp8.is_fp8(a.keys)
+    if scaled:
+        for slot in range(skipped, width, PAGE):
+            fp8.prefetch_scales(_scales(a, q, start + slot), PAGE)
     _score(a, q, start + skipped, start + width, scores + skipped)
+
+    key_scales = stack(_SPAN, np.float32)
+    value_scales = stack(_SPAN, np.float32)
+    if scaled:
+        for slot in range(skipped, width, WIDTH):
+            fp8.unpack_scales(_scales(a, q, start + slot), slot, width, key_scales, value_scales)
     for i in range(q.size):
+        own = scores + i * _SPAN
         seen = (q.ends[i] - a.window - start, q.ends[i] - start)
-        softmax.advance(a.values, scores + i * _SPAN, width, seen, q.tallies + i * pitch, a.padded)
+        if scaled:
+            fp8.rescale(own, key_scales, skipped, width)
+        softmax.advance(a.values, own, width, seen, q.tallies + i * pitch, a.padded)
+        if scaled:
+            fp8.rescale(own, value_scales, skipped, width)
     _weigh(a, q, start + skipped, start + width, scores + skipped)
 
 
@@ -274,6 +298,8 @@ def attention(
         pages=batch.pages,
         keys=typed(cache.keys, None, cache.tile),
         values=typed(cache.values, None, cache.tile),
+        scales=Absent(SCALE_DTYPE) if cache.scales is None else cache.scales,
+        scale_pitch=cache.scale_pitch,
         sinks=Absent() if sinks is None else sinks,
         kept=runtime.scratch.take((segments, rows, heads.query, STATE + padded), torch.float32),
         out=out,

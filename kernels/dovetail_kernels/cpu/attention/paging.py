@@ -4,28 +4,29 @@ A page holds `PANEL` tokens. For each head, its keys are one panel with a column
 values are panels with a row per token: the two shapes that attention multiplies by.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from dovetail_kernels.cpu.attention import fp8
 from dovetail_kernels.cpu.linear.matmul import typed
 from dovetail_kernels.cpu.linear.panels import PANEL, count_panels, panel_row, write_column
 from dovetail_kernels.cpu.rowwise.decoder import normalise
 from dovetail_kernels.cpu.runtime.memory import Arena
-from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, inline, present
+from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, inline, present, stack
 from dovetail_kernels.cpu.runtime.program import Absent, Launch, row_grain
 from dovetail_kernels.cpu.runtime.simd import WIDTH, load, store
-from dovetail_kernels.interface.attention import Heads, KVCache, PagedBatch, Rotary
+from dovetail_kernels.interface.attention import MAX_HEAD_DIM, Heads, PagedBatch, Rotary
+from dovetail_kernels.kv_pages import CODE_DTYPE, SCALE_DTYPE, KVPages
 
 PAGE = PANEL
 
 
 @dataclass(frozen=True)
-class PanelCache(KVCache):
-    keys: Tensor
-    values: Tensor
+class PanelCache(KVPages):
     tile: str
     """As in `PanelWeight`."""
 
@@ -38,17 +39,27 @@ def new_cache(arena: Arena, pages: int, heads: Heads, dtype: torch.dtype, tile: 
     return PanelCache(heads, keys, values, tile)
 
 
+def new_fp8_cache(arena: Arena, pages: int, heads: Heads) -> PanelCache:
+    codes = new_cache(arena, pages, heads, CODE_DTYPE, tile="")
+    scales = arena.zeros((pages, heads.kv, PAGE, 2), SCALE_DTYPE, staggered=True)
+    return replace(codes, scales=scales, scale_pitch=PAGE)
+
+
 class _RopeArgs(NamedTuple):
     qkv: Pointer
     table: Pointer
     query_norm: Pointer
     key_norm: Pointer
     value_norm: Pointer
+    key_scales: Pointer
+    value_scales: Pointer
     positions: Pointer
     first_page: Pointer
     pages: Pointer
     keys: Pointer
     values: Pointer
+    scales: Pointer
+    scale_pitch: int
     rows: int
     row_block: int
     query_heads: int
@@ -89,6 +100,14 @@ def _cache_head(a: _RopeArgs, row: int, h: int) -> None:
         normalise(value, a.value_norm, a.eps, a.dim, value)
     here = a.pages[a.first_page[row] + position // PAGE] * a.kv_heads + h
     slot = position % PAGE
+    if fp8.is_fp8(a.keys):
+        scales = a.scales + 2 * (here * a.scale_pitch + slot)
+        key_codes = stack(MAX_HEAD_DIM, np.float32)
+        value_codes = stack(MAX_HEAD_DIM, np.float32)
+        fp8.quantise(key, a.dim, a.key_scales, h, scales, key_codes)
+        fp8.quantise(value, a.dim, a.value_scales, h, scales + 1, value_codes)
+        key = key_codes
+        value = value_codes
     keys = a.keys + here * a.dim * PAGE
     for d in range(a.dim):
         write_column(panel_row(keys, d), slot, key[d])
@@ -121,11 +140,15 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: PanelC
         query_norm=rotary.query_norm.weight if rotary.query_norm else Absent(),
         key_norm=rotary.key_norm.weight if rotary.key_norm else Absent(),
         value_norm=rotary.value_norm.weight if rotary.value_norm else Absent(),
+        key_scales=Absent() if rotary.key_scales is None else rotary.key_scales,
+        value_scales=Absent() if rotary.value_scales is None else rotary.value_scales,
         positions=batch.positions,
         first_page=batch.first_page,
         pages=batch.pages,
         keys=typed(cache.keys, None, cache.tile),
         values=typed(cache.values, None, cache.tile),
+        scales=Absent(SCALE_DTYPE) if cache.scales is None else cache.scales,
+        scale_pitch=cache.scale_pitch,
         rows=len(qkv),
         row_block=row_block,
         query_heads=cache.heads.query,

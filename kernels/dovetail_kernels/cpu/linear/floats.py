@@ -13,6 +13,7 @@ from dovetail_kernels.cpu.linear.panels import IN_ORDER, PANEL, Strided
 from dovetail_kernels.cpu.runtime import x86
 from dovetail_kernels.cpu.runtime.native import (
     BF16,
+    E4M3,
     F32,
     FEATURES,
     FP16,
@@ -45,21 +46,26 @@ FP8_SCALE_BYTES = 4 * PANEL
 """A block of FP8 codes follows its scales."""
 
 _REGISTER = ir.VectorType(F32, LANES)
+_HALVES = [WORDS([*range(first, first + LANES)]) for first in (0, LANES)]
 _UNROLL = 4
 _FETCH_LEVEL = 1 if IN_ORDER else 2
 
 
+def _emit_e4m3(builder: Any, codes: Any, offset: Any, count: int) -> Any:
+    """Load `count` FP8 codes as floats, in units of `E4M3_UNIT`. No byte gives a NaN."""
+    words = ir.VectorType(I16, count)
+    loaded = emit_load(builder, codes, offset, ir.VectorType(I8, count))
+    moved = builder.shl(builder.sext(loaded, words), words([7] * count))
+    bits = builder.and_(moved, words([~0x4000] * count))
+    halves = builder.bitcast(bits, ir.VectorType(ir.HalfType(), count))
+    return builder.fpext(halves, ir.VectorType(F32, count))
+
+
 def emit_fp8_halves(builder: Any, block: Any, offset: Any) -> list[Any]:
-    """A code's bits, moved into an fp16, are its value over 256. The scales make up for it."""
+    """A row of a block of FP8 weights, times the block's scales."""
     halves = []
-    words = ir.VectorType(I16, LANES)
     for first in (0, LANES):
-        codes = emit_load(builder, block, builder.add(offset, I64(first)), ir.VectorType(I8, LANES))
-        moved = builder.shl(builder.sext(codes, words), words([7] * LANES))
-        bits = builder.and_(moved, words([~0x4000] * LANES))
-        values = builder.fpext(
-            builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), _REGISTER
-        )
+        values = _emit_e4m3(builder, block, builder.add(offset, I64(first)), LANES)
         scales = emit_load(builder, block, 4 * first - FP8_SCALE_BYTES, _REGISTER)
         halves.append(builder.fmul(values, scales))
     return halves
@@ -130,6 +136,9 @@ class _FloatTileWriter:
         stored = self._stored
         if isinstance(stored, CodeByte):
             halves = emit_fp8_halves(b, self._panels[0], b.mul(k, I64(PANEL)))
+        elif stored == E4M3:
+            rows = (_emit_e4m3(b, row, 0, PANEL) for row in self._rows(k))
+            halves = [b.shuffle_vector(row, row, lanes) for row in rows for lanes in _HALVES]
         elif stored == BF16:
             words = (emit_load(b, row, 0, WORDS) for row in self._rows(k))
             halves = [half for w in words for half in (self._widen_low(w), self._widen_high(w))]

@@ -19,9 +19,11 @@ from numba.extending import intrinsic
 from dovetail_kernels.cpu.linear.bf16 import emit_nearest, emit_rounded
 from dovetail_kernels.cpu.runtime.native import (
     BF16,
+    E4M3,
     F32,
     FEATURES,
     FP16,
+    I8,
     I16,
     I32,
     I64,
@@ -43,6 +45,9 @@ Only AMD's processors have SSE4a.
 
 LOOK_AHEAD = 8192 if IN_ORDER else 2048
 """How many bytes ahead a thread prefetches, when it reads a panel from end to end."""
+
+E4M3_UNIT = 256.0
+"""An FP8 code's bits, moved into an fp16, are its value over this. Its scale makes up for that."""
 
 Strided = tuple[Pointer, int | np.int64]
 """A pointer to the first of some rows, and the stride between them."""
@@ -88,7 +93,10 @@ def read_column(_: Any, row: Any, column: Any) -> Signed:
 
 @intrinsic
 def write_column(_: Any, row: Any, column: Any, value: Any) -> Signed:
-    """Store one value in a panel's row, rounded to the nearest, ties to even."""
+    """Store one value in a panel's row, rounded to the nearest, ties to even.
+
+    For an FP8 panel, it must be rounded already.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         stored = args[2]
@@ -97,6 +105,11 @@ def write_column(_: Any, row: Any, column: Any, value: Any) -> Signed:
             stored = builder.trunc(builder.lshr(rounded, I32(16)), I16)
         elif row.dtype == FP16:
             stored = builder.bitcast(builder.fptrunc(stored, ir.HalfType()), I16)
+        elif row.dtype == E4M3:
+            half = builder.fptrunc(builder.fmul(stored, F32(1 / E4M3_UNIT)), ir.HalfType())
+            bits = builder.bitcast(half, I16)
+            sign = builder.and_(builder.lshr(bits, I16(8)), I16(0x80))
+            stored = builder.trunc(builder.or_(builder.lshr(bits, I16(7)), sign), I8)
         builder.store(stored, _emit_place(builder, row.dtype, *args[:2]))
 
     return types.void(row, types.int64, types.float32), emit

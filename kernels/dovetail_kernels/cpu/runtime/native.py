@@ -29,6 +29,7 @@ F32 = ir.FloatType()
 # Numba has no 16-bit floats, so two integer types stand for them in pointers.
 BF16 = types.uint16
 FP16 = types.int16
+E4M3 = types.uint8  # In a panel, a plain byte is an FP8 code whose scale is kept elsewhere.
 
 
 @dataclass(frozen=True)

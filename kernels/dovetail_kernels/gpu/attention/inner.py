@@ -7,7 +7,8 @@ product, and a block that only other queries see multiplies its sums by one and 
 import triton
 import triton.language as tl
 
-from dovetail_kernels.gpu.attention.paging import PAGE_SIZE, cache_offset
+from dovetail_kernels.gpu.attention.fp8 import load_block
+from dovetail_kernels.gpu.attention.paging import PAGE_SIZE, cache_offset, scale_offset
 from dovetail_kernels.gpu.attention.softmax import EMPTY_MAX, empty_state, merge_states
 from dovetail_kernels.gpu.attention.spans import starts_span
 
@@ -35,6 +36,7 @@ def attend_spans(
     q_positions: tl.tensor,
     k_cache_ptr: tl.tensor,
     v_cache_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     page_table_ptr: tl.tensor,
     kv_head: tl.tensor,
     lo: tl.tensor,
@@ -49,6 +51,8 @@ def attend_spans(
     BLOCK_N: tl.constexpr,
     NUM_STAGES: tl.constexpr,
     MASK_ALL: tl.constexpr,
+    SCALE_PITCH: tl.constexpr,
+    PLAIN: tl.constexpr,
 ) -> tl.tuple:
     """The softmax state of `q`, which is `[BLOCK_M, BLOCK_D]`, over the keys from `lo` to `hi`.
 
@@ -74,9 +78,25 @@ def attend_spans(
     pages = _load_pages(page_table_ptr, first_n, lo, hi, BLOCK_N)
     for start_n in tl.range(first_n, end_n, BLOCK_N, num_stages=NUM_STAGES):
         offs_kv = cache_offset(pages, kv_head, offs_n, NUM_KV_HEADS, HEAD_DIM)[:, None]
-        mask_kv = (pages >= 0)[:, None] & (offs_d < HEAD_DIM)
-        k = tl.load(k_ptrs + offs_kv, mask=mask_kv, other=0.0)
-        v = tl.load(v_ptrs + offs_kv, mask=mask_kv, other=0.0)
+        mask_n = (pages >= 0)[:, None]
+        if scales_ptr is None:
+            mask_kv = mask_n & (offs_d < HEAD_DIM)
+            k = tl.load(k_ptrs + offs_kv, mask=mask_kv, other=0.0)
+            v = tl.load(v_ptrs + offs_kv, mask=mask_kv, other=0.0)
+        else:
+            offs_scale = scale_offset(pages, kv_head, offs_n, NUM_KV_HEADS, SCALE_PITCH)[:, None]
+            k, v = load_block(
+                k_cache_ptr,
+                v_cache_ptr,
+                offs_kv,
+                scales_ptr,
+                offs_scale,
+                mask_n,
+                q.dtype,
+                HEAD_DIM,
+                BLOCK_D,
+                PLAIN,
+            )
         # Page numbers that are read a block ahead stay in registers, and take no pipeline stage.
         pages = _load_pages(page_table_ptr, start_n + BLOCK_N, lo, hi, BLOCK_N)
 

@@ -48,6 +48,7 @@ def _attend_tile(
     pages_ptr: tl.tensor,
     k_cache_ptr: tl.tensor,
     v_cache_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     item_ptr: tl.tensor,
     partial_acc_ptr: tl.tensor,
     partial_ml_ptr: tl.tensor,
@@ -67,6 +68,8 @@ def _attend_tile(
     BLOCK_D: tl.constexpr,
     NUM_STAGES: tl.constexpr,
     MASK_ALL: tl.constexpr,
+    SCALE_PITCH: tl.constexpr,
+    PLAIN: tl.constexpr,
 ) -> None:
     """Store the item's parts of its tile, or the output if the tile has only one."""
     QKV_HEADS: tl.constexpr = (GROUP_SIZE + 2) * NUM_KV_HEADS
@@ -99,6 +102,7 @@ def _attend_tile(
             q_positions,
             k_cache_ptr,
             v_cache_ptr,
+            scales_ptr,
             page_table_ptr,
             kv_head,
             lo,
@@ -113,6 +117,8 @@ def _attend_tile(
             BLOCK_N=BLOCK_N,
             NUM_STAGES=NUM_STAGES,
             MASK_ALL=MASK_ALL,
+            SCALE_PITCH=SCALE_PITCH,
+            PLAIN=PLAIN,
         )
         if tl.load(item_ptr + NUM_PARTS) == 1:
             store_output(
@@ -157,6 +163,7 @@ def _paged_attention_kernel(
     pages_ptr: tl.tensor,
     k_cache_ptr: tl.tensor,
     v_cache_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     work_ptr: tl.tensor,
     partial_acc_ptr: tl.tensor,
     partial_ml_ptr: tl.tensor,
@@ -179,11 +186,13 @@ def _paged_attention_kernel(
     NUM_STAGES: tl.constexpr,
     MERGE_UNROLL: tl.constexpr,
     MASK_ALL: tl.constexpr,
+    SCALE_PITCH: tl.constexpr,
+    PLAIN: tl.constexpr,
 ) -> None:
     """`out = softmax(scale * q @ k.T) @ v`, for one item of the work list and one KV head.
 
     `qkv` is `[rows, NUM_HEADS + 2 * NUM_KV_HEADS, HEAD_DIM]`. A prefill tile has `BLOCK_M` queries,
-    and there is none if that is `DECODE_BLOCK_M`.
+    and there is none if that is `DECODE_BLOCK_M`. `scales` is None unless the cache is FP8.
     """
     kv_head = tl.program_id(0) % NUM_KV_HEADS
     item_ptr = work_ptr + tl.program_id(0) // NUM_KV_HEADS * _ITEM_WIDTH
@@ -202,6 +211,7 @@ def _paged_attention_kernel(
                 pages_ptr,
                 k_cache_ptr,
                 v_cache_ptr,
+                scales_ptr,
                 item_ptr,
                 partial_acc_ptr,
                 partial_ml_ptr,
@@ -221,6 +231,8 @@ def _paged_attention_kernel(
                 BLOCK_D=BLOCK_D,
                 NUM_STAGES=NUM_STAGES,
                 MASK_ALL=MASK_ALL or not IS_PREFILL,
+                SCALE_PITCH=SCALE_PITCH,
+                PLAIN=PLAIN,
             )
 
     # The padding is a tile with no parts, so it is merged to zeros.
@@ -300,6 +312,7 @@ def attention(
         batch.pages,
         cache.keys,
         cache.values,
+        cache.scales,
         work,
         partial_acc,
         partial_ml,
@@ -322,6 +335,8 @@ def attention(
         NUM_STAGES=tile.num_stages,
         MERGE_UNROLL=merge_unroll,
         MASK_ALL=tile.plain or tile.block_m == tiling.decode_block_m,
+        SCALE_PITCH=cache.scale_pitch,
+        PLAIN=tile.plain and cache.scales is not None,
         num_warps=tile.num_warps,
         maxnreg=_register_limit(qkv.dtype, tile.block_k),
         enable_fp_fusion=False,  # The compiler would choose what to fuse by the code around it.

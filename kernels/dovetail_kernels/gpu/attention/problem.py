@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from dovetail_kernels.gpu.attention.work_list import Tiling, block_size
 from dovetail_kernels.gpu.chip import current_chip
 from dovetail_kernels.gpu.tuning.tiles import Tile, TileRunner, TileTable
 from dovetail_kernels.interface.attention import Heads, PagedBatch, StepShape
+from dovetail_kernels.kv_pages import CODE_DTYPE, SCALE_DTYPE
 
 _BLOCK_BYTES = 16 << 10  # The smallest GPUs' shared memory holds two blocks of keys and of values.
 _SAMPLE_BYTES = 64 << 20  # This is more than an H100's L2 cache.
@@ -36,7 +38,10 @@ class AttentionProblem:
         device: torch.device,
         programs: int,
         counters: ArrivalCounters,
+        scale_pitch: int = 0,
     ) -> None:
+        """Only an FP8 cache has a `scale_pitch`."""
+        self._scale_pitch = scale_pitch
         self._heads = heads
         self._dtype = dtype
         self._device = device
@@ -47,6 +52,8 @@ class AttentionProblem:
         self.name = (
             f"attention {heads.query}/{heads.kv}x{heads.dim} {str(dtype).removeprefix('torch.')}"
         )
+        if scale_pitch:
+            self.name += f" fp8/{scale_pitch}"
 
     @property
     def plain_tile(self) -> Tile:
@@ -134,9 +141,15 @@ class AttentionProblem:
     def _random_cache(self, pages: int) -> TritonCache:
         shape = (2, _RANDOM_PAGES, self._heads.kv, PAGE_SIZE.value, self._heads.dim)
         random_pages = torch.randn(shape, dtype=self._dtype, device=self._device)
+        if self._scale_pitch:
+            random_pages = random_pages.to(torch.float8_e4m3fn).view(CODE_DTYPE)
         copies = min(pages // _RANDOM_PAGES, _SAMPLE_BYTES // random_pages.nbytes)
         keys, values = random_pages.repeat(1, max(copies, 1), 1, 1, 1)
-        return TritonCache(self._heads, keys, values)
+        cache = TritonCache(self._heads, keys, values, self._dtype)
+        if not self._scale_pitch:
+            return cache
+        scales = torch.rand(len(keys), self._heads.kv, self._scale_pitch, 2, device=self._device)
+        return replace(cache, scales=(scales + 0.5).to(SCALE_DTYPE), scale_pitch=self._scale_pitch)
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array.astype(np.int32)).to(self._device)

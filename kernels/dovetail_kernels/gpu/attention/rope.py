@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dovetail_kernels.gpu.attention.paging import PAGE_SIZE, TritonCache, cache_offset
+from dovetail_kernels.gpu.attention.fp8 import encode, scales_for
+from dovetail_kernels.gpu.attention.paging import PAGE_SIZE, TritonCache, cache_offset, scale_offset
 from dovetail_kernels.interface.attention import PagedBatch, Rotary
 
 _NUM_WARPS = 2
@@ -18,6 +19,8 @@ def _norm_and_rope(
     norm_ptr: tl.tensor,
     cos_sin_ptr: tl.tensor,
     page_entry_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    given_scales_ptr: tl.tensor,
     position: tl.tensor,
     start_h: tl.tensor,
     eps: float,
@@ -26,12 +29,16 @@ def _norm_and_rope(
     ROTARY_PAIRS: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
+    SCALE_PITCH: tl.constexpr,
+    SCALE_COLUMN: tl.constexpr,
 ) -> None:
     """`dst = rope(rms_norm(src))` for some heads. Either step is left out if its pointer is None.
 
     `src` is `[NUM_HEADS, HEAD_DIM]`. So is `dst`, unless it is a cache, of which `page_entry` names
     a page. Only the first `ROTARY_PAIRS` pairs rotate. The values after theirs are paired up too,
     at angle zero. `cos_sin` is `[positions, 2, ROTARY_PAIRS]`.
+
+    An FP8 cache has `scales`, in which keys have the column 0 and values the column 1.
     """
     offs_h = (start_h + tl.arange(0, BLOCK_H))[:, None]
     # Each head loads its own angles and weights, or they would go through shared memory.
@@ -75,6 +82,13 @@ def _norm_and_rope(
         # Queries are rewritten in place, and several threads may hold copies of one value.
         tl.debug_barrier()
     mask &= position >= 0
+    if scales_ptr is not None:
+        scales = scales_for(o1, o2, given_scales_ptr, offs_h, NUM_HEADS)
+        offs_scale = scale_offset(page, offs_h, position, NUM_HEADS, SCALE_PITCH).to(tl.int64)
+        mask_h = (offs_h < NUM_HEADS) & (position >= 0)
+        tl.store(scales_ptr + 2 * offs_scale + SCALE_COLUMN, scales, mask=mask_h)
+        o1 = encode(o1, scales)
+        o2 = encode(o2, scales)
     tl.store(dst_ptrs + offs_1, o1.to(dst_ptr.dtype.element_ty), mask=mask)
     tl.store(dst_ptrs + offs_2, o2.to(dst_ptr.dtype.element_ty), mask=mask)
 
@@ -91,6 +105,9 @@ def _rope_and_cache_kernel(
     pages_ptr: tl.tensor,
     k_cache_ptr: tl.tensor,
     v_cache_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    k_scales_ptr: tl.tensor,
+    v_scales_ptr: tl.tensor,
     eps: float,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
@@ -98,6 +115,7 @@ def _rope_and_cache_kernel(
     ROTARY_PAIRS: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
+    SCALE_PITCH: tl.constexpr,
 ) -> None:
     """`q = rope(norm(q))` in place, and `rope(norm(k))` and `norm(v)` into their page.
 
@@ -118,6 +136,8 @@ def _rope_and_cache_kernel(
             norm_ptr=q_norm_ptr,
             cos_sin_ptr=cos_sin_ptr,
             page_entry_ptr=None,
+            scales_ptr=None,
+            given_scales_ptr=None,
             position=position,
             start_h=block * BLOCK_H,
             eps=eps,
@@ -126,6 +146,8 @@ def _rope_and_cache_kernel(
             ROTARY_PAIRS=ROTARY_PAIRS,
             BLOCK_H=BLOCK_H,
             BLOCK_PAIRS=BLOCK_PAIRS,
+            SCALE_PITCH=None,
+            SCALE_COLUMN=None,
         )
     elif block < Q_BLOCKS + KV_BLOCKS:
         _norm_and_rope(
@@ -134,6 +156,8 @@ def _rope_and_cache_kernel(
             norm_ptr=k_norm_ptr,
             cos_sin_ptr=cos_sin_ptr,
             page_entry_ptr=page_entry_ptr,
+            scales_ptr=scales_ptr,
+            given_scales_ptr=k_scales_ptr,
             position=position,
             start_h=(block - Q_BLOCKS) * BLOCK_H,
             eps=eps,
@@ -142,6 +166,8 @@ def _rope_and_cache_kernel(
             ROTARY_PAIRS=ROTARY_PAIRS,
             BLOCK_H=BLOCK_H,
             BLOCK_PAIRS=BLOCK_PAIRS,
+            SCALE_PITCH=SCALE_PITCH,
+            SCALE_COLUMN=0,
         )
     else:
         _norm_and_rope(
@@ -150,6 +176,8 @@ def _rope_and_cache_kernel(
             norm_ptr=v_norm_ptr,
             cos_sin_ptr=None,
             page_entry_ptr=page_entry_ptr,
+            scales_ptr=scales_ptr,
+            given_scales_ptr=v_scales_ptr,
             position=position,
             start_h=(block - Q_BLOCKS - KV_BLOCKS) * BLOCK_H,
             eps=eps,
@@ -158,6 +186,8 @@ def _rope_and_cache_kernel(
             ROTARY_PAIRS=HEAD_DIM // 2,
             BLOCK_H=BLOCK_H,
             BLOCK_PAIRS=BLOCK_PAIRS,
+            SCALE_PITCH=SCALE_PITCH,
+            SCALE_COLUMN=1,
         )
 
 
@@ -179,6 +209,9 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: Triton
         batch.pages,
         cache.keys,
         cache.values,
+        cache.scales,
+        rotary.key_scales,
+        rotary.value_scales,
         eps=rotary.query_norm.eps if rotary.query_norm else 0.0,
         NUM_HEADS=heads.query,
         NUM_KV_HEADS=heads.kv,
@@ -186,5 +219,6 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: Triton
         ROTARY_PAIRS=(rotary.dim or heads.dim) // 2,
         BLOCK_H=block_h,
         BLOCK_PAIRS=block_pairs,
+        SCALE_PITCH=cache.scale_pitch,
         num_warps=_NUM_WARPS,
     )
