@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("name", ["decoding", "workloads", "layers", "tail", "paths"])
+@pytest.mark.parametrize("name", ["decoding", "workloads", "layers", "tail", "paths", "kv_cache"])
 def test_a_benchmark_prints_its_ratios_at_toy_sizes(name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, "--toy", "--device", "cpu"])
     importlib.import_module(f"benchmarks.{name}").main()

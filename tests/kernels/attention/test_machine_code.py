@@ -18,12 +18,19 @@ from tests.kernels.resources import resources_of
 
 META = torch.device("meta")
 QWEN3_8B = Heads(32, 8, 128)
+PUBLISHED_HEADS = [
+    Heads(64, 8, 64),
+    Heads(32, 8, 80),
+    QWEN3_8B,
+    Heads(16, 8, 256),
+    Heads(16, 2, 512),
+]
 SM_REGISTERS = 64 << 10
 SM_SHARED_BYTES = 228 << 10
 RESERVED_SHARED_BYTES = 1 << 10
 
 
-def compiled_tile(heads, rows, chip=90, scale_pitch=0, dtype=torch.bfloat16):
+def compiled_tile(heads, rows, chip=90, scale_pitch=0):
     """The resources of the default tile for this many rows, with its loops and its code."""
     triton.runtime.driver.set_active(AbsentChip(chip))
     kernel = paged._paged_attention_kernel
@@ -34,7 +41,7 @@ def compiled_tile(heads, rows, chip=90, scale_pitch=0, dtype=torch.bfloat16):
     def compile_only(*arguments, **options):
         found.append(run(*arguments, **options | {"warmup": True}))
 
-    problem = AttentionProblem(heads, dtype, META, 264, ArrivalCounters(META), scale_pitch)
+    problem = AttentionProblem(heads, torch.bfloat16, META, 264, ArrivalCounters(META), scale_pitch)
     with mock.patch.object(kernel, "run", compile_only):
         problem.sample(1)(tile_for(problem.default_tiles, rows))
     (compiled,) = found
@@ -79,9 +86,25 @@ def test_up_to_a_full_batch_two_programs_share_a_multiprocessor(tiles):
     assert tiles[256]["prefill"]["WARPGROUP"] == 3
 
 
-def test_no_sum_follows_the_layout_of_its_tile(tiles):
+@pytest.fixture(scope="module")
+def fp8_tile(uninterpreted):
+    """It has both a decode loop and a prefill loop."""
+    return uninterpreted(compiled_tile, QWEN3_8B, 256, scale_pitch=16)
+
+
+def test_an_fp8_cache_is_copied_as_bytes_and_multiplied_in_16_bits(fp8_tile):
+    """A thread copies 16 bytes of each of four keys and values, and one pair of scales."""
+    assert fp8_tile["prefill"]["HGMMA"] == 128 // 16 + 64 // 16
+    for loop in (fp8_tile["decode"], fp8_tile["prefill"]):
+        assert loop["LDGSTS"] == 4 + 4 + 1
+        assert loop["HFMA2"] == 64
+        assert loop["QGMMA"] == 0
+        assert loop.total() <= 880
+
+
+def test_no_sum_follows_the_layout_of_its_tile(tiles, fp8_tile):
     """The interpreter cannot show this. `kWidth` is how `mma.sync` groups the terms of a sum."""
-    for tile in tiles.values():
+    for tile in [*tiles.values(), fp8_tile]:
         reductions = re.findall(r'"tt\.reduce".*?arith\.(\w+)', tile["ttgir"], re.DOTALL)
         assert set(reductions) == {"maxnumf"}
         assert set(re.findall(r"kWidth = (\d+)", tile["ttgir"])) == {"2"}
@@ -90,11 +113,18 @@ def test_no_sum_follows_the_layout_of_its_tile(tiles):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", [80, 86, 90, 100])
-@pytest.mark.parametrize(
-    "heads",
-    [Heads(64, 8, 64), Heads(32, 8, 80), QWEN3_8B, Heads(16, 8, 256), Heads(16, 2, 512)],
-    ids=str,
-)
+@pytest.mark.parametrize("heads", PUBLISHED_HEADS, ids=str)
+def test_no_default_tile_of_an_fp8_cache_spills(uninterpreted, heads, chip):
+    for rows in (1, 256, 8192):
+        tile = uninterpreted(compiled_tile, heads, rows, chip, scale_pitch=16)
+        assert tile["shared"] <= CHIPS[chip][1] << 10
+        assert tile["spilled"] == 0
+        assert set(re.findall(r"kWidth = (\d+)", tile["ttgir"])) == {"2"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", [80, 86, 90, 100])
+@pytest.mark.parametrize("heads", PUBLISHED_HEADS, ids=str)
 def test_every_default_tile_fits_its_chip(uninterpreted, heads, chip):
     for rows in (1, 256, 8192):
         tile = uninterpreted(compiled_tile, heads, rows, chip)

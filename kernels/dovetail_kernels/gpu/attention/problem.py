@@ -121,9 +121,16 @@ class AttentionProblem:
         rescales the sums.
         """
         block_n = min(max(_BLOCK_BYTES // (self._block_d * self._dtype.itemsize), 16), 64)
+        # Widening FP8 codes takes registers, of which large heads and sm_80 have none to spare.
+        fp8 = self._scale_pitch > 0
         if self._dtype == torch.float32:  # Without tensor cores, the operands take registers too.
             num_warps = 8
             acc_per_thread = 8
+        elif fp8 and self._block_d > 256:
+            num_warps = 8
+            acc_per_thread = 32
+        elif fp8 and self._chip.capability < 90:
+            acc_per_thread = 32
         elif self._chip.shared_bytes < 128 << 10 or (self._chip.capability < 90 and num_warps == 4):
             acc_per_thread = 32  # More would not fit in shared memory, or would spill.
         else:
@@ -134,7 +141,7 @@ class AttentionProblem:
             block_n=block_n,
             block_k=self._block_d,
             num_warps=num_warps,
-            num_stages=3,
+            num_stages=2 if fp8 and self._block_d == 256 and queries >= 64 else 3,
             split_k=True,
         )
 
