@@ -55,12 +55,12 @@ def assert_gives_transformers_logits(folder, plain_folder, *scales, **settings):
     assert (found - expected).norm() < 0.02 * (unrounded - expected).norm()
 
 
-def with_scales(source, folder, scales):
-    """A copy of a checkpoint of two layers, each with these tensors in its attention."""
+def with_scales(source, folder, scales, layers=(0, 1)):
+    """A copy of a checkpoint, with these tensors in the attention of those layers."""
     shutil.copytree(source, folder)
     added = {
         f"model.layers.{layer}.self_attn.{name}": torch.tensor(scale)
-        for layer in range(2)
+        for layer in layers
         for name, scale in scales.items()
     }
     save_file(load_file(source / "model.safetensors") | added, folder / "model.safetensors")
@@ -129,6 +129,13 @@ def test_so_are_they_on_the_triton_back_end(tiny_model, tmp_path, monkeypatch):
     device = backends.select("triton", monkeypatch)
     expected = map(torch.tensor, scales.values())
     assert_gives_transformers_logits(folder, tiny_model(), *expected, device=device)
+
+
+def test_a_layer_that_reads_anothers_pages_has_no_use_for_its_own_scales(tiny_model, tmp_path):
+    folder = with_scales(
+        tiny_model("gemma4"), tmp_path / "scaled", {"kv_scale": 0.0}, layers=[2, 3]
+    )
+    assert torch.equal(logits(folder, **FP8)[1], logits(tiny_model("gemma4"), **FP8)[1])
 
 
 def test_captured_steps_read_scales_that_were_overwritten_in_place(tiny_model, tmp_path):

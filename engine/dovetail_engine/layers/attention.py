@@ -188,9 +188,9 @@ class SharingAttention(Attention):
         return SharedSpec(self._source)
 
     def load(self, loader: WeightLoader) -> None:
+        loader.source.discard(*self.unused_prefixes)
         super().load(loader)
         self._rotary = replace(self._rotary, queries_only=True)
-        loader.source.discard(*self.unused_prefixes)
 
     def cache_rows(self, context: ForwardContext, x: PendingNorm, cache: LayerCache) -> Tensor:
         qkv = context.buffer("qkv", self._heads.fused_width)

@@ -105,7 +105,7 @@ class Settings(BaseModel):
     served_model_name: Names = _setting((), "Names that the API answers to. Default: `model`.")
     revision: str | None = _setting(None, "A branch, tag or commit on the hub.")
     device: Device = _setting("auto", "auto, cpu or cuda.")
-    dtype: Dtype = _setting("auto", "Of weights and KV cache: auto, bfloat16, float16 or float32.")
+    dtype: Dtype = _setting("auto", "Of the weights: auto, bfloat16, float16 or float32.")
     quantize: Annotated[Quantize | None, _ANY_CASE] = _setting(
         None, "q8_0 quantises float weights as they load."
     )

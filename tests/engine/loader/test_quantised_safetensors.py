@@ -214,7 +214,7 @@ def test_a_symmetric_gptq_zero_is_the_middle_whatever_is_stored(
     assert checkpoint_parts(checkpoint, 512) == ({"zero_points": "middle"} if overridden else {})
 
 
-def test_scales_of_activations_and_of_the_kv_cache_are_left_unread(dense, tmp_path):
+def test_scales_of_activations_and_of_a_16_bit_kv_cache_are_left_unread(dense, tmp_path):
     packed, floats = save_pair(dense, tmp_path, "fp8")
     names = ["q_scale", "k_zero_point", "attn.v_scale", "kv_scale", "prob_output_scale"]
     names += ["k_proj.output_scale", "o_proj.input_scale_ub", "q_proj.input_global_scale"]

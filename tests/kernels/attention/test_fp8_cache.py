@@ -125,6 +125,7 @@ def test_keys_are_normalised_and_rotated_before_they_are_quantised(kernels):
     assert_matches(out, dense_attention(qkv, heads, rotary, None), roundoff(out.dtype))
 
 
+@pytest.mark.slow
 def test_pages_behind_the_window_are_never_read(kernels):
     heads = Heads(2, 1, 16)
     steps = [(95,), (1,), (1,), (40,), (1,)]
@@ -206,6 +207,7 @@ def test_scales_for_another_number_of_heads_are_refused(kernels):
         attend_in_steps(kernels, BF16, heads, rotary, None, sequences, [(1,)])
 
 
+@pytest.mark.slow
 def test_the_doctor_passes_it_and_fails_a_cache_of_the_other_type(kernels):
     ours = [check for check in checks.CHECKS if "attention" in check.name or "rope" in check.name]
     outcomes = [checks.run(check, checks.CheckTarget(kernels, BF16)) for check in ours]
