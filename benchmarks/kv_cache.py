@@ -30,7 +30,8 @@ def decode_rate(engine: Engine, steps: int) -> float:
 
 
 def row(name: str, usual: float, in_fp8: float) -> list[object]:
-    return [name, f"{usual:,.1f}", f"{in_fp8:,.1f}", f"{in_fp8 / usual:.2f}×"]
+    digits = 1 if usual < 100 else 0
+    return [name, f"{usual:,.{digits}f}", f"{in_fp8:,.{digits}f}", f"{in_fp8 / usual:.2f}×"]
 
 
 def measure(run: Run, shape: str) -> Iterator[list[object]]:

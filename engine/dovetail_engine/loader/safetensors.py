@@ -55,7 +55,7 @@ class Safetensors:
         }
 
         self._config = config or QuantisationConfig()
-        kv_scales = {}
+        kv_scales: dict[str, _Stored] = {}
         for name in [*filter(kv_scale_names, self._unread)]:
             kv_scales |= dict.fromkeys(kv_scale_names(name), self._unread.pop(name))
         if self._config.method:
