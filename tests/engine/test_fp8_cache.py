@@ -78,6 +78,7 @@ def test_a_token_of_a_published_shape_takes_little_over_half_the_bytes(device, s
     assert 1.9 <= token_bytes() / token_bytes(**FP8) < 2
 
 
+@pytest.mark.slow
 def test_smollm2_gets_at_least_1_9_times_the_pages(smollm2):
     usual = engine_for(smollm2, kv_cache_gb=0.25).capacity.pages
     assert 1.9 <= engine_for(smollm2, kv_cache_gb=0.25, **FP8).capacity.pages / usual < 2
@@ -123,6 +124,7 @@ def test_a_checkpoints_scales_are_used(tiny_model, tmp_path, scales, of_keys, of
     assert_gives_transformers_logits(folder, tiny_model(), *expected)
 
 
+@pytest.mark.slow
 def test_so_are_they_on_the_triton_back_end(tiny_model, tmp_path, monkeypatch):
     scales = {"k_scale": [KEY_SCALE, 0.5], "v_scale": [0.1, VALUE_SCALE]}
     folder = with_scales(tiny_model(), tmp_path / "scaled", scales)

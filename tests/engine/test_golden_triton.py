@@ -20,7 +20,6 @@ QUICK = {
     "gpt_oss MXFP4 fast",
     "llama FP8 fast",
     "llama INT4 fast wide",
-    "llama bfloat16 fast fp8-cache",
     "bert bfloat16 fast",
 }
 

@@ -1,7 +1,5 @@
 """A checkpoint's scales for an FP8 KV cache, under the names that quantisers give them."""
 
-import re
-
 from torch import Tensor
 
 from dovetail_engine.protocol.errors import ModelError
@@ -9,18 +7,26 @@ from dovetail_engine.protocol.errors import ModelError
 KV_SCALES = ".k_scale", ".v_scale"
 """What follows the name of a layer's attention, in the plain names of its two scales."""
 
-_PUBLISHED = re.compile(
-    r"(?P<attention>.+\.self_attn)\."
-    r"(?:(?:attn\.|[kv]_proj\.|qkv_proj\.)?(?P<of>k|v|kv)_scale|(?P<output>[kv])_proj\.output_scale)"
-)
-"""compressed-tensors has `k_scale`, ModelOpt `k_proj.k_scale`, and Quark `k_proj.output_scale`."""
+_PUBLISHED = {
+    "k_scale": "k",  # compressed-tensors
+    "v_scale": "v",
+    "k_proj.k_scale": "k",  # ModelOpt
+    "v_proj.v_scale": "v",
+    "qkv_proj.k_scale": "k",
+    "qkv_proj.v_scale": "v",
+    "k_proj.output_scale": "k",  # Quark
+    "v_proj.output_scale": "v",
+    "attn.k_scale": "k",  # vLLM
+    "attn.v_scale": "v",
+    "kv_scale": "kv",  # AutoFP8
+}
+"""Whether a tensor in a layer's attention scales the keys, the values or both."""
 
 
 def kv_scale_names(name: str) -> list[str]:
-    """The plain names of the scales that this tensor holds, if any. `kv_scale` holds both."""
-    if not (found := _PUBLISHED.fullmatch(name)):
-        return []
-    return [f"{found['attention']}.{letter}_scale" for letter in found["of"] or found["output"]]
+    """The plain names of the scales that this tensor holds, if any."""
+    layer, _, inner = name.partition(".self_attn.")
+    return [f"{layer}.self_attn.{letter}_scale" for letter in _PUBLISHED.get(inner, "")]
 
 
 def for_each_head(name: str, stored: Tensor, heads: int) -> Tensor:

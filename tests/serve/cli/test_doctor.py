@@ -75,6 +75,14 @@ def test_the_kernels_are_checked_under_the_configured_precision(monkeypatch, cap
     assert "precision is precise" in report and "All 1 checks pass." in report
 
 
+def test_attention_is_checked_on_the_type_of_cache_that_is_asked_for(monkeypatch, capsys):
+    attention = [check for check in CHECKS if "attention" in check.name]
+    monkeypatch.setattr(checks, "CHECKS", attention)
+    assert not complaint(monkeypatch, "--device", "cpu", "--kv-cache-dtype", "fp8_e4m3")
+    report = capsys.readouterr().out
+    assert "and an FP8 KV cache" in report and "All 2 checks pass." in report
+
+
 def test_it_names_the_table_of_tiles_and_each_tile_that_was_dropped(monkeypatch, capsys, tmp_path):
     def compare(target):
         problem = RowSums(target.kernels.device, {4: SMALL, math.inf: REORDERED})
