@@ -270,10 +270,10 @@ def _paged_attention_kernel(
             )
 
 
-def _register_limit(dtype: torch.dtype, block_d: int) -> int | None:
+def _register_limit(cache: TritonCache, block_d: int) -> int | None:
     """Left to itself in these cases, ptxas would take fewer registers and spill."""
-    if dtype == torch.float32:
-        return 128
+    if cache.dtype == torch.float32:
+        return 128 if cache.scales is None else 255
     return 255 if block_d > 128 else None
 
 
@@ -338,6 +338,6 @@ def attention(
         SCALE_PITCH=cache.scale_pitch,
         PLAIN=tile.plain and cache.scales is not None,
         num_warps=tile.num_warps,
-        maxnreg=_register_limit(qkv.dtype, tile.block_k),
+        maxnreg=_register_limit(cache, tile.block_k),
         enable_fp_fusion=False,  # The compiler would choose what to fuse by the code around it.
     )

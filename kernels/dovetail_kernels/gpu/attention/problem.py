@@ -126,6 +126,7 @@ class AttentionProblem:
         if self._dtype == torch.float32:  # Without tensor cores, the operands take registers too.
             num_warps = 8
             acc_per_thread = 8
+            block_n = 16 if fp8 else block_n
         elif fp8 and self._block_d > 256:
             num_warps = 8
             acc_per_thread = 32
