@@ -122,10 +122,10 @@ SERVING = [
         {"{{replica}}": gauge("weight_version", "replica")},
     ),
     Panel(
-        "Time of an update",
+        "Time of the last update",
         "s",
         "At a replica: the wait for running answers, and the writing of new weights.",
-        quantiles("weight_update_seconds"),
+        {"{{replica}}": gauge("weight_update_seconds", "replica")},
     ),
     Panel(
         "Prefix cache",

@@ -37,6 +37,7 @@ HARMLESS = {
     "truncate_embeddings": True,
     "return_sampling_mask": True,
     "tuning_dir": "tiles",
+    "weight_update_dir": ".",
 }
 DEPENDING = {"revision", "device", "batch_invariant", "chat_template_date"}
 

@@ -77,9 +77,7 @@ class EngineMetrics(MetricSet):
         self.preemptions = add(Counter, "num_preemptions", "Sequences that lost their pages.")
         self.lora_loads = add(Counter, "lora_loads", "LoRA adapters loaded into a slot.")
         self.weight_version = add(Gauge, "weight_version", "The number of its weights' update.")
-        self.weight_update = latency(
-            "weight_update_seconds", "The wait for running answers, and the writing of new weights."
-        )
+        self.weight_update = add(Gauge, "weight_update_seconds", "The time of its last update.")
 
         self.first_token = latency("time_to_first_token_seconds", "Arrival to first token.")
         self.inter_token = WeightedHistogram(

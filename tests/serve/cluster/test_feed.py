@@ -12,7 +12,7 @@ from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent, ToolCallD
 from dovetail_serve.cluster import feed_message, feed_socket
 from dovetail_serve.cluster.feed import Feed
 from dovetail_serve.cluster.feed_message import FeedMessage
-from dovetail_serve.cluster.messages import FeedMoved
+from dovetail_serve.cluster.messages import FeedMoved, WeightsNote
 from tests.serve.cluster.test_replica import until
 
 FIGURES = st.none() | st.floats(allow_nan=False)
@@ -45,12 +45,11 @@ def test_a_message_comes_out_of_its_bounded_pieces_as_it_went_in(
     monkeypatch.setattr(feed_message, "_COLUMNS_FROM", columns_from)
     monkeypatch.setattr(feed_message, "MAX_PIECE_BYTES", 7)
     tickets = [output.request_id for output in outputs]
-    pieces, lasts = zip(
-        *FeedMessage(["x"], ["y"], tickets, outputs, [("z", None)], []).pieces(), strict=True
-    )
+    sent = [["x"], ["y"], tickets, outputs, [("z", None)], [("y", WeightsNote("1", {}, {0: 2}))]]
+    pieces, lasts = zip(*FeedMessage(*sent).pieces(), strict=True)
     assert max(map(len, pieces)) == 7 and lasts == (False,) * (len(pieces) - 1) + (True,)
     message = FeedMessage.decode(b"".join(pieces))
-    assert repr([*map(list, message)]) == repr([["x"], ["y"], tickets, outputs, [("z", None)]])
+    assert repr([*map(list, message)]) == repr(sent)
 
 
 @contextlib.asynccontextmanager

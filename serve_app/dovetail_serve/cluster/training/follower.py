@@ -189,7 +189,7 @@ class StateFollower:
             preparing = any(each.sequences is None for each in self._entered.values())
             if preparing or (self._entered and not frozen) or not await self._write(target.weights):
                 return
-            self._engine.metrics.weight_update.observe(time.monotonic() - self._stale_since)
+            self._engine.metrics.weight_update.set(time.monotonic() - self._stale_since)
         self._stale_since = None
         self._weights = target.weights
         self._engine.metrics.weight_version.set(target.weights.number)

@@ -44,7 +44,7 @@ def test_a_repeat_changes_nothing_and_versions_count_up_unless_they_are_named(tr
     number = int(first["weight_version"])
     assert trainer.update(trainer.step(2))["weight_version"] == str(number + 1)
     assert trainer.server.metric("weight_version") == number + 1
-    assert trainer.server.metric("weight_update_seconds_count") == number + 1
+    assert trainer.server.metric("weight_update_seconds") > 0
 
     trainer.update(trainer.step(2), weight_version=700)
     assert trainer.server.http.get("/weight_info").json()["weight_version"] == "700"

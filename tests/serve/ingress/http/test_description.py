@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
+from dovetail_serve.ingress.control import routes as control
 from dovetail_serve.ingress.routes import API, OPERATIONS
 from tests.schemas import TOOLS
 from tests.serve.browsing import CHROMIUM, chromium
@@ -25,6 +26,8 @@ CHECKS = [
 ]
 POOLING = [each.path for each in OPERATIONS if each.call and each.call.task != "generate"]
 """This server refuses these. tests/serve/test_models.py holds their answers to the description."""
+CONTROL = [each.path for each in control.routes.operations]
+"""These are off on this server. ingress/control/test_description.py has them on."""
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -51,7 +54,7 @@ def test_each_example_is_answered_as_described(server, schema):
         example = methods["post"]["requestBody"]["content"]["application/json"].get("example")
         if path in POOLING:
             assert example is None and "This server has no model" in methods["post"]["description"]
-        else:
+        elif path not in CONTROL:
             assert described(server, path, stop=" ", stop_sequences=[" "], **example)
 
 
@@ -105,7 +108,10 @@ def bound_generate(body, eased):
 
 
 @pytest.mark.parametrize("examples", [8, pytest.param(300, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("path", "method"), [(each.path, each.method) for each in OPERATIONS])
+@pytest.mark.parametrize(
+    ("path", "method"),
+    [(each.path, each.method) for each in OPERATIONS if each.path not in CONTROL],
+)
 def test_schemathesis_finds_no_server_error_and_no_answer_unlike_its_description(
     schema, path, method, examples
 ):
