@@ -193,8 +193,10 @@ class _UntouchedWeights(RandomWeights):
     def __contains__(self, name: str) -> bool:
         return name == MTP_MARK
 
-    def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        return Matrix(_UntouchedMethod(self.scheme), (rows, columns))
+    def take_matrix(
+        self, name: str, rows: int, columns: int, selected: Tensor | None = None
+    ) -> Matrix:
+        return Matrix(_UntouchedMethod(self.scheme), (rows, columns)).select(selected)
 
 
 def _zeroing(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:

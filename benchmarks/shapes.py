@@ -143,17 +143,25 @@ class RandomWeights:
         weights = torch.empty(shape, device=self._device, dtype=self._dtype)
         return weights.fill_(1) if "norm" in name else weights.normal_(std=0.02)
 
-    def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
+    def take_matrix(
+        self, name: str, rows: int, columns: int, selected: Tensor | None = None
+    ) -> Matrix:
         scheme = SCHEMES[self.scheme] if self.scheme and self._only in name else None
         if scheme and columns % scheme.block == 0:
             matrix = random_quantised(scheme, rows, columns, self._device)
-            return Matrix(BlockMethod(scheme), matrix)
-        return Matrix(FloatMethod(), self.take(name, rows, columns))
+            return Matrix(BlockMethod(scheme), matrix).select(selected)
+        return Matrix(FloatMethod(), self.take(name, rows, columns)).select(selected)
 
     def take_stack(
-        self, name: str, count: int, rows: int, columns: int, transposed: bool = False
+        self,
+        name: str,
+        count: int,
+        rows: int,
+        columns: int,
+        transposed: bool = False,
+        selected: Tensor | None = None,
     ) -> list[Matrix]:
-        return [self.take_matrix(name, rows, columns) for _ in range(count)]
+        return [self.take_matrix(name, rows, columns, selected) for _ in range(count)]
 
     def discard(self, *prefixes: str) -> None:
         pass

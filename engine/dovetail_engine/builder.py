@@ -12,6 +12,7 @@ from dovetail_engine.core.intake import AdapterReader, no_adapters
 from dovetail_engine.core.pacing import PrefillPacer
 from dovetail_engine.executor.launch import start_executor
 from dovetail_engine.executor.pipeline import RemoteStages
+from dovetail_engine.executor.rank_processes import start_rank_processes
 from dovetail_engine.layers.lora import LoraLimits
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.lora.catalog import AdapterCatalog
@@ -19,6 +20,7 @@ from dovetail_engine.loader.lora.retry import retry_while_changing
 from dovetail_engine.loader.lora.store import AdapterStore
 from dovetail_engine.protocol.errors import ModelError, RequestError
 from dovetail_engine.protocol.options import EngineOptions, named_adapters
+from dovetail_engine.ranks.group import RankGroup, starting
 from dovetail_engine.sampling.host.paths import SamplerPool
 from dovetail_engine.spec_decode.step_cost import StepCost
 from dovetail_engine.telemetry.metrics import EngineMetrics
@@ -34,10 +36,16 @@ def load_engine(
     pool: SamplerPool | None = None,
     remote_stages: RemoteStages | None = None,
     paced: bool = False,
+    ranks: RankGroup | None = None,
 ) -> Engine:
+    """Unless it is given `ranks`, it starts any that the options ask for as child processes."""
     adapters = AdapterCatalog(options)
-    source, options = open_model(checkpoint, options)
-    engine = build_engine(source, options, metrics, pool, remote_stages, paced)
+    with starting(ranks):
+        source, options = open_model(checkpoint, options)
+    if options.tensor_parallel_size > 1 and ranks is None and options.stages == 1:
+        ranks = start_rank_processes(checkpoint, options)
+    with starting(ranks):
+        engine = build_engine(source, options, metrics, pool, remote_stages, paced, ranks)
     try:
         for name in named_adapters(options.lora_modules):
             _check_adapter(engine, adapters, name)
@@ -55,7 +63,7 @@ def open_model(checkpoint: Checkpoint, options: EngineOptions) -> tuple[ModelSou
     if options.draft_model and options.speculation in ("auto", "draft"):
         small = Checkpoint(str(options.draft_model))
         _check_draft(checkpoint, small, options.draft_model)
-        draft = ModelSource.open(small, options)
+        draft = ModelSource.open(small, replace(options, tensor_parallel_size=1))
     return replace(ModelSource.open(checkpoint, options), draft=draft), options
 
 
@@ -85,12 +93,14 @@ def build_engine(
     pool: SamplerPool | None = None,
     remote_stages: RemoteStages | None = None,
     paced: bool = False,
+    ranks: RankGroup | None = None,
 ) -> Engine:
     """`paced` bounds each step's prefill by time, for callers who read tokens as they come."""
-    options = replace(options, threads=options.threads or machine.available_cores())
+    if ranks is None:  # Ranks share out the cores as they load.
+        options = replace(options, threads=options.threads or machine.available_cores())
     # The step loop needs the layers' names and sizes. It gets a copy that never has weights.
     model = copy.deepcopy(source.model)
-    executor = start_executor(source, options, pool, remote_stages)
+    executor = start_executor(source, options, pool, remote_stages, ranks)
     worker_info = executor.control(DescribeWorker())[0]
     _log_choices(worker_info)
     pacer = None

@@ -1,5 +1,6 @@
 """What this process really has: memory and cores, container limits included, and packages."""
 
+import ctypes
 import math
 import os
 from importlib import metadata
@@ -36,6 +37,12 @@ def available_memory(cgroup: Path = _CGROUP) -> int:
         taken = _field(folder / "memory.stat", used) or 0
         room += [limit - taken for limit in _numbers(folder / limit_file)]
     return max(0, min(room))
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the pages of freed blocks that lie among live ones, unless it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def available_cores(cgroup: Path = _CGROUP) -> int:

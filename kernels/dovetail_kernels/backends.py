@@ -5,6 +5,7 @@ import os
 import torch
 
 from dovetail_kernels.interface import Kernels, KVCacheDtype, Precision
+from dovetail_kernels.interface.runtime import Rendezvous
 
 
 def interpreting() -> bool:
@@ -24,24 +25,31 @@ def new_kernels(
     precision: Precision = "fast",
     tuning_dir: str | None = None,
     kv_cache_dtype: KVCacheDtype = "auto",
+    rendezvous: Rendezvous | None = None,
 ) -> Kernels:
     """Create the back end for a device. Numba or Triton is imported only when it is chosen.
 
-    The CPU back end is batch-invariant whether that is asked for or not.
+    The CPU back end is batch-invariant whether that is asked for or not. With a `rendezvous`,
+    it is one of several ranks, and may wait for the others.
     """
     if device.type == "cuda" or (device.type == "cpu" and interpreting()):
         from dovetail_kernels.gpu.backend import triton_kernels
 
-        return triton_kernels(device, batch_invariant, precision, tuning_dir, kv_cache_dtype)
+        return triton_kernels(
+            device, batch_invariant, precision, tuning_dir, kv_cache_dtype, rendezvous
+        )
     if device.type != "cpu":
         raise ValueError(f"There are kernels for cpu and cuda tensors, not for {device.type}.")
-    return host_kernels(threads, precision, kv_cache_dtype)
+    return host_kernels(threads, precision, kv_cache_dtype, rendezvous)
 
 
 def host_kernels(
-    threads: int, precision: Precision = "fast", kv_cache_dtype: KVCacheDtype = "auto"
+    threads: int,
+    precision: Precision = "fast",
+    kv_cache_dtype: KVCacheDtype = "auto",
+    rendezvous: Rendezvous | None = None,
 ) -> Kernels:
     """The Numba back end, whichever the model runs on."""
     from dovetail_kernels.cpu.backend import cpu_kernels
 
-    return cpu_kernels(threads, precision, kv_cache_dtype)
+    return cpu_kernels(threads, precision, kv_cache_dtype, rendezvous)

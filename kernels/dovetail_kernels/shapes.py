@@ -22,7 +22,7 @@ from dovetail_kernels.interface.recurrent import (
     StateBatch,
 )
 from dovetail_kernels.interface.rowwise import Norm
-from dovetail_kernels.interface.runtime import ForwardBatch
+from dovetail_kernels.interface.runtime import Bounds, ForwardBatch
 from dovetail_kernels.interface.sampling import DrawSettings, Masks, PenaltyCounts
 from dovetail_kernels.interface.step import Draws, OutputHead
 from dovetail_kernels.quantised import Quantised, Scheme, format_of
@@ -46,19 +46,6 @@ def with_padding(matrix: Tensor) -> Tensor:
     """A view whose rows are as wide as they are far apart."""
     stride = matrix.stride(0)
     return matrix.as_strided((len(matrix), stride), (stride, 1))
-
-
-def take_rows(
-    matrix: Tensor | Quantised, bias: Tensor | None, rows: range | None
-) -> tuple[Tensor | Quantised, Tensor | None]:
-    """Some rows of a matrix and of its bias, or all of them."""
-    if rows is None:
-        return matrix, bias
-    if not rows or min(rows) < 0 or max(rows) >= matrix.shape[0]:
-        raise ValueError(f"{rows} is not some of a matrix's {matrix.shape[0]} rows.")
-    places = torch.tensor(rows)
-    selected = matrix.select(places) if isinstance(matrix, Quantised) else matrix[places]
-    return selected, None if bias is None else bias[places]
 
 
 def replacement(
@@ -106,11 +93,30 @@ def mix(
         expect("The rows' adapters", batch.adapters, rows)
     for stack in experts.gate_up.weights:
         expect("The input of mix", x, rows, stack.in_features)
+    expect("The output of mix", out, rows, sum(experts.down.widths))
+    if experts.gather:  # One rank's rows are only part of each width. The products check theirs.
+        return
     gates_and_ups = sum(experts.gate_up.widths)
     if any(2 * stack.in_features != gates_and_ups for stack in experts.down.weights):
         raise ValueError(f"The down projection must take half of {gates_and_ups} features.")
-    expect("The output of mix", out, rows, sum(experts.down.widths))
     expect("The output of mix", out, *x.shape)
+
+
+def _alike(part: Tensor, out: Tensor) -> None:
+    if part.dtype != out.dtype:
+        raise ValueError(f"A part of {part.dtype} cannot be gathered into {out.dtype}.")
+
+
+def gather(part: Tensor, bounds: Bounds, rank: int, out: Tensor) -> None:
+    expect("The part to gather", part, out.shape[0], bounds[rank + 1] - bounds[rank])
+    expect("The output of gather", out, part.shape[0], bounds[-1])
+    _alike(part, out)
+
+
+def gather_rows(part: Tensor, ids: Tensor, out: Tensor) -> None:
+    expect("The ids", ids, out.shape[0])
+    expect("The rows to gather", part, *out.shape)
+    _alike(part, out)
 
 
 def lora_pairs(stack: LoraStack, pairs: list[LoraPair | None]) -> None:

@@ -58,9 +58,9 @@ class _FixedWeights(RandomWeights):
         is_gain = ("norm" in name.lower() and name.endswith("weight")) or "scal" in name
         return _uniform(*shape) / 16 + is_gain
 
-    def take_matrix(self, name, rows, columns):
+    def take_matrix(self, name, rows, columns, selected=None):
         with mock.patch("torch.randn", _uniform):
-            return super().take_matrix(name, rows, columns)
+            return super().take_matrix(name, rows, columns, selected)
 
 
 def _model(family, weights, changes):

@@ -23,14 +23,14 @@ class LocalStages:
     """A step is run only when it is asked for, so later steps overtake it in the first stage."""
 
     def __init__(self, checkpoint, options):
-        loaded = [
-            load_shard(ModelSource.open(checkpoint, options), options, index, None)
-            for index in range(1, options.stages)
-        ]
+        loaded = [self.load(checkpoint, options, stage) for stage in range(1, options.stages)]
         self._shards, self._capacities = zip(*loaded, strict=True)
         self.workers = []
         self.most_in_flight = 0
         self._sent = deque()
+
+    def load(self, checkpoint, options, stage):
+        return load_shard(ModelSource.open(checkpoint, options), options, stage, None)
 
     def capacities(self):
         return list(self._capacities)

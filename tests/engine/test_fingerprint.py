@@ -38,6 +38,7 @@ HARMLESS = {
     "return_sampling_mask": True,
     "tuning_dir": "tiles",
     "weight_update_dir": ".",
+    "tensor_parallel_size": 2,
 }
 DEPENDING = {"revision", "device", "batch_invariant", "chat_template_date"}
 

@@ -53,8 +53,8 @@ def test_the_python_api_takes_vllms_keywords_and_reports_all_problems_at_once(ki
     with pytest.raises(ModelError, match="does not exist"):
         kind(model, tokenizer=model, tensor_parallel_size=1, max_num_seqs=2)
     with pytest.raises(ValueError, match=r"^4 settings") as caught:
-        kind(model, tensor_parallel_size=2, data_parallel_size=2, max_num_seqs=0, device="tpu")
-    for words in ("tensor_parallel_size=2", "data_parallel_size=2", "max_batch_size", "device"):
+        kind(model, nnodes=2, data_parallel_size=2, max_num_seqs=0, device="tpu")
+    for words in ("nnodes=2", "data_parallel_size=2", "max_batch_size", "device"):
         assert words in str(caught.value)
 
 
@@ -105,7 +105,7 @@ def test_each_name_of_vllms_has_one_meaning_and_the_remedies_name_real_settings(
     assert len(FLAGS) == len(BY_VALUE) + len(NOT_NEEDED) + len(REFUSED)
     assert not FLAGS.keys() & Settings.model_fields.keys()
     assert Settings.model_fields.keys() >= SHARED_NAMES
-    assert set(SHORT_FLAGS.values()) <= FLAGS.keys()
+    assert set(SHORT_FLAGS.values()) <= FLAGS.keys() | SHARED_NAMES
     folder = Path(from_vllm.__file__).parent
     tables = ("by_value", "not_needed", "refused", "speculation")
     text = "".join((folder / f"{name}.py").read_text() for name in tables)

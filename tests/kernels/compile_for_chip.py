@@ -31,6 +31,7 @@ from dovetail_engine.protocol.options import MAX_LORA_RANK
 from dovetail_kernels import gpu
 from dovetail_kernels.gpu.backend import triton_kernels
 from dovetail_kernels.gpu.chip import current_chip
+from dovetail_kernels.gpu.collectives import add_clock
 from dovetail_kernels.gpu.tuning.tiles import tile_for
 from dovetail_kernels.interface.attention import Heads, Rotary, plan_batch
 from dovetail_kernels.interface.lora import LoraShape
@@ -278,6 +279,7 @@ def call_usual():
     call_hybrid()
     call_step(256)
     call_lora(64)
+    add_clock(empty(1, dtype=torch.int64), sign=-1)
     call_encoder(torch.bfloat16)
     call_fp8_cache(large.config.heads)
 

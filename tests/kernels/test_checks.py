@@ -79,6 +79,7 @@ COMPUTE_NOTHING = {
     "runtime.pin",
     "runtime.mark",
     "runtime.seconds",
+    "linear.part_of",
     "attention.token_bytes",
     "attention.new_cache",
     "attention.view_cache",

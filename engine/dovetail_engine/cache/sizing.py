@@ -35,6 +35,8 @@ class MemoryNeeds(NamedTuple):
     weight_bytes: int
     token_bytes: int
     state_bytes: int = 0
+    sharers: int = 1
+    """How many ranks, each with such needs, take them from the same memory."""
 
     def cache_bytes(self, capacity: Capacity) -> int:
         paged = capacity.pages * capacity.page_size * self.token_bytes
@@ -103,10 +105,11 @@ def measure_memory(device: torch.device) -> MemorySnapshot:
 
 
 def check_fit(needs: MemoryNeeds, options: EngineOptions, free: int) -> None:
-    if needs.weight_bytes + (options.kv_cache_gb or 0) * GIB > free:
+    weight_bytes = needs.weight_bytes * needs.sharers
+    if weight_bytes + (options.kv_cache_gb or 0) * GIB * needs.sharers > free:
         cache = f" and kv_cache_gb is {options.kv_cache_gb:g}" if options.kv_cache_gb else ""
         raise ModelError(
-            f"Not enough memory: the weights take {needs.weight_bytes / GIB:.1f} GiB{cache}, "
+            f"Not enough memory: the weights take {weight_bytes / GIB:.1f} GiB{cache}, "
             f"but only {free / GIB:.1f} GiB is available."
         )
 
@@ -131,7 +134,8 @@ def _cpu_cache_bytes(
     wanted: Capacity, needs: MemoryNeeds, options: EngineOptions, free: int
 ) -> int:
     """What a full batch needs, within this worker's share of half the memory."""
-    share = (free - needs.weight_bytes) // 2 // (options.max_replicas * options.stages)
+    own = free // needs.sharers - needs.weight_bytes
+    share = own // 2 // (options.max_replicas * options.stages)
     return min(needs.cache_bytes(replace(wanted, pages=wanted.batch_pages)), share)
 
 

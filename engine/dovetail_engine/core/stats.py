@@ -112,6 +112,8 @@ class StatsRecorder:
         self._generated = 0
         if not result.error:
             metrics.forward.observe(result.forward_seconds)
+        if result.gather_seconds:
+            metrics.gather.inc(result.gather_seconds)
         for path, timing in result.sample_timings.items():
             metrics.sample[path].observe(timing.sample_seconds)
             if timing.sampled_rows:

@@ -5,6 +5,7 @@ from dovetail_engine.executor.local import LocalExecutor
 from dovetail_engine.executor.pipeline import PipelineExecutor, RemoteStages
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.ranks.group import RankGroup
 from dovetail_engine.sampling.host.paths import SamplerPool
 from dovetail_engine.worker.loading import ModelSource, load_shard, start_worker
 
@@ -14,10 +15,13 @@ def start_executor(
     options: EngineOptions,
     pool: SamplerPool | None,
     remote_stages: RemoteStages | None,
+    ranks: RankGroup | None = None,
 ) -> Executor:
+    """With `ranks`, this process is the first of them, and its worker leads theirs."""
     if options.stages > 1 and remote_stages is None:
         raise ModelError("More than one stage needs Ray's actors. Use the server.")
-    shard, capacity = load_shard(source, options, 0, pool)
+    assert options.tensor_parallel_size == (ranks.size if ranks else 1)
+    shard, capacity = load_shard(source, options, 0, pool, ranks)
     if remote_stages is None:
         return LocalExecutor(start_worker(shard, capacity))
     others = remote_stages.capacities()

@@ -48,7 +48,7 @@ def run_stage(
     forward = worker.execute(incoming.step, incoming.activations)
     if worker.sampler:
         output = worker.sample(forward, incoming.sampling)()
-        return output, StageTiming(worker.seconds(forward))
+        return output, StageTiming(worker.seconds(forward), gather_seconds=output.gather_seconds)
     return _hand_on(worker, forward, incoming.sampling)
 
 
@@ -62,6 +62,7 @@ def _hand_on(
         compute_seconds,
         encode_seconds=time.perf_counter() - started,
         activation_bytes=0 if activations is None else activations.nbytes,
+        gather_seconds=worker.gathered()(),
     )
     return IntermediateTensors(forward.step, sampling, activations), timing
 
@@ -118,5 +119,6 @@ class PipelineExecutor:
             timings.append(timing._replace(downstream_wait_seconds=after if timings else 0.0))
             after += timing.own_seconds
         output.forward_seconds = sum(timing.compute_seconds for timing in timings)
+        output.gather_seconds = sum(timing.gather_seconds for timing in timings)
         output.stage_timings = timings[::-1]
         return output

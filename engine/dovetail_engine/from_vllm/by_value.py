@@ -70,9 +70,12 @@ def _data_parallel_size_local(value: Any, all_values: Values) -> Verdict:
 
 
 def _expert_parallel(value: Any, all_values: Values) -> Verdict:
-    sizes = [all_values.get(name, 1) for name in ("tensor_parallel_size", "data_parallel_size")]
-    if value and any(str(size) != "1" for size in sizes):
-        return Refused("each replica holds all the experts. To split a model, use `stages`.")
+    if value and str(all_values.get("data_parallel_size", 1)) != "1":
+        return Refused(
+            "each replica holds all the experts. To split a model, use `tensor_parallel_size`."
+        )
+    if str(all_values.get("tensor_parallel_size", 1)) != "1":
+        return NotNeeded("each rank holds an equal share of every expert.")
     return NotNeeded("one device has no other to share its experts with.")
 
 

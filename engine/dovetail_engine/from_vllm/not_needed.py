@@ -54,8 +54,12 @@ NOT_NEEDED = {
         "the length of a draft follows how many of its tokens are accepted.",
         options="""
             spec_tokens num_speculative_tokens ngram_prompt_lookup_max ngram_prompt_lookup_min
-            speculative_draft_tensor_parallel_size num_lookahead_slots
+            num_lookahead_slots
         """,
+    ),
+    **_because(
+        "a draft model is whole on the first rank.",
+        options="speculative_draft_tensor_parallel_size",
     ),
     **_because(
         "Dovetail has a scheduler and a KV cache of its own, and swaps nothing out.",
@@ -93,7 +97,7 @@ NOT_NEEDED = {
         lists="cudagraph_capture_sizes cuda_graph_sizes",
     ),
     **_because(
-        "Ray starts, connects and restarts the replicas and stages.",
+        "Ray starts, connects and restarts the replicas, stages and ranks.",
         switches="""
             dcp_q_replicate disable_custom_all_reduce disable_frontend_multiprocessing
             disable_nccl_for_dp_synchronization enable_batch_sharded_sampling enable_dbo

@@ -32,9 +32,9 @@ _HF_TOKEN = _unless((True, False), "the token is read from the variable HF_TOKEN
 
 REFUSED = {
     **_because(
-        "there is no tensor or context parallelism. To split a model, use `stages`.",
+        "there is no context parallelism. To split a model, use `tensor_parallel_size`.",
         unless=(1,),
-        options="tensor_parallel_size decode_context_parallel_size prefill_context_parallel_size",
+        options="decode_context_parallel_size prefill_context_parallel_size",
     ),
     **_because(
         "to use several machines, start a Ray cluster and join it with --address.",
@@ -97,7 +97,7 @@ REFUSED = {
     ),
     **_because("size the KV cache with `kv_cache_gb`.", options="num_gpu_blocks_override"),
     **_because(
-        "nothing is offloaded. To save memory, use `quantize` or `stages`.",
+        "nothing is offloaded. To save memory, use `quantize`, `tensor_parallel_size` or `stages`.",
         options="cpu_offload_gb kv_offloading_size offload_group_size",
         lists="cpu_offload_params offload_params",
     ),

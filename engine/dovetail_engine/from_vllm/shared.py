@@ -84,4 +84,5 @@ SHARED_NAMES = {
     *("model", "served_model_name", "revision", "chat_template", "host", "port", "api_key"),
     *("gpu_memory_utilization", "max_loras", "max_lora_rank", "async_scheduling", "logprobs_mode"),
     "return_sampling_mask",
+    "tensor_parallel_size",
 }

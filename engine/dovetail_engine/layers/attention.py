@@ -11,11 +11,13 @@ from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.linear import Linear
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN, RMSNorm
+from dovetail_engine.layers.share import Share, deals_out, rows_of_heads
 from dovetail_engine.layers.stored_rows import StoredRows
 from dovetail_engine.layers.weights import WeightLoader
-from dovetail_kernels.interface.attention import KVCache, PagedBatch, Rotary
+from dovetail_kernels.interface.attention import Heads, KVCache, PagedBatch, Rotary
 from dovetail_kernels.interface.blocks import PendingNorm
 from dovetail_kernels.interface.rowwise import Norm
+from dovetail_kernels.interface.runtime import Bounds
 
 
 class LayerCache(NamedTuple):
@@ -58,6 +60,11 @@ class Attention(Module):
         self._has_sinks = sinks
         self._eps = config.norm_eps
         self._heads = heads = config.heads
+        """Those that it holds, which `split` makes fewer."""
+        self._all_heads = heads
+        self._own_queries: Tensor | None = None
+        self._own_kv: Tensor | None = None
+        self._bounds: Bounds | None = None
         self.rope = config.rope if rope else None
         self._window = window
         self._scale = scale
@@ -89,6 +96,23 @@ class Attention(Module):
             return SlidingWindowSpec(self._heads, self._window)
         return FullAttentionSpec(self._heads)
 
+    def can_split(self, size: int) -> bool:
+        return deals_out(size, self._heads.query, self._heads.kv) and super().can_split(size)
+
+    def split(self, share: Share) -> None:
+        """A rank takes some query heads, and the KV heads that those read."""
+        whole = self._heads
+        queries = share.heads(whole.query)
+        kv = share.heads(whole.kv)
+        fused = torch.cat([queries, whole.query + kv, whole.query + whole.kv + kv])
+        rows = rows_of_heads(fused, whole.dim)
+        self.qkv.keep_outputs(rows[rows < self.qkv.out_features])  # It may have only queries.
+        self.output.split(share)
+        self._heads = Heads(len(queries), len(kv), whole.dim)
+        self._own_queries = queries
+        self._own_kv = kv
+        self._bounds = share.even_bounds(len(queries) * whole.dim)
+
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
         table = loader.rope_table(self.rope, self._heads.dim) if self.rope else None
@@ -102,14 +126,21 @@ class Attention(Module):
             query_norm,
             key_norm,
             value_norm,
-            key_scales=loader.kv_scales(f"{self._name}.k_scale", self._heads.kv),
-            value_scales=loader.kv_scales(f"{self._name}.v_scale", self._heads.kv),
+            key_scales=loader.kv_scales(f"{self._name}.k_scale", self._all_heads.kv, self._own_kv),
+            value_scales=loader.kv_scales(
+                f"{self._name}.v_scale", self._all_heads.kv, self._own_kv
+            ),
         )
-        name = f"{self._name}.sinks"
-        self._sinks = loader.vector(name, self._heads.query) if self._has_sinks else None
+        self._sinks = None
+        if self._has_sinks:
+            sinks = loader.vector(f"{self._name}.sinks", self._all_heads.query)
+            self._sinks = loader.keep_some(sinks, self._own_queries)
 
     def forward(self, context: ForwardContext, x: PendingNorm, cache: LayerCache) -> Tensor:
-        return self.output.forward(context, self._attend(context, x, cache), HIDDEN)
+        return self._project_out(context, self._attend(context, x, cache))
+
+    def _project_out(self, context: ForwardContext, attended: Tensor) -> Tensor:
+        return self.output.forward(context, context.gather(attended, self._bounds), HIDDEN)
 
     def cache_rows(self, context: ForwardContext, x: PendingNorm, cache: LayerCache) -> Tensor:
         """Write the rows' keys and values to their pages, and return the fused projection."""
@@ -119,7 +150,7 @@ class Attention(Module):
 
     def _attend(self, context: ForwardContext, x: PendingNorm, cache: LayerCache) -> Tensor:
         kernels = context.kernels
-        attended = context.buffer("attended", self.output.in_features)
+        attended = context.buffer("attended", self._heads.query * self._heads.dim)
         qkv = self.cache_rows(context, x, cache)
         kernels.attention.attend(
             qkv, cache.batch, cache.buffer, self._window, attended, self._scale, self._sinks
@@ -135,13 +166,17 @@ class GatedAttention(Attention):
         self.gate = Linear(config.hidden_size, [self._half_of_q_proj(1)], bias=bias)
 
     def _half_of_q_proj(self, half: int) -> StoredRows:
-        rows = 2 * self._heads.query * self._heads.dim
+        rows = 2 * self._all_heads.query * self._heads.dim
         selected = torch.arange(rows).view(-1, 2, self._heads.dim)[:, half].flatten()
         return StoredRows(f"{self._name}.q_proj", rows, selected)
 
     def _projections(self) -> list[StoredRows]:
         _, keys, values = super()._projections()
         return [self._half_of_q_proj(0), keys, values]
+
+    def split(self, share: Share) -> None:
+        self.gate.keep_outputs(rows_of_heads(share.heads(self._all_heads.query), self._heads.dim))
+        super().split(share)
 
     def load(self, loader: WeightLoader) -> None:
         stored = self._half_of_q_proj(0)
@@ -152,7 +187,7 @@ class GatedAttention(Attention):
         attended = self._attend(context, x, cache)
         gates = self.gate.forward(context, x.out, "gates")
         context.kernels.rowwise.sigmoid_gate(attended, gates, attended)
-        return self.output.forward(context, attended, HIDDEN)
+        return self._project_out(context, attended)
 
 
 class KeysAsValuesAttention(Attention):
@@ -163,7 +198,7 @@ class KeysAsValuesAttention(Attention):
         return [queries, keys, keys]
 
     def load(self, loader: WeightLoader) -> None:
-        _, keys, _ = self._projections()
+        _, keys, _ = self.qkv.outputs
         with loader.sharing(keys.name, keys.rows, self.qkv.in_features, self.qkv.has_bias):
             super().load(loader)
 

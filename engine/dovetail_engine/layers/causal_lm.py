@@ -5,9 +5,11 @@ from dataclasses import KW_ONLY, dataclass
 
 import torch
 
+from dovetail_engine import machine
 from dovetail_engine.cache.specs import LayerSpec, SharedSpec
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.decoder import Cache, DecoderLayer
+from dovetail_engine.layers.embedding import TokenRows, TokenTable
 from dovetail_engine.layers.layer_range import LayerRange
 from dovetail_engine.layers.linear_methods import Matrix
 from dovetail_engine.layers.model import Model
@@ -15,6 +17,7 @@ from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.mtp import MTP_PREFIX, MultiTokenHead
 from dovetail_engine.layers.norm import ResidualStream, RMSNorm
 from dovetail_engine.layers.per_layer_inputs import PerLayerEmbedding
+from dovetail_engine.layers.share import ALIGNMENT, Share
 from dovetail_engine.layers.weights import Projection, TensorSource, WeightLoader
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.pooling import Pooling
@@ -41,11 +44,12 @@ class CausalLM(Model):
     pooling: Pooling | None = None
     screened: bool = False
     """Whether a float head gets a `screen`."""
+    share: Share | None = None
 
     def __post_init__(self) -> None:
         # The head is linear, so scaling its input scales the logits at no cost.
         self._norm = RMSNorm("model.norm", self.config, scale=self.logit_scale)
-        self._embedding: Weight | None = None
+        self._embedding: TokenTable | None = None
         self.head: Weight | None = None
         """The sampler multiplies by it, for just the rows that need logits."""
         self.screen: Screen | None = None
@@ -59,6 +63,25 @@ class CausalLM(Model):
     @property
     def outer_modules(self) -> Sequence[Module]:
         return [self.per_layer] if self.per_layer else []
+
+    @property
+    def token_rows(self) -> TokenRows:
+        """Those of its embedding and its head."""
+        return TokenRows(self.config.vocab_size, self.config.hidden_size, self.share)
+
+    @property
+    def _modules(self) -> list[Module]:
+        return [*self.layers, *filter(None, (self.per_layer, self.mtp))]
+
+    def can_split(self, size: int) -> bool:
+        if self.pooling or self.config.vocab_size < ALIGNMENT * size:
+            return False
+        return all(module.can_split(size) for module in self._modules)
+
+    def split(self, share: Share) -> None:
+        self.share = share
+        for module in self._modules:
+            module.split(share)
 
     def caches_of(self, layer_range: LayerRange) -> range:
         return range(
@@ -90,21 +113,21 @@ class CausalLM(Model):
         if layer_range.last and self.screened:
             is_float = source.bytes_of(self._head_name(source), dtype) >= 2 * self.head_weights
             screen = is_float * self.head_weights * 9 // 8  # Its codes, scales and radii.
-        return sum(source.bytes_of(name, dtype) for name in names) + screen
+        whole = sum(source.bytes_of(name, dtype) for name in names) + screen
+        return whole // self.share.size if self.share else whole
 
     def load(self, layer_range: LayerRange, loader: WeightLoader) -> None:
         self.layer_range = layer_range
-        source = loader.source
-        for index in layer_range.layers:
-            self.layers[index].load(loader)
-        shape = self.config.vocab_size, self.config.hidden_size
-        embedding = source.take_matrix(_EMBEDDING, *shape) if layer_range.first else None
-        self._embedding = embedding and loader.pack([Projection(embedding)])
-        if layer_range.last:
-            self._norm.load(loader)
-            self._load_head(loader, embedding)
-        for part in filter(None, (self.per_layer, self.mtp)):
-            part.load(loader)
+        if self.share:
+            # A rank keeps its peak low. The largest matrices come while it holds the least.
+            self._load_outer_parts(loader)
+            for index in layer_range.layers:
+                machine.release_freed_memory()
+                self.layers[index].load(loader)
+        else:
+            for index in layer_range.layers:
+                self.layers[index].load(loader)
+            self._load_outer_parts(loader)
         others = [
             f"{layer.name}." for i, layer in enumerate(self.layers) if i not in layer_range.layers
         ]
@@ -112,12 +135,12 @@ class CausalLM(Model):
         others += [] if layer_range.last else [f"{self._norm.name}.", _HEAD]
         others += [_HEAD, _EMBEDDING] if self.pooling else []
         others += [] if self.mtp else [MTP_PREFIX]
-        source.check_all_taken(ignored=tuple(others))
+        loader.source.check_all_taken(ignored=tuple(others))
 
     def forward(self, context: ForwardContext, caches: Sequence[Cache]) -> None:
         residual = ResidualStream(context, self.config.hidden_size)
         if self._embedding:
-            context.kernels.linear.embed(context.tokens, self._embedding, residual.values)
+            self._embedding.look_up(context, residual.values)
             if self.embedding_scale != 1:
                 context.kernels.rowwise.scale(residual.values, self.embedding_scale)
         if self.per_layer:
@@ -135,21 +158,32 @@ class CausalLM(Model):
         assert self.mtp and self._embedding
         self.mtp.draft(context, self._embedding, *caches[len(self.layers) :])
 
+    def _load_outer_parts(self, loader: WeightLoader) -> None:
+        rows = self.token_rows
+        embedding = rows.take(loader.source, _EMBEDDING) if self.layer_range.first else None
+        self._embedding = embedding and TokenTable(rows.pack(loader, embedding), rows.bounds)
+        if self.layer_range.last:
+            self._norm.load(loader)
+            self._load_head(loader, embedding)
+        for part in filter(None, (self.per_layer, self.mtp)):
+            part.load(loader)
+
     def _load_head(self, loader: WeightLoader, embedding: Matrix | None) -> None:
         """An embedder has no head, and a reranker keeps only the rows of its labels."""
         if self.pooling and not self.pooling.label_tokens:
             return
         name = self._head_name(loader.source)
-        shape = self.config.vocab_size, self.config.hidden_size
-        head = (name == _EMBEDDING and embedding) or loader.source.take_matrix(name, *shape)
+        head = (name == _EMBEDDING and embedding) or self.token_rows.take(loader.source, name)
         if self.pooling:
             labels = head.select(torch.tensor(self.pooling.label_tokens))
             self.head = loader.pack([Projection(labels)])
             return
         # Some checkpoints store a tied head a second time. One copy is kept.
         same = self.config.tied_head and embedding is not None and head.equals(embedding)
-        tied = loader.packer.ties_head(same)
-        self.head = self._embedding if tied else loader.pack([Projection(head)])
+        if loader.packer.ties_head(same) and self._embedding:
+            self.head = self._embedding.weight
+        else:
+            self.head = self.token_rows.pack(loader, head)
         self.screen = loader.pack_screen(head) if self.screened else None
 
     def _head_name(self, source: TensorSource) -> str:

@@ -1,6 +1,7 @@
 """The gated delta net, a layer that keeps a recurrent state in place of keys and values."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.linear import Linear
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN
+from dovetail_engine.layers.share import Share, deals_out, rows_of_heads
 from dovetail_engine.layers.weights import WeightLoader
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_kernels.interface.blocks import PendingNorm
@@ -21,6 +23,7 @@ from dovetail_kernels.interface.recurrent import (
     DeltaWeights,
     StateBatch,
 )
+from dovetail_kernels.interface.runtime import Bounds
 
 
 class LayerState(NamedTuple):
@@ -42,6 +45,37 @@ def check_shape(shape: DeltaShape, taps: int) -> None:
         )
 
 
+class _OwnHeads(NamedTuple):
+    """A rank's heads, by their numbers in the whole layer."""
+
+    keys: Tensor
+    values: Tensor
+    runs: int = 1
+    """The value heads are so many runs, each of which is gathered with the other ranks'."""
+
+    @classmethod
+    def of(cls, shape: DeltaShape, share: Share) -> "_OwnHeads":
+        keys = share.heads(shape.key_heads)
+        values = share.heads(shape.value_heads)
+        if not shape.tiled:
+            return cls(keys, values)
+        if shape.key_heads % share.size:  # Each value head gets a copy of its key head.
+            return cls(values % shape.key_heads, values)
+        tiles = torch.arange(shape.value_heads).view(-1, shape.key_heads)
+        return cls(keys, tiles[:, keys].flatten(), runs=len(tiles))
+
+    def channels(self, shape: DeltaShape) -> Tensor:
+        """Their queries, keys and values among the convolution's channels."""
+        queries_and_keys = torch.cat([self.keys, shape.key_heads + self.keys])
+        values = rows_of_heads(self.values, shape.value_dim, shape.channels - shape.out_width)
+        return torch.cat([rows_of_heads(queries_and_keys, shape.key_dim), values])
+
+    def fused_rows(self, shape: DeltaShape) -> Tensor:
+        gates = rows_of_heads(self.values, shape.value_dim, shape.channels)
+        b = shape.channels + shape.out_width + self.values
+        return torch.cat([self.channels(shape), gates, b, shape.value_heads + b])
+
+
 class GatedDeltaNet(Module):
     _weights: DeltaWeights
 
@@ -50,7 +84,11 @@ class GatedDeltaNet(Module):
     ) -> None:
         """`inputs` has the name and width of each stored projection, in the order of `shape`."""
         self._name = name
+        self._whole_shape = shape
         self._shape = shape
+        """That of the heads that it holds, which `split` makes fewer."""
+        self._own: _OwnHeads | None = None
+        self._bounds: Bounds | None = None
         self._eps = config.norm_eps
         parts = {f"{name}.{part}": width for part, width in inputs.items()}
         outputs = {f"{name}.out_proj": config.hidden_size}
@@ -63,10 +101,22 @@ class GatedDeltaNet(Module):
     def cache_spec(self) -> RecurrentSpec:
         return RecurrentSpec(self._shape)
 
+    def can_split(self, size: int) -> bool:
+        shape = self._shape
+        return deals_out(size, shape.value_heads, shape.key_heads) and super().can_split(size)
+
+    def split(self, share: Share) -> None:
+        whole = self._whole_shape
+        self._own = own = _OwnHeads.of(whole, share)
+        self._shape = replace(whole, key_heads=len(own.keys), value_heads=len(own.values))
+        self._bounds = share.even_bounds(self._shape.out_width // own.runs)
+        self.input.keep_outputs(own.fused_rows(whole))
+        self.output.split(share)
+
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
         name = self._name
-        shape = self._shape
+        shape = self._whole_shape
         if f"{name}.rates" in loader.source:  # llama.cpp's converter has worked them out.
             rates = loader.vector(f"{name}.rates", shape.value_heads)
             taps = loader.vector(f"{name}.conv1d.weight", shape.channels, TAPS)
@@ -75,6 +125,10 @@ class GatedDeltaNet(Module):
             rates = -loader.vector(f"{name}.A_log", shape.value_heads).double().exp().float()
             taps = loader.vector(f"{name}.conv1d.weight", shape.channels, 1, TAPS)[:, 0]
         biases = loader.vector(f"{name}.dt_bias", shape.value_heads)
+        if own := self._own:
+            taps = taps[own.channels(shape)]
+            rates = rates[own.values]
+            biases = loader.keep_some(biases, own.values)
         norm = loader.vector(f"{name}.norm.weight", shape.value_dim)
         taps = loader.keep(taps.T.contiguous())
         self._weights = DeltaWeights(taps, loader.keep(rates), biases, norm, self._eps)
@@ -86,4 +140,7 @@ class GatedDeltaNet(Module):
         context.kernels.recurrent.delta_net(
             projected, self._weights, cache.batch, cache.states, scratch, out
         )
+        if own := self._own:
+            runs = out.view(len(out) * own.runs, -1)
+            out = context.gather(runs, self._bounds).view(len(out), -1)
         return self.output.forward(context, out, HIDDEN)

@@ -7,6 +7,9 @@ published one.
 import itertools
 from typing import NamedTuple
 
+from torch import Tensor
+
+from dovetail_engine.layers.mlp import gate_and_up_rows
 from dovetail_engine.layers.weights import Stack, TensorSource
 
 _BLOCKS = "mlp", "block_sparse_moe"
@@ -32,6 +35,15 @@ _LAYOUTS = (
 )
 
 
+class ExpertRows(NamedTuple):
+    """Which rows of each expert a rank holds. None is all of them."""
+
+    inner: Tensor | None = None
+    """Those of the gate, and the same of the up projection."""
+    outer: Tensor | None = None
+    """Those of the down projection."""
+
+
 def find_router(source: TensorSource, layer: str) -> tuple[str, str]:
     """The names of a layer's block of experts, and of its router's matrix."""
     names = [
@@ -42,17 +54,23 @@ def find_router(source: TensorSource, layer: str) -> tuple[str, str]:
 
 
 def take_experts(
-    source: TensorSource, block: str, count: int, width: int, inner: int
+    source: TensorSource, block: str, count: int, width: int, inner: int, own: ExpertRows
 ) -> tuple[list[Stack], list[Stack]]:
     """The stacks that make up the gate and up projections, and the one of the down projection."""
     present = (each for each in _LAYOUTS if f"{block}.{each.gate_up[0].format(0)}" in source)
     layout = next(present, _LAYOUTS[0])
 
-    def take(name: str, rows: int, columns: int) -> Stack:
+    def take(name: str, rows: int, columns: int, selected: Tensor | None) -> Stack:
         if "{}" not in name:
-            return Stack(source.take_stack(f"{block}.{name}", count, rows, columns))
+            return Stack(
+                source.take_stack(f"{block}.{name}", count, rows, columns, False, selected)
+            )
         names = (f"{block}.{name.format(expert)}" for expert in range(count))
-        return Stack([source.take_matrix(each, rows, columns) for each in names])
+        return Stack([source.take_matrix(each, rows, columns, selected) for each in names])
 
     rows = 2 * inner // len(layout.gate_up)
-    return [take(name, rows, width) for name in layout.gate_up], [take(layout.down, width, inner)]
+    selected = own.inner
+    if selected is not None and len(layout.gate_up) == 1:
+        selected = gate_and_up_rows(selected, inner)
+    gate_up = [take(name, rows, width, selected) for name in layout.gate_up]
+    return gate_up, [take(layout.down, width, inner, own.outer)]

@@ -44,8 +44,9 @@ class Matrix(NamedTuple):
     method: LinearMethod
     data: Any
 
-    def select(self, rows: Tensor) -> "Matrix":
-        return Matrix(self.method, self.method.select(self.data, rows))
+    def select(self, rows: Tensor | None) -> "Matrix":
+        """None selects them all."""
+        return self if rows is None else Matrix(self.method, self.method.select(self.data, rows))
 
     def equals(self, other: "Matrix") -> bool:
         same_format = self.method == other.method
@@ -58,7 +59,10 @@ class FloatMethod:
         return torch.cat(parts)
 
     def select(self, data: Tensor, rows: Tensor) -> Tensor:
-        return data[rows]
+        """Adjacent rows are a view, so that a rank makes no copy of its share of a file."""
+        first = int(rows[0])
+        adjacent = rows.equal(torch.arange(first, first + len(rows)))
+        return data[first : first + len(rows)] if adjacent else data[rows]
 
     def equal(self, a: Tensor, b: Tensor) -> bool:
         return torch.equal(a, b)

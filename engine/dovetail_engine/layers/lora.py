@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from dovetail_engine.layers.stored_rows import Outputs, StoredRows, stored_rows
+from dovetail_engine.layers.stored_rows import Outputs, StoredRows, narrowed, stored_rows
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.interface.lora import LoraPair, LoraShape, LoraStack
 
@@ -33,6 +34,10 @@ class Lora:
         self.stack: LoraStack | None = None
         self._widths = tuple(target.width for target in self.targets)
         self._entries = max(experts, 1)
+
+    def narrowed(self, outputs: Tensor) -> "Lora":
+        """For a rank that has just these outputs. It holds each `down` matrix whole."""
+        return Lora(self.in_features, narrowed(self.targets, outputs), self.experts)
 
     def shapes(self) -> Iterator[tuple[str, tuple[int, int]]]:
         """Each stored projection's name, with its outputs and inputs."""

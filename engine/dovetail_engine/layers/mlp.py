@@ -1,12 +1,28 @@
 """The gated feed-forward block."""
 
+import functools
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.linear import Linear
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN
+from dovetail_engine.layers.share import Share
 from dovetail_kernels.interface.blocks import GatedWeights, PendingNorm
+from dovetail_kernels.interface.runtime import Bounds
+
+
+def gate_and_up_rows(own: Tensor, inner: int) -> Tensor:
+    """The rows of the fused projections that give these of `inner` activations."""
+    return torch.cat([own, inner + own])
+
+
+def gathering(context: ForwardContext, bounds: Bounds | None) -> Callable[[Tensor], Tensor] | None:
+    """The `gather` of `GatedWeights`."""
+    return functools.partial(context.gather, bounds=bounds) if bounds else None
 
 
 class GatedMLP(Module):
@@ -23,9 +39,21 @@ class GatedMLP(Module):
         self._gating = config.gating
         self.gate_up = Linear(width, stored, bias=bias)
         self.down = Linear(inner, {f"{name}.down_proj": width}, bias=bias)
+        self._inner_bounds: Bounds | None = None
+
+    def can_split(self, size: int) -> bool:
+        return self.down.in_features >= size and super().can_split(size)
+
+    def split(self, share: Share) -> None:
+        inner = self.down.in_features
+        self._inner_bounds = share.bounds(inner)
+        self.gate_up.keep_outputs(gate_and_up_rows(share.rows(inner), inner))
+        self.down.split(share)
 
     def forward(self, context: ForwardContext, x: PendingNorm, into: str = HIDDEN) -> Tensor:
-        weights = GatedWeights(self.gate_up.packed, self.down.packed, self._gating)
+        gather = gathering(context, self._inner_bounds)
+        weights = GatedWeights(self.gate_up.packed, self.down.packed, self._gating, gather)
         out = context.buffer(into, self.down.out_features)
-        context.kernels.blocks.gated_mlp(x, weights, context, out)
-        return out
+        part = self.down.own_columns(context, out)
+        context.kernels.blocks.gated_mlp(x, weights, context, part)
+        return self.down.gather(context, part, out)

@@ -14,6 +14,7 @@ from dovetail_engine.layers.layer_range import LayerRange
 from dovetail_engine.layers.lora import Lora
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.rope import Rope
+from dovetail_engine.layers.share import Share
 from dovetail_engine.layers.weights import TensorSource, WeightLoader
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.pooling import Pooling
@@ -28,6 +29,8 @@ class Model(ABC):
     """The layers whose weights it has loaded."""
     pooling: Pooling | None
     """With this, the model gives a vector or a score, and has no head over the vocabulary."""
+    share: Share | None = None
+    """Its part of each matrix, once it is `split`."""
     bidirectional = False
 
     @property
@@ -57,6 +60,29 @@ class Model(ABC):
 
         Between pipeline stages, the rows leave and arrive in the `RESIDUAL` buffer.
         """
+
+    def can_split(self, size: int) -> bool:
+        """Whether so many tensor-parallel ranks, which are more than one, can share it."""
+        return False
+
+    def split(self, share: Share) -> None:
+        """Have `load` take one rank's share. Its cache specs become those of its own heads."""
+        raise NotImplementedError
+
+    def check_ranks(self, size: int) -> None:
+        """Refuse a `tensor_parallel_size` that the model does not allow."""
+        if size == 1 or self.can_split(size):
+            return
+        if self.pooling:
+            raise ModelError(
+                f"tensor_parallel_size is {size}, but only a model that generates text can be "
+                "split over ranks. Set it to 1, and add replicas."
+            )
+        allowed = [1, *filter(self.can_split, range(2, self.config.heads.query + 1))]
+        raise ModelError(
+            f"tensor_parallel_size is {size}, but this model's heads cannot be dealt out evenly to "
+            f"{size} ranks. These sizes would do: {', '.join(map(str, allowed))}."
+        )
 
     @property
     def window(self) -> int:

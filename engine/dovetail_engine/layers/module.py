@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from dovetail_engine.layers.lora import Lora
+from dovetail_engine.layers.share import Share
 from dovetail_engine.layers.weights import WeightLoader
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.interface.blocks import PackedLinear, PendingNorm
+from dovetail_kernels.interface.runtime import Bounds
 
 
 class Module:
     """A layer is built from names and sizes alone, and gets its weights from `load`.
 
-    So a model can be sized, and split into stages, before anything is read.
+    So a model can be sized, and split into stages or ranks, before anything is read.
     """
 
     @property
@@ -27,6 +29,15 @@ class Module:
         """How many of them a step of `rows` rows is expected to read."""
         children = [child.weights_read(rows) for child in self.children()]
         return sum(children) if children else self.num_weights
+
+    def can_split(self, size: int) -> bool:
+        """Whether so many tensor-parallel ranks can share it."""
+        return all(child.can_split(size) for child in self.children())
+
+    def split(self, share: Share) -> None:
+        """Have `load` take only this share. `forward` still takes and gives whole rows."""
+        for child in self.children():
+            child.split(share)
 
     def load(self, loader: WeightLoader) -> None:
         for child in self.children():
@@ -100,6 +111,23 @@ class ForwardContext:
         if (name, width) not in self._views:
             self._views[name, width] = self._workspace.buffer(name, width, dtype)[: self._rows]
         return self._views[name, width]
+
+    def own_columns(self, out: Tensor, width: int) -> Tensor:
+        """Room for a rank's part of `out`, which is `out` itself if the rank has all of it."""
+        return out if width == out.shape[1] else self.buffer("own_columns", width)
+
+    def gather(self, part: Tensor, bounds: Bounds | None, out: Tensor | None = None) -> Tensor:
+        """Every rank's columns side by side. Without `bounds`, `part` has them all already.
+
+        `part` may have several rows for each row of the batch.
+        """
+        if bounds is None:
+            return part
+        if out is None:
+            out = self.buffer("gathered", len(part) // self._rows * bounds[-1]).view(len(part), -1)
+        assert self.kernels.collectives is not None
+        self.kernels.collectives.gather(part, bounds, out)
+        return out
 
     def project(self, x: Tensor | PendingNorm, linear: PackedLinear, out: Tensor) -> None:
         """Multiply these rows, after their norm if that is still pending."""

@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 
 from dovetail_engine.layers.config import ModelConfig
-from dovetail_engine.layers.expert_layouts import find_router, take_experts
+from dovetail_engine.layers.expert_layouts import ExpertRows, find_router, take_experts
 from dovetail_engine.layers.lora import Lora
-from dovetail_engine.layers.mlp import GatedMLP
+from dovetail_engine.layers.mlp import GatedMLP, gate_and_up_rows, gathering
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN
+from dovetail_engine.layers.share import Share
 from dovetail_engine.layers.stored_rows import StoredRows
 from dovetail_engine.layers.weights import Stack, WeightLoader
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_kernels.interface.blocks import GatedWeights, PackedLinear, PendingNorm
 from dovetail_kernels.interface.experts import Gate
 from dovetail_kernels.interface.linear import Weight
+from dovetail_kernels.interface.runtime import Bounds
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,9 @@ class SparseMoE(Module):
         self._router_lora = Lora(self.width, {f"{layer}.router": experts.count})
         self._gate_up_lora = Lora(self.width, self._gate_and_up(expert), experts.count)
         self._down_lora = Lora(experts.intermediate_size, down, experts.count)
+        self.own_rows = ExpertRows()
+        self._inner_bounds: Bounds | None = None
+        self._outer_bounds: Bounds | None = None
 
     def _gate_and_up(self, expert: str) -> list[StoredRows]:
         """Where an adapter stores an expert's first two projections."""
@@ -70,11 +75,26 @@ class SparseMoE(Module):
         unused = (1 - self.experts.top_k / self.experts.count) ** rows
         return self.experts.weights(self.width) * (1 - unused)
 
+    def can_split(self, size: int) -> bool:
+        return min(self.experts.intermediate_size, self.width) >= size and super().can_split(size)
+
+    def split(self, share: Share) -> None:
+        """Each rank has the whole router and some rows of every expert, so all are equally busy."""
+        super().split(share)
+        inner = self.experts.intermediate_size
+        own_inner = share.rows(inner)
+        own_outer = share.rows(self.width)
+        self.own_rows = ExpertRows(own_inner, own_outer)
+        self._inner_bounds = share.bounds(inner)
+        self._outer_bounds = share.bounds(self.width)
+        self._gate_up_lora = self._gate_up_lora.narrowed(gate_and_up_rows(own_inner, inner))
+        self._down_lora = self._down_lora.narrowed(own_outer)
+
     def load(self, loader: WeightLoader) -> None:
         count = self.experts.count
         inner = self.experts.intermediate_size
         block, router = find_router(loader.source, self.layer)
-        gate_up, down = take_experts(loader.source, block, count, self.width, inner)
+        gate_up, down = take_experts(loader.source, block, count, self.width, inner, self.own_rows)
         self._pack(loader, loader.pack_floats(router, count, self.width), gate_up, down)
 
     def _pack(
@@ -106,10 +126,12 @@ class SparseMoE(Module):
             gate_up=PackedLinear(self._gate_up, self._gate_up_lora.stack),
             down=PackedLinear(self._down, self._down_lora.stack),
             gating=self._gating,
+            gather=gathering(context, self._inner_bounds),
         )
         out = context.buffer(HIDDEN, self.width)
-        context.kernels.experts.mix(x, logits, self._gate, weights, context, out)
-        return out
+        part = context.own_columns(out, sum(weights.down.widths))
+        context.kernels.experts.mix(x, logits, self._gate, weights, context, part)
+        return context.gather(part, self._outer_bounds, out)
 
 
 class SharedExpertMoE(Module):

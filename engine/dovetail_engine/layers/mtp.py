@@ -13,11 +13,11 @@ from dovetail_engine.layers.attention import Attention
 from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.decoder import DecoderLayer
 from dovetail_engine.layers.delta_net import LayerState
+from dovetail_engine.layers.embedding import TokenTable
 from dovetail_engine.layers.linear import Linear
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN, RESIDUAL, ResidualStream, RMSNorm
 from dovetail_kernels.interface.blocks import PendingNorm
-from dovetail_kernels.interface.linear import Weight
 
 MTP_PREFIX = "mtp."
 MTP_LAYER = "mtp.layers.0"
@@ -40,7 +40,7 @@ class MultiTokenHead(Module):
     def cache_specs(self) -> list[LayerSpec]:
         return [self.layer.cache_spec, HistorySpec(self._width)]
 
-    def follow(self, context: ForwardContext, embedding: Weight, *caches: Any) -> None:
+    def follow(self, context: ForwardContext, embedding: TokenTable, *caches: Any) -> None:
         """Cache the keys and values of rows whose final states are in `HIDDEN`, and stay there."""
         pages, history = caches
         assert isinstance(self.layer.attention, Attention)
@@ -48,20 +48,22 @@ class MultiTokenHead(Module):
         normed = PendingNorm(x, self.layer.attention_norm.norm, self._spare(context))
         self.layer.attention.cache_rows(context, normed, pages)
 
-    def draft(self, context: ForwardContext, embedding: Weight, *caches: Any) -> None:
+    def draft(self, context: ForwardContext, embedding: TokenTable, *caches: Any) -> None:
         """Leave each sequence's one row in `HIDDEN`. It stands for the model's in the next call."""
         pages, history = caches
         self._project(context, embedding, history)
         self.layer.forward(context, residual := ResidualStream(context, self._width), pages)
         self._shift(context, residual.normalise(self.norm), history)
 
-    def _project(self, context: ForwardContext, embedding: Weight, history: LayerState) -> Tensor:
+    def _project(
+        self, context: ForwardContext, embedding: TokenTable, history: LayerState
+    ) -> Tensor:
         kernels = context.kernels
         width = self._width
         pair = context.buffer("mtp_pair", 2 * width)
         previous = self._shift(context, context.buffer(HIDDEN, width), history)
         kernels.rowwise.rms_norm(previous, self.state_norm.norm, pair[:, width:])
-        kernels.linear.embed(context.tokens, embedding, embedded := self._spare(context))
+        embedding.look_up(context, embedded := self._spare(context))
         kernels.rowwise.rms_norm(embedded, self.token_norm.norm, pair[:, :width])
         return self.projection.forward(context, pair, RESIDUAL)
 

@@ -17,9 +17,7 @@ from dovetail_kernels.quantised import Quantised, format_of
 
 
 class Packer(Protocol):
-    def pack(
-        self, matrix: Tensor | Quantised, bias: Tensor | None = None, rows: range | None = None
-    ) -> Weight: ...
+    def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight: ...
 
     def pack_stack(
         self, matrices: Sequence[Tensor | Quantised], biases: Tensor | None = None
@@ -72,10 +70,8 @@ class FirstPacker:
         self.kept: list[Kept] = []
         self._kernels = kernels
 
-    def pack(
-        self, matrix: Tensor | Quantised, bias: Tensor | None = None, rows: range | None = None
-    ) -> Weight:
-        weight = self._kernels.linear.pack(matrix, bias, rows)
+    def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight:
+        weight = self._kernels.linear.pack(matrix, bias)
         return self._record(_matrix_form(matrix, bias), weight)
 
     def pack_stack(
@@ -107,9 +103,7 @@ class CheckingPacker:
     def __init__(self, kept: Sequence[Kept]) -> None:
         self._kept = iter(kept)
 
-    def pack(
-        self, matrix: Tensor | Quantised, bias: Tensor | None = None, rows: range | None = None
-    ) -> Weight:
+    def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight:
         return self._next(_matrix_form(matrix, bias))
 
     def pack_stack(
@@ -155,10 +149,8 @@ class OverwritingPacker(CheckingPacker):
         super().__init__(kept)
         self._kernels = kernels
 
-    def pack(
-        self, matrix: Tensor | Quantised, bias: Tensor | None = None, rows: range | None = None
-    ) -> Weight:
-        weight = super().pack(matrix, bias, rows)
+    def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight:
+        weight = super().pack(matrix, bias)
         self._kernels.linear.overwrite(weight, matrix, bias)
         return weight
 

@@ -3,11 +3,12 @@
 from torch import Tensor
 
 from dovetail_engine.layers.config import ModelConfig
+from dovetail_engine.layers.embedding import TokenRows, TokenTable
 from dovetail_engine.layers.linear import Linear
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.norm import HIDDEN, RMSNorm
-from dovetail_engine.layers.weights import Projection, WeightLoader
-from dovetail_kernels.interface.linear import Weight
+from dovetail_engine.layers.share import Share
+from dovetail_engine.layers.weights import WeightLoader
 
 _INPUTS = "per_layer_inputs"
 
@@ -16,21 +17,24 @@ class PerLayerEmbedding(Module):
     """The mean, times √2, of a table's row and of a normalised projection of the embedding."""
 
     PREFIXES = "model.embed_tokens_per_layer.", "model.per_layer_"
-    _table: Weight
+    _table: TokenTable
 
     def __init__(self, config: ModelConfig, width: int, table_scale: float) -> None:
-        self._rows = config.vocab_size
+        self._rows = TokenRows(config.vocab_size, config.num_layers * width)
         self._width = width
         self._table_scale = table_scale
         outputs = {"model.per_layer_model_projection": config.num_layers * width}
         self.projection = Linear(config.hidden_size, outputs, bias=False)
         self.norm = RMSNorm("model.per_layer_projection_norm", config, width)
 
+    def split(self, share: Share) -> None:
+        super().split(share)
+        self._rows = self._rows._replace(share=share)
+
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
-        name = f"{self.PREFIXES[0]}weight"
-        shape = (self._rows, self.projection.out_features)
-        self._table = loader.pack([Projection(loader.source.take_matrix(name, *shape))])
+        matrix = self._rows.take(loader.source, f"{self.PREFIXES[0]}weight")
+        self._table = TokenTable(self._rows.pack(loader, matrix), self._rows.bounds)
 
     def forward(self, context: ForwardContext, embedded: Tensor) -> None:
         kernels = context.kernels
@@ -38,7 +42,7 @@ class PerLayerEmbedding(Module):
         kernels.rowwise.scale(inputs, self.projection.in_features**-0.5)
         kernels.rowwise.rms_norm(by_layer := inputs.view(-1, self._width), self.norm.norm, by_layer)
         rows = context.buffer("per_layer_rows", inputs.shape[1])
-        kernels.linear.embed(context.tokens, self._table, rows)
+        self._table.look_up(context, rows)
         kernels.rowwise.scale(rows, self._table_scale)
         kernels.rowwise.scale(inputs, 0.5**0.5, rows)
 

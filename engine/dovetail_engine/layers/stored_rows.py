@@ -28,3 +28,14 @@ def stored_rows(outputs: Outputs) -> list[StoredRows]:
     if isinstance(outputs, Mapping):
         return [StoredRows(name, rows) for name, rows in outputs.items()]
     return list(outputs)
+
+
+def narrowed(parts: Sequence[StoredRows], outputs: Tensor) -> list[StoredRows]:
+    """Just these of the projections' outputs, which are counted across them all."""
+    kept = []
+    first = 0
+    for part in parts:
+        own = outputs[(outputs >= first) & (outputs < first + part.width)] - first
+        kept.append(part._replace(selected=own if part.selected is None else part.selected[own]))
+        first += part.width
+    return kept

@@ -25,11 +25,22 @@ class TensorSource(Protocol):
 
     def take(self, name: str, *shape: int) -> Tensor: ...
 
-    def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        """A projection's or an embedding's weight, in the format that it is stored in."""
+    def take_matrix(
+        self, name: str, rows: int, columns: int, selected: Tensor | None = None
+    ) -> Matrix:
+        """A projection's or an embedding's weight, in the format that it is stored in.
+
+        With `selected`, it has only those rows. The others stay unread if the format allows.
+        """
 
     def take_stack(
-        self, name: str, count: int, rows: int, columns: int, transposed: bool = False
+        self,
+        name: str,
+        count: int,
+        rows: int,
+        columns: int,
+        transposed: bool = False,
+        selected: Tensor | None = None,
     ) -> list[Matrix]:
         """`take_matrix`, for a tensor that holds a matrix for each of `count` experts.
 
@@ -50,8 +61,10 @@ class Projection(NamedTuple):
     matrix: Matrix
     bias: Tensor | None = None
 
-    def select(self, rows: Tensor) -> "Projection":
-        """The projection onto just these outputs."""
+    def select(self, rows: Tensor | None) -> "Projection":
+        """The projection onto just these outputs, or all of them."""
+        if rows is None:
+            return self
         return Projection(self.matrix.select(rows), None if self.bias is None else self.bias[rows])
 
 
@@ -60,10 +73,6 @@ class Stack(NamedTuple):
 
     matrices: list[Matrix]
     biases: Tensor | None = None
-
-    def select(self, rows: Tensor) -> "Stack":
-        matrices = [matrix.select(rows) for matrix in self.matrices]
-        return Stack(matrices, None if self.biases is None else self.biases[:, rows])
 
 
 def _fused(matrices: Sequence[Matrix]) -> Any:
@@ -108,16 +117,25 @@ class WeightLoader:
         """A stored number that kernels take as an argument. An update may not change it."""
         return self.packer.constant(name, float(self.source.take(name, 1)))
 
-    def kv_scales(self, name: str, heads: int) -> Tensor | None:
+    def kv_scales(self, name: str, heads: int, selected: Tensor | None = None) -> Tensor | None:
         """A layer's scale for each KV head, if the cache is FP8 and the checkpoint has one."""
         wanted = self._kernels.kv_cache_dtype == "fp8" and name in self.source
-        return self.vector(name, heads) if wanted else None
+        return self.keep_some(self.vector(name, heads), selected) if wanted else None
 
-    def projection(self, name: str, rows: int, columns: int, bias: bool) -> Projection:
+    def keep_some(self, vector: Tensor, selected: Tensor | None) -> Tensor:
+        """A rank's values of what `vector` gave. None selects them all."""
+        return vector if selected is None else self.keep(vector[selected])
+
+    def projection(
+        self, name: str, rows: int, columns: int, bias: bool, selected: Tensor | None = None
+    ) -> Projection:
         if name in self._shared:
-            return self._shared[name]
-        matrix = self.source.take_matrix(f"{name}.weight", rows, columns)
-        return Projection(matrix, self.source.take(f"{name}.bias", rows) if bias else None)
+            return self._shared[name].select(selected)
+        matrix = self.source.take_matrix(f"{name}.weight", rows, columns, selected)
+        if not bias:
+            return Projection(matrix)
+        biases = self.source.take(f"{name}.bias", rows)
+        return Projection(matrix, biases if selected is None else biases[selected])
 
     @contextlib.contextmanager
     def sharing(self, name: str, rows: int, columns: int, bias: bool) -> Iterator[None]:
@@ -134,6 +152,12 @@ class WeightLoader:
         biases = [part.bias for part in parts if part.bias is not None]
         bias = torch.cat(biases).to(self._dtype) if biases else None
         return matrices[0].method.pack(self.packer, _fused(matrices), bias, self._dtype)
+
+    def part_of(self, weight: Weight, whole_rows: int) -> Weight:
+        """The weight as a rank's rows of a matrix that has so many, unless it has them all."""
+        if weight.out_features == whole_rows:
+            return weight
+        return self._kernels.linear.part_of(weight, whole_rows)
 
     def pack_stack(self, stacks: Sequence[Stack]) -> Weight:
         """Fuse stacks that have the same method, expert by expert, into one weight."""

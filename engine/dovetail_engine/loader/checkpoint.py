@@ -37,12 +37,16 @@ class Checkpoint:
         self, model: str, revision: str | None = None, chat_template: str | None = None
     ) -> None:
         """`chat_template` is the setting. The marker that ends its turns becomes an end token."""
+        self.named = model, revision, chat_template
+        """With these, another process opens the same checkpoint."""
         template = read_template(chat_template) if chat_template else None
         self.files = files = find_files(model, revision)
         described = _build_model(files, files.pooling)
         self.config = described.config
         """Its `dtype` is only what the config says. `Checkpoint.dtype` is that of the weights."""
         self.window = described.window
+        self.check_ranks = described.check_ranks
+        """It refuses a `tensor_parallel_size` before any weights are fetched."""
         self.sampling_defaults = _sampling_defaults(files)
         self.tokenizer = _load_tokenizer(files, self.config.vocab_size, template)
         wrapped = self.tokenizer.wrapped

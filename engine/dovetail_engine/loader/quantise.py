@@ -35,13 +35,22 @@ class Q8Source:
     def take(self, name: str, *shape: int) -> Tensor:
         return self._source.take(name, *shape)
 
-    def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        return _quantised(self._source.take_matrix(name, rows, columns))
+    def take_matrix(
+        self, name: str, rows: int, columns: int, selected: Tensor | None = None
+    ) -> Matrix:
+        return _quantised(self._source.take_matrix(name, rows, columns, selected))
 
     def take_stack(
-        self, name: str, count: int, rows: int, columns: int, transposed: bool = False
+        self,
+        name: str,
+        count: int,
+        rows: int,
+        columns: int,
+        transposed: bool = False,
+        selected: Tensor | None = None,
     ) -> list[Matrix]:
-        return [*map(_quantised, self._source.take_stack(name, count, rows, columns, transposed))]
+        stack = self._source.take_stack(name, count, rows, columns, transposed, selected)
+        return [*map(_quantised, stack)]
 
     def discard(self, *prefixes: str) -> None:
         self._source.discard(*prefixes)

@@ -74,7 +74,7 @@ class Safetensors:
             stored = self._unread.pop(name)
             return for_each_head(stored.name, stored.read(), *shape)
         if len(shape) == 2 and self._is_quantised(name):
-            data = self.take_matrix(name, *shape).data
+            data = self.take_matrix(name, shape[0], shape[1]).data
             return data if isinstance(data, Tensor) else dequantise(data)
         tensor = self._take_raw(name, shape)
         if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
@@ -82,32 +82,45 @@ class Safetensors:
         self._check_finite(name, tensor)
         return tensor
 
-    def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
+    def take_matrix(
+        self, name: str, rows: int, columns: int, selected: Tensor | None = None
+    ) -> Matrix:
         if not self._is_quantised(name):
-            return Matrix(FloatMethod(), self.take(name, rows, columns))
+            return Matrix(FloatMethod(), self.take(name, rows, columns)).select(selected)
         self._packed_modules.add(module := name.removesuffix("weight"))
         parts = (part for part in ("weight", *PACKED, *COMPANIONS) if module + part in self._unread)
         tensors = {part: self._unread.pop(module + part).read() for part in parts}
-        return self._read_module(name, tensors, rows, columns)
+        return self._read_module(name, tensors, rows, columns).select(selected)
 
     def take_stack(
-        self, name: str, count: int, rows: int, columns: int, transposed: bool = False
+        self,
+        name: str,
+        count: int,
+        rows: int,
+        columns: int,
+        transposed: bool = False,
+        selected: Tensor | None = None,
     ) -> list[Matrix]:
         if f"{name}_blocks" in self._unread:
             blocks = self._take_raw(f"{name}_blocks", (count, rows, columns // 32, 16), torch.uint8)
             scales = self._take_raw(f"{name}_scales", blocks.shape[:3], torch.uint8)
+            if selected is not None:
+                blocks = blocks[:, selected]
+                scales = scales[:, selected]
             return [*map(mxfp4, blocks, scales)]
         if f"{name}_scale_inv" in self._unread and not transposed:
             stack = self._take_raw(name, (count, rows, columns))
             pairs = zip(stack, self._unread.pop(f"{name}_scale_inv").read(), strict=True)
             modules = ({"weight": weight, "weight_scale": scales} for weight, scales in pairs)
-            return [self._read_module(name, each, rows, columns) for each in modules]
+            return [
+                self._read_module(name, each, rows, columns).select(selected) for each in modules
+            ]
         stack = (
             self.take(name, count, columns, rows).mT
             if transposed
             else self.take(name, count, rows, columns)
         )
-        return [Matrix(FloatMethod(), each) for each in stack]
+        return [Matrix(FloatMethod(), each).select(selected) for each in stack]
 
     def discard(self, *prefixes: str) -> None:
         self._unread = {n: s for n, s in self._unread.items() if not n.startswith(prefixes)}

@@ -88,7 +88,7 @@ class _DenseAndSparse(SparseMoE):
         self._router_norm = Norm(weight, self._eps)
         scales = loader.vector(f"{name}.per_expert_scale", count)
         inner = self.experts.intermediate_size
-        gate_up, down = take_experts(loader.source, self.layer, count, width, inner)
+        gate_up, down = take_experts(loader.source, self.layer, count, width, inner, self.own_rows)
         router = loader.pack_floats(f"{name}.proj.weight", count, width)
         self._pack(loader, router, gate_up, down, scales)
 

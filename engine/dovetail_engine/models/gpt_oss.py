@@ -49,17 +49,20 @@ class _BiasedMoE(SparseMoE):
         bias = source.take(router.removesuffix("weight") + "bias", count)
         apart = f"{block}.experts.gate_proj" in source
 
-        def take(part: str, rows: int, columns: int) -> Stack:
+        def take(part: str, rows: int, columns: int, selected: Tensor | None) -> Stack:
             name = f"{block}.experts.{part}_proj"
             transposed = not apart and f"{name}_blocks" not in source
-            matrices = source.take_stack(name, count, rows, columns, transposed)
-            return Stack(matrices, source.take(f"{name}_bias", count, rows))
+            matrices = source.take_stack(name, count, rows, columns, transposed, selected)
+            biases = source.take(f"{name}_bias", count, rows)
+            return Stack(matrices, biases if selected is None else biases[:, selected])
 
+        own = self.own_rows
         if apart:
-            gate_up = [take(part, inner, self.width) for part in ("gate", "up")]
+            gate_up = [take(part, inner, self.width, own.inner) for part in ("gate", "up")]
         else:
-            gate_up = [take("gate_up", 2 * inner, self.width).select(self._halves.flatten())]
-        down = take("down", self.width, inner)
+            halves = self._halves if own.inner is None else self._halves[:, own.inner]
+            gate_up = [take("gate_up", 2 * inner, self.width, halves.flatten())]
+        down = take("down", self.width, inner, own.outer)
         self._pack(loader, loader.pack_floats(router, count, self.width, bias), gate_up, [down])
 
 

@@ -29,7 +29,7 @@ _CHOICES = {
 }
 _SIZES = (
     *("max_model_len", "threads", "max_batch_size", "max_batch_tokens", "kv_cache_gb"),
-    *("thinking_budget", "stages", "max_replicas", "max_loras"),
+    *("thinking_budget", "stages", "tensor_parallel_size", "max_replicas", "max_loras"),
 )
 
 
@@ -146,6 +146,7 @@ class EngineOptions:
     max_lora_rank: int = 64
     async_scheduling: bool | None = None
     stages: int = 1
+    tensor_parallel_size: int = 1
     thinking_budget: int = 2048
     confidence_stop: bool = False
     thinking_watchdogs: bool = True

@@ -170,6 +170,8 @@ class ModelOutput:
     """Why the whole step failed, in a way that later steps can survive."""
 
     forward_seconds: float = 0.0
+    gather_seconds: float = 0.0
+    """What the first rank has spent in collectives since the step before, its waits included."""
     sample_timings: dict[str, SampleTiming] = field(default_factory=dict)
     draft_timings: Sequence[DraftTiming] = ()
     stage_timings: Sequence[StageTiming] = ()

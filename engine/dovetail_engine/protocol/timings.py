@@ -21,6 +21,7 @@ class StageTiming(NamedTuple):
     send_seconds: float = 0.0
     downstream_wait_seconds: float = 0.0
     activation_bytes: int = 0
+    gather_seconds: float = 0.0
 
     @property
     def own_seconds(self) -> float:

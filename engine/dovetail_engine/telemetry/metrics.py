@@ -64,6 +64,7 @@ class EngineMetrics(MetricSet):
         self.forward = add(
             Histogram, "forward_seconds", "A step's pass through the layers.", buckets=_STEP_BUCKETS
         )
+        self.gather = add(Counter, "gather_seconds", "Time spent gathering from other ranks.")
         self.sample = by_path(Histogram, "sample_seconds", "A step's head, rules and draw.")
         self.copy = by_path(Histogram, "copy_seconds", "A step's copy from device to host.")
         self.copy_bytes = by_path(Counter, "copy_bytes", "Bytes copied from device to host.")

@@ -29,9 +29,9 @@ from dovetail_engine.sampling import drawing
 from dovetail_engine.sampling.drawing import SamplingBatch
 from dovetail_engine.sampling.host.sampler import warm_up_metadata
 from dovetail_engine.worker import verification
-from dovetail_engine.worker.head import Head
 from dovetail_engine.worker.model_runner import ModelRunner, dummy_step
 from dovetail_engine.worker.sampler import Pending
+from dovetail_engine.worker.split_head import new_head
 from dovetail_engine.worker.step_tail import ChosenDraws
 from dovetail_kernels.interface import Kernels
 
@@ -56,9 +56,17 @@ class DraftRunner:
         self._model = model
         self._kernels = kernels
         self._vocab_size = vocab_size
-        self._head = Head(kernels, model, vocab_size, min(capacity.max_batch_size, MAX_DRAFTING))
-        self._runner = runner = ModelRunner(
-            model, kernels, dtype, capacity, drafts_for=main, head=self._head.for_steps(None)
+        ranks = main.ranks if model.share else None  # A draft model is whole on the first rank.
+        rows = min(capacity.max_batch_size, MAX_DRAFTING)
+        self._head = new_head(kernels, model, vocab_size, rows, ranks)
+        self.runner = runner = ModelRunner(
+            model,
+            kernels,
+            dtype,
+            capacity,
+            drafts_for=main,
+            head=self._head.for_steps(None),
+            ranks=ranks,
         )
         if not (main.buckets and runner.buckets):  # A failed capture has dropped some graphs.
             main.drop_graphs()
@@ -69,13 +77,13 @@ class DraftRunner:
         model = self._model
         weights_read = (model.mtp or model).weights_read(1) + model.head_weights
         return DraftModelInfo(
-            capacity=self._runner.capacity,
+            capacity=self.runner.capacity,
             shares_cache=model.mtp is not None,
             relative_size=weights_read / (main.weights_read(1) + main.head_weights),
         )
 
     def warm_up(self) -> None:
-        step = dummy_step(self._runner.capacity, [[0]], 0)
+        step = dummy_step(self.runner.capacity, [[0]], 0)
         settings = warm_up_metadata(self._vocab_size)
         self.draft(DraftInput(step, rows=[0], settings=[settings]))
         self.draft(DraftInput(replace(step, draft_draws=[DraftDraw(0, 0, settings.settings)])))
@@ -93,7 +101,7 @@ class DraftRunner:
     def verify(self, drafted: Sequence[DeviceDraft], draws: Pending) -> Pending:
         """Compare these drafts with the draws that were just started, and add to their output."""
         runtime = self._kernels.runtime
-        verified = verification.verify(runtime, self._runner.slots.last_tokens, drafted)
+        verified = verification.verify(runtime, self.runner.slots.last_tokens, drafted)
         passes = [*self._untimed]
         self._untimed.clear()
 
@@ -110,7 +118,7 @@ class DraftRunner:
 
     def _propose(self, inputs: DraftInput) -> list[Proposal]:
         kernels = self._kernels
-        hidden = self._runner.forward(inputs.step)
+        hidden = self.runner.forward(inputs.step)
         (rows,) = kernels.runtime.upload([np.array(inputs.rows, np.int64)])
         logits = self._head.logits(hidden.index_select(0, rows))
         batch = SamplingBatch.of(inputs.settings)
@@ -124,8 +132,8 @@ class DraftRunner:
         """Start a pass whose tokens, if it has any, stay on the device."""
         runtime = self._kernels.runtime
         start_mark = runtime.mark()
-        hidden = self._runner.forward(step)
-        if step.draft_draws and not self._runner.draws:
+        hidden = self.runner.forward(step)
+        if step.draft_draws and not self.runner.draws:
             self._draw(hidden, ChosenDraws.of_drafts(step.draft_draws))
         self._untimed.append(_QueuedPass(len(step.tokens), start_mark, runtime.mark()))
 
@@ -135,6 +143,6 @@ class DraftRunner:
         (rows,) = kernels.runtime.upload([draws.rows])
         logits = self._head.logits(hidden.index_select(0, rows))
         settings = drawing.draw_settings(kernels, SamplingBatch(draws.settings, {}))
-        counter = settings.counter + self._runner.positions.index_select(0, rows)
+        counter = settings.counter + self.runner.positions.index_select(0, rows)
         tokens = kernels.sampling.sample(logits, settings._replace(counter=counter))
-        self._runner.slots.keep_tokens(draws.cells, tokens)
+        self.runner.slots.keep_tokens(draws.cells, tokens)

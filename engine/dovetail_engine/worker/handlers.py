@@ -24,6 +24,18 @@ log = logging.getLogger(__name__)
 
 
 def run_command(command: Command[Any], worker: Worker) -> Reply:
+    """Run a command on a stage. Its result is the first of its ranks' that is not None."""
+    ranks = worker.ranks
+    if not (ranks and ranks.leads):
+        return _run_here(command, worker)
+    with ranks.ordering(command):
+        replies: list[Reply] = [_run_here(command, worker), *ranks.replies()]
+    if errors := [f"rank {rank}: {each.error}" for rank, each in enumerate(replies) if each.error]:
+        return Reply(error=", ".join(errors))
+    return next((reply for reply in replies if reply.result is not None), Reply())
+
+
+def _run_here(command: Command[Any], worker: Worker) -> Reply:
     """A failure is returned and not raised, so that the other workers still get the command."""
     try:
         return Reply(handle(command, worker))

@@ -1,6 +1,8 @@
 """The output head: from final states to logits, through the screen where that is faster."""
 
+import contextlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -34,7 +36,7 @@ class Head:
         self._screen = model.screen
         self._cap = model.logit_cap
         # Triton compiles for a pointer's alignment, so every row has the same.
-        width = model.head.out_features
+        self._width = width = model.config.vocab_size
         stride = -(-width // 16) * 16
         self._logits = torch.empty(max_rows, stride, device=kernels.device)[:, :width]
         screened_rows = SCREENED_ROWS if self._screen else 0
@@ -46,13 +48,20 @@ class Head:
 
     def logits(self, hidden: Tensor, batch: SamplingBatch | None = None) -> Tensor:
         """Raw logits. With `batch`, those that cannot decide its draws may be too low."""
+        with self.running(len(hidden), batch):
+            return self.launch(hidden, batch)
+
+    def running(self, rows: int, batch: SamplingBatch | None) -> AbstractContextManager[None]:
+        """The launches of `launch`, or a replay of them, must run inside this."""
+        return contextlib.nullcontext()
+
+    def launch(self, hidden: Tensor, batch: SamplingBatch | None) -> Tensor:
+        """`logits`, in a form that can be captured."""
         logits = self._logits[: len(hidden)]
         if batch and self.screens(batch):
-            self._kernels.sampling.linear_marked(
-                hidden, self._weight, self._marks(hidden, batch), logits
-            )
+            self._multiply_marked(hidden, self._marks(hidden, batch), logits)
         else:
-            self._kernels.linear.matmul(hidden, self._weight, logits)
+            self._multiply(hidden, logits)
         if self._cap:
             self._kernels.rowwise.softcap(logits, self._cap)
         return logits[:, : self._size]
@@ -74,12 +83,20 @@ class Head:
             for temperature, top_p, min_p, top_k, *_ in batch.settings.tolist()
         )
 
-    def _marks(self, hidden: Tensor, batch: SamplingBatch) -> Tensor:
+    def _multiply(self, hidden: Tensor, logits: Tensor) -> None:
+        self._kernels.linear.matmul(hidden, self._weight, logits)
+
+    def _multiply_marked(self, hidden: Tensor, marks: Tensor, logits: Tensor) -> None:
+        self._kernels.sampling.linear_marked(hidden, self._weight, marks, logits)
+
+    def _bound(self, hidden: Tensor, low: Tensor, high: Tensor) -> None:
         assert self._screen is not None
+        self._kernels.sampling.bound_logits(hidden, self._weight, self._screen, low, high)
+
+    def _marks(self, hidden: Tensor, batch: SamplingBatch) -> Tensor:
         kernels = self._kernels
         bounds = self._bounds[: len(hidden)]
-        low, high = bounds[:, :, : self._weight.out_features].unbind(1)
-        kernels.sampling.bound_logits(hidden, self._weight, self._screen, low, high)
+        self._bound(hidden, *bounds[:, :, : self._width].unbind(1))
         if self._cap:
             kernels.rowwise.softcap(both := bounds.flatten(0, 1), self._cap)
             kernels.rowwise.scale(both, 1.0, self._cap_errors[: len(hidden)].flatten(0, 1))
@@ -121,7 +138,8 @@ class PlainDraws:
             if len(self._captures) >= _MAX_CAPTURES:
                 self._captures.clear()
             self._captures[key] = self._capture(hidden[first : first + rows], batch.settings)
-        return self._captures[key]()
+        with self._head.running(rows, batch):
+            return self._captures[key]()
 
     def _capture(self, hidden: Tensor, settings: np.ndarray) -> Callable[[], list[Tensor]]:
         runtime = self._kernels.runtime
@@ -132,7 +150,7 @@ class PlainDraws:
         drawn: list[Tensor] = []
 
         def record() -> None:
-            drawn[:] = drawing.draw(self._kernels, self._head.logits(hidden, batch), None, batch)
+            drawn[:] = drawing.draw(self._kernels, self._head.launch(hidden, batch), None, batch)
 
         replay = runtime.capture(record)
 

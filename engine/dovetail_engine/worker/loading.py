@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from dovetail_engine import machine
 from dovetail_engine.cache import sizing
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.cache.layout import CacheLayout
@@ -16,6 +17,7 @@ from dovetail_engine.layers.layer_range import LayerRange
 from dovetail_engine.layers.lora import LoraLimits
 from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.mtp import MTP_MARK
+from dovetail_engine.layers.share import Share
 from dovetail_engine.layers.weights import TensorSource
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.files import ModelFiles
@@ -24,6 +26,8 @@ from dovetail_engine.loader.lora.experts import highest_expert_rank
 from dovetail_engine.loader.quantisation_config import QuantisationConfig
 from dovetail_engine.protocol.errors import OUT_OF_DEVICE_MEMORY, ModelError
 from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.ranks import numa
+from dovetail_engine.ranks.group import RankGroup
 from dovetail_engine.sampling.host.paths import SamplerPool
 from dovetail_engine.text.vocabulary import Vocabulary
 from dovetail_engine.worker.device import choose_device, choose_dtype
@@ -47,13 +51,14 @@ class ModelSource:
     vocabulary: Vocabulary
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     draft: "ModelSource | None" = None
-    """A small model that drafts for this one. The first stage loads it."""
+    """A small model that drafts for this one. The first rank of the first stage loads it whole."""
     quantisation: QuantisationConfig | None = None
     """That of its safetensors files, and so of any that update it."""
 
     @classmethod
     def open(cls, checkpoint: Checkpoint, options: EngineOptions) -> Self:
         choose_device(options)  # A missing GPU is reported before the weights are downloaded.
+        checkpoint.check_ranks(options.tensor_parallel_size)
         weights = checkpoint.open_weights(options.quantize)
         vocabulary = checkpoint.tokenizer.vocabulary
         files = checkpoint.files
@@ -102,10 +107,20 @@ class _LoadPlan:
 
 
 def load_shard(
-    source: ModelSource, options: EngineOptions, stage: int, pool: SamplerPool | None
+    source: ModelSource,
+    options: EngineOptions,
+    stage: int,
+    pool: SamplerPool | None,
+    ranks: RankGroup | None = None,
 ) -> tuple[ModelShard, Capacity]:
-    """One stage's weights on its device, and the capacity that it has room for."""
+    """One stage's weights on its device, and the capacity that it has room for.
+
+    With `ranks`, all of them call it together, and each loads its share.
+    """
     device = choose_device(options)
+    if ranks:
+        options = _with_own_cores(options, ranks, device)
+        ranks.exchange(None)  # The kernels would wait in vain for a rank that has already failed.
     kernels = new_kernels(
         device,
         options.threads or 1,
@@ -113,10 +128,15 @@ def load_shard(
         options.precision,
         options.tuning_dir,
         options.kv_cache_dtype,
+        rendezvous=ranks.rendezvous if ranks else None,
     )
     dtype = choose_dtype(options, source.model.config.dtype)
     model = _with_chosen_heads(source, options, kernels)
     limits = _lora_limits(model, options)
+    if ranks:
+        assert kernels.collectives is not None
+        ranks.when_closed(kernels.collectives.abort)
+        model.split(Share(ranks.rank, ranks.size))
     plan = _LoadPlan(
         model, model.stage(stage, options.stages), source.weights, kernels, dtype, limits
     )
@@ -134,6 +154,9 @@ def load_shard(
     if source.draft:
         draft = _load_draft(source.draft, options, kernels, dtype, wanted)
         memory = memory._replace(free=sizing.measure_memory(device).free - draft.cache_bytes)
+    if ranks:
+        _check_alike(ranks, kernels)  # It also holds each rank until all have measured the memory.
+        needs = needs._replace(sharers=ranks.local_size if device.type == "cpu" else 1)
     sizing.check_fit(needs, options, memory.free)
 
     with explaining_out_of_memory():
@@ -146,25 +169,45 @@ def load_shard(
             dtype=dtype,
             options=options,
             vocab_size=source.vocabulary.size,
-            sampler=_new_sampler(plan, source.vocabulary, wanted, options, pool),
+            sampler=_new_sampler(plan, source.vocabulary, wanted, options, pool, ranks),
             draft=draft,
+            ranks=ranks,
         )
         kv_bytes = sizing.cache_bytes(
             device, wanted, needs, options, memory, dry_run=functools.partial(Worker, shard)
         )
-    return shard, wanted.within(
+    capacity = wanted.within(
         kv_bytes,
         needs.token_bytes,
         length_is_explicit=options.max_model_len is not None,
         state_bytes=needs.state_bytes,
         memory_varies=options.kv_cache_gb is None,
     )
+    return shard, capacity.shared_with(ranks.exchange(capacity)) if ranks else capacity
 
 
 def start_worker(shard: ModelShard, capacity: Capacity) -> Worker:
-    """`capacity` is what all the stages have room for."""
+    """`capacity` is what all the stages have room for. The first rank passes it on."""
+    if shard.ranks and shard.ranks.leads:
+        shard.ranks.tell(capacity)
     with explaining_out_of_memory():
         return Worker(shard, capacity)
+
+
+def _with_own_cores(
+    options: EngineOptions, ranks: RankGroup, device: torch.device
+) -> EngineOptions:
+    """Ranks share out their machine's cores. On a CPU, each also keeps to one NUMA node."""
+    places = ranks.local_size * options.max_replicas
+    cores = max(machine.available_cores() // places, 1)
+    if device.type == "cpu" and ranks.local_size > 1:
+        cores = min(cores, numa.pin_to_node(ranks.place, places) or cores)
+    return replace(options, threads=options.threads or cores)
+
+
+def _check_alike(ranks: RankGroup, kernels: Kernels) -> None:
+    if len(set(ranks.exchange(kernels.attention.page_size))) > 1:
+        raise ModelError("The ranks' machines have processors of different vector widths.")
 
 
 def _with_chosen_heads(source: ModelSource, options: EngineOptions, kernels: Kernels) -> Model:
@@ -183,13 +226,14 @@ def _new_sampler(
     capacity: Capacity,
     options: EngineOptions,
     pool: SamplerPool | None,
+    ranks: RankGroup | None,
 ) -> Sampler | Pooler | None:
     model = plan.model
-    if not plan.layer_range.last:
+    if not plan.layer_range.last or (ranks and not ranks.leads):
         return None
     if model.pooling or not isinstance(model, CausalLM):
         return Pooler(plan.kernels, model, plan.dtype, capacity)
-    return Sampler(plan.kernels, model, vocabulary, capacity, options, pool)
+    return Sampler(plan.kernels, model, vocabulary, capacity, options, pool, ranks)
 
 
 def _wants_screen(model: CausalLM, options: EngineOptions, kernels: Kernels) -> bool:

@@ -18,6 +18,8 @@ from dovetail_engine.layers.norm import HIDDEN, RESIDUAL
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.sampling import SamplingMetadata
 from dovetail_engine.protocol.step import FirstDraw, SchedulerOutput
+from dovetail_engine.ranks.group import RankGroup
+from dovetail_engine.ranks.orders import RunLayers
 from dovetail_engine.worker.caches import LayerCaches
 from dovetail_engine.worker.slots import RequestSlots
 from dovetail_engine.worker.step_inputs import StepInputs, StepViews
@@ -92,15 +94,20 @@ class ModelRunner:
         capacity: Capacity,
         drafts_for: "ModelRunner | None" = None,
         head: OutputHead | None = None,
+        ranks: RankGroup | None = None,
     ) -> None:
         """With `drafts_for`, it drafts for that runner. If they have one model, it runs that
         model's multi-token head, on that runner's slots and caches.
 
         With `head`, its steps end in a `StepTail`, if the back end has the kernels for one.
+
+        With `ranks`, the model is split, and all ranks make their runners together.
         """
         self.model = model
         self._kernels = kernels
         self.capacity = capacity
+        self.ranks = ranks
+        self._drafts = drafts_for is not None
         shared = drafts_for if drafts_for and drafts_for.model is model else None
         self._forward = model.draft if shared and isinstance(model, CausalLM) else model.forward
         last_tokens = drafts_for.slots.last_tokens if drafts_for else None
@@ -138,7 +145,18 @@ class ModelRunner:
         `incoming` holds the bytes of the states that the stage before gave. With `overlap`, even a
         CPU may still be working when this returns: see `Runtime.start`.
         """
+        if not (self.ranks and self.ranks.leads):
+            return self._start(step, incoming, overlap)
+        activations = None if incoming is None else incoming.numpy()
+        with self.ranks.ordering(RunLayers(step, activations, self._drafts)):
+            return self._start(step, incoming, overlap)
+
+    def _start(self, step: SchedulerOutput, incoming: Tensor | None, overlap: bool) -> Tensor:
         rows = len(step.tokens)
+        if self.ranks and (step.inexact or min(step.tokens) < 0):
+            # The step reads tokens that the host has not seen, and only the first rank draws.
+            assert self._kernels.collectives is not None
+            self._kernels.collectives.broadcast(self.slots.last_tokens[None])
         if incoming is not None:
             self._residual[:rows].view(torch.uint8).copy_(incoming)
         if not self._kernels.runtime.pads_steps:
@@ -200,6 +218,10 @@ class ModelRunner:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
+            if self._kernels.collectives:  # Ranks that pad a step differently could not gather.
+                raise ModelError(
+                    f"Ranks need CUDA graphs, and a capture failed: {error}"
+                ) from error
             failure = str(error)  # The error itself would keep its frames, and their graphs.
         else:
             self.buckets = buckets

@@ -25,14 +25,16 @@ from dovetail_engine.protocol.step import (
     SamplingInput,
 )
 from dovetail_engine.protocol.timings import SampleTiming
+from dovetail_engine.ranks.group import RankGroup
 from dovetail_engine.sampling import drawing
 from dovetail_engine.sampling.drawing import SamplingBatch
 from dovetail_engine.sampling.host.paths import HostPaths, SamplerPool
 from dovetail_engine.sampling.host.sampler import warm_up_metadata
 from dovetail_engine.sampling.host.staging import StagingBuffer
 from dovetail_engine.text.vocabulary import Vocabulary
-from dovetail_engine.worker.head import Head, PlainDraws
+from dovetail_engine.worker.head import PlainDraws
 from dovetail_engine.worker.slots import RequestSlots, TokenCounts
+from dovetail_engine.worker.split_head import new_head
 from dovetail_engine.worker.step_tail import StepDraws
 from dovetail_engine.worker.suppression import Suppression
 from dovetail_kernels.interface import Kernels
@@ -52,6 +54,7 @@ class Sampler:
         capacity: Capacity,
         options: EngineOptions,
         pool: SamplerPool | None,
+        ranks: RankGroup | None = None,
     ) -> None:
         self.kernels = kernels
         self.vocab_size = vocab_size = vocabulary.size
@@ -62,7 +65,7 @@ class Sampler:
         rows = capacity.max_sampled_rows
         self.host = HostPaths(kernels, StagingBuffer(rows, vocab_size), options, pool)
         self._counts = TokenCounts(kernels, capacity, vocab_size)
-        self._head = Head(kernels, model, vocab_size, rows)
+        self._head = new_head(kernels, model, vocab_size, rows, ranks)
         self.logits = self._head.logits
         self._suppression = Suppression(kernels, vocabulary.bans.always, rows)
         self._plain = PlainDraws(kernels, self._head, self._suppression)

@@ -1,6 +1,7 @@
 """One device's part of a model: its layers and their pages, and on the last stage the sampler."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -22,11 +23,14 @@ from dovetail_engine.protocol.step import (
     SamplingInput,
     SchedulerOutput,
 )
+from dovetail_engine.ranks.group import RankGroup
+from dovetail_engine.ranks.orders import EndWarmUp, RunHead, RunLayers
 from dovetail_engine.worker.device import is_interpreted
 from dovetail_engine.worker.drafting import DraftRunner
 from dovetail_engine.worker.model_runner import ModelRunner, dummy_step
 from dovetail_engine.worker.pooler import Pooler
 from dovetail_engine.worker.sampler import Pending, Sampler
+from dovetail_engine.worker.split_head import FollowingHead
 from dovetail_engine.worker.step_tail import StepDraws
 from dovetail_engine.worker.updating import LoadedWeights
 from dovetail_kernels.interface import Kernels
@@ -56,8 +60,9 @@ class ModelShard:
     options: EngineOptions
     vocab_size: int
     sampler: Sampler | Pooler | None
-    """Only the last stage has one."""
+    """Only the first rank of the last stage has one."""
     draft: LoadedDraft | None
+    ranks: RankGroup | None = None
 
 
 class ForwardPass(NamedTuple):
@@ -79,6 +84,8 @@ class Worker:
     """A step is `execute`, and on the last stage then `sample`.
 
     Running out of device memory fails that step alone: its result says so, and nothing is raised.
+    Under tensor parallelism that holds only outside the layers and the head. The executor calls the
+    first rank's worker, and the others `obey` it.
     """
 
     def __init__(
@@ -94,10 +101,17 @@ class Worker:
         self.dtype = shard.dtype
         self.options = shard.options
         self.sampler = shard.sampler
+        self.ranks = shard.ranks
+        self._following_head = _new_following_head(shard, capacity)
+        self._gathered = 0.0
+        """The seconds in collectives that `gathered` has reported."""
+        self._gathered_in_step = 0.0
         head = shard.sampler.plain_head if isinstance(shard.sampler, Sampler) else None
         # These two hold all of the CUDA graphs, and must be dropped together. The graphs of one
         # stream share a cuBLAS workspace, which torch frees when any of them goes.
-        self.runner = ModelRunner(shard.model, shard.kernels, shard.dtype, capacity, head=head)
+        self.runner = ModelRunner(
+            shard.model, shard.kernels, shard.dtype, capacity, head=head, ranks=shard.ranks
+        )
         self.drafter = _new_drafter(shard, self.runner)
         if not is_interpreted(shard.kernels.device):
             usual_rows = _PREFILL_ROWS if shard.kernels.runtime.pads_steps else 2
@@ -146,13 +160,45 @@ class Worker:
                 pending = self.drafter.verify(inputs.drafted, pending)
         except torch.OutOfMemoryError:
             return _out_of_memory
+        gathered = self.gathered(same_step=open_rows is not None)
 
         def finish() -> ModelOutput:
             output = pending()
             output.forward_seconds = self.seconds(forward)
+            output.gather_seconds = gathered()
             return output
 
         return finish
+
+    def gathered(self, same_step: bool = False) -> Callable[[], float]:
+        """Queue a reading of the time that this step has spent in collectives.
+
+        The function returned raises if a rank has been lost, since the step is then void.
+        """
+        if self.ranks is None:
+            return lambda: 0.0
+        ranks = self.ranks
+        assert self.kernels.collectives is not None
+        read_total = self.kernels.collectives.seconds()
+
+        def read() -> float:
+            total = read_total()
+            ranks.check()
+            self._gathered_in_step = self._gathered_in_step * same_step + total - self._gathered
+            self._gathered = total
+            return self._gathered_in_step
+
+        return read
+
+    def obey(self, order: RunLayers | RunHead) -> None:
+        """Do this rank's part of what the first rank has begun."""
+        if isinstance(order, RunHead):
+            assert self._following_head is not None
+            self._following_head.obey(order)
+            return
+        runner = self.drafter.runner if order.drafts and self.drafter else self.runner
+        incoming = None if order.activations is None else torch.from_numpy(order.activations)
+        runner.forward(order.step, incoming)
 
     def draft(self, inputs: DraftInput) -> ModelOutput:
         assert self.drafter is not None
@@ -170,16 +216,35 @@ class Worker:
 
     def warm_up(self, rows: int) -> None:
         """Run every kernel, on a prompt of this many rows. It overwrites slots and pages."""
-        hidden = self.runner.forward(dummy_step(self.runner.capacity, [[0] * rows], 0))
-        if self.sampler:
-            self.sampler.warm_up(hidden)
-        if self.drafter:
-            self.drafter.warm_up()
+        if self.ranks and not self.ranks.leads:
+            while not isinstance(order := self.ranks.listen(), EndWarmUp):
+                self.obey(order)
+        else:
+            self._lead_warm_up(rows)
         stacks = (lora.stack for lora in self.model.adaptable(self.model.layer_range))
         if stack := next(filter(None, stacks), None):
             down = torch.zeros(1, stack.shape.in_features)
             zeros = [LoraPair(down, torch.zeros(width, 1), 0) for width in stack.shape.widths]
             self.kernels.lora.fill(stack, 0, [*zeros])
+
+    def _lead_warm_up(self, rows: int) -> None:
+        hidden = self.runner.forward(dummy_step(self.runner.capacity, [[0] * rows], 0))
+        if self.sampler:
+            self.sampler.warm_up(hidden)
+        if self.drafter:
+            self.drafter.warm_up()
+        if self.ranks:
+            self.ranks.tell(EndWarmUp())
+            self.gathered()()  # Waiting for another rank's compiler is no part of the first step.
+
+
+def _new_following_head(shard: ModelShard, capacity: Capacity) -> FollowingHead | None:
+    model = shard.model
+    if shard.ranks is None or shard.ranks.leads or not model.layer_range.last:
+        return None
+    assert isinstance(model, CausalLM)
+    rows = capacity.max_sampled_rows
+    return FollowingHead(shard.kernels, model, shard.vocab_size, rows, shard.ranks, shard.dtype)
 
 
 def _new_drafter(shard: ModelShard, main: ModelRunner) -> DraftRunner | None:

@@ -2,7 +2,7 @@
 
 import torch
 
-from dovetail_kernels.checks.target import CONTEXT, ROWS, SIZE, TOKENS, WIDTH, CheckTarget, Pairs
+from dovetail_kernels.checks.target import ROWS, SIZE, TOKENS, WIDTH, CheckTarget, Pairs
 from dovetail_kernels.quantised import Scheme, dequantise
 from dovetail_kernels.random_weights import random_quantised
 from dovetail_kernels.reference import linear as reference
@@ -27,15 +27,15 @@ def matmul(target: CheckTarget) -> Pairs:
 
 def overwrite(target: CheckTarget) -> Pairs:
     """On a weight that has only some rows of its matrix."""
-    rows = range(5, CONTEXT)
     old_bias, bias = torch.randn(2, SIZE).to(target.dtype)
-    weight = target.kernels.linear.pack(target.matrix(SIZE, WIDTH), old_bias, rows)
+    packed = target.kernels.linear.pack(target.matrix(SIZE, WIDTH), old_bias)
+    weight = target.kernels.linear.part_of(packed, whole_rows=4 * SIZE)
     matrix = target.matrix(SIZE, WIDTH)
     target.kernels.linear.overwrite(weight, matrix, bias)
     x = target.activations(ROWS, WIDTH)
-    out = target.blank(ROWS, len(rows))
+    out = target.blank(ROWS, SIZE)
     target.kernels.linear.matmul(target.put(x), weight, out)
-    yield out, reference.matmul(target.as_multiplied(x), matrix, bias)[:, rows.start : rows.stop]
+    yield out, reference.matmul(target.as_multiplied(x), matrix, bias)
 
 
 def quantised(scheme: Scheme, target: CheckTarget) -> Pairs:

@@ -34,4 +34,4 @@ class ComposedBlocks:
         gated = batch.buffer("gated", gate_up.shape[1] // 2)
         self.norm_project(x, mlp.gate_up, batch, gate_up)
         self.rowwise.glu(gate_up, gated, mlp.gating)
-        self.project(gated, mlp.down, batch, out)
+        self.project(mlp.down_input(gated), mlp.down, batch, out)

@@ -8,13 +8,18 @@ from dovetail_kernels.cpu.lora import CpuLora
 from dovetail_kernels.cpu.recurrent.backend import CpuRecurrent
 from dovetail_kernels.cpu.rowwise.backend import CpuRowwise
 from dovetail_kernels.cpu.runtime.backend import CpuRuntime
+from dovetail_kernels.cpu.runtime.collectives import cpu_collectives
 from dovetail_kernels.cpu.sampling.backend import CpuSampling
 from dovetail_kernels.cpu.sampling.comparisons import CpuComparisons
 from dovetail_kernels.interface import Kernels, KVCacheDtype, Precision
+from dovetail_kernels.interface.runtime import Rendezvous
 
 
 def cpu_kernels(
-    threads: int, precision: Precision = "fast", kv_cache_dtype: KVCacheDtype = "auto"
+    threads: int,
+    precision: Precision = "fast",
+    kv_cache_dtype: KVCacheDtype = "auto",
+    rendezvous: Rendezvous | None = None,
 ) -> Kernels:
     runtime = CpuRuntime(threads)
     linear = CpuLinear(runtime, precision)
@@ -33,4 +38,5 @@ def cpu_kernels(
         comparisons=CpuComparisons(runtime),
         precision=precision,
         kv_cache_dtype=kv_cache_dtype,
+        collectives=cpu_collectives(rendezvous, runtime) if rendezvous else None,
     )

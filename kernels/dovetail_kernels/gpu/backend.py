@@ -6,6 +6,7 @@ import triton
 from dovetail_kernels.gpu.arrivals import ArrivalCounters
 from dovetail_kernels.gpu.attention.backend import TritonAttention
 from dovetail_kernels.gpu.blocks import TritonBlocks
+from dovetail_kernels.gpu.collectives import triton_collectives
 from dovetail_kernels.gpu.experts.backend import TritonExperts
 from dovetail_kernels.gpu.linear.backend import TritonLinear
 from dovetail_kernels.gpu.lora import TritonLora
@@ -17,6 +18,7 @@ from dovetail_kernels.gpu.sampling.comparisons import TorchComparisons
 from dovetail_kernels.gpu.sampling.step import TritonStep
 from dovetail_kernels.gpu.tuning.backend import TritonTuning
 from dovetail_kernels.interface import Kernels, KVCacheDtype, Precision
+from dovetail_kernels.interface.runtime import Rendezvous
 
 
 def triton_kernels(
@@ -25,6 +27,7 @@ def triton_kernels(
     precision: Precision = "fast",
     tuning_dir: str | None = None,
     kv_cache_dtype: KVCacheDtype = "auto",
+    rendezvous: Rendezvous | None = None,
 ) -> Kernels:
     """A row's results have the same bits whatever else is in its step.
 
@@ -58,4 +61,5 @@ def triton_kernels(
         step=TritonStep(linear, tuner, counters),
         tuning=tuning,
         kv_cache_dtype=kv_cache_dtype,
+        collectives=triton_collectives(rendezvous, runtime) if rendezvous else None,
     )

@@ -41,7 +41,7 @@ class TritonBlocks(ComposedBlocks):
             return
         gated = batch.buffer("gated", gate_up.out_features // 2)
         self.linear.multiply(self._normalise(x, gate_up), gate_up, gated, mlp.gating)
-        self.project(gated, mlp.down, batch, out)
+        self.project(mlp.down_input(gated), mlp.down, batch, out)
 
     def _normalise(self, x: PendingNorm, weight: TritonWeight) -> MatmulInput:
         """Run the norm, and return its result as the product by `weight` reads it."""

@@ -13,7 +13,7 @@ from dovetail_kernels.interface.linear import LinearKernels
 from dovetail_kernels.interface.lora import LoraKernels
 from dovetail_kernels.interface.recurrent import RecurrentKernels
 from dovetail_kernels.interface.rowwise import RowwiseKernels
-from dovetail_kernels.interface.runtime import Runtime
+from dovetail_kernels.interface.runtime import Collectives, Runtime
 from dovetail_kernels.interface.sampling import SamplingKernels
 from dovetail_kernels.interface.step import StepKernels
 from dovetail_kernels.interface.tuning import Tuning
@@ -47,6 +47,8 @@ class Kernels:
     """A back end whose launches cost little needs none."""
     tuning: Tuning | None = None
     """None if the back end has no tiles to choose among."""
+    collectives: Collectives | None = None
+    """None unless this is one of several ranks."""
     fp8_products: bool = False
     """Whether 16-bit activations are rounded to FP8 before FP8 weights multiply them."""
     kv_cache_dtype: KVCacheDtype = "auto"

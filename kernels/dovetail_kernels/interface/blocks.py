@@ -1,5 +1,6 @@
 """Runs of operations that a back end may fuse. `composed/blocks.py` has the default of each."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -41,6 +42,11 @@ class GatedWeights(NamedTuple):
     gate_up: PackedLinear
     down: PackedLinear
     gating: Gating
+    gather: Callable[[Tensor], Tensor] | None = None
+    """If the weights are one rank's rows: it turns their activations into those of all ranks."""
+
+    def down_input(self, gated: Tensor) -> Tensor:
+        return self.gather(gated) if self.gather else gated
 
 
 class BlockKernels(Protocol):

@@ -35,5 +35,5 @@ class ExpertKernels(Protocol):
 
         `logits` is fp32 `[rows, experts]`. The weights are stacks, and a LoRA stack has the entry
         `slot * experts + expert`. Unused experts are not read, a row of padding gets zeros, and
-        `out` may be `x`.
+        `out` may be `x`. It has a column for each row of `down`, which may be one rank's.
         """

@@ -21,12 +21,13 @@ class Weight:
 
 
 class LinearKernels(Protocol):
-    def pack(
-        self, matrix: Tensor | Quantised, bias: Tensor | None = None, rows: range | None = None
-    ) -> Weight:
-        """Copy an `[out_features, in_features]` matrix to the device, or just some of its `rows`.
+    def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight:
+        """Copy an `[out_features, in_features]` matrix to the device."""
 
-        Those rows are summed in the order of the whole matrix, so they give its bits.
+    def part_of(self, weight: Weight, whole_rows: int) -> Weight:
+        """The same memory, as some of the rows of a matrix that has `whole_rows`.
+
+        They are summed in the order of the whole matrix, so they give its bits.
         """
 
     def pack_stack(

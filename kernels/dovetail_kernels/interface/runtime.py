@@ -1,6 +1,7 @@
-"""The device itself: transfers, time marks and captures."""
+"""The device itself: transfers, time marks, captures, and gathering from other ranks."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -69,3 +70,51 @@ class Runtime(Protocol):
         Kernels and transfers follow it in order. Nothing else may touch its tensors before one of
         those, or before a wait for a later `mark`.
         """
+
+
+Bounds = tuple[int, ...]
+"""Rank `r` has the places from `bounds[r]` up to `bounds[r + 1]`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rendezvous:
+    """How one rank's back end finds those of the others. It takes over the descriptors."""
+
+    rank: int
+    size: int
+    host: str
+    """The address at which the others reach this rank. Nothing listens on any other."""
+    shares_memory: bool
+    """Whether all ranks are on one machine."""
+    file: int | None = None
+    """The descriptor of an empty file that all ranks have open, if they can."""
+    store_address: tuple[str, int] | None = None
+    """Without that file: where the first rank keeps the store of `torch.distributed`."""
+    store_socket: int | None = None
+    """On the first rank: the descriptor of a socket that is bound to that address."""
+
+
+class Collectives(Protocol):
+    """Copies between the ranks of a tensor-parallel group. None does any arithmetic on values.
+
+    Every rank makes the same calls in the same order, and each can be captured. Tensors have two
+    dimensions, and may be some of the columns of wider ones.
+    """
+
+    def gather(self, part: Tensor, bounds: Bounds, out: Tensor) -> None:
+        """An all-gather: each rank's `part` becomes its columns of `out`."""
+
+    def local_ids(self, ids: Tensor, bounds: Bounds, out: Tensor) -> None:
+        """The place of each int32 id among this rank's own. Another rank's gets the nearest."""
+
+    def gather_rows(self, part: Tensor, ids: Tensor, bounds: Bounds, out: Tensor) -> None:
+        """Each row of `out` becomes that row of `part` on the rank that has the row's id."""
+
+    def broadcast(self, x: Tensor) -> None:
+        """Replace a contiguous tensor with the first rank's."""
+
+    def seconds(self) -> Callable[[], float]:
+        """Queue a reading of the time that all calls so far have taken, with their waits."""
+
+    def abort(self) -> None:
+        """Stop waiting for the others. Any thread may call this, and no later result is valid."""

@@ -36,8 +36,8 @@ def test_a_new_method_mixes_with_floats_and_needs_no_change_to_a_layer(tiny_mode
     converted = []
     take_matrix = source.weights.take_matrix
 
-    def take_some_as_lists(name, rows, columns):
-        matrix = take_matrix(name, rows, columns)
+    def take_some_as_lists(name, rows, columns, selected):
+        matrix = take_matrix(name, rows, columns, selected)
         if not any(part in name for part in ("q_proj", "k_proj", "up_proj", "lm_head")):
             return matrix
         converted.append(name)

@@ -115,7 +115,7 @@ def watch_the_device(engine):
     runtime.download = noting("W", download)
     runtime.seconds = noting("W", runtime.seconds)
     worker.runner.forward = noting("S", worker.runner.forward)
-    worker.drafter._runner.forward = noting("D", worker.drafter._runner.forward)
+    worker.drafter.runner.forward = noting("D", worker.drafter.runner.forward)
     return log
 
 
@@ -389,7 +389,7 @@ def test_running_out_of_memory_loses_no_earlier_token_and_no_page(build, no_matc
     asked = request("a", random_prompt(20), max_tokens=60, logprobs=1, **NOISY)
     expected = answers(build(pair, drafts=False), asked)["a"].outputs
     worker = engine.executor.worker
-    runner = worker.runner if part == "model" else worker.drafter._runner
+    runner = worker.runner if part == "model" else worker.drafter.runner
     outputs = submit(engine, asked) + engine.step() + engine.step()
     with mock.patch.object(runner, "forward", side_effect=torch.OutOfMemoryError) as exhausted:
         for _ in range(20):  # This is far enough to need another page.

@@ -209,7 +209,7 @@ def test_a_draft_model_that_runs_out_of_memory_costs_only_its_drafts(
 ):
     engine = eager(engine_for(tiny_model(), speculation="draft", draft_model=tiny_model()))
     exhausted = mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory."))
-    monkeypatch.setattr(engine.executor.worker.drafter._runner, "forward", exhausted)
+    monkeypatch.setattr(engine.executor.worker.drafter.runner, "forward", exhausted)
     asked = request("a", random_prompt(20), max_tokens=6)
     assert answers(engine, asked) == answers(engine_for(tiny_model()), asked)
     assert (exhausted.called, counts(engine)) == (True, [0, 0])

@@ -43,14 +43,10 @@ def test_some_rows_of_a_matrix_give_the_bits_of_the_whole(kernels, name, monkeyp
     bias = torch.randn(100).bfloat16()
     x = random_inputs(kernels, 1024)
     whole = product(kernels, x, kernels.linear.pack(matrix, bias))
-    part = product(kernels, x, kernels.linear.pack(matrix, bias, range(37, 70)))
+    rows = torch.arange(37, 70)
+    some = kernels.linear.pack(matrix.select(rows) if name in SCHEMES else matrix[rows], bias[rows])
+    part = product(kernels, x, kernels.linear.part_of(some, whole_rows=100))
     assert torch.equal(part, whole[:, 37:70])
-
-
-@pytest.mark.parametrize("rows", [range(0), range(-1, 3), range(2, 9)], ids=str)
-def test_rows_that_a_matrix_lacks_are_refused(kernels, rows):
-    with pytest.raises(ValueError, match="is not some of a matrix's 8 rows"):
-        kernels.linear.pack(random_matrix("bf16", 8, 32), rows=rows)
 
 
 @pytest.mark.parametrize("name", FORMATS)

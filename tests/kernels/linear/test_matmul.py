@@ -208,9 +208,8 @@ def test_the_rule_for_float_tiles_gives_those_published_for_qwen3_8b(shape, publ
 
 def test_rows_of_a_taller_matrix_are_another_problem(kernels):
     """Their spans of K follow the whole matrix, so they need other variants of the kernel."""
-    matrix = matrix_of("Q4_0", BF16, 32768, 1024)
-    part = kernels.linear.pack(matrix, rows=range(16))
-    whole = kernels.linear.pack(matrix.select(torch.arange(16)))
+    whole = kernels.linear.pack(matrix_of("Q4_0", BF16, 16, 1024))
+    part = kernels.linear.part_of(whole, whole_rows=32768)
     x = kernels.linear.input_for(activations(kernels, BF16, 1, 1024), part)
     out = blank(x.values, 1, 16)
     assert len({MatmulProblem.of(x, each, None, out, H100).name for each in (part, whole)}) == 2

@@ -30,6 +30,15 @@ def _stays_quantised(stored: GGUFTensor) -> bool:
     return stored.kind in GGUF_SCHEMES and len(stored.shape) > 1
 
 
+def _matrix(stored: GGUFTensor, rows: np.ndarray, selected: Tensor | None) -> Matrix:
+    """From the bytes of its rows, of which only those selected are decoded."""
+    if selected is not None:
+        rows = rows[selected.numpy()]
+    if not _stays_quantised(stored):
+        return Matrix(FloatMethod(), to_floats(stored.kind, rows))
+    return Matrix(BlockMethod(GGUF_SCHEMES[stored.kind]), to_quantised(stored.kind, rows))
+
+
 class GGUFWeights:
     def __init__(self, files: GGUFFiles, head_dim: int) -> None:
         self._path = files.path
@@ -58,23 +67,24 @@ class GGUFWeights:
         stored = self._claim(name, shape)
         return to_floats(stored.kind, self._rows(name, stored)).view(shape)
 
-    def take_matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        if name not in self or not _stays_quantised(self._unread[name]):
-            return Matrix(FloatMethod(), self.take(name, rows, columns))
+    def take_matrix(
+        self, name: str, rows: int, columns: int, selected: Tensor | None = None
+    ) -> Matrix:
         stored = self._claim(name, (rows, columns))
-        blocks = to_quantised(stored.kind, self._rows(name, stored))
-        return Matrix(BlockMethod(blocks.scheme), blocks)
+        return _matrix(stored, self._rows(name, stored), selected)
 
     def take_stack(
-        self, name: str, count: int, rows: int, columns: int, transposed: bool = False
+        self,
+        name: str,
+        count: int,
+        rows: int,
+        columns: int,
+        transposed: bool = False,
+        selected: Tensor | None = None,
     ) -> list[Matrix]:
         assert not transposed
         stored = self._claim(name, (count, rows, columns))
-        blocks = np.split(stored.map(), count)
-        if not _stays_quantised(stored):
-            return [Matrix(FloatMethod(), to_floats(stored.kind, part)) for part in blocks]
-        method = BlockMethod(GGUF_SCHEMES[stored.kind])
-        return [Matrix(method, to_quantised(stored.kind, part)) for part in blocks]
+        return [_matrix(stored, part, selected) for part in np.split(stored.map(), count)]
 
     def discard(self, *prefixes: str) -> None:
         self._unread = {n: s for n, s in self._unread.items() if not n.startswith(prefixes)}

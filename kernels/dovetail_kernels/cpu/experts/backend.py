@@ -44,8 +44,9 @@ class CpuExperts:
         self.permute(x, routing, copies)
         self._project(copies, experts.gate_up, routing, gate_up)
         self._rowwise.glu(gate_up, gated, experts.gating)
-        self._project(gated, experts.down, routing, copies)
-        self.combine(copies, routing, out)
+        results = for_copies("expert_rows", out.shape[1])
+        self._project(experts.down_input(gated), experts.down, routing, results)
+        self.combine(results, routing, out)
 
     def _project(self, x: Tensor, linear: PackedLinear, routing: Routing, out: Tensor) -> None:
         for stack, columns in zip(linear.weights, out.split(linear.widths, dim=1), strict=True):

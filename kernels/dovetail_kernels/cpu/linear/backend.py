@@ -19,13 +19,14 @@ class CpuLinear:
         self._runtime = runtime
         self._precision = precision
 
-    def pack(
-        self, matrix: Tensor | Quantised, bias: Tensor | None = None, rows: range | None = None
-    ) -> Weight:
-        matrix, bias = shapes.take_rows(matrix, bias, rows)
+    def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight:
         weight = matmul.new_weight(self._runtime.arena, matrix, bias, self._tile_for(matrix))
         self._runtime.run(*matmul.pack(matrix, weight))
-        return replace(weight, rows=rows)
+        return weight
+
+    def part_of(self, weight: Weight, whole_rows: int) -> Weight:
+        """Each output is one running sum, however many others there are."""
+        return weight
 
     def pack_stack(
         self, matrices: Sequence[Tensor | Quantised], biases: Tensor | None = None
@@ -40,7 +41,6 @@ class CpuLinear:
         self, weight: Weight, matrix: Tensor | Quantised, bias: Tensor | None = None
     ) -> None:
         weight = shapes.narrow(weight, PanelWeight)
-        matrix, bias = shapes.take_rows(matrix, bias, weight.rows)
         shapes.replacement(weight, weight.scheme or weight.data.dtype, weight.order, matrix, bias)
         if weight.scheme:
             weight.data.zero_()  # Packing sets some bits of a byte at a time.

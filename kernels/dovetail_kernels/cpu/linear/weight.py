@@ -21,8 +21,6 @@ class PanelWeight(Weight):
     """The form of the `fast` tile that multiplies by it, if one does."""
     spill: Tensor | None = None
     """If its panels are compact: room for what their chunks cannot hold, which they point into."""
-    rows: range | None = None
-    """Which rows of a matrix it has, unless it has them all."""
 
     @property
     def panel_size(self) -> int:

@@ -14,8 +14,11 @@ from dovetail_kernels.cpu.runtime.native import I32, I64, Signed, call_llvm
 _MACHINE = platform.machine()
 _FUTEX_CALLS = {"x86_64": 202, "aarch64": 98}
 _FUTEX = _FUTEX_CALLS.get(_MACHINE) if platform.system() == "Linux" else None
+_WAIT_SHARED = 0
+_WAKE_SHARED = 1
 _WAIT_PRIVATE = 128
 _WAKE_PRIVATE = 129
+_NAP_NANOSECONDS = 50_000_000
 _POLL_MICROSECONDS = 200  # Where there is no futex, a sleeper looks again this often.
 
 
@@ -80,10 +83,10 @@ def microseconds(_: Any) -> Signed:
     return types.int64(), emit
 
 
-def _emit_futex(builder: Any, word: Any, operation: int, value: Any) -> None:
+def _emit_futex(builder: Any, word: Any, operation: int, value: Any, timeout: Any = None) -> None:
     kind = ir.FunctionType(I64, [I64], var_arg=True)
     syscall = cgutils.get_or_insert_function(builder.module, kind, "syscall")
-    builder.call(syscall, [I64(_FUTEX), word, I64(operation), value, I64(0)])
+    builder.call(syscall, [I64(_FUTEX), word, I64(operation), value, timeout or I64(0)])
 
 
 @intrinsic
@@ -104,5 +107,29 @@ def wake_all(_: Any, word: Any) -> Signed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         if _FUTEX:
             _emit_futex(builder, args[0], _WAKE_PRIVATE, I64(2**31 - 1))
+
+    return types.void(word), emit
+
+
+@intrinsic
+def nap_on_shared(_: Any, word: Any, value: Any) -> Signed:
+    """`sleep_on`, for a word that processes share. It lasts a twentieth of a second at most."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        if _FUTEX:
+            timespec = ir.Constant.literal_array([I64(0), I64(_NAP_NANOSECONDS)])
+            timeout = cgutils.alloca_once_value(builder, timespec)
+            _emit_futex(builder, args[0], _WAIT_SHARED, args[1], timeout)
+        else:
+            call_llvm(builder, "usleep", I32, I32(_POLL_MICROSECONDS))
+
+    return types.void(word, types.int64), emit
+
+
+@intrinsic
+def wake_all_shared(_: Any, word: Any) -> Signed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        if _FUTEX:
+            _emit_futex(builder, args[0], _WAKE_SHARED, I64(2**31 - 1))
 
     return types.void(word), emit

@@ -27,6 +27,8 @@ class CpuRuntime:
     def __init__(self, threads: int) -> None:
         self._pool = ThreadPool(threads)
         self._captured: list[Launch] | None = None
+        self._before_last_call: list[Callable[[], object]] = []
+        """While capturing: what a replay does before the launches in `_captured`."""
         self._waits_for_replays = True
         self.threads = self._pool.threads
         self.arena = Arena()
@@ -38,14 +40,25 @@ class CpuRuntime:
         else:
             self._captured += launches
 
+    def call(self, function: Callable[[], object]) -> None:
+        """Run Python in its turn among the launches. A capture is cut in two there."""
+        if self._captured is None:
+            self._pool.wait()
+            function()
+        else:
+            program = Program(self._captured).keep_alive(self._captured)
+            self._before_last_call += [functools.partial(self._pool.run, program), function]
+            self._captured = []
+
     def capture(self, operations: Callable[[], object]) -> Callable[[], object]:
         self._captured = []
         try:
             operations()
             program = Program(self._captured).keep_alive(self._captured)
-            return functools.partial(self._replay, program)
+            return functools.partial(self._replay, self._before_last_call, program)
         finally:
             self._captured = None
+            self._before_last_call = []
 
     def start(self, replay: Callable[[], object]) -> None:
         """The workers begin, and the calling thread joins them when it next needs the device."""
@@ -55,7 +68,9 @@ class CpuRuntime:
         finally:
             self._waits_for_replays = True
 
-    def _replay(self, program: Program) -> None:
+    def _replay(self, before: list[Callable[[], object]], program: Program) -> None:
+        for part in before:
+            part()
         self._pool.run(program, self._waits_for_replays)
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:

@@ -224,6 +224,16 @@ def stack(_: Any, count: Any, dtype: Any) -> Signed:
 
 
 @intrinsic
+def copy_bytes(_: Any, source: Any, target: Any, count: Any) -> Signed:
+    """The C library's `memcpy`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.raw_memcpy(builder, args[1], args[0], args[2], 1)
+
+    return types.void(source, target, types.int64), emit
+
+
+@intrinsic
 def call_task(_: Any, code: Any, arguments: Any, task: Any) -> Signed:
     """Call the C function `void code(arguments, task)`, given by its address."""
 

@@ -54,7 +54,7 @@ class TritonExperts:
 
         shapes.mix(x, logits, gate, experts, batch, out)
         routed = RoutedRows(logits, batch.positions, gate, self._counters)
-        gate_up, down, gating = experts
+        gate_up, down, gating, _ = experts
         adapters = batch.adapters if down.lora else None
         gated = for_copies("expert_gated", sum(gate_up.widths) // 2)
         copies = for_copies("expert_rows", x.shape[1])
@@ -70,12 +70,14 @@ class TritonExperts:
             self._adapt(copies, gate_up, entries, projected)
             self._rowwise.glu(projected, gated, gating)
 
+        gated = experts.down_input(gated)
+        results = for_copies("expert_rows", out.shape[1])
         if adapters is None and len(down.weights) == 1:
-            self._multiply(gated, down.weights[0], routed, copies, is_first=False, combined=out)
+            self._multiply(gated, down.weights[0], routed, results, is_first=False, combined=out)
         else:
-            self._project(gated, down, routed, copies, is_first=False)
-            self._adapt(gated, down, entries, copies)
-            combine(copies, routed, out)
+            self._project(gated, down, routed, results, is_first=False)
+            self._adapt(gated, down, entries, results)
+            combine(results, routed, out)
 
     def _project(
         self, x: Tensor, linear: PackedLinear, routed: RoutedRows, out: Tensor, is_first: bool

@@ -37,11 +37,7 @@ class TritonLinear:
         self._chip = current_chip()
         self.fp8_products = precision == "fast" and self._chip.has_fp8
 
-    def pack(
-        self, matrix: Tensor | Quantised, bias: Tensor | None = None, rows: range | None = None
-    ) -> TritonWeight:
-        whole_rows = matrix.shape[0]
-        matrix, bias = shapes.take_rows(matrix, bias, rows)
+    def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> TritonWeight:
         scheme = None
         order = None
         if isinstance(matrix, Quantised):
@@ -59,9 +55,11 @@ class TritonLinear:
             bias=bias,
             scheme=scheme,
             order=order,
-            whole_rows=whole_rows,
-            rows=rows,
+            whole_rows=matrix.shape[0],
         )
+
+    def part_of(self, weight: Weight, whole_rows: int) -> Weight:
+        return replace(shapes.narrow(weight, TritonWeight), whole_rows=whole_rows)
 
     def pack_stack(
         self, matrices: Sequence[Tensor | Quantised], biases: Tensor | None = None
@@ -77,7 +75,6 @@ class TritonLinear:
         self, weight: Weight, matrix: Tensor | Quantised, bias: Tensor | None = None
     ) -> None:
         weight = shapes.narrow(weight, TritonWeight)
-        matrix, bias = shapes.take_rows(matrix, bias, weight.rows)
         shapes.replacement(weight, weight.scheme or weight.data.dtype, weight.order, matrix, bias)
         if weight.bias is not None:
             weight.bias.copy_(torch.zeros(()) if bias is None else bias)

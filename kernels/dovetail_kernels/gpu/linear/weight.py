@@ -30,8 +30,6 @@ class TritonWeight(Weight):
     """As in `Quantised`."""
     whole_rows: int
     """The row count of the whole matrix, which fixes the order of each sum."""
-    rows: range | None = None
-    """Which of those rows it has, unless it has them all."""
 
     @functools.cached_property
     def layout(self) -> RowLayout | None:

@@ -1,0 +1,38 @@
+"""Keeps a rank on one NUMA node. Linux puts a page on the node of the thread that first writes it,
+so the rank's weights and KV cache follow its threads.
+"""
+
+import contextlib
+import os
+from pathlib import Path
+
+_NODES = Path("/sys/devices/system/node")
+
+
+def _cores_in(listing: str) -> set[int]:
+    """Read a list such as `0-3,8`."""
+    runs = (run.split("-") for run in listing.strip().split(",") if run)
+    return {core for run in runs for core in range(int(run[0]), int(run[-1]) + 1)}
+
+
+def node_cores(nodes: Path = _NODES) -> list[set[int]]:
+    """The cores that this process may use, for each node that has any."""
+    allowed = os.sched_getaffinity(0)
+    folders = sorted(nodes.glob("node[0-9]*"), key=lambda folder: int(folder.name[4:]))
+    each = (_cores_in((folder / "cpulist").read_text()) & allowed for folder in folders)
+    return [cores for cores in each if cores]
+
+
+def pin_to_node(place: int, places: int, nodes: Path = _NODES) -> int | None:
+    """Pin all threads, and so those that they start. A machine's `places` take its nodes in turn.
+
+    It returns each rank's share of the node's cores, or None on a machine that has only one node.
+    """
+    choices = node_cores(nodes)
+    if len(choices) < 2:
+        return None
+    cores = choices[place % len(choices)]
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cores)
+    return max(len(cores) // -(-places // len(choices)), 1)
