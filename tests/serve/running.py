@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[2]
 ENGINE = "ServeReplica:dovetail:Engine"
 INGRESS = "ServeReplica:dovetail:Ingress"
 STAGE = "ray::StageActor"
+RANK = "ray::RankActor"
 
 # The kernel gives no socket one of these unasked, and Ray uses 10002-19999 and 30000-32500.
 PORTS = range(20000, 30000)

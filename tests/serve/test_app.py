@@ -31,6 +31,8 @@ def configs(monkeypatch, tmp_path):
         ({"num_cpus": 1}, [{"CPU": 8}, {"GPU": 1}], False),
         ({"stages": 2}, [{"GPU": 1}], False),
         ({"stages": 2}, [{"GPU": 1}, {"GPU": 1}], True),
+        ({"stages": 2, "tensor_parallel_size": 2}, [{"GPU": 3}], False),
+        ({"stages": 2, "tensor_parallel_size": 2}, [{"GPU": 4}], True),
     ],
 )
 def test_an_update_starts_a_new_engine_first_only_if_one_fits(configs, settings, free, surges):
@@ -55,6 +57,7 @@ def test_the_ingress_outlasts_an_engines_drain_and_the_wait_for_another(configs)
         (8, {}, [1, 1, 1]),
         (1, {}, [0.33] * 3),
         (2, {}, [0.5] * 3),
+        (3, {"tensor_parallel_size": 2}, [1, 0.5, 0.5]),
         (1, {"num_gpus": 0.8}, [0.8, 0.1, 0.1]),
     ],
 )

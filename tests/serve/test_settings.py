@@ -73,7 +73,7 @@ def test_a_misspelt_variable_is_refused_but_those_of_kubernetes_pass(monkeypatch
         ("", "settings.yaml has none"),
         ("{model: m, port:1}", "Unknown setting port:1."),
         ("model: m\nchat_template_date: 2026-02-30", "day is out of range"),
-        ("model: m\ntensor-parallel-size: 2", "parallelism. To split a model, use stages."),
+        ("model: m\ndecode-context-parallel-size: 2", "split a model, use tensor_parallel_size."),
     ],
 )
 def test_a_bad_file_is_refused_in_one_line(tmp_path, text, words):
@@ -142,17 +142,17 @@ def test_a_syntax_error_does_not_show_the_key(tmp_path):
 
 def test_vllms_names_work_in_every_source_and_keep_its_rank(tmp_path, monkeypatch):
     file = tmp_path / "settings.yaml"
-    file.write_text("model: m\nmax-num-seqs: 1\nmax_batch_tokens: 1\ntensor-parallel-size: 4\n")
+    file.write_text("model: m\nmax-num-seqs: 1\nmax_batch_tokens: 1\nnnodes: 4\n")
     monkeypatch.setenv("DOVETAIL_MAX_NUM_BATCHED_TOKENS", "2K")
-    arguments = {"max_batch_size": "3", "tensor_parallel_size": "1", "enable_prefix_caching": "no"}
+    arguments = {"max_batch_size": "3", "nnodes": "1", "enable_prefix_caching": "no"}
     settings = load_settings(arguments, file)
     assert (settings.max_batch_size, settings.max_batch_tokens) == (3, 2048)
     assert settings.prefix_cache is False
 
 
 def test_a_refusal_spells_the_remedy_as_its_source_does(monkeypatch):
-    monkeypatch.setenv("DOVETAIL_TENSOR_PARALLEL_SIZE", "4")
-    with pytest.raises(SettingsError, match=r"^DOVETAIL_TENSOR_PARALLEL_SIZE=4 .* DOVETAIL_STAGES"):
+    monkeypatch.setenv("DOVETAIL_CPU_OFFLOAD_GB", "4")
+    with pytest.raises(SettingsError, match=r"^DOVETAIL_CPU_OFFLOAD_GB=4 .* DOVETAIL_STAGES"):
         load_settings({"model": "m"})
 
 

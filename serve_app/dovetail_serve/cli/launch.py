@@ -22,6 +22,7 @@ from dovetail_serve.cli.banner import banner
 from dovetail_serve.cli.ports import cannot_listen, reserved_port
 from dovetail_serve.cluster import local, ray_compat
 from dovetail_serve.cluster.addresses import authority
+from dovetail_serve.cluster.degree import check_ranks
 from dovetail_serve.cluster.messages import ModelState
 from dovetail_serve.cluster.training.state import StateStore
 from dovetail_serve.settings import Settings, SettingsError
@@ -39,6 +40,8 @@ def serve_until_stopped(settings: Settings, address: str | None) -> None:
     _stop_on_signals()
     cluster = _joined_cluster(settings, address) if address else _own_cluster(settings)
     with contextlib.ExitStack() as afterwards, cluster:
+        if address and any(each.tensor_parallel_size > 1 for each in settings.each_model()):
+            _check_on_the_head(settings)
         application = build(settings, private_cluster=address is None)
         _refuse_if_deployed()  # Outside the `try`, which would delete the other's application.
         try:
@@ -60,6 +63,13 @@ def serve_until_stopped(settings: Settings, address: str | None) -> None:
             raise
 
 
+def _check_on_the_head(settings: Settings) -> None:
+    """Otherwise a size that the model does not allow would first wait for its nodes."""
+    from dovetail_serve.cluster import joining
+
+    joining.check_model(settings)
+
+
 def _stop_on_signals() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
@@ -74,6 +84,7 @@ def _remove_runs(settings: Settings, runs: list[str]) -> None:
 
 def _fetch(settings: Settings) -> None:
     files = find_files(settings.model, settings.revision)
+    check_ranks(settings)
     files.fetch_weights()
     if settings.draft_model and settings.speculation != "off" and not files.pooling:
         find_files(settings.draft_model).fetch_weights()

@@ -14,6 +14,7 @@ from ray import serve
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_serve.cluster import placement, ray_compat
 from dovetail_serve.cluster.addresses import listens_on_loopback
+from dovetail_serve.cluster.degree import check_ranks
 from dovetail_serve.settings import Settings, SettingsError, load_settings
 
 
@@ -57,16 +58,17 @@ def check_model(settings: Settings) -> None:
     weights, so they are not looked for. Of several models, it is enough that one can be found.
     """
     look = ray.remote(_find_model).options(**placement.INGRESS)
-    errors = [ray.get(look.remote(each.model, each.revision)) for each in settings.each_model()]
+    errors = [ray.get(look.remote(each)) for each in settings.each_model()]
     if all(errors):
         raise next(filter(None, errors))
 
 
-def _find_model(model: str, revision: str | None) -> ModelError | None:
+def _find_model(settings: Settings) -> ModelError | None:
     from dovetail_engine.loader.files import find_files
 
     try:
-        find_files(model, revision)
+        find_files(settings.model, settings.revision)
+        check_ranks(settings)
     except ModelError as error:
         return ModelError(str(error))  # Raised, Ray would add a traceback.
     return None

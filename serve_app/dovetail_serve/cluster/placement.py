@@ -25,7 +25,9 @@ def resolve_devices(each: Sequence[Settings], cluster_can_grow: bool) -> list[Se
     each = _with_share(each, _gpu_share(each, cards))
     if shortage := _shortage(each, advertised):
         if not cluster_can_grow:
-            raise SettingsError(f"{shortage} See num_gpus, num_cpus, stages and min_replicas.")
+            raise SettingsError(
+                f"{shortage} See num_gpus, num_cpus, stages, tensor_parallel_size and min_replicas."
+            )
         log.warning("%s They will wait for the cluster to grow.", shortage)
     return each
 
@@ -56,13 +58,19 @@ def _with_device(settings: Settings, gpus: float) -> Settings:
 
 
 def _least_actors(settings: Settings) -> int:
-    return settings.stages * max(settings.min_replicas, 1)
+    return settings.actors_per_replica * max(settings.min_replicas, 1)
 
 
 def _with_share(each: Sequence[Settings], share: float) -> list[Settings]:
-    """Give `share` of a GPU to the models on cuda that name none."""
+    """Give `share` of a GPU to the models on cuda that name none. A rank gets a whole one."""
+
+    def default(settings: Settings) -> float:
+        if settings.device != "cuda":
+            return 0.0
+        return 1.0 if settings.tensor_parallel_size > 1 else share
+
     return [
-        settings.model_copy(update={"num_gpus": share if settings.device == "cuda" else 0.0})
+        settings.model_copy(update={"num_gpus": default(settings)})
         if settings.num_gpus is None
         else settings
         for settings in each
@@ -93,17 +101,18 @@ def engine_resources(settings: Settings) -> dict[str, Any]:
 
 
 def has_room_for_an_engine(settings: Settings, each: Sequence[Settings]) -> bool:
-    """Tell whether the nodes that are running now could take every stage of one more replica."""
+    """Tell whether the nodes that are running now could take every actor of one more replica."""
     needs = _needs(settings)
     if not needs:
         return True
     if settings.num_gpus:  # Ray reports only the sum of what is free on a node's cards.
         cards = int(ray.cluster_resources().get("GPU", 0))
-        if not gpu_packing.fits([*_shares(each), [settings.num_gpus] * settings.stages], cards):
+        another = [settings.num_gpus] * settings.actors_per_replica
+        if not gpu_packing.fits([*_shares(each), another], cards):
             return False
     nodes = ray_compat.free_resources_by_node()
     places = sum(min(free.get(name, 0) // needs[name] for name in needs) for free in nodes)
-    return places >= settings.stages
+    return places >= settings.actors_per_replica
 
 
 def node_for_an_engine(settings: Settings) -> str | None:
@@ -121,19 +130,30 @@ def _needs(settings: Settings) -> dict[str, float]:
 
 
 def replica_bundles(settings: Settings) -> list[dict[str, float]]:
-    """Give a bundle for each stage."""
+    """Give a bundle for each rank of each stage."""
     bundle = {"CPU": 0.001} | _needs(settings)  # A bundle must ask for something.
-    return [dict(bundle) for _ in range(settings.stages)]
+    return [dict(bundle) for _ in range(settings.actors_per_replica)]
+
+
+def bundles_by_stage(settings: Settings) -> list[list[int]]:
+    """In a replica: the bundles of each stage's ranks, which share a node where they can."""
+    size = settings.tensor_parallel_size
+    bundles = list(range(settings.actors_per_replica))
+    if size > 1 and settings.stages > 1:
+        group = ray.util.get_current_placement_group()
+        nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        bundles.sort(key=lambda bundle: (nodes[bundle] != nodes[0], nodes[bundle]))
+    return [bundles[first : first + size] for first in range(0, len(bundles), size)]
 
 
 def bundle_strategy(settings: Settings) -> str:
-    """GPU stages are packed onto few nodes, and CPU stages are spread out."""
-    return "PACK" if settings.num_gpus else "SPREAD"
+    """Ranks and GPU stages are packed onto few nodes. CPU stages alone are spread out."""
+    return "PACK" if settings.num_gpus or settings.tensor_parallel_size > 1 else "SPREAD"
 
 
 def stage_bundles(settings: Settings) -> dict[str, Any]:
-    """Give the deployment's options for its stages."""
-    if settings.stages == 1:
+    """Give the deployment's options for its stages and ranks."""
+    if settings.actors_per_replica == 1:
         return {}
     return {
         "placement_group_bundles": replica_bundles(settings),
@@ -142,11 +162,11 @@ def stage_bundles(settings: Settings) -> dict[str, Any]:
 
 
 def engine_options(settings: Settings) -> EngineOptions:
-    """Give the options of a replica or stage on this node, with its share of cores and GPU."""
+    """Give the options of a replica's actor on this node, with its share of cores and GPU."""
     share = settings.gpu_memory_utilization
     if settings.num_gpus and settings.num_gpus < 1:
         # Ray puts other work on the rest of the GPU, and does not divide its memory.
         share = min(share, EngineOptions.gpu_memory_utilization * settings.num_gpus)
     return dataclasses.replace(
-        settings.engine_options(), threads=settings.local_threads(), gpu_memory_utilization=share
+        settings.engine_options(), threads=settings.engine_threads(), gpu_memory_utilization=share
     )

@@ -31,36 +31,43 @@ from dovetail_serve.cluster.messages import (
     ReplicaStatus,
 )
 from dovetail_serve.cluster.training.orders import Order, OrderResult
+from dovetail_serve.cluster.watching import Watched, first_loss
 from dovetail_serve.logs import log_to_stderr
 from dovetail_serve.settings import Settings
 
 if TYPE_CHECKING:
     from dovetail_engine.core.engine import Engine
     from dovetail_engine.identity import EngineIdentity
-    from dovetail_serve.cluster.stages import StageActors
 
 log = logging.getLogger(__name__)
 
 
 def load_replica(
-    settings: Settings, replica: str
-) -> tuple["Engine", "EngineIdentity", "StageActors | None"]:
+    settings: Settings, replica: str, number: int = 0
+) -> tuple["Engine", "EngineIdentity", list[Watched]]:
+    """`number` counts the replicas of its node. It also returns the other stages and ranks."""
     # Imported here, so that the process that builds the application needs no torch.
     from dovetail_engine.builder import load_engine
     from dovetail_engine.identity import EngineIdentity
     from dovetail_engine.loader.checkpoint import Checkpoint
+    from dovetail_serve.cluster.ranks import RankActors
     from dovetail_serve.cluster.sampler_pool import ActorPool
     from dovetail_serve.cluster.stages import StageActors
 
     metrics = EngineMetrics(settings.model_names[0], replica, settings.stages)
-    remote_stages = StageActors(settings, metrics) if settings.stages > 1 else None
+    bundles = placement.bundles_by_stage(settings)
+    remote_stages = StageActors(settings, metrics, bundles, number) if len(bundles) > 1 else None
+    remote_ranks = RankActors(settings, 0, bundles[0], number) if len(bundles[0]) > 1 else None
     checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
+    checkpoint.check_ranks(settings.tensor_parallel_size)
     pool = ActorPool(settings, metrics.sampler_restarts.inc)
     options = placement.engine_options(settings)
-    engine = load_engine(checkpoint, options, metrics, pool, remote_stages, paced=True)
+    ranks = remote_ranks.connect() if remote_ranks else None
+    engine = load_engine(checkpoint, options, metrics, pool, remote_stages, paced=True, ranks=ranks)
     if not checkpoint.pooling:
         engine.warm_up()
-    return engine, EngineIdentity(checkpoint, options, engine), remote_stages
+    watched: list[Watched] = [each for each in (remote_stages, remote_ranks) if each]
+    return engine, EngineIdentity(checkpoint, options, engine), watched
 
 
 class EngineReplica:
@@ -79,7 +86,7 @@ class EngineReplica:
         self.server: EngineServer | None = None
         self._cause = ""
         self._retrying: asyncio.Task[None] | None = None
-        self._stage_watch: asyncio.Task[None] | None = None
+        self._watch: asyncio.Task[None] | None = None
         self._ingress_deaths = functools.cache(
             lambda name: asyncio.create_task(ray_compat.wait_for_replica_death(name, HEARTBEAT_S))
         )
@@ -133,9 +140,10 @@ class EngineReplica:
         return any(peer.version != context.code_version and not peer.failure for peer in reports)
 
     async def _start(self) -> None:
+        number = self._context.rank.local_rank if self._context.rank else 0
         try:
-            engine, identity, remote_stages = await asyncio.to_thread(
-                load_replica, self._settings, self._name
+            engine, identity, watched = await asyncio.to_thread(
+                load_replica, self._settings, self._name, number
             )
         except Exception as error:
             if not self._settings.has_neighbours:
@@ -156,9 +164,9 @@ class EngineReplica:
         )
         await server.start()
         self.server = server
-        if remote_stages:
-            self._stage_watch = asyncio.create_task(remote_stages.first_loss())
-            self._stage_watch.add_done_callback(lambda _: server.fail("has lost one of its stages"))
+        if watched:
+            self._watch = asyncio.create_task(first_loss(watched, self._settings))
+            self._watch.add_done_callback(lambda _: server.fail("has lost a stage or a rank"))
 
     async def _start_later(self) -> None:
         pause = RELOAD_S

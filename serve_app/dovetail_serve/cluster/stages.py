@@ -6,9 +6,9 @@ open on each stage, which brings back its timing, the tokens from the last, and 
 
 import asyncio
 import collections
-import contextlib
 import itertools
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -22,13 +22,14 @@ from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.step import ModelOutput
 from dovetail_engine.protocol.timings import StageTiming
+from dovetail_engine.ranks.group import RankGroup, starting
 from dovetail_engine.telemetry.metrics import EngineMetrics
 from dovetail_engine.worker.handlers import run_command
 from dovetail_engine.worker.loading import ModelSource, load_shard, start_worker
 from dovetail_engine.worker.worker import ModelShard, Worker
 from dovetail_serve.cluster import placement
 from dovetail_serve.cluster.garbage import collect_garbage_less_often
-from dovetail_serve.cluster.messages import FROZEN_S, HEARTBEAT_S
+from dovetail_serve.cluster.ranks import RankActors
 from dovetail_serve.cluster.sampler_pool import ActorPool
 from dovetail_serve.logs import log_to_stderr
 from dovetail_serve.settings import Settings
@@ -44,7 +45,15 @@ class StageReport(NamedTuple):
 class StageActor:
     """The replica calls `load` on every stage, and `start` with what all of them have room for."""
 
-    def __init__(self, settings: Settings, index: int, following: Any) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        index: int,
+        following: Any,
+        bundles: Sequence[int] = (),
+        replica: int = 0,
+    ) -> None:
+        """With several `bundles`, it is the first of its stage's ranks, and starts the others."""
         log_to_stderr()
         self._settings = settings
         self._index = index
@@ -54,19 +63,14 @@ class StageActor:
             collections.defaultdict(asyncio.Future)
         )
         self._restarts = 0
+        self._ranks = RankActors(settings, index, bundles, replica) if len(bundles) > 1 else None
+        self._group: RankGroup | None = None
         self._shard: ModelShard | None = None
         self._worker: Worker | None = None
 
     async def load(self) -> Capacity | ModelError:
-        settings = self._settings
-        options = placement.engine_options(self._settings)
         try:
-            checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
-            source = ModelSource.open(checkpoint, options)
-            pool = ActorPool(settings, self._count_restart)
-            self._shard, capacity = await asyncio.to_thread(
-                load_shard, source, options, self._index, pool
-            )
+            self._shard, capacity = await asyncio.to_thread(self._load)
         except ModelError as error:
             return ModelError(f"Stage {self._index}: {error}")  # Raised, Ray would add a traceback.
         return capacity
@@ -74,8 +78,9 @@ class StageActor:
     async def start(self, capacity: Capacity) -> ModelError | None:
         assert self._shard is not None
         try:
-            starting = self._thread.submit(start_worker, self._shard, capacity)
-            self._worker = await asyncio.wrap_future(starting)
+            with starting(self._group):
+                started = self._thread.submit(start_worker, self._shard, capacity)
+                self._worker = await asyncio.wrap_future(started)
         except ModelError as error:
             return ModelError(f"Stage {self._index}: {error}")
         collect_garbage_less_often()
@@ -94,7 +99,19 @@ class StageActor:
         return await asyncio.wrap_future(self._thread.submit(run_command, command, self._worker))
 
     async def ping(self) -> None:
-        """Answer at once, even while a step runs on the stage's thread."""
+        """Answer at once, even while a step runs on the stage's thread, if its other ranks do."""
+        if self._ranks:
+            await self._ranks.ping()
+
+    def _load(self) -> tuple[ModelShard, Capacity]:
+        settings = self._settings
+        options = placement.engine_options(settings)
+        checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
+        source = ModelSource.open(checkpoint, options)
+        pool = ActorPool(settings, self._count_restart)
+        self._group = self._ranks.connect() if self._ranks else None
+        with starting(self._group):
+            return load_shard(source, options, self._index, pool, self._group)
 
     def _run(self, step: int, tensors: IntermediateTensors, arrived_at: float) -> StageReport:
         assert self._worker is not None
@@ -123,15 +140,25 @@ def _answers_to(calls: list[Any]) -> list[Any]:
 class StageActors:
     """The replica's end. The actors belong to it, so they die with it."""
 
-    def __init__(self, settings: Settings, metrics: EngineMetrics) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        metrics: EngineMetrics,
+        bundles: Sequence[Sequence[int]],
+        replica: int,
+    ) -> None:
+        """`bundles` has those of each stage's ranks. `replica` numbers it on its node."""
         group = ray.util.get_current_placement_group()
         resources = placement.engine_resources(settings)
         assert group is not None
         self._actors: list[Any] = []
         for index in reversed(range(1, settings.stages)):
-            bundle = PlacementGroupSchedulingStrategy(group, index)
+            bundle = PlacementGroupSchedulingStrategy(group, bundles[index][0])
             actor = ray.remote(StageActor).options(scheduling_strategy=bundle, **resources)
-            self._actors.insert(0, actor.remote(settings, index, next(iter(self._actors), None)))
+            following = next(iter(self._actors), None)
+            self._actors.insert(
+                0, actor.remote(settings, index, following, bundles[index], replica)
+            )
         self._loading = [actor.load.remote() for actor in self._actors]
         self._steps = itertools.count()
         self._open: collections.deque[list[Any]] = collections.deque()
@@ -164,10 +191,5 @@ class StageActors:
         stored = ray.put(command)  # An adapter's weights are serialised once for all the stages.
         return _answers_to([actor.control.remote(stored) for actor in self._actors])
 
-    async def first_loss(self) -> None:
-        """Return once a stage has died or is frozen, whether or not any step is in flight."""
-        with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
-            while True:
-                async with asyncio.timeout(FROZEN_S):
-                    await asyncio.gather(*(actor.ping.remote() for actor in self._actors))
-                await asyncio.sleep(HEARTBEAT_S)
+    async def ping(self) -> None:
+        await asyncio.gather(*(actor.ping.remote() for actor in self._actors))

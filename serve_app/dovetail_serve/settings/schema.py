@@ -186,6 +186,9 @@ class Settings(BaseModel):
         None, "Start each step before the last one's tokens are read. On by default on a GPU."
     )
     stages: int = _setting(1, "Actors that share each replica's layers.", gt=0, le=64)
+    tensor_parallel_size: int = _setting(
+        1, "Ranks that share each matrix. Any number gives the same answers.", gt=0, le=64
+    )
 
     thinking_budget: int = _setting(2048, "Reasoning tokens at medium reasoning_effort.", gt=0)
     confidence_stop: bool = _setting(False, "The confidence stop, for requests that do not say.")
@@ -206,7 +209,7 @@ class Settings(BaseModel):
     trace_file: str | None = _setting(None, "A file that gets a JSON line for each token.")
     dump_logits: bool = _setting(False, "Add the best logits to each line of the trace.")
 
-    num_cpus: float = _setting(0, "Ray CPUs that each replica, or each stage, asks for.", ge=0)
+    num_cpus: float = _setting(0, "Ray CPUs that each replica, stage or rank asks for.", ge=0)
     num_gpus: float | None = _setting(None, "Ray GPUs for each. Default: 1 on cuda.", ge=0, le=1)
     ingress_replicas: int = _setting(1, "Ingress replicas.", gt=0)
     min_replicas: int = _setting(1, "The fewest engine replicas; may be 0.", ge=0)
@@ -238,6 +241,8 @@ class Settings(BaseModel):
             raise ValueError(f"min_replicas is over max_replicas, which is {self.max_replicas}.")
         if self.device == "cuda" and self.num_gpus == 0:
             raise ValueError("device=cuda needs num_gpus above 0.")
+        if self.tensor_parallel_size > 1 and 0 < (self.num_gpus or 0) < 1:
+            raise ValueError("Each tensor-parallel rank needs a whole GPU, so num_gpus must be 1.")
         self.engine_options()
         return self
 
@@ -293,12 +298,22 @@ class Settings(BaseModel):
     def model_at_revision(self) -> str:
         return f"{self.model}@{self.revision}"
 
+    @property
+    def actors_per_replica(self) -> int:
+        return self.stages * self.tensor_parallel_size
+
     def local_threads(self) -> int:
         """Give the number of kernel threads for a replica or stage on this machine."""
         cores = int(self.num_cpus) or machine.available_cores() // (
             self.max_replicas + self._neighbours
         )
         return self.threads or max(1, cores)
+
+    def engine_threads(self) -> int | None:
+        """Ranks that are given no number share out the cores of the machines that they meet on."""
+        if self.tensor_parallel_size > 1:
+            return self.threads or int(self.num_cpus) or None
+        return self.local_threads()
 
     def engine_options(self) -> EngineOptions:
         fields = dataclasses.fields(EngineOptions)

@@ -73,6 +73,11 @@ class Local:
     def run(self, work):
         return self._runner.run(work)
 
+    def close(self):
+        self.client.stop()
+        self._runner.close()
+        del self.client
+
     def succeeds(self, source, target, concurrency=0):
         return self.run(run_batch(source, target, contextlib.nullcontext(self.client), concurrency))
 

@@ -61,24 +61,25 @@ PUBLISHED_THAT_START = {
         "m --config Hopper.yaml --tensor-parallel-size 1",
         {"prefix_cache": False, "max_batch_tokens": 8192},
     ),
+    "recipes, Qwen3": (
+        "m --trust-remote-code -tp 4 --disable-log-requests --swap-space 32 "
+        "--distributed-executor-backend mp --max-num-batched-tokens 32768 --max-model-len 32768 "
+        "--no-enable-prefix-caching --gpu-memory-utilization 0.8",
+        {"tensor_parallel_size": 4, "max_batch_tokens": 32768, "max_model_len": 32768}
+        | {"prefix_cache": False, "gpu_memory_utilization": 0.8},
+    ),
 }
 PUBLISHED_THAT_ARE_REFUSED = {
     "recipes, gpt-oss with EAGLE3": (
         "m --config EAGLE3_Blackwell.yaml --tensor-parallel-size 1",
         ["speculative_config"],
     ),
-    "recipes, Qwen3": (
-        "m --trust-remote-code -tp 4 --disable-log-requests --swap-space 32 "
-        "--distributed-executor-backend mp --max-num-batched-tokens 32768 --max-model-len 32768 "
-        "--no-enable-prefix-caching --gpu-memory-utilization 0.8",
-        ["--tensor-parallel-size 4"],
-    ),
     "recipes, Gemma 4": (
         "m --tensor-parallel-size 2 --max-model-len 16384 --gpu-memory-utilization 0.90 "
         "--enable-auto-tool-choice --reasoning-parser gemma4 --tool-call-parser gemma4 "
         """--chat-template tools.jinja --limit-mm-per-prompt '{"image": 4, "audio": 1}' """
         "--async-scheduling --host 0.0.0.0 --port 8000",
-        ["--tensor-parallel-size 2", "--limit-mm-per-prompt"],
+        ["--limit-mm-per-prompt"],
     ),
     "recipes, Ministral 3": (
         "m --tokenizer_mode mistral --config_format mistral --load_format mistral "
@@ -116,6 +117,7 @@ HABITS = [
     ("""m --cors-origins '["http://a", "http://b"]'""", {"cors_origins": ("http://a", "http://b")}),
     ("m --no-enable-prefix-caching --no-enforce-eager --no-grpc", {"prefix_cache": False}),
     ("m --enable-prefix-caching False", {"prefix_cache": False}),
+    ("m -tp 2 --enable-expert-parallel", {"tensor_parallel_size": 2}),
     ("m -pp 2 -dp=3 -asc 2",
      {"stages": 2, "min_replicas": 3, "max_replicas": 3, "ingress_replicas": 2}),
     ("m --kv-cache-memory 2G --gpu-memory-util 0.5",
@@ -227,12 +229,12 @@ def test_another_type_of_cache_is_refused_with_those_that_there_are(serve, kind)
 
 
 def test_one_notice_says_what_was_mapped_and_what_was_not_needed(serve, caplog):
-    serve("m -tp 1 --max-num-seqs 4 --enable-auto-tool-choice --tool-call-parser hermes --port 1")
+    serve("m -dcp 1 --max-num-seqs 4 --enable-auto-tool-choice --tool-call-parser hermes --port 1")
     assert [record.getMessage().splitlines() for record in caplog.records] == [
         [
             "These settings are vLLM's:",
             "  --max-num-seqs 4 is read as --max-batch-size 4.",
-            "  --tensor-parallel-size 1 is not needed: that is how Dovetail works anyway.",
+            "  --decode-context-parallel-size 1 is not needed: that is how Dovetail works anyway.",
             "  --enable-auto-tool-choice, --tool-call-parser hermes are not needed: "
             "tool calls are always parsed, in the format of the chat template.",
         ]
@@ -247,12 +249,12 @@ def test_a_line_with_only_dovetails_flags_gets_no_notice(serve, caplog):
 def test_refusals_bad_values_and_unknown_names_come_in_one_message(serve):
     message = refusal(
         serve,
-        "m -tp 2 --threds 1 --max-num-seqs 0 --logprobs-mode raw_logits --max-lora-rank 512 "
+        "m -dcp 2 --threds 1 --max-num-seqs 0 --logprobs-mode raw_logits --max-lora-rank 512 "
         "--override-generation-config.do_sample true --stages 2 -pp 3",
     )
     assert message.startswith("7 settings must change:")
     for words in [
-        "--tensor-parallel-size 2 cannot be honoured",
+        "--decode-context-parallel-size 2 cannot be honoured",
         "Did you mean --threads?",
         "It comes from --max-num-seqs.",
         "'raw_logits' for logprobs_mode",

@@ -34,7 +34,7 @@ def test_a_later_stage_with_no_room_for_its_pages_gives_the_advice(monkeypatch):
     exhausted = mock.Mock(side_effect=torch.OutOfMemoryError("CUDA"))
     monkeypatch.setattr("dovetail_engine.worker.loading.Worker", exhausted)
     stage = StageActor(Settings(model="any"), 1, None)
-    stage._shard = mock.sentinel.shard
+    stage._shard = mock.Mock(ranks=None)
     stages = object.__new__(StageActors)
     stages._actors = [mock.Mock(**{"start.remote": stage.start})]
     with pytest.raises(ModelError, match=r"^Stage 1: The GPU ran out of memory"):

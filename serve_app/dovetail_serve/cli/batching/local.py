@@ -71,7 +71,7 @@ class _LocalHandle:
 
     def _load(self, settings: Settings) -> None:
         checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
-        options = dataclasses.replace(settings.engine_options(), threads=settings.local_threads())
+        options = dataclasses.replace(settings.engine_options(), threads=settings.engine_threads())
         engine = load_engine(checkpoint, options)
         identity = EngineIdentity(checkpoint, options, engine)
         self.batch_size = engine.capacity.max_batch_size
