@@ -254,7 +254,17 @@ STAGES = [
     ),
 ]
 
-DASHBOARDS = {"serving": SERVING, "tail": [*TAIL, *STAGES]}
+RANKS = [
+    Panel(
+        "Time spent gathering",
+        "percentunit",
+        "The share of its time that a replica's first rank spends on gathers, waits included. "
+        "Needs tensor_parallel_size > 1.",
+        {"{{replica}}": rate("gather_seconds_total", "replica")},
+    ),
+]
+
+DASHBOARDS = {"serving": SERVING, "tail": [*TAIL, *STAGES, *RANKS]}
 
 
 def files() -> dict[Path, str]:

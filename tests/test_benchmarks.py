@@ -36,3 +36,10 @@ def test_the_hosts_time_for_a_token_is_measured(command, rows):
     arguments = f"-m benchmarks.{command} --streams 4 --tokens 50".split()
     printed = subprocess.check_output([sys.executable, *arguments], cwd=ROOT, text=True)
     assert printed.count("× |") == rows
+
+
+@pytest.mark.slow
+def test_ranks_are_measured_against_one_process(tiny_model):
+    command = [sys.executable, "-m", "benchmarks.ranks", tiny_model(), "--runs", "1"]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert (printed.count("× |"), printed.count("% |")) == (3, 2)

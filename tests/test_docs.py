@@ -263,6 +263,11 @@ def test_every_setting_and_metric_is_documented():
     assert {f"dovetail_{name}" for name in metrics} == metric_names()
 
 
+@pytest.mark.parametrize("page", ["README.md", "docs/parallelism.md"])
+def test_the_docs_say_that_nccl_has_not_run(page):
+    assert "NCCL has not run." in (ROOT / page).read_text()
+
+
 @pytest.mark.parametrize("page", ["python.md", "kernels.md"])
 def test_a_pages_example_runs(page, capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)

@@ -31,7 +31,7 @@ def check_serve_config(config):
 
 def test_the_serve_config_passes_rays_schema_and_our_settings(overlay):
     settings = check_serve_config(overlay.serve)
-    device = "cuda" if overlay.name == "gpu" else "cpu"
+    device = "cuda" if overlay.name.startswith("gpu") else "cpu"
     assert {(s.device, s.sampling_path) for s in settings.each_model()} == {(device, "auto")}
     engines = _deployment_names(settings.each_model()) if settings.models else ["Engine"]
     assert [each["name"] for each in overlay.application["deployments"]] == engines
@@ -60,10 +60,11 @@ def test_only_the_head_takes_traffic_and_it_holds_no_engine(overlay):
 def test_engines_fill_their_pods_and_max_replicas_has_room_to_be_raised(overlay):
     each = check_serve_config(overlay.serve).each_model()
     limits = container(overlay.workers["template"])["resources"]["limits"]
-    assert int(limits["cpu"]) == each[0].num_cpus
+    assert int(limits["cpu"]) == each[0].num_cpus * each[0].actors_per_replica
     for settings in each:
         assert int(limits["cpu"]) % settings.num_cpus == 0 < settings.threads <= settings.num_cpus
-        assert int(limits.get("nvidia.com/gpu", 0)) == (settings.num_gpus or 0)
+        gpus = (settings.num_gpus or 0) * settings.actors_per_replica
+        assert int(limits.get("nvidia.com/gpu", 0)) == gpus
     assert overlay.cluster["enableInTreeAutoscaling"]
     assert overlay.workers["maxReplicas"] >= 10 * sum(settings.max_replicas for settings in each)
 
