@@ -15,13 +15,15 @@ from dovetail_engine import LLM, ModelError, SamplingParams
 from dovetail_engine.control import Command, CommandError, DescribeWorker
 from dovetail_engine.layers.linear import Linear
 from dovetail_engine.loader.checkpoint import Checkpoint
+from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.ranks import numa
 from dovetail_engine.ranks.group import RankError
 from dovetail_engine.ranks.meeting import Meeting, join
+from dovetail_engine.tuning import load_tuning
 from dovetail_engine.worker import loading
 from dovetail_engine.worker.handlers import handle
 from dovetail_engine.worker.worker import Worker
-from tests import tiny
+from tests import backends, tiny
 from tests.engine import golden_triton
 from tests.engine.driving import answers, request, submit
 from tests.engine.ranks.splitting import in_a_thread, split_engine, whole_engine
@@ -237,3 +239,13 @@ def test_the_python_api_starts_its_ranks_and_leaves_none_behind(tiny_model, end)
     else:
         split.close()
     wait_until(lambda: not child.is_running())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(backends.ON_GPU, reason="Ranks on GPUs need a card each.")
+def test_tuning_meets_a_ranks_shapes(tiny_model, monkeypatch):
+    device = backends.select("triton", monkeypatch)
+    sizes = {"max_batch_size": 2, "max_batch_tokens": 4, "kv_cache_gb": 0.01}
+    options = EngineOptions(device=device, dtype="bfloat16", tensor_parallel_size=2, **sizes)
+    problems = {case.problem for case in load_tuning(str(tiny_model()), options, 0).cases()}
+    assert "attention 2/1x12 bfloat16" in problems
