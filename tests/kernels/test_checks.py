@@ -70,6 +70,7 @@ INPUTS = {
     "linear.pack": ("matmul", "matrix"),
     "linear.pack_stack": ("experts", "matrices"),
     "linear.overwrite": ("overwrite", "matrix"),
+    "linear.overwrite_stack": ("experts", "matrices"),
     "lora.fill": ("lora", "pairs"),
     "sampling.pack_screen": ("bound_logits", "matrix"),
 }

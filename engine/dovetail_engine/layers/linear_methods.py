@@ -4,16 +4,47 @@ The loader gives each matrix its method, so one model can mix formats and no lay
 has. A packed `Weight` carries its format on to the kernels, which choose how to multiply by it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from dovetail_engine.layers.packers import Packer
 from dovetail_kernels.interface.linear import Weight
 from dovetail_kernels.interface.sampling import Screen
-from dovetail_kernels.quantised import SCHEMES, Quantised, Scheme
+from dovetail_kernels.quantised import SCHEMES, Quantised, Scheme, format_of
+
+Packable = Tensor | Quantised
+"""A matrix as the kernels take it."""
+
+
+def describe(matrix: Packable) -> str:
+    """Its shape and format in words, which are the same for any that could overwrite it."""
+    rows, columns = matrix.shape
+    words = f"a {rows} by {columns} matrix in {format_of(matrix)}"
+    if isinstance(matrix, Quantised) and matrix.order is not None:
+        words += f", in the column order {hash(tuple(matrix.order.tolist())):x}"
+    return words
+
+
+class Packer(Protocol):
+    """Where a method puts its matrices, and a layer its other values. See `packers.py`."""
+
+    def pack(self, matrix: Packable, bias: Tensor | None = None) -> Weight: ...
+
+    def pack_stack(self, matrices: Sequence[Packable], biases: Tensor | None = None) -> Weight: ...
+
+    def pack_screen(self, matrix: Tensor) -> Screen: ...
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """The tensor to hold for these values, which are on the device."""
+
+    def constant(self, name: str, value: float) -> float:
+        """A number that is captured with the kernels' launches, so that it can never change."""
+
+    def ties_head(self, equals_embedding: bool) -> bool:
+        """Whether the head and the embedding are one weight."""
 
 
 class LinearMethod(Protocol):

@@ -5,34 +5,15 @@ again with another packer, so it fuses, quantises and derives exactly as a fresh
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from dovetail_engine.layers.linear_methods import Packable, describe
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.interface.linear import Weight
 from dovetail_kernels.interface.sampling import Screen
-from dovetail_kernels.quantised import Quantised, format_of
-
-
-class Packer(Protocol):
-    def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight: ...
-
-    def pack_stack(
-        self, matrices: Sequence[Tensor | Quantised], biases: Tensor | None = None
-    ) -> Weight: ...
-
-    def pack_screen(self, matrix: Tensor) -> Screen: ...
-
-    def keep(self, tensor: Tensor) -> Tensor:
-        """The tensor to hold for these values, which are on the device."""
-
-    def constant(self, name: str, value: float) -> float:
-        """A number that is captured with the kernels' launches, so that it can never change."""
-
-    def ties_head(self, equals_embedding: bool) -> bool:
-        """Whether the head and the embedding are one weight."""
 
 
 class Kept(NamedTuple):
@@ -43,15 +24,11 @@ class Kept(NamedTuple):
     value: Any
 
 
-def _matrix_form(matrix: Tensor | Quantised, bias: Tensor | None) -> str:
-    rows, columns = matrix.shape
-    form = f"a {rows} by {columns} matrix in {format_of(matrix)}"
-    if isinstance(matrix, Quantised) and matrix.order is not None:
-        form += f", in the column order {hash(tuple(matrix.order.tolist())):x}"
-    return form if bias is None else f"{form}, with a bias"
+def _matrix_form(matrix: Packable, bias: Tensor | None) -> str:
+    return describe(matrix) if bias is None else f"{describe(matrix)}, with a bias"
 
 
-def _stack_form(matrices: Sequence[Tensor | Quantised], biases: Tensor | None) -> str:
+def _stack_form(matrices: Sequence[Packable], biases: Tensor | None) -> str:
     return f"{len(matrices)} experts, each {_matrix_form(matrices[0], biases)}"
 
 
@@ -70,13 +47,11 @@ class FirstPacker:
         self.kept: list[Kept] = []
         self._kernels = kernels
 
-    def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight:
+    def pack(self, matrix: Packable, bias: Tensor | None = None) -> Weight:
         weight = self._kernels.linear.pack(matrix, bias)
         return self._record(_matrix_form(matrix, bias), weight)
 
-    def pack_stack(
-        self, matrices: Sequence[Tensor | Quantised], biases: Tensor | None = None
-    ) -> Weight:
+    def pack_stack(self, matrices: Sequence[Packable], biases: Tensor | None = None) -> Weight:
         stack = self._kernels.linear.pack_stack(matrices, biases)
         return self._record(_stack_form(matrices, biases), stack)
 
@@ -103,12 +78,10 @@ class CheckingPacker:
     def __init__(self, kept: Sequence[Kept]) -> None:
         self._kept = iter(kept)
 
-    def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight:
+    def pack(self, matrix: Packable, bias: Tensor | None = None) -> Weight:
         return self._next(_matrix_form(matrix, bias))
 
-    def pack_stack(
-        self, matrices: Sequence[Tensor | Quantised], biases: Tensor | None = None
-    ) -> Weight:
+    def pack_stack(self, matrices: Sequence[Packable], biases: Tensor | None = None) -> Weight:
         return self._next(_stack_form(matrices, biases))
 
     def pack_screen(self, matrix: Tensor) -> Screen:
@@ -149,14 +122,12 @@ class OverwritingPacker(CheckingPacker):
         super().__init__(kept)
         self._kernels = kernels
 
-    def pack(self, matrix: Tensor | Quantised, bias: Tensor | None = None) -> Weight:
+    def pack(self, matrix: Packable, bias: Tensor | None = None) -> Weight:
         weight = super().pack(matrix, bias)
         self._kernels.linear.overwrite(weight, matrix, bias)
         return weight
 
-    def pack_stack(
-        self, matrices: Sequence[Tensor | Quantised], biases: Tensor | None = None
-    ) -> Weight:
+    def pack_stack(self, matrices: Sequence[Packable], biases: Tensor | None = None) -> Weight:
         stack = super().pack_stack(matrices, biases)
         self._kernels.linear.overwrite_stack(stack, matrices, biases)
         return stack

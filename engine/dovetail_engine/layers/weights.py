@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from dovetail_engine.layers.linear_methods import Matrix
-from dovetail_engine.layers.packers import FirstPacker, Packer
+from dovetail_engine.layers.linear_methods import Matrix, Packer
+from dovetail_engine.layers.packers import FirstPacker
 from dovetail_engine.layers.rope import Rope, long_rope_offset
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.interface.linear import Weight

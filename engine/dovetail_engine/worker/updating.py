@@ -9,9 +9,10 @@ import torch
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.layers.layer_range import LayerRange
+from dovetail_engine.layers.linear_methods import Packer
 from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.mtp import MTP_MARK
-from dovetail_engine.layers.packers import CheckingPacker, FirstPacker, OverwritingPacker, Packer
+from dovetail_engine.layers.packers import CheckingPacker, FirstPacker, OverwritingPacker
 from dovetail_engine.layers.weights import TensorSource, WeightLoader
 from dovetail_kernels.interface import Kernels
 

@@ -20,9 +20,11 @@ def mix(target: CheckTarget) -> Pairs:
     scales = torch.rand(_EXPERTS) + 0.5
     gate_ups = [target.matrix(2 * INNER, WIDTH) for _ in range(_EXPERTS)]
     downs = [target.matrix(WIDTH, INNER) for _ in range(_EXPERTS)]
+    down_stack = target.kernels.linear.pack_stack(downs[::-1])
+    target.kernels.linear.overwrite_stack(down_stack, downs)
     stacks = GatedWeights(
         gate_up=PackedLinear((target.kernels.linear.pack_stack(gate_ups),)),
-        down=PackedLinear((target.kernels.linear.pack_stack(downs),)),
+        down=PackedLinear((down_stack,)),
         gating=SILU,
     )
     results = [

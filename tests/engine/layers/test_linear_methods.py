@@ -25,8 +25,8 @@ class RowListMethod:
     def equal(self, a, b):
         return a == b
 
-    def pack(self, kernels, data, bias, dtype):
-        return kernels.linear.pack(-torch.tensor(data, dtype=dtype), bias)
+    def pack(self, packer, data, bias, dtype):
+        return packer.pack(-torch.tensor(data, dtype=dtype), bias)
 
 
 def test_a_new_method_mixes_with_floats_and_needs_no_change_to_a_layer(tiny_model):

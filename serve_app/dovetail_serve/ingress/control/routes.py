@@ -105,7 +105,7 @@ async def reset_prefix_cache(catalog: Catalog, query: wire.ResetQuery) -> wire.C
 
 async def world_size(catalog: Catalog, query: wire.ControlFields) -> wire.WorldSize:
     settings = (await _controller(catalog, query)).model.settings
-    return {"world_size": settings.stages}
+    return {"world_size": settings.stages * settings.tensor_parallel_size}
 
 
 async def server_info(catalog: Catalog, query: wire.ControlFields) -> wire.ServerInfo:
@@ -129,7 +129,7 @@ async def server_info(catalog: Catalog, query: wire.ControlFields) -> wire.Serve
                 "max_loras": settings.max_loras,
             },
             "parallel_config": {
-                "tensor_parallel_size": 1,
+                "tensor_parallel_size": settings.tensor_parallel_size,
                 "pipeline_parallel_size": settings.stages,
                 "data_parallel_size": 1,
             },
