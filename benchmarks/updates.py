@@ -20,7 +20,7 @@ from benchmarks.servers import dovetail
 from dovetail_engine.loader.checkpoint import Checkpoint
 
 GB = 1e9
-UPDATES = 5
+UPDATES = 7
 
 
 def _step(weights: Path) -> None:
@@ -82,7 +82,7 @@ def main(model: str) -> None:
 
     update = statistics.median(seconds)
     print(f"Second start to first answer: {restart:.1f} s")
-    print(f"Update to first answer: {update:.1f} s ({min(seconds):.1f} to {max(seconds):.1f})")
+    print(f"Update to first answer: {update:.1f} s, the median of", *(f"{s:.1f}" for s in seconds))
     print(f"Update over restart: {update / restart:.2f}")
     print(f"Weights: {size / GB:.2f} GB")
     print(f"Ingress and engine, resident: {before / GB:.2f} GB before, {after / GB:.2f} GB after")

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from dovetail_engine import machine
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.layers.causal_lm import CausalLM
 from dovetail_engine.layers.layer_range import LayerRange
@@ -59,3 +60,4 @@ class LoadedWeights:
             # Trainers drop the multi-token head. It only drafts, so the old one can stay.
             model = replace(model, mtp=None)
         model.load(self._layer_range, self._new_loader(source, packer=packer))
+        machine.release_freed_memory()

@@ -29,7 +29,12 @@ from dovetail_serve.cluster.training.orders import (
 from dovetail_serve.cluster.training.state import PauseMode, PublishedWeights, TrainingState
 from dovetail_serve.ingress.answer import REPLICA_WAIT_S
 from dovetail_serve.ingress.catalog import Catalog, ServedModel
-from dovetail_serve.ingress.control.snapshots import TrainerFolder, remove_snapshots, take_snapshot
+from dovetail_serve.ingress.control.snapshots import (
+    TrainerFolder,
+    drop_from_page_cache,
+    remove_snapshots,
+    take_snapshot,
+)
 from dovetail_serve.ingress.errors import ApiError
 
 MAX_PUSHED_ADAPTERS = 1024
@@ -145,6 +150,7 @@ class Controller:
         await self.model.feeds.order_all(ResetCaches(recompute))
 
     def _copy_weights(self, weights: str | NamedTensors, into: Path) -> str:
+        drop_from_page_cache(self._store.weights_folder)
         if isinstance(weights, str):
             return TrainerFolder(self._store.root, weights).copy_checkpoint(into)
         save_tensors(weights, into, self._service.tied_head)

@@ -93,6 +93,13 @@ def take_snapshot(parent: Path, fill: Callable[[Path], str]) -> FolderSnapshot:
     return FolderSnapshot(folder, digest)
 
 
+def drop_from_page_cache(parent: Path) -> None:
+    """The replicas have read these files, so the next copy can have their memory."""
+    for path in parent.rglob("*.safetensors"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def remove_snapshots(parent: Path, but: Collection[str]) -> None:
     for folder in parent.iterdir():
         if folder.name not in but:
