@@ -29,6 +29,7 @@ class EngineIdentity:
         for path in safetensors_files(folder):
             if not path.is_file():
                 raise ModelError(f"The file {path.name} is missing.")
+        folder = folder.resolve()  # Other workers may have another working directory.
         return WeightUpdate(folder, self._parts(self.checkpoint.with_weights(folder), digest))
 
     def _parts(self, checkpoint: Checkpoint, digest: str | None) -> Parts:

@@ -1,8 +1,6 @@
 """Collectives through `torch.distributed`: NCCL between GPUs, and gloo between processors."""
 
-import ipaddress
 import itertools
-import os
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -36,8 +34,6 @@ def _new_group(rendezvous: Rendezvous, device: torch.device) -> Any:
     c10d: Any = distributed
     store = _open_store(rendezvous)
     if device.type == "cuda":
-        if ipaddress.ip_address(rendezvous.host).is_loopback:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         options = c10d.ProcessGroupNCCL.Options()
         options._timeout = _TIMEOUT
         return c10d.ProcessGroupNCCL(store, rendezvous.rank, rendezvous.size, options)

@@ -60,8 +60,7 @@ class EngineThread:
         """Run `work` on the stepping thread, when no step is in flight and all is delivered."""
 
         def settle_and_work() -> Result:
-            if outputs := self._engine.settle():
-                self._deliver(outputs)
+            self._advance(self._engine.settle)
             return work()
 
         return self._submit(settle_and_work)
@@ -94,13 +93,16 @@ class EngineThread:
     def _run(self) -> None:
         try:
             while self._run_calls():
-                self._busy_since = time.monotonic()
-                if outputs := self._engine.step():
-                    self._deliver(outputs)
-                self._busy_since = None
+                self._advance(self._engine.step)
         except Exception as error:
             log.exception("The step loop failed.")
             self._on_failure(error)
+
+    def _advance(self, step: Callable[[], list[EngineOutput]]) -> None:
+        self._busy_since = time.monotonic()
+        if outputs := step():
+            self._deliver(outputs)
+        self._busy_since = None
 
     def _run_calls(self) -> bool:
         """Do what has been asked, and wait until there is something to step. False means stop."""

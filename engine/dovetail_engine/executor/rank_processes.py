@@ -7,15 +7,13 @@ import sys
 import threading
 from typing import NamedTuple
 
-import torch
-
 from dovetail_engine.executor.following import follow
 from dovetail_engine.loader.checkpoint import Checkpoint
-from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.options import EngineOptions
+from dovetail_engine.ranks import numa
 from dovetail_engine.ranks.group import RankGroup
 from dovetail_engine.ranks.meeting import Meeting, RankInvitation, join
-from dovetail_engine.worker.device import choose_device
+from dovetail_engine.worker.device import rank_gpus, use_gpu
 from dovetail_engine.worker.loading import ModelSource
 
 
@@ -33,24 +31,24 @@ def start_rank_processes(
 ) -> RankGroup:
     """This process is the first rank. The others take the GPUs that follow its own."""
     size = options.tensor_parallel_size
-    device = choose_device(options)
-    gpus: list[int | None] = [None] * size
-    if device.type == "cuda":
-        count = torch.cuda.device_count()
-        if count < size:
-            raise ModelError(f"tensor_parallel_size is {size}, but torch finds {count} GPUs.")
-        gpus = [(device.index + rank) % count for rank in range(size)]
+    gpus = rank_gpus(options)
     meeting = Meeting(["here"] * size)
     children = [
         _start(_Assignment(checkpoint.named, options, stage, meeting.invitation, rank, gpus[rank]))
         for rank in range(1, size)
     ]
-    try:
-        return meeting.wait(lambda: all(child.returncode is None for child in children))
-    except BaseException:
+
+    def kill_children() -> None:
         for child in children:
             child.kill()
+
+    try:
+        ranks = meeting.wait(lambda: all(child.returncode is None for child in children))
+        ranks.when_closed(kill_children)  # One that is frozen would never notice the end.
+    except BaseException:
+        kill_children()
         raise
+    return ranks
 
 
 def _start(assignment: _Assignment) -> "subprocess.Popen[bytes]":
@@ -61,6 +59,7 @@ def _start(assignment: _Assignment) -> "subprocess.Popen[bytes]":
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         start_new_session=True,
     )
+    os.sched_setaffinity(child.pid, numa.allowed_cores())  # An earlier engine may have pinned us.
     threading.Thread(target=child.communicate, args=[pickle.dumps(assignment)], daemon=True).start()
     return child
 
@@ -69,7 +68,7 @@ def main() -> None:
     assignment: _Assignment = pickle.load(sys.stdin.buffer)
     options = assignment.options
     if assignment.gpu is not None:
-        torch.cuda.set_device(assignment.gpu)
+        use_gpu(assignment.gpu)
     ranks = join(assignment.invitation, assignment.rank)
     follow(
         ranks,

@@ -39,7 +39,7 @@ class _Sockets:
 
     def __init__(self, connections: Sequence[Connection]) -> None:
         self.closed = False
-        self.on_close: Callable[[], object] = lambda: None
+        self.on_close: list[Callable[[], object]] = []
         self._sockets = [socket.socket(fileno=os.dup(each.fileno())) for each in connections]
         for each in self._sockets:
             if each.family != socket.AF_UNIX:
@@ -58,7 +58,8 @@ class _Sockets:
             poller.register(each, select.POLLRDHUP)
         poller.poll()
         self.close()
-        self.on_close()
+        for call in self.on_close:
+            call()
         for each in self._sockets:
             each.close()
 
@@ -100,9 +101,9 @@ class RankGroup:
                 self._connections[0].send_bytes(pickle.dumps(_LastWords(cause)))
         self._sockets.close()
 
-    def when_closed(self, abort: Callable[[], object]) -> None:
-        """Another thread makes the call, which is to free a rank that waits in a collective."""
-        self._sockets.on_close = abort
+    def when_closed(self, call: Callable[[], object]) -> None:
+        """Another thread makes the call, so it can free a rank that waits in a collective."""
+        self._sockets.on_close.append(call)
         self.check()
 
     def check(self) -> None:
@@ -143,8 +144,12 @@ class RankGroup:
             os.sched_yield()
         return self._receive(0)
 
-    def replies(self) -> list[Any]:
+    def replies(self, timeout_s: float | None = None) -> list[Any]:
         """On the first rank: wait for a message from each of the others."""
+        for rank, connection in enumerate(self._connections, start=1):
+            if timeout_s is not None and not connection.poll(timeout_s):
+                self._cause = f"Rank {rank} has not answered for {timeout_s:.0f} s."
+                raise self._loss()
         return [self._receive(index) for index in range(len(self._connections))]
 
     def exchange(self, value: T) -> list[T]:

@@ -1,6 +1,7 @@
 """Chooses the device to run on and the type to compute in, and says what follows from them."""
 
 import os
+from collections.abc import Sequence
 
 import torch
 
@@ -46,6 +47,27 @@ def is_interpreted(device: torch.device) -> bool:
 def queues_work(device: torch.device) -> bool:
     """Whether a kernel's call returns before the kernel has run."""
     return device.type != "cpu"
+
+
+def uses_host_memory(device: torch.device) -> bool:
+    """Whether its weights and pages are in the memory that a machine's processes share."""
+    return device.type == "cpu"
+
+
+def rank_gpus(options: EngineOptions) -> Sequence[int | None]:
+    """The GPU of each rank on this machine, from this process's own on."""
+    size = options.tensor_parallel_size
+    device = choose_device(options)
+    if device.type != "cuda":
+        return [None] * size
+    count = torch.cuda.device_count()
+    if count < size:
+        raise ModelError(f"tensor_parallel_size is {size}, but torch finds {count} GPUs.")
+    return [(device.index + rank) % count for rank in range(size)]
+
+
+def use_gpu(index: int) -> None:
+    torch.cuda.set_device(index)
 
 
 def device_parts(options: EngineOptions, stored: torch.dtype) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import time
 from typing import Any
 
 from dovetail_engine.cache.layout import CacheLayout
@@ -22,6 +23,8 @@ from dovetail_engine.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
+_RANK_GRACE_S = 60
+
 
 def run_command(command: Command[Any], worker: Worker) -> Reply:
     """Run a command on a stage. Its result is the first of its ranks' that is not None."""
@@ -29,7 +32,10 @@ def run_command(command: Command[Any], worker: Worker) -> Reply:
     if not (ranks and ranks.leads):
         return _run_here(command, worker)
     with ranks.ordering(command):
-        replies: list[Reply] = [_run_here(command, worker), *ranks.replies()]
+        started = time.monotonic()
+        replies = [_run_here(command, worker)]
+        # A command has no fixed limit, but the ranks' shares of it are alike.
+        replies += ranks.replies(_RANK_GRACE_S + 2 * (time.monotonic() - started))
     if errors := [f"rank {rank}: {each.error}" for rank, each in enumerate(replies) if each.error]:
         return Reply(error=", ".join(errors))
     return next((reply for reply in replies if reply.result is not None), Reply())

@@ -25,12 +25,18 @@ from dovetail_engine.loader.lora.catalog import AdapterCatalog
 from dovetail_engine.loader.lora.experts import highest_expert_rank
 from dovetail_engine.loader.quantisation_config import QuantisationConfig
 from dovetail_engine.protocol.errors import OUT_OF_DEVICE_MEMORY, ModelError
+from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.ranks import numa
 from dovetail_engine.ranks.group import RankGroup
 from dovetail_engine.sampling.host.paths import SamplerPool
 from dovetail_engine.text.vocabulary import Vocabulary
-from dovetail_engine.worker.device import choose_device, choose_dtype
+from dovetail_engine.worker.device import (
+    choose_device,
+    choose_dtype,
+    device_parts,
+    uses_host_memory,
+)
 from dovetail_engine.worker.pooler import Pooler
 from dovetail_engine.worker.sampler import Sampler
 from dovetail_engine.worker.updating import LoadedWeights
@@ -155,8 +161,9 @@ def load_shard(
         draft = _load_draft(source.draft, options, kernels, dtype, wanted)
         memory = memory._replace(free=sizing.measure_memory(device).free - draft.cache_bytes)
     if ranks:
-        _check_alike(ranks, kernels)  # It also holds each rank until all have measured the memory.
-        needs = needs._replace(sharers=ranks.local_size if device.type == "cpu" else 1)
+        # This also holds each rank until all have measured the memory.
+        _check_alike(ranks, kernels, device_parts(options, model.config.dtype))
+        needs = needs._replace(sharers=ranks.local_size if uses_host_memory(device) else 1)
     sizing.check_fit(needs, options, memory.free)
 
     with explaining_out_of_memory():
@@ -198,14 +205,20 @@ def _with_own_cores(
     options: EngineOptions, ranks: RankGroup, device: torch.device
 ) -> EngineOptions:
     """Ranks share out their machine's cores. On a CPU, each also keeps to one NUMA node."""
-    places = ranks.local_size * options.max_replicas
+    places = ranks.local_size * options.stages * options.max_replicas
     cores = max(machine.available_cores() // places, 1)
-    if device.type == "cpu" and ranks.local_size > 1:
+    if uses_host_memory(device) and ranks.local_size > 1:
         cores = min(cores, numa.pin_to_node(ranks.place, places) or cores)
+        ranks.when_closed(numa.unpin)  # The first rank may be a user's own process.
     return replace(options, threads=options.threads or cores)
 
 
-def _check_alike(ranks: RankGroup, kernels: Kernels) -> None:
+def _check_alike(ranks: RankGroup, kernels: Kernels, parts: Parts) -> None:
+    """The first rank's device stands for them all in the fingerprint."""
+    if len(devices := {each["device"] for each in ranks.exchange(parts)}) > 1:
+        raise ModelError(
+            f"The ranks must have one kind of device, not {' and '.join(sorted(devices))}."
+        )
     if len(set(ranks.exchange(kernels.attention.page_size))) > 1:
         raise ModelError("The ranks' machines have processors of different vector widths.")
 

@@ -1,7 +1,10 @@
 """NCCL's collectives, timed by the GPU's own clock, since no Python runs inside a graph."""
 
+import contextlib
+import ipaddress
 import itertools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +16,7 @@ from dovetail_kernels.distributed import TorchCollectives
 from dovetail_kernels.gpu.runtime import TritonRuntime
 from dovetail_kernels.interface.runtime import Collectives, Rendezvous
 
+_INTERFACE = "NCCL_SOCKET_IFNAME"
 _TIMED_EVERY = 17
 """Timing one takes two launches. A layer has four, so each kind gets its turn."""
 
@@ -27,6 +31,21 @@ def add_clock(total: Tensor, sign: int) -> None:
     _add_clock_kernel[(1,)](total, SIGN=sign, num_warps=1)
 
 
+@contextlib.contextmanager
+def listening_on(host: str) -> Iterator[None]:
+    """Keep NCCL on loopback if `host` is there. It reads the variable when it first connects."""
+    if not ipaddress.ip_address(host).is_loopback:
+        yield
+        return
+    before = os.environ.get(_INTERFACE)
+    os.environ[_INTERFACE] = "lo"
+    try:
+        yield
+    finally:
+        del os.environ[_INTERFACE]
+        os.environ.update({} if before is None else {_INTERFACE: before})
+
+
 class NcclCollectives(TorchCollectives):
     """Its seconds are an estimate, from a sample of the calls."""
 
@@ -36,7 +55,8 @@ class NcclCollectives(TorchCollectives):
         self._calls = itertools.count()
         self._nanoseconds = torch.zeros(1, dtype=torch.int64, device=runtime.device)
         # This connects the ranks and compiles the clock. Neither can be captured.
-        self.broadcast(torch.zeros_like(self._nanoseconds))
+        with listening_on(rendezvous.host):
+            self.broadcast(torch.zeros_like(self._nanoseconds))
         self._nanoseconds.zero_()
 
     def seconds(self) -> Callable[[], float]:

@@ -5,7 +5,6 @@ import socket
 import threading
 from dataclasses import dataclass, replace
 from multiprocessing import AuthenticationError
-from pathlib import Path
 
 import psutil
 import pytest
@@ -36,6 +35,7 @@ class Inspect(Command):
     """Each rank of these tests is a thread, so it can leave its worker here."""
 
     failing_rank: int = -1
+    hanging_rank: int = -1
 
 
 WORKERS = {}
@@ -46,6 +46,8 @@ def _inspect(command: Inspect, worker: Worker):
     WORKERS[worker.ranks.rank] = worker
     if worker.ranks.rank == command.failing_rank:
         raise ValueError("No.")
+    if worker.ranks.rank == command.hanging_rank:
+        wait_until(lambda: worker.ranks.closed)
     return worker.ranks.rank or None
 
 
@@ -111,6 +113,19 @@ def test_a_command_reaches_every_rank_and_a_failure_names_its_rank(tiny_model):
         assert WORKERS.keys() == {0, 1, 2, 3}
         assert engine.control(Inspect()) == [1]
         assert answers(engine, request("a", [5], max_tokens=2))["a"].tokens
+
+
+def test_a_rank_that_hangs_in_a_command_ends_the_group(tiny_model, monkeypatch):
+    monkeypatch.setattr("dovetail_engine.worker.handlers._RANK_GRACE_S", 0.1)
+    with split_engine(tiny_model(), 2) as engine, pytest.raises(RankError, match="1 has not answ"):
+        engine.control(Inspect(hanging_rank=1))
+
+
+def test_ranks_on_different_devices_are_refused(tiny_model, monkeypatch):
+    names = iter(["one card", "another"])
+    monkeypatch.setattr(loading, "device_parts", lambda *_: {"device": next(names)})
+    with pytest.raises(ModelError, match="another and one card"), split_engine(tiny_model(), 2):
+        pass
 
 
 @pytest.mark.parametrize("failing", [0, 1])
@@ -200,8 +215,8 @@ def two_nodes(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "cpulist").write_text(f"{listing}\n")
     yield [{first}, set(others)]
-    for thread in Path("/proc/self/task").iterdir():
-        os.sched_setaffinity(int(thread.name), cores)
+    numa.unpin()
+    assert os.sched_getaffinity(0) == cores
 
 
 @pytest.mark.parametrize("place", [0, 1, 2])
@@ -209,6 +224,7 @@ def test_ranks_take_the_numa_nodes_in_turn_with_all_their_threads(tmp_path, two_
     done = threading.Event()
     (other := threading.Thread(target=done.wait)).start()
     expected = two_nodes[place % 2]
+    numa.pin_to_node(place + 1, places=2, nodes=tmp_path)  # That of an earlier engine.
     cores = numa.pin_to_node(place, places=2, nodes=tmp_path)
     found = os.sched_getaffinity(0), os.sched_getaffinity(other.native_id)
     done.set()
@@ -224,7 +240,7 @@ def test_ranks_share_out_a_machines_cores_and_keep_within_their_nodes(tiny_model
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("end", ["close", "kill"])
+@pytest.mark.parametrize("end", ["close", "kill", "freeze"])
 def test_the_python_api_starts_its_ranks_and_leaves_none_behind(tiny_model, end):
     params = SamplingParams(max_tokens=8, seed=1, logprobs=2)
     whole = LLM(tiny_model(), device="cpu")
@@ -237,6 +253,8 @@ def test_the_python_api_starts_its_ranks_and_leaves_none_behind(tiny_model, end)
         with pytest.raises(RankError, match="rank has died"):
             split.generate("Twice", params)
     else:
+        if end == "freeze":
+            child.suspend()
         split.close()
     wait_until(lambda: not child.is_running())
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dovetail_engine import ModelError
+from dovetail_engine import LLM, ModelError, SamplingParams
 from tests import tiny
 from tests.engine.ranks.splitting import (
     events,
@@ -57,3 +57,14 @@ def test_weights_that_only_another_rank_finds_wrong_are_refused_and_change_nothi
         with pytest.raises(ModelError, match="differs from the embedding"):
             update(engine, new)
         assert events(engine, with_logprobs()) == before
+
+
+@pytest.mark.slow
+def test_a_relative_folder_is_the_callers_on_every_rank(tiny_model, tmp_path, monkeypatch):
+    params = SamplingParams(seed=1, logprobs=0)
+    with LLM(tiny_model(), device="cpu", tensor_parallel_size=2) as split:
+        monkeypatch.chdir(tmp_path)
+        trained(tiny_model(), tmp_path / "new")
+        split.update_weights("new")
+        with LLM(tmp_path / "new", device="cpu") as fresh:
+            assert split.generate("Once", params) == fresh.generate("Once", params)

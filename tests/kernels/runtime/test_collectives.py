@@ -10,6 +10,7 @@ import torch
 
 from dovetail_kernels.backends import host_kernels
 from dovetail_kernels.cpu.runtime.gather import BUFFER_BYTES
+from dovetail_kernels.gpu.collectives import listening_on
 from dovetail_kernels.interface.runtime import Rendezvous
 
 BOUNDS = 0, 5, 37, 40
@@ -107,3 +108,11 @@ def test_a_part_of_the_wrong_width_or_type_is_refused():
             kernels.collectives.gather(own(out, rank).half(), BOUNDS, out)
 
     on_three_ranks(work)
+
+
+@pytest.mark.parametrize(("host", "inside"), [("127.0.0.1", "lo"), ("10.0.0.1", "eth0")])
+def test_nccl_is_told_of_loopback_only_while_it_connects(monkeypatch, host, inside):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "eth0")
+    with listening_on(host):
+        assert os.environ["NCCL_SOCKET_IFNAME"] == inside
+    assert os.environ["NCCL_SOCKET_IFNAME"] == "eth0"

@@ -135,7 +135,7 @@ def run(tiny_model, monkeypatch):
     """Runs a scenario, which takes a `Cluster`."""
     plain = {"sampling_path": "host", "speculation": "off", "replay_cache_mb": 0}
     settings = Settings(model=str(tiny_model()), device="cpu", threads=1, **plain)
-    context = SimpleNamespace(replica_id=SimpleNamespace(unique_id="r"))
+    context = SimpleNamespace(replica_id=SimpleNamespace(unique_id="r"), rank=None)
 
     async def wait_for_replica_death(name, period_s):
         if name != "dead":

@@ -16,6 +16,7 @@ from dovetail_serve.ingress.openai.chat.generation import ChatGeneration
 from dovetail_serve.ingress.openai.completions import CompletionGeneration
 from dovetail_serve.ingress.openai.responses.generation import ResponsesGeneration
 from dovetail_serve.ingress.routes import OPERATIONS
+from dovetail_serve.ingress.weight_history import WeightHistory
 
 CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 99}
 ROUTES = {
@@ -38,7 +39,8 @@ def written(route, outputs, shortcuts):
     generation = fixed(MagicMock(), operation.body(model='m-1"', **fields))
     generation.fingerprint = "fp"
     counts = ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens")
-    generation.answer, generation.created = SimpleNamespace(**dict.fromkeys(counts, 0)), 1
+    generation.answer = SimpleNamespace(weights=WeightHistory([]), **dict.fromkeys(counts, 0))
+    generation.created = 1
     encode, texts, short = operation.framing.encode, [], []
     for output in outputs:
         output = output._replace(sequence=output.sequence % len(requests))

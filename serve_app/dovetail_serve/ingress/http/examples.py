@@ -7,15 +7,17 @@ from dovetail_serve.ingress.catalog import Catalog, ServedModel
 from dovetail_serve.ingress.schema import Json
 
 USES = "x-model-uses"
-"""An operation's key for the kinds of model that can answer it: tasks, or `CHAT`."""
+"""An operation's key for the kinds of model that can answer it: tasks, `CHAT` or `TRAIN`."""
 
 UNSERVED = "x-unserved"
 """An operation has this key if no model of this server can answer it."""
 
 CHAT = "chat"
+TRAIN = "train"
 
 _PURPOSES = {
     CHAT: "chats",
+    TRAIN: "training, which needs weight_update_dir",
     "generate": "generating text",
     "embed": "embeddings",
     "score": "reranking",
@@ -27,19 +29,22 @@ async def _uses(model: ServedModel) -> set[str]:
     if task is None or model.service is None:
         return set()
     chats = task == "generate" and model.service.processor.template.source
-    return {task, CHAT} if chats else {task}
+    uses: set[str] = {task, CHAT} if chats else {task}
+    return {*uses, TRAIN} if model.settings.run else uses
 
 
 def _name_model(operation: Json, name: str) -> None:
     if body := operation.get("requestBody"):
         content = body["content"]["application/json"]
         content["example"] = {"model": name} | content["example"]
-    for parameter in operation.get("parameters", ()):  # Each of them is a model's name.
-        parameter["example"] = name
+    for parameter in operation.get("parameters", ()):
+        if parameter["name"] in ("model", "name"):
+            parameter["example"] = name
 
 
 def _mark_unserved(operation: Json) -> None:
-    del operation["requestBody"]["content"]["application/json"]["example"]
+    if body := operation.get("requestBody"):
+        del body["content"]["application/json"]["example"]
     purposes = " or ".join(_PURPOSES[use] for use in operation[USES])
     notice = f"**This server has no model for {purposes}, so this route cannot be tried here.**"
     operation["description"] = f"{notice}\n\n{operation.get('description', '')}".strip()

@@ -11,7 +11,7 @@ from dovetail_engine.protocol.params import RANGES
 from dovetail_serve.ingress.conversation import ConversationBody
 from dovetail_serve.ingress.fields import SamplingFields
 from dovetail_serve.ingress.http import paths, sse
-from dovetail_serve.ingress.http.examples import CHAT, USES
+from dovetail_serve.ingress.http.examples import CHAT, TRAIN, USES
 from dovetail_serve.ingress.http.exchange import RETRY_STATUSES, ErrorFormat
 from dovetail_serve.ingress.http.routing import Operation
 from dovetail_serve.ingress.schema import Json, RequestObject
@@ -53,6 +53,8 @@ def _header(name: str, description: str) -> Json:
 
 def _uses(operation: Operation) -> list[str]:
     """Give the kinds of model that a route is for. Any model will do for one that lists none."""
+    if operation.for_trainers:
+        return [TRAIN]
     if operation.body and issubclass(operation.body, ConversationBody):
         return [CHAT]
     return [operation.call.task, *operation.call.other_tasks] if operation.call else []

@@ -56,6 +56,7 @@ class Operation:
     event: Any = None
     framing: sse.Framing | None = None
     call: type[EngineCall] | None = None
+    for_trainers: bool = False
 
     @property
     def path(self) -> str:
@@ -116,7 +117,10 @@ class Routes:
             return json_response(await handler(http.app.state.catalog, await lanes.run(parse, raw)))
 
         failures = (*(_ENGINE_FAILURES if body else (400, 404, 503)), 403)
-        self._add(Operation(method, endpoint, types["return"], failures, body, query), respond)
+        operation = Operation(
+            method, endpoint, types["return"], failures, body=body, query=query, for_trainers=True
+        )
+        self._add(operation, respond)
 
     def engine(
         self, endpoint: Endpoint, kind: type[EngineCall], framing: sse.Framing | None = None

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from dovetail_engine.core.engine import Engine
+from dovetail_serve.ingress.control import routes as control
 from tests import tiny
 from tests.adapters import save_adapter
 from tests.serve import browsing
@@ -17,6 +18,7 @@ from tests.serve.waiting import wait_until
 pytestmark = pytest.mark.skipif(not browsing.CHROMIUM, reason="needs chromium on PATH")
 
 KEY = "sesame"
+TRAINING = {operation.path for operation in control.routes.operations}
 RERANKING = {"/v1/rerank", "/v2/rerank", "/rerank"}
 THINKER = "an-organisation-with-a-long-name/A-Thinking-Model-30B-A3B-Instruct-2507-GPTQ-Int4"
 THINKING = tiny.TEMPLATE.rpartition("<|start|>")[0] + (
@@ -221,14 +223,15 @@ def test_each_example_of_the_description_runs_as_it_stands(several):
     for path, methods in several.http.get("/openapi.json").json()["paths"].items():
         method, operation = [*methods.items()][-1]  # Only /ping has two.
         given = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
-        if given and "example" not in given:
+        if operation.get("x-unserved"):
+            assert "example" not in given
             unserved.add(path)
             continue
         values = {each["name"]: each["example"] for each in operation.get("parameters", ())}
         address = path.format(**values)
         response = several.http.request(method, address, params=values, json=given.get("example"))
         assert response.status_code == 200, (path, response.text)
-    assert unserved == RERANKING
+    assert unserved == RERANKING | TRAINING
 
 
 @pytest.mark.parametrize(
@@ -256,10 +259,12 @@ def test_the_docs_run_an_example_or_say_why_they_cannot(browser, several, paths)
                     block.get_by_role("button", name="Execute").click()
                 assert got.value.status == 200, (path, got.value.text())
             else:
-                expect(block).to_contain_text("This server has no model for reranking")
+                purpose = "training" if path in TRAINING else "reranking"
+                expect(block).to_contain_text(f"This server has no model for {purpose}")
                 untried.add(path)
             block.locator(".opblock-summary-control").click()
-        assert untried == RERANKING.intersection(paths or RERANKING)
+        unserved = RERANKING | TRAINING
+        assert untried == unserved.intersection(paths or unserved)
 
 
 def test_the_docs_have_the_playgrounds_background_in_each_scheme(page, several):
