@@ -80,7 +80,7 @@ def test_each_back_end_updates_stacks_and_screens_in_place(tmp_path, device, opt
     shape = BLOCKS | tiny.ROUTED | {"num_hidden_layers": 1}
     base = tiny.save_random(tmp_path / "base", "mixtral", shape, torch.float16)
     new = trained(base, tmp_path / "new")
-    assert_updates_like_a_restart(base, new, device=device.type, **options)
+    assert_updates_like_a_restart(base, new, device=device, **options)
 
 
 def test_every_stage_takes_its_share(tiny_model, tmp_path):
