@@ -39,6 +39,9 @@ HARMLESS = {
     "tuning_dir": "tiles",
     "weight_update_dir": ".",
     "tensor_parallel_size": 2,
+    "language_model_only": True,
+    "allowed_media_domains": ["example.com"],
+    "max_images": 1,
 }
 DEPENDING = {"revision", "device", "batch_invariant", "chat_template_date"}
 

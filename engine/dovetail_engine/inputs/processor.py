@@ -111,10 +111,17 @@ class InputProcessor:
         """`uses` names the caller's route or method for each task."""
         check_task(model_name, self.task, wanted, uses)
 
-    def fingerprint_parts(self, engine_parts: Parts, day: datetime.date | None = None) -> Parts:
-        """Adds the parts that an engine does not know. `day` is when the prompt was rendered."""
+    def fingerprint_parts(
+        self, engine_parts: Parts, day: datetime.date | None = None, images: bool = False
+    ) -> Parts:
+        """Adds the parts that an engine does not know. `day` is when the prompt was rendered.
+
+        The tower's part counts only if the prompt has `images`.
+        """
         prompting = self._prompting
         parts = {**engine_parts, **prompting.template.fingerprint_parts(day)}
+        if not images:
+            parts.pop("images", None)
         if self._adapter:
             parts["adapter"] = self._adapter.digest
         if prompting.end_tokens:
@@ -123,8 +130,10 @@ class InputProcessor:
             parts["adapter_pooling"] = digest_of(asdict(prompting.adapter_pooling))
         return parts
 
-    def fingerprint(self, engine_parts: Parts, day: datetime.date | None = None) -> str:
-        return system_fingerprint(self.fingerprint_parts(engine_parts, day))
+    def fingerprint(
+        self, engine_parts: Parts, day: datetime.date | None = None, images: bool = False
+    ) -> str:
+        return system_fingerprint(self.fingerprint_parts(engine_parts, day, images))
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """With special tokens, the ids are those of a completion or an embedding of the text."""

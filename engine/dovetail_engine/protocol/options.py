@@ -30,6 +30,7 @@ _CHOICES = {
 _SIZES = (
     *("max_model_len", "threads", "max_batch_size", "max_batch_tokens", "kv_cache_gb"),
     *("thinking_budget", "stages", "tensor_parallel_size", "max_replicas", "max_loras"),
+    "max_images",
 )
 
 
@@ -126,6 +127,9 @@ class EngineOptions:
     default_chat_template_kwargs: Mapping[str, Any] | None = None
     override_generation_config: Mapping[str, Any] | None = None
     truncate_embeddings: bool = False
+    language_model_only: bool = False
+    allowed_media_domains: Sequence[str] = ()
+    max_images: int = 500
     threads: int | None = None
     max_batch_size: int | None = None
     max_batch_tokens: int | None = None

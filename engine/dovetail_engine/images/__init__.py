@@ -1,0 +1,1 @@
+"""Images on their way to a model: their files, their limits, their tokens and their pixels."""
