@@ -133,10 +133,49 @@ def lora(x: Tensor, stack: LoraStack, slots: Tensor, out: Tensor) -> None:
     expect("The output of lora", out, slots.shape[0], sum(stack.shape.widths))
 
 
-def layer_norm(x: Tensor, norm: Norm, bias: Tensor, add: Tensor) -> None:
+def _expect_layout(name: str, tensor: Tensor, dtype: torch.dtype, strided: bool = False) -> None:
+    """The rows of a `strided` tensor may be at any distance from each other."""
+    if tensor.dtype != dtype:
+        raise ValueError(f"{name} is of {tensor.dtype}, but it must be of {dtype}.")
+    if not (tensor[:1] if strided else tensor).is_contiguous():
+        raise ValueError(f"{name} has gaps between its values: its strides are {tensor.stride()}.")
+
+
+def layer_norm(x: Tensor, norm: Norm, bias: Tensor, add: Tensor | None, out: Tensor | None) -> None:
     expect("The weight of layer_norm", norm.weight, x.shape[1])
     expect("The bias of layer_norm", bias, x.shape[1])
-    expect("The addend of layer_norm", add, *x.shape)
+    if add is not None:
+        expect("The addend of layer_norm", add, *x.shape)
+    if out is not None:
+        expect("The output of layer_norm", out, *x.shape)
+        _expect_layout("The output of layer_norm", out, x.dtype)
+
+
+def clamp(x: Tensor, out: Tensor) -> None:
+    expect("The output of clamp", out, *x.shape)
+    _expect_layout("The input of clamp", x, x.dtype, strided=True)
+    _expect_layout("The output of clamp", out, x.dtype, strided=True)
+
+
+def affine(x: Tensor, weight: Tensor, bias: Tensor) -> None:
+    _expect_layout("The input of affine", x, x.dtype)
+    for name, vector in (("The weight of affine", weight), ("The bias of affine", bias)):
+        expect(name, vector, x.shape[1])
+        _expect_layout(name, vector, torch.float32)
+
+
+def take_rows(table: Tensor, ids: Tensor, out: Tensor, axes: Tensor | None) -> None:
+    rows, width = out.shape
+    expect("The table of take_rows", table, len(table), width)
+    _expect_layout("The table of take_rows", table, out.dtype)
+    _expect_layout("The output of take_rows", out, out.dtype)
+    if axes is None:
+        expect("The index of take_rows", ids, rows)
+    else:
+        expect("The index of take_rows", ids, len(ids), rows)
+        expect("The list of axes", axes, width)
+        _expect_layout("The list of axes", axes, torch.int32)
+    _expect_layout("The index of take_rows", ids, torch.int32, strided=axes is not None)
 
 
 def pool(x: Tensor, spans: Tensor, out: Tensor) -> None:
@@ -160,6 +199,8 @@ def paged_rows(qkv: Tensor, batch: PagedBatch, cache: KVCache) -> None:
 
 def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: KVCache) -> None:
     paged_rows(qkv, batch, cache)
+    if batch.rope_positions is not None:
+        expect("rope_positions", batch.rope_positions, qkv.shape[0])
     for scales in (rotary.key_scales, rotary.value_scales):
         if scales is not None:
             expect("A layer's FP8 scales", scales, cache.heads.kv)

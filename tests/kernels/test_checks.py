@@ -47,6 +47,9 @@ OUTPUTS = {
     "rowwise.glu": ("glu", "out"),
     "rowwise.sigmoid_gate": ("sigmoid_gate", "out"),
     "rowwise.gelu": ("gelu", "x"),
+    "rowwise.clamp": ("clamp", "out"),
+    "rowwise.affine": ("affine", "x"),
+    "rowwise.take_rows": ("take_rows", "out"),
     "rowwise.pool": ("pool", "out"),
     "lora.add": ("lora", "totals"),
     "blocks.project": ("project", "out"),
@@ -191,6 +194,7 @@ def test_one_value_that_is_stored_wrongly_is_caught(method):
     ("name", "method"),
     [
         ("bidirectional attention", "attention.attend"),
+        ("two-way runs", "attention.attend"),
         ("norm_project", "rowwise.rms_norm"),
         *((name, "linear.matmul") for name in QUANTISED),
         ("Q4_K weights", "linear.embed"),
@@ -237,6 +241,24 @@ FAULTS = {
         lambda r: replace(r, key_norm=r.query_norm),
     ),
     "window one too long": ("attention", "attention.attend", "window", lambda w: w and w + 1),
+    "no horizons": (
+        "two-way runs",
+        "attention.attend",
+        "batch",
+        lambda b: replace(b, last_positions=None),
+    ),
+    "the window counts from the horizon": (
+        "two-way runs",
+        "attention.attend",
+        "batch",
+        lambda b: replace(b, positions=b.last_positions),
+    ),
+    "no rope positions": (
+        "rope_and_cache",
+        "attention.rope_and_cache",
+        "batch",
+        lambda b: replace(b, rope_positions=None),
+    ),
     "no attention scale": ("attention", "attention.attend", "scale", lambda _: None),
     "no sinks": ("attention", "attention.attend", "sinks", lambda _: None),
     "no residual scale before a product": (

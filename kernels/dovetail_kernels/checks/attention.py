@@ -53,18 +53,26 @@ def _on_device(target: CheckTarget, rotary: Rotary) -> Rotary:
 
 
 def _cached_steps(
-    target: CheckTarget, tokens: int, window: int | None = None, scaled: bool = False
+    target: CheckTarget,
+    tokens: int,
+    window: int | None = None,
+    scaled: bool = False,
+    rope_positions: Tensor | None = None,
 ) -> Iterator[_CachedStep]:
     """A prefill, and then a decode step."""
     attention = target.kernels.attention
     qkv = target.activations(tokens, _HEADS.fused_width)
     rotary = _rotary(target, tokens, scaled)
     on_device = _on_device(target, rotary)
+    if rope_positions is not None and rotary.table is not None:
+        rotary = replace(rotary, table=rotary.table[rope_positions])
     pages = target.put(torch.randperm(-(-tokens // attention.page_size), dtype=torch.int32))
     cache = attention.new_cache(len(pages), _HEADS, target.dtype)
     for start, end in [(0, tokens - 1), (tokens - 1, tokens)]:
         rows = target.put(qkv[start:end])
         batch = plan_batch(attention, cache, pages, [(0, range(start, end))], window)
+        if rope_positions is not None:
+            batch = replace(batch, rope_positions=target.put(rope_positions[start:end]))
         attention.rope_and_cache(rows, on_device, batch, cache)
         queries, keys, values = reference.rope(qkv[:end], _HEADS, rotary)
         keys = target.as_cached(keys, rotary.key_scales)
@@ -74,9 +82,10 @@ def _cached_steps(
 
 def rope_and_cache(target: CheckTarget) -> Pairs:
     """Checks the queries. Each back end lays out its own pages, so `causal` checks those."""
-    for step in _cached_steps(target, TOKENS):
-        queries = step.rows[:, : _HEADS.query * _HEADS.dim]
-        yield queries, step.queries[-len(queries) :].flatten(1)
+    for rope_positions in (None, torch.randperm(TOKENS, dtype=torch.int32)):
+        for step in _cached_steps(target, TOKENS, rope_positions=rope_positions):
+            queries = step.rows[:, : _HEADS.query * _HEADS.dim]
+            yield queries, step.queries[-len(queries) :].flatten(1)
 
 
 def causal(target: CheckTarget) -> Pairs:
@@ -108,6 +117,26 @@ def _causal(
             rounded=target.rounds_attention,
         )
         yield out, expected[-len(out) :]
+
+
+def two_way_runs(target: CheckTarget) -> Pairs:
+    """Among causal rows, a run that is longer than the window sees itself to its end."""
+    window = 12
+    step = next(_cached_steps(target, TOKENS, window))
+    horizons = torch.arange(len(step.rows), dtype=torch.int32)
+    horizons[5:30] = 29
+    batch = replace(step.batch, last_positions=target.put(horizons))
+    out = target.blank(len(step.rows), _HEADS.query * _HEADS.dim)
+    target.kernels.attention.attend(step.rows, batch, step.cache, window, out)
+    expected = reference.causal(
+        queries=target.as_kept(step.queries),
+        keys=step.keys,
+        values=step.values,
+        window=window,
+        rounded=target.rounds_attention,
+        horizons=horizons,
+    )
+    yield out, expected
 
 
 def bidirectional(target: CheckTarget) -> Pairs:

@@ -1,4 +1,4 @@
-"""Checks of norms, activations and pooling."""
+"""Checks of norms, activations, copies and pooling."""
 
 import torch
 
@@ -81,13 +81,49 @@ def layer_norm(target: CheckTarget) -> Pairs:
     out = target.put(x)
     target.kernels.rowwise.layer_norm(out, norm, target.put(bias), target.put(add))
     yield out, reference.layer_norm(x, Norm(weight, EPS), bias, add)
+    for added in (None, target.put(add)):
+        residual = target.put(x)
+        out = target.blank(ROWS, WIDTH) if added is None else added
+        target.kernels.rowwise.layer_norm(residual, norm, target.put(bias), added, out)
+        yield residual, x if added is None else reference.add_residual(x, add)
+        yield out, reference.layer_norm(residual.cpu(), Norm(weight, EPS), bias)
 
 
 def gelu(target: CheckTarget) -> Pairs:
     x = target.activations(ROWS, WIDTH) * 4
+    for tanh in (False, True):
+        out = target.put(x)
+        target.kernels.rowwise.gelu(out, tanh)
+        yield out, reference.gelu(x, tanh)
+
+
+def clamp(target: CheckTarget) -> Pairs:
+    wide = target.activations(ROWS, 2 * WIDTH)
+    for low, high in [(-0.5, 0.75), (-torch.inf, 0.25)]:
+        out = target.blank(ROWS, WIDTH)
+        target.kernels.rowwise.clamp(target.put(wide)[:, WIDTH:], low, high, out)
+        yield out, reference.clamp(wide[:, WIDTH:], low, high)
+
+
+def affine(target: CheckTarget) -> Pairs:
+    x = target.activations(ROWS, WIDTH)
+    weight, bias = torch.randn(2, WIDTH)
     out = target.put(x)
-    target.kernels.rowwise.gelu(out)
-    yield out, reference.gelu(x)
+    target.kernels.rowwise.affine(out, target.put(weight), target.put(bias))
+    yield out, reference.affine(x, weight, bias)
+
+
+def take_rows(target: CheckTarget) -> Pairs:
+    table = target.activations(TOKENS, WIDTH)
+    before = target.activations(ROWS, WIDTH)
+    all_ids = torch.randint(TOKENS, (3, ROWS), dtype=torch.int32)
+    all_ids[0, 2] = -1
+    for ids, axes in [(all_ids[0], None), (all_ids, torch.randint(3, (WIDTH,), dtype=torch.int32))]:
+        out = target.put(before)
+        target.kernels.rowwise.take_rows(
+            target.put(table), target.put(ids), out, None if axes is None else target.put(axes)
+        )
+        yield out, reference.take_rows(table, ids, before, axes)
 
 
 def pool(target: CheckTarget) -> Pairs:

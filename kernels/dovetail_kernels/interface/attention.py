@@ -64,7 +64,8 @@ class StepShape:
     """Sequence `i` has `counts[i]` rows from position `starts[i]`. Padding fills up to `rows`.
 
     `starts` only balance the load. If the batch has other positions, as after drafts that the host
-    has not seen rejected, its results are those of its own positions, bit for bit.
+    has not seen rejected, its results are those of its own positions, bit for bit. The same holds
+    for `causal` and `horizon`, which are a guess at the batch's horizons.
     """
 
     starts: np.ndarray
@@ -72,6 +73,9 @@ class StepShape:
     rows: int
     max_sequences: int
     causal: bool = True
+    """If not, each row sees up to its sequence's last row."""
+    horizon: int | None = None
+    """If given, every row sees up to this position, whatever `causal` is."""
 
 
 @dataclass(frozen=True)
@@ -93,8 +97,14 @@ class PagedBatch:
     work_list: Tensor | None = None
     max_positions: int = 0
     """No sequence is longer. Without it, scratch memory is sized as if one had all of `pages`."""
-    last_positions: Tensor | None = None
-    """With these, attention is bidirectional: each row sees all up to its sequence's last row."""
+    last_positions: Tensor | None = None  # int32 [rows]
+    """Each row's horizon: the last position that it sees. Without these, that is its own.
+
+    A horizon is at least the row's position, and never falls within a sequence. It may lie past
+    the sequence's last row in this batch, but all keys up to it must have been written.
+    """
+    rope_positions: Tensor | None = field(default=None, kw_only=True)  # int32 [rows]
+    """Each row's entry in `Rotary.table`, if that is not its position. Padding's is not used."""
 
     @property
     def horizons(self) -> Tensor:
@@ -110,8 +120,10 @@ class AttentionKernels(Protocol):
     def token_bytes(self, heads: Heads, dtype: torch.dtype) -> int:
         """What one position's keys and values take in such a cache."""
 
-    def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
-        """Allocate one layer's KV cache pages."""
+    def new_cache(
+        self, pages: int, heads: Heads, dtype: torch.dtype, *, quantised: bool = True
+    ) -> KVCache:
+        """Allocate one layer's KV cache pages. Only if `quantised` does `kv_cache_dtype` apply."""
 
     def view_cache(self, cache: KVCache, heads: Heads, first_page: int) -> KVCache:
         """The same memory as pages of other, unpadded heads, from `first_page` of those on.
@@ -142,7 +154,9 @@ class AttentionKernels(Protocol):
         scale: float | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        """`softmax(scale · q Kᵀ) V` over the last `window` positions up to each row's own.
+        """`softmax(scale · q Kᵀ) V` over the keys from `position + 1 - window` to a row's horizon.
+
+        A row's bits follow from its own position and horizon, and from no other row's.
 
         If a sequence's first row is at position `p`, its pages that lie wholly before position
         `p + 1 - window` are never read, and neither are their entries in the page table. The
@@ -161,13 +175,23 @@ def plan_batch(
     chunks: Sequence[tuple[int, range]],
     window: int | None = None,
     causal: bool = True,
+    *,
+    horizon: int | None = None,
 ) -> PagedBatch:
-    """A batch with no padding, from each sequence's `first_page` and its rows' positions."""
+    """A batch with no padding, from each sequence's `first_page` and its rows' positions.
+
+    `causal` and `horizon` say how far its rows see, as in `StepShape`.
+    """
     first_pages = np.array([first_page for first_page, _ in chunks])
     starts = np.array([run.start for _, run in chunks])
     counts = np.array([len(run) for _, run in chunks])
     positions = np.concatenate([np.array(run) for _, run in chunks])
-    step = StepShape(starts, counts, len(positions), len(chunks), causal)
+    step = StepShape(starts, counts, len(positions), len(chunks), causal, horizon)
+    horizons = None if causal else (starts + counts - 1).repeat(counts)
+    if horizon is not None:
+        if horizon < positions.max():
+            raise ValueError(f"A row at {positions.max()} cannot have its horizon at {horizon}.")
+        horizons = np.full_like(positions, horizon)
 
     def on_device(column: np.ndarray) -> Tensor:
         return torch.from_numpy(column.astype(np.int32)).to(pages.device)
@@ -177,5 +201,5 @@ def plan_batch(
         first_page=on_device(first_pages.repeat(counts)),
         pages=pages,
         work_list=on_device(attention.plan(step, cache, window)),
-        last_positions=None if causal else on_device((starts + counts - 1).repeat(counts)),
+        last_positions=None if horizons is None else on_device(horizons),
     )

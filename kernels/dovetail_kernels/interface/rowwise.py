@@ -1,4 +1,4 @@
-"""Operations on each row by itself: norms, activations and pooling."""
+"""Operations on each row by itself: norms, activations, copies and pooling."""
 
 import math
 from dataclasses import dataclass
@@ -38,8 +38,18 @@ class RowwiseKernels(Protocol):
         `out` may be `add`, or some of the columns of a wider tensor.
         """
 
-    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor, add: Tensor) -> None:
-        """`x = norm(x + add - mean(x + add)) + bias`, in place. `bias` is fp32."""
+    def layer_norm(
+        self,
+        x: Tensor,
+        norm: Norm,
+        bias: Tensor,
+        add: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> None:
+        """`x += add`, then `out = norm(x - mean(x)) + bias`. `bias` is fp32.
+
+        `out` may be `add`. Without `out`, the result replaces `x`.
+        """
 
     def scale(self, x: Tensor, factor: float, add: Tensor | None = None) -> None:
         """`x = (x + add) * factor`, in place and in fp32."""
@@ -63,8 +73,29 @@ class RowwiseKernels(Protocol):
         `out` may be `x` or `add`.
         """
 
-    def gelu(self, x: Tensor) -> None:
-        """`x = x · Φ(x)`, in place, where Φ is the normal distribution's."""
+    def gelu(self, x: Tensor, tanh: bool = False) -> None:
+        """`x = x · Φ(x)`, in place, where Φ is the normal distribution's.
+
+        With `tanh`, Φ(x) is taken to be `(1 + tanh(√(2/π) · (x + 0.044715 · x³))) / 2`.
+        """
+
+    def clamp(self, x: Tensor, low: float, high: float, out: Tensor) -> None:
+        """`out = min(max(x, low), high)`. A bound may be infinite, and a NaN stays one.
+
+        `x` and `out` may each be some of the columns of a wider tensor, and may be the same.
+        """
+
+    def affine(self, x: Tensor, weight: Tensor, bias: Tensor) -> None:
+        """`x = x * weight + bias`, in place and in fp32. Both are fp32 vectors as wide as a row."""
+
+    def take_rows(
+        self, table: Tensor, ids: Tensor, out: Tensor, axes: Tensor | None = None
+    ) -> None:
+        """`out[r] = table[ids[r]]`, or with `axes`, `out[r, c] = table[ids[axes[c], r], c]`.
+
+        Where the id is negative, `out` is left as it is. `table` and `out` are contiguous, and of
+        one type. `ids` and `axes` are int32. With `axes`, the rows of `ids` may be at any distance.
+        """
 
     def pool(self, x: Tensor, spans: Tensor, out: Tensor) -> None:
         """Each row of `out` is the mean of some rows of `x`: an int32 first row and count."""

@@ -47,15 +47,19 @@ def causal(
     sinks: Tensor | None = None,
     *,
     rounded: bool = False,
+    horizons: Tensor | None = None,
 ) -> Tensor:
     """Causal attention over one whole sequence, to `[tokens, heads * dim]`.
+
+    With `horizons`, each token also sees the later ones up to the position given for it.
 
     With `rounded`, all factors are rounded to bf16 as `fast` rounds them for a bf16 cache: the
     scaled queries, the keys, the values, and the softmax's weights before they are normalised.
     """
     position = torch.arange(len(queries), device=queries.device)
     age = position[:, None] - position[None, :]
-    masked = (age < 0) | (age >= (window or len(queries)))
+    last_seen = position if horizons is None else horizons
+    masked = (position[None, :] > last_seen[:, None]) | (age >= (window or len(queries)))
     scores = _scores(queries, keys, scale, rounded).masked_fill(masked, -torch.inf)
     return _average(scores, values, sinks, rounded)
 

@@ -1,4 +1,4 @@
-"""Norms, activations and pooling, in float64."""
+"""Norms, activations, copies and pooling, in float64."""
 
 import torch
 from torch import Tensor
@@ -37,13 +37,30 @@ def sigmoid_gate(x: Tensor, gates: Tensor, add: Tensor | None = None) -> Tensor:
     return gated if add is None else gated + add.double()
 
 
-def layer_norm(x: Tensor, norm: Norm, bias: Tensor, add: Tensor) -> Tensor:
-    total = x.double() + add.double()
+def layer_norm(x: Tensor, norm: Norm, bias: Tensor, add: Tensor | None = None) -> Tensor:
+    total = x.double() if add is None else add_residual(x, add)
     return torch.layer_norm(total, x.shape[1:], norm.weight.double(), bias.double(), norm.eps)
 
 
-def gelu(x: Tensor) -> Tensor:
+def gelu(x: Tensor, tanh: bool = False) -> Tensor:
+    if tanh:
+        return torch.nn.functional.gelu(x.double(), approximate="tanh")
     return x.double() * torch.special.ndtr(x.double())
+
+
+def clamp(x: Tensor, low: float, high: float) -> Tensor:
+    return x.double().clamp(low, high)
+
+
+def affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return x.double() * weight.double() + bias.double()
+
+
+def take_rows(table: Tensor, ids: Tensor, out: Tensor, axes: Tensor | None = None) -> Tensor:
+    """What `out` becomes."""
+    sources = ids[:, None].expand_as(out) if axes is None else ids[axes].T
+    taken = table.gather(0, sources.long().clamp(min=0))
+    return torch.where(sources >= 0, taken, out).double()
 
 
 def pool(x: Tensor, spans: Tensor) -> Tensor:

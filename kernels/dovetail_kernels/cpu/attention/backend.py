@@ -26,8 +26,10 @@ class CpuAttention:
     def token_bytes(self, heads: Heads, dtype: torch.dtype) -> int:
         return kv_pages.token_bytes(heads, dtype, self._kv_cache_dtype)
 
-    def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
-        if self._kv_cache_dtype == "fp8":
+    def new_cache(
+        self, pages: int, heads: Heads, dtype: torch.dtype, *, quantised: bool = True
+    ) -> KVCache:
+        if quantised and self._kv_cache_dtype == "fp8":
             return paging.new_fp8_cache(self._runtime.arena, pages, heads)
         paired = self._precision == "fast" and heads.dim % 2 == 0
         tile = tiles.fast_tile(dtype) if paired else ""

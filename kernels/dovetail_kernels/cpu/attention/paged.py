@@ -56,6 +56,7 @@ _AHEAD = 2 * PAGE  # A page prefetches the one that is read so many positions la
 class _AttentionArgs(NamedTuple):
     qkv: Pointer
     positions: Pointer
+    horizons: Pointer
     first_page: Pointer
     pages: Pointer
     keys: Pointer
@@ -80,6 +81,7 @@ class _Queries(NamedTuple):
     head: int
     size: int
     pages: Pointer
+    starts: Pointer  # A query sees the keys from its start to before its end. Neither ever falls.
     ends: Pointer
     vectors: Pointer
     tallies: Pointer
@@ -172,7 +174,7 @@ def _add_span(a: _AttentionArgs, q: _Queries, start: int, scores: Pointer) -> No
     width = min(_SPAN, q.ends[q.size - 1] - start)
     # Pages behind the window may belong to other sequences by now, so they are skipped.
     # Their scores stay unwritten, and `softmax.advance` masks them.
-    skipped = max(q.ends[0] - a.window - start, 0) // PAGE * PAGE
+    skipped = max(q.starts[0] - start, 0) // PAGE * PAGE
     scaled = fp8.is_fp8(a.keys)
     if scaled:
         for slot in range(skipped, width, PAGE):
@@ -186,7 +188,7 @@ def _add_span(a: _AttentionArgs, q: _Queries, start: int, scores: Pointer) -> No
             fp8.unpack_scales(_scales(a, q, start + slot), slot, width, key_scales, value_scales)
     for i in range(q.size):
         own = scores + i * _SPAN
-        seen = (q.ends[i] - a.window - start, q.ends[i] - start)
+        seen = (q.starts[i] - start, q.ends[i] - start)
         if scaled:
             fp8.rescale(own, key_scales, skipped, width)
         softmax.advance(a.values, own, width, seen, q.tallies + i * pitch, a.padded)
@@ -201,7 +203,9 @@ def _attend(a: _AttentionArgs, head: int, first: int, count: int, part: int) -> 
     pages = a.pages + a.first_page[first // a.group]
     vectors = stack(_VECTORS, np.float32)
     tallies = stack(_VECTORS, np.float32)
-    q = _Queries(head, count, pages, stack(_QUERIES, np.int64), vectors, tallies)
+    starts = stack(_QUERIES, np.int64)
+    ends = stack(_QUERIES, np.int64)
+    q = _Queries(head, count, pages, starts, ends, vectors, tallies)
     merged = stack(_VECTORS, np.float32)
     scores = stack(_SCORES, np.float32)
     pitch = STATE + a.padded
@@ -213,10 +217,11 @@ def _attend(a: _AttentionArgs, head: int, first: int, count: int, part: int) -> 
             store_inputs(a.keys, vectors + i * a.padded, d, scaled)
         softmax.clear(merged + i * pitch, a.padded)
         softmax.add_sink(merged + i * pitch, a.sinks, own)
-        q.ends[i] = a.positions[row] + 1
+        starts[i] = a.positions[row] + 1 - a.window
+        ends[i] = a.horizons[row] + 1
 
-    oldest = max(q.ends[0] - a.window, 0)
-    end = q.ends[count - 1]
+    oldest = max(starts[0], 0)
+    end = ends[count - 1]
     for segment in range(oldest // _SEGMENT + part, (end - 1) // _SEGMENT + 1, a.parts):
         for i in range(count):
             softmax.clear(tallies + i * pitch, a.padded)
@@ -267,7 +272,7 @@ def _merge_segments(arguments: Pointer, task: int) -> None:
     softmax.clear(merged, a.padded)
     softmax.add_sink(merged, a.sinks, own)
     oldest = max(a.positions[row] + 1 - a.window, 0)
-    for segment in range(oldest // _SEGMENT, a.positions[row] // _SEGMENT + 1):
+    for segment in range(oldest // _SEGMENT, a.horizons[row] // _SEGMENT + 1):
         softmax.merge(merged, _kept(a, head, query, segment), a.padded)
     softmax.finish(merged, a.dim, a.out + (row * a.kv_heads * a.group + own) * a.dim)
 
@@ -293,7 +298,8 @@ def attention(
     segments = -(-(batch.max_positions or len(batch.pages) * PAGE) // _SEGMENT) * (parts > 1)
     arguments = _AttentionArgs(
         qkv=qkv,
-        positions=batch.horizons,
+        positions=batch.positions,
+        horizons=batch.horizons,
         first_page=batch.first_page,
         pages=batch.pages,
         keys=typed(cache.keys, None, cache.tile),

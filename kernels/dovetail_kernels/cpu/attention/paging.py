@@ -54,6 +54,7 @@ class _RopeArgs(NamedTuple):
     key_scales: Pointer
     value_scales: Pointer
     positions: Pointer
+    rope_positions: Pointer
     first_page: Pointer
     pages: Pointer
     keys: Pointer
@@ -88,7 +89,7 @@ def _turn_head(a: _RopeArgs, row: int, index: int, norm: Pointer) -> None:
     if present(norm):
         normalise(head, norm, a.eps, a.dim, head)
     if present(a.table):
-        _rotate(head, a.table + a.positions[row] * a.rotary_dim, a.rotary_dim // 2)
+        _rotate(head, a.table + a.rope_positions[row] * a.rotary_dim, a.rotary_dim // 2)
 
 
 @inline
@@ -143,6 +144,7 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: PanelC
         key_scales=Absent() if rotary.key_scales is None else rotary.key_scales,
         value_scales=Absent() if rotary.value_scales is None else rotary.value_scales,
         positions=batch.positions,
+        rope_positions=batch.positions if batch.rope_positions is None else batch.rope_positions,
         first_page=batch.first_page,
         pages=batch.pages,
         keys=typed(cache.keys, None, cache.tile),

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from dovetail_kernels import shapes
-from dovetail_kernels.cpu.rowwise import decoder, encoder
+from dovetail_kernels.cpu.rowwise import decoder, encoder, vision
 from dovetail_kernels.cpu.runtime.backend import CpuRuntime
 from dovetail_kernels.interface.rowwise import SILU, Gating, Norm
 
@@ -18,9 +18,16 @@ class CpuRowwise:
         shapes.rms_norm(x, norm, out, add)
         self._runtime.run(decoder.rms_norm(x, norm, out, add, add_scale))
 
-    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor, add: Tensor) -> None:
-        shapes.layer_norm(x, norm, bias, add)
-        self._runtime.run(encoder.layer_norm(x, norm, bias, add))
+    def layer_norm(
+        self,
+        x: Tensor,
+        norm: Norm,
+        bias: Tensor,
+        add: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> None:
+        shapes.layer_norm(x, norm, bias, add, out)
+        self._runtime.run(encoder.layer_norm(x, norm, bias, add, out))
 
     def scale(self, x: Tensor, factor: float, add: Tensor | None = None) -> None:
         shapes.scale(x, add)
@@ -40,8 +47,22 @@ class CpuRowwise:
         shapes.sigmoid_gate(x, gates, out, add)
         self._runtime.run(decoder.sigmoid_gate(x, gates, out, add))
 
-    def gelu(self, x: Tensor) -> None:
-        self._runtime.run(encoder.gelu(x))
+    def gelu(self, x: Tensor, tanh: bool = False) -> None:
+        self._runtime.run(encoder.gelu(x, tanh))
+
+    def clamp(self, x: Tensor, low: float, high: float, out: Tensor) -> None:
+        shapes.clamp(x, out)
+        self._runtime.run(vision.clamp(x, low, high, out))
+
+    def affine(self, x: Tensor, weight: Tensor, bias: Tensor) -> None:
+        shapes.affine(x, weight, bias)
+        self._runtime.run(vision.affine(x, weight, bias))
+
+    def take_rows(
+        self, table: Tensor, ids: Tensor, out: Tensor, axes: Tensor | None = None
+    ) -> None:
+        shapes.take_rows(table, ids, out, axes)
+        self._runtime.run(vision.take_rows(table, ids, out, axes))
 
     def pool(self, x: Tensor, spans: Tensor, out: Tensor) -> None:
         shapes.pool(x, spans, out)

@@ -5,10 +5,23 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from dovetail_kernels.cpu.runtime.native import Pointer, entry_point
-from dovetail_kernels.cpu.runtime.program import Launch, row_grain
-from dovetail_kernels.cpu.runtime.simd import WIDTH, exp, fma, load, splat, store, total, where
-from dovetail_kernels.interface.rowwise import Norm
+from dovetail_kernels.cpu.runtime.native import Pointer, entry_point, present
+from dovetail_kernels.cpu.runtime.program import Absent, Launch, row_grain
+from dovetail_kernels.cpu.runtime.simd import (
+    WIDTH,
+    exp,
+    fma,
+    load,
+    sigmoid,
+    splat,
+    store,
+    total,
+    where,
+)
+from dovetail_kernels.interface.rowwise import GELU_TANH, Norm
+
+_SLOPE = GELU_TANH.slope
+_CUBIC_SLOPE = GELU_TANH.slope * GELU_TANH.cubic
 
 
 class _LayerNormArgs(NamedTuple):
@@ -16,6 +29,7 @@ class _LayerNormArgs(NamedTuple):
     add: Pointer
     weight: Pointer
     bias: Pointer
+    out: Pointer
     width: int
     eps: float
 
@@ -24,11 +38,13 @@ class _LayerNormArgs(NamedTuple):
 def _layer_norm(arguments: Pointer, row: int) -> None:
     a = arguments[0]
     x = a.x + row * a.width
-    add = a.add + row * a.width
+    out = a.out + row * a.width
     sums = squares = splat(0.0)
     for i in range(0, a.width, WIDTH):
-        values = load(x + i, a.width - i, 0.0) + load(add + i, a.width - i, 0.0)
-        store(x + i, a.width - i, values)
+        values = load(x + i, a.width - i, 0.0)
+        if present(a.add):
+            values = values + load(a.add + (row * a.width + i), a.width - i, 0.0)
+            store(x + i, a.width - i, values)
         sums = sums + values
     mean = np.float32(total(sums) / a.width)
     for i in range(0, a.width, WIDTH):
@@ -38,11 +54,22 @@ def _layer_norm(arguments: Pointer, row: int) -> None:
     for i in range(0, a.width, WIDTH):
         left = a.width - i
         normed = (load(x + i, left, 0.0) - mean) * inverse
-        store(x + i, left, fma(normed, load(a.weight + i, left, 0.0), load(a.bias + i, left, 0.0)))
+        weight = load(a.weight + i, left, 0.0)
+        store(out + i, left, fma(normed, weight, load(a.bias + i, left, 0.0)))
 
 
-def layer_norm(x: Tensor, norm: Norm, bias: Tensor, add: Tensor) -> Launch:
-    arguments = _LayerNormArgs(x, add, norm.weight, bias, x.shape[1], norm.eps)
+def layer_norm(
+    x: Tensor, norm: Norm, bias: Tensor, add: Tensor | None, out: Tensor | None
+) -> Launch:
+    arguments = _LayerNormArgs(
+        x=x,
+        add=Absent() if add is None else add,
+        weight=norm.weight,
+        bias=bias,
+        out=x if out is None else out,
+        width=x.shape[1],
+        eps=norm.eps,
+    )
     return Launch(_layer_norm, len(x), arguments, row_grain(x.shape[1]))
 
 
@@ -66,8 +93,20 @@ def _gelu(arguments: Pointer, row: int) -> None:
         store(x + i, a.width - i, values * where(negative, tail, fma(tail, -1.0, 1.0)))
 
 
-def gelu(x: Tensor) -> Launch:
-    return Launch(_gelu, len(x), _GeluArgs(x, x.shape[1]), row_grain(x.shape[1]))
+@entry_point
+def _gelu_tanh(arguments: Pointer, row: int) -> None:
+    """`(1 + tanh(y)) / 2` is `sigmoid(2y)`."""
+    a = arguments[0]
+    x = a.x + row * a.width
+    for i in range(0, a.width, WIDTH):
+        values = load(x + i, a.width - i, 0.0)
+        steepened = values * fma(values * values, _CUBIC_SLOPE, _SLOPE)
+        store(x + i, a.width - i, values * sigmoid(steepened))
+
+
+def gelu(x: Tensor, tanh: bool) -> Launch:
+    kernel = _gelu_tanh if tanh else _gelu
+    return Launch(kernel, len(x), _GeluArgs(x, x.shape[1]), row_grain(x.shape[1]))
 
 
 class _PoolArgs(NamedTuple):

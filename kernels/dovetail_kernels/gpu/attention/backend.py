@@ -37,8 +37,10 @@ class TritonAttention:
     def token_bytes(self, heads: Heads, dtype: torch.dtype) -> int:
         return kv_pages.token_bytes(heads, dtype, self._kv_cache_dtype)
 
-    def new_cache(self, pages: int, heads: Heads, dtype: torch.dtype) -> KVCache:
-        if self._kv_cache_dtype == "fp8":
+    def new_cache(
+        self, pages: int, heads: Heads, dtype: torch.dtype, *, quantised: bool = True
+    ) -> KVCache:
+        if quantised and self._kv_cache_dtype == "fp8":
             return paging.new_fp8_cache(pages, heads, dtype, self._device)
         return paging.new_cache(pages, heads, dtype, self._device)
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from dovetail_kernels import shapes
-from dovetail_kernels.gpu.rowwise import decoder, encoder
+from dovetail_kernels.gpu.rowwise import decoder, encoder, vision
 from dovetail_kernels.interface.rowwise import SILU, Gating, Norm
 
 
@@ -14,9 +14,16 @@ class TritonRowwise:
         shapes.rms_norm(x, norm, out, add)
         decoder.rms_norm(x, norm, out, add, add_scale)
 
-    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor, add: Tensor) -> None:
-        shapes.layer_norm(x, norm, bias, add)
-        encoder.layer_norm(x, norm, bias, add)
+    def layer_norm(
+        self,
+        x: Tensor,
+        norm: Norm,
+        bias: Tensor,
+        add: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> None:
+        shapes.layer_norm(x, norm, bias, add, out)
+        encoder.layer_norm(x, norm, bias, add, out)
 
     def scale(self, x: Tensor, factor: float, add: Tensor | None = None) -> None:
         shapes.scale(x, add)
@@ -37,8 +44,22 @@ class TritonRowwise:
         shapes.sigmoid_gate(x, gates, out, add)
         decoder.sigmoid_gate(x, gates, out, add)
 
-    def gelu(self, x: Tensor) -> None:
-        encoder.gelu(x)
+    def gelu(self, x: Tensor, tanh: bool = False) -> None:
+        encoder.gelu(x, tanh)
+
+    def clamp(self, x: Tensor, low: float, high: float, out: Tensor) -> None:
+        shapes.clamp(x, out)
+        vision.clamp(x, low, high, out)
+
+    def affine(self, x: Tensor, weight: Tensor, bias: Tensor) -> None:
+        shapes.affine(x, weight, bias)
+        vision.affine(x, weight, bias)
+
+    def take_rows(
+        self, table: Tensor, ids: Tensor, out: Tensor, axes: Tensor | None = None
+    ) -> None:
+        shapes.take_rows(table, ids, out, axes)
+        vision.take_rows(table, ids, out, axes)
 
     def pool(self, x: Tensor, spans: Tensor, out: Tensor) -> None:
         shapes.pool(x, spans, out)

@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dovetail_kernels.interface.rowwise import Norm
+from dovetail_kernels.gpu.rowwise.gating import apply_gating
+from dovetail_kernels.interface.rowwise import GELU_TANH, Norm
 
 _GELU_BLOCK_N = 1024
+_GELU_TANH = tl.constexpr(GELU_TANH)
 _POOL_BLOCK_M = 32
 _POOL_BLOCK_N = 64
 
@@ -17,17 +19,26 @@ def _layer_norm_kernel(
     add_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     eps: float,
     N: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """`x += add`, and then `x = (x - mean) / sqrt(var + eps) * weight + bias`, in place."""
+    """`x += add`, and then `out = (x - mean) / sqrt(var + eps) * weight + bias`.
+
+    Without `out`, the result replaces `x`, and the sum is never rounded.
+    """
     offs_n = tl.arange(0, BLOCK_N)
     mask = offs_n < N
     row = tl.program_id(0).to(tl.int64)
     offs = row * N + offs_n
     x = tl.load(x_ptr + offs, mask=mask, other=0.0).to(tl.float32)
-    x += tl.load(add_ptr + offs, mask=mask, other=0.0).to(tl.float32)
+    if add_ptr is not None:
+        x += tl.load(add_ptr + offs, mask=mask, other=0.0).to(tl.float32)
+        if out_ptr is not None:
+            rounded = x.to(x_ptr.dtype.element_ty)
+            tl.store(x_ptr + offs, rounded, mask=mask)
+            x = rounded.to(tl.float32)
     mean = tl.sum(x) / N
     centred = tl.where(mask, x - mean, 0.0)
     var = tl.sum(centred * centred) / N
@@ -35,31 +46,40 @@ def _layer_norm_kernel(
     weight = tl.load(weight_ptr + offs_n, mask=mask, other=0.0)
     bias = tl.load(bias_ptr + offs_n, mask=mask, other=0.0)
     out = x_hat * weight + bias
-    tl.store(x_ptr + offs, out.to(x_ptr.dtype.element_ty), mask=mask)
+    dst_ptr = x_ptr if out_ptr is None else out_ptr
+    tl.store(dst_ptr + offs, out.to(x_ptr.dtype.element_ty), mask=mask)
 
 
-def layer_norm(x: Tensor, norm: Norm, bias: Tensor, add: Tensor) -> None:
+def layer_norm(x: Tensor, norm: Norm, bias: Tensor, add: Tensor | None, out: Tensor | None) -> None:
     M, N = x.shape
     block_n = triton.next_power_of_2(N)
-    _layer_norm_kernel[(M,)](x, add, norm.weight, bias, norm.eps, N=N, BLOCK_N=block_n)
+    num_warps = 4 if block_n <= 4096 else 16
+    _layer_norm_kernel[(M,)](
+        x, add, norm.weight, bias, out, norm.eps, N=N, BLOCK_N=block_n, num_warps=num_warps
+    )
 
 
 @triton.jit
-def _gelu_kernel(x_ptr: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr) -> None:
-    """`x = x / 2 * (1 + erf(x / √2))`, in place."""
+def _gelu_kernel(
+    x_ptr: tl.tensor, N: tl.constexpr, TANH: tl.constexpr, BLOCK_N: tl.constexpr
+) -> None:
+    """`x = x / 2 * (1 + erf(x / √2))` or its `tanh` form, in place."""
     offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     row = tl.program_id(0).to(tl.int64)
     x_ptrs = x_ptr + row * N + offs_n
     mask = offs_n < N
     x = tl.load(x_ptrs, mask=mask, other=0.0).to(tl.float32)
-    out = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    if TANH:
+        out = apply_gating(x, tl.full([1], 1.0, tl.float32), _GELU_TANH)
+    else:
+        out = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
     tl.store(x_ptrs, out.to(x_ptr.dtype.element_ty), mask=mask)
 
 
-def gelu(x: Tensor) -> None:
+def gelu(x: Tensor, tanh: bool) -> None:
     M, N = x.shape
     grid = (M, triton.cdiv(N, _GELU_BLOCK_N))
-    _gelu_kernel[grid](x, N=N, BLOCK_N=_GELU_BLOCK_N)
+    _gelu_kernel[grid](x, N=N, TANH=tanh, BLOCK_N=_GELU_BLOCK_N)
 
 
 @triton.jit
