@@ -131,6 +131,13 @@ class Settings(BaseModel):
     embed_token_ids: bool = _setting(
         False, "Trust that the token ids which clients send to embed are this model's own."
     )
+    language_model_only: bool = _setting(
+        False, "Leave the vision tower unloaded, and take no images."
+    )
+    allowed_media_domains: Names = _setting(
+        (), "Hosts from which images' URLs may be fetched. Default: none, so inline data only."
+    )
+    max_images: int = _setting(500, "Images in one request.", gt=0)
 
     host: str = _setting("127.0.0.1", "The address to listen on.", min_length=1)
     port: int = _setting(8000, "The port to listen on.", gt=0, lt=65536)

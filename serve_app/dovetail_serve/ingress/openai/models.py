@@ -30,6 +30,7 @@ class ModelCard(ReplyObject):
     """Like max_model_len, this is null if the model's files cannot be read."""
     can_chat: bool
     """False for a model that embeds or scores, has no chat template, or has failed to load."""
+    input_modalities: list[Literal["text", "image"]]
     max_model_len: int | None
     system_fingerprint: str | None
     """This is null until a replica has loaded, and while replicas differ."""
@@ -88,6 +89,7 @@ def _has_template(model: ServedModel, name: str) -> bool:
 def _card(catalog: Catalog, model: ServedModel, name: str, state: ModelState) -> ModelCard:
     service = model.service
     model_names = model.settings.model_names
+    takes_images = service is not None and getattr(service.processor, "takes_images", False)
     return {
         "id": name,
         "object": "model",
@@ -96,6 +98,7 @@ def _card(catalog: Catalog, model: ServedModel, name: str, state: ModelState) ->
         "parent": None if name in model_names else model_names[0],
         "task": service.processor.task if service else None,
         "can_chat": state.task == "generate" and _has_template(model, name),
+        "input_modalities": ["text", "image"] if takes_images else ["text"],
         "max_model_len": service.processor.max_model_len if service else None,
         "system_fingerprint": _version(model, name)["system_fingerprint"],
     }
