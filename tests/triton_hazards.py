@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from tests import triton_speed
 
+_KEEP_SOME_OF_OUT = {"take_rows"}
+
 
 class _Torch:
     """Gives `monkeypatch` a way to set torch's deterministic mode, and to set it back."""
@@ -56,7 +58,8 @@ def poison_outputs(monkeypatch, kernels_class):
         return call
 
     for name, operation in inspect.getmembers(kernels_class, inspect.isfunction):
-        if "out" in (signature := inspect.signature(operation)).parameters:
+        signature = inspect.signature(operation)
+        if "out" in signature.parameters and name not in _KEEP_SOME_OF_OUT:
             monkeypatch.setattr(kernels_class, name, poisoning(operation, signature))
 
 

@@ -236,6 +236,46 @@ def call_encoder(dtype):
     kernels.rowwise.pool(x, empty(rows, 2), x.float())
 
 
+def call_tower(heads, inner, dtype=torch.bfloat16, norms=False):
+    """A block of a vision tower's rows, which are slices of an image's."""
+    kernels = triton_kernels(META, kv_cache_dtype="fp8")
+    rowwise = kernels.rowwise
+    rows = 48
+    width = heads.query * heads.dim
+    x = empty(rows, width, dtype=dtype)
+    qkv = empty(rows, heads.fused_width, dtype=dtype)
+    vector = empty(width, dtype=torch.float32)
+    table = empty(POSITIONS, heads.dim, dtype=torch.float32)
+    ids = empty(3, rows + 1)[:, 1:]
+    rowwise.take_rows(x, ids[0], x)
+    rowwise.take_rows(table, ids, table[:rows], empty(heads.dim))
+    for add in (None, x):
+        rowwise.layer_norm(x, Norm(vector, 1e-6), vector, add, x)
+    rowwise.clamp(qkv[:, width : 2 * width], -3.0, torch.inf, x)
+    rowwise.gelu(empty(rows, inner, dtype=dtype), tanh=True)
+    rowwise.affine(x, vector, vector)
+    attention = kernels.attention
+    cache = attention.new_cache(PAGES, heads, dtype, quantised=False)
+    batch = plan_batch(attention, cache, empty(PAGES), [(0, range(rows))], horizon=1000)
+    head_norms = [Norm(table[0], 1e-6)] * 3 if norms else []
+    rotary = Rotary(table, *head_norms)
+    attention.rope_and_cache(qkv, rotary, replace(batch, rope_positions=ids[0]), cache)
+    attention.attend(qkv, batch, cache, None, x)
+
+
+def call_other_towers():
+    """Those of Gemma and of the larger Qwens, and the widest norms of patches and mergers."""
+    call_tower(Heads(16, 16, 72), 4304)
+    call_tower(Heads(16, 16, 72), 4304, torch.float16, norms=True)
+    call_tower(Heads(12, 12, 64), 3072, torch.float32, norms=True)
+    kernels = triton_kernels(META)
+    for width, dtype in itertools.product((3840, 4608, 6912), (torch.bfloat16, torch.float32)):
+        x = empty(48, width, dtype=dtype)
+        vector = empty(width, dtype=torch.float32)
+        for add, out in itertools.product((None, x), repeat=2):
+            kernels.rowwise.layer_norm(x, Norm(vector, 1e-6), vector, add, out)
+
+
 def call_fp8_cache(heads, dtype=torch.bfloat16):
     """With a checkpoint's scales, and without."""
     kernels = triton_kernels(META, kv_cache_dtype="fp8")
@@ -281,6 +321,7 @@ def call_usual():
     call_lora(64)
     add_clock(empty(1, dtype=torch.int64), sign=-1)
     call_encoder(torch.bfloat16)
+    call_tower(Heads(12, 12, 64), 3072)
     call_fp8_cache(large.config.heads)
 
 
@@ -292,6 +333,7 @@ def call_the_rest():
     for rows, scheme in itertools.product((1, 32, 64, 256), (None, "Q6_K", "Q8_0", "FP8")):
         call_step(rows, scheme, cap=30.0)
     call_encoder(torch.float32)
+    call_other_towers()
     call_family("gpt-oss-20b", "MXFP4")
     call_family("Gemma4-26B-A4B", "FP8")
     call_matmul(large, "FP8", precision="precise")

@@ -25,6 +25,7 @@ PUBLISHED_HEADS = [
     Heads(16, 8, 256),
     Heads(16, 2, 512),
 ]
+TOWER_HEADS = [Heads(12, 12, 64), Heads(16, 16, 72)]
 SM_REGISTERS = 64 << 10
 SM_SHARED_BYTES = 228 << 10
 RESERVED_SHARED_BYTES = 1 << 10
@@ -124,7 +125,7 @@ def test_no_default_tile_of_an_fp8_cache_spills(uninterpreted, heads, chip):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", [80, 86, 90, 100])
-@pytest.mark.parametrize("heads", PUBLISHED_HEADS, ids=str)
+@pytest.mark.parametrize("heads", PUBLISHED_HEADS + TOWER_HEADS, ids=str)
 def test_every_default_tile_fits_its_chip(uninterpreted, heads, chip):
     for rows in (1, 256, 8192):
         tile = uninterpreted(compiled_tile, heads, rows, chip)

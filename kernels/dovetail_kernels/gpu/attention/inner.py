@@ -33,7 +33,8 @@ def _load_pages(
 @triton.jit
 def attend_spans(
     q: tl.tensor,
-    q_positions: tl.tensor,
+    q_horizons: tl.tensor,
+    q_windows: tl.tensor,
     k_cache_ptr: tl.tensor,
     v_cache_ptr: tl.tensor,
     scales_ptr: tl.tensor,
@@ -43,7 +44,6 @@ def attend_spans(
     hi: tl.tensor,
     unmasked_lo: tl.tensor,
     unmasked_hi: tl.tensor,
-    window: tl.tensor,
     long_from: tl.tensor,
     qk_scale: tl.tensor,
     NUM_KV_HEADS: tl.constexpr,
@@ -57,6 +57,7 @@ def attend_spans(
     """The softmax state of `q`, which is `[BLOCK_M, BLOCK_D]`, over the keys from `lo` to `hi`.
 
     No other slot is loaded: it may be in a freed page, or hold another sequence's infinities.
+    A query sees the last `q_windows` keys up to its horizon. Both are `[BLOCK_M, 1]`.
     Every query sees the keys from `unmasked_lo` to `unmasked_hi`, so their scores need no mask.
     The block of `lo` is always run. If the range is empty, no query may see any of that block.
     """
@@ -103,8 +104,8 @@ def attend_spans(
         qk = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASK_ALL or (start_n < unmasked_lo) | (start_n + BLOCK_N > unmasked_hi):
             # As an unsigned number, the distance to a later key is past every window.
-            distance = q_positions - start_n - offs_n[None, :]
-            qk = tl.where(distance.to(tl.uint32) < window.to(tl.uint32), qk, float("-inf"))
+            distance = q_horizons - start_n - offs_n[None, :]
+            qk = tl.where(distance.to(tl.uint32) < q_windows.to(tl.uint32), qk, float("-inf"))
         m_block = tl.max(qk, 1)[:, None] * qk_scale
         # This branch reads the scores, which keeps it behind their product. Triton then lets the
         # product with the values run on into the next block.

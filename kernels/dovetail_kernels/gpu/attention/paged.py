@@ -4,10 +4,10 @@ A tile holds adjacent tokens of one sequence, each with the query heads that sha
 page is read once for them all. A program takes one item of the step's work list, for one KV head,
 in a decode tile if the item's tokens fit in one and else in a prefill tile.
 
-A row's result is defined by its position: a softmax for each span of its context, merged from the
-first span to the last. A tile that is split (flash decoding) leaves parts in memory. The first part
-is the merge of its earliest spans, and each other part is one span. The last program to arrive
-merges the parts in order, so the bits do not depend on where the tile was split.
+A row's result is defined by its position and its horizon: a softmax for each span of its context,
+merged from the first span to the last. A tile that is split (flash decoding) leaves parts in
+memory. The first part is the merge of its earliest spans, and each other part is one span. The last
+program to arrive merges the parts in order, so the bits do not depend on where the tile was split.
 """
 
 import torch
@@ -43,6 +43,7 @@ _ITEM_WIDTH = tl.constexpr(work_list.ITEM_WIDTH)
 @triton.jit
 def _attend_tile(
     qkv_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
     horizons_ptr: tl.tensor,
     first_page_ptr: tl.tensor,
     pages_ptr: tl.tensor,
@@ -55,7 +56,6 @@ def _attend_tile(
     sinks_ptr: tl.tensor,
     out_ptr: tl.tensor,
     kv_head: tl.tensor,
-    is_causal: tl.tensor,
     has_sinks: tl.tensor,
     window: tl.tensor,
     long_from: tl.tensor,
@@ -75,7 +75,9 @@ def _attend_tile(
     QKV_HEADS: tl.constexpr = (GROUP_SIZE + 2) * NUM_KV_HEADS
     row = tl.load(item_ptr + ROW)
     num_tokens = tl.load(item_ptr + NUM_TOKENS)
-    position = tl.load(horizons_ptr + row)
+    position = tl.load(positions_ptr + row)
+    first_horizon = tl.load(horizons_ptr + row)
+    last_horizon = tl.load(horizons_ptr + row + num_tokens - 1)
     page_table_ptr = pages_ptr + tl.load(first_page_ptr + row)
 
     offs_m = tl.arange(0, BLOCK_M)[:, None]
@@ -83,23 +85,25 @@ def _attend_tile(
     q_ptr = qkv_ptr + (row.to(tl.int64) * QKV_HEADS + kv_head * GROUP_SIZE) * HEAD_DIM
     q_ptrs = q_ptr + query_offsets(offs_m, GROUP_SIZE, QKV_HEADS, HEAD_DIM) + offs_d
     q = tl.load(q_ptrs, mask=(offs_m < num_tokens * GROUP_SIZE) & (offs_d < HEAD_DIM), other=0.0)
-    q_positions = position + offs_m // GROUP_SIZE * is_causal
+    offs_token = tl.minimum(offs_m // GROUP_SIZE, num_tokens - 1)
+    q_horizons = tl.load(horizons_ptr + row + offs_token)
+    q_windows = window + q_horizons - (position + offs_token)
 
-    last_position = position + (num_tokens - 1) * is_causal
     kv_start = tl.maximum(position + 1 - window, 0)
     # Parts are counted back from the last span, so they cover the context whatever the host took
     # its length to be. If it is shorter, the first parts are empty.
-    span_of_part_0 = span_of(last_position, long_from) + 1 - tl.load(item_ptr + NUM_PARTS)
+    span_of_part_0 = span_of(last_horizon, long_from) + 1 - tl.load(item_ptr + NUM_PARTS)
     start_part = tl.load(item_ptr + START_PART)
     for part in tl.range(start_part, tl.load(item_ptr + END_PART), disable_licm=True):
         lo = tl.where(part == 0, 0, span_start(span_of_part_0 + part, long_from))
         lo = tl.maximum(lo, kv_start)
-        hi = tl.minimum(span_start(span_of_part_0 + part + 1, long_from), last_position + 1)
+        hi = tl.minimum(span_start(span_of_part_0 + part + 1, long_from), last_horizon + 1)
         # An empty part runs one block that lies past every query.
-        lo = tl.where(lo < hi, lo, last_position + BLOCK_N)
+        lo = tl.where(lo < hi, lo, last_horizon + BLOCK_N)
         acc, m_i, l_i = attend_spans(
             q,
-            q_positions,
+            q_horizons,
+            q_windows,
             k_cache_ptr,
             v_cache_ptr,
             scales_ptr,
@@ -107,9 +111,8 @@ def _attend_tile(
             kv_head,
             lo,
             hi,
-            unmasked_lo=last_position + 1 - window,
-            unmasked_hi=position + 1,
-            window=window,
+            unmasked_lo=position + num_tokens - window,
+            unmasked_hi=first_horizon + 1,
             long_from=long_from,
             qk_scale=qk_scale,
             NUM_KV_HEADS=NUM_KV_HEADS,
@@ -153,11 +156,18 @@ def _attend_tile(
 
 
 @triton.jit(
-    do_not_specialize=["is_causal", "has_sinks", "window", "long_from"],
-    do_not_specialize_on_alignment=["horizons_ptr", "first_page_ptr", "pages_ptr", "sinks_ptr"],
+    do_not_specialize=["has_sinks", "window", "long_from"],
+    do_not_specialize_on_alignment=[
+        "positions_ptr",
+        "horizons_ptr",
+        "first_page_ptr",
+        "pages_ptr",
+        "sinks_ptr",
+    ],
 )
 def _paged_attention_kernel(
     qkv_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
     horizons_ptr: tl.tensor,
     first_page_ptr: tl.tensor,
     pages_ptr: tl.tensor,
@@ -170,7 +180,6 @@ def _paged_attention_kernel(
     counters_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    is_causal: int,
     has_sinks: int,
     window: int,
     long_from: int,
@@ -206,6 +215,7 @@ def _paged_attention_kernel(
         if has_parts & ((num_queries > DECODE_BLOCK_M) == IS_PREFILL):
             _attend_tile(
                 qkv_ptr,
+                positions_ptr,
                 horizons_ptr,
                 first_page_ptr,
                 pages_ptr,
@@ -218,7 +228,6 @@ def _paged_attention_kernel(
                 sinks_ptr,
                 out_ptr,
                 kv_head,
-                is_causal,
                 has_sinks,
                 window,
                 long_from,
@@ -307,6 +316,7 @@ def attention(
     merge_unroll = min(max(32 * threads // (merge_block_m * tile.block_k), 1), 8)
     _paged_attention_kernel[(num_items * heads.kv,)](
         qkv,
+        batch.positions,
         batch.horizons,
         batch.first_page,
         batch.pages,
@@ -319,7 +329,6 @@ def attention(
         counters.take(rows * heads.kv),
         partial_ml if sinks is None else sinks,
         out,
-        is_causal=int(batch.last_positions is None),
         has_sinks=int(sinks is not None),
         window=min(window or NO_LIMIT, NO_LIMIT),
         long_from=long_spans_from(window),

@@ -22,6 +22,7 @@ def _norm_and_rope(
     scales_ptr: tl.tensor,
     given_scales_ptr: tl.tensor,
     position: tl.tensor,
+    rope_position: tl.tensor,
     start_h: tl.tensor,
     eps: float,
     NUM_HEADS: tl.constexpr,
@@ -36,7 +37,7 @@ def _norm_and_rope(
 
     `src` is `[NUM_HEADS, HEAD_DIM]`. So is `dst`, unless it is a cache, of which `page_entry` names
     a page. Only the first `ROTARY_PAIRS` pairs rotate. The values after theirs are paired up too,
-    at angle zero. `cos_sin` is `[positions, 2, ROTARY_PAIRS]`.
+    at angle zero. `cos_sin` is `[positions, 2, ROTARY_PAIRS]`, and is read at `rope_position`.
 
     An FP8 cache has `scales`, in which keys have the column 0 and values the column 1.
     """
@@ -59,7 +60,7 @@ def _norm_and_rope(
         weight_1 = tl.load(norm_ptr + offs_1, mask=mask_pair, other=0.0)
         weight_2 = tl.load(norm_ptr + offs_2, mask=mask_pair, other=0.0)
     if cos_sin_ptr is not None:
-        cos_ptrs = cos_sin_ptr + tl.maximum(position, 0) * (2 * ROTARY_PAIRS) + offs_pair
+        cos_ptrs = cos_sin_ptr + rope_position * (2 * ROTARY_PAIRS) + offs_pair
         cos = tl.load(cos_ptrs, mask=rotates, other=1.0)
         sin = tl.load(cos_ptrs + ROTARY_PAIRS, mask=rotates, other=0.0)
     if page_entry_ptr is not None:
@@ -93,7 +94,14 @@ def _norm_and_rope(
     tl.store(dst_ptrs + offs_2, o2.to(dst_ptr.dtype.element_ty), mask=mask)
 
 
-@triton.jit
+@triton.jit(
+    do_not_specialize_on_alignment=[
+        "positions_ptr",
+        "rope_positions_ptr",
+        "first_page_ptr",
+        "pages_ptr",
+    ]
+)
 def _rope_and_cache_kernel(
     qkv_ptr: tl.tensor,
     cos_sin_ptr: tl.tensor,
@@ -101,6 +109,7 @@ def _rope_and_cache_kernel(
     k_norm_ptr: tl.tensor,
     v_norm_ptr: tl.tensor,
     positions_ptr: tl.tensor,
+    rope_positions_ptr: tl.tensor,
     first_page_ptr: tl.tensor,
     pages_ptr: tl.tensor,
     k_cache_ptr: tl.tensor,
@@ -127,6 +136,7 @@ def _rope_and_cache_kernel(
     row = tl.program_id(0)
     block = tl.program_id(1)
     position = tl.load(positions_ptr + row)
+    rope_position = tl.where(position >= 0, tl.load(rope_positions_ptr + row), 0)
     page_entry_ptr = pages_ptr + tl.load(first_page_ptr + row) + position // PAGE_SIZE
     q_ptr = qkv_ptr + row.to(tl.int64) * ((NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_DIM)
     if block < Q_BLOCKS:
@@ -139,6 +149,7 @@ def _rope_and_cache_kernel(
             scales_ptr=None,
             given_scales_ptr=None,
             position=position,
+            rope_position=rope_position,
             start_h=block * BLOCK_H,
             eps=eps,
             NUM_HEADS=NUM_HEADS,
@@ -159,6 +170,7 @@ def _rope_and_cache_kernel(
             scales_ptr=scales_ptr,
             given_scales_ptr=k_scales_ptr,
             position=position,
+            rope_position=rope_position,
             start_h=(block - Q_BLOCKS) * BLOCK_H,
             eps=eps,
             NUM_HEADS=NUM_KV_HEADS,
@@ -179,6 +191,7 @@ def _rope_and_cache_kernel(
             scales_ptr=scales_ptr,
             given_scales_ptr=v_scales_ptr,
             position=position,
+            rope_position=rope_position,
             start_h=(block - Q_BLOCKS - KV_BLOCKS) * BLOCK_H,
             eps=eps,
             NUM_HEADS=NUM_KV_HEADS,
@@ -205,6 +218,7 @@ def rope_and_cache(qkv: Tensor, rotary: Rotary, batch: PagedBatch, cache: Triton
         rotary.key_norm.weight if rotary.key_norm else None,
         rotary.value_norm.weight if rotary.value_norm else None,
         batch.positions,
+        batch.positions if batch.rope_positions is None else batch.rope_positions,
         batch.first_page,
         batch.pages,
         cache.keys,

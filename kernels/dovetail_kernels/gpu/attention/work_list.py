@@ -75,9 +75,9 @@ class Tiling:
 
 def plan(tiling: Tiling, step: StepShape, window: int | None) -> np.ndarray:
     """The work list. The longest items are first, so that the last ones to finish are short."""
-    num_tokens, positions, last_positions = _tiles(tiling.tile_tokens, step)
+    num_tokens, positions, horizons = _tiles(tiling.tile_tokens, step)
     span = SHORT_SPAN.value
-    kv_ends = last_positions // span * span + span
+    kv_ends = horizons // span * span + span
     num_keys = kv_ends
     if window:
         num_keys = kv_ends - np.maximum(positions + 1 - window, 0) // span * span
@@ -119,17 +119,19 @@ def _expand_runs(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _tiles(tile_tokens: int, step: StepShape) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each tile: its token count, and the last positions that its first and last tokens see."""
+    """For each tile: its token count, its first token's position and its last token's horizon."""
     num_tokens = step.counts
     positions = step.starts.astype(np.int64)
-    last_positions = positions + num_tokens - 1
+    horizons = positions + num_tokens - 1
     if num_tokens.max() > tile_tokens:
         sequences, tile_indices = _expand_runs(-(-num_tokens // tile_tokens))
         tokens_before = tile_indices * tile_tokens
         num_tokens = np.minimum(num_tokens[sequences] - tokens_before, tile_tokens)
         positions = positions[sequences] + tokens_before
-        last_positions = positions + num_tokens - 1 if step.causal else last_positions[sequences]
-    return num_tokens, positions if step.causal else last_positions, last_positions
+        horizons = positions + num_tokens - 1 if step.causal else horizons[sequences]
+    if step.horizon is not None:
+        horizons = np.maximum(horizons, step.horizon)
+    return num_tokens, positions, horizons
 
 
 def _count_splits(tiling: Tiling, num_tokens: np.ndarray, num_keys: np.ndarray) -> np.ndarray:

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dovetail_kernels.gpu.rowwise.gating import apply_gating
 from dovetail_kernels.interface.rowwise import GELU_TANH, Norm
 
 _GELU_BLOCK_N = 1024
-_GELU_TANH = tl.constexpr(GELU_TANH)
+_GELU_SLOPE = tl.constexpr(GELU_TANH.slope)
+_GELU_CUBIC = tl.constexpr(GELU_TANH.cubic)
 _POOL_BLOCK_M = 32
 _POOL_BLOCK_N = 64
 
@@ -60,26 +60,37 @@ def layer_norm(x: Tensor, norm: Norm, bias: Tensor, add: Tensor | None, out: Ten
 
 
 @triton.jit
-def _gelu_kernel(
-    x_ptr: tl.tensor, N: tl.constexpr, TANH: tl.constexpr, BLOCK_N: tl.constexpr
-) -> None:
-    """`x = x / 2 * (1 + erf(x / √2))` or its `tanh` form, in place."""
+def _gelu_kernel(x_ptr: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr) -> None:
+    """`x = x / 2 * (1 + erf(x / √2))`, in place."""
     offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     row = tl.program_id(0).to(tl.int64)
     x_ptrs = x_ptr + row * N + offs_n
     mask = offs_n < N
     x = tl.load(x_ptrs, mask=mask, other=0.0).to(tl.float32)
-    if TANH:
-        out = apply_gating(x, tl.full([1], 1.0, tl.float32), _GELU_TANH)
-    else:
-        out = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    out = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    tl.store(x_ptrs, out.to(x_ptr.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def _gelu_tanh_kernel(x_ptr: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr) -> None:
+    """`x = x / 2 * (1 + tanh(y))` in place, for GELU's cubic `y`. That is `x * sigmoid(2y)`."""
+    offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    row = tl.program_id(0).to(tl.int64)
+    x_ptrs = x_ptr + row * N + offs_n
+    mask = offs_n < N
+    x = tl.load(x_ptrs, mask=mask, other=0.0).to(tl.float32)
+    argument = x * _GELU_SLOPE * (1.0 + x * x * _GELU_CUBIC)
+    out = x / (1.0 + tl.exp(-argument))
     tl.store(x_ptrs, out.to(x_ptr.dtype.element_ty), mask=mask)
 
 
 def gelu(x: Tensor, tanh: bool) -> None:
     M, N = x.shape
     grid = (M, triton.cdiv(N, _GELU_BLOCK_N))
-    _gelu_kernel[grid](x, N=N, TANH=tanh, BLOCK_N=_GELU_BLOCK_N)
+    if tanh:
+        _gelu_tanh_kernel[grid](x, N=N, BLOCK_N=_GELU_BLOCK_N)
+    else:
+        _gelu_kernel[grid](x, N=N, BLOCK_N=_GELU_BLOCK_N)
 
 
 @triton.jit
