@@ -32,6 +32,15 @@ def fill(page, **settings):
         page.get_by_label(label.replace("_", " ")).fill(str(value))
 
 
+def uploads(files):
+    """Files, given as bytes by name, that each claim to be a PNG."""
+    return [{"name": name, "mimeType": "image/png", "buffer": data} for name, data in files.items()]
+
+
+def attach(page, files):
+    page.locator("[type=file]").set_input_files(uploads(files))
+
+
 def send(page, message):
     page.get_by_label("Message").fill(message)
     page.get_by_label("Message").press("Enter")

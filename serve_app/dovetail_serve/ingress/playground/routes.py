@@ -17,6 +17,9 @@ _SCRIPTS = (
     "tint.js",
     "inspector.js",
     "reply.js",
+    "vault.js",
+    "attachment.js",
+    "tray.js",
     "storage.js",
     "chat.js",
 )

@@ -5,7 +5,6 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from dovetail_serve.ingress.playground.routes import _page
 from tests.serve import browsing
 from tests.serve.browsing import chunk, entry, fill, finished, send
 
@@ -40,19 +39,13 @@ def list_models(page, can_chat):
 
 
 @pytest.fixture
-def page(browser):
-    html, policy = _page()
-    headers = {"Content-Type": "text/html", "Content-Security-Policy": policy}
-    page, faults = browser.new_page(), []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.route("**", lambda route: route.fulfill(body=html, headers=headers))
+def page(offline_page):
+    page = offline_page
     list_models(page, {"m": True})
     page.add_init_script(FED_BY_HAND)
     page.goto(URL)
     expect(page.locator("#model")).to_have_text("m")
-    yield page
-    page.close()
-    assert not faults
+    return page
 
 
 def reload(page):

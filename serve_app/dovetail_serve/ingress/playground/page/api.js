@@ -29,7 +29,12 @@ async function listModels(key) {
 /** Starts a streamed answer. `seed` is text, since 64 bits do not fit a JavaScript number. */
 async function startChat({ fields, seed }, key, signal) {
   const wanted = { stream: true, logprobs: true, top_logprobs: 5 };
-  let body = JSON.stringify({ ...fields, ...wanted });
+  let body;
+  try {
+    body = JSON.stringify({ ...fields, ...wanted });
+  } catch {
+    throw new ApiError({ message: "The request is too large for the browser to send." }, 413);
+  }
   if (seed) body = `${body.slice(0, -1)},"seed":${BigInt(seed)}}`;
   const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
   return { seed: response.headers.get("X-Seed"), choices: choicesOf(response) };

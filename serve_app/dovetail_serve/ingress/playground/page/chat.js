@@ -2,13 +2,20 @@
 
 const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
 const LEAVING = Symbol("the reason of an abort when the page is left");
-let turns = []; // { question, reply }
+let turns = []; // { question, images, reply }
 let running = null; // the AbortController of the answer being streamed
 let atEnd = true; // whether the end of the conversation was in view when it was last shown
 
 const models = new ModelList(ui.model, (notice) => {
-  if (notice) ui.problem.textContent = notice;
+  if (notice || imagesOf(messagesFor("", tray.images)).length) showNotices([notice]);
 });
+const tray = new Tray(ui.tray, { onChange: showNotices, grow: following, focusAfterLast: ui.prompt });
+
+/** Shows these notices, and says so at once if the chosen model could not read the next request's images. */
+function showNotices(notices) {
+  const textOnly = models.refusesImages(models.chosen) && textOnlyAdvice(models.chosen, messagesFor("", tray.images));
+  ui.problem.textContent = [...notices, textOnly].filter(Boolean).join(" ");
+}
 
 function showSettings(open) {
   following(() => document.body.classList.toggle("settings-open", open));
@@ -33,13 +40,18 @@ function refreshModels() {
   models.refresh(apiKey()).catch(() => {});
 }
 
-function requestFor(question) {
+/** A message keeps its images as attachments. They become data URLs only as it is sent. */
+function messagesFor(question, images) {
   const messages = turns.flatMap((turn) => [
-    { role: "user", content: turn.question },
+    { role: "user", content: turn.question, images: turn.images.filter((image) => !image.lost) },
     { role: "assistant", content: turn.reply.text },
   ]);
   if (ui.system.value.trim()) messages.unshift({ role: "system", content: ui.system.value });
-  const fields = { messages: [...messages, { role: "user", content: question }] };
+  return [...messages, { role: "user", content: question, images }];
+}
+
+function requestFor(question, images) {
+  const fields = { messages: messagesFor(question, images) };
   for (const { name, type, value, checked } of ui.settings.querySelectorAll("[name]")) {
     if (type === "checkbox") fields[name] = checked || undefined;
     else if (value) fields[name] = type === "number" ? Number(value) : value;
@@ -65,6 +77,14 @@ function following(change) {
   if (atEnd) ui.scroller.scrollTop = ui.scroller.scrollHeight;
 }
 
+/** Resolves to a request's fields as the API takes them, with the model's name and the images' bytes. */
+async function apiFields(fields) {
+  const model = fields.model ?? (await models.ready(apiKey()));
+  const textOnly = models.refusesImages(model) && textOnlyAdvice(model, fields.messages);
+  if (textOnly) throw new ApiError({ message: textOnly });
+  return { ...fields, model, messages: await Promise.all(fields.messages.map(apiMessage)) };
+}
+
 /** Streams into a reply. Resolves to the error that ended it, if any. */
 async function stream(reply) {
   let failure = null;
@@ -74,9 +94,10 @@ async function stream(reply) {
   const { signal } = running;
   const aborted = new Promise((resolve) => signal.addEventListener("abort", () => resolve()));
   try {
-    reply.start(reply.request.fields.model ?? (await Promise.race([models.ready(apiKey()), aborted])));
+    const fields = await Promise.race([apiFields(reply.request.fields), aborted]);
     signal.throwIfAborted();
-    const { seed, choices } = await startChat(reply.request, apiKey(), signal);
+    reply.start(fields.model);
+    const { seed, choices } = await startChat({ ...reply.request, fields }, apiKey(), signal);
     reply.request = { ...reply.request, seed };
     for await (const choice of choices) following(() => reply.add(choice));
   } catch (error) {
@@ -86,6 +107,8 @@ async function stream(reply) {
   if (failure?.code === "context_length_exceeded") {
     const { fields } = reply.request;
     failure.message = lengthAdvice(fields, models.contextWindow(fields.model));
+  } else if (failure) {
+    failure.message = imageAdvice(failure, reply.request.fields.messages);
   }
   following(() => reply.end(failure ? "failed" : signal.reason === LEAVING ? "interrupted" : "stopped", failure));
   refreshModels();
@@ -94,21 +117,23 @@ async function stream(reply) {
 }
 
 /** Adds a turn to the conversation, and returns the element of its question. */
-function addTurn({ question, reply }) {
-  const asked = element("p", "question text", question);
-  asked.dir = "auto";
+function addTurn({ question, images, reply }) {
+  const asked = element("div", "asked");
+  if (images.length) asked.append(element("div", "images", ...images.map((image) => image.node)));
+  if (question) asked.append(Object.assign(element("p", "question text", question), { dir: "auto" }));
   reply.part("button").onclick = () => running || replay(reply);
-  turns.push({ question, reply });
+  turns.push({ question, images, reply });
   ui.chat.append(asked, reply.node);
   ui.scroller.scrollTop = ui.scroller.scrollHeight;
   return asked;
 }
 
 function saveChat() {
-  const unanswered = turns.filter((turn) => !turn.reply.begun).map((turn) => turn.question);
-  const draft = [...unanswered, ui.prompt.value].filter(Boolean).join("\n");
+  const unanswered = turns.filter((turn) => !turn.reply.begun);
+  const draft = [...unanswered.map((turn) => turn.question), ui.prompt.value].filter(Boolean).join("\n");
+  const images = [...unanswered.flatMap((turn) => turn.images), ...tray.images];
   const answered = turns.filter((turn) => turn.reply.begun);
-  store({ model: models.chosen, system: ui.system.value, draft, turns: answered });
+  store({ model: models.chosen, system: ui.system.value, draft, images, turns: answered });
 }
 
 function restoreChat() {
@@ -117,12 +142,14 @@ function restoreChat() {
   models.chosen = state.model ?? null;
   ui.system.value = state.system;
   setPrompt(state.draft);
+  tray.restore(state.images);
   state.turns.forEach(addTurn);
 }
 
-async function ask(question) {
-  const reply = new Reply(requestFor(question));
-  const asked = addTurn({ question, reply });
+async function ask(question, images) {
+  const reply = new Reply(requestFor(question, images));
+  tray.show([]);
+  const asked = addTurn({ question, images, reply });
   setPrompt("");
   const failure = await stream(reply);
   if (!asked.isConnected) return; // A new chat was begun meanwhile.
@@ -132,6 +159,7 @@ async function ask(question) {
   asked.remove();
   reply.node.remove();
   setPrompt([question, ui.prompt.value].filter(Boolean).join("\n"));
+  tray.show([...images, ...tray.images]);
   if (failure) report(failure);
 }
 
@@ -165,13 +193,31 @@ function fitPrompt() {
 
 ui.composer.onsubmit = (event) => {
   event.preventDefault();
-  if (running || !ui.prompt.value.trim()) return;
+  if (running) return;
+  // The message waits for files that are still being read, and stays in the box if one is refused.
+  if (tray.reading) return void tray.reading.then((problems) => problems.length || ui.composer.requestSubmit());
+  const question = ui.prompt.value.trim() ? ui.prompt.value : "";
+  if (!question && !tray.images.length) return;
   const badSeed = seedProblem(ui.seed.value.trim());
   ui.seed.setCustomValidity(badSeed);
   if (badSeed) return report(new ApiError({ message: badSeed, param: "seed" }));
   showSettings(!ui.settings.checkValidity());
-  if (ui.settings.reportValidity()) ask(ui.prompt.value);
+  if (ui.settings.reportValidity()) ask(question, tray.images);
 };
+ui.attach.onclick = () => ui.files.click();
+ui.files.onchange = () => {
+  tray.attach(ui.files.files);
+  ui.files.value = ""; // Otherwise choosing the same file again would be no change.
+  ui.prompt.focus();
+};
+acceptPastes((files) => tray.attach(files));
+acceptDrops(
+  (files) => {
+    tray.attach(files);
+    ui.prompt.focus();
+  },
+  () => showNotices([LINK_DROPPED]),
+);
 ui.prompt.oninput = fitPrompt;
 ui.seed.oninput = () => ui.seed.setCustomValidity("");
 ui.prompt.onkeydown = (event) => {
@@ -213,4 +259,5 @@ addEventListener("beforeunload", () => running?.abort(LEAVING));
 addEventListener("pagehide", saveChat);
 
 restoreChat();
+sweepVault();
 models.ready(apiKey()).catch(report);

@@ -36,6 +36,11 @@ class ModelList {
     return this.#cards.find((card) => card.id === name)?.max_model_len;
   }
 
+  /** Whether the list says that this model reads only text. */
+  refusesImages(name) {
+    return this.#cards.some((card) => card.id === name && !takesImages(card));
+  }
+
   #show(cards) {
     this.#cards = cards;
     if (!cards.length) {
@@ -72,11 +77,18 @@ class ModelList {
   }
 }
 
-/** The names of one model have one fingerprint. The chosen one stands for them, or else the first. */
+function takesImages(card) {
+  return Boolean(card.input_modalities?.includes("image"));
+}
+
+/**
+ * The names of one model have one fingerprint. The chosen one stands for them, or else the first.
+ * A model that is also served without its vision tower has that fingerprint too, but is another choice.
+ */
 function withoutAliases(cards, chosen) {
   const byIdentity = new Map();
   for (const card of cards) {
-    const identity = (!card.parent && card.system_fingerprint) || card.id;
+    const identity = `${(!card.parent && card.system_fingerprint) || card.id} ${takesImages(card)}`;
     if (!byIdentity.has(identity) || card.id === chosen) byIdentity.set(identity, card);
   }
   return [...byIdentity.values()];
