@@ -1,4 +1,4 @@
-"""Reads an image's file: its size alone, or its pixels."""
+"""Reads an image's file, for its size alone or for its pixels, and makes one of a PIL image."""
 
 import contextlib
 import io
@@ -6,7 +6,15 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
-from PIL import GifImagePlugin, Image, ImageFile, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+from PIL import (
+    ExifTags,
+    GifImagePlugin,
+    Image,
+    ImageFile,
+    JpegImagePlugin,
+    PngImagePlugin,
+    WebPImagePlugin,
+)
 
 from dovetail_engine.images.headers import Format, Header, find_format, read_header
 from dovetail_engine.images.limits import check_file_bytes, check_size
@@ -49,9 +57,8 @@ _STRIP_PIXELS = 1 << 20
 
 def read_size(data: bytes, param: str) -> Size:
     """Gives the upright size from the header alone, and checks the limits for one image."""
-    _, header = _checked_header(data, param)
-    size = header.size
-    return Size(size.height, size.width) if header.orientation in _SIDEWAYS else size
+    check_file_bytes(len(data), param)
+    return _upright_size(data, param)
 
 
 def decode(data: bytes, param: str) -> Image.Image:
@@ -66,8 +73,36 @@ def decode(data: bytes, param: str) -> Image.Image:
         return image if turn is None else image.transpose(turn)
 
 
+def encode(image: Image.Image, param: str) -> tuple[bytes, Size]:
+    """Gives a lossless file with a PIL image's pixels and orientation, and its upright size."""
+    check_size(Size(*image.size), param)
+    file = io.BytesIO()
+    try:
+        image.load()
+        _in_rgb(image).save(file, "PNG", compress_level=1, exif=_orientation_alone(image))
+    except Exception as error:  # Pillow raises many kinds of error on a damaged or closed file.
+        problem = f"is a PIL image that cannot be read ({type(error).__name__})."
+        raise RequestError.for_field(param, problem, INVALID_IMAGE) from error
+    data = file.getvalue()
+    return data, _upright_size(data, param)
+
+
+def _orientation_alone(image: Image.Image) -> Image.Exif:
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 1
+    with contextlib.suppress(Exception):  # Broken EXIF leaves an image as it is stored.
+        if (orientation := image.getexif()[ExifTags.Base.Orientation]) in _TO_UPRIGHT:
+            exif[ExifTags.Base.Orientation] = int(orientation)
+    return exif
+
+
+def _upright_size(data: bytes, param: str) -> Size:
+    _, header = _checked_header(data, param)
+    size = header.size
+    return Size(size.height, size.width) if header.orientation in _SIDEWAYS else size
+
+
 def _checked_header(data: bytes, param: str) -> tuple[Format, Header]:
-    check_file_bytes(len(data), param)
     file_format = find_format(data)
     if file_format is None:
         known = (name for name, start in _OTHER_FORMATS.items() if re.match(start, data, re.DOTALL))
@@ -131,7 +166,7 @@ def _in_rgb(image: Image.Image) -> Image.Image:
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips 16-bit grey, which turns nearly all of it white."""
-    if image.mode != "I;16":
+    if not image.mode.startswith("I;16"):
         return image
     values = np.asarray(image)
     grey = (values >> 8).astype(np.uint8)

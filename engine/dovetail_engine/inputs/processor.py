@@ -6,9 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Self
 
+from dovetail_engine.images.parts import with_parts
+from dovetail_engine.inputs.image_input import ImageInput
+from dovetail_engine.inputs.image_prompts import ImagePrompt, ImagePrompter
 from dovetail_engine.inputs.prompting import Prompting, PromptingCatalog
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.lora.catalog import AdapterCatalog, PushedAdapters
+from dovetail_engine.protocol.constraints import Turn
 from dovetail_engine.protocol.errors import ContextLengthError, RequestError
 from dovetail_engine.protocol.fingerprint import Parts, digest_of, system_fingerprint
 from dovetail_engine.protocol.lora import AdapterRef
@@ -24,6 +28,7 @@ from dovetail_engine.protocol.pooling import (
 )
 from dovetail_engine.protocol.request import Request, fan_out
 from dovetail_engine.text.chat import Chat, ChatTemplate
+from dovetail_engine.text.image_tags import ImageTag
 from dovetail_engine.text.pooled.window import Window
 from dovetail_engine.text.pooled_text import PooledText
 from dovetail_engine.text.tokenizer import Tokenizer, encode_with
@@ -44,6 +49,7 @@ class InputProcessor:
     _pooling_window: Window
     _catalog: PromptingCatalog
     _prompting: Prompting
+    _images: ImageInput
     _adapter: AdapterRef | None = None
 
     @classmethod
@@ -69,11 +75,16 @@ class InputProcessor:
             _pooling_window=pooling_window,
             _catalog=catalog,
             _prompting=catalog.base,
+            _images=ImageInput.load(checkpoint, options, catalog.image_spelling is not None),
         )
 
     def with_max_model_len(self, max_model_len: int) -> Self:
         """Gives a processor for the window that an engine has, which its memory may have cut."""
         return replace(self, max_model_len=max_model_len)
+
+    def without_images(self, reason: str) -> Self:
+        """Gives a processor for an engine that has no tower. `reason` is a sentence for clients."""
+        return replace(self, _images=replace(self._images, layout=None, why_none=reason))
 
     def for_adapter(self, name: str) -> Self | None:
         """Gives a processor for what an adapter's files hold now, or None if it does not exist."""
@@ -97,6 +108,10 @@ class InputProcessor:
     @property
     def template(self) -> ChatTemplate:
         return self._prompting.template
+
+    @property
+    def takes_images(self) -> bool:
+        return self._images.layout is not None
 
     @property
     def pooling(self) -> Pooling:
@@ -166,11 +181,21 @@ class InputProcessor:
     def chat_requests(
         self, request_id: str, chat: Chat, params: SamplingParams, *, seed: int | None = None
     ) -> list[Request]:
-        """Gives a request for each choice."""
-        ids, turn = self.template.prompt(chat, params, self.max_model_len)
-        ids = params.truncated(ids, self.max_model_len)
-        seeds = None if seed is None else [seed]
-        return self._for_the_adapter(fan_out(request_id, [ids], params, turn, seeds))
+        """Gives a request for each choice. It waits for any images that are still to be fetched."""
+        prompt, turn = self._chat_prompt(chat, params)
+        ids, images = prompt.truncated(params, self.max_model_len)
+        requests = fan_out(request_id, [ids], params, turn, None if seed is None else [seed])
+        if images:
+            requests = [replace(request, images=images) for request in requests]
+        return self._for_the_adapter(requests)
+
+    def needs_fetching(self, chat: Chat) -> bool:
+        """Whether `chat_requests` could wait for another host."""
+        return self._images.needs_fetching(chat.messages)
+
+    async def fetch_images(self, chat: Chat) -> Chat:
+        """Gives the chat with its remote images in it. It needs no thread while it waits."""
+        return chat._replace(messages=await self._images.fetched(chat.messages))
 
     def embedding_inputs(
         self,
@@ -218,6 +243,19 @@ class InputProcessor:
     def _pooled_text(self) -> PooledText:
         assert self._prompting.pooled_text, "`check_task` refuses a model that generates."
         return self._prompting.pooled_text
+
+    def _chat_prompt(self, chat: Chat, params: SamplingParams) -> tuple[ImagePrompt, Turn]:
+        layout = self._images.layout
+        files = self._images.read(chat.messages)
+        if not (layout and files):
+            ids, turn = self.template.prompt(chat, params, self.max_model_len)
+            return ImagePrompt(ids), turn
+        tags = [(file.part, ImageTag(number)) for number, file in enumerate(files)]
+        tagged = chat._replace(messages=with_parts(chat.messages, tags))
+        rendered, turn = self.template.render(tagged, params, self.max_model_len)
+        prompter = ImagePrompter(layout, self.tokenizer, self.template.tokenise, rendered, files)
+        truncates = params.truncate_prompt_tokens is not None
+        return prompter.prompt(self.max_model_len, truncates), turn
 
     def _window(self, field: str) -> Window:
         size = min(self._prompting.adapter_window or self.max_model_len, self.max_model_len)

@@ -14,6 +14,7 @@ from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.pooling import Pooling
 from dovetail_engine.text.chat import ChatTemplate
+from dovetail_engine.text.image_tags import ImageSpelling
 from dovetail_engine.text.pooled_text import PooledText
 from dovetail_engine.text.tokenizer import Tokenizer
 
@@ -37,6 +38,17 @@ def _joined(templates: Templates | None) -> str:
     return "\n".join(templates.values()) if isinstance(templates, dict) else templates or ""
 
 
+def _image_spelling(checkpoint: Checkpoint) -> ImageSpelling | None:
+    """It is None if the model reads no images, or if its tokenizer lacks their tokens."""
+    if checkpoint.vision is None:
+        return None
+    layout = checkpoint.vision.layout
+    added = checkpoint.tokenizer.added
+    if not {layout.marker, layout.token} <= added.keys():
+        return None
+    return ImageSpelling(added[layout.marker].content, added[layout.token].content)
+
+
 class PromptingCatalog:
     """Trainers save a copy of the tokenizer with an adapter. Only what differs in it counts.
 
@@ -47,6 +59,7 @@ class PromptingCatalog:
         self._tokenizer = tokenizer = checkpoint.tokenizer
         self._config = checkpoint.files.config if isinstance(checkpoint.files, ModelFiles) else {}
         self._options = options
+        self.image_spelling = _image_spelling(checkpoint)
         self._of_folder = functools.lru_cache(64)(self._read)
         self.base = Prompting(
             self._new_template(tokenizer, options.chat_template, {}),
@@ -65,7 +78,11 @@ class PromptingCatalog:
     ) -> ChatTemplate:
         variables = special_tokens | dict(self._options.default_chat_template_kwargs or {})
         return ChatTemplate(
-            tokenizer, override, self._options.chat_template_date, variables=variables
+            tokenizer,
+            override,
+            self._options.chat_template_date,
+            variables=variables,
+            image_spelling=self.image_spelling,
         )
 
     def _read(self, folder: Path) -> Prompting:

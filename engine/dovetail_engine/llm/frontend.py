@@ -222,7 +222,9 @@ class Frontend:
                     seed=requests[0].seed,
                     outputs=[CompletionOutput(request.index) for request in requests],
                     index=index,
-                    system_fingerprint=processor.fingerprint(self.engine_parts),
+                    system_fingerprint=processor.fingerprint(
+                        self.engine_parts, images=bool(requests[0].images)
+                    ),
                 )
                 job.add(result, self._prepare(requests))
         return job

@@ -1,6 +1,7 @@
 """The engine's settings, which are also `LLM`'s keyword arguments."""
 
 import datetime
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -32,6 +33,7 @@ _SIZES = (
     *("thinking_budget", "stages", "tensor_parallel_size", "max_replicas", "max_loras"),
     "max_images",
 )
+_HOST_AND_PORT = re.compile(r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?")
 
 
 class OptionsError(ValueError):
@@ -104,7 +106,21 @@ def template_variables(setting_value: object) -> dict[str, Any] | None:
     return dict(setting_value) or None
 
 
+def media_domains(setting_value: object) -> tuple[str, ...]:
+    """Check `allowed_media_domains`."""
+    domains = tuple(setting_value) if isinstance(setting_value, list | tuple) else (setting_value,)
+    for domain in domains:
+        found = _HOST_AND_PORT.fullmatch(domain) if isinstance(domain, str) else None
+        if not found or int(found[1] or 0) > 65535:
+            raise ValueError(
+                "allowed_media_domains takes exact hosts, such as example.com or "
+                f"example.com:8080, with no scheme, path or wildcard, and not {domain!r:.100}."
+            )
+    return domains
+
+
 _CHECKED: dict[str, Callable[[object], Any]] = {
+    "allowed_media_domains": media_domains,
     "chat_template_date": iso_date,
     "override_generation_config": generation_overrides,
     "default_chat_template_kwargs": template_variables,

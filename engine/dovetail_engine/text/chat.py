@@ -1,11 +1,12 @@
 """Renders chat messages with the model's template, and tokenises the prompt."""
 
 import datetime
+import functools
 import inspect
 import json
 import os
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,9 +36,10 @@ from dovetail_engine.text.formats.registry import (
     detect_thinking_format,
     detect_tool_format,
 )
-from dovetail_engine.text.habits import Habits, probe_habits
+from dovetail_engine.text.habits import Habits, probe_habits, takes_only_parts
+from dovetail_engine.text.image_tags import WRITTEN_MARKER, ImageSpelling, TaggedRenderer, has_tags
 from dovetail_engine.text.markers import Markers
-from dovetail_engine.text.messages import Message, normalise
+from dovetail_engine.text.messages import Message, normalise, with_parts_as_content
 from dovetail_engine.text.shown_tools import ToolRewriter
 from dovetail_engine.text.tokenizer import Tokenizer
 
@@ -96,6 +98,7 @@ class ChatTemplate:
 
     If `date` is given, the template sees that day in place of today. `variables` are the
     defaults of its variables, which a request's own and its `reasoning_effort` outrank.
+    Only a model that can read images has an `image_spelling`.
     """
 
     def __init__(
@@ -105,10 +108,12 @@ class ChatTemplate:
         date: str | None = None,
         *,
         variables: Mapping[str, Any] | None = None,
+        image_spelling: ImageSpelling | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._source = read_template(override) if override else None
-        self._markers = Markers(tokenizer)
+        self._image_spelling = image_spelling
+        self._markers = Markers(tokenizer, image_spelling or ())
         self._reserved = {"messages", *inspect.signature(self._apply_template).parameters}
         self.variables: Mapping[str, Any] = dict(variables or {})
         if clashes := self._reserved & self.variables.keys():
@@ -126,6 +131,8 @@ class ChatTemplate:
         self.thinks = thinking is not None
         self.thinking_format = thinking or DEFAULT_THINKING_FORMAT
         self.tool_format = detect_tool_format(text)
+        self._takes_only_parts = False  # The probe itself renders.
+        self._takes_only_parts = takes_only_parts(self._render_probe)
         self._habits, self._habits_with_tools = (
             probe_habits(self._render_probe, with_tools) for with_tools in (False, True)
         )
@@ -168,6 +175,14 @@ class ChatTemplate:
         self, chat: Chat, params: SamplingParams, max_model_len: int
     ) -> tuple[list[int], Turn]:
         """Returns the prompt for a conversation, and how its answer is to be parsed."""
+        rendered, turn = self.render(chat, params, max_model_len)
+        return self.tokenise(rendered), turn
+
+    def tokenise(self, rendered: str) -> list[int]:
+        return self._markers.encode(rendered)
+
+    def render(self, chat: Chat, params: SamplingParams, max_model_len: int) -> tuple[str, Turn]:
+        """As `prompt`, but gives the text for `tokenise`, in which each image is still its tag."""
         use = parse_tool_use(
             self.tool_format, chat.tools, chat.tool_choice, chat.parallel_tool_calls
         )
@@ -181,10 +196,10 @@ class ChatTemplate:
         if continues and (params.structured_outputs or (use and use.choice == "required")):
             problem = "cannot end with the assistant's text if a format or a tool call is required."
             raise RequestError.for_field("messages", problem, "unsupported_parameter")
-        ids, phase = self.encode(
+        rendered, phase = self._render_chat(
             messages, variables, max_model_len, chat.tools, continues, adds_header
         )
-        return ids, Turn(phase, use, self.thinking_format, continues)
+        return rendered, Turn(phase, use, self.thinking_format, continues)
 
     def encode(
         self,
@@ -196,6 +211,20 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
     ) -> tuple[list[int], Phase | None]:
         """Returns the prompt and the thinking phase at its end. Only the template adds BOS."""
+        rendered, phase = self._render_chat(
+            messages, variables, max_model_len, tools, continues, add_generation_prompt
+        )
+        return self.tokenise(rendered), phase
+
+    def _render_chat(
+        self,
+        messages: Sequence[object],
+        variables: Mapping[str, Any],
+        max_model_len: int,
+        tools: Sequence[Any],
+        continues: bool,
+        add_generation_prompt: bool,
+    ) -> tuple[str, Phase | None]:
         if not self._exists:
             raise RequestError(
                 "This model has no chat template. Set chat_template, or send a plain prompt.",
@@ -219,7 +248,8 @@ class ChatTemplate:
         # If a template always writes its header, only the end of the prompt can show the phase.
         header = header or rendered.rstrip()[-len(thinking.closer) :]
         phase = thinking.phase_after(header) if self.thinks else None
-        return self._markers.encode(rendered), "after" if continues and phase == "before" else phase
+        rendered = self._hide_image_tokens(rendered, has_tags(chat))
+        return rendered, "after" if continues and phase == "before" else phase
 
     @property
     def _format(self) -> ToolFormat:
@@ -246,6 +276,19 @@ class ChatTemplate:
         if message["role"] not in ("user", "tool"):
             return message
         return {field: self._markers.hide(text) for field, text in message.items()}
+
+    def _hide_image_tokens(self, rendered: str, has_images: bool) -> str:
+        """Images are still tags, so these spellings are text, whoever wrote them.
+
+        In a chat without images they stay tokens, if the model has an embedding for them.
+        """
+        spellings = [
+            spelling
+            for spelling in self._image_spelling or ()
+            if has_images
+            or self._tokenizer.backend.token_to_id(spelling) >= self._tokenizer.vocabulary.size
+        ]
+        return self._markers.hide_only(rendered, spellings)
 
     def _forms(
         self, chat: list[Message], tools: list[Any]
@@ -307,12 +350,35 @@ class ChatTemplate:
         header: bool = True,
     ) -> str:
         source = self._tokenizer.wrapped.get_chat_template(self._source, tools)
-        rendered = self._apply_template(
-            messages,
+        variables = {**self.variables, **variables}
+        call = functools.partial(self._call, tools=tools, header=header)
+        render: Callable[[list[Message]], str] = functools.partial(call, source, variables)
+        if self._image_spelling and has_tags(messages):
+            marker = self._image_spelling.marker
+            special_tokens = self._tokenizer.wrapped.special_tokens_map
+            marking = {
+                role: WRITTEN_MARKER for role in special_tokens if special_tokens[role] == marker
+            }
+            render_marking = functools.partial(
+                call, source.replace(marker, WRITTEN_MARKER), variables | marking
+            )
+            render = TaggedRenderer(marker, render, render_marking, self._markers.count)
+        return place_text(render(messages), self._format.text_before_call)
+
+    def _call(
+        self,
+        source: str,
+        variables: Mapping[str, Any],
+        messages: list[Message],
+        *,
+        tools: list[Any] | None,
+        header: bool,
+    ) -> str:
+        return self._apply_template(
+            [*map(with_parts_as_content, messages)] if self._takes_only_parts else messages,
             tools=tools,
             chat_template=self._clock + source,
             tokenize=False,
             add_generation_prompt=header,
-            **{**self.variables, **variables},
+            **variables,
         )
-        return place_text(rendered, self._format.text_before_call)

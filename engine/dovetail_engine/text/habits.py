@@ -64,6 +64,18 @@ def _tool(name: str) -> Message:
     return {"type": "function", "function": {"name": name, "description": "", "parameters": {}}}
 
 
+def takes_only_parts(render: Render) -> bool:
+    """Whether a template drops or refuses a string as a message's content, but keeps a list."""
+
+    def keeps(content: object) -> bool:
+        try:
+            return _PROBE in render([{"role": "user", "content": content}], [])
+        except Exception:  # `probe_habits` reports a broken template.
+            return False
+
+    return not keeps(_PROBE) and keeps([{"type": "text", "text": _PROBE}])
+
+
 def probe_habits(render: Render, with_tools: bool) -> Habits:
     """Many templates take another path when tools are offered, so each case is probed apart."""
     offered = [_tool("f")] if with_tools else []

@@ -12,7 +12,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import tokenizers
@@ -46,10 +46,13 @@ def _any_of(spellings: Iterable[str]) -> str:
 
 
 class Markers:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, others: Collection[str] = ()) -> None:
+        """`others` are added tokens that count as markers, however they are flagged."""
         self._backend = tokenizer.backend
         self._ids = {
-            added.content: token for token, added in tokenizer.added.items() if _is_marker(added)
+            added.content: token
+            for token, added in tokenizer.added.items()
+            if _is_marker(added) or added.content in others
         }
         self._secret = secrets.token_hex(8)
         self._hidden = {spelling: f"{self._secret}{t}z" for spelling, t in self._ids.items()}
@@ -61,6 +64,14 @@ class Markers:
 
     def hide(self, text: str) -> str:
         return self._spelling.sub(lambda found: self._hidden[found[0]], text)
+
+    def hide_only(self, text: str, spellings: Iterable[str]) -> str:
+        for spelling in spellings:
+            text = text.replace(spelling, self._hidden.get(spelling, spelling))
+        return text
+
+    def count(self, text: str) -> int:
+        return len(self._spelling.findall(text))
 
     def reveal(self, text: str) -> str:
         return self._name.sub(lambda found: self._swapped[found[0]], text)

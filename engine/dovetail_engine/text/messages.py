@@ -1,17 +1,19 @@
 """Converts the many shapes of message that clients send into the one that templates read."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.text.image_tags import PART_BREAK, ImageTag
 
 Message = dict[str, Any]
 
 UNREADABLE_PART_NOTE = "[Part of this result is not text, and was left out.]"
-"""Stands for an image or a file in a tool's result. A client keeps such a result in its history,
-so refusing it would fail every later turn."""
+"""Stands for a part of a tool's result that the model cannot take. A client keeps such a result in
+its history, so refusing it would fail every later turn."""
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -25,20 +27,25 @@ def _text(content: object, where: str, from_tool: bool) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
-        raise _refuse(where, "must be a string or a list of text parts")
-    texts = []
+        raise _refuse(where, "must be a string or a list of parts")
+    texts: list[str | ImageTag] = []
     for number, part in enumerate(content):
+        if isinstance(part, ImageTag):
+            texts.append(part)
+            continue
         kind = part.get("type", "text") if isinstance(part, Mapping) else "text"
         if from_tool and isinstance(kind, str) and kind not in _TEXT_PARTS:
             texts.append(UNREADABLE_PART_NOTE)
             continue
         if not isinstance(kind, str) or kind not in _TEXT_PARTS:
-            raise _refuse(f"{where}[{number}]", f"is {kind!r:.40}, but only text is supported")
+            raise _refuse(f"{where}[{number}]", f"is {kind!r:.40}, which is not supported")
         text = part.get(_TEXT_PARTS[kind]) if isinstance(part, Mapping) else part
         if not isinstance(text, str):
             raise _refuse(f"{where}[{number}].text", "must be a string")
         texts.append(text)
-    return "\n".join(texts)
+    separator = PART_BREAK if any(isinstance(text, ImageTag) for text in texts) else "\n"
+    runs = itertools.groupby(texts, lambda text: isinstance(text, ImageTag))
+    return "".join(("" if are_tags else separator).join(map(str, run)) for are_tags, run in runs)
 
 
 def _tool_call(call: object, where: str) -> Message:
@@ -102,6 +109,14 @@ def with_short_ids(message: Message) -> Message:
     if message["role"] == "tool":
         return message | {"tool_call_id": _short_id(message.get("tool_call_id", ""))}
     return message
+
+
+def with_parts_as_content(message: Message) -> Message:
+    """Some templates take only a list of parts."""
+    content = message["content"]
+    if not isinstance(content, str):
+        return message
+    return message | {"content": [{"type": "text", "text": content}]}
 
 
 def normalise(messages: Sequence[object]) -> list[Message]:
