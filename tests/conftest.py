@@ -17,6 +17,7 @@ if not backends.ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def pytest_addoption(parser):
@@ -91,6 +92,24 @@ def tiny_model(tmp_path_factory):
     return functools.cache(
         lambda variant="llama": tiny.save_model(tmp_path_factory.mktemp(variant), variant)
     )
+
+
+@pytest.fixture(scope="session")
+def tiny_vision(tmp_path_factory):
+    """The folder of a tiny checkpoint that reads images, by its name in `tiny_vision.VARIANTS`."""
+    from tests.tiny_vision import save_model
+
+    return functools.cache(
+        lambda variant="idefics3": save_model(tmp_path_factory.mktemp(variant), variant)
+    )
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    """The folder of the real model that reads images."""
+    from dovetail_engine.loader.files import ModelFiles
+
+    return ModelFiles(SMOLVLM).fetch_weights()
 
 
 @pytest.fixture(scope="session")

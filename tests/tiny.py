@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from dovetail_engine.models.registry import BY_MODEL_TYPE
+from dovetail_engine.models.registry import WRAPPERS
 
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -159,6 +159,14 @@ def save_random(folder, kind, options, dtype=torch.float32, **saving):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(SHAPE | options))
     model = transformers.AutoModelForCausalLM.from_config(config)
+    unsettle(model)
+    model.to(dtype).save_pretrained(folder, **saving)
+    save_tokenizer(folder)
+    return folder
+
+
+def unsettle(model):
+    """Move a new model's vectors and scalars off the values that they start with."""
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # At its usual size, a state forgets within a token or two.
             parameter.data -= 5
@@ -167,9 +175,6 @@ def save_random(folder, kind, options, dtype=torch.float32, **saving):
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)
-    model.to(dtype).save_pretrained(folder, **saving)
-    save_tokenizer(folder)
-    return folder
 
 
 def add_mtp(folder):
@@ -192,10 +197,10 @@ def save_multimodal(folder, text_model, prefix="model.language_model.", extra=()
     """The published layout of a family whose checkpoints also hold a vision tower."""
     shutil.copytree(text_model, folder, dirs_exist_ok=True)
     inner = json.loads((folder / "config.json").read_text())
-    family = BY_MODEL_TYPE[inner["model_type"]]
+    wrapper = next(each for each in WRAPPERS if each.text_type == inner["model_type"])
     outer = {key: inner.pop(key) for key in ("dtype", "tie_word_embeddings", "architectures")}
-    outer |= {"architectures": [family.wrapper], "text_config": inner}
-    outer |= {"model_type": family.model_type.removesuffix("_text")}
+    outer |= {"architectures": [wrapper.architecture], "text_config": inner}
+    outer |= {"model_type": wrapper.model_type}
     (folder / "config.json").write_text(json.dumps(outer))
     tensors = load_file(folder / "model.safetensors")
     renamed = {re.sub(r"^model\.(language_model\.)?", prefix, k): v for k, v in tensors.items()}

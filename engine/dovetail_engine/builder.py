@@ -63,7 +63,9 @@ def open_model(checkpoint: Checkpoint, options: EngineOptions) -> tuple[ModelSou
     if options.draft_model and options.speculation in ("auto", "draft"):
         small = Checkpoint(str(options.draft_model))
         _check_draft(checkpoint, small, options.draft_model)
-        draft = ModelSource.open(small, replace(options, tensor_parallel_size=1))
+        draft = ModelSource.open(
+            small, replace(options, tensor_parallel_size=1, language_model_only=True)
+        )
     return replace(ModelSource.open(checkpoint, options), draft=draft), options
 
 
@@ -111,7 +113,8 @@ def build_engine(
     if options.has_lora:
         expert_rank = worker_info.capacity.expert_lora_rank
         limits = LoraLimits(options.max_loras, options.max_lora_rank, expert_rank)
-        read_adapter = AdapterStore(model, limits).load
+        tower = source.vision.tower if source.vision and worker_info.feature_rows else None
+        read_adapter = AdapterStore(model, limits, tower).load
     return Engine(
         executor,
         options,
@@ -121,6 +124,7 @@ def build_engine(
         pacer=pacer,
         step_cost=StepCost(lambda rows: model.weights_read(rows) + model.head_weights),
         read_adapter=read_adapter,
+        image_layout=source.vision.layout if source.vision else None,
     )
 
 

@@ -65,6 +65,8 @@ class WorkerInfo:
     cache_specs: Sequence[LayerSpec]
     """Those of the whole model, with the multi-token head's only if that is in use."""
     draft_model: DraftModelInfo | None
+    feature_rows: int = 0
+    """How many tokens' features it can keep. It is 0 unless it has a vision tower."""
 
 
 @dataclass(frozen=True)

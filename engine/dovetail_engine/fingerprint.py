@@ -14,7 +14,7 @@ from dovetail_engine import machine
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.fingerprint_parts import checkpoint_parts
 from dovetail_engine.loader.gguf.files import GGUFFiles
-from dovetail_engine.protocol.fingerprint import Parts, digest_of
+from dovetail_engine.protocol.fingerprint import IMAGE_VERSION, Parts, digest_of
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.text.vocabulary import NO_BANS
 
@@ -64,6 +64,12 @@ def _unusual_parts(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, 
     if overrides := options.override_generation_config:
         parts["override_generation_config"] = json.dumps(dict(overrides), sort_keys=True)
     return parts
+
+
+def image_part(checkpoint: Checkpoint, tower_weights: str) -> str:
+    """`tower_weights` is the digest of the files that the tower came from."""
+    pillow = machine.package_version("pillow")
+    return digest_of([IMAGE_VERSION, checkpoint.vision_digest, pillow, tower_weights])
 
 
 def engine_parts(

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from dovetail_engine.core.engine import Engine
-from dovetail_engine.fingerprint import engine_parts
+from dovetail_engine.fingerprint import engine_parts, image_part
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.weight_files import safetensors_files
 from dovetail_engine.protocol.errors import ModelError
@@ -20,7 +20,8 @@ class EngineIdentity:
         self._options = options
         self._max_model_len = engine.capacity.max_model_len
         self._device_parts = engine.device_parts()
-        self.first_parts = self._parts(checkpoint, None)
+        self._reads_images = engine.reads_images
+        self.first_parts: Parts = self._parts(checkpoint, None)
 
     def read_update(self, folder: Path, digest: str | None = None) -> WeightUpdate:
         """This checks the folder's config, and hashes its weights unless it has their `digest`."""
@@ -33,6 +34,11 @@ class EngineIdentity:
         return WeightUpdate(folder, self._parts(self.checkpoint.with_weights(folder), digest))
 
     def _parts(self, checkpoint: Checkpoint, digest: str | None) -> Parts:
-        return engine_parts(
+        parts = engine_parts(
             checkpoint, self._options, self._max_model_len, self._device_parts, digest
         )
+        if self._reads_images:
+            # An update that has no tower leaves the first one in place.
+            with_tower = parts if checkpoint.open_tower() else self.first_parts
+            parts["images"] = image_part(checkpoint, with_tower["weights"])
+        return parts

@@ -9,6 +9,7 @@ from typing import Self
 
 from dovetail_engine.cache.specs import CacheSpec
 from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.protocol.images import ImageSpec
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,14 @@ class Capacity:
     """An encoder's step packs whole texts up to this many tokens, or has one longer text alone."""
     short_window: int = 0
     """Under longrope, a longer sequence than this has other factors. It is 0 if none can be."""
+    images: ImageSpec | None = None
+    """None unless steps may have the rows of images."""
+
+    def with_images(self, spec: ImageSpec) -> Self:
+        """A step has room for a two-way run beside a full batch, since such a run cannot be cut."""
+        spec = replace(spec, longest_run=min(spec.longest_run, self.max_model_len))
+        needed = 0 if spec.two_way == "none" else spec.longest_run + self.max_batch_size
+        return replace(self, images=spec, max_batch_tokens=max(self.max_batch_tokens, needed))
 
     @property
     def longest_chunk(self) -> int:

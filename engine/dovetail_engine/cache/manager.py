@@ -14,9 +14,17 @@ class PageHashes(list[bytes]):
     """A chained hash for each full page of a sequence: of its tokens and all before them.
 
     The chain starts from the salt, and from the digests of the weights and of its adapter.
+    `image_keys` names the images between two positions.
     """
 
-    def __init__(self, salt: str, adapter: str = "", weights: str = "") -> None:
+    def __init__(
+        self,
+        salt: str,
+        adapter: str = "",
+        weights: str = "",
+        image_keys: Callable[[int, int], bytes] | None = None,
+    ) -> None:
+        self._image_keys = image_keys
         self.private = False
         """Whether its pages stay out of the prefix cache."""
         self._root = f"{adapter} salt {salt}".encode()
@@ -42,7 +50,8 @@ class PageHashes(list[bytes]):
         for start in range(len(self) * page_size, len(tokens) - page_size + 1, page_size):
             parent = self[-1] if self else self._start()
             page = array("i", tokens[start : start + page_size])
-            self.append(hashlib.sha256(parent + page).digest())
+            images = self._image_keys(start, start + page_size) if self._image_keys else b""
+            self.append(hashlib.sha256(parent + page + images).digest())
 
     def _start(self) -> bytes:
         return hashlib.sha256(f"{self._weights} ".encode() + self._variant + self._root).digest()

@@ -37,6 +37,8 @@ class MemoryNeeds(NamedTuple):
     state_bytes: int = 0
     sharers: int = 1
     """How many ranks, each with such needs, take them from the same memory."""
+    feature_bytes: int = 0
+    """What the features of images will take. A CPU has that in the half that the cache leaves."""
 
     def cache_bytes(self, capacity: Capacity) -> int:
         paged = capacity.pages * capacity.page_size * self.token_bytes
@@ -80,7 +82,8 @@ def draft_capacity(
     """A draft model's, which follows as many sequences and as far as a share of `free` allows."""
     length = min(main.max_model_len, max_positions)
     room = int(free * _DRAFT_SHARE)
-    wanted = replace(main, max_model_len=length, groups=tuple(layout.groups), states=0, max_loras=0)
+    groups = tuple(layout.groups)
+    wanted = replace(main, max_model_len=length, groups=groups, states=0, max_loras=0, images=None)
     if needs.state_bytes:
         states = min(max(room // 2 // needs.state_bytes, 1), main.max_batch_size)
         wanted = replace(wanted, states=states)
@@ -162,8 +165,8 @@ def gpu_cache_bytes(
     del worker
     _release_gpu_memory()
     small_cache = needs.cache_bytes(small)
-    free = free + small_cache
-    taken = taken - small_cache
+    free = free + small_cache - needs.feature_bytes
+    taken = taken - small_cache + needs.feature_bytes
     allowed = int(options.gpu_memory_utilization * total)
     room = min(allowed - taken, free - _GPU_MARGIN)
     if room <= 0:

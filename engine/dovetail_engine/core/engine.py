@@ -24,7 +24,10 @@ from dovetail_engine.core.sequence import Sequence
 from dovetail_engine.core.stats import StatsRecorder
 from dovetail_engine.core.step import Step
 from dovetail_engine.core.stop_checks import StopChecks
+from dovetail_engine.core.tower_scheduler import TowerScheduler
 from dovetail_engine.executor.interface import Executor
+from dovetail_engine.images.layout import ImageLayout
+from dovetail_engine.images.pixels import PixelCache
 from dovetail_engine.protocol.cells import TokenCells
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.fingerprint import Parts
@@ -55,6 +58,7 @@ class Engine:
         pacer: PrefillPacer | None = None,
         step_cost: StepCost | None = None,
         read_adapter: AdapterReader = no_adapters,
+        image_layout: ImageLayout | None = None,
     ) -> None:
         worker_info = executor.control(DescribeWorker())[0]
         self.executor = executor
@@ -71,10 +75,21 @@ class Engine:
         self._drawing: deque[Step] = deque()
         """The steps before that one, which are still to be collected."""
         self._failed: list[EngineOutput] = []
-        """The last outputs of sequences whose adapters could not be loaded."""
+        """The last outputs of sequences whose adapters or images could not be loaded."""
         self._mixed = False
         """Whether an update has begun to write, and has not ended."""
         self._stats = StatsRecorder(metrics, options)
+        pixels = None
+        self._tower = None
+        if image_layout and worker_info.feature_rows:
+            pixels = PixelCache(image_layout)
+            self._tower = TowerScheduler(
+                executor.run_tower,
+                pixels,
+                feature_rows=worker_info.feature_rows,
+                lookahead=capacity.max_batch_tokens,
+                metrics=metrics,
+            )
         self.intake = Intake(
             options,
             vocabulary=vocabulary,
@@ -82,6 +97,7 @@ class Engine:
             max_model_len=capacity.max_model_len,
             read_adapter=read_adapter,
             stats=self._stats,
+            pixels=pixels,
         )
         self._checks = StopChecks(vocabulary, capacity.max_batch_size)
         self._builder = MetadataBuilder(self.intake.rules.grammars, self.intake.plugins, options)
@@ -110,6 +126,7 @@ class Engine:
             pacer=pacer,
             metrics=metrics,
             on_leave=self.intake.remember,
+            tower=self._tower,
         )
         metrics.waiting.set_function(lambda: len(scheduler.waiting))
         metrics.running.set_function(lambda: len(scheduler.running))
@@ -119,6 +136,10 @@ class Engine:
     def load(self) -> int:
         """How many sequences are running or waiting."""
         return len(self.scheduler.running) + len(self.scheduler.waiting)
+
+    @property
+    def reads_images(self) -> bool:
+        return self._tower is not None
 
     def warm_up(self) -> None:
         """Build what grammars and tool calls need. In a request, that would stall every stream."""
@@ -221,11 +242,15 @@ class Engine:
         scheduler = self.scheduler
         try:
             self._start_draws()
+            if self._tower and self._tower.readers:
+                self._run_tower(self._tower)
             while len(steps) < depth and (batch := scheduler.schedule(depth)):
                 self._start_forward(batch)
                 self._start_draws()
             if not steps:
-                return []
+                if self._tower:
+                    self._tower.wait()
+                return self._take_failed()
             drawing = steps[0].drawing_on_device() if self._async else None
             drafts = steps[0].batch.drafts
             if drawing is not None and (batch := scheduler.schedule_ahead(drawing, drafts)):
@@ -237,6 +262,24 @@ class Engine:
 
     def _sequences(self) -> list[Sequence]:
         return [*self.scheduler.running, *self.scheduler.waiting]
+
+    def _run_tower(self, tower: TowerScheduler) -> None:
+        for sequence, message in tower.run(self._tower_adapter):
+            self._failed.append(sequence.answer.end_without_token("error", message))
+        if self._failed:
+            self.scheduler.drop_finished()
+
+    def _tower_adapter(self, sequence: Sequence) -> int | None:
+        if not (sequence.adapter and sequence.adapter.adapts_tower):
+            return -1
+        self._load_adapter(sequence)
+        adapters = self.scheduler.admission.adapters
+        return None if sequence.finished else adapters.slot_of(sequence.adapter)
+
+    def _take_failed(self) -> list[EngineOutput]:
+        failed = self._failed
+        self._failed = []
+        return failed
 
     def _start_forward(self, batch: ScheduledBatch) -> None:
         self._queued = batch
@@ -283,8 +326,7 @@ class Engine:
             self.scheduler.record_cost(step.batch, result)
         self._stats.stepped(result)
         if self._failed:
-            outputs += self._failed
-            self._failed = []
+            outputs += self._take_failed()
         return outputs
 
     def _follow_drafts(self, step: Step, timings: Iterable[DraftTiming]) -> None:

@@ -6,7 +6,9 @@ from typing import Any
 
 from dovetail_engine.core.replay import ReplayCache
 from dovetail_engine.core.sequence import Sequence
+from dovetail_engine.core.sequence_images import image_key
 from dovetail_engine.core.stats import StatsRecorder
+from dovetail_engine.images.pixels import PixelCache
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.lora import BAD_ADAPTER, AdapterRef, AdapterWeights
 from dovetail_engine.protocol.options import EngineOptions
@@ -40,7 +42,9 @@ class Intake:
         max_model_len: int,
         read_adapter: AdapterReader,
         stats: StatsRecorder,
+        pixels: PixelCache | None = None,
     ) -> None:
+        self._pixels = pixels
         self.rules = RuleFactory(vocabulary, options)
         self.plugins = Plugins(options.logits_processors)
         self.read_adapter = read_adapter
@@ -61,6 +65,8 @@ class Intake:
         self.plugins.check(request.params)
         request = replace(request, params=self.with_defaults(request.params))
         adapter = self.read_adapter(request.adapter) if request.adapter else None
+        if request.images:
+            self._check_images(request, adapter)
         sequence = Sequence(request, self.rules, self._max_model_len, adapter, self.weights)
         answer = sequence.answer
         if answer.prompt_scores is not None or request.pooled:
@@ -86,6 +92,17 @@ class Intake:
     def forget_answers(self) -> None:
         if self._replay:
             self._replay.clear()
+
+    def _check_images(self, request: Request, adapter: AdapterWeights | None) -> None:
+        """Each new image is decoded now, so that a bad one is refused before its answer begins."""
+        param = request.images[0].param
+        if self._pixels is None:
+            raise RequestError.for_field(param, "is an image, but no vision tower is loaded.")
+        if adapter and adapter.why_no_images:
+            problem = f"is an image, which this adapter cannot read. {adapter.why_no_images}"
+            raise RequestError.for_field(param, problem)
+        for image in request.images:
+            self._pixels.check(image_key(request, image), image)
 
     def _replay_rest(self, sequence: Sequence) -> list[EngineOutput]:
         """Go on with the cache's events, just as with those that came with the request."""

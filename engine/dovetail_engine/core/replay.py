@@ -70,11 +70,13 @@ class ReplayCache:
         greedy = is_greedy(params.temperature or 0, params.top_p or 0, params.top_k or 0)
         if request.carried or (not greedy and params.seed is None):
             return None
-        apart = {"id", "index", "prompt", "params", "seed", "events", "delivered"}
+        apart = {"id", "index", "prompt", "params", "seed", "events", "delivered", "images"}
+        images = [(image.digest.hex(), image.reduction, image.runs) for image in request.images]
         noise = None if greedy else (request.seed, request.choice)
         try:
             digests = self._params_digest(params)
-            digests += _digest([_fields(request, but=apart), noise, thinking_budget, weights])
+            fields = _fields(request, but=apart)
+            digests += _digest([fields, images, noise, thinking_budget, weights])
         except (TypeError, ValueError):  # In Python, a plug-in's arguments can be any object.
             return None
         return hashlib.sha256(digests + array("i", request.prompt)).digest()

@@ -14,7 +14,8 @@ from dovetail_engine.core.admission import Admission
 from dovetail_engine.core.draft_budget import DraftBudget
 from dovetail_engine.core.pacing import PrefillPacer
 from dovetail_engine.core.sequence import Sequence
-from dovetail_engine.core.token_budget import EncoderBudget, TokenBudget
+from dovetail_engine.core.token_budget import EncoderBudget, Limits, TokenBudget
+from dovetail_engine.core.tower_scheduler import TowerScheduler
 from dovetail_engine.protocol.step import (
     FirstDraw,
     ModelOutput,
@@ -54,7 +55,9 @@ class Scheduler:
         pacer: PrefillPacer | None,
         metrics: EngineMetrics,
         on_leave: Callable[[Sequence], None],
+        tower: TowerScheduler | None = None,
     ) -> None:
+        self.tower = tower
         self._capacity = capacity
         self._prefix_cache = prefix_cache
         self.admission = admission = Admission(
@@ -74,10 +77,11 @@ class Scheduler:
         self.speculator = speculator
         self._draft_budget = DraftBudget(capacity, admission, can_resample)
         self._on_leave = on_leave
+        two_way = capacity.images is not None and capacity.images.two_way != "none"
         self.budget = (
             EncoderBudget(capacity.encoder_tokens, None)
             if capacity.encoder_tokens
-            else TokenBudget(capacity.max_batch_tokens, pacer)
+            else TokenBudget(capacity.max_batch_tokens, pacer, two_way)
         )
 
     def schedule(self, max_in_flight: int) -> ScheduledBatch | None:
@@ -92,7 +96,8 @@ class Scheduler:
         if stalled:
             ready = [s for s in ready if s not in stalled]
         # A step leaves enough sequences for each of the other steps that can be in flight.
-        chosen = self.budget.share(ready, self.running, most=-(-len(self.running) // max_in_flight))
+        most = -(-len(self.running) // max_in_flight)
+        chosen = self.budget.share(ready, self.running, most, self._image_limits())
         if not chosen:
             return None
         return self._batch(chosen, self._draft_budget.share(chosen, self.speculator))
@@ -132,7 +137,7 @@ class Scheduler:
         ]
         if unpaged:
             ready = [s for s in ready if s not in unpaged]
-        chosen = self.budget.share(ready, self.running, most=len(ready))
+        chosen = self.budget.share(ready, self.running, len(ready), self._image_limits())
         if not chosen:
             return None
         batch = self._batch(chosen, self._draft_budget.share_ahead(chosen, speculator))
@@ -182,14 +187,14 @@ class Scheduler:
                     self.cache.publish(sequence.allocation.table, hashes, filled)
                 if slides:
                     self.cache.free_unneeded(sequence.allocation.table, end)
-        self._drop_finished()
+        self.drop_finished()
 
     def abort(self, request_id: str) -> None:
         for sequence in self.running:
             if sequence.request.id == request_id:
                 sequence.answer.abandon()
         self.waiting.discard(request_id)
-        self._drop_finished()
+        self.drop_finished()
 
     def requeue(self, sequences: list[Sequence]) -> None:
         """These running sequences are computed again from the start. None may be in flight."""
@@ -201,6 +206,12 @@ class Scheduler:
         self.cache.pool.forget_all()
         if self.states:
             self.states.pool.forget_all()
+        if self.tower:
+            self.tower.forget_features()
+
+    def _image_limits(self) -> Limits:
+        tower = self.tower
+        return {sequence: tower.limit(sequence) for sequence in tower.readers} if tower else {}
 
     def _shares_pages(self, sequence: Sequence) -> bool:
         return self._prefix_cache and not sequence.page_hashes.private
@@ -218,6 +229,8 @@ class Scheduler:
         snapshots = (
             self._schedule_states(self.states, chosen, drafts, output) if self.states else {}
         )
+        if self.tower:
+            self.tower.note_use(chosen)
         for sequence, count in chosen.items():
             table = sequence.allocation.table
             progress = sequence.progress
@@ -265,6 +278,8 @@ class Scheduler:
             output.adapters[slot] = self.admission.adapters.slot_of(sequence.adapter)
         if boundary := sequence.request.second_segment:
             output.second_segments[slot] = boundary
+        if sequence.images:
+            output.image_runs[slot] = sequence.images.runs
 
     def _schedule_states(
         self,
@@ -304,6 +319,8 @@ class Scheduler:
         sequence.progress.scheduled = cached_tokens
         if sequence.timestamps.started_at is None:
             sequence.answer.set_cached_tokens(cached_tokens)
+        if self.tower:
+            self.tower.add(sequence)
 
     def _forget(self, sequence: Sequence) -> None:
         """A sequence is about to lose its slot and its pages."""
@@ -311,8 +328,10 @@ class Scheduler:
         sequence.progress.scheduled = 0
         if self.speculator:
             self.speculator.release(sequence)
+        if self.tower:
+            self.tower.release(sequence)
 
-    def _drop_finished(self) -> None:
+    def drop_finished(self) -> None:
         # A step in flight still writes to its pages, so they are freed only once it is complete.
         for sequence in [s for s in self.running if s.answer.finished and not s.progress.in_flight]:
             self.admission.release(sequence)

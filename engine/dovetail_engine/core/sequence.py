@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from dovetail_engine.cache.allocation import NO_ALLOCATION
 from dovetail_engine.cache.manager import PageHashes
 from dovetail_engine.core.answer import AnswerState
+from dovetail_engine.core.sequence_images import SequenceImages
 from dovetail_engine.protocol.lora import AdapterWeights
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.protocol.sampling import SamplingMetadata
@@ -69,6 +70,7 @@ class Sequence:
         "stateful",
         "plain",
         "page_hashes",
+        "images",
         "_vocab_size",
     )
 
@@ -106,7 +108,10 @@ class Sequence:
         self.tokens = self.answer.tokens
         """The answer's own list, which begins with the prompt."""
         adapter_digest = adapter.digest if adapter else ""
-        self.page_hashes = PageHashes(params.cache_salt or "", adapter_digest, weights)
+        adapts_tower = adapter is not None and adapter.adapts_tower
+        self.images = images = SequenceImages(request, adapter_digest if adapts_tower else "")
+        image_keys = images.keys_between if images else None
+        self.page_hashes = PageHashes(params.cache_salt or "", adapter_digest, weights, image_keys)
         """These follow from `tokens`, and whoever needs them brings them up to date."""
 
     @property

@@ -3,7 +3,14 @@
 from typing import Protocol
 
 from dovetail_engine.control import Command, Result
-from dovetail_engine.protocol.step import DraftInput, ModelOutput, SamplingInput, SchedulerOutput
+from dovetail_engine.protocol.step import (
+    DraftInput,
+    ModelOutput,
+    SamplingInput,
+    SchedulerOutput,
+    TowerInput,
+    TowerOutput,
+)
 
 
 class Executor(Protocol):
@@ -36,6 +43,9 @@ class Executor(Protocol):
 
         With no `rows`, the pass is only queued. It may come between a `sample` and its `collect`.
         """
+
+    def run_tower(self, inputs: TowerInput) -> TowerOutput:
+        """Work on an image's tile for a while. It may come wherever `control` may."""
 
     def control(self, command: Command[Result]) -> list[Result]:
         """Run a command on every worker, and return their results in the order of the stages.

@@ -1,7 +1,14 @@
 """The executor for a model that is whole in this process."""
 
 from dovetail_engine.control import Command, Result, results_of
-from dovetail_engine.protocol.step import DraftInput, ModelOutput, SamplingInput, SchedulerOutput
+from dovetail_engine.protocol.step import (
+    DraftInput,
+    ModelOutput,
+    SamplingInput,
+    SchedulerOutput,
+    TowerInput,
+    TowerOutput,
+)
 from dovetail_engine.worker.handlers import run_command
 from dovetail_engine.worker.sampler import Pending
 from dovetail_engine.worker.worker import ForwardPass, Worker
@@ -33,6 +40,9 @@ class LocalExecutor:
 
     def draft(self, inputs: DraftInput) -> ModelOutput:
         return self.worker.draft(inputs)
+
+    def run_tower(self, inputs: TowerInput) -> TowerOutput:
+        return self.worker.run_tower(inputs)
 
     def control(self, command: Command[Result]) -> list[Result]:
         if self._forward:

@@ -8,7 +8,14 @@ import numpy as np
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.control import Command, Reply, Result, results_of
-from dovetail_engine.protocol.step import DraftInput, ModelOutput, SamplingInput, SchedulerOutput
+from dovetail_engine.protocol.step import (
+    DraftInput,
+    ModelOutput,
+    SamplingInput,
+    SchedulerOutput,
+    TowerInput,
+    TowerOutput,
+)
 from dovetail_engine.protocol.timings import StageTiming
 from dovetail_engine.worker.handlers import run_command
 from dovetail_engine.worker.worker import ForwardPass, Worker
@@ -100,6 +107,9 @@ class PipelineExecutor:
 
     def draft(self, inputs: DraftInput) -> ModelOutput:
         return self.worker.draft(inputs)
+
+    def run_tower(self, inputs: TowerInput) -> TowerOutput:
+        return self.worker.run_tower(inputs)
 
     def control(self, command: Command[Result]) -> list[Result]:
         first_reply = run_command(command, self.worker)

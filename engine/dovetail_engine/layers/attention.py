@@ -25,12 +25,6 @@ class LayerCache(NamedTuple):
 
     buffer: KVCache
     batch: PagedBatch
-    rope_batch: PagedBatch | None = None
-    """The same places, if the rows' entries in the rope table are not their positions."""
-
-    @property
-    def rope_rows(self) -> PagedBatch:
-        return self.rope_batch or self.batch
 
 
 class Attention(Module):
@@ -145,7 +139,8 @@ class Attention(Module):
     def cache_rows(self, context: ForwardContext, x: PendingNorm, cache: LayerCache) -> Tensor:
         """Write the rows' keys and values to their pages, and return the fused projection."""
         qkv = self.qkv.forward(context, x, "qkv")
-        context.kernels.attention.rope_and_cache(qkv, self._rotary, cache.rope_rows, cache.buffer)
+        rotary = context.rotary(self._rotary)
+        context.kernels.attention.rope_and_cache(qkv, rotary, cache.batch, cache.buffer)
         return qkv
 
     def _attend(self, context: ForwardContext, x: PendingNorm, cache: LayerCache) -> Tensor:
@@ -230,5 +225,6 @@ class SharingAttention(Attention):
     def cache_rows(self, context: ForwardContext, x: PendingNorm, cache: LayerCache) -> Tensor:
         qkv = context.buffer("qkv", self._heads.fused_width)
         self.qkv.write(context, x, qkv[:, : self.qkv.out_features])
-        context.kernels.attention.rope_and_cache(qkv, self._rotary, cache.rope_rows, cache.buffer)
+        rotary = context.rotary(self._rotary)
+        context.kernels.attention.rope_and_cache(qkv, rotary, cache.batch, cache.buffer)
         return qkv

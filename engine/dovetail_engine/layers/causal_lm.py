@@ -143,6 +143,9 @@ class CausalLM(Model):
             self._embedding.look_up(context, residual.values)
             if self.embedding_scale != 1:
                 context.kernels.rowwise.scale(residual.values, self.embedding_scale)
+            if images := context.images:
+                rowwise = context.kernels.rowwise
+                rowwise.take_rows(images.features, images.feature_rows, residual.values)
         if self.per_layer:
             self.per_layer.forward(context, residual.values)
         layers = [self.layers[index] for index in self.layer_range.layers]

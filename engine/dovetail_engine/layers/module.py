@@ -1,8 +1,10 @@
 """The base of all layers, and what they are given for a forward pass."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from dovetail_engine.layers.lora import Lora
 from dovetail_engine.layers.share import Share
 from dovetail_engine.layers.weights import WeightLoader
 from dovetail_kernels.interface import Kernels
+from dovetail_kernels.interface.attention import Rotary
 from dovetail_kernels.interface.blocks import PackedLinear, PendingNorm
 from dovetail_kernels.interface.runtime import Bounds
 
@@ -64,13 +67,13 @@ class Workspace:
     def __init__(self, kernels: Kernels, dtype: torch.dtype, max_rows: int) -> None:
         self.kernels = kernels
         self._max_rows = max_rows
-        self._dtype = kernels.runtime.activation_dtype(dtype)
+        self.dtype = kernels.runtime.activation_dtype(dtype)
         self._buffers: dict[tuple[str, int], Tensor] = {}
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
         if (name, width) not in self._buffers:
             shape = (self._max_rows, width)
-            dtype = dtype or self._dtype
+            dtype = dtype or self.dtype
             self._buffers[name, width] = torch.zeros(shape, dtype=dtype, device=self.kernels.device)
         return self._buffers[name, width]
 
@@ -80,6 +83,17 @@ class EncoderRows(NamedTuple):
 
     positions: Tensor
     types: Tensor
+
+
+class ImageInputs(NamedTuple):
+    """What a step has of images. A step with none has the same tensors, so it can be replayed."""
+
+    features: Tensor
+    feature_rows: Tensor
+    """The row of `features` that replaces each row's embedding, or -1."""
+    mrope_positions: Tensor | None
+    """`[3, rows]`, under M-RoPE."""
+    mrope_axes: Tensor | None
 
 
 class ForwardContext:
@@ -92,10 +106,13 @@ class ForwardContext:
         positions: Tensor,
         adapters: Tensor | None = None,
         encoder_rows: EncoderRows | None = None,
+        images: ImageInputs | None = None,
     ) -> None:
         """A row of padding has the position -1. `adapters` has each row's adapter slot, or -1."""
         self.adapters = adapters
         self.encoder_rows = encoder_rows
+        self.images = images
+        self._angles: Tensor | None = None
         self.kernels = workspace.kernels
         self.tokens = tokens
         self.positions = positions
@@ -111,6 +128,21 @@ class ForwardContext:
         if (name, width) not in self._views:
             self._views[name, width] = self._workspace.buffer(name, width, dtype)[: self._rows]
         return self._views[name, width]
+
+    def upload_rows(self, rows: np.ndarray) -> Tensor:
+        """These fp32 values as activations."""
+        return self.kernels.runtime.upload([rows])[0].to(self._workspace.dtype)
+
+    def rotary(self, rotary: Rotary) -> Rotary:
+        """Under M-RoPE, the table becomes one with a row for each row. All layers share it."""
+        images = self.images
+        if images is None or images.mrope_positions is None or rotary.table is None:
+            return rotary
+        if self._angles is None:
+            self._angles = angles = self.buffer("angles", rotary.dim, torch.float32)
+            positions = images.mrope_positions
+            self.kernels.rowwise.take_rows(rotary.table, positions, angles, images.mrope_axes)
+        return replace(rotary, table=self._angles)
 
     def own_columns(self, out: Tensor, width: int) -> Tensor:
         """Room for a rank's part of `out`, which is `out` itself if the rank has all of it."""

@@ -1,8 +1,9 @@
 """The norms, and the residual stream whose additions are fused into them."""
 
+from typing import Protocol
+
 from torch import Tensor
 
-from dovetail_engine.layers.config import ModelConfig
 from dovetail_engine.layers.module import ForwardContext, Module
 from dovetail_engine.layers.weights import WeightLoader
 from dovetail_kernels.interface.blocks import PendingNorm
@@ -13,11 +14,24 @@ RESIDUAL = "residual"
 """The buffers of a branch's input and output, and of the stream that branches are added to."""
 
 
+class NormConfig(Protocol):
+    """The config of a model or of a vision tower."""
+
+    @property
+    def hidden_size(self) -> int: ...
+
+    @property
+    def norm_eps(self) -> float: ...
+
+    @property
+    def norm_offset(self) -> float: ...
+
+
 class RMSNorm(Module):
     norm: Norm
 
     def __init__(
-        self, name: str, config: ModelConfig, width: int = 0, *, scale: float = 1.0
+        self, name: str, config: NormConfig, width: int = 0, *, scale: float = 1.0
     ) -> None:
         """`width` replaces the hidden size. `scale` multiplies the output, by way of the weight."""
         self.name = name
@@ -36,18 +50,24 @@ class RMSNorm(Module):
 
 
 class LayerNorm(Module):
-    def __init__(self, name: str, config: ModelConfig) -> None:
+    def __init__(self, name: str, config: NormConfig, width: int = 0) -> None:
         self._name = name
-        self._config = config
+        self._eps = config.norm_eps
+        self._width = width or config.hidden_size
 
     def load(self, loader: WeightLoader) -> None:
-        width = self._config.hidden_size
-        self._norm = Norm(loader.vector(f"{self._name}.weight", width), self._config.norm_eps)
-        self._bias = loader.vector(f"{self._name}.bias", width)
+        self._norm = Norm(loader.vector(f"{self._name}.weight", self._width), self._eps)
+        self._bias = loader.vector(f"{self._name}.bias", self._width)
 
-    def forward(self, context: ForwardContext, x: Tensor, add: Tensor) -> None:
-        """`x = norm(x + add)`."""
-        context.kernels.rowwise.layer_norm(x, self._norm, self._bias, add)
+    def forward(
+        self,
+        context: ForwardContext,
+        x: Tensor,
+        add: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> None:
+        """`x += add`, and then `out = norm(x)`. Without `out`, that replaces `x`."""
+        context.kernels.rowwise.layer_norm(x, self._norm, self._bias, add, out)
 
 
 class ResidualStream:

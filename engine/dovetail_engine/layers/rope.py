@@ -29,6 +29,13 @@ def long_rope_offset(short_window: int, page_size: int) -> int:
     return -(-short_window // page_size) * page_size
 
 
+def mrope_axes(section: tuple[int, ...], rotary_dim: int) -> Tensor:
+    """The axis of each column of a table. The time has those that the others' sections leave."""
+    pairs = torch.arange(rotary_dim // 2, dtype=torch.int32)
+    turns = pairs % 3
+    return torch.where(pairs < 3 * torch.tensor(section)[turns], turns, 0).repeat(2)
+
+
 @dataclass(frozen=True)
 class Rope:
     """Every kind slows some frequencies by `factor`; they differ in which.

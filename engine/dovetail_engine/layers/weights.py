@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from dovetail_engine.layers.linear_methods import Matrix, Packer
+from dovetail_engine.layers.linear_methods import FloatMethod, Matrix, Packer
 from dovetail_engine.layers.packers import FirstPacker
 from dovetail_engine.layers.rope import Rope, long_rope_offset
 from dovetail_kernels.interface import Kernels
@@ -113,9 +113,13 @@ class WeightLoader:
         """A tensor that a layer derives from its weights passes here, so that updates reach it."""
         return self.packer.keep(tensor)
 
-    def constant(self, name: str) -> float:
+    def ones(self, width: int) -> Tensor:
+        """The weight of a norm that has none."""
+        return torch.ones(width, device=self._kernels.device)
+
+    def constant(self, name: str, shape: tuple[int, ...] = (1,)) -> float:
         """A stored number that kernels take as an argument. An update may not change it."""
-        return self.packer.constant(name, float(self.source.take(name, 1)))
+        return self.packer.constant(name, float(self.source.take(name, *shape)))
 
     def kv_scales(self, name: str, heads: int, selected: Tensor | None = None) -> Tensor | None:
         """A layer's scale for each KV head, if the cache is FP8 and the checkpoint has one."""
@@ -172,6 +176,10 @@ class WeightLoader:
     def pack_floats(self, name: str, rows: int, columns: int, bias: Tensor | None = None) -> Weight:
         """For a matrix that is never quantised at load, such as a router."""
         return self.packer.pack(self.source.take(name, rows, columns).to(self._dtype), bias)
+
+    def pack_tensor(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        """For floats that are stored in another shape or order."""
+        return self.pack([Projection(Matrix(FloatMethod(), matrix.contiguous()), bias)])
 
     def rope_table(self, rope: Rope, dim: int) -> Tensor:
         """Layers that rotate alike share one table.

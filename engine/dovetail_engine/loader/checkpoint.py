@@ -23,6 +23,8 @@ from dovetail_engine.loader.pooling_tokenizer import with_tokenizer
 from dovetail_engine.loader.quantise import Q8Source
 from dovetail_engine.loader.safetensors import Safetensors
 from dovetail_engine.loader.turn_ends import find_turn_ends
+from dovetail_engine.loader.updates import open_tower
+from dovetail_engine.loader.vision import find_vision
 from dovetail_engine.loader.weight_files import weight_files
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.pooling import Pooling
@@ -51,6 +53,7 @@ class Checkpoint:
         self.tokenizer = _load_tokenizer(files, self.config.vocab_size, template)
         wrapped = self.tokenizer.wrapped
         self.pooling = with_tokenizer(files.pooling, wrapped, template) if files.pooling else None
+        self.vision, self.why_no_images, self.vision_digest = find_vision(files)
 
     @functools.cached_property
     def dtype(self) -> torch.dtype:
@@ -119,6 +122,12 @@ class Checkpoint:
         else:
             source = Safetensors(self.files.fetch_weights(), self.files.quantisation)
         return Q8Source(source) if quantize == "q8_0" else source
+
+    def open_tower(self) -> TensorSource | None:
+        """The weights of `vision`. Some checkpoints that were tuned on text have dropped them."""
+        if self.vision is None or isinstance(self.files, GGUFFiles):
+            return None
+        return open_tower(self.files.fetch_weights(), self.files.quantisation)
 
 
 def _names_dtype(files: ModelFiles) -> bool:

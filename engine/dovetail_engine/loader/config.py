@@ -15,7 +15,7 @@ from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.pooling import Pooling
 
 
-def _parsed(raw: dict[str, Any]) -> Any:
+def parsed_config(raw: dict[str, Any]) -> Any:
     """Read a config in the old or the new layout. transformers fills in each family's defaults."""
     try:
         return AutoConfig.for_model(**raw)
@@ -25,14 +25,14 @@ def _parsed(raw: dict[str, Any]) -> Any:
 
 def pooled_model(raw: dict[str, Any], pooling: Pooling) -> Model:
     if raw["model_type"] in ENCODERS:
-        return bert.from_transformers(_parsed(raw), pooling)
+        return bert.from_transformers(parsed_config(raw), pooling)
     if raw.get("use_bidirectional_attention") or raw.get("is_causal") is False:
         raise ModelError("A decoder with bidirectional attention is not supported.")
     return replace(model_from_config(raw), pooling=pooling)
 
 
 def model_from_config(raw: dict[str, Any]) -> CausalLM:
-    hf = _parsed(raw)
+    hf = parsed_config(raw)
     family = BY_MODEL_TYPE[raw["model_type"]]
     config = _common_config(hf)
     if config.rope.share != 1 and not family.partial_rope:

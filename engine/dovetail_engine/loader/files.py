@@ -17,7 +17,14 @@ from dovetail_engine.loader.quantisation_config import QuantisationConfig
 from dovetail_engine.loader.quantisation_files import find_quantisation
 from dovetail_engine.loader.qwen3_reranker import pooling_by_name
 from dovetail_engine.loader.weight_files import candidates
-from dovetail_engine.models.registry import BY_MODEL_TYPE, ENCODER_KINDS, ENCODERS, FAMILIES
+from dovetail_engine.models.registry import (
+    BY_MODEL_TYPE,
+    BY_WRAPPER_TYPE,
+    ENCODER_KINDS,
+    ENCODERS,
+    FAMILIES,
+    WRAPPERS,
+)
 from dovetail_engine.protocol.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -26,14 +33,16 @@ _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "vocab.txt
 
 
 def _text_config(raw: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal checkpoint serves its text model, whose config takes a few outer keys."""
-    family = BY_MODEL_TYPE.get(f"{raw.get('model_type')}_text")
+    """The config of a multimodal checkpoint's text model takes a few outer keys."""
+    wrapper = BY_WRAPPER_TYPE.get(str(raw.get("model_type")))
     inner = raw.get("text_config")
-    if not (family and family.wrapper and isinstance(inner, dict)):
+    if not (wrapper and isinstance(inner, dict)):
         return raw
+    if wrapper.text_type == "llama" and inner.get("model_type", "llama") != "llama":
+        raise ModelError(f"{wrapper.architecture} is supported only with Llama as its text model.")
     kept = "architectures", "quantization_config", "dtype", "torch_dtype", "tie_word_embeddings"
     outer = {key: raw[key] for key in (*kept, "eos_token_id") if raw.get(key)}
-    return inner | outer | {"model_type": family.model_type}
+    return inner | outer | {"model_type": wrapper.text_type}
 
 
 def _refuse_unsupported_encoder(raw: dict[str, Any]) -> None:
@@ -59,7 +68,9 @@ def _refuse_unsupported(raw: dict[str, Any], pools: bool) -> None:
         )
     supported = [each.architecture for each in FAMILIES]
     headless = pools and family and family.architecture.replace("ForCausalLM", "Model")
-    if family is None or named not in (*supported, family.wrapper, headless):
+    wrappers = [each.architecture for each in WRAPPERS if each.text_type == raw.get("model_type")]
+    if family is None or named not in (*supported, *wrappers, headless):
+        supported += [each.architecture for each in WRAPPERS]
         supported += [f"{name}Model" for name in ENCODERS.values()]
         raise ModelError(
             f"The architecture {named} is not supported. These are: {', '.join(supported)}."
@@ -99,6 +110,8 @@ class ModelFiles:
         if not (self.folder / "config.json").exists():
             raise ModelError(f"{model} has no config.json.")
         self.config, self.quantisation = _read_config(self.folder)
+        self.outer_config = read_json(self.folder / "config.json")
+        """The whole file. For a multimodal checkpoint, `config` is only its text model's."""
         modules = find_modules(self.folder)
         if self.config.get("model_type") in ENCODERS:
             _refuse_unsupported_encoder(self.config)

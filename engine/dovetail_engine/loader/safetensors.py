@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +25,9 @@ from dovetail_engine.loader.weight_files import weight_files
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_kernels.quantised import dequantise
 
+_CLIPPING_BOUNDS = ".input_min", ".input_max", ".output_min", ".output_max"
+"""These may be infinite. An update cannot change them."""
+
 
 def _packed_bytes(kind: str) -> float:
     """What an element of packed codes takes in memory, with its share of the widened scales."""
@@ -43,15 +46,22 @@ class Safetensors:
     """A multimodal checkpoint's text model has the names that it would have alone."""
 
     def __init__(
-        self, folder: Path, config: QuantisationConfig | None = None, finite_only: bool = False
+        self,
+        folder: Path,
+        config: QuantisationConfig | None = None,
+        finite_only: bool = False,
+        rename: Callable[[str], str | None] = text_model_name,
     ) -> None:
-        """With `finite_only`, a float tensor that holds a NaN or an infinity is refused."""
+        """With `finite_only`, a float tensor that holds a NaN or an infinity is refused.
+
+        It has only the tensors to which `rename` gives a name.
+        """
         self._finite_only = finite_only
         self._unread = {
             plain: _Stored(file, name)
             for file in map(open_tensors, weight_files(folder))
             for name in file.headers
-            if (plain := text_model_name(name))
+            if (plain := rename(name))
         }
 
         self._config = config or QuantisationConfig()
@@ -64,6 +74,9 @@ class Safetensors:
             }
         self._unread |= kv_scales
         self._packed_modules: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self._unread)
 
     def __contains__(self, name: str) -> bool:
         module = name.removesuffix("weight")
@@ -151,6 +164,8 @@ class Safetensors:
             )
 
     def _check_finite(self, name: str, tensor: Tensor) -> None:
+        if name.endswith(_CLIPPING_BOUNDS):
+            return
         if self._finite_only and tensor.is_floating_point() and tensor.numel():
             values = tensor if tensor.itemsize > 1 else tensor.bfloat16()  # FP8 has no `aminmax`.
             if not all(map(math.isfinite, values.aminmax())):

@@ -11,6 +11,7 @@ from dovetail_engine.layers.weights import TensorSource
 from dovetail_engine.loader.quantisation_config import QuantisationConfig
 from dovetail_engine.loader.quantise import Q8Source
 from dovetail_engine.loader.safetensors import Safetensors
+from dovetail_engine.loader.tensor_names import tower_name
 from dovetail_engine.loader.weight_files import SINGLE_FILE
 from dovetail_engine.protocol.errors import ModelError
 
@@ -27,6 +28,13 @@ def open_update(
     """`quantisation` and `quantize` are those of the served model."""
     source = Safetensors(folder, quantisation, finite_only)
     return Q8Source(source) if quantize == "q8_0" else source
+
+
+def open_tower(
+    folder: Path, quantisation: QuantisationConfig | None, finite_only: bool = False
+) -> TensorSource | None:
+    """A vision tower's tensors, if the files have any. They are never quantised at load."""
+    return Safetensors(folder, quantisation, finite_only, tower_name) or None
 
 
 def save_tensors(named: NamedTensors, folder: Path, tied_head: bool) -> None:

@@ -23,8 +23,6 @@ class Family:
     activations: tuple[str, ...] = ("silu", "swish")
     """The values of `hidden_act` that its layers compute."""
     has_experts: bool = False
-    wrapper: str | None = None
-    """The multimodal architecture whose `text_config` this is. Its type lacks the `_text`."""
     module_name: str | None = None
     """Another family's module, if that builds this one too."""
     optional_experts: bool = False
@@ -35,6 +33,23 @@ class Family:
     def module(self) -> ModuleType:
         name = self.module_name or self.model_type.removesuffix("_text")
         return importlib.import_module(f"{__package__}.{name}")
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A multimodal architecture, whose `text_config` is a family's.
+
+    The module `models/vision/<module_name>.py` has `from_transformers(hf, preprocessing)`.
+    """
+
+    model_type: str
+    architecture: str
+    text_type: str
+    module_name: str
+
+    @property
+    def vision_module(self) -> ModuleType:
+        return importlib.import_module(f"{__package__}.vision.{self.module_name}")
 
 
 _GELU = ("gelu_pytorch_tanh",)
@@ -55,14 +70,12 @@ FAMILIES = (
         "qwen3_5_text",
         "Qwen3_5ForCausalLM",
         "qwen35",
-        wrapper="Qwen3_5ForConditionalGeneration",
         partial_rope=True,
     ),
     Family(
         "qwen3_5_moe_text",
         "Qwen3_5MoeForCausalLM",
         "qwen35moe",
-        wrapper="Qwen3_5MoeForConditionalGeneration",
         has_experts=True,
         partial_rope=True,
     ),
@@ -72,14 +85,12 @@ FAMILIES = (
         "gemma3_text",
         "Gemma3ForCausalLM",
         "gemma3",
-        wrapper="Gemma3ForConditionalGeneration",
         activations=_GELU,
     ),
     Family(
         "gemma4_text",
         "Gemma4ForCausalLM",
         "gemma4",
-        wrapper="Gemma4ForConditionalGeneration",
         activations=_GELU,
         has_experts=True,
         optional_experts=True,
@@ -87,13 +98,24 @@ FAMILIES = (
     Family(
         "gemma4_unified_text",
         "Gemma4UnifiedForCausalLM",
-        wrapper="Gemma4UnifiedForConditionalGeneration",
         activations=_GELU,
         module_name="gemma4",
     ),
 )
 
+WRAPPERS = (
+    Wrapper("idefics3", "Idefics3ForConditionalGeneration", "llama", "idefics3"),
+    Wrapper("qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text", "qwen3_5"),
+    Wrapper("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", "qwen3_5"),
+    Wrapper("gemma3", "Gemma3ForConditionalGeneration", "gemma3_text", "gemma3"),
+    Wrapper("gemma4", "Gemma4ForConditionalGeneration", "gemma4_text", "gemma4"),
+    Wrapper(
+        "gemma4_unified", "Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text", "gemma4"
+    ),
+)
+
 BY_MODEL_TYPE = {family.model_type: family for family in FAMILIES}
+BY_WRAPPER_TYPE = {wrapper.model_type: wrapper for wrapper in WRAPPERS}
 BY_GGUF_ARCHITECTURE = {
     (family.gguf_architecture, sparse): family
     for family in FAMILIES

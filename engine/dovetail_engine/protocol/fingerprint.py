@@ -17,6 +17,9 @@ tests/engine/golden_triton.json holds the interpreter's answers and the compiled
 for each version, and fails until it is raised.
 """
 
+IMAGE_VERSION = 1
+"""Raise this with any change that gives the same image other features. Text answers lack it."""
+
 Parts = Mapping[str, str]
 
 

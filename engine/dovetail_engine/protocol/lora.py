@@ -38,6 +38,10 @@ class AdapterWeights:
     """By the projection's name in transformers."""
     whole: dict[str, "Tensor"]
     """The weights and biases that take the place of the model's, by their names."""
+    adapts_tower: bool = False
+    """Whether some of `pairs` are for the vision tower."""
+    why_no_images: str = ""
+    """Why a part of it that only images pass through cannot be applied, if one cannot."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         from dovetail_kernels.interface.lora import LoraPair
@@ -45,4 +49,4 @@ class AdapterWeights:
         # The tensors are views of one file, all of which pickle would write for each.
         pairs = {n: LoraPair(p.down.clone(), p.up.clone(), p.scale) for n, p in self.pairs.items()}
         whole = {name: tensor.clone() for name, tensor in self.whole.items()}
-        return type(self), (self.digest, pairs, whole)
+        return type(self), (self.digest, pairs, whole, self.adapts_tower, self.why_no_images)

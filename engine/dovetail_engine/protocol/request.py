@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from dovetail_engine.protocol.constraints import Turn
 from dovetail_engine.protocol.errors import ContextLengthError, RequestError
+from dovetail_engine.protocol.images import PromptImage
 from dovetail_engine.protocol.lora import AdapterRef
 from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.params import MAX_SEQUENCES, SamplingParams
@@ -43,6 +44,8 @@ class Request:
     """Those that its adapter adds to the model's."""
     carried: bool = False
     """Whether some of its `events` came from earlier weights."""
+    images: Sequence[PromptImage] = ()
+    """In the order of their runs in the prompt."""
 
     @property
     def choice(self) -> int:

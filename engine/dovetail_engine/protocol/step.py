@@ -9,6 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
+from dovetail_engine.protocol.images import KeyedRun
 from dovetail_engine.protocol.outputs import TokenEvent
 from dovetail_engine.protocol.sampling import SampledToken, SamplingMetadata, TokenHistory
 from dovetail_engine.protocol.timings import SampleTiming, StageTiming
@@ -76,6 +79,8 @@ class SchedulerOutput:
     """The adapter slot of each new request that has a LoRA adapter, by its request slot."""
     second_segments: dict[int, int] = field(default_factory=dict)
     """The `second_segment` of each new request that has one, by its request slot."""
+    image_runs: dict[int, Sequence[KeyedRun]] = field(default_factory=dict)
+    """The runs of each new request that has images, by its request slot."""
     long_rope: list[int] = field(default_factory=list)
     """The request slots of this step's sequences that rotate with longrope's long factors."""
     draft_draws: Sequence[DraftDraw] = ()
@@ -130,6 +135,24 @@ class DraftInput(NamedTuple):
     rows: Sequence[int] = ()
     settings: Sequence[SamplingMetadata] = ()
     """For each of `rows`, those of the position that it guesses."""
+
+
+class TowerInput(NamedTuple):
+    """A turn of the vision tower. The worker keeps a finished tile's features under `key`."""
+
+    key: bytes
+    pixels: np.ndarray | None
+    """With these it begins a tile, in place of any unfinished one. Otherwise it goes on."""
+    adapter: int
+    """An adapter slot, or -1."""
+    seconds: float
+    evicted: Sequence[bytes] = ()
+    """The keys of features to drop."""
+
+
+class TowerOutput(NamedTuple):
+    done: bool
+    error: str | None = None
 
 
 class Proposal(NamedTuple):

@@ -91,6 +91,7 @@ class EngineMetrics(MetricSet):
         self.queue_time = latency("request_queue_time_seconds", "Arrival to first step.")
         self.end_to_end = latency("e2e_request_latency_seconds", "Arrival to last token.")
         self.prompt_tokens = add(Counter, "prompt_tokens", "Tokens in prompts.")
+        self.image_tokens = add(Counter, "image_tokens", "Tokens that the vision tower has made.")
         self.generation_tokens = add(Counter, "generation_tokens", "Tokens generated.")
         self.prefix_queries = add(Counter, "prefix_cache_queries", "Prompt tokens looked up.")
         self.prefix_hits = add(Counter, "prefix_cache_hits", "Prompt tokens found in the cache.")

@@ -60,5 +60,4 @@ class LayerCaches:
         ]
 
     def _paged(self, layer: int, views: StepViews) -> LayerCache:
-        group = self._groups[layer]
-        return LayerCache(self._buffers[layer], views.paged[group], views.rope_paged[group])
+        return LayerCache(self._buffers[layer], views.paged[self._groups[layer]])

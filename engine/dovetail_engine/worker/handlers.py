@@ -57,17 +57,19 @@ def handle(command: Command[Any], worker: Worker) -> Any:
 
 @handle.register
 def _load_adapter(command: LoadAdapter, worker: Worker) -> None:
-    model = worker.model
-    for lora in model.adaptable(model.layer_range):
+    for lora in worker.adaptable():
         lora.fill(worker.kernels, command.slot, command.weights.pairs)
-    for layer in model.replaceable:
+    for layer in worker.model.replaceable:
         layer.replace(worker.kernels, command.slot, command.weights.whole, worker.dtype)
 
 
 @handle.register
 def _check_weights(command: CheckWeights, worker: Worker) -> str | None:
+    folder = command.update.folder
     try:
-        worker.weights.check(worker.open_update(command.update.folder, finite_only=True))
+        worker.weights.check(worker.open_update(folder, finite_only=True))
+        if worker.tower_weights:
+            worker.tower_weights.check(worker.open_tower(folder, finite_only=True))
     except ModelError as error:
         return str(error)
     return None
@@ -76,6 +78,8 @@ def _check_weights(command: CheckWeights, worker: Worker) -> str | None:
 @handle.register
 def _overwrite_weights(command: OverwriteWeights, worker: Worker) -> None:
     worker.weights.overwrite(worker.open_update(command.update.folder))
+    if worker.tower_weights:
+        worker.tower_weights.overwrite(worker.open_tower(command.update.folder))
 
 
 @handle.register
@@ -93,6 +97,7 @@ def _describe_worker(command: DescribeWorker, worker: Worker) -> WorkerInfo:
         kv_bytes=capacity.pages * capacity.page_size * token_bytes,
         cache_specs=model.cache_specs,
         draft_model=worker.drafter.describe(model) if worker.drafter else None,
+        feature_rows=worker.tower.feature_rows if worker.tower else 0,
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -18,12 +19,14 @@ from dovetail_engine.layers.lora import LoraLimits
 from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.mtp import MTP_MARK
 from dovetail_engine.layers.share import Share
+from dovetail_engine.layers.vision.tower import Tower
 from dovetail_engine.layers.weights import TensorSource
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.files import ModelFiles
 from dovetail_engine.loader.lora.catalog import AdapterCatalog
 from dovetail_engine.loader.lora.experts import highest_expert_rank
 from dovetail_engine.loader.quantisation_config import QuantisationConfig
+from dovetail_engine.models.vision.common import Vision
 from dovetail_engine.protocol.errors import OUT_OF_DEVICE_MEMORY, ModelError
 from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_engine.protocol.options import EngineOptions
@@ -39,10 +42,13 @@ from dovetail_engine.worker.device import (
 )
 from dovetail_engine.worker.pooler import Pooler
 from dovetail_engine.worker.sampler import Sampler
-from dovetail_engine.worker.updating import LoadedWeights
+from dovetail_engine.worker.tower_runner import feature_rows
+from dovetail_engine.worker.updating import LoadedTower, LoadedWeights
 from dovetail_engine.worker.worker import LoadedDraft, ModelShard, Worker
 from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.interface import Kernels
+
+log = logging.getLogger(__name__)
 
 _NO_LORA = LoraLimits(slots=0, rank=0)
 _SCREENED_WEIGHTS = 1 << 24  # A smaller head is read in less time than screening it takes.
@@ -60,6 +66,9 @@ class ModelSource:
     """A small model that drafts for this one. The first rank of the first stage loads it whole."""
     quantisation: QuantisationConfig | None = None
     """That of its safetensors files, and so of any that update it."""
+    vision: Vision | None = None
+    tower_weights: TensorSource | None = None
+    """It has these if it has `vision`. The first rank of the first stage loads them whole."""
 
     @classmethod
     def open(cls, checkpoint: Checkpoint, options: EngineOptions) -> Self:
@@ -68,12 +77,15 @@ class ModelSource:
         weights = checkpoint.open_weights(options.quantize)
         vocabulary = checkpoint.tokenizer.vocabulary
         files = checkpoint.files
+        tower_weights = None if options.language_model_only else checkpoint.open_tower()
         return cls(
             checkpoint.new_model(),
             weights,
             vocabulary,
             checkpoint.sampling_defaults,
             quantisation=files.quantisation if isinstance(files, ModelFiles) else None,
+            vision=None if tower_weights is None else checkpoint.vision,
+            tower_weights=tower_weights,
         )
 
 
@@ -108,6 +120,36 @@ class _LoadPlan:
             self.model, self.layer_range, self.weights, self.kernels, self.dtype, capacity
         )
         for lora in self.model.adaptable(self.layer_range):
+            lora.allocate(self.kernels, self.lora_limits, self.dtype)
+        return loaded
+
+
+@dataclass(frozen=True)
+class _TowerPlan:
+    tower: Tower
+    weights: TensorSource
+    kernels: Kernels
+    dtype: torch.dtype
+    lora_limits: LoraLimits
+
+    def added_to(self, needs: sizing.MemoryNeeds, capacity: Capacity) -> sizing.MemoryNeeds:
+        assert capacity.images is not None
+        lora_weights = sum(lora.num_weights(self.lora_limits) for lora in self.tower.loras())
+        weight_bytes = self.weights.bytes_of("", self.dtype) + lora_weights * self.dtype.itemsize
+        activations = self.kernels.runtime.activation_dtype(self.dtype)
+        rows = feature_rows(self.tower, activations, capacity.images.longest_run)
+        return needs._replace(
+            weight_bytes=needs.weight_bytes + weight_bytes,
+            feature_bytes=rows * self.tower.config.out_size * activations.itemsize,
+        )
+
+    def load(self) -> LoadedTower | None:
+        try:
+            loaded = LoadedTower(self.tower, self.weights, self.kernels, self.dtype)
+        except ModelError as error:
+            log.warning("The vision tower cannot be loaded, so only text is served: %s", error)
+            return None
+        for lora in loaded.tower.loras():
             lora.allocate(self.kernels, self.lora_limits, self.dtype)
         return loaded
 
@@ -155,6 +197,12 @@ def load_shard(
         short_window=model.short_window(wanted.max_model_len),
         expert_lora_rank=limits.expert_rank,
     )
+    if source.vision:
+        wanted = wanted.with_images(source.vision.spec)
+    tower_plan = None
+    if source.vision and source.tower_weights and stage == 0 and (ranks is None or ranks.leads):
+        tower_plan = _TowerPlan(source.vision.tower, source.tower_weights, kernels, dtype, limits)
+        needs = tower_plan.added_to(needs, wanted)
     memory = sizing.measure_memory(device)
     draft = None
     if source.draft:
@@ -179,6 +227,7 @@ def load_shard(
             sampler=_new_sampler(plan, source.vocabulary, wanted, options, pool, ranks),
             draft=draft,
             ranks=ranks,
+            tower=tower_plan.load() if tower_plan else None,
         )
         kv_bytes = sizing.cache_bytes(
             device, wanted, needs, options, memory, dry_run=functools.partial(Worker, shard)

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from dovetail_engine.protocol.step import FirstDraw, SchedulerOutput
 from dovetail_engine.ranks.group import RankGroup
 from dovetail_engine.ranks.orders import RunLayers
 from dovetail_engine.worker.caches import LayerCaches
+from dovetail_engine.worker.image_inputs import ImageStaging
 from dovetail_engine.worker.slots import RequestSlots
 from dovetail_engine.worker.step_inputs import StepInputs, StepViews
 from dovetail_engine.worker.step_tail import DraftTail, StepDraws, StepTail
@@ -95,6 +96,7 @@ class ModelRunner:
         drafts_for: "ModelRunner | None" = None,
         head: OutputHead | None = None,
         ranks: RankGroup | None = None,
+        features: Mapping[bytes, Tensor] | None = None,
     ) -> None:
         """With `drafts_for`, it drafts for that runner. If they have one model, it runs that
         model's multi-token head, on that runner's slots and caches.
@@ -102,6 +104,8 @@ class ModelRunner:
         With `head`, its steps end in a `StepTail`, if the back end has the kernels for one.
 
         With `ranks`, the model is split, and all ranks make their runners together.
+
+        `features` are those that the worker's vision tower keeps, if it has one.
         """
         self.model = model
         self._kernels = kernels
@@ -124,6 +128,7 @@ class ModelRunner:
         self._workspace = workspace = Workspace(kernels, dtype, capacity.max_batch_tokens)
         self._residual = workspace.buffer(RESIDUAL, model.config.hidden_size)
         self._hidden = workspace.buffer(HIDDEN, model.config.hidden_size)
+        self._images = capacity.images and ImageStaging(model, workspace, capacity, features)
         encoder = model if isinstance(model, Encoder) else None
         tail = DraftTail if drafts_for else StepTail
         self._tail = tail(kernels.step, head, self.slots) if kernels.step and head else None
@@ -160,19 +165,24 @@ class ModelRunner:
         if incoming is not None:
             self._residual[:rows].view(torch.uint8).copy_(incoming)
         if not self._kernels.runtime.pads_steps:
-            self._inputs.upload(step, rows)
+            self._upload(step, rows)
             replay = self._captures(rows)
             if overlap:
                 self._kernels.runtime.start(replay)
             else:
                 replay()
         elif (index := bisect.bisect_left(self.buckets, rows)) < len(self.buckets):
-            self._inputs.upload(step, self.buckets[index])
+            self._upload(step, self.buckets[index])
             self._graphs[index]()
         else:
-            self._inputs.upload(step, rows)
+            self._upload(step, rows)
             self._run(rows)
         return (self._hidden if self.model.layer_range.last else self._residual)[:rows]
+
+    def _upload(self, step: SchedulerOutput, rows: int) -> None:
+        features = self._inputs.upload(step, rows)
+        if features and self._images and self.model.layer_range.first:
+            self._images.stage(features)
 
     @property
     def draws(self) -> StepDraws | None:
@@ -198,6 +208,7 @@ class ModelRunner:
             positions=views.paged[0].positions,
             adapters=views.adapters,
             encoder_rows=views.encoder_rows,
+            images=self._images.inputs(views) if self._images else None,
         )
         self._forward(context, self._caches.bind(views))
         self._run_tail(views)

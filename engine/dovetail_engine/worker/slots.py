@@ -9,6 +9,7 @@ from dovetail_engine.cache.layout import layers_in_a_page
 from dovetail_engine.protocol import cells
 from dovetail_engine.protocol.sampling import SETTINGS
 from dovetail_engine.protocol.step import FirstDraw, SamplingInput, SchedulerOutput
+from dovetail_engine.worker.image_rows import ImageRows
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.interface.sampling import PenaltyCounts
 
@@ -44,8 +45,11 @@ class RequestSlots:
         self.first_draws = np.array([_NO_DRAW] * capacity.max_batch_size, _FIRST_DRAW)
         self.adapters = np.full(capacity.max_batch_size, -1, np.int32)
         self.second_segments = np.full(capacity.max_batch_size, _NEVER, np.int32)
+        self.images = capacity.images and ImageRows(capacity.images, capacity.max_batch_size)
 
     def admit(self, scheduled: SchedulerOutput) -> None:
+        if self.images:
+            self.images.admit(scheduled)
         for slot, metadata in scheduled.new_requests.items():
             self._settings[slot] = metadata.settings
             self.first_draws[slot] = scheduled.first_draws.get(slot, _NO_DRAW)

@@ -1,7 +1,6 @@
 """A step's inputs on the device, at addresses that depend only on its row count."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,11 +8,13 @@ import torch
 from torch import Tensor
 
 from dovetail_engine.cache.capacity import Capacity
-from dovetail_engine.cache.specs import SlidingWindowSpec
+from dovetail_engine.cache.specs import CacheSpec, SlidingWindowSpec
 from dovetail_engine.layers.encoder import Encoder
 from dovetail_engine.layers.module import EncoderRows
 from dovetail_engine.layers.rope import long_rope_offset
+from dovetail_engine.protocol.images import TwoWayLayers
 from dovetail_engine.protocol.step import SchedulerOutput
+from dovetail_engine.worker.image_rows import FeatureSpan, RowChanges
 from dovetail_engine.worker.slots import RequestSlots, aligned
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.interface.attention import KVCache, PagedBatch, StepShape
@@ -62,13 +63,37 @@ class StepViews(NamedTuple):
     tokens: Tensor
     paged: list[PagedBatch]
     """There is one for each group of layers."""
-    rope_paged: list[PagedBatch]
-    """The same pages, but each position is the row's entry in the rope table."""
     recurrent: StateBatch
     """This is empty unless the model has recurrent layers."""
     adapters: Tensor | None
     encoder_rows: EncoderRows | None
     sections: dict[InputSection, Tensor]
+    feature_rows: Tensor | None
+    mrope_positions: Tensor | None
+
+
+class _Columns:
+    """Where the columns lie that follow the tokens, positions and first pages. 0 means absent."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        images = capacity.images
+        self.count = 3
+        self.mrope = bool(images and images.mrope_section)
+        self.horizons = self._add(bool(capacity.encoder_tokens or _two_way(capacity) != "none"))
+        self.rope = self._add(3 if self.mrope else bool(capacity.short_window))
+        self.like_positions = slice(3, self.count)
+        """These equal the positions in a row of text, unless its rope is shifted."""
+        self.adapters = self._add(bool(capacity.max_loras))
+        self.features = self._add(bool(images))
+        self.encoder = self._add(2 * bool(capacity.encoder_tokens))
+
+    def _add(self, width: int) -> int:
+        self.count += width
+        return self.count - width if width else 0
+
+
+def _two_way(capacity: Capacity) -> TwoWayLayers:
+    return capacity.images.two_way if capacity.images else "none"
 
 
 class StepInputs:
@@ -95,8 +120,8 @@ class StepInputs:
         self._page_updates = PageUpdates(slots)
         self._sections = [self._page_updates, *sections] if kernels.step else [*sections]
         self._caches = {capacity.groups[group]: cache for group, cache in caches.items()}
-        self._columns = 3 + bool(capacity.max_loras) + 3 * bool(capacity.encoder_tokens)
-        self._columns += 2 * bool(capacity.short_window)  # No encoder has rope.
+        self._columns = _Columns(capacity)
+        self._counting = torch.arange(capacity.max_batch_tokens).to(kernels.device, torch.int32)
         self._plans = any(map(len, self._smallest_work_lists(rows=1)))
         """Whether the back end has any use for work lists. Asking for none would take time."""
         size = sum(self._sizes(capacity.max_batch_tokens))
@@ -108,8 +133,11 @@ class StepInputs:
         """Those of the last step's rows, which the host may know only as upper bounds."""
         return self._buffer[aligned(self._rows) :][: self._rows]
 
-    def upload(self, step: SchedulerOutput, rows: int) -> None:
-        """Update the slots, and lay the step out with padding up to `rows`."""
+    def upload(self, step: SchedulerOutput, rows: int) -> list[FeatureSpan]:
+        """Update the slots, and lay the step out with padding up to `rows`.
+
+        Returns the features of images that the step reads.
+        """
         self._slots.admit(step)
         self._rows = rows
         starts, counts, slots = map(np.asarray, (step.starts, step.counts, step.slots))
@@ -118,19 +146,25 @@ class StepInputs:
             first_rows = counts.cumsum() - counts
             positions = (starts - first_rows).repeat(counts) + np.arange(len(step.tokens))
             slots = slots.repeat(counts)
-        columns = np.zeros((self._columns, aligned(rows)), np.int32)
+        at = self._columns
+        columns = np.zeros((at.count, aligned(rows)), np.int32)
         columns[1] = -1  # This position marks a row of padding.
         columns[:3, : len(slots)] = step.tokens, positions, slots * self._slots.pages_per_slot
-        if self._capacity.max_loras:
-            columns[3] = -1
-            columns[3, : len(slots)] = self._slots.adapters[slots]
+        if at.horizons or at.rope:
+            columns[at.like_positions] = columns[1]
+        if at.adapters:
+            columns[at.adapters] = -1
+            columns[at.adapters, : len(slots)] = self._slots.adapters[slots]
+        features = self._add_images(step, positions, columns) if at.features else []
         if self._encoder:
             entries = self._encoder.position_rows(np.asarray(step.tokens), positions)
             types = positions >= self._slots.second_segments[slots]
-            columns[-3:, : len(slots)] = entries, types, (starts + counts - 1).repeat(counts)
+            columns[at.encoder : at.encoder + 2, : len(slots)] = entries, types
+            columns[at.horizons, : len(slots)] = (starts + counts - 1).repeat(counts)
         elif self._capacity.short_window:
-            columns[-2:] = columns[1:3]
-            self._shift_long_rows(columns[-2:, : len(slots)], np.isin(slots, step.long_rope))
+            offset = long_rope_offset(self._capacity.short_window, self._capacity.page_size)
+            rope = columns[at.rope : at.like_positions.stop, : len(slots)]
+            rope[:, np.isin(slots, step.long_rope)] += offset
         inputs = columns.ravel()
         if self._plans or self._capacity.states or self._sections:
             sections = [section.lay_out(step, rows) for section in self._sections]
@@ -142,6 +176,7 @@ class StepInputs:
         if not self._kernels.step:  # Otherwise `begin` does this, inside the step's capture.
             self._slots.write_pages(step)
             self._slots.fill_tokens(columns[0], self._buffer)
+        return features
 
     def begin(self, views: StepViews) -> None:
         """Complete the uploaded step from the slots, and the slots from it."""
@@ -156,25 +191,53 @@ class StepInputs:
         columns, *parts = self._buffer[: sum(sizes)].split(sizes)
         sections = dict(zip(self._sections, parts, strict=False))
         sequences, snapshots, *lists = parts[len(sections) :]
-        tokens, positions, first_page, *more = columns.view(self._columns, -1)[:, :rows]
-        adapters = more[0] if self._capacity.max_loras else None
-        encoder = None
-        last = None
-        if self._capacity.encoder_tokens:
-            position_rows, types, last = more[-3:]
-            encoder = EncoderRows(position_rows, types)
+        at = self._columns
+        columns = columns.view(at.count, -1)[:, :rows]
+        tokens, positions, first_page = columns[:3]
+        rope_positions = columns[at.rope] if at.rope else None
         by_spec = dict(zip(self._caches, lists, strict=False))
-        groups = zip(self._capacity.groups, self._slots.page_tables, strict=True)
-        longest = self._capacity.max_model_len
         paged = [
-            PagedBatch(positions, first_page, table, by_spec.get(spec), longest, last)
-            for spec, table in groups
+            PagedBatch(
+                positions,
+                first_page,
+                table,
+                work_list=by_spec.get(spec),
+                max_positions=self._capacity.max_model_len,
+                last_positions=columns[at.horizons] if self._looks_ahead(spec) else None,
+                # Under M-RoPE, each row has its own entry in a table that is made for the step.
+                rope_positions=self._counting[:rows] if at.mrope else rope_positions,
+            )
+            for spec, table in zip(self._capacity.groups, self._slots.page_tables, strict=True)
         ]
-        recurrent = StateBatch(sequences.view(-1, COLUMNS), snapshots[:rows])
-        rope_paged = paged
-        if self._capacity.short_window:
-            rope_paged = [replace(each, positions=more[-2], first_page=more[-1]) for each in paged]
-        return StepViews(tokens, paged, rope_paged, recurrent, adapters, encoder, sections)
+        return StepViews(
+            tokens=tokens,
+            paged=paged,
+            recurrent=StateBatch(sequences.view(-1, COLUMNS), snapshots[:rows]),
+            adapters=columns[at.adapters] if at.adapters else None,
+            encoder_rows=EncoderRows(*columns[at.encoder : at.encoder + 2]) if at.encoder else None,
+            sections=sections,
+            feature_rows=columns[at.features] if at.features else None,
+            mrope_positions=columns[at.rope : at.rope + 3] if at.mrope else None,
+        )
+
+    def _looks_ahead(self, spec: CacheSpec) -> bool:
+        if _two_way(self._capacity) == "sliding":
+            return isinstance(spec, SlidingWindowSpec)
+        return bool(self._columns.horizons)
+
+    def _add_images(
+        self, step: SchedulerOutput, positions: np.ndarray, columns: np.ndarray
+    ) -> list[FeatureSpan]:
+        assert self._slots.images is not None
+        at = self._columns
+        columns[at.features] = -1
+        changes = RowChanges(
+            tokens=columns[0],
+            features=columns[at.features],
+            horizons=columns[at.horizons] if at.horizons else None,
+            rope_positions=columns[at.rope : at.rope + 3] if at.mrope else None,
+        )
+        return self._slots.images.change(step, positions, changes)
 
     def _move_back(self, step: SchedulerOutput, rows: int) -> None:
         """Correct every position of the inexact sequences. A work list holds none."""
@@ -184,30 +247,21 @@ class StepInputs:
         is_inexact[sequences] = True
         moved = is_inexact.repeat(step.counts).nonzero()[0]
         width = aligned(rows)
-        columns = [1, self._columns - 2] if self._capacity.short_window else [1]
+        columns = [1, *range(self._columns.count)[self._columns.like_positions]]
         places = [column * width + moved for column in columns]
         owners = [slots.repeat(step.counts)[moved]] * len(columns)
         if self._capacity.states:
-            states = self._columns * width + sum(section.size(rows) for section in self._sections)
+            sections = sum(section.size(rows) for section in self._sections)
+            states = self._columns.count * width + sections
             places.append(states + sequences * COLUMNS + START)
             owners.append(slots[sequences])
         self._slots.move_back(np.concatenate(places), np.concatenate(owners), self._buffer)
-
-    def _shift_long_rows(self, columns: np.ndarray, is_long: np.ndarray) -> None:
-        """Move these rows to the rope table's long part, and their page lists back by as much.
-
-        So `rope_and_cache` finds other angles for them, and the same places in the same pages.
-        """
-        positions, first_page = columns
-        offset = long_rope_offset(self._capacity.short_window, self._capacity.page_size)
-        positions[is_long] += offset
-        first_page[is_long] -= offset // self._capacity.page_size
 
     def _sizes(self, rows: int) -> Sequence[int]:
         """The length of each part of the buffer. These depend on the row count alone."""
         sections = [section.size(rows) for section in self._sections]
         others = [*self._states(SchedulerOutput(), rows), *self._smallest_work_lists(rows)]
-        return [self._columns * aligned(rows), *sections, *map(len, others)]
+        return [self._columns.count * aligned(rows), *sections, *map(len, others)]
 
     def _smallest_work_lists(self, rows: int) -> list[np.ndarray]:
         """Those of a step of one token, padded to `rows`."""

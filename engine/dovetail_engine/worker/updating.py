@@ -14,7 +14,9 @@ from dovetail_engine.layers.linear_methods import Packer
 from dovetail_engine.layers.model import Model
 from dovetail_engine.layers.mtp import MTP_MARK
 from dovetail_engine.layers.packers import CheckingPacker, FirstPacker, OverwritingPacker
+from dovetail_engine.layers.vision.tower import Tower
 from dovetail_engine.layers.weights import TensorSource, WeightLoader
+from dovetail_engine.protocol.errors import ModelError
 from dovetail_kernels.interface import Kernels
 
 
@@ -61,3 +63,35 @@ class LoadedWeights:
             model = replace(model, mtp=None)
         model.load(self._layer_range, self._new_loader(source, packer=packer))
         machine.release_freed_memory()
+
+
+class LoadedTower:
+    """A trainer that tunes only the text model may leave the tower out of its updates."""
+
+    def __init__(
+        self, bare: Tower, source: TensorSource, kernels: Kernels, dtype: torch.dtype
+    ) -> None:
+        self._bare = bare
+        self._kernels = kernels
+        self._dtype = dtype
+        self._updated = False
+        packer = FirstPacker(kernels)
+        self.tower = self._load(source, packer)
+        self._kept = packer.kept
+
+    def check(self, source: TensorSource | None) -> None:
+        if source is not None:
+            self._load(source, CheckingPacker(self._kept))
+        elif self._updated:  # A replica that starts later reads only the last update.
+            raise ModelError("The weights lack the vision tower, which an earlier update changed.")
+
+    def overwrite(self, source: TensorSource | None) -> None:
+        if source is not None:
+            self._updated = True
+            self._load(source, OverwritingPacker(self._kept, self._kernels))
+
+    def _load(self, source: TensorSource, packer: Packer) -> Tower:
+        tower = copy.deepcopy(self._bare)
+        tower.load(WeightLoader(source, self._kernels, self._dtype, positions=0, packer=packer))
+        source.check_all_taken()
+        return tower

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from dovetail_engine.cache.capacity import Capacity
 from dovetail_engine.layers.causal_lm import CausalLM
+from dovetail_engine.layers.lora import Lora
 from dovetail_engine.layers.model import Model
 from dovetail_engine.loader.quantisation_config import QuantisationConfig
-from dovetail_engine.loader.updates import open_update
+from dovetail_engine.loader.updates import open_tower, open_update
 from dovetail_engine.protocol.errors import OUT_OF_DEVICE_MEMORY
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.step import (
@@ -22,6 +23,8 @@ from dovetail_engine.protocol.step import (
     ModelOutput,
     SamplingInput,
     SchedulerOutput,
+    TowerInput,
+    TowerOutput,
 )
 from dovetail_engine.ranks.group import RankGroup
 from dovetail_engine.ranks.orders import EndWarmUp, RunHead, RunLayers
@@ -32,7 +35,8 @@ from dovetail_engine.worker.pooler import Pooler
 from dovetail_engine.worker.sampler import Pending, Sampler
 from dovetail_engine.worker.split_head import FollowingHead
 from dovetail_engine.worker.step_tail import StepDraws
-from dovetail_engine.worker.updating import LoadedWeights
+from dovetail_engine.worker.tower_runner import TowerRunner
+from dovetail_engine.worker.updating import LoadedTower, LoadedWeights
 from dovetail_kernels.interface import Kernels
 from dovetail_kernels.interface.lora import LoraPair
 
@@ -63,6 +67,8 @@ class ModelShard:
     """Only the first rank of the last stage has one."""
     draft: LoadedDraft | None
     ranks: RankGroup | None = None
+    tower: LoadedTower | None = None
+    """Only the first rank of the first stage has one."""
 
 
 class ForwardPass(NamedTuple):
@@ -97,6 +103,9 @@ class Worker:
         self.open_update = functools.partial(
             open_update, quantisation=shard.quantisation, quantize=shard.options.quantize
         )
+        self.tower_weights = shard.tower
+        self.open_tower = functools.partial(open_tower, quantisation=shard.quantisation)
+        self.tower = _new_tower_runner(shard, capacity)
         self.kernels = shard.kernels
         self.dtype = shard.dtype
         self.options = shard.options
@@ -110,7 +119,13 @@ class Worker:
         # These two hold all of the CUDA graphs, and must be dropped together. The graphs of one
         # stream share a cuBLAS workspace, which torch frees when any of them goes.
         self.runner = ModelRunner(
-            shard.model, shard.kernels, shard.dtype, capacity, head=head, ranks=shard.ranks
+            shard.model,
+            shard.kernels,
+            shard.dtype,
+            capacity,
+            head=head,
+            ranks=shard.ranks,
+            features=self.tower.features if self.tower else None,
         )
         self.drafter = _new_drafter(shard, self.runner)
         if not is_interpreted(shard.kernels.device):
@@ -204,6 +219,15 @@ class Worker:
         assert self.drafter is not None
         return self.drafter.draft(inputs)
 
+    def run_tower(self, inputs: TowerInput) -> TowerOutput:
+        assert self.tower is not None
+        return self.tower.run(inputs)
+
+    def adaptable(self) -> list[Lora]:
+        """The places where a LoRA adapter can add to what this worker holds."""
+        loras = self.model.adaptable(self.model.layer_range)
+        return [*loras, *(self.tower.tower.loras() if self.tower else ())]
+
     def cancel(self, request_id: str) -> None:
         if isinstance(self.sampler, Sampler):
             self.sampler.cancelled.add(request_id)
@@ -221,7 +245,7 @@ class Worker:
                 self.obey(order)
         else:
             self._lead_warm_up(rows)
-        stacks = (lora.stack for lora in self.model.adaptable(self.model.layer_range))
+        stacks = (lora.stack for lora in self.adaptable())
         if stack := next(filter(None, stacks), None):
             down = torch.zeros(1, stack.shape.in_features)
             zeros = [LoraPair(down, torch.zeros(width, 1), 0) for width in stack.shape.widths]
@@ -233,9 +257,17 @@ class Worker:
             self.sampler.warm_up(hidden)
         if self.drafter:
             self.drafter.warm_up()
+        if self.tower:
+            self.tower.warm_up()
         if self.ranks:
             self.ranks.tell(EndWarmUp())
             self.gathered()()  # Waiting for another rank's compiler is no part of the first step.
+
+
+def _new_tower_runner(shard: ModelShard, capacity: Capacity) -> TowerRunner | None:
+    if shard.tower is None or capacity.images is None:
+        return None
+    return TowerRunner(shard.tower.tower, shard.kernels, shard.dtype, capacity.images.longest_run)
 
 
 def _new_following_head(shard: ModelShard, capacity: Capacity) -> FollowingHead | None:

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from dovetail_engine.layers.lora import LoraLimits
 from dovetail_engine.layers.model import Model
+from dovetail_engine.layers.vision.tower import Tower
 from dovetail_engine.loader.lora.experts import find_stack, plain_name
 from dovetail_engine.loader.lora.peft_config import PeftConfig
-from dovetail_engine.loader.tensor_names import text_model_name
+from dovetail_engine.loader.tensor_names import text_model_name, tower_name
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.lora import AdapterWeights
 from dovetail_kernels.interface.lora import LoraPair
@@ -22,8 +23,10 @@ Modules = dict[str, dict[str, Tensor]]
 
 
 class PeftReader:
-    def __init__(self, model: Model, limits: LoraLimits) -> None:
-        self._shapes = dict(shape for lora in model.adaptable() for shape in lora.shapes())
+    def __init__(self, model: Model, limits: LoraLimits, tower: Tower | None = None) -> None:
+        loras = [*model.adaptable(), *(tower.loras() if tower else ())]
+        self._shapes = dict(shape for lora in loras for shape in lora.shapes())
+        self._has_tower = tower is not None
         self._unused = model.unused_projections
         self._replaceable = {layer.name: layer for layer in model.replaceable}
         self._limits = limits
@@ -37,13 +40,32 @@ class PeftReader:
             whole |= self._read_whole(module, parameters)
         pairs: dict[str, LoraPair] = {}
         for module, halves in halved.items():
-            for name, pair in self._read_module(config, module, halves):
+            for name, pair in self._read_module(config, module, text_model_name(module), halves):
                 if name in pairs or f"{name}.weight" in whole:
                     raise ModelError(f"It adapts {module:.200} twice.")
                 pairs[name] = pair
-        if not pairs:
-            raise ModelError("It has no tensor for the text model.")
-        return AdapterWeights(digest, pairs, whole)
+        why_no_images = ""
+        try:
+            tower_pairs = self._read_tower(config, halved, saved) if self._has_tower else {}
+        except ModelError as error:  # Text does not pass through the tower, so it is still served.
+            tower_pairs = {}
+            why_no_images = str(error)
+        if not (pairs or tower_pairs):
+            raise ModelError(why_no_images or "It has no tensor for the text model.")
+        return AdapterWeights(digest, pairs | tower_pairs, whole, bool(tower_pairs), why_no_images)
+
+    def _read_tower(
+        self, config: PeftConfig, halved: Modules, saved: Modules
+    ) -> dict[str, LoraPair]:
+        for module in filter(tower_name, saved):
+            raise ModelError(
+                f"Its modules_to_save replaces {module:.200}, which is a part of the vision tower. "
+                "Merge the adapter, and serve it as a model."
+            )
+        pairs: dict[str, LoraPair] = {}
+        for module, halves in halved.items():
+            pairs.update(self._read_module(config, module, tower_name(module), halves))
+        return pairs
 
     def _read_whole(self, module: str, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         name = text_model_name(module)
@@ -61,9 +83,8 @@ class PeftReader:
         return {f"{name}.{part}": parameters[part] for part in shapes}
 
     def _read_module(
-        self, config: PeftConfig, module: str, halves: Mapping[str, Tensor]
+        self, config: PeftConfig, module: str, name: str | None, halves: Mapping[str, Tensor]
     ) -> Iterator[tuple[str, LoraPair]]:
-        name = text_model_name(module)
         if name is None or name.startswith(self._unused):
             return
         name = plain_name(name)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from dovetail_engine.layers.lora import LoraLimits
 from dovetail_engine.layers.model import Model
+from dovetail_engine.layers.vision.tower import Tower
 from dovetail_engine.loader.lora.files import (
     CONFIG,
     WEIGHTS,
@@ -35,8 +36,8 @@ class AdapterStore:
     requests take no memory that the system cannot reclaim.
     """
 
-    def __init__(self, model: Model, limits: LoraLimits) -> None:
-        self._reader = PeftReader(model, limits)
+    def __init__(self, model: Model, limits: LoraLimits, tower: Tower | None = None) -> None:
+        self._reader = PeftReader(model, limits, tower)
         self._in_use = weakref.WeakValueDictionary[str, AdapterWeights]()
         self._latest = deque[AdapterWeights](maxlen=limits.slots)
         """These stay mapped even if idle, to serve while their files are being replaced."""
