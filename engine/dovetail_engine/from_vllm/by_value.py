@@ -117,13 +117,17 @@ def _limit_mm_per_prompt(value: Any, all_values: Values) -> Verdict:
     limits = json_or_text(value)
     if isinstance(limits, str):  # As in image=4,video=0.
         limits = dict(part.partition("=")[::2] for part in limits.split(","))
-    counts = [
-        limit.get("count", 1) if isinstance(limit, Mapping) else limit
-        for limit in as_object(limits).values()
-    ]
-    if any(map(as_integer, counts)):
-        return Refused("only text is served. Leave it out, or set each limit to 0.")
-    return ALREADY_SO
+    counts = {
+        kind: as_integer(limit.get("count", 1) if isinstance(limit, Mapping) else limit)
+        for kind, limit in as_object(limits).items()
+        if not (kind == "image" and isinstance(limit, Mapping) and "count" not in limit)
+    }
+    images = counts.pop("image", None)
+    if any(counts.values()):
+        return Refused("only text and images are served. Set the other limits to 0.")
+    if images is None:
+        return ALREADY_SO
+    return Mapped({"max_images": images} if images else {"language_model_only": True})
 
 
 def _structured_outputs_config(value: Any, all_values: Values) -> Verdict:

@@ -128,21 +128,29 @@ NOT_NEEDED = {
         lists="ignore_patterns",
     ),
     **_because(
-        "only text is served, and no media are ever read.",
+        "a vision tower runs on Dovetail's own kernels, scheduler and cache.",
         switches="""
-            disable_chunked_mm_input disable_mm_preprocessor_cache interleave_mm_strings
-            language_model_only mm_device_do_normalize skip_mm_profiling
+            disable_chunked_mm_input disable_mm_preprocessor_cache mm_device_do_normalize
+            skip_mm_profiling
         """,
         options="""
-            allowed_local_media_path media_io_kwargs mm_encoder_attn_backend
-            mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin
-            mm_encoder_fp8_scale_save_path mm_encoder_tp_mode mm_hasher_algorithm
-            mm_ipc_gpu_memory_gb mm_processor_cache_gb mm_processor_cache_type
-            mm_processor_device mm_processor_kwargs mm_shm_cache_max_object_size_mb mm_tensor_ipc
-            video_pruning_method video_pruning_rate
+            mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path
+            mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path mm_encoder_tp_mode
+            mm_hasher_algorithm mm_ipc_gpu_memory_gb mm_processor_cache_gb mm_processor_cache_type
+            mm_processor_device mm_shm_cache_max_object_size_mb mm_tensor_ipc
         """,
-        lists="allowed_media_domains",
     ),
+    **_because(
+        "an image is always prepared as the model's own files say. For fewer tokens, send it with "
+        "a detail of low.",
+        options="media_io_kwargs mm_processor_kwargs",
+    ),
+    **_because("images always keep their place in the text.", switches="interleave_mm_strings"),
+    **_because(
+        "no file is ever read for a client, so images must be sent as data URLs.",
+        options="allowed_local_media_path",
+    ),
+    **_because("no video is served.", options="video_pruning_method video_pruning_rate"),
     **_because(
         "each request is logged as one line, without its prompt or its answer.",
         switches="""

@@ -111,11 +111,14 @@ REFUSED = {
         lists="lora_target_modules long_lora_scaling_factors",
     ),
     **_because(
-        "only text is served.",
-        switches="""
-            enable_mm_embeds enable_prompt_embeds enable_tower_connector_lora mm_encoder_only
-        """,
-        options="default_mm_loras diffusion_config",
+        "a model takes only text and images' files, and writes only text.",
+        switches="enable_mm_embeds enable_prompt_embeds mm_encoder_only",
+        options="diffusion_config",
+    ),
+    **_because(
+        "an adapter applies only to the text model, and only to the requests that name it.",
+        switches="enable_tower_connector_lora",
+        options="default_mm_loras",
     ),
     **_because(
         "vLLM's plug-ins are not run. Tool calls and reasoning need none.",

@@ -83,6 +83,8 @@ SHARED_NAMES = {
     "kv_cache_dtype",
     *("model", "served_model_name", "revision", "chat_template", "host", "port", "api_key"),
     *("gpu_memory_utilization", "max_loras", "max_lora_rank", "async_scheduling", "logprobs_mode"),
+    "allowed_media_domains",
+    "language_model_only",
     "return_sampling_mask",
     "tensor_parallel_size",
 }

@@ -64,7 +64,7 @@ def read_size(data: bytes, param: str) -> Size:
 def decode(data: bytes, param: str) -> Image.Image:
     """Gives the first frame: upright, in RGB, on white, and of the size that `read_size` gives.
 
-    At most two copies of the pixels exist at a time, besides those in a WebP's decoder.
+    At most two copies of the pixels exist at a time, besides what the format's decoder keeps.
     """
     file_format, header = _checked_header(data, param)
     with _blaming_the_file(file_format, param):

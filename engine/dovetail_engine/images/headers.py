@@ -32,7 +32,7 @@ _JPEG_FRAMES = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
 _JPEG_SCAN = 0xDA
 _JPEG_APP1 = 0xE1
 _JPEG_METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}  # APP0 and APP14 name the colour space.
-_MAX_JPEG_GAP = 1 << 16  # Some editors leave padding between segments.
+_MAX_JPEG_PADDING = 1 << 16  # Some editors leave stray bytes between segments.
 _MAX_JPEG_TABLE_BYTES = 1 << 18
 _MAX_JPEG_SCANS = 100  # Each is a pass over all pixels. Encoders write about ten.
 
@@ -98,7 +98,9 @@ def _orientation(exif: bytes, xmp: bytes) -> int:
 def _jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
     """Yields each segment's marker, start and end."""
     end = 2
-    while found := _JPEG_MARKER.search(data, end, end + _MAX_JPEG_GAP):
+    padding_left = _MAX_JPEG_PADDING
+    while found := _JPEG_MARKER.search(data, end, end + padding_left + 2):
+        padding_left -= found.start() - end
         (length,) = struct.unpack_from(">H", data, found.end())
         end = found.end() + max(length, 2)
         yield found[0][1], found.start(), end

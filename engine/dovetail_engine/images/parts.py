@@ -53,16 +53,17 @@ def find_images(messages: Sequence[object]) -> Iterator[ImagePart]:
     for message_index, message in enumerate(messages or ()):
         if not (isinstance(message, Mapping) and isinstance(message.get("content"), list)):
             continue
+        role = str(message.get("role"))
         for part_index, part in enumerate(message["content"]):
             if isinstance(part, ImagePart):
                 yield part
-            elif isinstance(part, Mapping) and (key := _source_key(part)):
-                source = part[key]
+            elif isinstance(part, Mapping) and (key := _source_key(part, role)):
+                source = part.get(key)
                 detail = part.get("detail")
                 if isinstance(source, Mapping):
                     detail = source.get("detail") or detail
                     source = source.get("url")
-                yield ImagePart(message_index, part_index, str(message.get("role")), source, detail)
+                yield ImagePart(message_index, part_index, role, source, detail)
 
 
 def with_parts(
@@ -80,7 +81,10 @@ def with_parts(
     ]
 
 
-def _source_key(part: Mapping[str, Any]) -> str | None:
+def _source_key(part: Mapping[str, Any], role: str) -> str | None:
+    """In a tool's result, an image in any other form counts as a part that cannot be read."""
     if "type" not in part:  # vLLM lets the key stand for the type.
         return next((key for key in _SOURCE_KEYS if key in part), None)
-    return next((key for key in _SOURCE_KEYS.get(str(part["type"]), ()) if key in part), None)
+    keys = _SOURCE_KEYS.get(str(part["type"]), ())
+    missing = keys[0] if keys and role != "tool" else None
+    return next((key for key in keys if key in part), missing)

@@ -62,6 +62,9 @@ def as_chat(prompt: Any) -> Chat | None:
 
 def text_or_ids(prompt: Any) -> str | list[int]:
     if isinstance(prompt, Mapping):
+        if prompt.get("multi_modal_data"):
+            problem = "is not supported. Put each image in a chat's message, as a part."
+            raise RequestError.for_field("multi_modal_data", problem)
         return text_or_ids(prompt.get("prompt_token_ids") or prompt.get("prompt") or "")
     try:
         return (
