@@ -5,7 +5,7 @@ from dovetail_serve.ingress.playground.routes import _page
 
 @pytest.fixture
 def offline_page(browser):
-    """A tab that gets the playground from any address. It must raise no error and keep its policy."""
+    """A tab that gets the playground from any address. Errors and policy violations fail it."""
     html, policy = _page()
     headers = {"Content-Type": "text/html", "Content-Security-Policy": policy}
     faults = []

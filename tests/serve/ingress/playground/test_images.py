@@ -1,4 +1,4 @@
-"""Images in the playground, on a page whose requests the test answers."""
+"""Images in the playground, on a page whose requests the test answers and on the real routes."""
 
 import base64
 import io
@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from tests.serve import browsing
 from tests.serve.browsing import ask, attach, chunk, entry, fill, finished, script, send
+from tests.serve.in_process import served_in_process
 from tests.serve.waiting import wait_until
 
 pytestmark = pytest.mark.skipif(not browsing.CHROMIUM, reason="needs chromium on PATH")
@@ -133,9 +134,11 @@ def test_files_are_sent_with_their_own_bytes_on_each_turn_and_in_a_replay(page):
 
 def test_the_keyboard_attaches_and_removes_and_a_name_stays_text(page):
     markup = '<img src=x onerror="alert(1)">.png'
-    expect(page.get_by_label("Message")).to_be_focused()
-    page.keyboard.press("Tab")
+    # Playwright takes a moment to start catching file choosers, so the wait begins early.
     with page.expect_file_chooser() as opened:
+        expect(page.get_by_label("Message")).to_be_focused()
+        page.keyboard.press("Tab")
+        expect(page.get_by_role("button", name="Attach images")).to_be_focused()
         page.keyboard.press("Enter")
     opened.value.set_files(browsing.uploads({markup: RED, "blue.png": BLUE, f"2{markup}": b"no"}))
     expect_images(tray(page), markup, "blue.png")
@@ -323,3 +326,22 @@ def test_thumbnails_are_upright_keep_their_shape_and_fit_a_phone(page):
     assert not any(page.locator(part).evaluate(overflows) for part in ("html", "#scroller"))
     for name in ("Replay", "Send"):
         expect(page.get_by_role("button", name=name)).to_be_in_viewport(ratio=1)
+
+
+def test_the_real_routes_answer_about_an_image_and_refuse_a_damaged_one(browser, tiny_vision):
+    settings = {"model": str(tiny_vision("idefics3")), "served_model_name": "sees", "device": "cpu"}
+    with served_in_process(**settings) as server, browser.new_page() as page:
+        page.goto(server.url)
+        fill(page, Max_tokens=12, Seed=1)
+        attach(page, {"red.png": RED, "torn.png": BLUE[:60]})
+        send(page, "")
+        expect(page.get_by_role("alert")).to_contain_text("torn.png: ")
+        page.get_by_role("button", name="Remove torn.png").click()
+        shown = ask(page, "").locator(".answer").text_content()
+
+        def said(data):
+            messages = [{"role": "user", "content": [image_part(data)]}]
+            body = {"model": "sees", "messages": messages, "max_tokens": 12, "seed": 1}
+            return server.post("/v1/chat/completions", **body).json()["choices"][0]["message"]
+
+        assert shown == said(RED)["content"] != said(BLUE)["content"]
