@@ -106,8 +106,14 @@ class Fetcher:
     def has_hosts(self) -> bool:
         return bool(self._allowed)
 
-    async def fetch(self, parts: Sequence[ImagePart]) -> list[ImagePart]:
+    def fetch(self, parts: Sequence[ImagePart]) -> list[ImagePart]:
         """Gives the same parts, with each remote one's file in place of its URL."""
+        # The caller's thread may already run an event loop, as in a notebook. And `asyncio.run`
+        # would wait, past the time limit, for a name that is still being resolved.
+        with contextlib.closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
+            return thread.submit(loop.run_until_complete, self._fetch_in_time(parts)).result()
+
+    async def _fetch_in_time(self, parts: Sequence[ImagePart]) -> list[ImagePart]:
         fetched = _Fetched(total_bytes=check_lengths(parts))
         try:
             async with asyncio.timeout(FETCH_SECONDS):
@@ -120,12 +126,6 @@ class Fetcher:
             )
             raise _refusal(late, problem) from None
         return [replace(part, source=fetched.files.get(part.param, part.source)) for part in parts]
-
-    def fetch_blocking(self, parts: Sequence[ImagePart]) -> list[ImagePart]:
-        """It uses another thread, since the caller's may run an event loop, as in a notebook."""
-        # `asyncio.run` would wait, past the time limit, for a name that is still being resolved.
-        with contextlib.closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
-            return thread.submit(loop.run_until_complete, self.fetch(parts)).result()
 
     def _checked_url(self, part: ImagePart, location: str, base: URL | None = None) -> URL:
         """`base` is the URL that redirected to `location`."""

@@ -16,7 +16,7 @@ from PIL import (
     WebPImagePlugin,
 )
 
-from dovetail_engine.images.headers import Format, Header, find_format, read_header
+from dovetail_engine.images.headers import Format, ImageHeader, find_format, read_header
 from dovetail_engine.images.limits import check_file_bytes, check_size
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.images import Size
@@ -102,7 +102,7 @@ def _upright_size(data: bytes, param: str) -> Size:
     return Size(size.height, size.width) if header.orientation in _SIDEWAYS else size
 
 
-def _checked_header(data: bytes, param: str) -> tuple[Format, Header]:
+def _checked_header(data: bytes, param: str) -> tuple[Format, ImageHeader]:
     file_format = find_format(data)
     if file_format is None:
         known = (name for name, start in _OTHER_FORMATS.items() if re.match(start, data, re.DOTALL))
@@ -130,7 +130,7 @@ def _blaming_the_file(file_format: Format, param: str) -> Iterator[None]:
         raise RequestError.for_field(param, problem, INVALID_IMAGE) from None
 
 
-def _load(file_format: Format, header: Header) -> Image.Image:
+def _load(file_format: Format, header: ImageHeader) -> Image.Image:
     with io.BytesIO(header.bare_file()) as file:
         image = _READERS[file_format](file)
         if image.size != (header.size.width, header.size.height):

@@ -38,7 +38,7 @@ _MAX_JPEG_SCANS = 100  # Each is a pass over all pixels. Encoders write about te
 
 
 @dataclass(frozen=True)
-class Header:
+class ImageHeader:
     size: Size
     """As the pixels are stored, before they are turned."""
     orientation: int
@@ -57,7 +57,7 @@ def find_format(data: bytes) -> Format | None:
     return "GIF" if data.startswith((b"GIF87a", b"GIF89a")) else None
 
 
-def read_header(data: bytes, file_format: Format) -> Header:
+def read_header(data: bytes, file_format: Format) -> ImageHeader:
     """A damaged file raises `ValueError`, `IndexError` or `struct.error`."""
     return {"JPEG": _jpeg, "PNG": _png, "WebP": _webp, "GIF": _gif}[file_format](data)
 
@@ -106,7 +106,7 @@ def _jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
         yield found[0][1], found.start(), end
 
 
-def _jpeg(data: bytes) -> Header:
+def _jpeg(data: bytes) -> ImageHeader:
     size = None
     exif = xmp = b""
     tables = bytearray(data[:2])
@@ -132,7 +132,7 @@ def _jpeg(data: bytes) -> Header:
             raise ValueError("It has too many scans.")
         return b"".join([tables, memoryview(data)[start:]])
 
-    return Header(size, _orientation(exif, xmp), bare_file)
+    return ImageHeader(size, _orientation(exif, xmp), bare_file)
 
 
 def _png_chunks(data: bytes, start: int) -> Iterator[tuple[bytes, int, int]]:
@@ -153,7 +153,7 @@ def _last_png_exif(data: bytes) -> bytes:
     return data[kind + 4 : end] if is_chunk else b""
 
 
-def _png(data: bytes) -> Header:
+def _png(data: bytes) -> ImageHeader:
     first_kind, width, height = struct.unpack_from(">4sII", data, len(_PNG_SIGNATURE) + 4)
     if first_kind != b"IHDR":
         raise ValueError("It has no header.")
@@ -182,7 +182,9 @@ def _png(data: bytes) -> Header:
             [_PNG_SIGNATURE, *needed.values(), memoryview(data)[start:last_end], ending]
         )
 
-    return Header(Size(width, height), _orientation(exif or _last_png_exif(data), xmp), bare_file)
+    return ImageHeader(
+        Size(width, height), _orientation(exif or _last_png_exif(data), xmp), bare_file
+    )
 
 
 def _webp_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
@@ -208,17 +210,17 @@ def _webp_size(data: bytes) -> Size:
     raise ValueError("It has no header.")
 
 
-def _webp(data: bytes) -> Header:
+def _webp(data: bytes) -> ImageHeader:
     metadata = {b"EXIF": b"", b"XMP ": b""}
     for kind, start, end in itertools.islice(_webp_chunks(data), _max_parts(data)):
         if kind in metadata:
             metadata[kind] = _metadata(data, start, end)
-    return Header(
+    return ImageHeader(
         _webp_size(data), _orientation(metadata[b"EXIF"], metadata[b"XMP "]), lambda: data
     )
 
 
-def _gif(data: bytes) -> Header:
+def _gif(data: bytes) -> ImageHeader:
     screen_width, screen_height, flags = struct.unpack_from("<HHB", data, 6)
     palette_end = 13 + (3 << (flags & 7) + 1 if flags & 0x80 else 0)
     control = b""
@@ -246,4 +248,4 @@ def _gif(data: bytes) -> Header:
         screen = struct.pack("<HH", size.width, size.height)
         return b"".join([data[:6], screen, data[10:palette_end], control, memoryview(data)[at:]])
 
-    return Header(size, 1, bare_file)
+    return ImageHeader(size, 1, bare_file)

@@ -19,7 +19,7 @@ _SOURCE_KEYS = {
 
 @dataclass(frozen=True)
 class ImagePart:
-    """One image of a chat. It can also stand in its message, in place of the part that was sent."""
+    """One image of a chat, with the indices of its message and of its part."""
 
     message: int
     part: int
@@ -55,9 +55,7 @@ def find_images(messages: Sequence[object]) -> Iterator[ImagePart]:
             continue
         role = str(message.get("role"))
         for part_index, part in enumerate(message["content"]):
-            if isinstance(part, ImagePart):
-                yield part
-            elif isinstance(part, Mapping) and (key := _source_key(part, role)):
+            if isinstance(part, Mapping) and (key := _source_key(part, role)):
                 source = part.get(key)
                 detail = part.get("detail")
                 if isinstance(source, Mapping):

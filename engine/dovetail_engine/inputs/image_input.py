@@ -7,7 +7,7 @@ from typing import Self
 from dovetail_engine.images.fetching import Fetcher
 from dovetail_engine.images.layout import ImageLayout
 from dovetail_engine.images.limits import check_image_count
-from dovetail_engine.images.parts import ImagePart, find_images, with_parts
+from dovetail_engine.images.parts import ImagePart, find_images
 from dovetail_engine.images.sources import ImageFile, read_files
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.errors import RequestError
@@ -46,16 +46,10 @@ class ImageInput:
         can_fetch = self.layout is not None and self.fetcher.has_hosts
         return can_fetch and any(part.is_remote for part in find_images(messages))
 
-    async def fetched(self, messages: Sequence[object]) -> Sequence[object]:
-        parts = self._checked_parts(messages)
-        if not any(part.is_remote for part in parts):
-            return messages
-        return with_parts(messages, zip(parts, await self.fetcher.fetch(parts), strict=True))
-
     def read(self, messages: Sequence[object]) -> list[ImageFile]:
         parts = self._checked_parts(messages)
         if any(part.is_remote for part in parts):
-            parts = self.fetcher.fetch_blocking(parts)
+            parts = self.fetcher.fetch(parts)
         return read_files(parts)
 
     def _checked_parts(self, messages: Sequence[object]) -> list[ImagePart]:

@@ -181,7 +181,7 @@ class InputProcessor:
     def chat_requests(
         self, request_id: str, chat: Chat, params: SamplingParams, *, seed: int | None = None
     ) -> list[Request]:
-        """Gives a request for each choice. It waits for any images that are still to be fetched."""
+        """Gives a request for each choice. It fetches the images that are given by URL."""
         prompt, turn = self._chat_prompt(chat, params)
         ids, images = prompt.truncated(params, self.max_model_len)
         requests = fan_out(request_id, [ids], params, turn, None if seed is None else [seed])
@@ -192,10 +192,6 @@ class InputProcessor:
     def needs_fetching(self, chat: Chat) -> bool:
         """Whether `chat_requests` could wait for another host."""
         return self._images.needs_fetching(chat.messages)
-
-    async def fetch_images(self, chat: Chat) -> Chat:
-        """Gives the chat with its remote images in it. It needs no thread while it waits."""
-        return chat._replace(messages=await self._images.fetched(chat.messages))
 
     def embedding_inputs(
         self,

@@ -43,7 +43,7 @@ from dovetail_engine.llm.pooling import (
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.loader.lora.retry import retry_while_changing
 from dovetail_engine.loader.updates import NamedTensors, save_tensors
-from dovetail_engine.protocol.errors import GRAMMAR_BUSY, RequestError
+from dovetail_engine.protocol.errors import GRAMMAR_BUSY, NO_TOWER_WEIGHTS, RequestError
 from dovetail_engine.protocol.options import EngineOptions
 from dovetail_engine.protocol.params import SamplingParams
 from dovetail_engine.protocol.pooling import PooledInput, PoolingParams, Task
@@ -72,6 +72,8 @@ class Frontend:
         self._engine: Engine | None = load_engine(checkpoint, options)
         max_model_len = self.engine.capacity.max_model_len
         self.processor = processor.with_max_model_len(max_model_len)
+        if processor.takes_images and not self.engine.reads_images:
+            self.processor = self.processor.without_images(NO_TOWER_WEIGHTS)
         self._identity = EngineIdentity(checkpoint, options, self.engine)
         self.engine_parts = self._identity.first_parts
         self._unstarted = weakref.WeakSet[Job[Any]]()

@@ -7,6 +7,10 @@ OUT_OF_DEVICE_MEMORY = (
     "max_batch_size, or stop what else is using the GPU."
 )
 
+NO_TOWER_WEIGHTS = (
+    "This model reads only text, because its checkpoint has no weights for a vision tower."
+)
+
 GRAMMAR_BUSY = "grammar_busy"
 """The code of a `RequestError` that is no fault of the request, which may be sent again."""
 

@@ -122,15 +122,11 @@ def test_fetched_and_inline_images_keep_their_order(allowing, host):
     assert files_of(allowing(host.name), chat) == FILES
 
 
-def test_a_server_can_fetch_first_on_its_event_loop(allowing, host):
+def test_a_server_can_tell_which_chats_would_wait_for_a_host(allowing, host):
     processor = allowing(host.name)
-    chat = chat_of(f"{host.url}/image/1", FILES[2])
-    assert processor.needs_fetching(chat)
-    fetched = asyncio.run(processor.fetch_images(chat))
-    assert not processor.needs_fetching(fetched)
-    assert files_of(processor, fetched) == FILES[1:3]
-    assert len(host.seen) == 1
-    assert "PNG" not in repr(fetched)
+    assert processor.needs_fetching(chat_of(FILES[0], f"{host.url}/image/1"))
+    assert not processor.needs_fetching(chat_of(FILES[0]))
+    assert not host.seen
 
 
 def test_a_blocking_call_works_under_a_running_loop(allowing, host):

@@ -2,9 +2,11 @@
 
 import asyncio
 import io
+import shutil
 
 import pytest
 from PIL import Image, ImageOps
+from safetensors.torch import load_file, save_file
 
 from dovetail_engine import LLM, AsyncLLM, RequestError, SamplingParams
 from dovetail_engine.from_vllm.keywords import options_from_keywords
@@ -84,6 +86,15 @@ def test_only_a_result_with_images_has_another_fingerprint(llm, tiny_vision):
 def test_a_bad_image_names_its_prompt_and_its_part(llm, part, cause):
     with pytest.raises(RequestError, match=rf"Prompt 1: messages\[0\].content\[0\] .*{cause}"):
         llm.chat([asking(image_part(PHOTO)), asking(part)], GREEDY)
+
+
+def test_a_checkpoint_that_has_dropped_its_tower_says_so(tiny_vision, tmp_path):
+    weights = shutil.copytree(tiny_vision(), tmp_path / "model") / "model.safetensors"
+    tensors = load_file(tiny_vision() / weights.name)
+    text = {name: tensors[name] for name in tensors if "text_model" in name or "lm_head" in name}
+    save_file(text, weights)
+    with LLM(weights.parent) as model, pytest.raises(RequestError, match="no weights for a vision"):
+        model.chat(asking(image_part(PHOTO)))
 
 
 def test_images_beside_a_raw_prompt_are_refused_and_not_dropped(llm):
