@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from prometheus_client import Metric
 
@@ -22,6 +22,7 @@ from dovetail_serve.cluster.messages import (
     FeedMoved,
     FeedOpened,
     GenerateCall,
+    ImagePiece,
     OtherFingerprint,
     QueueFull,
     Refusal,
@@ -31,6 +32,7 @@ from dovetail_serve.cluster.messages import (
 from dovetail_serve.cluster.training.follower import StateFollower
 from dovetail_serve.cluster.training.orders import Order, OrderResult
 from dovetail_serve.cluster.training.state import StateStore
+from dovetail_serve.cluster.uploads import Upload
 from dovetail_serve.settings import Settings
 
 if TYPE_CHECKING:
@@ -86,6 +88,7 @@ class EngineServer:
         self._failure: str | None = None
         self._feeds: dict[Caller, Feed] = {}
         self._answers: dict[str, _OpenAnswer] = {}
+        self._uploads: dict[tuple[Caller, str], Upload] = {}  # By their calls' tickets.
         self._aborting: set[str] = set()
         """The ids of answers that have ended, but whose outputs the engine may yet deliver."""
         self._loop = loop = asyncio.get_running_loop()
@@ -136,13 +139,37 @@ class EngineServer:
                 feed.close()
                 self._end_answers(feed)
 
+    def upload(self, piece: ImagePiece) -> bool:
+        """Tell whether the piece's call is waiting here."""
+        upload = self._uploads.get((piece.caller, piece.ticket))
+        if upload:
+            upload.add(piece.slices)
+        return upload is not None
+
+    async def _with_files(
+        self, job: GenerateCall, feed: Feed, ended: asyncio.Future[bool]
+    ) -> GenerateCall:
+        """Wait for the files that follow a call, or until its answer has `ended`."""
+        key = job.caller, job.ticket
+        upload = self._uploads[key] = Upload(job)
+        feed.hurry()  # The ingress sends them once it knows which replica has the call.
+        try:
+            either: list[asyncio.Future[Any]] = [upload.complete, ended]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            del self._uploads[key]
+        if ended.done():
+            return job
+        requests = await self._loop.run_in_executor(self._preparing, upload.requests)
+        return job._replace(requests=requests)
+
     def _turn_away(self, job: GenerateCall) -> Refusal | None:
         request_id = job.requests[0].id
         # An earlier call for this answer may not have been cancelled yet.
         repeated = request_id in self._answers or request_id in self._aborting
         if self._find_failure() or repeated or job.caller.model != self._model:
             return Unhealthy(self._name)
-        if job.parts and job.parts != self._parts:
+        if job.parts and not job.began_under(self._parts):
             return OtherFingerprint(self._name)
         if self._is_full(job.requests[0].params.priority) and not job.failed_on:
             return QueueFull(self._name, self._has_peers)
@@ -172,9 +199,13 @@ class EngineServer:
         follower = self._follower
         try:
             try:
+                if job.upload_bytes:
+                    job = await self._with_files(job, feed, ended)
+                    if ended.done():
+                        return Unhealthy(self._name)
                 if follower:
                     await follower.enter(job, feed, ended)
-                    if ended.done() or (job.parts and job.parts != follower.parts):
+                    if ended.done() or (job.parts and not job.began_under(follower.parts)):
                         return (Unhealthy if ended.done() else OtherFingerprint)(self._name)
                 prepared = await self._loop.run_in_executor(
                     self._preparing, self._engine.prepare_all, job.requests

@@ -10,6 +10,8 @@ and silent, so that Serve still drains it.
 
 A model that can have only one replica leaves Serve nothing to route. While Serve lists that replica
 alone, answers skip their calls: they go down the feed's socket, and so do their aborts.
+
+Large images are not in an answer's call. They follow it as `ImagePiece`s, one to a call.
 """
 
 from typing import NamedTuple
@@ -30,6 +32,14 @@ FROZEN_S = 30
 
 RELOAD_S = 30
 """One of several models that has failed to load is tried again after this long."""
+
+IMAGES_PART = "images"
+"""The part of a fingerprint that only an engine with a vision tower has."""
+
+
+def text_parts(parts: Parts) -> Parts:
+    """Give the parts that decide an answer which has no images."""
+    return {name: part for name, part in parts.items() if name != IMAGES_PART}
 
 
 class Caller(NamedTuple):
@@ -58,6 +68,31 @@ class GenerateCall(NamedTuple):
     """Those of the fingerprint of the engine that began the answer. No other may go on with it."""
     catch_up: CatchUp = CatchUp()
     """What trainers had asked for when the request came. A replica that is behind waits for it."""
+    upload_bytes: int = 0
+    """If it is not 0, the images have no data, and this much of their files will follow."""
+
+    def began_under(self, parts: Parts) -> bool:
+        """Whether an engine with these parts would have given the answer so far."""
+        if not self.parts:
+            return False
+        if self.requests[0].images:
+            return self.parts == parts
+        return text_parts(self.parts) == text_parts(parts)
+
+
+class FileSlice(NamedTuple):
+    digest: bytes
+    """That of the whole file."""
+    content: bytes
+
+
+class ImagePiece(NamedTuple):
+    """The argument of a replica's `upload`: more of the files of a call that it has received."""
+
+    replica: str
+    caller: Caller
+    ticket: str
+    slices: list[FileSlice]
 
 
 class Abort(NamedTuple):

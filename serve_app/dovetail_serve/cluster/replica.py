@@ -25,6 +25,7 @@ from dovetail_serve.cluster.messages import (
     FeedMoved,
     FeedOpened,
     GenerateCall,
+    ImagePiece,
     LoadReport,
     NotLoaded,
     Refusal,
@@ -108,6 +109,9 @@ class EngineReplica:
                 yield message
         finally:
             await messages.aclose()
+
+    async def upload(self, piece: ImagePiece) -> bool:
+        return self.server.upload(piece) if self.server else False
 
     async def status(self) -> ReplicaStatus | None:
         return self.server.status() if self.server else None

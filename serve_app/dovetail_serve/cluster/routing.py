@@ -8,7 +8,7 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, R
 from dovetail_serve.cluster import ray_compat
 from dovetail_serve.cluster.affinity import PrefixAffinity
 from dovetail_serve.cluster.autoscaling import ADAPTERS, DEPTH
-from dovetail_serve.cluster.messages import GenerateCall
+from dovetail_serve.cluster.messages import GenerateCall, ImagePiece
 
 
 class PrefixRouter(RequestRouter):
@@ -25,12 +25,14 @@ class PrefixRouter(RequestRouter):
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
-        if pending_request is None or not isinstance(pending_request.args[0], GenerateCall):
+        job = pending_request.args[0] if pending_request else None
+        if pending_request is None or not isinstance(job, GenerateCall | ImagePiece):
             return [candidate_replicas]
         ray_compat.back_off_between_tries(pending_request)
-        (job,) = pending_request.args
-        call = ray_compat.call_id(pending_request)
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+        if isinstance(job, ImagePiece):  # If its replica has gone, any other one says so.
+            return [[replicas[job.replica]] if job.replica in replicas else candidate_replicas]
+        call = ray_compat.call_id(pending_request)
         self._sent.pop(call, None)
         sent_from_here = Counter[str]()
         for name, sequences in self._sent.values():
@@ -44,7 +46,7 @@ class PrefixRouter(RequestRouter):
         first = job.requests[0]
         adapter = first.adapter.digest if first.adapter else ""
         holders = {n for n in loads if adapter in replicas[n].routing_stats.get(ADAPTERS, ())}
-        chosen = self._affinity.choose(first.prompt, loads, adapter, holders)
+        chosen = self._affinity.choose(first.prompt, loads, adapter, holders, first.images)
         self._sent[call] = chosen, len(job.requests)
         pending_request.future.add_done_callback(
             lambda routed: routed.cancelled() and self._sent.pop(call, None)

@@ -18,10 +18,10 @@ from dovetail_serve.ingress.encoding import encode_in_pieces
 from dovetail_serve.ingress.engine_call import EngineCall
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.generation import Generation
-from dovetail_serve.ingress.http.body import check_size, parse_body
+from dovetail_serve.ingress.http.body import check_size, make_room, parse_body
 from dovetail_serve.ingress.http.exchange import Exchange
 from dovetail_serve.ingress.http.lanes import Lanes
-from dovetail_serve.ingress.http.starting import start_call
+from dovetail_serve.ingress.http.starting import BodyRunner
 from dovetail_serve.ingress.routes import OPERATIONS
 from dovetail_serve.ingress.schema import Json
 
@@ -30,7 +30,7 @@ _KINDS = {operation.path: operation.call for operation in OPERATIONS if operatio
 
 def _encode(body: object) -> bytes:
     try:
-        return check_size(pydantic_core.to_json(body))
+        return pydantic_core.to_json(body)
     except ValueError as error:
         raise RequestError(f"The body cannot be written as JSON: {error}") from None
 
@@ -66,19 +66,18 @@ class RouteCalls:
         self, weights: str | os.PathLike[str] | NamedTensors, fields: Mapping[str, Any]
     ) -> Json:
         with self._reporting():
-            parsed = parse_body(_encode(fields), VersionedFields)
+            raw = _encode(fields)
+            check_size(len(raw))
+            parsed = parse_body(raw, VersionedFields)
             source = os.fspath(weights) if isinstance(weights, os.PathLike) else weights
             return dict(await control.update(self._catalog, parsed, source, "weights"))
 
     async def _start(self, path: str, body: object, exchange: Exchange) -> EngineCall[Any, Any]:
         kind = _KINDS[path]
-
-        def prepare(raw: bytes) -> EngineCall[Any, Any]:
-            parsed = parse_body(raw, kind.wire_types().body)
-            return kind(exchange.open(self._catalog, parsed.model), parsed)
-
+        runner = BodyRunner(self._catalog, self._lanes, exchange, kind.wire_types().body)
         raw = await asyncio.to_thread(_encode, body)
-        return await start_call(prepare, raw, self._lanes, exchange)
+        make_room(len(raw), runner.reservation)
+        return await runner.start(kind, raw)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[Exchange]:

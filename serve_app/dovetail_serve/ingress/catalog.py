@@ -93,6 +93,10 @@ class Catalog:
         self.started_at = int(time.time())
         self._by_name = {name: model for model in models for name in model.settings.model_names}
 
+    @property
+    def takes_images(self) -> bool:
+        return any(model.service and model.service.processor.takes_images for model in self.models)
+
     def find(self, name: str | None) -> ServedModel:
         """A model's own name outranks an adapter's, and `lora_modules` outranks `lora_dir`."""
         if not name and len(self.models) > 1:

@@ -1,18 +1,18 @@
 """What the routes that take a conversation share."""
 
-from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, PrivateAttr
 
 from dovetail_engine.inputs.processor import InputProcessor
 from dovetail_engine.protocol.params import EFFORTS, ConfidenceStop
 from dovetail_engine.protocol.request import Request
-from dovetail_engine.text.chat import Chat
 from dovetail_engine.text.messages import UNREADABLE_PART_NOTE
 from dovetail_serve.ingress import limits
 from dovetail_serve.ingress.fields import GenerationBody
+from dovetail_serve.ingress.images import ImageBody, SentImage
 from dovetail_serve.ingress.schema import ByType, DescribedAs, Json
 
 if TYPE_CHECKING:
@@ -21,10 +21,10 @@ else:
     Effort = Literal[*EFFORTS]
 
 OR_A_NOTE = ByType(otherwise={"type": "text", "text": UNREADABLE_PART_NOTE})
-"""Annotates the parts of a tool's result, where a note takes the place of an image or a file."""
+"""Annotates the parts of a tool's result, where a note takes the place of a file or the like."""
 
 
-class ConversationBody(GenerationBody):
+class ConversationBody(GenerationBody, ImageBody):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.unsupported | {
         "add_generation_prompt": (True,),
         "add_special_tokens": (False,),
@@ -47,13 +47,25 @@ class ConversationBody(GenerationBody):
     chat_template_kwargs: Json = {}
     """Variables for the chat template."""
 
-    @abstractmethod
-    def chat(self) -> Chat: ...
+    _sent_images: dict[str, SentImage] = PrivateAttr(default_factory=dict)
+    """If `chat` makes a `Transcript`, it keeps that one's images here."""
+
+    def protocol_names(self) -> dict[str, str]:
+        paths = {param: image.path for param, image in self._sent_images.items()}
+        return super().protocol_names() | paths
+
+    def forget_prompt(self) -> None:
+        self._sent_images = {
+            param: replace(image, url=None) for param, image in self._sent_images.items()
+        }
 
     def requests(self, processor: InputProcessor, answer_id: str) -> list[Request]:
         params = self.sampling_params()
         chat = self.chat()
         limits.check_arguments(_unparsed_arguments(chat.messages))
+        for image in self._sent_images.values():
+            if image.fault and processor.takes_images:
+                raise image.fault
         return processor.chat_requests(answer_id, chat, params)
 
 
@@ -72,9 +84,12 @@ class Transcript:
 
     def __init__(self) -> None:
         self.messages: list[Json] = []
+        self.images: dict[str, SentImage] = {}
+        """By their places in `messages`, as the engine's errors name them."""
 
-    def say(self, role: str, *texts: str) -> None:
-        self._turn(role)["content"] += texts
+    def say(self, role: str, *parts: str | SentImage) -> None:
+        self._turn(role)
+        self._add(parts)
 
     def think(self, text: str) -> None:
         turn = self._turn("assistant")
@@ -84,8 +99,17 @@ class Transcript:
         call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
         self._turn("assistant").setdefault("tool_calls", []).append(call)
 
-    def result(self, call_id: str, *texts: str) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": [*texts]})
+    def result(self, call_id: str, *parts: str | SentImage) -> None:
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": []})
+        self._add(parts)
+
+    def _add(self, parts: Iterable[str | SentImage]) -> None:
+        last = len(self.messages) - 1
+        content = self.messages[last]["content"]
+        for part in parts:
+            if isinstance(part, SentImage):
+                self.images[f"messages[{last}].content[{len(content)}]"] = part
+            content.append(part if isinstance(part, str) else part.chat_part())
 
     def _turn(self, role: str) -> Json:
         if not self.messages or self.messages[-1]["role"] != role:

@@ -36,6 +36,7 @@ class EngineCall(ABC, Generic[CallBodyT, ReplyT]):
     """This is set by `start`, before any of the reply is asked for."""
 
     def __init__(self, service: Service, body: CallBodyT) -> None:
+        self.service = service
         self.body = body
         self.model = body.model or service.settings.model_names[0]
         service.check_task(self.task)
@@ -44,6 +45,9 @@ class EngineCall(ABC, Generic[CallBodyT, ReplyT]):
         with body.errors_in_protocol_terms():
             self.requests = self.make_requests()
             service.check(self.requests)
+        body.forget_prompt()
+        self.images = self.requests[0].images
+        """Only a chat has any, and its choices share them."""
         self.id = self.requests[0].id
         self.created = int(time.time())
         self.answer = service.new_answer(self.requests, self.streamed)
@@ -69,7 +73,7 @@ class EngineCall(ABC, Generic[CallBodyT, ReplyT]):
         """This is called again if a pause carries the answer over to new weights."""
         rendered_on = datetime.date.fromtimestamp(self.created)  # Admission can pass midnight.
         self.fingerprint = self.processor.fingerprint(
-            self.answer.weights.reported_parts, rendered_on
+            self.answer.weights.reported_parts, rendered_on, images=bool(self.images)
         )
 
     @abstractmethod

@@ -10,14 +10,14 @@ import itertools
 import logging
 import pickle
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
 
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from dovetail_engine.protocol.outputs import EngineOutput
-from dovetail_serve.cluster import feed_socket, ray_compat
+from dovetail_serve.cluster import feed_socket, ray_compat, uploads
 from dovetail_serve.cluster.broadcast import ask_all, tell_all
 from dovetail_serve.cluster.feed_message import FeedMessage
 from dovetail_serve.cluster.messages import (
@@ -28,6 +28,7 @@ from dovetail_serve.cluster.messages import (
     FeedMoved,
     FeedOpened,
     GenerateCall,
+    ImagePiece,
     QueueFull,
     Refusal,
     Unhealthy,
@@ -72,6 +73,8 @@ class Attempt:
         """What cancels its call, unless that call has become a feed."""
         self.sent_on: object = None
         """The feed whose socket it went down, if it has no call."""
+        self.upload: Callable[[str], Coroutine[Any, Any, None]] | None = None
+        """If its images are not in its call, this sends them to the replica that it is given."""
 
     def decide(self, verdict: Verdict | None) -> None:
         if not self.decided.is_set():
@@ -98,6 +101,7 @@ class Feeds:
         self._engines = engines
         self._caller = caller
         self._generate = engines.options(stream=True, method_name="generate")
+        self._send_piece = engines.options(method_name="upload")
         self._tickets = map(str, itertools.count())
         self._attempts: dict[str, Attempt] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -131,22 +135,21 @@ class Feeds:
     ) -> Attempt:
         ticket = next(self._tickets)
         attempt = self._attempts[ticket] = Attempt(ticket, accept, wake, note_weights)
-        job = job._replace(caller=self._caller, ticket=ticket)
+        job, files = uploads.split_off_files(job._replace(caller=self._caller, ticket=ticket))
+        if files:
+            attempt.upload = functools.partial(self._upload, job.caller, ticket, files)
         shortcut = self._shortcut
         if shortcut and ray_compat.routes_only_to(self._generate, shortcut.replica):
             attempt.sent_on = shortcut.feed
             attempt.abort = functools.partial(shortcut.send, Abort(ticket))
             shortcut.send(job)
             return attempt
-        # Serve cancels the calls made in a request's context with it, and this may become a feed.
-        task = asyncio.create_task(self._follow(attempt, job), context=contextvars.Context())
-        attempt.abort = task.cancel
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        attempt.abort = self._start_task(self._follow(attempt, job)).cancel
         return attempt
 
     def close(self, attempt: Attempt, finished: bool = False) -> None:
         """Take no more of an attempt's outputs, and abort it unless it has finished."""
+        attempt.upload = None  # An attempt that has become a feed would keep the files.
         if self._attempts.pop(attempt.ticket, None) and attempt.abort and not finished:
             attempt.abort()
 
@@ -154,6 +157,31 @@ class Feeds:
         """Keep later calls off today's feeds, one of which may be open at only its far end."""
         self._caller = self._caller._replace(epoch=self._caller.epoch + 1)
         self._shortcut = None
+
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        # Serve cancels the calls made in a request's context with it, and one may become a feed.
+        task = asyncio.create_task(work, context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _upload(
+        self, caller: Caller, ticket: str, files: uploads.Files, replica: str
+    ) -> None:
+        """If Serve no longer routes to that replica, the answer tries another."""
+        for slices in uploads.in_pieces(files):
+            if not (attempt := self._attempts.get(ticket)):
+                return
+            try:
+                async with asyncio.timeout(SILENCE_S):
+                    piece = ImagePiece(replica, caller, ticket, slices)
+                    taken = await self._send_piece.remote(piece)
+            except Exception as error:
+                log.warning("Replica %s did not get an image: %s", replica, type(error).__name__)
+                taken = False
+            if not taken:
+                attempt.decide(Unhealthy(replica))
+                return
 
     async def _follow(self, attempt: Attempt, job: GenerateCall) -> None:
         call: Any = None
@@ -242,6 +270,8 @@ class Feeds:
         due = self._due
         for attempt in filter(None, map(find, message.received)):
             attempt.feed = feed
+            if attempt.upload:
+                self._start_task(attempt.upload(admitted.replica))
         for ticket, note in message.weights:
             if noted := find(ticket):
                 noted.note_weights(note)

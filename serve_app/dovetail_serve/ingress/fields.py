@@ -41,6 +41,9 @@ class EngineBody(RequestObject):
     cache_salt: str | None = Field(None, max_length=4096)
     """Requests share cached pages only under the same salt."""
 
+    def forget_prompt(self) -> None:
+        """Let go of what is large, and is not needed once the requests have been made."""
+
     def protocol_names(self) -> dict[str, str]:
         """Map the engine's path of a field to the protocol's, where the two differ."""
         return {name: f.alias for name, f in type(self).model_fields.items() if f.alias}

@@ -11,6 +11,10 @@ from typing import Any, NamedTuple
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.request import Request
 
+MAX_BODY_BYTES = 16 << 20
+MAX_IMAGE_BODY_BYTES = 192 << 20
+"""It holds the most that a request's images may come to, in base64, and a body's worth of text."""
+
 MAX_DEPTH = 128
 MAX_DIGITS = 400
 """Reading and writing an integer takes time in the square of its length."""

@@ -1,14 +1,18 @@
 """What a route works with: one model's input processor, and its engines."""
 
+import functools
 from collections.abc import Sequence
+
+from PIL import Image
 
 from dovetail_engine.inputs.processor import InputProcessor
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.fingerprint import Parts
+from dovetail_engine.protocol.images import Size
 from dovetail_engine.protocol.pooling import Task
 from dovetail_engine.protocol.request import Request
-from dovetail_serve.cluster.messages import ReplicaStatus
+from dovetail_serve.cluster.messages import IMAGES_PART, ReplicaStatus, text_parts
 from dovetail_serve.cluster.training.orders import CatchUp
 from dovetail_serve.cluster.training.state import StateStore
 from dovetail_serve.ingress import limits
@@ -23,6 +27,7 @@ _ROUTES: dict[Task, str] = {
     "embed": "/v1/embeddings",
     "score": "/v1/rerank",
 }
+_NO_TOWER = "This model reads only text, because its checkpoint has no weights for a vision tower."
 
 
 def _open_store(settings: Settings) -> StateStore:
@@ -37,6 +42,10 @@ def _open_store(settings: Settings) -> StateStore:
     return store
 
 
+def _agreed(each: Sequence[Parts]) -> Parts | None:
+    return each[0] if all(parts == each[0] for parts in each) else None
+
+
 class Service:
     def __init__(self, settings: Settings, feeds: Feeds, metrics: IngressMetrics) -> None:
         self.settings = settings
@@ -47,6 +56,7 @@ class Service:
         checkpoint = Checkpoint(settings.model, settings.revision, settings.chat_template)
         self.quantisation = checkpoint.quantisation_method
         self.tied_head = checkpoint.config.tied_head
+        self._vision = checkpoint.vision
         self.processor = InputProcessor.load(
             checkpoint,
             settings.engine_options(),
@@ -55,15 +65,37 @@ class Service:
         )
         """That of the model itself. A request gets its processor from `processor_for`."""
         self.processor.warm_up()
+        self._as_loaded = self.processor
         self.engine_parts: Parts | None = None
-        """The replicas' parts of the fingerprint, if they agreed when they were last asked."""
+        """The replicas' parts of the fingerprint, if they agreed when they were last asked.
+
+        It has the tower's part only if they agreed on that too.
+        """
+
+    @functools.cached_property
+    def pixels_per_token(self) -> int:
+        """For a model that takes images. Every tile has the same, so any one shows it."""
+        assert self._vision
+        layout = self._vision.layout
+        size = Size(64, 64)
+        tile = layout.tiles(Image.new("L", size), layout.max_reduction)[0]
+        return tile.width * tile.height // layout.grids(size, layout.max_reduction)[0].tokens
 
     def learn(self, statuses: Sequence[ReplicaStatus]) -> None:
-        """A replica lowers `max_model_len` if its memory is short."""
+        """A replica lowers `max_model_len` if its memory is short, and may find no tower."""
         max_model_len = min(status.max_model_len for status in statuses)
-        self.processor = self.processor.with_max_model_len(max_model_len)
-        agree = all(status.parts == statuses[0].parts for status in statuses)
-        self.engine_parts = statuses[0].parts if agree else None
+        processor = self._as_loaded.with_max_model_len(max_model_len)
+        if processor.takes_images and not any(IMAGES_PART in each.parts for each in statuses):
+            processor = processor.without_images(_NO_TOWER)
+        self.processor = processor
+        parts = [status.parts for status in statuses]
+        self.engine_parts = _agreed(parts) or _agreed([*map(text_parts, parts)])
+
+    async def lacks_tower(self) -> bool:
+        """Only a replica can tell, since the ingress reads no weights."""
+        if not self.engine_parts and (statuses := await self._feeds.ask_all("status")):
+            self.learn(statuses)
+        return not self.processor.takes_images
 
     def check_task(self, wanted: Task) -> None:
         self.processor.check_task(wanted, self.settings.model_names[0], _ROUTES)

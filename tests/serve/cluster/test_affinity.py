@@ -1,8 +1,10 @@
 """A request goes where its prefix or its adapter is."""
 
+import hashlib
 import random
 from collections import Counter
 
+from dovetail_engine.protocol.images import Grid, ImageRun, PromptImage
 from dovetail_serve.cluster.affinity import PrefixAffinity
 
 
@@ -33,3 +35,27 @@ def test_a_prefix_leaves_a_clearly_busier_replica_and_a_conversation_follows():
     assert affinity.choose(system + [2] * 60, {home: 13, away: 8}) == away
     assert affinity.choose(system + [2] * 200, {home: 0, away: 0}) == away
     assert affinity.choose(system + [3] * 60, {home: 0, away: 0}) == home
+
+
+def image_at(start, number):
+    digest = hashlib.sha256(bytes([number])).digest()
+    return PromptImage(b"", digest, 0, (ImageRun(start, Grid(8, 8)),), "image")
+
+
+def test_prompts_that_differ_only_in_their_images_are_spread_out():
+    affinity = PrefixAffinity()
+    idle = {"a": 0, "b": 0}
+    chosen = {affinity.choose([7] * 80, idle, images=[image_at(4, n)]) for n in range(40)}
+    assert chosen == {"a", "b"}
+
+
+def test_a_later_turn_goes_to_the_replica_that_has_its_image():
+    affinity = PrefixAffinity()
+    idle = {"a": 0, "b": 0}
+    first_turn = [7] * 400  # Its image lies beyond the last doubling, which is at 256.
+    home = affinity.choose(first_turn, idle, images=[image_at(300, 1)])
+    away = affinity.choose(first_turn, idle | {home: 9}, images=[image_at(300, 2)])
+    assert away != home
+    later_turn = first_turn + [8] * 50
+    assert affinity.choose(later_turn, idle, images=[image_at(300, 1)]) == home
+    assert affinity.choose(later_turn, idle, images=[image_at(300, 2)]) == away

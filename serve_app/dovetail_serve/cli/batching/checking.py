@@ -1,18 +1,22 @@
 """Checks one recorded answer by asking for it again, with its own tokens as the draft."""
 
+import contextlib
 from dataclasses import dataclass
 
 from dovetail_serve.cli.batching.clients import BatchClient
 from dovetail_serve.cli.batching.comparing import field_difference, token_difference
+from dovetail_serve.cli.batching.fingerprints import Fingerprints
 from dovetail_serve.cli.batching.lines import Json
 from dovetail_serve.cli.batching.requests import BatchRequest
+from dovetail_serve.cli.batching.result_images import with_notes_for_images
 from dovetail_serve.cli.batching.results import answered
+from dovetail_serve.ingress.errors import ApiError
 
 
 @dataclass(frozen=True)
 class AnswerChecker:
     client: BatchClient
-    fingerprints: dict[str, str | None]
+    fingerprints: Fingerprints
     """By served name."""
 
     async def difference(self, request: BatchRequest, result: Json) -> str | None:
@@ -27,7 +31,7 @@ class AnswerChecker:
         body = route.body(request, seed)
         if route.has_token_ids and body.get("expected_token_ids") is None:
             body["expected_token_ids"] = [choice["token_ids"] for choice in recorded["choices"]]
-        true = await self.client.call(request.path, body)
+        body, true = await self._ask_again(request.path, body, result["system_fingerprint"])
         if route.has_token_ids:
             if cause := await token_difference(self.client, request.path, body, recorded, true):
                 return cause + _fingerprint_note(result, true)
@@ -39,8 +43,22 @@ class AnswerChecker:
             return f"{cause}. If that is this model's name, give it as --served-model-name"
         return cause
 
+    async def _ask_again(self, path: str, body: Json, fingerprint: str) -> tuple[Json, Json]:
+        """Give the body that was sent, and its reply.
+
+        If a tool's result has images but the answer has the fingerprint of text, it was made with
+        no tower loaded, and so from a note in the place of each.
+        """
+        if noted := with_notes_for_images(body):
+            for candidate in (body, noted):
+                with contextlib.suppress(ApiError):
+                    reply = await self.client.call(path, candidate)
+                    if reply["system_fingerprint"] == fingerprint:
+                        return candidate, reply
+        return body, await self.client.call(path, body)
+
     def _is_alias(self, name: str, reply: Json) -> bool:
-        return self.fingerprints.get(name) == reply["system_fingerprint"]
+        return reply["system_fingerprint"] in self.fingerprints.get(name, ())
 
 
 def _fingerprint_note(result: Json, true: Json) -> str:

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import aiohttp
 from rich import progress
@@ -19,6 +19,9 @@ from dovetail_serve.ingress.errors import ApiError, not_loaded
 
 PATIENCE_S = 60
 """How long a request is tried again while its server is out of reach or has no replica."""
+
+MAX_BYTES_IN_FLIGHT = 256 << 20
+"""No more lines are begun while those in flight come to this much, as lines with images can."""
 
 _PASSING_STATUSES = (429, 502, 503, 504)
 _NOT_LOADED = not_loaded("").message.strip()
@@ -40,11 +43,14 @@ class BatchClient(ABC):
     def stream(self, path: str, body: Json) -> AsyncIterator[Json]: ...
 
     @abstractmethod
-    async def fingerprints(self) -> dict[str, str | None]:
-        """Give one for each served name, or None if no replica is up. The default comes first."""
+    async def fingerprints(self, images: bool = False) -> dict[str, str | None]:
+        """Give one for each served name, or None if no replica is up. The default comes first.
+
+        With `images`, they are those of answers to prompts that have images.
+        """
 
     @abstractmethod
-    async def fingerprint_parts(self, model: str) -> Parts:
+    async def fingerprint_parts(self, model: str, images: bool = False) -> Parts:
         """Give what a model's fingerprint is a hash of, or nothing if that is not known."""
 
     async def use_date(self, model: str, date: str) -> bool:
@@ -145,15 +151,15 @@ class UrlClient(BatchClient):
         self._server = server
         self.routes = routes
 
-    async def fingerprints(self) -> dict[str, str | None]:
-        return await _listed_fingerprints(self._server)
+    async def fingerprints(self, images: bool = False) -> dict[str, str | None]:
+        return await _listed_fingerprints(self._server, images)
 
-    async def fingerprint_parts(self, model: str) -> Parts:
+    async def fingerprint_parts(self, model: str, images: bool = False) -> Parts:
         try:
             versions = (await self._server.get("/version"))["models"]
         except ApiError:
             return {}
-        return next((each["parts"] or {} for each in versions if each["id"] == model), {})
+        return parts_among(versions, model, images)
 
     async def post(self, path: str, body: Json) -> Json:
         return await self._server.post(path, body)
@@ -162,12 +168,23 @@ class UrlClient(BatchClient):
         return self._server.stream(path, body)
 
 
-async def _listed_fingerprints(server: _HttpServer) -> dict[str, str | None]:
+def fingerprints_among(models: Iterable[Mapping[str, Any]], images: bool) -> dict[str, str | None]:
+    """`models` are as /v1/models or /version lists them."""
+    field = "image_fingerprint" if images else "system_fingerprint"
+    return {each["id"]: each.get(field) for each in models}
+
+
+def parts_among(versions: Iterable[Mapping[str, Any]], model: str, images: bool) -> Parts:
+    field = "image_parts" if images else "parts"
+    return next((each.get(field) or {} for each in versions if each["id"] == model), {})
+
+
+async def _listed_fingerprints(server: _HttpServer, images: bool = False) -> dict[str, str | None]:
     try:
         listed = await server.get("/v1/models")
     except ApiError as error:
         raise BatchError(error.message) from None
-    return {card["id"]: card.get("system_fingerprint") for card in listed["data"]}
+    return fingerprints_among(listed["data"], images)
 
 
 async def _served_routes(server: _HttpServer) -> dict[str, BatchRoute]:
@@ -192,6 +209,7 @@ async def url_client(url: str, api_key: str | None) -> AsyncIterator[BatchClient
 async def for_each(
     items: Iterable[Item],
     work: Callable[[Item], Awaitable[None]],
+    size_of: Callable[[Item], int],
     concurrency: int,
     total: int,
     done: int = 0,
@@ -200,12 +218,25 @@ async def for_each(
     columns = [progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()]
     console = Console(stderr=True)
     remaining = iter(items)
+    bytes_in_flight = 0
+    one_ended = asyncio.Event()
     with progress.Progress(*columns, console=console, disable=not console.is_terminal) as bar:
         counter = bar.add_task("", total=total, completed=done)
 
         async def worker() -> None:
-            for item in remaining:
+            nonlocal bytes_in_flight
+            while True:
+                while bytes_in_flight >= MAX_BYTES_IN_FLIGHT:
+                    one_ended.clear()
+                    await one_ended.wait()
+                if (item := next(remaining, None)) is None:
+                    return
+                size = size_of(item)
+                bytes_in_flight += size
                 await work(item)
+                del item  # The worker may now wait for long.
+                bytes_in_flight -= size
+                one_ended.set()
                 bar.advance(counter)
 
         workers = [asyncio.create_task(worker()) for _ in range(concurrency)]

@@ -1,9 +1,10 @@
 """The server's routes on engines in this process, with no Ray cluster and no HTTP."""
 
+import asyncio
 import contextlib
 import dataclasses
 import datetime
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from typing import Any, Self, cast
 
 from ray.serve.exceptions import DeploymentUnavailableError
@@ -13,11 +14,17 @@ from dovetail_engine.identity import EngineIdentity
 from dovetail_engine.loader.checkpoint import Checkpoint
 from dovetail_engine.protocol.errors import ModelError
 from dovetail_engine.protocol.fingerprint import Parts
-from dovetail_serve.cli.batching.clients import BatchClient
+from dovetail_serve.cli.batching.clients import BatchClient, fingerprints_among, parts_among
 from dovetail_serve.cli.batching.lines import BatchError, Json
 from dovetail_serve.cli.batching.routes import own_routes
 from dovetail_serve.cluster.engine_server import EngineServer
-from dovetail_serve.cluster.messages import Caller, FeedOpened, GenerateCall, NotLoaded
+from dovetail_serve.cluster.messages import (
+    Caller,
+    FeedOpened,
+    GenerateCall,
+    ImagePiece,
+    NotLoaded,
+)
 from dovetail_serve.ingress.calls import RouteCalls
 from dovetail_serve.ingress.catalog import Catalog, ServedModel
 from dovetail_serve.ingress.errors import ApiError
@@ -60,7 +67,9 @@ class _LocalHandle:
     def options(self, **_: object) -> Self:
         return self
 
-    def remote(self, job: GenerateCall) -> _LocalCall:
+    def remote(self, job: GenerateCall | ImagePiece) -> _LocalCall | Awaitable[bool]:
+        if isinstance(job, ImagePiece):
+            return self._upload(job)
         if self.server is None:
             return _LocalCall(self._refuse())
         try:
@@ -76,6 +85,10 @@ class _LocalHandle:
         identity = EngineIdentity(checkpoint, options, engine)
         self.batch_size = engine.capacity.max_batch_size
         self.server = EngineServer(engine, identity, settings, _REPLICA, lambda _: False)
+
+    async def _upload(self, piece: ImagePiece) -> bool:
+        await asyncio.sleep(0)  # Other requests get a turn.
+        return self.server is not None and self.server.upload(piece)
 
     async def _refuse(self) -> AsyncGenerator[NotLoaded, None]:
         yield NotLoaded(_REPLICA, has_peers=False, cause=self._cause)
@@ -127,13 +140,11 @@ class LocalClient(BatchClient):
     def stream(self, path: str, body: Json) -> AsyncIterator[Json]:
         return self._calls.stream(path, body)
 
-    async def fingerprints(self) -> dict[str, str | None]:
-        versions = await model_versions(self.catalog)
-        return {each["id"]: each["system_fingerprint"] for each in versions}
+    async def fingerprints(self, images: bool = False) -> dict[str, str | None]:
+        return fingerprints_among(await model_versions(self.catalog), images)
 
-    async def fingerprint_parts(self, model: str) -> Parts:
-        versions = await model_versions(self.catalog)
-        return next((each["parts"] or {} for each in versions if each["id"] == model), {})
+    async def fingerprint_parts(self, model: str, images: bool = False) -> Parts:
+        return parts_among(await model_versions(self.catalog), model, images)
 
     async def use_date(self, model: str, date: str) -> bool:
         models = list(self.catalog.models)

@@ -1,5 +1,6 @@
 """The requests of a file in OpenAI's batch format."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Iterator
@@ -26,8 +27,10 @@ class BatchRequest:
     path: str = ""
     body: Json = field(default_factory=dict)
     problem: str | None = None
+    size: int = 0
+    """The length of its line."""
 
-    @property
+    @functools.cached_property
     def id(self) -> str:
         """A hash of the request, by which a result shows what it answers."""
         content = [self.custom_id, self.path, self.body, self.problem and self.line]
@@ -68,7 +71,7 @@ def _request(number: int, text: str, lines_of_ids: DiskIndex) -> BatchRequest:
     body = fields.get("body")
     if not isinstance(body, dict):
         return BatchRequest(number, name, problem="body must be a JSON object.")
-    return BatchRequest(number, name, path, body)
+    return BatchRequest(number, name, path, body, size=len(text))
 
 
 def read_requests(path: Path) -> Iterator[BatchRequest]:

@@ -37,7 +37,8 @@ async def run_batch(source: Path, target: Path, connection: Connection, concurre
 
             earlier = results.totals.answers
             rest = itertools.filterfalse(results.has, read_requests(source))
-            await for_each(rest, run, concurrency or client.concurrency, total, done)
+            concurrency = concurrency or client.concurrency
+            await for_each(rest, run, lambda request: request.size, concurrency, total, done)
     _print_totals(source, target, results.totals, earlier, done)
     return not results.totals.errors and not results.totals.repeated
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from dovetail_serve.cli.batching.fingerprints import (
     Fingerprints,
     date_advice,
     note_fingerprint,
+    served_fingerprints,
     use_recorded_dates,
 )
 from dovetail_serve.cli.batching.lines import (
@@ -21,10 +23,11 @@ from dovetail_serve.cli.batching.lines import (
     parse_object,
     read_lines,
 )
-from dovetail_serve.cli.batching.requests import BatchRequest, read_requests
+from dovetail_serve.cli.batching.requests import ID_PREFIX, BatchRequest, read_requests
 from dovetail_serve.cli.batching.results import is_answer, is_error, is_torn
 from dovetail_serve.ingress.errors import ApiError
 
+_RESULT_ID = re.compile(rf"{ID_PREFIX}[0-9a-f]+")
 _MISSING_NAMED = 10
 """A file that was cut short may lack millions of results. So many of them are named."""
 
@@ -39,12 +42,20 @@ class _Verifier:
         self._source = source
         self._partial = partial
         self._requests = DiskIndex()
+        self._sizes = DiskIndex()
         self._lines_of_results = DiskIndex()
         self.counts = Counter[str]()
         """How many results are `right`, `wrong` or an `error`, and how many are `missing`."""
         for request in read_requests(source):
             key = _key(request.custom_id, request.id)
-            self._requests.put(key, json.dumps(vars(request)))
+            fields = {name: value for name, value in vars(request).items() if name != "id"}
+            self._requests.put(key, json.dumps(fields))
+            self._sizes.put(request.id, str(request.size))
+
+    def size_of_request(self, text: str) -> int:
+        """Give the size of the request that a result answers, without reading that request."""
+        found = _RESULT_ID.search(text)
+        return int(self._sizes.get(found[0]) or 0) if found else 0
 
     async def check(self, checker: AnswerChecker, number: int, text: str) -> None:
         if self._partial and is_torn(text):
@@ -111,10 +122,11 @@ async def verify_batch(
     total = sum(1 for _ in read_lines(target))
     async with connection as client:
         dates = await use_recorded_dates(client, recorded)
-        checker = AnswerChecker(client, await client.fingerprints())
+        checker = AnswerChecker(client, await served_fingerprints(client))
         await for_each(
             read_lines(target),
             lambda line: verifier.check(checker, number=line[0], text=line[1]),
+            lambda line: verifier.size_of_request(line[1]),
             concurrency or client.concurrency,
             total,
         )

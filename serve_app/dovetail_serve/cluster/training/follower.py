@@ -124,7 +124,7 @@ class StateFollower:
         target = self._target
         if self._writing or self._reached < 0:
             return False
-        if job.parts == self.parts:  # It has lost its replica, and counts as running already.
+        if job.began_under(self.parts):  # It has lost its replica, and counts as running already.
             return True
         if target.pause in ("abort", "wait"):
             raise RequestError("A trainer has paused generation. Try again.", None, PAUSED)

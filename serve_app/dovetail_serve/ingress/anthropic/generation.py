@@ -36,7 +36,9 @@ class MessagesGeneration(BlockGeneration[MessagesBody, MessageEvent, Message]):
         if last.role == "assistant" and any(block.type == "tool_use" for block in last.content):
             problem = "cannot end with a tool_use block. Send its tool_result."
             raise RequestError.for_field("messages", problem, UNSUPPORTED)
-        return self.body.requests(self.processor, f"msg_{uuid.uuid4().hex}")
+        requests = self.body.requests(self.processor, f"msg_{uuid.uuid4().hex}")
+        self.body.check_image_sizes(self.service, requests[0])
+        return requests
 
     def events(self, output: EngineOutput) -> Iterator[MessageEvent]:
         if not self._started:  # Only the first output tells how much of the prompt was cached.

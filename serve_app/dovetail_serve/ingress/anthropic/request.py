@@ -7,7 +7,9 @@ from pydantic import Field, NonNegativeInt
 
 from dovetail_engine.protocol.constraints import StructuredOutput
 from dovetail_engine.protocol.errors import ContextLengthError, RequestError
+from dovetail_engine.protocol.request import Request
 from dovetail_engine.text.chat import Chat
+from dovetail_serve.ingress.anthropic.images import ImageBlock, check_not_scaled_down
 from dovetail_serve.ingress.blocks import ONE_CHOICE
 from dovetail_serve.ingress.conversation import (
     OR_A_NOTE,
@@ -18,6 +20,7 @@ from dovetail_serve.ingress.conversation import (
     named_tool,
 )
 from dovetail_serve.ingress.schema import ByType, Json, ListOf, OrString, RequestObject
+from dovetail_serve.ingress.service import Service
 
 # Claude Code opens its system prompt with this line. It changes with each request, so keeping it
 # would leave the prefix cache nothing to share.
@@ -48,11 +51,13 @@ class ToolUseBlock(RequestObject):
 class ToolResultBlock(RequestObject):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[ListOf[Annotated[TextBlock, OR_A_NOTE]], _AS_TEXT] = []
+    content: Annotated[ListOf[Annotated[TextBlock | ImageBlock, OR_A_NOTE]], _AS_TEXT] = []
     is_error: bool = False
 
 
-InputBlock = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, ByType()]
+InputBlock = Annotated[
+    TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, ByType()
+]
 
 
 class InputMessage(RequestObject):
@@ -122,9 +127,10 @@ class MessagesBody(ConversationBody):
         transcript = Transcript()
         if system := [*filter(None, (_BILLING_LINE.sub("", block.text) for block in self.system))]:
             transcript.say("system", *system)
-        for message in self.messages:
-            for block in message.content:
-                _transcribe(transcript, message.role, block)
+        for number, message in enumerate(self.messages):
+            for place, block in enumerate(message.content):
+                _transcribe(transcript, message.role, block, f"messages[{number}].content[{place}]")
+        self._sent_images = transcript.images
         tools = [function_tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools]
         choice = self.tool_choice
         as_chat = {"any": "required", "tool": named_tool(choice.name)}.get(choice.type, choice.type)
@@ -133,6 +139,15 @@ class MessagesBody(ConversationBody):
         last = transcript.messages[-1] if transcript.messages else {}
         continues = last.get("role") == "assistant" and "tool_calls" not in last
         return Chat(transcript.messages, variables, tools, as_chat, parallel, continues)
+
+    def check_image_sizes(self, service: Service, request: Request) -> None:
+        for image in request.images:
+            if self._sent_images[image.param].keeps_size:
+                check_not_scaled_down(image, service.pixels_per_token)
+
+    def forget_prompt(self) -> None:
+        super().forget_prompt()
+        self.messages = []
 
     def structure(self) -> StructuredOutput | None:
         if form := self.output_config.format:
@@ -165,16 +180,22 @@ class MessagesBody(ConversationBody):
         return RequestError(message, "messages", error.code)
 
 
-def _transcribe(transcript: Transcript, role: str, block: InputBlock) -> None:
+def _transcribe(transcript: Transcript, role: str, block: InputBlock, path: str) -> None:
     match block:
         case TextBlock():
             transcript.say(role, block.text)
+        case ImageBlock():
+            transcript.say(role, block.sent_at(path))
         case ThinkingBlock() if role == "assistant":
             transcript.think(block.thinking)
         case ToolUseBlock() if role == "assistant":
             transcript.call(block.id, block.name, block.input)
         case ToolResultBlock() if role == "user":
             heading = ["The call failed."] if block.is_error else []
-            transcript.result(block.tool_use_id, *heading, *(b.text for b in block.content))
+            parts = (
+                part.text if isinstance(part, TextBlock) else part.sent_at(f"{path}.content[{i}]")
+                for i, part in enumerate(block.content)
+            )
+            transcript.result(block.tool_use_id, *heading, *parts)
         case _:
             raise RequestError.for_field("messages", f"of the {role} cannot hold {block.type}.")

@@ -14,7 +14,9 @@ def count_tokens(service: Service, body: MessagesBody) -> TokenCount:
     service.check_task("generate")
     processor = service.processor_for(body.model)
     with body.errors_in_protocol_terms():
-        return {"input_tokens": len(body.requests(processor, "")[0].prompt)}
+        request = body.requests(processor, "")[0]
+        body.check_image_sizes(service, request)
+    return {"input_tokens": len(request.prompt)}
 
 
 routes = Routes()

@@ -29,7 +29,7 @@ _FAILURES = {
     408: "The body came too slowly.",
     413: "The body is too large.",
     415: "The body's Content-Encoding is neither gzip nor deflate.",
-    429: "The queue is full.",
+    429: "The queue is full, or the server holds as many large images as it can.",
     500: "Generation failed.",
     503: "No engine replica is available.",
 }

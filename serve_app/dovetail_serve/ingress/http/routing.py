@@ -4,7 +4,7 @@ import asyncio
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, get_type_hints
+from typing import Any, Literal, get_type_hints
 
 from fastapi import APIRouter, Request
 from starlette.responses import Response
@@ -16,7 +16,7 @@ from dovetail_serve.ingress.generation import Generation
 from dovetail_serve.ingress.http import sse
 from dovetail_serve.ingress.http.body import parse_body, read_body
 from dovetail_serve.ingress.http.exchange import EXCHANGE, Exchange
-from dovetail_serve.ingress.http.starting import start_call
+from dovetail_serve.ingress.http.starting import BodyRunner
 from dovetail_serve.ingress.http.whole import json_response
 from dovetail_serve.ingress.schema import Json, RequestObject
 from dovetail_serve.ingress.service import Service
@@ -27,7 +27,6 @@ _ENGINE_FAILURES = (*_BODY_FAILURES, 500)
 _TURN_CHARACTERS = 32 << 10
 """After encoding this much of a stream at once, other requests get a turn."""
 
-T = TypeVar("T")
 Method = Literal["get", "post"]
 
 
@@ -88,9 +87,8 @@ class Routes:
         types = get_type_hints(handler)
 
         async def respond(http: Request) -> Response:
-            lanes = http.app.state.lanes
-            handle = _from_bytes(http, types["body"], handler)
-            return json_response(await lanes.run(handle, await read_body(http, lanes)))
+            runner, raw = await _read(http, types["body"])
+            return json_response(await runner.handle(handler, raw))
 
         operation = Operation("post", endpoint, types["return"], _BODY_FAILURES, body=types["body"])
         self._add(operation, respond)
@@ -129,12 +127,10 @@ class Routes:
         body, reply, event = kind.wire_types()
 
         async def respond(http: Request) -> Response:
-            lanes = http.app.state.lanes
-            exchange = http.scope[EXCHANGE]
-            prepare = _from_bytes(http, body, kind)
-            # No header is sent before admission.
-            call = await start_call(prepare, await read_body(http, lanes), lanes, exchange)
-            return await _answer(call, exchange, framing)
+            runner, raw = await _read(http, body)
+            call = await runner.start(kind, raw)  # No header is sent before admission.
+            del raw  # The answer may take minutes.
+            return await _answer(call, http.scope[EXCHANGE], framing)
 
         operation = Operation(
             method="post",
@@ -155,18 +151,10 @@ class Routes:
         self.operations.append(operation)
 
 
-def _from_bytes(
-    http: Request, body: Any, handler: Callable[[Service, Any], T]
-) -> Callable[[bytes], T]:
-    """A function that parses a body and handles it. Run it off the event loop."""
-    catalog = http.app.state.catalog
-    exchange = http.scope[EXCHANGE]
-
-    def handle(raw: bytes) -> T:
-        parsed = parse_body(raw, body)
-        return handler(exchange.open(catalog, parsed.model), parsed)
-
-    return handle
+async def _read(http: Request, body_type: Any) -> tuple[BodyRunner, bytes]:
+    state = http.app.state
+    runner = BodyRunner(state.catalog, state.lanes, http.scope[EXCHANGE], body_type)
+    return runner, await read_body(http, state.lanes, runner.reservation)
 
 
 async def _answer(call: EngineCall, exchange: Exchange, framing: sse.Framing | None) -> Response:

@@ -24,6 +24,7 @@ from dovetail_serve.ingress.generation import (
     pieces,
     plain_text,
 )
+from dovetail_serve.ingress.images import PromptIds
 from dovetail_serve.ingress.limits import FEW_ALTERNATIVES, check_whole_answer
 from dovetail_serve.ingress.openai.logprobs import (
     LogprobBuffer,
@@ -55,7 +56,7 @@ class Choice(ReplyObject):
     finish_reason: Literal["stop", "length", "tool_calls", "abort"] | None
     stop_reason: NotRequired[Annotated[str | int | None, Field(description=_STOP_REASON)]]
     token_ids: NotRequired[list[int]]
-    prompt_token_ids: NotRequired[list[int]]
+    prompt_token_ids: NotRequired[PromptIds]
     weight_versions: NotRequired[list[VersionSpan]]
     prompt_logprobs: NotRequired[PromptLogprobs]
 

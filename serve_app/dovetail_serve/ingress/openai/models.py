@@ -12,7 +12,7 @@ from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.fingerprint import system_fingerprint
 from dovetail_engine.protocol.lora import ADAPTER_CHANGING
 from dovetail_engine.protocol.pooling import Task
-from dovetail_serve.cluster.messages import ModelState
+from dovetail_serve.cluster.messages import IMAGES_PART, ModelState
 from dovetail_serve.ingress.catalog import Catalog, ServedModel
 from dovetail_serve.ingress.errors import ApiError
 from dovetail_serve.ingress.http.paths import tidy
@@ -34,6 +34,8 @@ class ModelCard(ReplyObject):
     max_model_len: int | None
     system_fingerprint: str | None
     """This is null until a replica has loaded, and while replicas differ."""
+    image_fingerprint: str | None
+    """The system_fingerprint of answers to prompts with images, if the model takes any."""
 
 
 class ModelList(ReplyObject):
@@ -46,6 +48,9 @@ class ModelVersion(ReplyObject):
     system_fingerprint: str | None
     parts: dict[str, str] | None
     """All that the fingerprint is a hash of."""
+    image_fingerprint: str | None
+    """The system_fingerprint of answers to prompts with images, if the model takes any."""
+    image_parts: dict[str, str] | None
 
 
 class Version(ReplyObject):
@@ -66,13 +71,19 @@ def _names(catalog: Catalog) -> Iterator[tuple[ServedModel, str]]:
 def _version(model: ServedModel, name: str) -> ModelVersion:
     """This reads an adapter that it has not seen before."""
     parts = None
+    image_parts = None
     if (service := model.service) and service.engine_parts:
         with contextlib.suppress(ApiError, RequestError):
-            parts = dict(service.processor_for(name).fingerprint_parts(service.engine_parts))
+            processor = service.processor_for(name)
+            parts = dict(processor.fingerprint_parts(service.engine_parts))
+            if processor.takes_images and IMAGES_PART in service.engine_parts:
+                image_parts = dict(processor.fingerprint_parts(service.engine_parts, images=True))
     return {
         "id": name,
         "system_fingerprint": system_fingerprint(parts) if parts else None,
         "parts": parts,
+        "image_fingerprint": system_fingerprint(image_parts) if image_parts else None,
+        "image_parts": image_parts,
     }
 
 
@@ -89,7 +100,8 @@ def _has_template(model: ServedModel, name: str) -> bool:
 def _card(catalog: Catalog, model: ServedModel, name: str, state: ModelState) -> ModelCard:
     service = model.service
     model_names = model.settings.model_names
-    takes_images = service is not None and getattr(service.processor, "takes_images", False)
+    takes_images = service is not None and service.processor.takes_images
+    versioned = _version(model, name)
     return {
         "id": name,
         "object": "model",
@@ -100,7 +112,8 @@ def _card(catalog: Catalog, model: ServedModel, name: str, state: ModelState) ->
         "can_chat": state.task == "generate" and _has_template(model, name),
         "input_modalities": ["text", "image"] if takes_images else ["text"],
         "max_model_len": service.processor.max_model_len if service else None,
-        "system_fingerprint": _version(model, name)["system_fingerprint"],
+        "system_fingerprint": versioned["system_fingerprint"],
+        "image_fingerprint": versioned["image_fingerprint"],
     }
 
 

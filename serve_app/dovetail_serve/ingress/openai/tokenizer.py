@@ -1,15 +1,19 @@
 """`/tokenize`, `/detokenize` and `/tokenizer_info`, in vLLM's shapes."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, NotRequired
 
 from fastapi import Request
 from pydantic import Field, StrictInt
 
 from dovetail_engine.protocol.errors import RequestError
+from dovetail_engine.protocol.images import PromptImage
+from dovetail_engine.text.chat import Chat
 from dovetail_engine.text.vocabulary import decode
 from dovetail_serve.ingress.conversation import Effort
 from dovetail_serve.ingress.http.exchange import EXCHANGE
+from dovetail_serve.ingress.images import ImageBody, PromptIds
 from dovetail_serve.ingress.openai.chat.request import ChatBody, ChatMessage, ChatTool
 from dovetail_serve.ingress.schema import DescribedAs, Json, ListOf, ReplyObject, RequestObject
 from dovetail_serve.ingress.service import Service
@@ -17,7 +21,7 @@ from dovetail_serve.ingress.service import Service
 MAX_DECODED = 1 << 20
 
 
-class TokenizeBody(RequestObject):
+class TokenizeBody(ImageBody):
     unsupported: ClassVar = {"chat_template": ()}
 
     model: str | None = None
@@ -33,6 +37,9 @@ class TokenizeBody(RequestObject):
     add_generation_prompt: bool | None = None
     return_token_strs: bool = False
 
+    def chat(self) -> Chat:
+        return Chat(self.messages or [], {})
+
 
 class DetokenizeBody(RequestObject):
     model: str | None = None
@@ -40,10 +47,12 @@ class DetokenizeBody(RequestObject):
 
 
 class Tokenized(ReplyObject):
-    tokens: list[int]
+    tokens: PromptIds
     token_strs: NotRequired[list[str]]
     """Each token as the tokenizer's own files spell it."""
     count: int
+    image_tokens: NotRequired[int]
+    """If the chat has images, how many of the tokens are their placeholders."""
     max_model_len: int
 
 
@@ -64,14 +73,19 @@ def tokenize(service: Service, body: TokenizeBody) -> Tokenized:
     if (body.prompt is None) == (body.messages is None):
         raise RequestError.for_field("prompt", "or messages must be given, but not both.")
     processor = service.processor_for(body.model)
+    images: Sequence[PromptImage] = ()
     if body.prompt is None:
         shared = body.model_fields_set & ChatBody.model_fields.keys()
         chat = ChatBody.model_validate({name: getattr(body, name) for name in shared})
         with chat.errors_in_protocol_terms():
-            ids = list(chat.requests(processor, "")[0].prompt)
+            request = chat.requests(processor, "")[0]
+        ids = list(request.prompt)
+        images = request.images
     else:
         ids = processor.tokenize(body.prompt, body.add_special_tokens)
     reply: Tokenized = {"tokens": ids, "count": len(ids), "max_model_len": processor.max_model_len}
+    if images:
+        reply["image_tokens"] = sum(run.grid.tokens for image in images for run in image.runs)
     if body.return_token_strs:
         reply["token_strs"] = [*map(processor.tokenizer.backend.id_to_token, ids)]
     return reply

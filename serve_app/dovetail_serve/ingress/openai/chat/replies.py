@@ -4,6 +4,7 @@ from typing import Annotated, Literal, NotRequired
 
 from pydantic import Field
 
+from dovetail_serve.ingress.images import PromptIds
 from dovetail_serve.ingress.openai.choices import Choice, Envelope
 from dovetail_serve.ingress.openai.logprobs import ChatLogprobs, PromptLogprobs
 from dovetail_serve.ingress.schema import ReplyObject
@@ -70,7 +71,7 @@ class StreamedChatChoice(ChatChoice):
 class ChatCompletion(Envelope):
     object: Literal["chat.completion"]
     choices: list[WholeChatChoice]
-    prompt_token_ids: NotRequired[list[int]]
+    prompt_token_ids: NotRequired[PromptIds]
     prompt_logprobs: NotRequired[PromptLogprobs]
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, PositiveInt
 
+from dovetail_engine.images.parts import Detail
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.params import MAX_TOP_LOGPROBS
 from dovetail_engine.text.chat import Chat
@@ -21,6 +22,18 @@ class ChatTextPart(BaseModel):
     text: str
 
 
+class ImageUrl(BaseModel):
+    url: str = Field(
+        description="A base64 data URL, or an http(s) URL on a host in allowed_media_domains."
+    )
+    detail: Detail = "auto"
+
+
+class ChatImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
 class PastFunction(BaseModel):
     name: str
     arguments: str | dict[str, Any] = ""
@@ -31,9 +44,15 @@ class PastCall(BaseModel):
     function: PastFunction
 
 
-class PromptingMessage(BaseModel):
-    role: Literal["system", "developer", "user", "tool"]
+class InstructingMessage(BaseModel):
+    role: Literal["system", "developer"]
     content: str | list[ChatTextPart]
+    name: str | None = None
+
+
+class PromptingMessage(BaseModel):
+    role: Literal["user", "tool"]
+    content: str | list[ChatTextPart | ChatImagePart]
     name: str | None = None
     tool_call_id: str | None = None
 
@@ -66,7 +85,7 @@ class NamedChatTool(BaseModel):
     function: FunctionName
 
 
-ChatMessage = PromptingMessage | AssistantMessage
+ChatMessage = InstructingMessage | PromptingMessage | AssistantMessage
 ChatToolChoice = Literal["auto", "required", "none"] | NamedChatTool
 
 
@@ -111,6 +130,9 @@ class ChatBody(ConversationBody, ChoicesBody):
             continue_final_message=self.continue_final_message,
             add_generation_prompt=self.add_generation_prompt is not False,
         )
+
+    def forget_prompt(self) -> None:
+        self.messages = []
 
     def protocol_params(self) -> Json:
         if self.top_logprobs and not self.logprobs:

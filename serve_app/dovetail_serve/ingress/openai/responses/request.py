@@ -1,10 +1,11 @@
 """A request in OpenAI's Responses protocol, and the chat that it stands for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, PositiveInt, field_validator
 
+from dovetail_engine.images.parts import Detail
 from dovetail_engine.protocol.constraints import StructuredOutput
 from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.text.chat import Chat
@@ -17,8 +18,17 @@ from dovetail_serve.ingress.conversation import (
     function_tool,
     named_tool,
 )
+from dovetail_serve.ingress.images import SentImage
 from dovetail_serve.ingress.openai.request import json_format
-from dovetail_serve.ingress.schema import UNSUPPORTED, ByType, Json, ListOf, OrString, RequestObject
+from dovetail_serve.ingress.schema import (
+    UNSUPPORTED,
+    ByType,
+    DescribedAs,
+    Json,
+    ListOf,
+    OrString,
+    RequestObject,
+)
 
 _STATELESS = "This server stores nothing: send the whole conversation as input."
 _LOGPROBS = "message.output_text.logprobs"
@@ -37,14 +47,29 @@ class RefusalPart(RequestObject):
     text: str = Field(alias="refusal")
 
 
+class InputImage(RequestObject):
+    type: Literal["input_image"]
+    image_url: Annotated[Any, DescribedAs(str)] = None
+    """A base64 data URL, or an http(s) URL on a host that allowed_media_domains lists."""
+    detail: Annotated[Any, DescribedAs(Detail)] = "auto"
+    file_id: Any = None
+    """This is refused, since the server stores no files."""
+
+    def sent_at(self, path: str) -> SentImage:
+        if self.file_id and not self.image_url:
+            return SentImage.stored(path, "file_id")
+        return SentImage(path=path, url=self.image_url, detail=self.detail)
+
+
 _AS_TEXT = OrString(lambda text: {"type": "input_text", "text": text})
 Parts = Annotated[ListOf[Annotated[TextPart | RefusalPart, ByType()]], _AS_TEXT]
+ContentPart = TextPart | RefusalPart | InputImage
 
 
 class MessageItem(RequestObject):
     type: Literal["message"] = "message"
     role: Literal["user", "assistant", "system", "developer"]
-    content: Parts
+    content: Annotated[ListOf[Annotated[ContentPart, ByType()]], _AS_TEXT]
 
 
 class ReasoningItem(RequestObject):
@@ -76,7 +101,7 @@ class CustomCallItem(RequestObject):
 class CallOutputItem(RequestObject):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: Annotated[ListOf[Annotated[TextPart | RefusalPart, OR_A_NOTE]], _AS_TEXT] = []
+    output: Annotated[ListOf[Annotated[ContentPart, OR_A_NOTE]], _AS_TEXT] = []
 
 
 Item = Annotated[MessageItem | ReasoningItem | CallItem | CustomCallItem | CallOutputItem, ByType()]
@@ -213,8 +238,9 @@ class ResponsesBody(ConversationBody):
         transcript = Transcript()
         if self.instructions:
             transcript.say("system", self.instructions)
-        for item in self.input:
-            _transcribe(transcript, item)
+        for number, item in enumerate(self.input):
+            _transcribe(transcript, item, f"input[{number}]")
+        self._sent_images = transcript.images
         tools = [
             function_tool(f.name, f.tool.description, f.tool.parameters, f.tool.strict)
             for f in self.functions()
@@ -223,6 +249,10 @@ class ResponsesBody(ConversationBody):
         as_chat = choice if isinstance(choice, str) else named_tool(choice.name)
         variables = self.chat_template_kwargs
         return Chat(transcript.messages, variables, tools, as_chat, self.parallel_tool_calls)
+
+    def forget_prompt(self) -> None:
+        super().forget_prompt()
+        self.input = []
 
     def structure(self) -> StructuredOutput | None:
         form = self.text.format
@@ -236,14 +266,19 @@ class ResponsesBody(ConversationBody):
         return super().protocol_names() | tools | {"prompt": "input", "messages": "input"}
 
 
-def _transcribe(transcript: Transcript, item: Item) -> None:
+def _contents(parts: Sequence[ContentPart], path: str) -> Iterator[str | SentImage]:
+    for place, part in enumerate(parts):
+        yield part.sent_at(f"{path}[{place}]") if isinstance(part, InputImage) else part.text
+
+
+def _transcribe(transcript: Transcript, item: Item, path: str) -> None:
     match item:
         case MessageItem():
             role = "system" if item.role == "developer" else item.role
-            transcript.say(role, *(part.text for part in item.content))
+            transcript.say(role, *_contents(item.content, f"{path}.content"))
         case ReasoningItem() if parts := item.content or item.summary:
             transcript.think("\n".join(part.text for part in parts))
         case CallItem() | CustomCallItem():
             transcript.call(item.call_id, _qualified(item.namespace, item.name), item.arguments)
         case CallOutputItem():
-            transcript.result(item.call_id, *(part.text for part in item.output))
+            transcript.result(item.call_id, *_contents(item.output, f"{path}.output"))
