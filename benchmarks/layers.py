@@ -1,4 +1,4 @@
-"""The decoder's kernels, each beside torch on the same shapes."""
+"""The layers' kernels, each beside torch on the same shapes."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,7 +16,7 @@ from dovetail_engine.layers.module import ForwardContext, Workspace
 from dovetail_engine.loader.config import model_from_config
 from dovetail_kernels.backends import new_kernels
 from dovetail_kernels.interface import Kernels
-from dovetail_kernels.interface.attention import Rotary, plan_batch
+from dovetail_kernels.interface.attention import Heads, Rotary, plan_batch
 from dovetail_kernels.interface.blocks import GatedWeights, PackedLinear, PendingNorm
 from dovetail_kernels.interface.experts import Gate
 from dovetail_kernels.interface.lora import LoraPair, LoraShape
@@ -88,9 +88,77 @@ def dense(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]
         partial(functional.gelu, gated),
         2 * gated.nbytes,
     )
+    yield (
+        "gelu, tanh",
+        partial(kernels.rowwise.gelu, gated, tanh=True),
+        partial(functional.gelu, gated, approximate="tanh"),
+        2 * gated.nbytes,
+    )
     spans = torch.tensor([[0, rows]], dtype=torch.int32, device=kernels.device)
     yield "pool", partial(kernels.rowwise.pool, x, spans, normed[:1]), partial(x.mean, 0), x.nbytes
     yield adapted(kernels, x, 2 * inner, config.dtype)
+
+
+def tower_rows(kernels: Kernels, config: ModelConfig, rows: int) -> Iterator[Contest]:
+    """The row-wise operations that only images need. The angles are a head wide, on three axes."""
+    device = kernels.device
+    rowwise = kernels.rowwise
+    width = config.hidden_size
+    dtype = kernels.runtime.activation_dtype(config.dtype)
+    x, out = torch.randn(2, rows, width, device=device, dtype=dtype)
+    yield (
+        "clamp",
+        partial(rowwise.clamp, x, -1.0, 1.0, out),
+        partial(torch.clamp, x, -1.0, 1.0, out=out),
+        2 * x.nbytes,
+    )
+    weight = torch.full((width,), -1.0, device=device)
+    bias = torch.randn(width, device=device)
+    yield (
+        "affine",
+        partial(rowwise.affine, x, weight, bias),
+        partial(torch.addcmul, bias.to(dtype), x, weight.to(dtype), out=x),
+        2 * x.nbytes,
+    )
+    ids = torch.randint(rows, (3, rows), dtype=torch.int32, device=device)
+    yield (
+        "take_rows",
+        partial(rowwise.take_rows, x, ids[0], out),
+        partial(torch.index_select, x, 0, ids[0], out=out),
+        2 * x.nbytes,
+    )
+    table, angles = torch.randn(2, rows, config.heads.dim, device=device)
+    axes = torch.arange(config.heads.dim, dtype=torch.int32, device=device) % 3
+    yield (
+        "take_rows, by axes",
+        partial(rowwise.take_rows, table, ids, angles, axes),
+        partial(torch.gather, table, 0, ids[axes].T.long(), out=angles),
+        2 * angles.nbytes,
+    )
+
+
+def tower_attention(
+    kernels: Kernels, dtype: torch.dtype, rows: int, keys: int
+) -> Iterator[Contest]:
+    """A block of a tile's rows sees all of its keys, with the heads of SmolVLM's tower."""
+    attention = kernels.attention
+    device = kernels.device
+    heads = Heads(12, 12, 64)
+    pages = torch.arange(-(-keys // attention.page_size), dtype=torch.int32, device=device)
+    cache = attention.new_cache(len(pages), heads, dtype, quantised=False)
+    activation_dtype = kernels.runtime.activation_dtype(dtype)
+    qkv = torch.randn(keys, heads.fused_width, device=device, dtype=activation_dtype)
+    whole = plan_batch(attention, cache, pages, [(0, range(keys))])
+    attention.rope_and_cache(qkv, Rotary(None), whole, cache)
+    batch = plan_batch(attention, cache, pages, [(0, range(rows))], horizon=keys - 1)
+    out = qkv.new_empty(rows, heads.query * heads.dim)
+    q, k, v = torch.randn(3, 1, heads.query, keys, heads.dim, device=device, dtype=dtype)
+    yield (
+        f"attention, tower of {keys}",
+        partial(attention.attend, qkv[:rows], batch, cache, None, out),
+        partial(functional.scaled_dot_product_attention, q[:, :, :rows], k, v),
+        k.nbytes + v.nbytes,
+    )
 
 
 def adapted(kernels: Kernels, x: Tensor, width: int, dtype: torch.dtype) -> Contest:
@@ -294,6 +362,7 @@ def measure(run: Run, config: ModelConfig) -> Iterator[list[object]]:
     kernels = new_kernels(run.device, torch.get_num_threads())
     context = 20 if run.toy else 1024
     groups = [(n, dense(kernels, config, n)) for n in run.batches]
+    groups += [(n, tower_rows(kernels, config, n)) for n in run.batches]
     schemes = ["Q6_K"] if run.toy else SCHEMES
     groups += [(n, quantised(kernels, config, name, n)) for name in schemes for n in run.batches]
     groups += [(n, gated_mlp(kernels, config, n)) for n in run.batches]
@@ -302,6 +371,7 @@ def measure(run: Run, config: ModelConfig) -> Iterator[list[object]]:
     groups += [(1, paged(kernels, config, 1, 1, 16 * context))]
     groups += [(context, paged(kernels, config, 1, context, context))]
     groups += [(8 * context, paged(kernels, config, 1, 8 * context, 8 * context))]
+    groups += [(context // 2, tower_attention(kernels, config.dtype, context // 2, context))]
     fp8 = new_kernels(run.device, torch.get_num_threads(), kv_cache_dtype="fp8")
     groups += [(n, paged(fp8, config, n, 1, context)) for n in run.batches]
     groups += [(1, paged(fp8, config, 1, 1, 16 * context))]

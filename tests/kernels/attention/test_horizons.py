@@ -44,9 +44,8 @@ class Prompt:
         if two_way:
             batch = replace(batch, last_positions=self.horizons[rows])
         out = blank(self.qkv, len(rows), self.heads.query * self.heads.dim)
-        kernels.runtime.capture(
-            lambda: attention.attend(self.qkv[rows], batch, cache, self.window, out)
-        )()
+        qkv = self.qkv[rows]
+        kernels.runtime.capture(lambda: attention.attend(qkv, batch, cache, self.window, out))()
         return rows, out
 
     def expected(self, kernels):

@@ -1,5 +1,6 @@
 """GPU attention over long contexts: the same bits from any tile, split or not, in any batch."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +13,7 @@ from dovetail_kernels.gpu.attention.problem import AttentionProblem
 from dovetail_kernels.gpu.attention.work_list import ITEM_WIDTH, NUM_SPLITS
 from dovetail_kernels.gpu.tuning.check import faults_on_sample
 from dovetail_kernels.gpu.tuning.tiles import tile_for
-from dovetail_kernels.interface.attention import Heads, PagedBatch, StepShape, plan_batch
+from dovetail_kernels.interface.attention import Heads, PagedBatch, Rotary, StepShape, plan_batch
 from tests import backends
 from tests.kernels.tensors import FP32_ERROR, blank, roundoff
 
@@ -53,8 +54,8 @@ class Context:
         for stored, rows in [(self.cache.keys, self.keys), (self.cache.values, self.values)]:
             stored[self.pages] = rows.unflatten(0, (-1, size)).transpose(1, 2)
 
-    def attend(self, attention, runs, padding=0, planned_ahead=0, split=None):
-        """`split` says whether the plan must split some tile."""
+    def attend(self, attention, runs, padding=0, planned_ahead=0, split=None, horizons=None):
+        """`split` says whether the plan must split some tile. The plan ignores `horizons`."""
         positions = [position for run in runs for position in run] + [-1] * padding
         starts, counts = np.array([(run.start + planned_ahead, len(run)) for run in runs]).T
         step = StepShape(starts, counts, len(positions), len(runs))
@@ -62,15 +63,18 @@ class Context:
         assert split in (None, work.reshape(-1, ITEM_WIDTH)[:, NUM_SPLITS].max() > 1)
         at = self.pages.new_tensor(positions)
         batch = PagedBatch(at, torch.zeros_like(at), self.pages, self.pages.new_tensor(work))
+        if horizons is not None:
+            batch = replace(batch, last_positions=horizons[positions])
         out = blank(self.qkv, len(positions), self.heads.query * self.heads.dim)
         attention.attend(self.qkv[positions], batch, self.cache, self.window, out, sinks=self.sinks)
         return out.cpu()
 
-    def assert_matches_dense_attention(self, out, runs):
+    def assert_matches_dense_attention(self, out, runs, horizons=None):
         """An average of many values is small, so the tolerance follows each row's own size."""
         positions = [position for run in runs for position in run]
         for row, position in zip(out, positions, strict=True):
-            seen = slice(max(position + 1 - self.window, 0) if self.window else 0, position + 1)
+            horizon = position if horizons is None else int(horizons[position])
+            seen = slice(max(position + 1 - self.window, 0) if self.window else 0, horizon + 1)
             q = self.queries[position].double().unflatten(0, (self.heads.kv, -1))
             k = self.keys[seen].double()
             v = self.values[seen].double()
@@ -149,6 +153,37 @@ def test_a_row_has_the_same_bits_in_any_step(device, heads, dtype, window, borde
         "chunks in a batch": rows(attention_with(device, 256, 8 * heads.kv), chunks, True),
     }
     assert [name for name, found in steps.items() if not torch.equal(found, decode)] == []
+
+
+@pytest.mark.parametrize(("window", "start"), [(512, 700), slow(None, 1900), slow(2100, 2500)])
+def test_a_plan_for_causal_rows_covers_a_long_two_way_run(device, window, start):
+    """One tile has rows before the run and in it, and another has rows in it and after it."""
+    stop = start + 1120
+    context = Context(device, Heads(2, 1, 16), DTYPES[0], stop // 16 * 16 + 32, window, sinks=True)
+    horizons = torch.arange(len(context.qkv), dtype=torch.int32, device=device)
+    horizons[start:stop] = stop - 1
+    runs = [range(start - 5, start + 6), range(stop - 2, stop + 2)]
+    split = context.attend(attention_with(device, 256), runs, 3, split=True, horizons=horizons)
+    assert not split[-3:].any()
+    context.assert_matches_dense_attention(split[:-3], runs, horizons)
+    unsplit = attention_with(device, 1, split_k=False)
+    assert torch.equal(context.attend(unsplit, runs, horizons=horizons), split[:-3])
+    causal = context.attend(unsplit, [range(start - 5, start), range(stop, stop + 2)])
+    assert torch.equal(causal, split[[0, 1, 2, 3, 4, 13, 14]])
+
+
+def test_padding_does_not_take_its_rope_position_for_an_index(device):
+    """So far an entry would be outside the process's memory."""
+    context = Context(device, Heads(1, 1, 16), DTYPES[0], 16)
+    positions = context.pages.new_tensor([0, -1, -1])
+    entries = context.pages.new_tensor([1, 2**26, -(2**26)])
+    batch = PagedBatch(positions, positions * 0, context.pages, rope_positions=entries)
+    table = torch.zeros(2, 16, device=device)
+    table[1, :8] = -1  # This entry is half a turn.
+    qkv = context.qkv[:3].clone()
+    attention_with(device, 1).rope_and_cache(qkv, Rotary(table), batch, context.cache)
+    assert torch.equal(qkv[0, :16], -context.qkv[0, :16])
+    assert torch.equal(qkv[1:], context.qkv[1:3])
 
 
 def test_other_blocks_of_keys_would_give_other_bits(device):

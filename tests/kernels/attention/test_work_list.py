@@ -30,9 +30,9 @@ def tiling_for(queries, heads=QWEN3_8B, programs=H100_PROGRAMS):
     return Tiling(heads, Tile(block_m, 64, block_size(heads.dim), 4, 3, split_k=True), programs)
 
 
-def work_list(tiling, chunks, rows=None, max_sequences=256, window=None, causal=True):
+def work_list(tiling, chunks, rows=None, max_sequences=256, window=None, causal=True, horizon=None):
     starts, counts = np.array(chunks, np.int32).T
-    step = StepShape(starts, counts, rows or int(counts.sum()), max_sequences, causal)
+    step = StepShape(starts, counts, rows or int(counts.sum()), max_sequences, causal, horizon)
     return plan(tiling, step, window).reshape(-1, ITEM_WIDTH)
 
 
@@ -72,6 +72,14 @@ def test_a_short_chunk_with_a_long_context_fills_the_gpu():
     assert 0.9 * H100_PROGRAMS <= len(items) * QWEN3_8B.kv <= H100_PROGRAMS
 
 
+def test_a_few_rows_of_a_tower_are_split_for_their_far_horizon():
+    tiling = tiling_for(64, Heads(12, 12, 64))
+    items = work_list(tiling, [(0, 64)], horizon=65_535)
+    programs = np.count_nonzero(items[:, NUM_TOKENS]) * tiling.heads.kv
+    assert 0.9 * H100_PROGRAMS <= programs <= H100_PROGRAMS
+    assert len(busy_items(tiling, [(0, 64)])) == 1
+
+
 def test_one_long_context_in_a_full_batch_is_split():
     items = busy_items(tiling_for(64), [(500, 1)] * 255 + [(100_000, 1)])
     assert np.count_nonzero(items[:, ROW] == 255) > 10
@@ -106,7 +114,8 @@ def test_any_step_fits_the_grid_and_the_scratch_memory_of_its_bucket():
         tokens = sum(count for _, count in chunks)
         rows = tokens + draw.choice([0, 1, 30])
         window = draw.choice([None, 1, 1000, 4096])
-        items = work_list(tiling, chunks, rows, most, window, causal=draw.random() < 0.8)
+        horizon = draw.choice([None, None, None, 0, 65_535])
+        items = work_list(tiling, chunks, rows, most, window, draw.random() < 0.8, horizon)
         assert len(items) == len(work_list(tiling, [(0, 1)], rows, most))
         assert not items[tiling.grid_items(rows, len(items)) :].any()
 

@@ -72,6 +72,9 @@ def attend_spans(
     # One state is over the finished spans, and the other over the span in progress.
     acc_done, m_done, l_done = empty_state(BLOCK_M, BLOCK_D, _BLOCK_L)
     acc, m_i, l_i = empty_state(BLOCK_M, BLOCK_D, _BLOCK_L)
+    # A block needs no mask if it starts in this range. With two comparisons, an FP8 tile spills.
+    unmasked_from = tl.maximum(unmasked_lo, 0)
+    unmasked_count = tl.maximum(unmasked_hi - BLOCK_N + 1 - unmasked_from, 0).to(tl.uint32)
     first_n = lo // BLOCK_N * BLOCK_N
     # If the loop could run zero times, ptxas would wait for each wgmma before it starts the next.
     end_n = tl.maximum(hi, first_n + 1)
@@ -102,7 +105,7 @@ def attend_spans(
         pages = _load_pages(page_table_ptr, start_n + BLOCK_N, lo, hi, BLOCK_N)
 
         qk = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if MASK_ALL or (start_n < unmasked_lo) | (start_n + BLOCK_N > unmasked_hi):
+        if MASK_ALL or (start_n - unmasked_from).to(tl.uint32) >= unmasked_count:
             # As an unsigned number, the distance to a later key is past every window.
             distance = q_horizons - start_n - offs_n[None, :]
             qk = tl.where(distance.to(tl.uint32) < q_windows.to(tl.uint32), qk, float("-inf"))

@@ -75,9 +75,6 @@ def _attend_tile(
     QKV_HEADS: tl.constexpr = (GROUP_SIZE + 2) * NUM_KV_HEADS
     row = tl.load(item_ptr + ROW)
     num_tokens = tl.load(item_ptr + NUM_TOKENS)
-    position = tl.load(positions_ptr + row)
-    first_horizon = tl.load(horizons_ptr + row)
-    last_horizon = tl.load(horizons_ptr + row + num_tokens - 1)
     page_table_ptr = pages_ptr + tl.load(first_page_ptr + row)
 
     offs_m = tl.arange(0, BLOCK_M)[:, None]
@@ -87,14 +84,18 @@ def _attend_tile(
     q = tl.load(q_ptrs, mask=(offs_m < num_tokens * GROUP_SIZE) & (offs_d < HEAD_DIM), other=0.0)
     offs_token = tl.minimum(offs_m // GROUP_SIZE, num_tokens - 1)
     q_horizons = tl.load(horizons_ptr + row + offs_token)
-    q_windows = window + q_horizons - (position + offs_token)
+    q_windows = window + q_horizons - (tl.load(positions_ptr + row) + offs_token)
 
-    kv_start = tl.maximum(position + 1 - window, 0)
-    # Parts are counted back from the last span, so they cover the context whatever the host took
-    # its length to be. If it is shorter, the first parts are empty.
-    span_of_part_0 = span_of(last_horizon, long_from) + 1 - tl.load(item_ptr + NUM_PARTS)
     start_part = tl.load(item_ptr + START_PART)
     for part in tl.range(start_part, tl.load(item_ptr + END_PART), disable_licm=True):
+        # Each part reads the tile's bounds again, so that they take no registers in the inner loop.
+        first_row = tl.load(item_ptr + ROW)
+        last_row = first_row + tl.load(item_ptr + NUM_TOKENS) - 1
+        last_horizon = tl.load(horizons_ptr + last_row)
+        kv_start = tl.maximum(tl.load(positions_ptr + first_row) + 1 - window, 0)
+        # Parts are counted back from the last span, so they cover the context whatever the host
+        # took its length to be. If it is shorter, the first parts are empty.
+        span_of_part_0 = span_of(last_horizon, long_from) + 1 - tl.load(item_ptr + NUM_PARTS)
         lo = tl.where(part == 0, 0, span_start(span_of_part_0 + part, long_from))
         lo = tl.maximum(lo, kv_start)
         hi = tl.minimum(span_start(span_of_part_0 + part + 1, long_from), last_horizon + 1)
@@ -111,8 +112,8 @@ def _attend_tile(
             kv_head,
             lo,
             hi,
-            unmasked_lo=position + num_tokens - window,
-            unmasked_hi=first_horizon + 1,
+            unmasked_lo=tl.load(positions_ptr + last_row) + 1 - window,
+            unmasked_hi=tl.load(horizons_ptr + first_row) + 1,
             long_from=long_from,
             qk_scale=qk_scale,
             NUM_KV_HEADS=NUM_KV_HEADS,
