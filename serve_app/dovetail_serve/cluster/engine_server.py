@@ -17,6 +17,7 @@ from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_engine.protocol.outputs import EngineOutput
 from dovetail_serve.cluster.feed import Feed
 from dovetail_serve.cluster.feed_message import Piece
+from dovetail_serve.cluster.garbage import drop_tracebacks
 from dovetail_serve.cluster.messages import (
     Caller,
     FeedMoved,
@@ -211,6 +212,7 @@ class EngineServer:
                     self._preparing, self._engine.prepare_all, job.requests
                 )
             except RequestError as error:
+                drop_tracebacks(error)
                 return error  # If raised, the ingress would take it for this replica's failure.
             except Exception as error:
                 log.exception("A request could not be prepared.")

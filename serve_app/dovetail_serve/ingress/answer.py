@@ -15,6 +15,7 @@ from ray.serve.exceptions import DeploymentUnavailableError
 
 from dovetail_engine.protocol.outputs import EngineOutput, TokenEvent
 from dovetail_engine.protocol.request import Request
+from dovetail_serve.cluster.garbage import drop_tracebacks
 from dovetail_serve.cluster.messages import (
     SILENCE_S,
     Admitted,
@@ -107,14 +108,14 @@ class Answer:
         try:
             replica = await self._submit()
         except BaseException:
-            self._feeds.close(self._attempt)
+            self._close()
             raise
         self._failover = asyncio.create_task(self._fail_over(replica))
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._failover.cancel()
-        self._feeds.close(self._attempt)
+        self._close()
 
     async def __aiter__(self) -> AsyncIterator[list[EngineOutput]]:
         """Yield all the outputs that are ready, each time that the reader asks."""
@@ -129,6 +130,13 @@ class Answer:
             else:
                 self._waiter = new_future()
                 await self._waiter
+
+    def _close(self) -> None:
+        self._feeds.close(self._attempt)
+        # An answer is in reference cycles, so it may wait long to be freed. Its call has this list.
+        if self.requests[0].images:
+            self.requests[:] = [replace(request, images=()) for request in self.requests]
+            drop_tracebacks(self._failure)
 
     async def _submit(self) -> str:
         """Go from replica to replica until one admits what is unfinished, and give its name."""

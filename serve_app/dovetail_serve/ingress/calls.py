@@ -11,6 +11,7 @@ import pydantic_core
 
 from dovetail_engine.loader.updates import NamedTensors
 from dovetail_engine.protocol.errors import RequestError
+from dovetail_serve.cluster.garbage import drop_tracebacks
 from dovetail_serve.ingress.catalog import Catalog
 from dovetail_serve.ingress.control import routes as control
 from dovetail_serve.ingress.control.wire import VersionedFields
@@ -88,6 +89,8 @@ class RouteCalls:
             exchange.complete = True
         except Exception as error:
             exchange.error = ApiError.of(error)
+            drop_tracebacks(error)
             raise exchange.error from None
         finally:
             exchange.count(posted=True)
+            exchange.error = None  # Its new traceback holds the exchange, and the body too.

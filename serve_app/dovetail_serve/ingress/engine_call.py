@@ -46,8 +46,8 @@ class EngineCall(ABC, Generic[CallBodyT, ReplyT]):
             self.requests = self.make_requests()
             service.check(self.requests)
         body.forget_prompt()
-        self.images = self.requests[0].images
-        """Only a chat has any, and its choices share them."""
+        self.image_bytes = sum(len(image.data) for image in self.requests[0].images)
+        """Only a chat has images, and its choices share them."""
         self.id = self.requests[0].id
         self.created = int(time.time())
         self.answer = service.new_answer(self.requests, self.streamed)
@@ -73,7 +73,7 @@ class EngineCall(ABC, Generic[CallBodyT, ReplyT]):
         """This is called again if a pause carries the answer over to new weights."""
         rendered_on = datetime.date.fromtimestamp(self.created)  # Admission can pass midnight.
         self.fingerprint = self.processor.fingerprint(
-            self.answer.weights.reported_parts, rendered_on, images=bool(self.images)
+            self.answer.weights.reported_parts, rendered_on, images=self.image_bytes > 0
         )
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """Images through the three protocols, on a tiny model in this process."""
 
 import base64
+import gc
 import gzip
 import http.server
 import json
@@ -8,6 +9,7 @@ import logging
 import shutil
 import socket
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -16,6 +18,7 @@ import safetensors.torch
 
 from dovetail_engine import LLM, SamplingParams
 from dovetail_engine.text.messages import UNREADABLE_PART_NOTE
+from dovetail_serve.cluster.engine_server import EngineServer
 from dovetail_serve.ingress import limits
 from dovetail_serve.ingress.http import image_memory
 from tests.serve.image_requests import (
@@ -326,3 +329,38 @@ def test_large_bodies_share_a_bound_on_memory_that_small_ones_pass(seeing, photo
         wait_until(lambda: seeing.post(CHAT, **large).status_code == 429)
         described(seeing, CHAT, **asking(CHAT, WIDE), max_tokens=1)
     wait_until(lambda: seeing.post(CHAT, **large).status_code == 200)
+
+
+def test_an_answer_tries_again_if_a_piece_of_its_images_is_lost(seeing, photos, monkeypatch):
+    body = asking(CHAT, photos[0])
+    expected = answer(seeing, CHAT, body, 40, **DRAW)
+    upload = EngineServer.upload
+    tickets = []
+
+    def lose_the_second(server, piece):
+        tickets.append(piece.ticket)
+        return len(tickets) != 2 and upload(server, piece)
+
+    monkeypatch.setattr(EngineServer, "upload", lose_the_second)
+    assert answer(seeing, CHAT, body, 40, **DRAW) == expected
+    assert len(set(tickets)) == 2
+
+
+@pytest.mark.parametrize(
+    ("last", "status"),
+    [(TALL, 200), (b"GIF89a", 400), (CUT_OFF, 400)],
+    ids=["answered", "header", "pixels"],
+)
+def test_a_requests_images_are_freed_without_a_garbage_collection(seeing, last, status):
+    body = asking(CHAT, WIDE + bytes(2 << 20), last) | {"max_tokens": 1}
+    content = json.dumps(body).encode()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(5):
+            assert seeing.http.post(CHAT, content=content).status_code == status
+        # The engine may still hold the last one.
+        wait_until(lambda: tracemalloc.get_traced_memory()[0] < 7 << 20, 5)
+    finally:
+        tracemalloc.stop()
+        gc.enable()

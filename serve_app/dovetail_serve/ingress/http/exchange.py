@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from dovetail_serve.cluster.garbage import drop_tracebacks
 from dovetail_serve.ingress.answer import Answer
 from dovetail_serve.ingress.catalog import Catalog
 from dovetail_serve.ingress.errors import ApiError
@@ -105,6 +106,7 @@ class ExchangeMiddleware:
             if exchange.sent_status is not None:
                 raise
             exchange.error = ApiError.of(error)
+            drop_tracebacks(error)
             response = error_response(exchange.error, self._error_format(scope["path"]))
             await response(scope, receive, watch)
         finally:

@@ -66,12 +66,12 @@ class BodyRunner:
             try:
                 call = await self.handle(kind, body)
                 if self.reservation:
-                    self.reservation.grow_to(sum(len(image.data) for image in call.images))
+                    self.reservation.grow_to(call.image_bytes)
                 self._exchange.answer = call.answer
                 await call.start(self._exchange.cleanup)
                 return call
             except RequestError as error:
-                if call and call.images and await call.service.lacks_tower():
+                if call and call.image_bytes and await call.service.lacks_tower():
                     continue
                 if not should_retry(error, started):
                     raise
