@@ -280,13 +280,6 @@ def _paged_attention_kernel(
             )
 
 
-def _register_limit(cache: TritonCache, block_d: int) -> int | None:
-    """Left to itself in these cases, ptxas would take fewer registers and spill."""
-    if cache.dtype == torch.float32:
-        return 128 if cache.scales is None else 255
-    return 255 if block_d > 128 else None
-
-
 def attention(
     qkv: Tensor,
     batch: PagedBatch,
@@ -348,6 +341,6 @@ def attention(
         SCALE_PITCH=cache.scale_pitch,
         PLAIN=tile.plain and cache.scales is not None,
         num_warps=tile.num_warps,
-        maxnreg=_register_limit(cache, tile.block_k),
+        maxnreg=tiling.max_registers,
         enable_fp_fusion=False,  # The compiler would choose what to fuse by the code around it.
     )

@@ -112,7 +112,15 @@ class AttentionProblem:
         return run
 
     def tiling(self, tile: Tile) -> Tiling:
-        return Tiling(self._heads, tile, self._programs)
+        return Tiling(self._heads, tile, self._programs, self._register_limit())
+
+    def _register_limit(self) -> int | None:
+        """Left to itself in these cases, ptxas would take fewer registers and spill."""
+        fp8 = self._scale_pitch > 0
+        if self._dtype == torch.float32:
+            return 255 if fp8 else 128
+        small_fp8_on_sm_80 = fp8 and self._block_d <= 64 and self._chip.capability == 80
+        return 255 if self._block_d > 128 or small_fp8_on_sm_80 else None
 
     def _tile(self, max_queries: int, num_warps: int) -> Tile:
         """The largest tile whose two accumulators leave room in the registers for the scores.

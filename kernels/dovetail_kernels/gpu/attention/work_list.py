@@ -40,6 +40,8 @@ class Tiling:
     """`block_m` is the queries in a prefill tile, and `block_n` the keys in a block."""
     programs: int
     """How many programs keep the GPU busy."""
+    max_registers: int | None = None
+    """What a thread may use, if the compiler is not to choose."""
 
     @property
     def decode_block_m(self) -> int:

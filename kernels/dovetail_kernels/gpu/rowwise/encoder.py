@@ -53,7 +53,7 @@ def _layer_norm_kernel(
 def layer_norm(x: Tensor, norm: Norm, bias: Tensor, add: Tensor | None, out: Tensor | None) -> None:
     M, N = x.shape
     block_n = triton.next_power_of_2(N)
-    num_warps = 4 if block_n <= 4096 else 16
+    num_warps = 4 if block_n <= 4096 else 8
     _layer_norm_kernel[(M,)](
         x, add, norm.weight, bias, out, norm.eps, N=N, BLOCK_N=block_n, num_warps=num_warps
     )
