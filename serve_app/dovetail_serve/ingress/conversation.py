@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 from pydantic import PositiveInt, PrivateAttr
 
 from dovetail_engine.inputs.processor import InputProcessor
+from dovetail_engine.protocol.errors import RequestError
 from dovetail_engine.protocol.params import EFFORTS, ConfidenceStop
 from dovetail_engine.protocol.request import Request
 from dovetail_engine.text.messages import UNREADABLE_PART_NOTE
 from dovetail_serve.ingress import limits
 from dovetail_serve.ingress.fields import GenerationBody
 from dovetail_serve.ingress.images import ImageBody, SentImage
-from dovetail_serve.ingress.schema import ByType, DescribedAs, Json
+from dovetail_serve.ingress.schema import UNSUPPORTED, ByType, DescribedAs, Json
 
 if TYPE_CHECKING:
     Effort = str
@@ -66,7 +67,12 @@ class ConversationBody(GenerationBody, ImageBody):
         for image in self._sent_images.values():
             if image.fault and processor.takes_images:
                 raise image.fault
-        return processor.chat_requests(answer_id, chat, params)
+        try:
+            return processor.chat_requests(answer_id, chat, params)
+        except RequestError as error:
+            if error.param in self._sent_images and not processor.takes_images:
+                error.code = UNSUPPORTED  # As for any other type that these protocols refuse.
+            raise
 
 
 def _unparsed_arguments(messages: Iterable[object]) -> Iterator[str]:

@@ -132,7 +132,8 @@ HABITS = [
     ("""m --default-chat-template-kwargs '{"a": 1}' --default-chat-template-kwargs.b_c false """
      "--default-chat-template-kwargs.d+ x --default-chat-template-kwargs.d+=y,z",
      {"default_chat_template_kwargs": {"a": 1, "b_c": False, "d": ["x", "y", "z"]}}),
-    ("""m --tokenizer m --limit-mm-per-prompt '{"image": 0}' --cpu-offload-gb 0 -ep""", {}),
+    ("""m --tokenizer m --limit-mm-per-prompt '{"image": 0}' --cpu-offload-gb 0 -ep""",
+     {"language_model_only": True}),
     ("m --cudagraph-capture-sizes 1 2 4 --hf-overrides {} --quantization None --hf-token", {}),
     ("m --config nested.yaml",
      {"served_model_name": ("a", "b"), "speculation": "ngram", "lora_modules": ("c=/c",),

@@ -1,4 +1,4 @@
-"""Answers with images under Ray: through a kill, over stages, and behind Serve's own proxy."""
+"""Answers with images under Ray: through a kill, over stages, and behind Serve's proxies."""
 
 import json
 import threading
@@ -76,7 +76,10 @@ def test_two_stages_give_the_bits_of_one(tiny_vision, bodies, tmp_path):
         assert [stream(server, body) for body in bodies] == expected
 
 
-def test_large_images_pass_through_serves_own_proxy(tiny_vision, bodies, tmp_path):
-    expected = of_one_engine(tiny_vision(), bodies)
-    with serve_run(tmp_path, model=tiny_vision(), **SETTINGS) as server:
-        assert [stream(server, body) for body in bodies] == expected
+@pytest.mark.parametrize("haproxy", [False, True])
+def test_ten_photos_of_8_mb_pass_through_serves_proxies(tiny_vision, tmp_path, haproxy):
+    photos = [picture(seed, 2000, 1340, compress_level=0) for seed in range(10)]
+    body = asking(CHAT, *photos) | DRAW
+    expected = of_one_engine(tiny_vision(), [body])
+    with serve_run(tmp_path, haproxy, model=tiny_vision(), **SETTINGS) as server:
+        assert [stream(server, body)] == expected

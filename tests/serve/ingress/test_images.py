@@ -224,7 +224,9 @@ def test_without_a_tower_a_tools_image_is_a_note_and_a_users_is_refused(text_onl
     }
     for image in (WIDE, stored[path]):
         assert answer(text_only, path, reporting(path, image)) == expected
-    assert "language_model_only" in refusal(text_only, path, asking(path, WIDE))
+    error = described(text_only, path, 400, **asking(path, WIDE))["error"]
+    assert "language_model_only" in error["message"]
+    assert path != RESPONSES or error["code"] == "unsupported_parameter"
 
 
 def test_a_checkpoint_with_no_weights_for_its_tower_reads_text(tiny_vision, text_only, tmp_path):

@@ -197,7 +197,8 @@ IMAGE = {"type": "image", "source": {}}
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        (said(IMAGE), "messages[0].content[0]: The type 'image' is not supported"),
+        (said(IMAGE), "messages[0].content[0] is an image. This model reads only text"),
+        (said({"type": "document"}), "messages[0].content[0]: The type 'document' is not supp"),
         (said({"type": "text"}), "messages[0].content[0].text: Field required"),
         (said({"type": "tool_use", "id": "1", "name": "f"}), "user cannot hold tool_use"),
         ({"messages": []}, "messages"),

@@ -87,10 +87,12 @@ def test_a_bad_field_is_a_400_that_names_it(server, fields, param, stream):
     assert param in error["message"]
 
 
-@pytest.mark.parametrize("kind", ["image_url", "input_audio"])
-def test_an_image_or_audio_is_refused_by_name(server, kind):
+@pytest.mark.parametrize(
+    ("kind", "words"), [("image_url", "reads only text"), ("input_audio", "'input_audio'")]
+)
+def test_an_image_or_audio_is_refused_with_the_cause(server, kind, words):
     messages = [{"role": "user", "content": [{"type": kind, kind: {}}]}]
-    assert kind in refusal(chat(server, messages=messages))["message"]
+    assert words in refusal(chat(server, messages=messages))["message"]
 
 
 @pytest.mark.parametrize("prompt", ["", [], [-1], [49152], [2**70], [1.5], [True], ["a", [""]], 7])

@@ -169,7 +169,7 @@ BROKEN = TOOL | {"strict": True, "parameters": {"$ref": "#/no"}}
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input[0].content[0]",
-            "'input_image'",
+            "This model reads only text",
         ),
         ({"tools": [TOOL, {"type": "web_search"}]}, "tools[1]", "'web_search'"),
         (
