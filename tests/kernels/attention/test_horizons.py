@@ -110,7 +110,9 @@ def test_threads_that_share_a_long_run_give_the_bits_of_one_thread(window):
 @pytest.mark.parametrize(
     ("dim", "length"), [(72, 530), pytest.param(64, 65_536, marks=pytest.mark.slow)]
 )
-def test_blocks_of_a_tower_see_all_keys_in_pages_that_are_never_fp8(device, dim, length):
+def test_blocks_of_a_tower_see_all_keys_in_pages_that_are_never_fp8(backend, device, dim, length):
+    if backend == "triton" and device == "cpu":
+        length = min(length, 2600)  # The interpreter is slow, and this reaches the long spans.
     kernels = new_kernels(torch.device(device), threads=2, kv_cache_dtype="fp8")
     attention = kernels.attention
     heads = Heads(1, 1, dim)
