@@ -11,7 +11,7 @@ from dovetail_engine.protocol.images import ImageRun, KeyedRun, PromptImage
 from dovetail_engine.protocol.request import Request
 
 
-class Tile(NamedTuple):
+class PromptTile(NamedTuple):
     run: ImageRun
     key: bytes
     """That of its features."""
@@ -35,12 +35,12 @@ def image_key(request: Request, image: PromptImage) -> bytes:
 class SequenceImages:
     def __init__(self, request: Request, tower_adapter: str = "") -> None:
         """`tower_adapter` is the digest of the request's adapter, if that changes the tower."""
-        self._tiles: list[Tile] = []
+        self._tiles: list[PromptTile] = []
         for image in request.images:
             pixels = image_key(request, image)
             for index, run in enumerate(image.runs):
                 key = _digest(pixels, index, tower_adapter)
-                self._tiles.append(Tile(run, key, image, pixels, index))
+                self._tiles.append(PromptTile(run, key, image, pixels, index))
         self._ends = [tile.run.end for tile in self._tiles]
         self.end = max(self._ends, default=0)
         self.runs = [KeyedRun(tile.run, tile.key) for tile in self._tiles]
@@ -48,7 +48,7 @@ class SequenceImages:
     def __bool__(self) -> bool:
         return bool(self._tiles)
 
-    def between(self, start: int, end: int) -> Iterator[Tile]:
+    def between(self, start: int, end: int) -> Iterator[PromptTile]:
         """The tiles that have a token at any of these positions."""
         later = range(bisect.bisect_right(self._ends, start), len(self._tiles))
         tiles = map(self._tiles.__getitem__, later)

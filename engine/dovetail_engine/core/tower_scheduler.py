@@ -12,7 +12,7 @@ import numpy as np
 
 from dovetail_engine.core.pacing import PREFILL_SECONDS
 from dovetail_engine.core.sequence import Sequence, priority_of
-from dovetail_engine.core.sequence_images import Tile
+from dovetail_engine.core.sequence_images import PromptTile
 from dovetail_engine.images.pixels import PixelCache, Tiles
 from dovetail_engine.protocol.step import TowerInput, TowerOutput
 from dovetail_engine.telemetry.metrics import EngineMetrics
@@ -118,14 +118,14 @@ class TowerScheduler:
             decoding = [future for future in self._decodes.values() if not future.done()]
             concurrent.futures.wait(decoding, _IDLE_SECONDS, concurrent.futures.FIRST_COMPLETED)
 
-    def _upcoming(self, sequence: Sequence) -> Iterator[Tile]:
+    def _upcoming(self, sequence: Sequence) -> Iterator[PromptTile]:
         start = sequence.progress.scheduled
         return sequence.images.between(start, start + self._lookahead)
 
-    def _first_missing(self, sequence: Sequence) -> Tile | None:
+    def _first_missing(self, sequence: Sequence) -> PromptTile | None:
         return next((t for t in self._upcoming(sequence) if t.key not in self._cached), None)
 
-    def _choose(self) -> tuple[Sequence, Tile] | None:
+    def _choose(self) -> tuple[Sequence, PromptTile] | None:
         for sequence in [s for s in self.readers if s.progress.scheduled >= s.images.end]:
             self.release(sequence)
         wanted = [
@@ -165,10 +165,10 @@ class TowerScheduler:
                 return True
         return False
 
-    def _is_cached(self, tile: Tile) -> bool:
+    def _is_cached(self, tile: PromptTile) -> bool:
         return tile.key in self._cached
 
-    def _begin(self, tile: Tile) -> np.ndarray:
+    def _begin(self, tile: PromptTile) -> np.ndarray:
         decode = self._decodes[tile.image_key]
         if decode.exception():
             del self._decodes[tile.image_key]
@@ -176,7 +176,7 @@ class TowerScheduler:
         self._reading = tile.key
         return pixels
 
-    def _finish(self, sequence: Sequence, tile: Tile) -> None:
+    def _finish(self, sequence: Sequence, tile: PromptTile) -> None:
         self._reading = None
         self._cached[tile.key] = tile.run.grid.tokens
         self._cached_rows += tile.run.grid.tokens

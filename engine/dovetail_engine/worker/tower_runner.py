@@ -87,10 +87,11 @@ class TowerRunner:
             self._pass = None
             return TowerOutput(done=False, error=OUT_OF_DEVICE_MEMORY)
 
-    def warm_up(self) -> None:
-        """Run every kernel, on a small tile."""
+    def warm_up(self, rows: int) -> None:
+        """Run every kernel, on a tile of about so many patches."""
         config = self.tower.config
-        tokens = min(-(-_WARM_UP_PATCHES // config.patches_per_token), self._longest_run)
+        patches = max(rows, _WARM_UP_PATCHES)
+        tokens = min(-(-patches // config.patches_per_token), self._longest_run)
         side = math.isqrt(tokens) * config.merge_size * config.patch_size
         self._begin(b"", np.zeros((side, side, 3), np.uint8))
         self._advance(math.inf)

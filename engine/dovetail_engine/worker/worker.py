@@ -258,7 +258,7 @@ class Worker:
         if self.drafter:
             self.drafter.warm_up()
         if self.tower:
-            self.tower.warm_up()
+            self.tower.warm_up(rows)
         if self.ranks:
             self.ranks.tell(EndWarmUp())
             self.gathered()()  # Waiting for another rank's compiler is no part of the first step.
