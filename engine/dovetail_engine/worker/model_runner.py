@@ -128,7 +128,9 @@ class ModelRunner:
         self._workspace = workspace = Workspace(kernels, dtype, capacity.max_batch_tokens)
         self._residual = workspace.buffer(RESIDUAL, model.config.hidden_size)
         self._hidden = workspace.buffer(HIDDEN, model.config.hidden_size)
-        self._images = capacity.images and ImageStaging(model, workspace, capacity, features)
+        self._images: ImageStaging | None = None
+        if capacity.images:
+            self._images = ImageStaging(model, workspace, capacity, features)
         encoder = model if isinstance(model, Encoder) else None
         tail = DraftTail if drafts_for else StepTail
         self._tail = tail(kernels.step, head, self.slots) if kernels.step and head else None

@@ -45,7 +45,8 @@ class RequestSlots:
         self.first_draws = np.array([_NO_DRAW] * capacity.max_batch_size, _FIRST_DRAW)
         self.adapters = np.full(capacity.max_batch_size, -1, np.int32)
         self.second_segments = np.full(capacity.max_batch_size, _NEVER, np.int32)
-        self.images = capacity.images and ImageRows(capacity.images, capacity.max_batch_size)
+        images = capacity.images
+        self.images = ImageRows(images, capacity.max_batch_size) if images else None
 
     def admit(self, scheduled: SchedulerOutput) -> None:
         if self.images:

@@ -7,7 +7,7 @@ from PIL import Image
 
 from dovetail_engine.inputs.processor import InputProcessor
 from dovetail_engine.loader.checkpoint import Checkpoint
-from dovetail_engine.protocol.errors import ModelError
+from dovetail_engine.protocol.errors import NO_TOWER_WEIGHTS, ModelError
 from dovetail_engine.protocol.fingerprint import Parts
 from dovetail_engine.protocol.images import Size
 from dovetail_engine.protocol.pooling import Task
@@ -27,7 +27,6 @@ _ROUTES: dict[Task, str] = {
     "embed": "/v1/embeddings",
     "score": "/v1/rerank",
 }
-_NO_TOWER = "This model reads only text, because its checkpoint has no weights for a vision tower."
 
 
 def _open_store(settings: Settings) -> StateStore:
@@ -86,7 +85,7 @@ class Service:
         max_model_len = min(status.max_model_len for status in statuses)
         processor = self._as_loaded.with_max_model_len(max_model_len)
         if processor.takes_images and not any(IMAGES_PART in each.parts for each in statuses):
-            processor = processor.without_images(_NO_TOWER)
+            processor = processor.without_images(NO_TOWER_WEIGHTS)
         self.processor = processor
         parts = [status.parts for status in statuses]
         self.engine_parts = _agreed(parts) or _agreed([*map(text_parts, parts)])

@@ -51,8 +51,8 @@ class Patches(NamedTuple):
         split = used.reshape(token_rows, merge, side, token_columns, merge, side * 3)
         values = split.transpose(0, 3, 1, 4, 2, 5).reshape(grid.tokens, -1)
         places = np.arange(grid.tokens, dtype=np.int32)
-        places = places.reshape(token_rows, merge, token_columns, merge).transpose(0, 2, 1, 3)
-        rows, columns = np.divmod(places.ravel(), np.int32(grid.columns))
+        squares = places.reshape(token_rows, merge, token_columns, merge).transpose(0, 2, 1, 3)
+        rows, columns = np.divmod(squares.ravel(), np.int32(grid.columns))
         return cls(values, rows, columns, grid)
 
     def some(self, chosen: slice) -> "Patches":

@@ -90,7 +90,8 @@ class Tower(Module, ABC):
         spans = np.full((len(x) // count, 2), count, np.int32)
         spans[:, 0] = np.arange(0, len(x), count)
         pooled = context.buffer("pooled", x.shape[1])
-        context.kernels.rowwise.pool(x, *context.kernels.runtime.upload([spans]), pooled)
+        (uploaded,) = context.kernels.runtime.upload([spans])
+        context.kernels.rowwise.pool(x, uploaded, pooled)
         return pooled
 
 
@@ -98,5 +99,6 @@ def add_table_rows(context: ForwardContext, table: Weight, places: np.ndarray, x
     """`x += table[places]`."""
     kernels = context.kernels
     rows = context.buffer(HIDDEN, x.shape[1])
-    kernels.linear.embed(*kernels.runtime.upload([places]), table, rows)
+    (indices,) = kernels.runtime.upload([places])
+    kernels.linear.embed(indices, table, rows)
     kernels.rowwise.scale(x, 1.0, rows)

@@ -85,7 +85,7 @@ class _Positions(Module):
         add_table_rows(context, self._by_row, patches.rows, x)
 
 
-class _Projection(Module):
+class _Embedder(Module):
     """An RMSNorm with no weight, and a matrix."""
 
     def __init__(self, config: TowerConfig, eps: float) -> None:
@@ -118,7 +118,7 @@ class GemmaTower(Tower):
         ]
         # The tokens are to be multiplied by √width. Right before a norm, that only shrinks its eps.
         eps = config.norm_eps if hf.standardize else config.norm_eps / width
-        self.projection = _Projection(config, eps)
+        self.projection = _Embedder(config, eps)
 
     def load(self, loader: WeightLoader) -> None:
         """`(x * √width - std_bias) * std_scale` is one step, as its parts could overflow fp16."""
@@ -157,7 +157,7 @@ class BlocklessTower(Tower):
         shape = hf.mm_posemb_size, 2, width
         self.positions = _Positions("embed_vision.pos_embedding", shape, axis=1)
         self.position_norm = LayerNorm("embed_vision.pos_norm", norms)
-        self.projection = _Projection(config, config.norm_eps)
+        self.projection = _Embedder(config, config.norm_eps)
 
     def embed(self, context: ForwardContext, patches: Patches, x: Tensor) -> None:
         pixels = self._pixels(context, patches.values)
