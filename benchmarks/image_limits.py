@@ -5,6 +5,7 @@ python -m benchmarks.image_limits
 
 import argparse
 import contextlib
+import http.client
 import io
 import itertools
 import json
@@ -13,7 +14,6 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import httpx
 import psutil
 from PIL import Image
 
@@ -26,7 +26,8 @@ HEADROOM = 1536 * MIB
 
 
 class Outcome(NamedTuple):
-    reply: httpx.Response
+    status: int
+    reply: dict[str, Any]
     seconds: float
     peak: int
     """The most resident memory beyond what the processes held before."""
@@ -77,16 +78,19 @@ def _send(url: str, processes: list[psutil.Process], message: dict[str, Any]) ->
 
     samples = [resident()]
     watcher = threading.Thread(target=watch)
-    with httpx.Client(timeout=600) as client:
+    # httpx copies what is left of a body after each write, which takes seconds at these sizes.
+    with contextlib.closing(http.client.HTTPConnection(url.removeprefix("http://"))) as client:
         watcher.start()
         try:
             started = time.perf_counter()
-            reply = client.post(f"{url}/v1/chat/completions", content=body, headers=headers)
+            client.request("POST", "/v1/chat/completions", body, headers)
+            response = client.getresponse()
+            reply = json.load(response)
             seconds = time.perf_counter() - started
         finally:
             done.set()
             watcher.join()
-    return Outcome(reply, seconds, max(samples) - samples[0])
+    return Outcome(response.status, reply, seconds, max(samples) - samples[0])
 
 
 def main() -> None:
@@ -96,8 +100,8 @@ def main() -> None:
     print("| past a limit | status | s | memory, MiB |\n|---|---|---|---|")
     with _capped(model) as server:
         for name, message in _refusals():
-            reply, seconds, peak = _send(*server, message)
-            print(f"| {name} | {reply.status_code} | {seconds:.2f} | {peak / MIB:.0f} |")
+            status, _, seconds, peak = _send(*server, message)
+            print(f"| {name} | {status} | {seconds:.2f} | {peak / MIB:.0f} |")
 
     print("\n| served | tokens | s | memory, MiB | time | memory |\n|---|---|---|---|---|---|")
     seeds = itertools.count(2)
@@ -110,7 +114,7 @@ def main() -> None:
             message = question(*(photo(*size, next(seeds)) for _ in range(count)), detail=detail)
             with _capped(model) as server:  # A used server would have memory to use again.
                 outcomes.append(outcome := _send(*server, message))
-            tokens = outcome.reply.raise_for_status().json()["usage"]["prompt_tokens"]
+            tokens = outcome.reply["usage"]["prompt_tokens"]
             ratios = outcome.seconds / outcomes[0].seconds, outcome.peak / max(outcomes[0].peak, 1)
             figures = f"{tokens} | {outcome.seconds:.1f} | {outcome.peak / MIB:.0f}"
             print(f"| {kind}: {count} | {figures} | {ratios[0]:.1f}× | {ratios[1]:.1f}× |")

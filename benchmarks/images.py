@@ -92,6 +92,9 @@ def main() -> None:
             file = next(files)
             for dtype, peer in peers.items():
                 seconds[f"transformers, {dtype}"].append(peer.first_token(file))
+            # A type that the processor lacks can take minutes, so one run of it is enough.
+            latest = {dtype: seconds[f"transformers, {dtype}"][-1] for dtype in peers}
+            peers = {d: peers[d] for d in peers if latest[d] < 2 * min(latest.values())}
             time.sleep(1)  # torch's threads spin for a while.
             first, answer = _turn(url, chat := [question(file)])
             chat += [{"role": "assistant", "content": answer}, {"role": "user", "content": "Why?"}]
@@ -102,7 +105,8 @@ def main() -> None:
 
     print("| | first run, s | median of the others | their range |\n|---|---|---|---|")
     medians = {}
-    for name, (warm_up, *runs) in seconds.items():
+    for name, (warm_up, *later) in seconds.items():
+        runs = later or [warm_up]
         medians[name] = median = statistics.median(runs)
         print(f"| {name} | {warm_up:.2f} | {median:.2f} | {min(runs):.2f} to {max(runs):.2f} |")
     ours = medians["Dovetail"]

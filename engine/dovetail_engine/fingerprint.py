@@ -66,10 +66,11 @@ def _unusual_parts(checkpoint: Checkpoint, options: EngineOptions) -> dict[str, 
     return parts
 
 
-def image_part(checkpoint: Checkpoint, tower_weights: str) -> str:
+def image_part(checkpoint: Checkpoint, options: EngineOptions, tower_weights: str) -> str:
     """`tower_weights` is the digest of the files that the tower came from."""
     pillow = machine.package_version("pillow")
-    return digest_of([IMAGE_VERSION, checkpoint.vision_digest, pillow, tower_weights])
+    preprocessing = checkpoint.vision_digest, pillow, options.max_image_tokens
+    return digest_of([IMAGE_VERSION, *preprocessing, tower_weights])
 
 
 def engine_parts(

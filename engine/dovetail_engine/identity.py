@@ -40,5 +40,5 @@ class EngineIdentity:
         if self._reads_images:
             # An update that has no tower leaves the first one in place.
             with_tower = parts if checkpoint.open_tower() else self.first_parts
-            parts["images"] = image_part(checkpoint, with_tower["weights"])
+            parts["images"] = image_part(checkpoint, self._options, with_tower["weights"])
         return parts

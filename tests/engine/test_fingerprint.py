@@ -43,7 +43,7 @@ HARMLESS = {
     "allowed_media_domains": ["example.com"],
     "max_images": 1,
 }
-DEPENDING = {"revision", "device", "batch_invariant", "chat_template_date"}
+DEPENDING = {"revision", "device", "batch_invariant", "chat_template_date", "max_image_tokens"}
 
 
 def fingerprint(folder, **settings):

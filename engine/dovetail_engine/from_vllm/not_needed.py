@@ -141,9 +141,13 @@ NOT_NEEDED = {
         """,
     ),
     **_because(
-        "an image is always prepared as the model's own files say. For fewer tokens, send it with "
-        "a detail of low.",
+        "an image is always prepared as the model's own files say. For fewer tokens, set "
+        "max_image_tokens, or send it with a detail of low.",
         options="media_io_kwargs mm_processor_kwargs",
+    ),
+    **_because(
+        "an adapter's tensors for a vision tower are always applied.",
+        switches="enable_tower_connector_lora",
     ),
     **_because("images always keep their place in the text.", switches="interleave_mm_strings"),
     **_because(

@@ -116,8 +116,7 @@ REFUSED = {
         options="diffusion_config",
     ),
     **_because(
-        "an adapter applies only to the text model, and only to the requests that name it.",
-        switches="enable_tower_connector_lora",
+        "an adapter applies only to the requests that name it.",
         options="default_mm_loras",
     ),
     **_because(

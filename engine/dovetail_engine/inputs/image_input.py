@@ -20,6 +20,7 @@ class ImageInput:
     why_none: str
     """If there is no layout, a sentence that tells a client why."""
     max_images: int
+    max_image_tokens: int | None
     fetcher: Fetcher
 
     @classmethod
@@ -39,6 +40,7 @@ class ImageInput:
             layout=layout,
             why_none=why_none,
             max_images=options.max_images,
+            max_image_tokens=options.max_image_tokens,
             fetcher=Fetcher(options.allowed_media_domains or ()),
         )
 

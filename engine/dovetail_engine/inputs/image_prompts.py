@@ -45,11 +45,12 @@ class _PlannedImage(NamedTuple):
     grids: list[Grid]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ImagePrompter:
     """Makes the prompt of one rendered chat, whose tags number the `files`."""
 
     layout: ImageLayout
+    max_image_tokens: int | None
     tokenizer: Tokenizer
     tokenise: Callable[[str], list[int]]
     rendered: str
@@ -74,10 +75,18 @@ class ImagePrompter:
         reductions = {"low": self.layout.max_reduction, "high": 0, "original": 0}
         reduction = reductions.get(file.part.detail, auto_reduction)
         try:
+            while reduction < self.layout.max_reduction and self._is_too_long(file, reduction):
+                reduction += 1
             return _PlannedImage(file, reduction, self.layout.grids(file.size, reduction))
         except ValueError as error:
             problem = f"{error}, so this model cannot read it."
             raise RequestError.for_field(file.part.param, problem, INVALID_IMAGE) from None
+
+    def _is_too_long(self, file: ImageFile, reduction: int) -> bool:
+        if self.max_image_tokens is None:
+            return False
+        grids = self.layout.grids(file.size, reduction)
+        return sum(grid.tokens for grid in grids) > self.max_image_tokens
 
     def _with_one_token_a_run(self, plan: dict[int, _PlannedImage]) -> list[int]:
         """The text is tokenised as a whole, since an image's newlines can merge with others."""

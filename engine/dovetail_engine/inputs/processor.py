@@ -249,7 +249,14 @@ class InputProcessor:
         tags = [(file.part, ImageTag(number)) for number, file in enumerate(files)]
         tagged = chat._replace(messages=with_parts(chat.messages, tags))
         rendered, turn = self.template.render(tagged, params, self.max_model_len)
-        prompter = ImagePrompter(layout, self.tokenizer, self.template.tokenise, rendered, files)
+        prompter = ImagePrompter(
+            layout=layout,
+            max_image_tokens=self._images.max_image_tokens,
+            tokenizer=self.tokenizer,
+            tokenise=self.template.tokenise,
+            rendered=rendered,
+            files=files,
+        )
         truncates = params.truncate_prompt_tokens is not None
         return prompter.prompt(self.max_model_len, truncates), turn
 

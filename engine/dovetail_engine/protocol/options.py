@@ -31,7 +31,7 @@ _CHOICES = {
 _SIZES = (
     *("max_model_len", "threads", "max_batch_size", "max_batch_tokens", "kv_cache_gb"),
     *("thinking_budget", "stages", "tensor_parallel_size", "max_replicas", "max_loras"),
-    "max_images",
+    *("max_images", "max_image_tokens"),
 )
 _HOST_AND_PORT = re.compile(r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?")
 
@@ -146,6 +146,7 @@ class EngineOptions:
     language_model_only: bool = False
     allowed_media_domains: Sequence[str] = ()
     max_images: int = 500
+    max_image_tokens: int | None = None
     threads: int | None = None
     max_batch_size: int | None = None
     max_batch_tokens: int | None = None

@@ -138,6 +138,9 @@ class Settings(BaseModel):
         (), "Hosts from which images' URLs may be fetched. Default: none, so inline data only."
     )
     max_images: int = _setting(500, "Images in one request.", gt=0)
+    max_image_tokens: int | None = _setting(
+        None, "Read an image at a lower detail if it would take more tokens than this.", gt=0
+    )
 
     host: str = _setting("127.0.0.1", "The address to listen on.", min_length=1)
     port: int = _setting(8000, "The port to listen on.", gt=0, lt=65536)

@@ -72,6 +72,13 @@ def test_only_a_result_with_images_has_another_fingerprint(llm, tiny_vision):
             text_only.chat(asking(image_part(PHOTO)))
 
 
+def test_max_image_tokens_changes_the_fingerprint_of_images_alone(llm, tiny_vision):
+    chats = [asking("a"), asking(image_part(PHOTO))]
+    with LLM(tiny_vision(), max_image_tokens=1000) as capped:
+        pairs = zip(llm.chat(chats, GREEDY), capped.chat(chats, GREEDY), strict=True)
+    assert [a.system_fingerprint == b.system_fingerprint for a, b in pairs] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("part", "cause"),
     [

@@ -373,6 +373,23 @@ def test_auto_is_reduced_only_as_far_as_the_window_needs(load):
     assert reductions_and_length(10)[0] == [2, 0, 2]
 
 
+@pytest.mark.parametrize("variant", ["idefics3", "qwen3_5", "gemma4"])
+def test_max_image_tokens_lowers_the_detail_no_further_than_it_must(load, variant):
+    messages = [say("user", image_part(picture(300, 300), "high"))]
+
+    def reduction_and_tokens(most):
+        (image,) = request(load(variant, max_image_tokens=most), messages).images
+        return image.reduction, sum(run.grid.tokens for run in image.runs)
+
+    _, full = reduction_and_tokens(None)
+    assert reduction_and_tokens(full) == (0, full)
+    reduction, fewer = reduction_and_tokens(full - 1)
+    assert reduction == 1
+    assert fewer < full
+    (lowest,) = request(load(variant), [say("user", image_part(picture(300, 300), "low"))]).images
+    assert reduction_and_tokens(1)[0] == lowest.reduction
+
+
 def test_a_prompt_of_very_many_image_tokens_is_refused_by_its_count(load):
     processor = load("idefics3", max_images=7000)
     error = refusal(processor, [say("user", *[image_part(DOT, "high")] * 7000)])
