@@ -24,6 +24,7 @@ from benchmarks.servers import dovetail
 
 DTYPES = "bfloat16", "float32"
 SIZE = 640, 480
+PHONE_SIZE = 4032, 3024
 
 
 def _texts(url: str, messages: list[Any], **fields: Any) -> Iterator[str]:
@@ -46,12 +47,12 @@ def _turn(url: str, messages: list[Any]) -> tuple[float, str]:
     return time.perf_counter() - started, first + "".join(texts)
 
 
-def _longest_pause(url: str, file: bytes) -> float:
-    """That of a stream which runs for as long as a chat with this image does."""
+def _longest_pause(url: str, message: dict[str, Any]) -> float:
+    """That of a stream which runs for as long as a chat with this message does."""
     letters = {"allowed_token_ids": list(range(1000, 2000))}  # So that each token has text.
     stream = _texts(url, [{"role": "user", "content": "Go on."}], max_tokens=8000, **letters)
     next(stream)
-    chat = threading.Thread(target=_turn, args=(url, [question(file)]))
+    chat = threading.Thread(target=_turn, args=(url, [message]))
     times = [time.perf_counter()]
     chat.start()
     while chat.is_alive():
@@ -100,8 +101,10 @@ def main() -> None:
             chat += [{"role": "assistant", "content": answer}, {"role": "user", "content": "Why?"}]
             seconds["Dovetail"].append(first)
             seconds["Dovetail, second turn"].append(_turn(url, chat)[0])
-            seconds["longest pause of a stream"].append(_longest_pause(url, next(files)))
+            seconds["longest pause of a stream"].append(_longest_pause(url, question(next(files))))
             time.sleep(1)
+        album = question(*(photo(*PHONE_SIZE, seed) for seed in range(10)), detail="low")
+        album_pause = _longest_pause(url, album)
 
     print("| | first run, s | median of the others | their range |\n|---|---|---|---|")
     medians = {}
@@ -113,6 +116,7 @@ def main() -> None:
     peer = min(medians[f"transformers, {dtype}"] for dtype in DTYPES)
     print(f"\nThe first token, against transformers' faster type: {peer / ours:.2f}×")
     print(f"The second turn, against the first: {ours / medians['Dovetail, second turn']:.0f}×")
+    print(f"The longest pause beside ten phone photos at low detail: {album_pause:.2f} s")
 
 
 if __name__ == "__main__":
