@@ -298,6 +298,7 @@ def test_a_chat_with_ten_large_photos_is_answered(seeing, direct, photos):
         (lambda long: asking(CHAT, WIDE) | {"metadata": {"data": long}}, "Apart from its images"),
         (lambda long: asking(CHAT, f"http://localhost/{long}"), "Apart from its images"),
         (lambda long: asking(CHAT, f"data:;base64,{long * 4}"), "larger than 32 MiB"),
+        (lambda long: asking(CHAT, *[f"data:;base64,{long}"] * 11), "128 MiB together"),
     ],
     ids=["text", "text under an image's key", "a URL", "one image"],
 )

@@ -11,7 +11,7 @@ from typing import Any
 
 import pydantic_core
 
-from dovetail_engine.images.limits import MAX_FILE_BYTES
+from dovetail_engine.images.limits import MAX_FILE_BYTES, MAX_REQUEST_BYTES
 from dovetail_serve.ingress import limits
 from dovetail_serve.ingress.errors import ApiError
 
@@ -24,6 +24,8 @@ _PROBE_BYTES = 512
 # In valid JSON, a quote after a letter ends a string. So the last quote here opens a value.
 _KEY_OF_AN_IMAGE = re.compile(rb'(?:url|data|image)"\s*:\s*"\Z')
 _KEY_BYTES = 64
+_PREFIX_BYTES = 512
+"""More than a data URL has besides its base64."""
 
 
 def too_much_text() -> ApiError:
@@ -55,6 +57,14 @@ def _spans(body: bytes) -> Iterator[tuple[int, int]]:
         at = end
 
 
+def _check_total(body: bytes, spans: list[tuple[int, int]]) -> None:
+    """Plain base64 shows its file's size, so it is refused without being parsed."""
+    plain = (span for span in spans if body.find(b"\\", *span) < 0 and body.find(b" ", *span) < 0)
+    if sum(end - start - _PREFIX_BYTES for start, end in plain) * 3 // 4 > MAX_REQUEST_BYTES:
+        limit = f"{MAX_REQUEST_BYTES >> 20} MiB"
+        raise ApiError(413, f"The images are larger than {limit} together, which is the limit.")
+
+
 class LongStrings:
     def __init__(self, body: bytes) -> None:
         """A `ValueError` is the parser's, for a string that is not valid."""
@@ -63,6 +73,7 @@ class LongStrings:
         """That of the whole body, with each long string at the length of its text."""
         if self.length > limits.MAX_BODY_BYTES:
             raise too_much_text()
+        _check_total(body, spans)
         self._by_tag: dict[str, str] = {}
         prefix = secrets.token_hex(16)
         kept = []
