@@ -3,12 +3,12 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
-from dovetail_engine.grammar import forcing, wording
+from dovetail_engine.grammar import forcing, literals, wording
 from dovetail_engine.grammar.limits import MAX_FORCED_BYTES, CheckedGrammar
 from dovetail_engine.grammar.rewrite import rewrite
 from dovetail_engine.grammar.schemas import SchemaDocument, SchemaFault
@@ -50,6 +50,7 @@ class LarkWriter:
         structure: StructuredOutput | None,
         use: ToolUse | None,
         special_tokens: Mapping[bytes, int],
+        checker: literals.LiteralChecker,
         frame: str | None = None,
     ) -> None:
         self._frame = frame
@@ -57,6 +58,8 @@ class LarkWriter:
         self._structure = structure
         self._use = use
         self._special_tokens = special_tokens
+        self._checker = checker
+        self._literals = {tool.name for tool in use.tools} if use else set()
         self._forced = 0.0  # No text that the grammar forces is longer than this.
         self._row_items = _ROW_ITEMS
         self._step_items = _STEP_ITEMS
@@ -75,7 +78,7 @@ class LarkWriter:
                 start = ["start: calls"]
             else:
                 start = [f"{start[0]} | calls"] if structure else tool_format.text_or_calls(self)
-        options = [_NO_FORCING] if self._forced > MAX_FORCED_BYTES else []
+        options = [] if self._can_force() else [_NO_FORCING]
         lark = "\n".join([*options, *start, *rules])
         return CheckedGrammar(lark, self._row_items, self._step_items)
 
@@ -100,12 +103,25 @@ class LarkWriter:
             document = self._read(tool.parameters)
             if fault := document.find_fault(_schema_error):
                 raise fault
+            self._add_literals(literals.in_schema(document), tool.param, refuse=tool.strict)
         except SchemaFault as fault:
             if tool.strict:
                 raise fault.as_refusal(tool.param) from None
             self.unenforced.append(fault.as_refusal(tool.param).message)
             return _json_rule({"type": "object"})
         return _json_rule(document.root)
+
+    def _can_force(self) -> bool:
+        if self._forced > MAX_FORCED_BYTES:
+            return False
+        return all(map(self._checker.can_force, self._literals))
+
+    def _add_literals(self, texts: Iterable[str], param: str, refuse: bool = True) -> None:
+        for text in texts:
+            if refuse and (character := self._checker.unwritable(text)):
+                problem = f"holds U+{ord(character):04X}, which the model has no tokens to write."
+                raise RequestError.for_field(param, problem)
+            self._literals.add(text)
 
     def _read(self, source: str) -> SchemaDocument:
         document = SchemaDocument(source)
@@ -121,13 +137,17 @@ class LarkWriter:
                 self._document = self._read(source)
             except SchemaFault as fault:
                 raise fault.as_refusal(structure.param) from None
+            self._add_literals(literals.in_schema(self._document), structure.param)
             return _json_rule(self._document.root)
         if structure.kind == "choice":
-            choices = [json.dumps(text, ensure_ascii=False) for text in json.loads(source)]
+            texts = json.loads(source)
+            self._add_literals(texts, structure.param)
+            choices = [json.dumps(text, ensure_ascii=False) for text in texts]
             self._forced = max(len(choice.encode()) for choice in choices)
             # As one terminal, any number of choices is a single item for the parser.
             return f"CHOICE\nCHOICE: {' | '.join(choices)}"
         if structure.kind == "regex":
+            self._add_literals([literals.in_regex(source)], structure.param)
             self._forced = forcing.in_regex(source)
             return llguidance.regex_to_lark(source, "").join("//")
         try:

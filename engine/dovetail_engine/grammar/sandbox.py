@@ -22,6 +22,7 @@ import psutil
 
 from dovetail_engine.grammar.lark import LarkWriter
 from dovetail_engine.grammar.limits import NICENESS, CompileLimits, run_on_stack
+from dovetail_engine.grammar.literals import LiteralChecker
 from dovetail_engine.grammar.process import CompileJob, CompileReport
 from dovetail_engine.protocol.errors import RequestError
 
@@ -55,8 +56,10 @@ def _confine(limits: CompileLimits) -> None:
     os.dup2(1, 2)  # A crash is reported to the caller, and need not fill the server's log.
 
 
-def _compile(job: CompileJob, tokenizer: Any) -> CompileReport | RequestError:
-    writer = LarkWriter(job.structure, job.use, job.special_tokens, job.frame)
+def _compile(
+    job: CompileJob, tokenizer: Any, checker: LiteralChecker
+) -> CompileReport | RequestError:
+    writer = LarkWriter(job.structure, job.use, job.special_tokens, checker, job.frame)
     before = psutil.Process().memory_info().rss
     try:
         grammar = run_on_stack(_COMPILE_STACK, writer.write)
@@ -73,7 +76,7 @@ def _compile(job: CompileJob, tokenizer: Any) -> CompileReport | RequestError:
     return CompileReport(grammar, used, tuple(writer.unenforced))
 
 
-def _supervise(connection: socket.socket, tokenizer: Any) -> None:
+def _supervise(connection: socket.socket, tokenizer: Any, checker: LiteralChecker) -> None:
     """Compiles one job in a child, and sends the engine its exit status and what it wrote."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     job = pickle.load(connection.makefile("rb"))
@@ -83,7 +86,7 @@ def _supervise(connection: socket.socket, tokenizer: Any) -> None:
         connection.close()
         _confine(job.limits)
         with os.fdopen(writer, "wb") as pipe:
-            pickle.dump(_compile(job, tokenizer), pipe)
+            pickle.dump(_compile(job, tokenizer, checker), pipe)
 
     child = _fork(work)
     os.close(writer)
@@ -104,12 +107,13 @@ def _receive(control: socket.socket, size: int) -> bytearray:
 def _serve(control: socket.socket, engine: int) -> None:
     source, ends = pickle.loads(_receive(control, int.from_bytes(_receive(control, 8))))
     tokenizer = llguidance.LLTokenizer(source, eos_token=ends)
+    checker = LiteralChecker(tokenizer)
     os.nice(NICENESS)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The system reaps the children.
 
     def accept(descriptor: int) -> None:
         with socket.socket(fileno=descriptor) as connection:
-            _fork(lambda: _supervise(connection, tokenizer))
+            _fork(lambda: _supervise(connection, tokenizer, checker))
 
     # The socket closes when the engine dies, unless the engine's process has forked.
     while os.getppid() == engine:

@@ -56,7 +56,7 @@ _REWORDINGS = {
         "a regex or a string's constraints are too complex. Use smaller counts, and do not nest "
         "repetitions"
     ),
-    r"NoExtension|no tokens allowed": "no text can meet it",
+    r"NoExtension|no tokens allowed": "no text that the model can write meets it",
 }
 
 

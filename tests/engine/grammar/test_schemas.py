@@ -11,9 +11,11 @@ import pytest
 
 from dovetail_engine import RequestError
 from dovetail_engine.grammar.lark import LarkWriter
+from dovetail_engine.grammar.literals import LiteralChecker
 from dovetail_engine.protocol.constraints import StructuredOutput
 
 BYTES = llguidance.LLTokenizer("byte")
+CHECKER = LiteralChecker(BYTES)
 ATOMS = [None, True, 0, 1, 7, 2.5, "", "a", "b", "abc", [], [1], ["a", "b"]]
 VALUES = ATOMS + [
     dict(zip(keys, members, strict=True))
@@ -24,7 +26,7 @@ VALUES = ATOMS + [
 
 
 def admitter(schema):
-    writer = LarkWriter(StructuredOutput.of_schema(schema, "schema"), None, {})
+    writer = LarkWriter(StructuredOutput.of_schema(schema, "schema"), None, {}, CHECKER)
     matcher = writer.write().matcher(BYTES)
     if matcher.is_error():
         raise writer.blame(matcher.get_error())
