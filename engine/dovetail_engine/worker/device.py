@@ -54,6 +54,16 @@ def uses_host_memory(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
+def tower_piece_rows(device: torch.device) -> int:
+    """The most patches that a vision tower takes in one piece."""
+    return 576 if device.type == "cpu" else 8192
+
+
+def tower_piece_scores(device: torch.device) -> int:
+    """The most queries times keys of a head in such a piece, so a large tile has shorter ones."""
+    return 1 << 22 if device.type == "cpu" else 1 << 28
+
+
 def rank_gpus(options: EngineOptions) -> Sequence[int | None]:
     """The GPU of each rank on this machine, from this process's own on."""
     size = options.tensor_parallel_size

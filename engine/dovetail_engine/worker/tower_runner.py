@@ -16,13 +16,11 @@ from dovetail_engine.layers.vision.patches import Patches
 from dovetail_engine.layers.vision.tower import Tower
 from dovetail_engine.protocol.errors import OUT_OF_DEVICE_MEMORY
 from dovetail_engine.protocol.step import TowerInput, TowerOutput
+from dovetail_engine.worker.device import tower_piece_rows, tower_piece_scores
 from dovetail_kernels.interface import Kernels
-from dovetail_kernels.interface.attention import plan_batch
+from dovetail_kernels.interface.attention import KVCache, plan_batch
 
 _FEATURE_BYTES = 256 << 20
-_PIECE_ROWS = {"cpu": 576, "cuda": 8192}
-_PIECE_SCORES = {"cpu": 1 << 22, "cuda": 1 << 28}
-"""A head's queries times its keys. So the pieces of a large tile have fewer rows."""
 _ROW_ALIGNMENT = 16
 _WARM_UP_PATCHES = 64
 
@@ -36,6 +34,14 @@ class _Piece(NamedTuple):
     rows: slice
     context: ForwardContext
     token_context: ForwardContext
+
+
+class _AttentionBuffers(NamedTuple):
+    """Every block uses them in turn."""
+
+    qkv: Tensor
+    cache: KVCache
+    pages: Tensor
 
 
 @dataclass(frozen=True)
@@ -63,17 +69,20 @@ class TowerRunner:
         self._longest_run = longest_run
         self._unit = math.lcm(config.patches_per_token, _ROW_ALIGNMENT)
         patches = longest_run * config.patches_per_token
-        self._most_rows = min(max(_PIECE_ROWS[device.type], self._unit), patches + self._unit)
+        self._most_rows = min(max(tower_piece_rows(device), self._unit), patches + self._unit)
         self._workspace = Workspace(kernels, dtype, self._most_rows)
         self._adapters = torch.full((self._most_rows,), -1, dtype=torch.int32, device=device)
         self._adapter = -1
         # A CPU commits this memory only as far as a tile uses it.
         self._x = torch.empty(patches, config.hidden_size, dtype=activations, device=device)
+        self._buffers: _AttentionBuffers | None = None
         if heads := config.heads:
             pages = -(-patches // kernels.attention.page_size)
-            self._qkv = self._x.new_empty(patches, heads.fused_width)
-            self._cache = kernels.attention.new_cache(pages, heads, dtype, quantised=False)
-            self._pages = torch.arange(pages, dtype=torch.int32, device=device)
+            self._buffers = _AttentionBuffers(
+                qkv=self._x.new_empty(patches, heads.fused_width),
+                cache=kernels.attention.new_cache(pages, heads, dtype, quantised=False),
+                pages=torch.arange(pages, dtype=torch.int32, device=device),
+            )
 
     def run(self, inputs: TowerInput) -> TowerOutput:
         for key in inputs.evicted:
@@ -133,21 +142,23 @@ class TowerRunner:
         for piece in pieces:
             tower.embed(piece.context, patches.some(piece.rows), x[piece.rows])
             yield
-        if tower.blocks:
-            yield from self._run_blocks(patches, pieces)
+        if self._buffers:
+            yield from self._run_blocks(patches, pieces, self._buffers)
         per_token = tower.config.patches_per_token
         for piece in pieces:
             out = features[piece.rows.start // per_token : piece.rows.stop // per_token]
             tower.project(piece.token_context, x[piece.rows], out)
             yield
 
-    def _run_blocks(self, patches: Patches, pieces: list[_Piece]) -> Iterator[None]:
+    def _run_blocks(
+        self, patches: Patches, pieces: list[_Piece], buffers: _AttentionBuffers
+    ) -> Iterator[None]:
         x = self._x
-        qkv = self._qkv
+        qkv = buffers.qkv
         angles = None
         if (table := self.tower.angles(patches)) is not None:
             (angles,) = self._kernels.runtime.upload([table])
-        caches = [self._layer_cache(piece.rows, patches.grid.tokens) for piece in pieces]
+        caches = [self._layer_cache(buffers, piece.rows, patches.grid.tokens) for piece in pieces]
         for block in self.tower.blocks:
             for (rows, context, _), cache in zip(pieces, caches, strict=True):
                 block.cache_rows(context, x[rows], qkv[rows], cache, angles)
@@ -156,18 +167,17 @@ class TowerRunner:
                 block.finish(context, x[rows], qkv[rows], cache)
                 yield
 
-    def _layer_cache(self, rows: slice, patches: int) -> LayerCache:
+    def _layer_cache(self, buffers: _AttentionBuffers, rows: slice, patches: int) -> LayerCache:
         attention = self._kernels.attention
-        pages = self._pages[: -(-patches // attention.page_size)]
+        cache = buffers.cache
+        pages = buffers.pages[: -(-patches // attention.page_size)]
         chunks = [(0, range(rows.start, rows.stop))]
-        return LayerCache(
-            self._cache, plan_batch(attention, self._cache, pages, chunks, horizon=patches - 1)
-        )
+        return LayerCache(cache, plan_batch(attention, cache, pages, chunks, horizon=patches - 1))
 
     def _cut(self, patches: int) -> list[_Piece]:
         """Pieces of nearly one size, each of whole tokens."""
         unit = self._unit
-        most = min(self._most_rows, _PIECE_SCORES[self._kernels.device.type] // patches)
+        most = min(self._most_rows, tower_piece_scores(self._kernels.device) // patches)
         units = -(-patches // unit)
         count = -(-units // max(most // unit, 1))
         size = -(-units // count) * unit

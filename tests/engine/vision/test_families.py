@@ -55,7 +55,7 @@ def test_the_triton_back_end_gives_those_logits_too(tiny_vision, monkeypatch, va
 
 @pytest.mark.parametrize("variant", ["qwen3_5", "gemma4"])
 def test_a_tile_of_several_pieces_has_transformers_features(tiny_vision, monkeypatch, variant):
-    monkeypatch.setattr("dovetail_engine.worker.tower_runner._PIECE_SCORES", {"cpu": 1})
+    monkeypatch.setattr("dovetail_engine.worker.tower_runner.tower_piece_scores", lambda _: 1)
     check_logits(tiny_vision(variant), user(PICTURES[0]), PICTURES[:1])
 
 
