@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from dovetail_engine.layers.linear_methods import FloatMethod, Matrix, Packer
+from dovetail_engine.layers.linear_methods import Matrix, Packer
 from dovetail_engine.layers.packers import FirstPacker
 from dovetail_engine.layers.rope import Rope, long_rope_offset
 from dovetail_kernels.interface import Kernels
@@ -179,7 +179,8 @@ class WeightLoader:
 
     def pack_tensor(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
         """For floats that are stored in another shape or order."""
-        return self.pack([Projection(Matrix(FloatMethod(), matrix.contiguous()), bias)])
+        bias = None if bias is None else bias.to(self._dtype)
+        return self.packer.pack(matrix.contiguous().to(self._dtype), bias)
 
     def rope_table(self, rope: Rope, dim: int) -> Tensor:
         """Layers that rotate alike share one table.

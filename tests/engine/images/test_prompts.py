@@ -373,12 +373,29 @@ def test_auto_is_reduced_only_as_far_as_the_window_needs(load):
     assert reductions_and_length(10)[0] == [2, 0, 2]
 
 
+def give_the_published_budget(folder):
+    """The tiny Gemma 4 has the lowest budget of tokens, which leaves no detail to lower."""
+    file = folder / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"max_soft_tokens": 280}))
+    file = folder / "config.json"
+    config = json.loads(file.read_text())
+    config["vision_config"]["position_embedding_size"] = 280 * 3
+    file.write_text(json.dumps(config))
+
+
 @pytest.mark.parametrize("variant", ["idefics3", "qwen3_5", "gemma4"])
-def test_max_image_tokens_lowers_the_detail_no_further_than_it_must(load, variant):
+def test_max_image_tokens_lowers_the_detail_no_further_than_it_must(tiny_vision, tmp_path, variant):
+    folder = shutil.copytree(tiny_vision(variant), tmp_path / variant)
+    if variant == "gemma4":
+        give_the_published_budget(folder)
+    checkpoint = Checkpoint(str(folder))
     messages = [say("user", image_part(picture(300, 300), "high"))]
 
+    def load(**settings):
+        return InputProcessor.load(checkpoint, EngineOptions(**settings))
+
     def reduction_and_tokens(most):
-        (image,) = request(load(variant, max_image_tokens=most), messages).images
+        (image,) = request(load(max_image_tokens=most), messages).images
         return image.reduction, sum(run.grid.tokens for run in image.runs)
 
     _, full = reduction_and_tokens(None)
@@ -386,7 +403,7 @@ def test_max_image_tokens_lowers_the_detail_no_further_than_it_must(load, varian
     reduction, fewer = reduction_and_tokens(full - 1)
     assert reduction == 1
     assert fewer < full
-    (lowest,) = request(load(variant), [say("user", image_part(picture(300, 300), "low"))]).images
+    (lowest,) = request(load(), [say("user", image_part(picture(300, 300), "low"))]).images
     assert reduction_and_tokens(1)[0] == lowest.reduction
 
 
