@@ -300,7 +300,7 @@ def test_a_chat_with_ten_large_photos_is_answered(seeing, direct, photos):
         (lambda long: asking(CHAT, f"data:;base64,{long * 4}"), "larger than 32 MiB"),
         (lambda long: asking(CHAT, *[f"data:;base64,{long}"] * 11), "128 MiB together"),
     ],
-    ids=["text", "text under an image's key", "a URL", "one image"],
+    ids=["text", "text under an image's key", "a URL", "one image", "all the images"],
 )
 def test_only_the_data_of_images_may_take_a_body_past_the_usual_limit(seeing, fields, words):
     assert words in refusal(seeing, CHAT, fields("A" * limits.MAX_BODY_BYTES), 413)
